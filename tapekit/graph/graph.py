@@ -1,0 +1,121 @@
+"""Everything about a recording that does not depend on the point."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tapekit.graph.place import Place, Source, file_and_line
+from tapekit.graph.wiring import LEAF, Wiring
+
+if TYPE_CHECKING:
+    from tapekit.ops.base import Op
+
+
+class Spec(NamedTuple):
+    """The shape and type of a value. Both are the same at every point."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    size: int
+    continuous: bool
+    """False for masks and indices, which have no derivative."""
+
+
+@lru_cache(maxsize=4096)
+def make_spec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
+    return Spec(shape, dtype, int(np.prod(shape, dtype=object)), dtype.kind in "fc")
+
+
+SCALAR = make_spec((), np.dtype(float))
+
+
+class Graph:
+    """Parallel lists by node and by slot. It only ever grows.
+
+    A node with an operation has one output. A *foreign* node has no operation, and runs through
+    its block's own methods.
+    """
+
+    def __init__(self) -> None:
+        self.wiring = Wiring()
+        self.ops: list[Op | None] = []
+        self.blocks: list[Any] = []
+        self.places: list[Place] = []
+        self.sources: list[Source | None] = []
+        self.variables: list[Any] = []
+        """By slot: the block variable, or None for a constant."""
+        self.specs: list[Spec | None] = []
+        """By slot: None for a value of a foreign type, which lives on its block variable."""
+        self.foreign: list[int] = []
+        self.guards: list[int] = []
+        self.placeholders: list[int] = []
+        """Slots of pyadjoint `Placeholder`s."""
+
+    def add_slot(self, variable: Any, spec: Spec | None, producer: int = LEAF) -> int:
+        self.variables.append(variable)
+        self.specs.append(spec)
+        self.wiring.producer.append(producer)
+        self.wiring.consumers.append([])
+        return len(self.specs) - 1
+
+    def add_node(
+        self,
+        op: Op | None,
+        block: Any,
+        inputs: tuple[int, ...],
+        outputs: tuple[int, ...],
+        place: Place,
+        source: Source | None,
+    ) -> None:
+        node, wiring = len(self.ops), self.wiring
+        self.ops.append(op)
+        self.blocks.append(block)
+        self.places.append(place)
+        self.sources.append(source)
+        wiring.inputs.append(inputs)
+        wiring.outputs.append(outputs)
+        for slot in inputs:
+            wiring.consumers[slot].append(node)
+        if op is None:
+            self.foreign.append(node)
+        elif op.is_guard:
+            self.guards.append(node)
+
+    def op(self, node: int) -> Op:
+        """The operation of a node that is known not to be foreign."""
+        op = self.ops[node]
+        assert op is not None
+        return op
+
+    def spec(self, slot: int) -> Spec:
+        """The spec of a slot that is known not to be foreign."""
+        spec = self.specs[slot]
+        assert spec is not None
+        return spec
+
+    def label(self, node: int) -> str:
+        block, op = self.blocks[node], self.ops[node]
+        name = getattr(block, "tf_name", None)
+        if name is not None:
+            return str(name() if callable(name) else name)
+        return type(block).__name__ if op is None else op.name
+
+    def describe(self, node: int) -> str:
+        """A node as error messages name it."""
+        return describe(self.label(node), self.places[node], self.sources[node])
+
+
+def describe(label: str, place: Place, source: Source | None) -> str:
+    words = [f"block {label!r}"]
+    if place.scope is None:
+        words.append("at the top level")
+    else:
+        words.append(f"in scope {'/'.join(scope.name for scope in place.scope.path())!r}")
+    if place.turn is not None:
+        words.append(f"at step {place.turn.number}")
+    if source is not None:
+        words.append("({}:{})".format(*file_and_line(source)))
+    return " ".join(words)

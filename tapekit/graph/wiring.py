@@ -1,0 +1,72 @@
+"""Which node reads and writes which slot, and what follows from that alone."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+
+LEAF = -1
+"""The producer of a slot that no node writes."""
+
+
+class Wiring:
+    """Nodes and slots are integers, and nodes are numbered in an order in which they can run.
+
+    It holds no values, so a later tape can keep it to learn where its own leaves came from.
+    """
+
+    def __init__(self) -> None:
+        self.inputs: list[tuple[int, ...]] = []
+        self.outputs: list[tuple[int, ...]] = []
+        self.producer: list[int] = []
+        self.consumers: list[list[int]] = []
+        self.leaves: dict[int, int] = {}
+        """The slot of each variable that came from outside, by the variable's serial number."""
+        self.imports: dict[int, tuple[Wiring, int]] = {}
+        """For a leaf that another tape computed: that tape's wiring, and the slot there."""
+
+    def upstream(self, slots: Iterable[int], stop: Container[int] = ()) -> set[int]:
+        """The nodes that `slots` are computed by, not looking behind the slots in `stop`."""
+        producer, inputs = self.producer, self.inputs
+        found: set[int] = set()
+        todo = list(slots)
+        while todo:
+            slot = todo.pop()
+            node = producer[slot]
+            if node != LEAF and node not in found and slot not in stop:
+                found.add(node)
+                todo.extend(inputs[node])
+        return found
+
+    def downstream(self, slots: Iterable[int], stop: Container[int] = ()) -> set[int]:
+        """The nodes that read `slots`, however indirectly, but not through the slots in `stop`."""
+        consumers, outputs = self.consumers, self.outputs
+        found: set[int] = set()
+        todo = list(slots)
+        while todo:
+            for node in consumers[todo.pop()]:
+                if node not in found:
+                    found.add(node)
+                    for slot in outputs[node]:
+                        if slot not in stop:
+                            todo.append(slot)
+        return found
+
+    def read_by(self, nodes: Iterable[int]) -> set[int]:
+        return {slot for node in nodes for slot in self.inputs[node]}
+
+    def written_by(self, nodes: Iterable[int]) -> set[int]:
+        return {slot for node in nodes for slot in self.outputs[node]}
+
+    def sources(self, slots: Iterable[int]) -> dict[Wiring, set[int]]:
+        """All slots that `slots` depend on, themselves included, here and on earlier tapes."""
+        found: dict[Wiring, set[int]] = {}
+        todo = {self: set(slots)}
+        while todo:
+            wiring, start = todo.popitem()
+            known = found.setdefault(wiring, set())
+            new = (start | wiring.read_by(wiring.upstream(start, known))) - known
+            known |= new
+            for slot in new.intersection(wiring.imports):
+                earlier, there = wiring.imports[slot]
+                todo.setdefault(earlier, set()).add(there)
+        return found

@@ -1,0 +1,42 @@
+"""The operations on complex numbers that are linear over the reals only."""
+
+import numpy as np
+
+from tapekit.ops.base import Linear, Value
+
+
+class ComplexPart(Linear):
+    """Acts entry by entry, but no complex matrix stands for it."""
+
+
+class Real(ComplexPart):
+    name = "real"
+
+    def forward(self, x: Value) -> Value:
+        return x.real
+
+    def transpose(self, g: Value) -> Value:
+        return g
+
+
+class Imaginary(ComplexPart):
+    name = "imag"
+
+    def forward(self, x: Value) -> Value:
+        return x.imag
+
+    def transpose(self, g: Value) -> Value:
+        return -1j * g
+
+
+class Conjugate(ComplexPart):
+    name = "conjugate"
+
+    def forward(self, x: Value) -> Value:
+        return np.conjugate(x)
+
+    def transpose(self, g: Value) -> Value:
+        return np.conjugate(g)
+
+
+REAL, IMAGINARY, CONJUGATE = Real(), Imaginary(), Conjugate()

@@ -1,0 +1,54 @@
+"""Operations that a replay runs and a derivative does not cross."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapekit.errors import BranchError
+from tapekit.ops.base import Discrete, Value
+
+
+class StopGradient(Discrete):
+    name = "stop_gradient"
+
+    def apply(self, *xs: Value) -> Value:
+        return xs[0]
+
+
+class Query(Discrete):
+    """A piecewise constant function of fixed output shape, such as `argmax` or `any`."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None, **options: Any):
+        self.function, self.options = function, options
+        self.name = name or function.__name__
+
+    def apply(self, *xs: Value) -> Value:
+        return self.function(*xs, **self.options)
+
+
+class Guard(Discrete):
+    """Checks that a value which steered the program is still the recorded one, its 2nd operand."""
+
+    name = "guard"
+    is_guard = True
+
+    def __init__(self, use: str) -> None:
+        self.use = use
+
+    def apply(self, *xs: Value) -> Value:
+        now, recorded = xs
+        if np.any(now != recorded):
+            change = "has changed" if np.ndim(now) else f"was {recorded} and is now {now}"
+            raise BranchError(
+                f"At this point the program would take another path than the recorded one: "
+                f"{self.use} {change}. Use np.where, which chooses again on each replay, or "
+                f"tapekit.trace, which records again."
+            )
+        return np.True_
+
+
+STOP_GRADIENT = StopGradient()
+BRANCH = Guard("the condition of a branch")
+INTEGER = Guard("an integer that Python read")
+MASK = Guard("a mask that sets the shape of a result")

@@ -1,0 +1,156 @@
+"""Linear operations that move entries without changing them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from tapekit.ops.base import (
+    Active,
+    Flat,
+    Linear,
+    Matrix,
+    Shape,
+    Value,
+    Values,
+    aligned,
+    batch_of,
+    numbered,
+    sparse_map,
+    unbroadcast,
+)
+
+
+class Move(Linear):
+    """Each entry of the output is one entry of the operand."""
+
+    def __init__(self, operand_shape: Shape) -> None:
+        self.operand_shape = operand_shape
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        before = numbered(self.operand_shape)
+        after = self.forward(before)
+        return sparse_map(numbered(after.shape), after, 1.0, (after.size, before.size))
+
+
+class Copy(Move):
+    """A copy, in another type or memory order."""
+
+    def __init__(self, operand_shape: Shape, dtype: Value, order: Value = "K", name: str = "copy"):
+        super().__init__(operand_shape)
+        self.dtype, self.order, self.name = dtype, order, name
+
+    def apply(self, *xs: Value) -> Value:
+        copy = np.array(xs[0], self.dtype, order=self.order)
+        return copy if copy.ndim else copy[()]
+
+    def forward(self, x: Value) -> Value:
+        return x
+
+    def transpose(self, g: Value) -> Value:
+        return g
+
+
+class Reshape(Move):
+    name = "reshape"
+
+    def __init__(self, operand_shape: Shape, shape: Shape) -> None:
+        super().__init__(operand_shape)
+        self.shape = shape
+
+    def forward(self, x: Value) -> Value:
+        return x.reshape(batch_of(x, self.operand_shape) + self.shape)[()]
+
+    def transpose(self, g: Value) -> Value:
+        return g.reshape(batch_of(g, self.shape) + self.operand_shape)[()]
+
+
+class Transpose(Move):
+    name = "transpose"
+
+    def __init__(self, operand_shape: Shape, axes: tuple[int, ...]) -> None:
+        super().__init__(operand_shape)
+        self.axes = axes
+        self.inverse = tuple(axes.index(axis) for axis in range(len(axes)))
+
+    def forward(self, x: Value) -> Value:
+        return _permuted(x, self.axes)
+
+    def transpose(self, g: Value) -> Value:
+        return _permuted(g, self.inverse)
+
+
+def _permuted(x: Value, axes: tuple[int, ...]) -> Value:
+    return x.transpose(axes if x.ndim == len(axes) else (0, *(axis + 1 for axis in axes)))
+
+
+class Broadcast(Move):
+    name = "broadcast"
+
+    def __init__(self, operand_shape: Shape, shape: Shape) -> None:
+        super().__init__(operand_shape)
+        self.shape = shape
+
+    def forward(self, x: Value) -> Value:
+        wide = batch_of(x, self.operand_shape) + self.shape
+        return np.broadcast_to(aligned(x, self.operand_shape, len(self.shape)), wide)[()]
+
+    def transpose(self, g: Value) -> Value:
+        return unbroadcast(g, self.shape, self.operand_shape)
+
+
+def along(axis: int, start: int | None, stop: int | None) -> tuple[Value, ...]:
+    """The index of a range along `axis`, which counts from the end."""
+    return (..., slice(start, stop), *[slice(None)] * (-axis - 1))
+
+
+class Roll(Move):
+    name = "roll"
+
+    def __init__(self, operand_shape: Shape, shift: int, axis: int) -> None:
+        super().__init__(operand_shape)
+        self.axis = axis - len(operand_shape)
+        length = operand_shape[axis]
+        self.shift = shift % length if length else 0
+        cut = length - self.shift
+        self._ahead = along(self.axis, cut, None), along(self.axis, None, cut)
+        self._back = along(self.axis, self.shift, None), along(self.axis, None, self.shift)
+
+    def forward(self, x: Value) -> Value:
+        return np.concatenate((x[self._ahead[0]], x[self._ahead[1]]), self.axis)
+
+    def transpose(self, g: Value) -> Value:
+        return np.concatenate((g[self._back[0]], g[self._back[1]]), self.axis)
+
+
+roll = lru_cache(maxsize=1024)(Roll)
+reshape = lru_cache(maxsize=1024)(Reshape)
+
+
+class Concatenate(Flat):
+    name = "concatenate"
+
+    def __init__(self, shapes: Sequence[Shape], axis: int) -> None:
+        self.shapes = tuple(shapes)
+        self.axis = axis - len(shapes[0])
+        ends = list(accumulate((shape[axis] for shape in shapes), initial=0))
+        self.parts = [along(self.axis, start, stop) for start, stop in pairwise(ends)]
+        self.shape = (*shapes[0][:axis], ends[-1], *shapes[0][axis + 1 :])
+
+    def apply(self, *xs: Value) -> Value:
+        return np.concatenate(xs, self.axis)
+
+    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+        batch = next(batch_of(t, self.shape) for t in ts if t is not None)
+        filled = [np.zeros(batch + shape) if t is None else t for t, shape in zip(ts, self.shapes)]
+        return np.concatenate(filled, self.axis)
+
+    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+        return [g[part] if wanted else None for part, wanted in zip(self.parts, active)]
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        rows, columns = numbered(self.shape), numbered(self.shapes[position])
+        return sparse_map(rows[self.parts[position]], columns, 1.0, (rows.size, columns.size))

@@ -1,0 +1,32 @@
+"""Sums over axes."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from tapekit.ops.base import Linear, Matrix, Shape, Value, Values, batch_of, numbered, sparse_map
+
+
+class Sum(Linear):
+    name = "sum"
+
+    def __init__(self, operand_shape: Shape, axes: tuple[int, ...], keepdims: bool) -> None:
+        self.operand_shape, self.keepdims = operand_shape, keepdims
+        self.axes = tuple(axis - len(operand_shape) for axis in axes)
+        self.kept_shape = tuple(1 if i in axes else n for i, n in enumerate(operand_shape))
+        reduced = tuple(n for i, n in enumerate(operand_shape) if i not in axes)
+        self.shape = self.kept_shape if keepdims else reduced
+
+    def forward(self, x: Value) -> Value:
+        return np.add.reduce(x, self.axes, keepdims=self.keepdims)
+
+    def transpose(self, g: Value) -> Value:
+        batch = batch_of(g, self.shape)
+        return np.broadcast_to(g.reshape(batch + self.kept_shape), batch + self.operand_shape)[()]
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        rows, columns = numbered(self.kept_shape), numbered(self.operand_shape)
+        return sparse_map(rows, columns, 1.0, (rows.size, columns.size))
+
+
+summing = lru_cache(maxsize=1024)(Sum)

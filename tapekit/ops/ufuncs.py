@@ -1,0 +1,141 @@
+"""The table of NumPy's elementwise functions. A new ufunc is one row."""
+
+import operator
+from math import log, pi
+from typing import Any
+
+import numpy as np
+
+from tapekit.ops.base import Value
+from tapekit.ops.elementwise import Rule
+
+_LN2, _LN10 = log(2), log(10)
+
+
+def _power_term(factor: Value, a: Value, exponent: Value) -> Value:
+    """`factor * a**exponent`, which is zero where the factor is, even at `a = 0`."""
+    return factor * a ** (exponent * (factor != 0))
+
+
+def _times_log(factor: Value, a: Value) -> Value:
+    """`factor * log(a)`, which is zero where the factor is, even at `a = 0`."""
+    return factor * np.log(np.where(factor == 0, 1.0, a))
+
+
+def _where(a: Value, b: Value, c: Value) -> Value:
+    return np.where(a, b, c)[()]
+
+
+def _log_sum(function: np.ufunc, base: float) -> Rule:
+    """`log(base**a + base**b)`, in that base."""
+
+    def bend(a: Value, b: Value, y: Value) -> Value:
+        return log(base) * base ** ((a - y) + (b - y))
+
+    return Rule(
+        function,
+        lambda a, y: base ** (a - y),
+        lambda b, y: base ** (b - y),
+        aa=bend,
+        bb=bend,
+        ab=lambda a, b, y: -bend(a, b, y),
+        real=True,
+    )
+
+
+def _power(function: np.ufunc, on_scalars: Any = None) -> Rule:
+    return Rule(
+        function,
+        lambda a, b: _power_term(b, a, b - 1.0),
+        lambda a, y: _times_log(y, a),
+        aa=lambda a, b: _power_term(b * (b - 1.0), a, b - 2.0),
+        ab=lambda a, b: a ** (b - 1.0) + b * _times_log(a ** (b - 1.0), a),
+        bb=lambda a, y: _times_log(_times_log(y, a), a),
+        on_scalars=on_scalars,
+    )
+
+
+def _choice(function: np.ufunc, takes_second: Any) -> Rule:
+    """At a tie, the first operand is the one chosen."""
+    return Rule(function, lambda a, b: ~takes_second(a, b), takes_second, selects=True, real=True)
+
+
+WHERE = Rule(_where, None, "a", lambda a: ~a, name="where", selects=True)
+
+# fmt: off
+_ROWS = [
+    Rule(np.add, 1, 1, on_scalars=operator.add),
+    Rule(np.subtract, 1, -1, on_scalars=operator.sub),
+    Rule(np.multiply, "b", "a", ab=1, on_scalars=operator.mul),
+    Rule(np.divide, lambda b: 1 / b, lambda b, y: -y / b, ab=lambda b: -1 / b / b,
+         bb=lambda b, y: 2 * y / b / b, on_scalars=operator.truediv),
+    Rule(np.negative, -1, on_scalars=operator.neg),
+    Rule(np.positive, 1, on_scalars=operator.pos),
+    _power(np.power, operator.pow),
+    _power(np.float_power),
+    Rule(np.square, lambda a: 2 * a, aa=2),
+    Rule(np.reciprocal, lambda y: -y * y, aa=lambda y: 2 * y * y * y),
+    Rule(np.sqrt, lambda y: 0.5 / y, aa=lambda y: -0.25 / (y * y * y)),
+    Rule(np.cbrt, lambda y: 1 / (3 * y * y), aa=lambda y: -2 / (9 * y**5)),
+    Rule(np.exp, "y", aa="y"),
+    Rule(np.exp2, lambda y: _LN2 * y, aa=lambda y: _LN2**2 * y),
+    Rule(np.expm1, lambda a: np.exp(a), aa=lambda a: np.exp(a)),
+    Rule(np.log, lambda a: 1 / a, aa=lambda a: -1 / a / a),
+    Rule(np.log2, lambda a: 1 / _LN2 / a, aa=lambda a: -1 / _LN2 / a / a),
+    Rule(np.log10, lambda a: 1 / _LN10 / a, aa=lambda a: -1 / _LN10 / a / a),
+    Rule(np.log1p, lambda a: 1 / (1 + a), aa=lambda a: -1 / (1 + a) ** 2),
+    _log_sum(np.logaddexp, np.e),
+    _log_sum(np.logaddexp2, 2.0),
+    Rule(np.sin, lambda a: np.cos(a), aa=lambda a: -np.sin(a)),
+    Rule(np.cos, lambda a: -np.sin(a), aa=lambda a: -np.cos(a)),
+    Rule(np.tan, lambda y: 1 + y * y, aa=lambda y: 2 * y * (1 + y * y)),
+    Rule(np.arcsin, lambda a: ((1 - a) * (1 + a)) ** -0.5,
+         aa=lambda a: a * ((1 - a) * (1 + a)) ** -1.5),
+    Rule(np.arccos, lambda a: -(((1 - a) * (1 + a)) ** -0.5),
+         aa=lambda a: -a * ((1 - a) * (1 + a)) ** -1.5),
+    Rule(np.arctan, lambda a: 1 / (1 + a * a), aa=lambda a: -2 * a / (1 + a * a) ** 2),
+    Rule(np.sinh, lambda a: np.cosh(a), aa=lambda a: np.sinh(a)),
+    Rule(np.cosh, lambda a: np.sinh(a), aa=lambda a: np.cosh(a)),
+    # 1 - y**2 would lose every digit in the tails.
+    Rule(np.tanh, lambda a: (1 / np.cosh(a)) ** 2,
+         aa=lambda a: -2 * np.tanh(a) * (1 / np.cosh(a)) ** 2),
+    Rule(np.arcsinh, lambda a: (1 + a * a) ** -0.5, aa=lambda a: -a * (1 + a * a) ** -1.5),
+    Rule(np.arccosh, lambda a: 1 / (np.sqrt(a - 1) * np.sqrt(a + 1)),
+         aa=lambda a: -a / (np.sqrt(a - 1) * np.sqrt(a + 1)) ** 3),
+    Rule(np.arctanh, lambda a: 1 / ((1 - a) * (1 + a)),
+         aa=lambda a: 2 * a / ((1 - a) * (1 + a)) ** 2),
+    Rule(np.arctan2, lambda a, b: b / (a * a + b * b), lambda a, b: -1.0 * a / (a * a + b * b),
+         aa=lambda a, b: -2 * a * b / (a * a + b * b) ** 2,
+         ab=lambda a, b: (a * a - b * b) / (a * a + b * b) ** 2,
+         bb=lambda a, b: 2 * a * b / (a * a + b * b) ** 2),
+    Rule(np.hypot, lambda a, y: a / y, lambda b, y: b / y, aa=lambda b, y: (b / y) ** 2 / y,
+         ab=lambda a, b, y: -(a / y) * (b / y) / y, bb=lambda a, y: (a / y) ** 2 / y),
+    Rule(np.deg2rad, pi / 180),
+    Rule(np.radians, pi / 180),
+    Rule(np.rad2deg, 180 / pi),
+    Rule(np.degrees, 180 / pi),
+    # The slope at zero is 1, not 0, so that the second derivative of abs(a)**2 is right there.
+    Rule(np.absolute, lambda a: 1.0 - 2.0 * (a < 0), real=True),
+    Rule(np.fabs, lambda a: 1.0 - 2.0 * (a < 0)),
+    Rule(np.copysign, lambda a, b: np.copysign(1.0, b) * (1.0 - 2.0 * (a < 0)), None),
+    Rule(np.remainder, 1, lambda a, b: -np.floor_divide(a, b)),
+    Rule(np.fmod, 1, lambda a, b, y: -np.rint((a - y) / b)),
+    Rule(np.ldexp, lambda b: np.ldexp(1.0, b), None),
+    Rule(np.heaviside, None, lambda a: a == 0, selects=True),
+    _choice(np.maximum, lambda a, b: np.less(a, b) | np.isnan(b)),
+    _choice(np.minimum, lambda a, b: np.greater(a, b) | np.isnan(b)),
+    _choice(np.fmax, lambda a, b: np.less(a, b) | np.isnan(a)),
+    _choice(np.fmin, lambda a, b: np.greater(a, b) | np.isnan(a)),
+    Rule(np.sign, real=True),
+]
+
+_PIECEWISE_CONSTANT = [
+    np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.signbit,
+    np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal,
+    np.isfinite, np.isinf, np.isnan,
+    np.logical_and, np.logical_or, np.logical_xor, np.logical_not,
+    np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift,
+]
+# fmt: on
+
+RULES: dict[Any, Rule] = {rule.function: rule for rule in (*_ROWS, *map(Rule, _PIECEWISE_CONSTANT))}

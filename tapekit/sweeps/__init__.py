@@ -1,0 +1,1 @@
+"""Runs plans over a graph: replay, and the derivative sweeps."""

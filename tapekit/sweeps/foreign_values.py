@@ -1,0 +1,92 @@
+"""What sweeps need to do with values and derivatives of types that are not tapekit's."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from copy import deepcopy
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from tapekit.errors import MissingRuleError
+from tapekit.graph.graph import Graph
+from tapekit.ops.base import Shape, Value
+
+
+def detached(value: Value) -> Value:
+    """A copy that later writes to `value` do not reach. Foreign blocks reuse their buffers."""
+    if value is None or isinstance(value, Number):
+        return value
+    with suppress(AttributeError, NotImplementedError):
+        return value._ad_copy()
+    if isinstance(value, np.ndarray) or not hasattr(value, "copy"):
+        return _deep_copy(value)
+    return value.copy()
+
+
+def _deep_copy(value: Value) -> Value:
+    # A block variable would drag the whole tape into the copy.
+    variable = getattr(value, "_block_variable", None)
+    return deepcopy(value, {} if variable is None else {id(variable): type(variable)()})
+
+
+def summed(old: Value, term: Value) -> Value:
+    """`old + term`, where None is zero. `old` belongs to the caller, and `term` does not."""
+    if old is None or term is None:
+        return detached(term) if old is None else old
+    old += term
+    return old
+
+
+def zero_like(adjoint: Value, variable: Any) -> Value:
+    """A zero of the type of `adjoint`, which need not be that of the variable's value."""
+    try:
+        zero = detached(adjoint)
+        zero *= 0.0
+    except TypeError:
+        return variable.output._ad_init_zero(dual=True)
+    return zero
+
+
+def to_vector(variable: Any, value: Value) -> Value:
+    try:
+        return np.array(variable.output._ad_to_list(value), float)
+    except NotImplementedError:
+        raise _no_vectors(variable) from None
+
+
+def from_vector(variable: Any, vector: Value) -> Value:
+    output = variable.output
+    try:
+        return output._ad_assign_numpy(output._ad_copy(), vector, 0)[0]
+    except NotImplementedError:
+        raise _no_vectors(variable) from None
+
+
+def _no_vectors(variable: Any) -> MissingRuleError:
+    return MissingRuleError(
+        f"A Jacobian needs the entries of a {type(variable.output).__name__}. Give that type "
+        f"_ad_to_list, _ad_assign_numpy and _ad_copy, or use tlm() or derivative()."
+    )
+
+
+def shape_of(graph: Graph, slot: int) -> Shape:
+    """A slot's shape in a Jacobian. A value of a foreign type counts as a vector."""
+    spec, variable = graph.specs[slot], graph.variables[slot]
+    shape: Shape = to_vector(variable, variable.output).shape if spec is None else spec.shape
+    return shape
+
+
+def to_batch(graph: Graph, slot: int, tangents: Value) -> Value:
+    """The batched tangent of a slot as one array. For a foreign type, the state holds a list."""
+    if graph.specs[slot] is not None:
+        return tangents
+    variable, zero = graph.variables[slot], np.zeros(shape_of(graph, slot))
+    return np.array([zero if t is None else to_vector(variable, t) for t in tangents])
+
+
+def from_batch(graph: Graph, slot: int, batch: Value) -> Value:
+    if graph.specs[slot] is not None:
+        return batch
+    return [from_vector(graph.variables[slot], row) if row.any() else None for row in batch]

@@ -1,0 +1,108 @@
+"""The second-order reverse sweep: the derivative of the adjoint sweep along a tangent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tapekit.ops.base import Implicit, Value
+from tapekit.sweeps import small
+from tapekit.sweeps.adjoint import pull_step
+from tapekit.sweeps.foreign import Foreign
+from tapekit.sweeps.plan import Keep, Kind, Plan, State
+from tapekit.sweeps.progress import Progress, silent
+from tapekit.sweeps.store import Store
+from tapekit.sweeps.sweep import Step, StepCache, Steps, Sweep, deliver
+
+
+def prepare(store: Store, plan: Plan, adjoint: State) -> State:
+    """Turn first-order adjoints into what `run` reads. It serves for any number of directions."""
+    return Sweep(store).run("adjoint", plan.steps("multipliers", lambda: _solves(plan)), adjoint)
+
+
+def run(
+    store: Store,
+    plan: Plan,
+    prepared: State,
+    tangent: State,
+    seeds: Mapping[int, Value],
+    keep: Keep = Keep.NOTHING,
+    progress: Progress = silent,
+) -> State:
+    """The second-order adjoints of the plan's inputs, or with `keep` of all its slots."""
+    state = plan.new_state()
+    for slot, seed in seeds.items():
+        state[slot] = seed
+    steps = plan.steps(("hessian", keep), lambda: _steps(plan, keep is Keep.EVERYTHING))
+    return Sweep(store, prepared, tangent).run("Hessian", steps, state, progress)
+
+
+def _solves(plan: Plan) -> Steps:
+    graph, wiring = plan.graph, plan.graph.wiring
+
+    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+        op, values = graph.ops[wiring.producer[out]], sweep.values
+        if state[out] is not None and isinstance(op, Implicit):
+            state[out] = op.multiplier(state[out], values[out], [values[slot] for slot in ins])
+
+    implicit = {kind for kind in set(plan.kinds) if isinstance(kind.op, Implicit)}
+    return [
+        (step, wiring.outputs[node][0], wiring.inputs[node])
+        for node, kind in zip(plan.nodes, plan.kinds)
+        if kind in implicit and node in plan.curved
+    ]
+
+
+def _steps(plan: Plan, keep: bool) -> Steps:
+    wiring, curved = plan.graph.wiring, plan.curved
+    pulls, bends = StepCache(pull_step), StepCache(_curved_step)
+    steps = []
+    for node, kind in zip(reversed(plan.nodes), reversed(plan.kinds)):
+        step: Step
+        if kind.op is None:
+            step = Foreign(plan, node, keep).hessian
+        else:
+            step = (bends if node in curved else pulls)[kind, keep]
+        steps.append((step, wiring.outputs[node][0], wiring.inputs[node]))
+    return steps
+
+
+def _curved_step(kind: Kind, keep: bool) -> Step:
+    pull = pull_step(kind, keep)
+    if isinstance(kind.op, Implicit):
+        return _implicit_step(kind.op, kind, pull, keep)
+    elementwise = small.suitable(kind)
+    bend = small.curvature_step(elementwise, kind) if elementwise else _curvature_step(kind)
+
+    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+        pull(sweep, state, out, ins)
+        bend(sweep, state, out, ins)
+
+    return step
+
+
+def _curvature_step(kind: Kind) -> Step:
+    op = kind.op
+    assert op is not None
+
+    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+        g, ts, values = sweep.adjoint[out], [sweep.tangent[slot] for slot in ins], sweep.values
+        if g is not None and any(t is not None for t in ts):
+            parts = op.curvature(g, ts, values[out], [values[s] for s in ins], kind.active)
+            deliver(state, ins, parts, kind)
+
+    return step
+
+
+def _implicit_step(op: Implicit, kind: Kind, pull: Step, keep: bool) -> Step:
+    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+        w, ty, values = sweep.adjoint[out], sweep.tangent[out], sweep.values
+        if w is None or ty is None:
+            pull(sweep, state, out, ins)
+            return
+        ts, xs = [sweep.tangent[slot] for slot in ins], [values[slot] for slot in ins]
+        parts = op.second_order(state[out], w, ts, ty, values[out], xs, kind.active)
+        if not keep:
+            state[out] = None
+        deliver(state, ins, parts, kind)
+
+    return step

@@ -1,0 +1,209 @@
+"""The forward sweep: computes values again, and drops each that nothing will read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from tapekit.errors import locate
+from tapekit.graph.graph import Graph
+from tapekit.graph.wiring import LEAF
+from tapekit.ops.base import Value
+from tapekit.ops.elementwise import Elementwise
+from tapekit.ops.ownership import LARGE, owns, take
+from tapekit.sweeps import foreign
+from tapekit.sweeps.progress import Progress, silent
+from tapekit.sweeps.store import Store
+
+_BINARY, _UNARY, _GENERAL, _REUSING, _IN_PLACE, _FOREIGN = range(6)
+
+
+class Program:
+    """Nodes in running order. What they compute is dropped after its last use, unless the store
+    keeps it or it is among `results`."""
+
+    def __init__(self, store: Store, nodes: Iterable[int], results: Collection[int] = ()) -> None:
+        graph, kept = store.graph, store.kept
+        inputs, outputs = graph.wiring.inputs, graph.wiring.outputs
+        self.nodes = sorted(nodes)
+        self.foreign = [node for node in self.nodes if graph.ops[node] is None]
+        alive = {s for node in self.nodes for s in outputs[node] if not kept[s]}.difference(results)
+        self.steps: list[tuple[int, Any, int, tuple[int, ...], tuple[int, ...]]] = []
+        for node in reversed(self.nodes):
+            dead: tuple[int, ...] = ()
+            if alive:
+                dead = tuple(alive.intersection(inputs[node] + outputs[node]))
+                alive.difference_update(dead)
+            self.steps.append((*_instruction(graph, node, dead), inputs[node], dead))
+        self.steps.reverse()
+
+    def run(self, store: Store, progress: Progress = silent) -> None:
+        values, kept, stale = store.values, store.kept, store.stale
+        kind, out = _FOREIGN, -1
+        with store.sweeping():
+            for node in self.foreign:
+                store.graph.blocks[node].reset()
+            try:
+                for kind, run, out, ins, dead in progress("Evaluating functional", self.steps):
+                    if kind == _BINARY:
+                        values[out] = run(values[ins[0]], values[ins[1]])
+                    elif kind == _UNARY:
+                        values[out] = run(values[ins[0]])
+                    elif kind == _GENERAL:
+                        values[out] = run(*[values[slot] for slot in ins])
+                    elif kind == _REUSING:
+                        values[out] = _reusing(store, *run, ins)
+                    elif kind == _IN_PLACE:
+                        values[out] = run(*_writable_first(store, ins, ins[0] in dead))
+                    else:
+                        foreign.replay(store, out)
+                    if kind != _FOREIGN:
+                        stale[out] = False
+                    for slot in dead:
+                        if not kept[slot]:
+                            values[slot] = None
+            except Exception as error:
+                if out >= 0:
+                    node = out if kind == _FOREIGN else store.graph.wiring.producer[out]
+                    locate(error, f"the replay of {store.graph.describe(node)}")
+                raise
+
+
+def _instruction(graph: Graph, node: int, dead: tuple[int, ...]) -> tuple[int, Any, int]:
+    op, ins = graph.ops[node], graph.wiring.inputs[node]
+    if op is None:
+        return _FOREIGN, None, node
+    (out,) = graph.wiring.outputs[node]
+    if op.in_place:
+        return _IN_PLACE, op.apply, out
+    run = op.apply
+    if isinstance(op, Elementwise):
+        run, spec = op.function, graph.spec(out)
+        if spec.size >= LARGE and isinstance(run, np.ufunc):
+            spare = [slot for slot in ins if slot in dead and graph.specs[slot] == spec]
+            if spare:
+                return _REUSING, (run, spare), out
+    return {1: _UNARY, 2: _BINARY}.get(len(ins), _GENERAL), run, out
+
+
+def _reusing(store: Store, ufunc: np.ufunc, spare: list[int], ins: tuple[int, ...]) -> Value:
+    """Apply `ufunc`, into an operand that is no longer needed if there is one."""
+    values = store.values
+    for slot in spare:
+        if not store.kept[slot] and owns(values, slot):
+            operands = [values[slot] for slot in ins]
+            target, values[slot] = values[slot], None
+            return ufunc(*operands, out=target)
+    return ufunc(*[values[slot] for slot in ins])
+
+
+def _writable_first(store: Store, ins: tuple[int, ...], last_use: bool) -> list[Value]:
+    values, first = store.values, ins[0]
+    rest = [values[slot] for slot in ins[1:]]
+    if last_use and not store.kept[first]:
+        return [take(values, first), *rest]
+    return [np.array(values[first], order="C"), *rest]
+
+
+def refresh(store: Store, wanted: Iterable[int] = (), fresh: Iterable[int] = ()) -> None:
+    """Run what it takes for `wanted` to have their values, and for `fresh` not to be stale."""
+    values, stale, wiring = store.values, store.stale, store.graph.wiring
+    results = [slot for slot in wanted if stale[slot] or values[slot] is None]
+    todo = results + [slot for slot in fresh if stale[slot]]
+    nodes: set[int] = set()
+    for slot in todo:
+        node = wiring.producer[slot]
+        if node not in nodes:
+            nodes.add(node)
+            todo.extend([s for s in wiring.inputs[node] if stale[s] or values[s] is None])
+    if nodes:
+        Program(store, nodes, results).run(store)
+
+
+def pin(store: Store, slots: Collection[int]) -> None:
+    """Bring `slots` up to date, and keep them from now on."""
+    refresh(store, slots)
+    for slot in slots:
+        store.kept[slot] = True
+
+
+def read(store: Store, slot: int) -> Value:
+    """A value at the point. A running block sees what follows it as the last replay left it."""
+    if store.graph.wiring.producer[slot] < store.running_node or store.values[slot] is None:
+        refresh(store, [slot])
+    return store.values[slot]
+
+
+class Replay:
+    """What a call runs: the nodes between `inputs` and `outputs`, and the foreign nodes in
+    `always` with all that they read. Without `outputs`, all of `within` that follows."""
+
+    def __init__(
+        self,
+        store: Store,
+        inputs: Collection[int],
+        outputs: Collection[int] | None,
+        always: Collection[int] = (),
+        within: Collection[int] | None = None,
+    ) -> None:
+        graph, wiring = store.graph, store.graph.wiring
+        self.inputs = stop = frozenset(inputs)
+        overruled = {
+            node for node in always if wiring.outputs[node] and stop.issuperset(wiring.outputs[node])
+        }
+        roots = set(always) - overruled
+        if outputs is None:
+            needed = {
+                node
+                for node in (range(len(graph.ops)) if within is None else within)
+                if not stop.issuperset(wiring.outputs[node])
+            } | roots
+        else:
+            # A Placeholder's link reads the last replay, so each replay has to compute it.
+            targets = {*outputs, *wiring.read_by(roots), *_links(graph)}
+            needed = wiring.upstream(targets, stop) | roots
+        roots |= needed & wiring.downstream(graph.placeholders, stop)
+        self.roots = [node for node in roots if graph.ops[node] is None]
+        starts = stop | wiring.written_by(self.roots)
+        nodes = needed.intersection(wiring.downstream(starts, stop)).union(self.roots)
+        if outputs is None:
+            # What lies between two blocks of a sub-tape must not wait for either of them.
+            nodes |= wiring.upstream(wiring.read_by(nodes), stop) & wiring.downstream(starts, stop)
+        self.outputs = tuple(outputs or ())
+        computed = wiring.written_by(nodes) - stop
+        outside = wiring.read_by(nodes).union(self.outputs) - computed
+        self.boundary = [slot for slot in outside if wiring.producer[slot] != LEAF]
+        self.program = Program(store, nodes, self.outputs)
+
+    def run(self, store: Store, progress: Progress = silent) -> None:
+        links = _links(store.graph)
+        pin(store, [slot for slot in links if store.values[slot] is None])
+        for slot in links:
+            store.kept[slot] = True
+        store.invalidate_after(self.inputs)
+        store.invalidate(self.roots)
+        pin(store, self.boundary)
+        self.program.run(store, progress)
+
+
+def _links(graph: Graph) -> list[int]:
+    """The slots of this graph that its Placeholders are linked to now."""
+    linked = (graph.variables[slot].linked_bv for slot in graph.placeholders)
+    slots = ((variable, getattr(variable, "slot", -1)) for variable in linked)
+    size = len(graph.variables)
+    return [s for variable, s in slots if 0 <= s < size and graph.variables[s] is variable]
+
+
+def replay(
+    store: Store,
+    inputs: tuple[int, ...],
+    outputs: tuple[int, ...] | None,
+    always: tuple[int, ...] = (),
+    within: frozenset[int] | None = None,
+    progress: Progress = silent,
+) -> None:
+    """Run a `Replay`, from its cached plan."""
+    key = Replay, inputs, outputs, always, within, tuple(_links(store.graph))
+    store.planned(key, lambda: Replay(store, inputs, outputs, always, within)).run(store, progress)

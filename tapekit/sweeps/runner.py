@@ -1,0 +1,99 @@
+"""Whole derivatives of one plan, from seeds to results. Functionals use sweeps through this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tapekit.ops.base import Shape, Value
+from tapekit.sweeps import adjoint, hessian, tangent
+from tapekit.sweeps.foreign_values import detached
+from tapekit.sweeps.needless_nan import has_nan, masked_plan
+from tapekit.sweeps.plan import Keep, Plan, State
+from tapekit.sweeps.progress import Progress, silent
+from tapekit.sweeps.store import Store
+
+Seeds = Mapping[int, Value]
+"""By slot. All have the same batch axis or none, but weights of a Hessian never have one."""
+
+
+class _FirstOrder(NamedTuple):
+    plan: Plan
+    weights: Seeds
+    prepared: State
+
+
+class Runner:
+    """Expects the values on the plan's path to be up to date.
+
+    A result is None where it is zero, and may be a view of a seed or of another result.
+    """
+
+    def __init__(self, store: Store, plan: Plan, progress: Progress = silent) -> None:
+        self.store, self.plan, self.progress = store, plan, progress
+
+    def gradient(self, weights: Seeds) -> list[Value]:
+        """The adjoint of each input."""
+
+        def attempt(plan: Plan) -> State:
+            if plan.foreign:
+                # Their adjoint sweep is dear, and optimisers ask for it before a Hessian action.
+                return self._first_order(plan, weights, again=True)
+            return adjoint.run(self.store, plan, weights, progress=self.progress)
+
+        return self._results(attempt, self.plan.inputs, [weights], {})
+
+    def tangent(self, directions: Seeds, columns: Sequence[Shape] | None = None) -> list[Value]:
+        """The tangent of each output. With a batch axis, foreign blocks need its `columns`."""
+
+        def attempt(plan: Plan) -> State:
+            return tangent.run(self.store, plan, directions, Keep.NOTHING, self.progress, columns)
+
+        return self._results(attempt, self.plan.outputs, [], directions)
+
+    def hessian(self, weights: Seeds, directions: Seeds, seeds: Seeds) -> list[Value]:
+        """The derivative of `gradient(weights)` along `directions`, plus `gradient(seeds)`."""
+        store, progress = self.store, self.progress
+
+        def attempt(plan: Plan) -> State:
+            prepared = self._first_order(plan, weights)
+            tangents = tangent.run(store, plan, directions, Keep.SECOND_ORDER, progress)
+            return hessian.run(store, plan, prepared, tangents, seeds, progress=progress)
+
+        return self._results(attempt, self.plan.inputs, [weights, seeds], directions)
+
+    def _first_order(self, plan: Plan, weights: Seeds, again: bool = False) -> State:
+        store = self.store
+        last: _FirstOrder | None = store.last_adjoint
+        if again or last is None or last.plan is not plan or not self._same(last.weights, weights):
+            last = store.last_adjoint = None
+            # The sweep adds into seeds of foreign types.
+            seeds = {s: w if self._is_stored(s) else detached(w) for s, w in weights.items()}
+            state = adjoint.run(store, plan, seeds, Keep.SECOND_ORDER, self.progress)
+            last = _FirstOrder(plan, weights, hessian.prepare(store, plan, state))
+            store.last_adjoint = last
+        return last.prepared
+
+    def _is_stored(self, slot: int) -> bool:
+        return self.plan.graph.specs[slot] is not None
+
+    def _same(self, old: Seeds, new: Seeds) -> bool:
+        return old.keys() == new.keys() and all(
+            self._is_stored(slot) and np.array_equal(old[slot], new[slot]) for slot in old
+        )
+
+    def _results(
+        self,
+        attempt: Callable[[Plan], State],
+        slots: Sequence[int],
+        adjoint_seeds: Sequence[Seeds],
+        tangent_seeds: Seeds,
+    ) -> list[Value]:
+        state = attempt(self.plan)
+        results = [state[slot] for slot in slots]
+        if self.plan.foreign or not has_nan(r for r, s in zip(results, slots) if self._is_stored(s)):
+            return results
+        state = attempt(masked_plan(self.store, self.plan, adjoint_seeds, tangent_seeds))
+        return [state[slot] for slot in slots]

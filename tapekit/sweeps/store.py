@@ -1,0 +1,180 @@
+"""The values of a graph at the current point, and which of them are out of date."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from pyadjoint import stop_annotating
+
+from tapekit.errors import TapeError
+from tapekit.graph.graph import Graph, Spec, make_spec
+from tapekit.graph.wiring import LEAF
+from tapekit.ops.base import Value
+from tapekit.sweeps.constants import Constants
+
+T = TypeVar("T")
+
+ELSEWHERE = object()
+"""Stands in `Store.values` for a value of a foreign type, which lives on its block variable."""
+
+IDLE = sys.maxsize
+_CACHED_PLANS = 64
+
+RUNNING: list[Store] = []
+"""The stores that are being swept, outermost first. A foreign block may start a sweep."""
+
+
+@dataclass(eq=False, slots=True)
+class Given:
+    """What a control inside the graph was last set to. `Control.update` makes a new one."""
+
+    value: Value
+
+
+class Store:
+    """Holds these, by slot:
+
+    - If a slot is `stale`, so is all that follows it, up to a `held` slot.
+    - A slot that is `kept` and not stale has its value. Other values may be None.
+    """
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.values: list[Value] = []
+        self.kept = bytearray()
+        self.stale = bytearray()
+        self.given: dict[int, Given] = {}
+        self.held: dict[int, Value] = {}
+        """The given values that now stand in place of what their nodes would compute."""
+        self.moved = False
+        """Whether the point may differ from the values that the user's arrays have."""
+        self.epoch = 0
+        """Changes whenever the point does."""
+        self.running_node = IDLE
+        """The foreign node that is running."""
+        self.after_sweep: list[Callable[[], None]] = []
+        self.last_adjoint: Any = None
+        """The first-order adjoints that further Hessian actions at this point reuse."""
+        self.constants = Constants()
+        self._constant_slots: dict[Hashable, int] = {}
+        self._plans: dict[Hashable, Any] = {}
+        self._planned_nodes = 0
+
+    def add_slot(self, variable: Any, spec: Spec | None, value: Value, producer: int = LEAF) -> int:
+        """A value of None is not kept. What is recorded after the point moved is stale."""
+        self.values.append(value)
+        self.kept.append(value is not None)
+        self.stale.append(self.moved and producer != LEAF)
+        return self.graph.add_slot(variable, spec, producer)
+
+    def constant(self, value: Value) -> int:
+        """The slot of a plain array or scalar, as it is now."""
+        key: Hashable
+        if type(value) is np.ndarray:
+            value = self.constants.frozen(value)
+            key = id(value)
+        else:
+            key = type(value), value or str(value)  # The text tells 0.0 from -0.0.
+        slot = self._constant_slots.get(key)
+        if slot is None:
+            slot = self.add_slot(None, make_spec(value.shape, value.dtype), value)
+            self._constant_slots[key] = slot
+        return slot
+
+    def planned(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gives, remembered until the graph grows."""
+        plans = self._plans
+        if self._planned_nodes != len(self.graph.ops):
+            self._planned_nodes = len(self.graph.ops)
+            plans.clear()
+        plan = plans.pop(key) if key in plans else build()
+        plans[key] = plan
+        if len(plans) > _CACHED_PLANS:
+            del plans[next(iter(plans))]
+        return cast(T, plan)
+
+    def set_leaf(self, slot: int, value: Value) -> None:
+        if self.values[slot] is not ELSEWHERE:
+            self.values[slot] = value
+        self.invalidate_after([slot])
+
+    def give(self, slot: int, value: Value, replacing: bool) -> Given:
+        """Set a slot inside the graph. Unless `replacing`, functionals keep their own values."""
+        if replacing or slot not in self.given:
+            self.given[slot] = Given(value)
+        self.given[slot].value = value
+        self._hold(slot, value)
+        return self.given[slot]
+
+    def hold_only(self, values: Mapping[int, Value]) -> None:
+        """Let `values` stand for their slots, and the graph compute all others."""
+        for slot in [slot for slot in self.held if slot not in values]:
+            self.release(slot)
+        for slot, value in values.items():
+            if self.held.get(slot) is not value:
+                self._hold(slot, value)
+
+    def hold_given(self, slots: Iterable[int]) -> None:
+        self.hold_only({slot: self.given[slot].value for slot in slots if slot in self.given})
+
+    def _hold(self, slot: int, value: Value) -> None:
+        self.invalidate_after([slot])
+        self.held[slot] = value
+        self.kept[slot], self.stale[slot] = True, False
+        self.restore_held(slot)
+
+    def restore_held(self, slot: int) -> None:
+        if self.values[slot] is ELSEWHERE:
+            self.graph.variables[slot].install(self.held[slot])
+        else:
+            self.values[slot] = self.held[slot]
+
+    def release(self, slot: int) -> None:
+        self.invalidate_after([slot])
+        del self.held[slot]
+        self.stale[slot] = True
+
+    def invalidate(self, nodes: Iterable[int]) -> None:
+        """Mark the outputs of `nodes` stale, and all that follows them."""
+        outputs = self.graph.wiring.outputs
+        slots = [slot for node in nodes for slot in outputs[node] if slot not in self.held]
+        self.invalidate_after(slots)
+        for slot in slots:
+            self.stale[slot] = True
+
+    def invalidate_after(self, slots: Iterable[int]) -> None:
+        if self in RUNNING:
+            raise TapeError(
+                "A block moved the point of the tape that is running it. "
+                "Record the inner model on a tape of its own, with push_tape()."
+            )
+        self.moved = True
+        self.epoch += 1
+        self.last_adjoint = None
+        wiring, stale, held = self.graph.wiring, self.stale, self.held
+        consumers, outputs = wiring.consumers, wiring.outputs
+        todo = list(slots)
+        for slot in todo:
+            for node in consumers[slot]:
+                for output in outputs[node]:
+                    if not stale[output] and output not in held:
+                        stale[output] = True
+                        todo.append(output)
+
+    @contextmanager
+    def sweeping(self) -> Iterator[None]:
+        outer_node = self.running_node
+        RUNNING.append(self)
+        try:
+            with stop_annotating():
+                yield
+        finally:
+            RUNNING.pop()
+            self.running_node = outer_node
+            while self.after_sweep and self not in RUNNING:
+                self.after_sweep.pop(0)()
