@@ -53,10 +53,13 @@ class Graph:
         self.guards: list[int] = []
         self.placeholders: list[int] = []
         """Slots of pyadjoint `Placeholder`s."""
+        self.has_complex = False
 
     def add_slot(self, variable: Any, spec: Spec | None, producer: int = LEAF) -> int:
         self.variables.append(variable)
         self.specs.append(spec)
+        if spec is not None and spec.dtype.kind == "c":
+            self.has_complex = True
         self.wiring.producer.append(producer)
         self.wiring.consumers.append([])
         return len(self.specs) - 1

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,6 +39,8 @@ class Op(ABC):
     name: str
     differentiable = True
     is_guard = False
+    inner: Any = None
+    """The `Graph` of a recording that the operation runs inside itself, for pictures."""
     in_place = False
     """`apply` and `push` write into their first operand, and `pull` into `g`: the caller hands
     over an array that nothing else refers to."""
@@ -61,6 +64,17 @@ class Op(ABC):
     @abstractmethod
     def curvature(self, g: Value, ts: Values, y: Value, xs: Values, active: Active) -> Values:
         """The derivative of `pull(g)` along `ts`, for a fixed `g` without a batch axis."""
+
+    def kept(self, active: Active) -> tuple[int, ...]:
+        """`reads`, remembered: a recording asks at every node."""
+        positions = self._kept.get(active)
+        if positions is None:
+            positions = self._kept[active] = tuple(self.reads(active)) if any(active) else ()
+        return positions
+
+    @cached_property
+    def _kept(self) -> dict[Active, tuple[int, ...]]:
+        return {}
 
     def is_curved(self, active: Active) -> bool:
         """Whether `curvature` can be anything but zero."""

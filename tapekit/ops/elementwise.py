@@ -116,7 +116,7 @@ class Elementwise(Op):
         return [(i, j, partial) for (i, j), partial in pairs if active[i] and active[j]]
 
     def reads(self, active: Active) -> Iterable[int]:
-        partials = [row[-1] for row in (*self.first(active), *self.second(active))]
+        partials = [p for _, p in self.first(active)] + [p for _, _, p in self.second(active)]
         return {position for partial in partials for position in partial.positions}
 
     def is_curved(self, active: Active) -> bool:

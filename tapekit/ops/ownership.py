@@ -15,14 +15,14 @@ LARGE = 2048
 """Below this size, allocating a result costs less than finding out whether it can be avoided."""
 
 
-def _references(holder: Any, key: int) -> int:
+def _references(holder: Any, key: int | str) -> int:
     return getrefcount(holder[key])
 
 
 _SOLE = _references([np.empty(0)], 0)
 
 
-def owns(holder: Any, key: int) -> bool:
+def owns(holder: Any, key: int | str) -> bool:
     """Whether nothing but `holder[key]` can see that array's memory."""
     if _references(holder, key) != _SOLE:
         return False

@@ -6,6 +6,8 @@ import numpy as np
 
 from tapekit.ops.base import Linear, Matrix, Shape, Value, Values, batch_of, numbered, sparse_map
 
+_REDUCE: Value = np.add.reduce
+
 
 class Sum(Linear):
     name = "sum"
@@ -18,7 +20,7 @@ class Sum(Linear):
         self.shape = self.kept_shape if keepdims else reduced
 
     def forward(self, x: Value) -> Value:
-        return np.add.reduce(x, self.axes, keepdims=self.keepdims)
+        return _REDUCE(x, self.axes, keepdims=self.keepdims)
 
     def transpose(self, g: Value) -> Value:
         batch = batch_of(g, self.shape)

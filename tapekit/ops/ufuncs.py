@@ -23,7 +23,8 @@ def _times_log(factor: Value, a: Value) -> Value:
 
 
 def _where(a: Value, b: Value, c: Value) -> Value:
-    return np.where(a, b, c)[()]
+    chosen: Value = np.where(a, b, c)
+    return chosen[()]
 
 
 def _log_sum(function: np.ufunc, base: float) -> Rule:

@@ -103,5 +103,6 @@ def dense(runner: Runner) -> Value:
         return result
     start = 0
     for block in column_blocks(runner):
-        result[:, start : (start := start + block.shape[1])] = block
+        result[:, start : start + block.shape[1]] = block
+        start += block.shape[1]
     return result

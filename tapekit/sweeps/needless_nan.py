@@ -19,7 +19,8 @@ from tapekit.sweeps.store import Store
 
 
 def has_nan(results: Iterable[Value]) -> bool:
-    return any(result is not None and np.isnan(result).any() for result in results)
+    # NaN alone differs from itself, and on scalars that test is far faster than np.isnan.
+    return any(r is not None and (np.isnan(r).any() if r.ndim else r != r) for r in results)
 
 
 def masked_plan(

@@ -95,13 +95,12 @@ class Plan:
 
     def _kinds(self) -> list[Kind]:
         graph, wiring, is_active = self.graph, self.graph.wiring, self.active.__contains__
-        any_complex = any(spec and spec.dtype.kind == "c" for spec in set(graph.specs))
         known: dict[Hashable, Kind] = {}
         kinds = []
         for node in self.nodes:
             op, ins, outs = graph.ops[node], wiring.inputs[node], wiring.outputs[node]
             types = None
-            if any_complex and op is not None:
+            if graph.has_complex and op is not None:
                 types = tuple(graph.spec(slot).dtype.kind == "c" for slot in ins + outs)
                 types = types if len(set(types)) > 1 else None
             small = op is not None and graph.spec(outs[0]).size < LARGE

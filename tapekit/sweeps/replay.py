@@ -54,7 +54,7 @@ class Program:
                     elif kind == _GENERAL:
                         values[out] = run(*[values[slot] for slot in ins])
                     elif kind == _REUSING:
-                        values[out] = _reusing(store, *run, ins)
+                        values[out] = _reusing(store, run[0], run[1], ins)
                     elif kind == _IN_PLACE:
                         values[out] = run(*_writable_first(store, ins, ins[0] in dead))
                     else:
@@ -151,7 +151,9 @@ class Replay:
         graph, wiring = store.graph, store.graph.wiring
         self.inputs = stop = frozenset(inputs)
         overruled = {
-            node for node in always if wiring.outputs[node] and stop.issuperset(wiring.outputs[node])
+            node
+            for node in always
+            if wiring.outputs[node] and stop.issuperset(wiring.outputs[node])
         }
         roots = set(always) - overruled
         if outputs is None:

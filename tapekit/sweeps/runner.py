@@ -31,17 +31,21 @@ class Runner:
     A result is None where it is zero, and may be a view of a seed or of another result.
     """
 
-    def __init__(self, store: Store, plan: Plan, progress: Progress = silent) -> None:
-        self.store, self.plan, self.progress = store, plan, progress
+    def __init__(
+        self, store: Store, plan: Plan, progress: Progress = silent, keep: Keep = Keep.NOTHING
+    ) -> None:
+        self.store, self.plan, self.progress, self.keep = store, plan, progress, keep
+        self.state: State = None
+        """What the last sweep left, by slot. `keep` says how much that is."""
 
     def gradient(self, weights: Seeds) -> list[Value]:
         """The adjoint of each input."""
 
         def attempt(plan: Plan) -> State:
-            if plan.foreign:
+            if plan.foreign and self.keep is Keep.NOTHING:
                 # Their adjoint sweep is dear, and optimisers ask for it before a Hessian action.
                 return self._first_order(plan, weights, again=True)
-            return adjoint.run(self.store, plan, weights, progress=self.progress)
+            return adjoint.run(self.store, plan, weights, self.keep, self.progress)
 
         return self._results(attempt, self.plan.inputs, [weights], {})
 
@@ -49,7 +53,7 @@ class Runner:
         """The tangent of each output. With a batch axis, foreign blocks need its `columns`."""
 
         def attempt(plan: Plan) -> State:
-            return tangent.run(self.store, plan, directions, Keep.NOTHING, self.progress, columns)
+            return tangent.run(self.store, plan, directions, self.keep, self.progress, columns)
 
         return self._results(attempt, self.plan.outputs, [], directions)
 
@@ -60,7 +64,7 @@ class Runner:
         def attempt(plan: Plan) -> State:
             prepared = self._first_order(plan, weights)
             tangents = tangent.run(store, plan, directions, Keep.SECOND_ORDER, progress)
-            return hessian.run(store, plan, prepared, tangents, seeds, progress=progress)
+            return hessian.run(store, plan, prepared, tangents, seeds, self.keep, progress)
 
         return self._results(attempt, self.plan.inputs, [weights, seeds], directions)
 
@@ -91,9 +95,7 @@ class Runner:
         adjoint_seeds: Sequence[Seeds],
         tangent_seeds: Seeds,
     ) -> list[Value]:
-        state = attempt(self.plan)
-        results = [state[slot] for slot in slots]
-        if self.plan.foreign or not has_nan(r for r, s in zip(results, slots) if self._is_stored(s)):
-            return results
-        state = attempt(masked_plan(self.store, self.plan, adjoint_seeds, tangent_seeds))
-        return [state[slot] for slot in slots]
+        self.state = attempt(self.plan)
+        if not self.plan.foreign and has_nan(self.state[s] for s in slots if self._is_stored(s)):
+            self.state = attempt(masked_plan(self.store, self.plan, adjoint_seeds, tangent_seeds))
+        return [self.state[slot] for slot in slots]

@@ -30,7 +30,10 @@ def run(runner: Runner) -> Matrix:
     plan, graph = runner.plan, runner.plan.graph
     heights = [prod(shape_of(graph, slot)) for slot in plan.outputs]
     if plan.foreign or None in map(graph.specs.__getitem__, plan.inputs + plan.outputs):
-        blocks = [sparse.csr_array((sum(heights), 0)), *map(sparse.csr_array, column_blocks(runner))]
+        blocks = [
+            sparse.csr_array((sum(heights), 0)),
+            *map(sparse.csr_array, column_blocks(runner)),
+        ]
         return sparse.hstack(blocks, format="csr")
     sizes = [graph.spec(slot).size for slot in plan.inputs]
     width, state = sum(sizes), plan.new_state()

@@ -74,7 +74,7 @@ class Store:
 
     def constant(self, value: Value) -> int:
         """The slot of a plain array or scalar, as it is now."""
-        key: Hashable
+        key: Any
         if type(value) is np.ndarray:
             value = self.constants.frozen(value)
             key = id(value)

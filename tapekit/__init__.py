@@ -1,0 +1,68 @@
+"""Gradients, Jacobians and Hessian actions of PDE solves, on a tape that you can look at."""
+
+from importlib import import_module as _import_module
+
+from pyadjoint import (
+    AdjFloat,
+    Control,
+    continue_annotation,
+    get_working_tape,
+    pause_annotation,
+    set_working_tape,
+    stop_annotating,
+)
+
+from tapekit.arrays.array import Array
+from tapekit.arrays.functions.arithmetic import stop_gradient
+from tapekit.arrays.lifting import array
+from tapekit.errors import TapeError
+from tapekit.tape.blocks import Block
+from tapekit.tape.drivers import (
+    compute_derivative,
+    compute_gradient,
+    compute_hessian,
+    compute_jacobian,
+    compute_tlm,
+)
+from tapekit.tape.functional import ReducedFunctional
+from tapekit.tape.tape import Tape
+from tapekit.tape.taylor import taylor_test
+from tapekit.tape.working import TapeBlock, push_tape, record_tape_block
+
+__all__ = [
+    "AdjFloat",
+    "Array",
+    "Block",
+    "Control",
+    "ReducedFunctional",
+    "Tape",
+    "TapeBlock",
+    "TapeError",
+    "array",
+    "compute_derivative",
+    "compute_gradient",
+    "compute_hessian",
+    "compute_jacobian",
+    "compute_tlm",
+    "continue_annotation",
+    "get_working_tape",
+    "pause_annotation",
+    "push_tape",
+    "record_tape_block",
+    "set_working_tape",
+    "stop_annotating",
+    "stop_gradient",
+    "taylor_test",
+]
+
+# These load at their first use, with the libraries behind them.
+_LAZY = {"primitive": "arrays.primitive", "solve_nonlinear": "nonlinear", "trace": "tracing"}
+_SUBMODULES = {"fem", "mpi", "numpy", "scipy"}
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return _import_module(f"tapekit.{name}")
+    if name in _LAZY:
+        return getattr(_import_module(f"tapekit.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'tapekit' has no attribute {name!r}")

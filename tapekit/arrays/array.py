@@ -1,0 +1,356 @@
+"""The taped array. It wraps an ndarray, because a subclass of one falls off the tape silently.
+
+A *root* holds data. A *view* holds a parent and the operation that picks it out, and so sees every
+write. The tape may share a taped root's data, which is therefore copied before a write unless
+nothing else refers to it. A *constant* root is one that no taped value has been written into: it
+behaves as an ndarray.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import Any
+from weakref import ref
+
+import numpy as np
+from pyadjoint import OverloadedType, annotate_tape, stop_annotating
+
+from tapekit.errors import InputError, TapeError, UnsupportedError
+from tapekit.ops.base import Shape, Value
+from tapekit.tape.variables import Anchor, Home
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[Array], Any]:
+    return lambda self: dispatch.apply_ufunc(ufunc, self)
+
+
+def _binary(ufunc: np.ufunc, symbol: Callable[..., Any]) -> Callable[[Array, Any], Any]:
+    return lambda self, other: dispatch.operate(ufunc, symbol, self, other, other)
+
+
+def _arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any]) -> tuple[Any, Any, Any]:
+    """An operator, its reflection, and its augmented assignment."""
+
+    def reflected(self: Array, other: Any) -> Any:
+        return dispatch.operate(ufunc, symbol, other, self, other)
+
+    def augmented(self: Array, other: Any) -> Any:
+        return dispatch.operate_in_place(ufunc, symbol, self, other)
+
+    return _binary(ufunc, symbol), reflected, augmented
+
+
+class Array(OverloadedType):
+    """An array whose operations are recorded. Make one with `tapekit.array`."""
+
+    _shape: Shape
+    _data: Value
+    """Of a root: an ndarray, or a NumPy scalar if it has no axes."""
+    _taped = True
+    """Of a root: False for a constant."""
+    _version = 0
+    """Of a root: how often it was written to. Of a view: that count when `_variable` was made."""
+    _parent: Array | None = None
+    _root: Array | None = None
+    _view: Any = None
+    _writable = True
+    _variable: Any = None
+    _tape: Any = None
+    """The tape that computed it, which must live as long as it does."""
+    _is_input = False
+    """Whether `tapekit.array` made it."""
+    _read_as_constant: tuple[Home, ...] = ()
+    _lent = False
+    """Whether the data of this constant was handed out as a plain array."""
+    tf_name: str | None = None
+
+    __array_priority__ = 100.0
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, values: Any, name: str | None = None) -> None:
+        self.__dict__.update(vars(lifting.array(values, name)))
+
+    def _current(self) -> Value:
+        if self._parent is None:
+            return self._data
+        return self._view.forward(self._parent._current())
+
+    @property
+    def value(self) -> np.ndarray[Any, Any]:
+        """The value at recording time. It is read-only, and later writes do not change it."""
+        data = self._current()
+        return variables.read_only(data if is_taped(self) else data.copy())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self._current().dtype
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
+
+    def __getitem__(self, index: Any) -> Any:
+        return indexing.get(self, index)
+
+    def __setitem__(self, index: Any, source: Any) -> None:
+        indexing.assign(self, index, source)
+
+    def __getattr__(self, name: str) -> Any:
+        return methods.attribute(self, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *methods.names()})
+
+    real = property(np.real, lambda self, part: methods.set_part(self, part, self.imag))
+    imag = property(np.imag, lambda self, part: methods.set_part(self, self.real, part))
+
+    @property
+    def flat(self) -> Any:
+        return methods.Flat(self)
+
+    @flat.setter
+    def flat(self, source: Any) -> None:
+        methods.Flat(self)[:] = source
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        raise UnsupportedError("An Array's shape cannot be set. Write x = x.reshape(shape).")
+
+    __add__, __radd__, __iadd__ = _arithmetic(np.add, operator.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract, operator.sub)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply, operator.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide, operator.truediv)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide, operator.floordiv)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder, operator.mod)
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power, operator.pow)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul, operator.matmul)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and, operator.and_)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or, operator.or_)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor, operator.xor)
+    __divmod__, __rdivmod__ = _arithmetic(np.divmod, divmod)[:2]
+    __lt__, __le__ = _binary(np.less, operator.lt), _binary(np.less_equal, operator.le)
+    __gt__, __ge__ = _binary(np.greater, operator.gt), _binary(np.greater_equal, operator.ge)
+    __eq__ = _binary(np.equal, operator.eq)
+    __ne__ = _binary(np.not_equal, operator.ne)
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return int(np.rint(self)) if digits is None else np.round(self, digits)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return dispatch.array_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return dispatch.array_function(function, args, kwargs, types)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return escapes.to_ndarray(self, dtype, copy)
+
+    def __float__(self) -> float:
+        return float(escapes.to_number(self))
+
+    def __complex__(self) -> complex:
+        return complex(escapes.to_number(self))
+
+    def __bool__(self) -> bool:
+        return escapes.to_bool(self)
+
+    def __int__(self) -> int:
+        return escapes.to_int(self)
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return escapes.to_int(self)
+
+    def __str__(self) -> str:
+        return str(self._current())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._current(), spec)
+
+    def __repr__(self) -> str:
+        name = "" if self.tf_name is None else f", name={self.tf_name!r}"
+        text = np.array2string(np.asarray(self._current()), separator=", ", prefix="Array(")
+        return f"Array({text}{name})"
+
+    def __copy__(self) -> Any:
+        return np.copy(self)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return np.copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return wrap, (escapes.to_pickle(self), is_taped(self), self.tf_name)
+
+    # What pyadjoint asks of an overloaded type
+
+    @property
+    def block_variable(self) -> Any:
+        variable = recording.exposed_variable(self)
+        if isinstance(variable, variables.ArrayVariable):
+            variable.owner = ref(self)
+        return variable
+
+    @block_variable.setter
+    def block_variable(self, variable: Any) -> None:
+        recording.rebind(self, variable)
+
+    def create_block_variable(self) -> Any:
+        self.clear_block_variable()
+        return self.block_variable
+
+    def clear_block_variable(self) -> None:
+        recording.rebind(self, None)
+
+    @property
+    def _tapekit_anchor(self) -> Anchor:
+        return Anchor(self._tape)
+
+    @classmethod
+    def _ad_init_object(cls, obj: Any) -> Array:
+        with stop_annotating():
+            return lifting.array(obj)
+
+    def _ad_init_zero(self, dual: bool = False) -> Array:
+        return wrap(np.zeros(self.shape, self.dtype)[()])
+
+    def _ad_convert_riesz(self, value: Any, riesz_map: Any = None) -> Array:
+        if riesz_map not in (None, "l2"):
+            raise InputError(f"An array has no Riesz map {riesz_map!r}. Leave it out.")
+        return self._ad_init_object(value)
+
+    def _ad_create_checkpoint(self) -> Value:
+        return self.value
+
+    def _ad_restore_at_checkpoint(self, checkpoint: Value) -> Array:
+        return self._ad_init_object(checkpoint)
+
+    def _ad_copy(self) -> Array:
+        return wrap(self._current().copy(), name=self.tf_name)
+
+    def _ad_mul(self, other: Any) -> Array:
+        return wrap(self._current() * _plain(other))
+
+    def _ad_add(self, other: Any) -> Array:
+        return wrap(self._current() + _plain(other))
+
+    def _ad_imul(self, other: Any) -> None:
+        self._replace(self._ad_mul(other))
+
+    def _ad_iadd(self, other: Any) -> None:
+        self._replace(self._ad_add(other))
+
+    def _ad_dot(self, other: Any) -> float:
+        return float(np.vdot(self._current(), _plain(other)).real)
+
+    def _ad_dim(self) -> int:
+        return self.size
+
+    @staticmethod
+    def _ad_assign_numpy(dst: Any, src: Any, offset: int) -> tuple[Array, int]:
+        end = offset + prod(np.shape(dst))
+        new = wrap(np.array(src[offset:end], float).reshape(np.shape(dst))[()])
+        if isinstance(dst, Array):
+            dst._replace(new)
+        return dst if isinstance(dst, Array) else new, end
+
+    @staticmethod
+    def _ad_to_list(m: Any) -> list[float]:
+        entries: list[float] = np.ravel(_plain(m)).tolist()
+        return entries
+
+    def _replace(self, other: Array) -> None:
+        """Take another's values, off the tape, as optimisers do."""
+        with stop_annotating():
+            if self.shape:
+                self[...] = other
+            else:
+                self.__dict__.update(_data=other._data, _variable=None)
+
+
+class Shell(Array):
+    """A block variable's `output`: it has shape, dtype and name, but no data."""
+
+    @staticmethod
+    def of(variable: Any) -> Shell:
+        shell = object.__new__(Shell)
+        shell.__dict__.update(
+            _shape=variable.spec.shape, tf_name=variable.tf_name, _variable=variable
+        )
+        return shell
+
+    @property
+    def _data(self) -> Value:
+        raise TapeError("A block variable's output holds no data. Read its saved_output.")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self._variable.spec.dtype
+        return dtype
+
+    block_variable = property(lambda self: self._variable)
+
+    def _ad_copy(self) -> Array:
+        copy: Array = self._variable.saved_output._ad_copy()
+        return copy
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype}, name={self.tf_name!r})"
+
+    __str__ = __repr__
+
+
+def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
+    """A root that holds `data` itself, and that no tape knows yet."""
+    array = object.__new__(Array)
+    array._data, array._shape = data if data.ndim else data[()], data.shape
+    if not taped:
+        array._taped = False
+    if name is not None:
+        array.tf_name = name
+    return array
+
+
+def _plain(value: Any) -> Value:
+    return value._current() if isinstance(value, Array) else np.asarray(value)
+
+
+def root_of(array: Array) -> Array:
+    return array if array._root is None else array._root
+
+
+def is_taped(value: Any) -> bool:
+    return isinstance(value, Array) and root_of(value)._taped
+
+
+def is_live(value: Any) -> bool:
+    """Whether what is done with `value` now has to be recorded."""
+    return is_taped(value) and bool(annotate_tape())
+
+
+from tapekit.arrays import dispatch, escapes, indexing, lifting, methods, recording  # noqa: E402
+from tapekit.arrays import variable as variables  # noqa: E402

@@ -1,0 +1,110 @@
+"""Who is asking an array for its data. Only the calling frames can tell."""
+
+from __future__ import annotations
+
+import dis
+import linecache
+import re
+import sys
+from contextlib import suppress
+from functools import reduce
+from importlib import import_module
+from itertools import islice, takewhile
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+_SPARSE_OPERATORS = {"_matmul_dispatch", "_rmatmul_dispatch"}
+_LIBRARIES = "numpy", "scipy", "tapekit", "skfem"
+_DISPLAYS = "matplotlib", "mpl_toolkits"
+_REMAINDERS = {(dis.opmap["BINARY_OP"], argument) for argument in (6, 19)}  # % and %=
+_STORES = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name in dis.opmap}
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _instruction(frame: FrameType) -> tuple[int, int]:
+    code = frame.f_code.co_code
+    return code[frame.f_lasti], code[frame.f_lasti + 1]
+
+
+def _library_frames(frame: FrameType) -> tuple[list[FrameType], FrameType]:
+    """The frames of numerical libraries from `frame` outwards, and the one that called them."""
+    frames = []
+    while _module(frame).partition(".")[0] in _LIBRARIES and frame.f_back is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames, frame
+
+
+def is_sparse_operator(frame: FrameType) -> bool:
+    if not _module(frame).startswith("scipy.sparse"):
+        return False
+    name, caller = frame.f_code.co_name, frame.f_back
+    is_star = name == "multiply" and caller is not None and caller.f_code.co_name == "__mul__"
+    return name in _SPARSE_OPERATORS or is_star
+
+
+def is_display(frame: FrameType) -> bool:
+    return _module(_library_frames(frame)[1]).partition(".")[0] in _DISPLAYS
+
+
+def is_formatting(frame: FrameType) -> bool:
+    """`"%g" % x`. A number on the left of `%` would have deferred to the array."""
+    return _instruction(frame) in _REMAINDERS
+
+
+def is_storing(frame: FrameType) -> bool:
+    return _instruction(frame)[0] in _STORES and not _library_frames(frame)[0]
+
+
+def public_name(function: Any) -> str:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc):
+        return f"{public_name(owner)}.{function.__name__}"
+    name = function.__name__
+    module = getattr(function, "__module__", None) or "scipy.special"
+    parts = list(takewhile(lambda part: not part.startswith("_"), module.split(".")))
+    if parts == ["builtins"]:
+        return f"{name}()"
+    return ".".join(["np" if part == "numpy" else part for part in parts] + [name])
+
+
+def called_function(frame: FrameType) -> str | None:
+    """The name of the function that the user called, and that led to `frame`."""
+    frames, user = _library_frames(frame)
+    with suppress(AttributeError, KeyError):
+        first, *rest = _callee_text(user).split(".")
+        names = {**user.f_builtins, **user.f_globals, **user.f_locals}
+        return public_name(reduce(getattr, rest, names[first]))
+    for outer in reversed(frames):
+        function = getattr(sys.modules[_module(outer)], outer.f_code.co_name, None)
+        if callable(function) and not outer.f_code.co_name.startswith("_"):
+            return public_name(function)
+    return None
+
+
+def _callee_text(frame: FrameType) -> str:
+    line, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    text = linecache.getline(frame.f_code.co_filename, line or 0, frame.f_globals)
+    found = re.match(r"([\w.]+)\(", text.encode()[column or 0 :].decode(errors="ignore"))
+    return found[1] if found else ""
+
+
+def replacement(name: str) -> str | None:
+    """What to call in place of the function `name`, as a sentence."""
+    module, _, function = name.rpartition(".")
+    if module in ("math", "cmath"):
+        for candidate in (function, f"arc{function[1:]}", {"pow": "power"}.get(function, "")):
+            if isinstance(getattr(np, candidate, None), np.ufunc):
+                return f"Use np.{candidate}."
+        return "Use the function of NumPy or scipy.special that does the same."
+    ours = "tapekit." + re.sub(r"^np\b", "numpy", module)
+    with suppress(ImportError, AttributeError):
+        if getattr(import_module(ours), function).__module__.startswith("tapekit"):
+            stack = " To join taped values, np.stack works too." if module == "np" else ""
+            return f"Use {ours}.{function}.{stack}"
+    return None

@@ -1,0 +1,169 @@
+"""`x[index]` and `x[index] = source`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapekit.arrays import escapes, recording, writing
+from tapekit.arrays.array import Array, is_live, is_taped, root_of
+from tapekit.arrays.lifting import holds_overloaded, lift
+from tapekit.ops.base import Op, Shape
+from tapekit.ops.discrete import MASK
+from tapekit.ops.indexing import (
+    Key,
+    Locate,
+    Put,
+    Slice,
+    Take,
+    flat_positions,
+    slice_setting,
+    slicing,
+)
+
+_WHOLE = None, None, None
+
+
+def basic_key(index: Any, ndim: int) -> Key | None:
+    """None for an index that is not basic."""
+    key: list[Any] = []
+    missing, ellipsis = ndim, None
+    for entry in index if type(index) is tuple else (index,):
+        kind = type(entry)
+        if kind is slice:
+            start, stop, step = entry.start, entry.stop, entry.step
+            key.append((_bound(start), _bound(stop), _bound(step)))
+            missing -= 1
+        elif kind is int or isinstance(entry, np.integer):
+            key.append(int(entry))
+            missing -= 1
+        elif entry is None:
+            key.append(None)
+        elif entry is ... and ellipsis is None:
+            ellipsis = len(key)
+        else:
+            return None
+    if missing > 0:
+        position = len(key) if ellipsis is None else ellipsis
+        key[position:position] = [_WHOLE] * missing
+    return tuple(key)
+
+
+def _bound(bound: Any) -> int | None:
+    return bound if bound is None or type(bound) is int else operator.index(bound)
+
+
+def get(array: Array, index: Any) -> Any:
+    shape = array._shape
+    key = basic_key(index, len(shape))
+    if key is not None:
+        op = slicing(shape, key)
+        if op.shape and shape:
+            return recording.view(op, array, op.shape)
+        return recording.record(op, array) if shape or op.shape else array
+    positions = locate(shape, index)
+    return recording.record(Take(shape, positions.shape), array, positions)
+
+
+def _entries(index: Any) -> list[Any]:
+    """The entries of an index, with each `Array` that is not live as plain data."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    for position, entry in enumerate(entries):
+        if isinstance(entry, list | tuple) and holds_overloaded(entry):
+            entry = lift(entry)
+        if isinstance(entry, slice):
+            entry = slice(_bound(entry.start), _bound(entry.stop), _bound(entry.step))
+        entries[position] = entry if is_live(entry) else recording.data_of(entry)
+    return entries
+
+
+def _resolved(index: Any) -> list[Any]:
+    """`_entries`, with each taped mask guarded and read: it sets the shape of the result."""
+    return [
+        escapes.guarded(entry, MASK) if is_live(entry) and entry.dtype == bool else entry
+        for entry in _entries(index)
+    ]
+
+
+def locate(shape: Shape, index: Any) -> Any:
+    """The flat positions of `x[index]`. They are taped if an entry of the index is."""
+    return _located(shape, _resolved(index))
+
+
+def _located(shape: Shape, entries: list[Any]) -> Any:
+    taped = [entry for entry in entries if isinstance(entry, Array)]
+    if not taped:
+        return flat_positions(shape, tuple(entries))
+    template = tuple(
+        Locate.TAPED if isinstance(e, Array) else np.array(e) if isinstance(e, _BUFFERS) else e
+        for e in entries
+    )
+    return recording.record(Locate(shape, template), *taped)
+
+
+_BUFFERS = list, np.ndarray
+
+
+def assign(target: Array, index: Any, source: Any) -> None:
+    source = lift(source)
+    key = basic_key(index, target.ndim)
+    entries = [] if key is not None else _entries(index)
+    if writing.is_plain_write(target, source, *entries):
+        plain = recording.data_of(source)
+        writing.plain_data(target, source)[index if key is not None else tuple(entries)] = plain
+        return
+    writing.check_writable(target)
+    if key is not None:
+        _assign_slice(target, slicing(target.shape, key), source)
+    elif not _assign_where(target, entries, source):
+        write_at(target, tuple(entries), source)
+
+
+def _assign_slice(target: Array, part: Slice, source: Any) -> None:
+    is_whole = part.key == (_WHOLE,) * target.ndim
+    if isinstance(source, Array):
+        # `x[part] += y` ends by assigning the part to itself.
+        same_part = source._parent is target and getattr(source._view, "key", None) == part.key
+        if same_part or (is_whole and source is target):
+            return
+    if is_whole:
+        writing.overwrite(target, source)
+    elif target._parent is None:
+        source = writing.fitted(source, part.shape, target)
+        writing.write(target, slice_setting(target.shape, part.key, source.shape), source)
+    else:
+        writing.scatter(target, part.index, source)
+
+
+def _assign_where(target: Array, entries: list[Any], source: Any) -> bool:
+    """One value under a taped mask needs no guard: it is a selection, made again on replay."""
+    mask = entries[0]
+    if len(entries) > 1 or source.size != 1 or not is_taped(mask) or mask.dtype != bool:
+        return False
+    if mask.shape != target.shape[: mask.ndim]:
+        return False
+    mask = np.reshape(mask, mask.shape + (1,) * (target.ndim - mask.ndim))
+    source = writing.fitted(np.reshape(source, ()), (), target)
+    writing.overwrite(target, np.where(mask, source, target), is_temporary=True)
+    return True
+
+
+def write_at(
+    target: Array, index: Any, source: Any, build: Callable[..., Op] | None = None
+) -> None:
+    """`writing.scatter`, at any index."""
+    entries = _resolved(index)
+    if not any(isinstance(entry, Array) for entry in entries):
+        writing.scatter(target, tuple(entries), source, build)
+        return
+    writing.check_writable(target)
+    root, positions = root_of(target), _located(target.shape, entries)
+    if target is not root:
+        take = Take(target.shape, positions.shape)
+        positions = recording.record(take, writing.root_positions(target), positions)
+    source = writing.fitted(source, positions.shape, target)
+    shapes = root.shape, positions.shape, source.shape
+    writing.write(root, Put(*shapes, False) if build is None else build(*shapes), source, positions)

@@ -1,0 +1,131 @@
+"""Turns whatever a user passes as an operand into an `Array` or a plain NumPy value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyadjoint
+from pyadjoint import AdjFloat, OverloadedType, annotate_tape
+from pyadjoint.placeholder import Placeholder
+
+from tapekit.arrays import recording
+from tapekit.arrays.array import Array, is_live, wrap
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.ops.base import Value
+from tapekit.ops.moves import Copy
+from tapekit.tape.variables import FloatVariable, track
+from tapekit.tape.working import working_tape
+
+_FROM_FLOAT = Copy((), np.dtype(float), name="array")
+
+
+def lift(value: Any) -> Any:
+    """An `Array`, an ndarray with axes, or a NumPy scalar. Taped values in lists stay taped."""
+    kind = type(value)
+    if kind is Array:
+        return _through_placeholder(value) if isinstance(value._variable, Placeholder) else value
+    if kind is float:
+        return np.float64(value)
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, OverloadedType):
+        return _from_overloaded(value)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return lift(value.tolist())
+    if isinstance(value, list | tuple) and holds_overloaded(value):
+        parts = [lift(part) for part in value]
+        return np.stack(parts)
+    if isinstance(value, np.ma.MaskedArray):
+        raise UnsupportedError("A masked array cannot be recorded. Use np.where with its mask.")
+    plain = np.asarray(value, float if kind is int and abs(value) >= 2**63 else None)
+    if plain.dtype.kind not in "biufc":
+        raise UnsupportedError(f"Expected numbers or an array of them, and got a {kind.__name__}.")
+    if plain.itemsize > (16 if plain.dtype.kind == "c" else 8) or not plain.dtype.isnative:
+        plain = plain.astype(working_type(plain.dtype))
+    return plain if plain.ndim else plain[()]
+
+
+def holds_overloaded(items: Any) -> bool:
+    """Whether a nested list has an `Array` or another of pyadjoint's types in it."""
+    kinds = set(map(type, items))
+    if any(issubclass(kind, OverloadedType) for kind in kinds):
+        return True
+    if not any(issubclass(kind, list | tuple) for kind in kinds):
+        return False
+    return any(holds_overloaded(item) for item in items if isinstance(item, list | tuple))
+
+
+def working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Derivatives are taken in double precision."""
+    return np.dtype(complex if dtype.kind == "c" else float)
+
+
+def _from_overloaded(value: Any) -> Any:
+    if not isinstance(value, AdjFloat):
+        if not annotate_tape():
+            return np.asarray(value)[()]
+        raise UnsupportedError(
+            f"A {type(value).__name__} cannot meet an Array in one operation, because its own "
+            f"derivative would be lost. Convert it in a Block whose output is a tapekit.array."
+        )
+    if not annotate_tape():
+        return wrap(np.float64(float(value)))
+    variable = track(value.block_variable)
+    if not isinstance(variable, FloatVariable):
+        return _converted(value, np.float64(float(value)))
+    carrier = wrap(np.float64(float(value)))
+    carrier._variable = variable
+    return recording.record(_FROM_FLOAT, carrier)
+
+
+def _through_placeholder(array: Array) -> Array:
+    return _converted(array, array._current()) if annotate_tape() else array
+
+
+def _converted(source: Any, data: Value) -> Array:
+    block, result = _Conversion(), wrap(data)
+    block.add_dependency(source)
+    working_tape().add_block(block)
+    block.add_output(result.block_variable)
+    return result
+
+
+class _Conversion(pyadjoint.Block):
+    """Reads a value that the store does not hold, such as a Placeholder's."""
+
+    tf_name = "array"
+
+    def recompute_component(self, inputs: Any, *rest: Any) -> Any:
+        return inputs[0]
+
+    def evaluate_tlm_component(self, inputs: Any, tlm_inputs: Any, *rest: Any) -> Any:
+        return tlm_inputs[0]
+
+    def evaluate_adj_component(self, inputs: Any, adj_inputs: Any, *rest: Any) -> Any:
+        return adj_inputs[0]
+
+    def evaluate_hessian_component(self, inputs: Any, hessian_inputs: Any, *rest: Any) -> Any:
+        return hessian_inputs[0]
+
+
+def array(values: Any, name: str | None = None) -> Array:
+    """A taped copy of `values`, in double precision. `name` labels it in pictures and errors.
+
+    While recording, the copy of a taped value stays connected to it.
+    """
+    try:
+        source = lift(values)
+    except ValueError as error:
+        raise InputError(f"These values do not form an array: {error}") from None
+    dtype = working_type(source.dtype)
+    if is_live(source):
+        result: Array = recording.record(Copy(source.shape, dtype, name="array"), source)
+    else:
+        result = wrap(np.array(recording.data_of(source), dtype))
+    result._is_input = True
+    if name is not None:
+        result.tf_name = str(name)
+        if result._variable is not None:
+            result._variable.tf_name = result.tf_name
+    return result

@@ -1,0 +1,115 @@
+"""The methods and attributes that an `Array` shares with an ndarray."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapekit.arrays import escapes, indexing, writing
+from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.lifting import lift
+from tapekit.errors import UnsupportedError
+
+# Each is the function of that name, with the array as its first argument.
+_AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum
+    diagonal dot max mean min nonzero prod put ravel repeat round searchsorted squeeze std sum
+    swapaxes take trace var"""
+_OF_THE_DATA = {"flags", "itemsize", "nbytes", "strides", "device"}
+
+
+def _reshape(array: Array, *shape: Any, **options: Any) -> Any:
+    return np.reshape(array, shape[0] if len(shape) == 1 else shape, **options)
+
+
+def _transpose(array: Array, *axes: Any) -> Any:
+    return np.transpose(array, axes[0] if len(axes) == 1 and np.ndim(axes[0]) else axes or None)
+
+
+def _astype(array: Array, dtype: Any, order: Any = "K", *, copy: bool = True, **rest: Any) -> Any:
+    return np.astype(array, dtype, copy=copy)
+
+
+def _sort(array: Array, axis: int = -1, *arguments: Any, **options: Any) -> None:
+    array[...] = np.sort(array, axis, *arguments, **options)
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _AS_FUNCTIONS.split()},
+    "astype": _astype,
+    "clip": lambda array, min=None, max=None, **options: np.clip(array, min, max, **options),
+    "compress": lambda array, condition, *rest, **more: np.compress(
+        condition, array, *rest, **more
+    ),
+    "copy": lambda array, order="C": np.copy(array, order),
+    "fill": lambda array, value: array.__setitem__(..., value),
+    "flatten": lambda array, order="C": np.copy(np.ravel(array, order)),
+    "item": lambda array, *index: escapes.to_plain(array, ".item()").item(*index),
+    "reshape": _reshape,
+    "sort": _sort,
+    "to_numpy": lambda array: np.array(escapes.to_plain(array, ".to_numpy()")),
+    "tobytes": lambda array, order="C": escapes.to_plain(array, ".tobytes()").tobytes(order),
+    "tolist": lambda array: escapes.to_plain(array, ".tolist()").tolist(),
+    "transpose": _transpose,
+}
+
+ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
+    "T": np.transpose,
+    "mT": lambda array: np.swapaxes(array, -1, -2),
+}
+
+
+def names() -> set[str]:
+    return {*METHODS, *ATTRIBUTES, *_OF_THE_DATA}
+
+
+def attribute(array: Array, name: str) -> Any:
+    if name in METHODS:
+        return partial(METHODS[name], array)
+    if name in ATTRIBUTES:
+        return ATTRIBUTES[name](array)
+    if name in _OF_THE_DATA:
+        return getattr(np.asarray(array._current()), name)
+    if not name.startswith("_") and hasattr(np.ndarray, name):
+        if not is_live(array):
+            return getattr(np.asarray(array), name)
+        raise _MissingAttributeError(
+            f"ndarray.{name} has no taped version. Off the tape, on purpose, it is x.value.{name}."
+        )
+    raise AttributeError(f"'Array' object has no attribute {name!r}")
+
+
+class _MissingAttributeError(UnsupportedError, AttributeError):
+    """`hasattr` has to keep working."""
+
+
+def set_part(array: Array, real: Any, imaginary: Any) -> None:
+    array[...] = real + 1j * imaginary if array.dtype.kind == "c" else real
+
+
+class Flat:
+    """`x.flat`."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return self.array.size
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.ravel(self.array))
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.ravel(self.array)[index].copy()
+
+    def __setitem__(self, index: Any, source: Any) -> None:
+        writing.check_writable(self.array)
+        positions = indexing.locate((self.array.size,), index)
+        source = lift(source)
+        if source.size not in (1, positions.size):
+            source = np.ravel(source)[np.arange(positions.size) % source.size]
+        source = np.reshape(source, positions.shape if source.size > 1 else ())
+        strides = np.cumprod((1, *self.array.shape[:0:-1]))[::-1]
+        self.array[tuple(positions // s % n for s, n in zip(strides, self.array.shape))] = source

@@ -1,0 +1,206 @@
+"""Applies an operation to arrays, and puts it on the working tape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from pyadjoint import annotate_tape
+
+from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
+from tapekit.arrays.variable import ArrayVariable, Flaw
+from tapekit.errors import TapeError, UnsupportedError, locate
+from tapekit.graph.graph import describe, make_spec
+from tapekit.graph.place import current_source
+from tapekit.ops.base import OUTPUT, Op, Value
+from tapekit.tape.blocks import OpBlock
+from tapekit.tape.recorder import Recorder
+from tapekit.tape.working import add_node, recorder_of, working_tape
+
+_READ_AS_CONSTANT = (
+    "was used as a constant before it was made a control. Make it with tapekit.array, or make "
+    "the control first."
+)
+
+
+def data_of(operand: Any) -> Value:
+    """The plain value of a lifted operand, not to be written into."""
+    return operand._current() if isinstance(operand, Array) else operand
+
+
+def record(op: Op, *operands: Any) -> Any:
+    """`op` of lifted operands, as a new array. It goes on the tape if an operand is live."""
+    if not (annotate_tape() and any(map(is_taped, operands))):
+        return _unrecorded(op, operands)
+    node = Node(operands)
+    if op.in_place:
+        node.values[0] = np.array(node.values[0])
+    return node.result(op, node.apply(op))
+
+
+def _unrecorded(op: Op, operands: tuple[Any, ...]) -> Any:
+    values = list(map(data_of, operands))
+    if op.in_place:
+        values[0] = np.array(values[0])
+    result = op.apply(*values)
+    taped = any(map(is_taped, operands))
+    if type(result) is np.ndarray and any(np.may_share_memory(result, v) for v in values[:1]):
+        result = result.copy()
+    note_constants(operands)
+    return wrap_result(result, taped)
+
+
+def wrap_result(result: Any, taped: bool) -> Any:
+    """What was computed off the tape. It stays an `Array` if a taped value may be written in."""
+    is_array = type(result) is np.ndarray
+    if not (is_array or isinstance(result, np.generic)) or result.dtype.kind not in "fc":
+        return result
+    return wrap(result, taped) if taped or (is_array and result.ndim) else result
+
+
+def note_constants(operands: Any) -> None:
+    """Remember that the working tape has read these constants, in case one becomes a control."""
+    if annotate_tape():
+        home = recorder_of(working_tape()).home
+        for operand in operands:
+            if isinstance(operand, Array) and home not in root_of(operand)._read_as_constant:
+                root_of(operand)._read_as_constant = (home,)
+
+
+class Node:
+    """A node in the making: its operands are in the graph, and its output is not."""
+
+    __slots__ = ("active", "dependencies", "recorder", "slots", "tape", "values")
+
+    def __init__(self, operands: Any, tape: Any = None) -> None:
+        self.tape = tape = working_tape() if tape is None else tape
+        self.recorder = recorder = recorder_of(tape)
+        self.values, self.slots, self.dependencies, self.active = [], [], [], []
+        store = recorder.store
+        for operand in operands:
+            if isinstance(operand, Array):
+                root = operand if operand._root is None else operand._root
+                value = operand._current()
+                if root._taped:
+                    variable = operand._variable
+                    if variable is None or root is not operand:
+                        variable = _variable(operand, recorder, tape)
+                    is_own = variable.home is recorder.home
+                    self.slots.append(
+                        variable.slot if is_own else recorder.slot_of(variable, value)
+                    )
+                    self.values.append(value)
+                    self.dependencies.append(variable)
+                    self.active.append(variable.spec.continuous)
+                    continue
+                root._read_as_constant, operand = (recorder.home,), value
+            slot = store.constant(operand)
+            self.slots.append(slot)
+            self.values.append(store.values[slot])
+            self.active.append(False)
+
+    def apply(self, op: Op) -> Value:
+        try:
+            return op.apply(*self.values)
+        except TapeError as error:
+            locate(error, describe(op.name, self.recorder.place, current_source()))
+            raise
+
+    def variable(self, op: Op, result: Value) -> ArrayVariable:
+        """Add the node, and keep what the derivatives of `op` will read."""
+        recorder, slots = self.recorder, tuple(self.slots)
+        store = recorder.store
+        spec = make_spec(result.shape, result.dtype)
+        variable = ArrayVariable(spec)
+        variable.home = recorder.home
+        # Dropping a scalar would cost more than it saves.
+        kept = None if spec.shape else result
+        variable.slot = slot = store.add_slot(variable, spec, kept, len(store.graph.ops))
+        block = OpBlock(self.dependencies, [variable])
+        block.op = op
+        store.graph.add_node(op, block, slots, (slot,), recorder.place, current_source())
+        add_node(self.tape, block)
+        for position in op.kept(tuple(self.active)):
+            if position == OUTPUT:
+                recorder.keep(slot, result)
+            elif not store.kept[slots[position]]:
+                recorder.keep(slots[position], self.values[position])
+        return variable
+
+    def result(self, op: Op, result: Value) -> Array:
+        array = object.__new__(Array)
+        array._data, array._shape = result, result.shape
+        array._variable, array._tape = self.variable(op, result), self.tape
+        return array
+
+
+def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) -> Array:
+    """`op.forward(parent)`, as an alias: each of the two sees what is written into the other."""
+    array = object.__new__(Array)
+    array._parent, array._root, array._view, array._shape = parent, root_of(parent), op, shape
+    if not (writable and parent._writable):
+        array._writable = False
+    if is_live(parent):
+        _record_view(array, working_tape())
+    return array
+
+
+def _record_view(array: Array, tape: Any) -> None:
+    node = Node([array._parent], tape)
+    array._variable = node.variable(array._view, array._view.forward(node.values[0]))
+    array._tape, array._version = tape, root_of(array)._version
+
+
+def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
+    """The variable through which `recorder` reads a taped array."""
+    variable = array._variable
+    if array._root is None:
+        return _leaf(array)
+    is_current = variable is not None and array._version == array._root._version
+    # A variable that was handed out may be a control, and so has to stay.
+    if not (is_current and (variable.home is recorder.home or variable.owner)):
+        _record_view(array, tape)
+    return array._variable
+
+
+def _leaf(array: Array) -> ArrayVariable:
+    data = array._current()
+    array._variable = variable = ArrayVariable(make_spec(data.shape, data.dtype))
+    array._version = root_of(array)._version
+    variable._checkpoint, variable.tf_name = data, array.tf_name
+    return variable
+
+
+def exposed_variable(array: Array) -> Any:
+    """The variable of an array as it is now, for a control, a functional or a foreign block."""
+    root = root_of(array)
+    if not root._taped:
+        start_taping(root)
+        if root._read_as_constant:
+            _leaf(root).flaw = Flaw(_READ_AS_CONSTANT, root._read_as_constant)
+    if root is not array and (array._variable is None or array._version != root._version):
+        if annotate_tape() or root._tape is not None:
+            _record_view(array, working_tape() if annotate_tape() else root._tape)
+        else:
+            _leaf(array)
+    variable = array._variable or _leaf(array)
+    if isinstance(variable, ArrayVariable) and variable._checkpoint is None:
+        variable._checkpoint = array._current()
+    return variable
+
+
+def start_taping(root: Array) -> None:
+    """Make a constant taped. It gets data of its own, since plain arrays may share the old."""
+    data = root._data
+    root._data = data.astype(np.result_type(data, float) if data.dtype.kind in "fc" else data.dtype)
+    root._taped = True
+
+
+def rebind(array: Array, variable: Any) -> None:
+    """Give an array another variable, as foreign blocks and Placeholders do."""
+    if array._root is not None:
+        raise UnsupportedError("A view cannot get a block variable of its own. Use x.copy().")
+    if not array._taped:
+        start_taping(array)
+    array._variable, array._read_as_constant = variable, ()
+    array._version += 1

@@ -1,0 +1,77 @@
+"""The block variable of an `Array`. The value itself lives in the tape's store."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapekit.arrays import array as arrays
+from tapekit.graph.graph import Spec
+from tapekit.ops.base import Value
+from tapekit.tape.variables import Anchor, Home, StoredVariable
+
+
+class Flaw(NamedTuple):
+    """Why a variable would mislead as a control: on the given recordings, or on any."""
+
+    text: str
+    homes: tuple[Home, ...] | None = None
+
+
+class ArrayVariable(StoredVariable):
+    # A tape has one for each node, so all that it can leave to the class, it does.
+    adj_value = tlm_value = hessian_value = None
+    is_control = floating_type = is_control_dependent = is_functional_dependency = False
+    creation_timestep = last_use = -1
+    tf_name: str | None = None
+    flaw: Flaw | None = None
+    owner: Any = None
+    """A weak reference to the array that handed this variable out."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @property
+    def output(self) -> Any:
+        return arrays.Shell.of(self)
+
+    @property
+    def label(self) -> str:
+        return (
+            f"an array of shape {self.spec.shape}" if self.tf_name is None else repr(self.tf_name)
+        )
+
+    def __str__(self) -> str:
+        return self.tf_name or f"array{list(self.spec.shape)}"
+
+    def recorded(self) -> Value:
+        return self._checkpoint
+
+    def wrapped(self, value: Value) -> Value:
+        return arrays.wrap(value, name=self.tf_name)
+
+    def result(self, value: Value) -> Value:
+        return np.array(value) if self.spec.shape else value.item()
+
+    @property
+    def checkpoint(self) -> Value:
+        return read_only(self.value())
+
+    @checkpoint.setter
+    def checkpoint(self, value: Value) -> None:
+        self._set_checkpoint(value)
+
+    def anchor(self, anchor: Anchor) -> None:
+        if self.owner and (owner := self.owner()) is not None:
+            owner._tape = anchor.tape
+
+    def will_add_as_dependency(self) -> None: ...
+
+    def will_add_as_output(self) -> None: ...
+
+
+def read_only(value: Value) -> np.ndarray[Any, Any]:
+    view = np.asarray(value).view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,163 @@
+"""Writes into arrays. Each changes a root, and its views follow."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from pyadjoint import annotate_tape
+
+from tapekit.arrays import recording
+from tapekit.arrays.array import Array, is_live, is_taped, root_of
+from tapekit.arrays.variable import Flaw, read_only
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.ops.base import Op, Shape, Value, numbered
+from tapekit.ops.indexing import Put, Slice, slice_setting
+from tapekit.ops.moves import Copy
+from tapekit.ops.ownership import owns
+
+_WRITTEN = Flaw(
+    "was written to before the control was made, so it no longer stands for the input. Make the "
+    "control first, or work on x.copy()."
+)
+
+
+def check_writable(target: Array) -> None:
+    if not target.shape:
+        raise UnsupportedError("A taped scalar cannot be written into. Give the name a new value.")
+    if not target._writable:
+        raise InputError("This view is read-only. Write into a copy, or into the array behind it.")
+
+
+def is_plain_write(target: Array, *sources: Any) -> bool:
+    """Whether NumPy can do a write by itself, into `plain_data(target)`."""
+    return not annotate_tape() or not (is_taped(target) or any(map(is_taped, sources)))
+
+
+def plain_data(target: Array, *sources: Any) -> Value:
+    """The ndarray to write into, off the tape."""
+    check_writable(target)
+    recording.note_constants(sources)
+    root = root_of(target)
+    if root._taped:
+        if not owns(vars(root), "_data"):
+            root._data = root._data.copy(order="K")
+        old, root._variable, root._tape = root._variable, None, None
+        root._version += 1
+        if getattr(old, "readers", None):
+            root._read_as_constant += tuple(home for home, _ in old.readers)
+    return target._current()
+
+
+def fitted(source: Any, shape: Shape, target: Array) -> Any:
+    """`source`, checked and converted as NumPy does for an assignment to a part of `shape`."""
+    extra = source.ndim - len(shape)
+    if extra > 0 and set(source.shape[:extra]) == {1}:
+        source = np.reshape(source, source.shape[extra:])
+    if source.shape != shape and (
+        source.ndim > len(shape)
+        or any(n not in (1, m) for n, m in zip(reversed(source.shape), reversed(shape)))
+    ):
+        raise InputError(f"could not broadcast input array from shape {source.shape} into {shape}")
+    kind, wanted = source.dtype.kind, target.dtype.kind
+    if kind == "c" and wanted != "c":
+        message = "Casting complex values to real discards the imaginary part"
+        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=4)
+        source = np.real(source)
+    if kind in "fc" and wanted not in "fc" and is_live(source):
+        raise UnsupportedError(
+            f"A taped value would lose its derivative in an array of {target.dtype}. Make that "
+            f"array with dtype=float."
+        )
+    return source
+
+
+def write(root: Array, op: Op, *operands: Any) -> None:
+    """Record `op`, which changes its first operand in place, on a root."""
+    constant = not root._taped
+    if constant:
+        _check_unshared(root)
+        if root._data.dtype.kind in "fc":
+            root._data = root._data.astype(np.result_type(root._data, float), copy=False)
+    node = recording.Node((root, *operands))
+    values = node.values
+    values[0] = None
+    for position in range(1, len(values)):
+        if getattr(values[position], "base", None) is root._data:
+            values[position] = values[position].copy()
+    values[0] = root._data if owns(vars(root), "_data") else root._data.copy(order="K")
+    _change(root, node.apply(op), node, op)
+
+
+def _change(root: Array, data: Value, node: recording.Node, op: Op) -> None:
+    _become(root, data, node.variable(op, data), node.tape)
+
+
+def _become(root: Array, data: Value, variable: Any, tape: Any) -> None:
+    root._data, root._variable, root._tape, root._taped = data, variable, tape, True
+    root._version += 1
+    if root._is_input:
+        variable.flaw, variable.tf_name = _WRITTEN, root.tf_name
+
+
+def _check_unshared(root: Array) -> None:
+    if root._lent and not owns(vars(root), "_data"):
+        raise UnsupportedError(
+            "A plain ndarray shares this array's memory, and would miss the taped value that is "
+            "written into it. Make both with tapekit.numpy, or write into a copy."
+        )
+
+
+def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
+    """`target[...] = source`, while recording. A temporary source gives up its data."""
+    check_writable(target)
+    source = fitted(source, target.shape, target)
+    parent, root = target._parent, root_of(target)
+    if parent is root and type(target._view) is Slice:
+        write(root, slice_setting(root.shape, target._view.key, source.shape), source)
+    elif parent is not None:
+        scatter(target, ..., source)
+    elif source.shape != root.shape or not is_taped(source):
+        whole = ((None, None, None),) * root.ndim
+        write(root, slice_setting(root.shape, whole, source.shape), source)
+    else:
+        if not root._taped:
+            _check_unshared(root)
+        old = root._data
+        dtype = np.result_type(old, float) if old.dtype.kind in "fc" else old.dtype
+        if not (is_temporary and source._root is None and source.dtype == dtype):
+            source = recording.record(Copy(source.shape, dtype, name="assign"), source)
+        data = source._data
+        if data.strides != old.strides:
+            # The layout decides whether a later reshape is a view.
+            data = np.empty_like(old, dtype)
+            data[...] = source._data
+        _become(root, data, source._variable, source._tape)
+
+
+def root_positions(array: Array) -> Value:
+    """For each entry of `array`, its flat position in the root."""
+    if array._parent is None:
+        return _numbered(array.shape)
+    return array._view.forward(root_positions(array._parent))
+
+
+@lru_cache(maxsize=4)
+def _numbered(shape: Shape) -> Value:
+    return read_only(numbered(shape))
+
+
+def scatter(target: Array, index: Any, source: Any, build: Callable[..., Op] | None = None) -> None:
+    """Write at a plain index, with `build(root shape, part shape, source shape)` or by `Put`."""
+    check_writable(target)
+    root, positions = root_of(target), root_positions(target)[index]
+    source = fitted(source, positions.shape, target)
+    if build is None:
+        distinct = index is ... or np.unique(positions).size == positions.size
+        op: Op = Put(root.shape, positions.shape, source.shape, distinct)
+    else:
+        op = build(root.shape, positions.shape, source.shape)
+    write(root, op, source, positions)

@@ -1,0 +1,13 @@
+"""SciPy's modules under their own names, for taped values. Plain input gives SciPy's own result."""
+
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+
+
+def __getattr__(name: str) -> object:
+    """Submodules load at their first use. A name without a taped version is SciPy's own."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _find_spec(f"{__name__}.{name}") is not None:
+        return _import_module(f"{__name__}.{name}")
+    return getattr(_import_module("scipy"), name)

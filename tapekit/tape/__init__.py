@@ -1,0 +1,1 @@
+"""The tape, its blocks and sub-tapes, and functionals on it."""

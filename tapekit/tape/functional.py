@@ -1,0 +1,316 @@
+"""Outputs as a function of controls, with its derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any
+
+import pyadjoint
+from pyadjoint import stop_annotating
+from pyadjoint.enlisting import Enlist
+
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.ops.base import Value
+from tapekit.sweeps import jacobian
+from tapekit.sweeps.foreign_values import detached, shape_of
+from tapekit.sweeps.replay import read
+from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.store import RUNNING, Given
+from tapekit.tape import arguments, validation
+from tapekit.tape.internals import announce_replay, progress_of
+from tapekit.tape.path import Path
+from tapekit.tape.variables import StoredVariable, variable_of
+from tapekit.tape.viewing import FunctionalViews
+from tapekit.tape.working import foreign_nodes, recorder_of
+
+Callback = Callable[..., Any]
+
+
+def _nothing(*arguments: Any) -> None: ...
+
+
+def _same_controls(controls: Any) -> Any:
+    return controls
+
+
+def _same_derivatives(checkpoint: Any, derivatives: Any, controls: Any) -> Any:
+    return derivatives
+
+
+class ReducedFunctional(FunctionalViews, pyadjoint.ReducedFunctional):
+    """`functional`, a taped value or a list of them, as a function of `controls`.
+
+    The arguments are pyadjoint's. Without `tape`, it finds the tape that recorded `functional`.
+    With `prune_replay`, a call also skips the foreign blocks that the outputs do not depend on.
+    Derivatives are taken at the current point, and may be asked for in any order.
+    """
+
+    def __init__(
+        self,
+        functional: Any,
+        controls: Any,
+        derivative_components: Sequence[int] | None = None,
+        scale: float = 1.0,
+        tape: Any = None,
+        eval_cb_pre: Callback = _nothing,
+        eval_cb_post: Callback = _nothing,
+        derivative_cb_pre: Callback = _same_controls,
+        derivative_cb_post: Callback = _same_derivatives,
+        hessian_cb_pre: Callback = _nothing,
+        hessian_cb_post: Callback = _nothing,
+        tlm_cb_pre: Callback = _nothing,
+        tlm_cb_post: Callback = _nothing,
+        *,
+        prune_replay: bool = False,
+    ) -> None:
+        self._functionals = Enlist(functional)
+        _check_types(self._functionals, Enlist(controls))
+        self._output_variables = [variable_of(output) for output in self._functionals]
+        self._control_variables = [variable_of(control) for control in Enlist(controls)]
+        tape = validation.find_tape(self._functionals, self._control_variables, tape)
+        super().__init__(
+            self._functionals[0],
+            controls,
+            scale=scale,
+            tape=tape,
+            eval_cb_pre=eval_cb_pre,
+            eval_cb_post=eval_cb_post,
+            derivative_cb_pre=derivative_cb_pre,
+            derivative_cb_post=derivative_cb_post,
+            hessian_cb_pre=hessian_cb_pre,
+            hessian_cb_post=hessian_cb_post,
+            tlm_cb_pre=tlm_cb_pre,
+            tlm_cb_post=tlm_cb_post,
+        )
+        self.functional, self.derivative_components = functional, derivative_components
+        if not set(derivative_components or ()) <= set(range(len(self.controls))):
+            raise InputError(f"derivative_components must be below {len(self.controls)}, from 0.")
+        self._prune_replay = prune_replay
+        self._recorder = recorder = recorder_of(tape, final=True)
+        validation.check_controls(recorder, self._control_variables)
+        validation.check_outputs(self._output_variables)
+        inputs = tuple(map(recorder.slot_of, self._control_variables))
+        outputs = tuple(map(recorder.slot_of, self._output_variables))
+        validation.check_reach(recorder, self._control_variables, outputs)
+        for variable, slot in zip(self._output_variables, outputs):
+            if isinstance(variable, StoredVariable):
+                recorder.keep(slot, variable.recorded())
+        self._outputs = outputs
+        self._path = Path(recorder.store, inputs, outputs)
+        self._inner = [v.slot for v in self._control_variables if v.home is recorder.home]
+        self._own: dict[int, tuple[Given, Value]] = {}
+        """The values that this functional gave to its controls inside the graph."""
+        self._last_weights: Any = 1.0
+        self._last_direction: Any = None
+
+    def __call__(self, values: Any) -> Any:
+        """Replay at `values`, which become the point."""
+        with stop_annotating():
+            given = arguments.one_each(values, self._control_variables, "control")
+            points = list(map(arguments.as_value, self._control_variables, given))
+            self.eval_cb_pre(self.controls.delist(given))
+            self._move(points)
+            self._replay()
+            result = self._values()
+            self.eval_cb_post(result, self.controls.delist(given))
+        return result
+
+    def derivative(self, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
+        """The gradient of the outputs' sum, weighted by `adj_input`."""
+        with stop_annotating():
+            weights = self._weights(adj_input)
+            self._hold()
+            controls = self._chosen(self.derivative_cb_pre(self.controls))
+            components = self.derivative_components
+            left_out = [
+                c for i, c in enumerate(self.controls) if components and i not in components
+            ]
+            wanted = [c for c in controls if not any(c is other for other in left_out)]
+            slots = tuple(self._recorder.slot_of(variable_of(control)) for control in wanted)
+            frozen = tuple(slot for slot in self._path.inputs if slot not in set(slots))
+            runner = self._runner(replace(self._path, inputs=slots, frozen=frozen))
+            found = dict(zip(map(id, wanted), runner.gradient(weights)))
+            self._last_weights = _snapshot(adj_input)
+            results = [arguments.control_result(c, found.get(id(c)), apply_riesz) for c in controls]
+            if self.derivative_cb_post is not _same_derivatives:
+                results = self.derivative_cb_post(self._values(1.0), results, self._point())
+                if not results:
+                    raise InputError("derivative_cb_post must return the list of derivatives.")
+        return self.controls.delist(results)
+
+    def tlm(self, m_dot: Any) -> Any:
+        """The outputs' derivative along `m_dot`."""
+        with stop_annotating():
+            directions = self._directions(m_dot)
+            self._before(self.tlm_cb_pre)
+            tangents = self._runner().tangent(directions)
+            pairs = zip(self._output_variables, tangents)
+            results = [arguments.tangent_result(v, t, float(self.scale)) for v, t in pairs]
+            return self._after(self.tlm_cb_post, self._functionals.delist(results))
+
+    def hessian(
+        self,
+        m_dot: Any,
+        hessian_input: Any = None,
+        evaluate_tlm: bool = True,
+        apply_riesz: bool = False,
+        *,
+        adj_input: Any = None,
+    ) -> Any:
+        """The derivative of `derivative(adj_input)` along `m_dot`, plus that for `hessian_input`.
+
+        `adj_input` defaults to that of the last `derivative`. Without `evaluate_tlm`, `m_dot`
+        may be None, and is then the last direction.
+        """
+        with stop_annotating():
+            if m_dot is None and not evaluate_tlm:
+                m_dot = self._last_direction
+            directions = self._directions(m_dot)
+            weights = self._weights(self._last_weights if adj_input is None else adj_input)
+            seeds = {} if hessian_input is None else self._weights(hessian_input)
+            self._before(self.hessian_cb_pre)
+            actions = self._runner().hessian(weights, directions, seeds)
+            pairs = zip(self.controls, actions)
+            results = [arguments.control_result(c, action, apply_riesz) for c, action in pairs]
+            return self._after(self.hessian_cb_post, self.controls.delist(results))
+
+    def jacobian(self, sparse: bool = False) -> Any:
+        """An ndarray of shape `output.shape + control.shape`, or a CSR array of their sizes.
+
+        Lists give nested lists, `[output][control]`. A foreign value counts as a vector.
+        """
+        with stop_annotating():
+            self._hold()
+            graph, path = self._path.store.graph, self._path
+            rows = [shape_of(graph, slot) for slot in self._outputs]
+            columns = [shape_of(graph, slot) for slot in path.inputs]
+            if sparse:
+                from tapekit.sweeps import sparse_jacobian
+
+                whole = sparse_jacobian.run(self._runner())
+            else:
+                jacobian.require_memory(sum(map(prod, rows)), sum(map(prod, columns)))
+                whole = jacobian.dense(self._runner())
+        if self.scale != 1:
+            whole = whole * float(self.scale)
+        results = []
+        for shape, across in zip(rows, _ranges(rows)):
+            parts = [whole[across, down] for down in _ranges(columns)]
+            if not sparse:
+                parts = [part.reshape(shape + other) for part, other in zip(parts, columns)]
+                parts = [part if part.ndim else float(part) for part in parts]
+            results.append(self.controls.delist(parts))
+        return self._functionals.delist(results)
+
+    def optimize_tape(self) -> None:
+        """Take the blocks off the path out of the tape's list. Other functionals keep working."""
+        self.tape.optimize(controls=self.controls, functionals=list(self._functionals))
+
+    def _move(self, points: Sequence[Value]) -> None:
+        recorder, store = self._recorder, self._path.store
+        recorder_of(self.tape, final=True)
+        for variable, slot, value in zip(self._control_variables, self._path.inputs, points):
+            if variable.home is recorder.home:
+                self._own[slot] = store.give(slot, value, replacing=False), value
+            elif variable.home is not None and isinstance(variable, StoredVariable):
+                store.set_leaf(slot, value)
+            else:
+                variable.move(value)
+            variable.focus = recorder.home
+
+    def _hold(self) -> None:
+        """Let this functional's controls, and no others, stand in place of their blocks."""
+        store, values = self._path.store, {}
+        if recorder_of(self.tape, final=True) is not self._recorder:
+            raise InputError("The tape of this functional was cleared. Record the model again.")
+        for slot in self._inner:
+            if (given := store.given.get(slot)) is not None:
+                own, value = self._own.get(slot, (None, None))
+                values[slot] = value if own is given else given.value
+        if store not in RUNNING:
+            store.hold_only(values)
+
+    def _replay(self) -> None:
+        self._hold()
+        announce_replay(self.tape)
+        always = () if self._prune_replay else foreign_nodes(self.tape)
+        self._path.replay(always, progress_of(self.tape))
+
+    def _runner(self, path: Path | None = None) -> Runner:
+        return (path or self._path).runner(progress_of(self.tape))
+
+    def _values(self, scale: float | None = None) -> Any:
+        scale = float(self.scale) if scale is None else scale
+        values = [
+            arguments.stored_result(variable, read(self._path.store, slot), scale)
+            if isinstance(variable, StoredVariable)
+            else arguments.scaled(variable.saved_output, scale)
+            for variable, slot in zip(self._output_variables, self._outputs)
+        ]
+        return self._functionals.delist(values)
+
+    def _point(self) -> list[Any]:
+        for variable in self._control_variables:
+            variable.focus = self._recorder.home
+        return [control.tape_value() for control in self.controls]
+
+    def _before(self, callback: Callback) -> None:
+        self._hold()
+        if callback is not _nothing:
+            callback(self.controls.delist(self._point()))
+            self._hold()
+
+    def _after(self, callback: Callback, result: Any) -> Any:
+        if callback is not _nothing:
+            callback(self._values(1.0), result, self.controls.delist(self._point()))
+        return result
+
+    def _chosen(self, controls: Any) -> list[Any]:
+        if not controls:
+            raise InputError("derivative_cb_pre must return the list of controls.")
+        self._hold()
+        return list(Enlist(controls))
+
+    def _weights(self, given: Any) -> dict[int, Value]:
+        variables = self._output_variables
+        if len(variables) > 1 and isinstance(given, int | float):
+            given = [given] * len(variables)
+        pairs = zip(variables, arguments.one_each(given, variables, "output"))
+        weights = [arguments.as_weight(v, weight, float(self.scale)) for v, weight in pairs]
+        return arguments.by_slot(self._outputs, weights)
+
+    def _directions(self, given: Any) -> dict[int, Value]:
+        if given is None:
+            raise InputError("The direction is None. Give one for each control.")
+        variables = self._control_variables
+        each = arguments.one_each(given, variables, "control")
+        directions = list(map(arguments.as_direction, variables, each))
+        self._last_direction = [d if v.spec else detached(d) for v, d in zip(variables, directions)]
+        return arguments.by_slot(self._path.inputs, directions)
+
+
+def _check_types(outputs: Sequence[Any], controls: Sequence[Any]) -> None:
+    if not outputs or not controls:
+        raise InputError("A functional needs at least one output and one control.")
+    for output in outputs:
+        if not isinstance(output, pyadjoint.OverloadedType):
+            raise UnsupportedError(
+                f"The output is a plain {type(output).__name__}, so it was not recorded. Compute "
+                f"it from tapekit.array values inside `with tapekit.push_tape():`."
+            )
+    for control in controls:
+        if not isinstance(control, pyadjoint.Control):
+            raise UnsupportedError(
+                f"Expected a Control and got a {type(control).__name__}. Pass tapekit.Control(x)."
+            )
+
+
+def _snapshot(given: Any) -> Any:
+    return list(map(_snapshot, given)) if isinstance(given, list | tuple) else detached(given)
+
+
+def _ranges(shapes: Sequence[tuple[int, ...]]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(map(prod, shapes), initial=0))]

@@ -1,0 +1,91 @@
+"""All that tapekit does with the private attributes of pyadjoint's tapes and blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyadjoint
+from pyadjoint.tape import TimeStep, TimeStepSequence
+
+from tapekit.sweeps.progress import Progress, silent
+
+_NO_BAR = pyadjoint.Tape().progress_bar
+
+
+def float_operator(block: Any) -> tuple[Any, Any]:
+    """The symbolic operator of a block on `AdjFloat`, and the function that replays it."""
+    return block._operator, block._np_operator
+
+
+def package_data(tape: Any) -> dict[Any, Any]:
+    data: dict[Any, Any] = tape._package_data
+    return data
+
+
+def has_stock_checkpointing(tape: Any) -> bool:
+    return bool(tape._checkpoint_manager)
+
+
+def progress_of(tape: Any) -> Progress:
+    bar = tape.progress_bar
+    return silent if bar is _NO_BAR else lambda title, steps: bar(title).iter(steps)
+
+
+def announce_replay(tape: Any) -> None:
+    """Clients empty their caches when they see this."""
+    for data in tape._package_data.values():
+        data.reset()
+    tape._recompute_count += 1
+    if isinstance(tape, TapeBase):
+        tape._checkpoint_manager = None
+
+
+class BlockBase(pyadjoint.Block):
+    """A block whose variables are given whole, without the hooks of `add_dependency`."""
+
+    def __init__(self, dependencies: list[Any], outputs: list[Any]) -> None:
+        self._dependencies, self._outputs = dependencies, outputs
+        self.block_helper = self.tag = self.adj_state = None
+
+
+class TapeBase(pyadjoint.Tape):
+    """The parent holds the leaves of all sub-tapes, in order and by time step."""
+
+    _checkpoint_manager: Any
+    _blocks: Any
+
+    @property
+    def leaves(self) -> Any:
+        return self._blocks
+
+    def _keep_only(self, ids: set[int]) -> None:
+        steps = [TimeStep(b for b in step if id(b) in ids) for step in self.timesteps]
+        self._blocks = TimeStepSequence(steps=steps)
+
+    def _set_leaves(self, blocks: Iterable[Any]) -> None:
+        self._blocks = TimeStepSequence(blocks=blocks)
+
+    def _replay_for_pyadjoint(self, functional: Any) -> None:
+        raise NotImplementedError
+
+    # pyadjoint's ReducedFunctional counts a replay, and then hands it to the checkpoint manager
+    # if there is one. A manager that stayed would make clients think that checkpointing is on.
+    @property
+    def _recompute_count(self) -> int:
+        return self._replays
+
+    @_recompute_count.setter
+    def _recompute_count(self, count: int) -> None:
+        self._replays = count
+        if count:
+            self._checkpoint_manager = _OneReplay(self)
+
+
+class _OneReplay:
+    def __init__(self, tape: TapeBase) -> None:
+        self.tape = tape
+
+    def recompute(self, functional: Any) -> None:
+        self.tape._checkpoint_manager = None
+        self.tape._replay_for_pyadjoint(functional)

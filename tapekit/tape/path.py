@@ -1,0 +1,63 @@
+"""The part of a recording between given inputs and outputs, ready to replay or differentiate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tapekit.graph.wiring import LEAF
+from tapekit.sweeps.plan import Keep, Plan
+from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.replay import refresh, replay
+from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.store import Store
+
+
+@dataclass(frozen=True)
+class Path:
+    store: Store
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...] | None
+    """None stands for all that follows the inputs."""
+    frozen: tuple[int, ...] = ()
+    """Controls that are free variables too, but whose derivative is not wanted."""
+    within: frozenset[int] | None = None
+    """The nodes of a sub-tape."""
+
+    def plan(self) -> Plan:
+        arguments = self.inputs, self.outputs, self.frozen, self.within
+        return self.store.planned((Plan, *arguments), lambda: Plan(self.store.graph, *arguments))
+
+    def guards(self) -> tuple[int, ...]:
+        """The slots of the guards that the inputs can flip before the last output is reached."""
+        if not self.store.graph.guards:
+            return ()
+        key = "guards", self.inputs + self.frozen, self.outputs, self.within
+        return self.store.planned(key, self._find_guards)
+
+    def _find_guards(self) -> tuple[int, ...]:
+        graph, wiring = self.store.graph, self.store.graph.wiring
+        last = len(graph.ops)
+        if self.outputs is not None:
+            last = max((wiring.producer[slot] for slot in self.outputs), default=0)
+        free = self.inputs + self.frozen
+        # Another functional may have moved a leaf that these outputs read too.
+        read = wiring.read_by(wiring.upstream(self.outputs or (), free))
+        leaves = [s for s in read if wiring.producer[s] == LEAF and graph.variables[s] is not None]
+        reached = wiring.downstream([*free, *leaves])
+        return tuple(
+            wiring.outputs[node][0]
+            for node in graph.guards
+            if node < last and node in reached and (self.within is None or node in self.within)
+        )
+
+    def replay(self, always: tuple[int, ...], progress: Progress) -> None:
+        """Run the path, and the foreign nodes in `always`."""
+        outputs = None if self.outputs is None else self.outputs + self.guards()
+        replay(self.store, self.inputs + self.frozen, outputs, always, self.within, progress)
+
+    def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
+        """Bring what is stale on the path up to date, for derivatives at the current point."""
+        plan = self.plan()
+        ends = plan.active if self.outputs is None else self.outputs
+        refresh(self.store, fresh=[*ends, *self.guards()])
+        return Runner(self.store, plan, progress, keep)

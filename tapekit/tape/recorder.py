@@ -1,0 +1,185 @@
+"""Turns blocks into nodes of a graph. A tape shares its recorder with its copies and sub-tapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pyadjoint.placeholder import Placeholder
+
+from tapekit.errors import InputError, TapeError
+from tapekit.graph.graph import describe
+from tapekit.graph.place import Place, Scope, Source
+from tapekit.graph.wiring import LEAF
+from tapekit.ops.base import Value
+from tapekit.ops.ownership import compact
+from tapekit.sweeps.replay import pin
+from tapekit.sweeps.store import ELSEWHERE, Store
+from tapekit.tape.floats import float_operation
+from tapekit.tape.variables import UNSETTLED, Anchor, Home, settle_all, track
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.store = Store()
+        self.home = Home(self)
+        self.place = Place()
+        self.leaves: dict[Any, int] = {}
+        """The slot of each variable that came from outside."""
+        self.pending: list[tuple[Any, Place, Source | None, Any]] = []
+        """Foreign blocks, with their tapes. A block gets its outputs after it is added."""
+        self.notes: dict[Any, Any] = {}
+        """What callers remember from one sweep to the next."""
+        self._last_foreign: tuple[int, int] | None = None
+
+    @contextmanager
+    def scope(self, name: str, is_sub_tape: bool = False) -> Iterator[None]:
+        outer = self.place.scope
+        self.place = self.place._replace(scope=Scope(name, outer, is_sub_tape))
+        try:
+            yield
+        finally:
+            self.place = self.place._replace(scope=outer)
+
+    def find(self, variable: Any) -> int | None:
+        if getattr(variable, "home", None) is self.home:
+            slot: int = variable.slot
+            return slot
+        return self.leaves.get(variable)
+
+    def slot_of(self, variable: Any, value: Value = None) -> int:
+        """The slot of a variable, which becomes a leaf if it is new here.
+
+        `value` is what the user's object holds, for a variable that may not know it.
+        """
+        slot = self.find(variable)
+        if slot is not None:
+            return slot
+        store, graph = self.store, self.store.graph
+        if isinstance(variable, Placeholder):
+            slot = self.leaves[variable] = store.add_slot(variable, None, ELSEWHERE)
+            graph.placeholders.append(slot)
+            return slot
+        if value is None or variable.moved:
+            value = variable.recorded()
+            if value is None:
+                value = variable.value()
+        store.moved |= variable.moved
+        slot = self.leaves[variable] = store.add_slot(variable, variable.spec, value)
+        graph.wiring.leaves[variable.read_by(self.home, slot)] = slot
+        if variable.home is not None:
+            graph.wiring.imports[slot] = variable.home.wiring, variable.slot
+        return slot
+
+    def keep(self, slot: int, value: Value) -> None:
+        """Keep a slot from now on. `value` is the one that it had when it was recorded."""
+        store = self.store
+        if store.values[slot] is None:
+            if value is None:
+                pin(store, [slot])
+                return
+            store.values[slot] = compact(value)
+            if store.moved and not store.stale[slot]:
+                store.invalidate([store.graph.wiring.producer[slot]])
+        store.kept[slot] = True
+
+    def defer(self, block: Any, source: Source | None, tape: Any) -> None:
+        if not self.pending:
+            UNSETTLED.add(self)
+        self.pending.append((block, self.place, source, tape))
+
+    def settle(self, final: bool = False) -> None:
+        """Make nodes of the pending blocks. Unless `final`, one that is being built waits."""
+        if self._last_foreign is not None:
+            self._check_unchanged(*self._last_foreign)
+        if not self.pending:
+            return
+        todo, self.pending = self.pending, []
+        UNSETTLED.discard(self)
+        if not final and not todo[-1][0].get_outputs():
+            self.pending.append(todo.pop())
+        if UNSETTLED:
+            settle_all()  # What these blocks read may come from another tape.
+        anchor, done = Anchor(), 0
+        try:
+            for block, place, source, tape in todo:
+                if anchor.tape is not tape:
+                    anchor = Anchor(tape)
+                done += 1
+                self._adopt(block, place, source, anchor)
+        finally:
+            self.pending[:0] = todo[done:]
+            if self.pending:
+                UNSETTLED.add(self)
+
+    def _adopt(self, block: Any, place: Place, source: Source | None, anchor: Anchor) -> None:
+        store, graph = self.store, self.store.graph
+        dependencies = [track(variable) for variable in block.get_dependencies()]
+        outputs = [track(variable) for variable in block.get_outputs()]
+        if outputs and self.node_of(block) is not None:
+            return
+        op = float_operation(block)
+        inputs = tuple([self.slot_of(variable) for variable in dependencies])
+        for variable in outputs:
+            if isinstance(variable, Placeholder) or variable.home or variable in self.leaves:
+                raise InputError(
+                    f"An output of {describe(type(block).__name__, place, source)} already belongs "
+                    f"to another block or tape. Add it with output.create_block_variable()."
+                )
+        for variable, slot in zip(dependencies, inputs):
+            if not store.kept[slot]:
+                self.keep(slot, variable.recorded())
+        node = len(graph.ops)
+        for variable in outputs:
+            variable.home = self.home
+            variable.slot = store.add_slot(variable, variable.spec, variable.recorded(), node)
+            variable.anchor(anchor)
+        graph.add_node(op, block, inputs, tuple([v.slot for v in outputs]), place, source)
+        if op is None:
+            self._last_foreign = node, len(dependencies) + len(outputs)
+
+    def _check_unchanged(self, node: int, variables: int) -> None:
+        graph = self.store.graph
+        block = graph.blocks[node]
+        if len(block.get_dependencies()) + len(block.get_outputs()) != variables:
+            raise TapeError(
+                f"The {graph.describe(node)} got more inputs or outputs after the tape had read "
+                f"it. Add them all before anything else is recorded or evaluated."
+            )
+
+    def node_of(self, block: Any) -> int | None:
+        """None for a block of another recording, and for one without outputs."""
+        for variable in block.get_outputs()[:1]:
+            if getattr(variable, "home", None) is self.home:
+                node: int = self.home.wiring.producer[variable.slot]
+                if node != LEAF and self.store.graph.blocks[node] is block:
+                    return node
+        return None
+
+    def nodes_of(self, blocks: Iterable[Any]) -> frozenset[int]:
+        ids = set(map(id, blocks))
+        return frozenset(n for n, block in enumerate(self.store.graph.blocks) if id(block) in ids)
+
+
+def recorder_of_variable(variable: Any) -> Recorder | None:
+    """The living recorder that computed a variable."""
+    home: Home | None = getattr(variable, "home", None)
+    return None if home is None else home.recorder()
+
+
+def recorder_of_blocks(blocks: Iterable[Any]) -> Recorder | None:
+    """The recorder that these blocks are nodes of, if any."""
+    settle_all()
+    found = {
+        recorder
+        for block in blocks
+        for variable in block.get_outputs()[:1]
+        if (recorder := recorder_of_variable(variable)) and recorder.node_of(block) is not None
+    }
+    if len(found) > 1:
+        raise InputError(
+            "These blocks were recorded on different tapes. Record them on one, and group them "
+            "with record_tape_block()."
+        )
+    return found.pop() if found else None

@@ -1,0 +1,177 @@
+"""The sweeps of a tape that read their seeds from block variables, and leave results there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tapekit.errors import InputError
+from tapekit.ops.base import Shape, Value
+from tapekit.sweeps.foreign_values import detached, shape_of
+from tapekit.sweeps.jacobian import require_memory, unit_seeds
+from tapekit.sweeps.matrices import from_matrices, to_matrices
+from tapekit.sweeps.plan import Keep
+from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.runner import Runner
+from tapekit.tape.path import Path
+from tapekit.tape.recorder import Recorder
+
+Slots = tuple[int, ...]
+
+
+@dataclass
+class SeededSweeps:
+    """A result that an earlier sweep left is no seed, so sweeps can be repeated in any order.
+
+    The recorder's notes hold, under each attribute's name and by slot, what was left there and
+    which seed it replaced.
+    """
+
+    recorder: Recorder
+    inputs: Slots | None
+    outputs: Slots | None
+    within: frozenset[int] | None
+    progress: Progress
+
+    def adjoint(self) -> None:
+        given = self._given("adj_value", self.outputs)
+        self.recorder.notes["weights", tuple(given)] = given
+        runner = self._runner(self._path(self.sources(), tuple(given)))
+        runner.gradient(self._seeds(given))
+        self._leave("adj_value", runner, given)
+
+    def tangent(self) -> None:
+        given = self._given("tlm_value", self.inputs)
+        runner = self._runner(self._path_from(given, self.outputs))
+        runner.tangent(self._seeds(given))
+        self._leave("tlm_value", runner, given)
+
+    def hessian(self, default_weights: bool) -> None:
+        """Runs the first-order sweeps again from their seeds: what they left may be outdated."""
+        weights = self._given("adj_value", self.outputs)
+        if not weights and default_weights and self.outputs:
+            remembered = self.recorder.notes.get(("weights", self.outputs))
+            weights = remembered or {slot: self._ones(slot) for slot in self.outputs}
+        given = self._given("hessian_value", self.outputs)
+        if given and not weights:
+            raise InputError(
+                "A Hessian sweep needs the weights of its outputs. Set adj_value on each output's "
+                "block variable, or use ReducedFunctional.hessian."
+            )
+        directions = self._given("tlm_value", self.inputs)
+        runner = self._runner(self._path(self.sources(), tuple({**weights, **given})))
+        runner.hessian(self._seeds(weights), self._seeds(directions), self._seeds(given))
+        self._leave("hessian_value", runner, given)
+
+    def matrix(self) -> None:
+        graph, given = self.recorder.store.graph, self._given("tlm_matrix", self.inputs)
+        path = self._path_from(given, self.outputs)
+        inputs = () if given else self.inputs or ()
+        columns = self._columns(given) if given else [shape_of(graph, slot) for slot in inputs]
+        runner, width = self._runner(path), sum(map(prod, columns))
+        require_memory(sum(prod(shape_of(graph, slot)) for slot in runner.plan.active), width)
+        seeds = {slot: from_matrices(graph, slot, given[slot], columns) for slot in given}
+        runner.tangent(seeds or unit_seeds(graph, inputs, columns, 0, width), columns)
+        state = runner.state
+        results = {s: to_matrices(graph, s, state[s], columns) for s in runner.plan.active}
+        self._record("tlm_matrix", results, given)
+
+    def _columns(self, given: Mapping[int, Any]) -> list[Shape]:
+        """The shapes of the inputs that seeded matrices refer to."""
+        graph, shapes = self.recorder.store.graph, {}
+        for slot, matrices in given.items():
+            if not isinstance(matrices, list | tuple):
+                raise InputError("A tlm_matrix must be a list, with an entry for each input.")
+            for i, matrix in enumerate(matrices):
+                if matrix is not None:
+                    shapes[i] = np.shape(matrix)[len(shape_of(graph, slot)) :]
+        return [shapes.get(i, ()) for i in range(max(map(len, given.values())))]
+
+    def sources(self) -> Slots:
+        """The inputs, or else all that the tape reads from outside, and its marked controls."""
+        if self.inputs is not None:
+            return self.inputs
+        store, graph = self.recorder.store, self.recorder.store.graph
+        outside: Iterable[int] = self.recorder.leaves.values()
+        if self.within is not None:
+            outside = graph.wiring.read_by(self.within) - graph.wiring.written_by(self.within)
+        marked = [slot for slot in store.given if graph.variables[slot].is_control]
+        linked = set(graph.placeholders)
+        return tuple(
+            slot
+            for slot in dict.fromkeys([*outside, *marked])
+            if graph.variables[slot] is not None and slot not in linked
+            if (spec := graph.specs[slot]) is None or spec.continuous
+        )
+
+    def _path(self, inputs: Slots, outputs: Slots | None) -> Path:
+        return Path(self.recorder.store, inputs, outputs, within=self.within)
+
+    def _path_from(self, given: Mapping[int, Value], outputs: Slots | None) -> Path:
+        """Without stated inputs, a seed that follows another is added to what arrives there."""
+        path = self._path(self.inputs or (), outputs)
+        wiring, missing = self.recorder.store.graph.wiring, set(given).difference(path.inputs)
+        while missing:
+            first = missing - wiring.written_by(wiring.downstream(missing))
+            path = replace(path, inputs=path.inputs + tuple(sorted(first)))
+            missing -= path.plan().active
+        return path
+
+    def _runner(self, path: Path) -> Runner:
+        self.hold_controls()
+        return path.runner(self.progress, Keep.EVERYTHING)
+
+    def hold_controls(self) -> None:
+        store = self.recorder.store
+        if store.given:
+            store.hold_given(self.sources())
+
+    def _ones(self, slot: int) -> Value:
+        spec = self.recorder.store.graph.specs[slot]
+        return 1.0 if spec is None else np.ones(spec.shape)
+
+    def _given(self, name: str, slots: Slots | None) -> dict[int, Value]:
+        graph, left = self.recorder.store.graph, self.recorder.notes.get(name, {})
+        candidates: Iterable[int] = range(len(graph.variables)) if slots is None else slots
+        if slots is None and self.within is not None:
+            candidates = graph.wiring.read_by(self.within) | graph.wiring.written_by(self.within)
+        given = {}
+        for slot in candidates:
+            value = getattr(graph.variables[slot], name, None)
+            if value is not None:
+                result, seed = left.get(slot, (None, None))
+                if (value := seed if value is result else value) is not None:
+                    given[slot] = value
+        return given
+
+    def _seeds(self, given: Mapping[int, Value]) -> dict[int, Value]:
+        graph, seeds = self.recorder.store.graph, {}
+        for slot, value in given.items():
+            if (spec := graph.specs[slot]) is None:
+                seeds[slot] = detached(value)
+            else:
+                value = np.full(spec.shape, value) if isinstance(value, int | float) else value
+                seeds[slot] = graph.variables[slot].as_derivative(value, "seed")
+        return seeds
+
+    def _leave(self, name: str, runner: Runner, given: Mapping[int, Value]) -> None:
+        specs, state, results = self.recorder.store.graph.specs, runner.state, {}
+        for slot in runner.plan.active:
+            value, spec = state[slot], specs[slot]
+            results[slot] = np.array(value) if spec and spec.shape and value is not None else value
+        self._record(name, results, given)
+
+    def _record(self, name: str, results: Mapping[int, Value], given: Mapping[int, Value]) -> None:
+        variables, notes = self.recorder.store.graph.variables, self.recorder.notes
+        for slot, (result, seed) in notes.get(name, {}).items():
+            if getattr(variables[slot], name) is result:
+                setattr(variables[slot], name, seed)
+        left = notes[name] = {}
+        for slot, result in results.items():
+            if result is not None:
+                setattr(variables[slot], name, result)
+                left[slot] = result, given.get(slot)

@@ -1,0 +1,90 @@
+"""Finds the tape of a functional, and refuses one whose derivative would mislead."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyadjoint
+from pyadjoint.placeholder import Placeholder
+
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.tape.recorder import Recorder, recorder_of_variable
+from tapekit.tape.tape import Tape
+from tapekit.tape.variables import settle_all, variable_of
+from tapekit.tape.working import recorder_of
+
+
+def find_tape(outputs: Sequence[Any], controls: Sequence[Any], tape: Any) -> Any:
+    """The tape that recorded `outputs`, which must be `tape` if that is given."""
+    settle_all()
+    variables = [variable_of(output) for output in outputs]
+    computed = [variable for variable in variables if variable not in controls]
+    anchors = (getattr(output, "_tapekit_anchor", None) for output in outputs)
+    candidates = [anchor.tape for anchor in anchors if anchor is not None]
+    candidates = [*candidates, pyadjoint.get_working_tape()] if tape is None else [tape]
+    for candidate in candidates:
+        if candidate is not None:
+            recorder = recorder_of(candidate, final=True)
+            if all(recorder_of_variable(variable) is recorder for variable in computed):
+                return candidate
+    if not computed:
+        return Tape()
+    homes = {recorder_of_variable(variable) for variable in computed}
+    if None in homes:
+        raise InputError(
+            "An output of this functional is on no tape: it was computed while recording was off, "
+            "or from no taped value, or its tape was cleared. Compute it from tapekit.array "
+            "values inside `with tapekit.push_tape():`. For a tape of pyadjoint's own that is no "
+            "longer the working one, pass tape=."
+        )
+    if tape is None and len(homes) == 1 and (home := homes.pop()):
+        return Tape(home.store.graph.blocks)
+    raise InputError(
+        "The outputs of this functional were not all recorded on "
+        + ("one tape. Record them on one." if tape is None else "the tape given. Leave out tape=.")
+    )
+
+
+def check_controls(recorder: Recorder, controls: Sequence[Any]) -> None:
+    if len(set(controls)) < len(controls):
+        raise InputError("The same value is a control twice. Name each control once.")
+    for variable in controls:
+        if isinstance(variable, Placeholder):
+            raise InputError("A Placeholder cannot be a control: make it of the value it holds.")
+        if variable.spec is not None and variable.spec.dtype.kind != "f":
+            raise UnsupportedError(
+                f"Controls must be real, and {variable.label} is of type {variable.spec.dtype}. "
+                f"Build a complex value from two real controls, as a + 1j * b."
+            )
+        flaw = getattr(variable, "flaw", None)
+        if flaw is not None and (flaw.homes is None or recorder.home in flaw.homes):
+            raise InputError(f"The control, {variable.label}, {flaw.text}")
+
+
+def check_outputs(outputs: Sequence[Any]) -> None:
+    for variable in outputs:
+        spec = getattr(variable, "spec", None)
+        if spec is not None and spec.dtype.kind == "c":
+            raise UnsupportedError(
+                "Outputs must be real, and this one is complex. Use its .real and .imag, or abs()."
+            )
+
+
+def check_reach(recorder: Recorder, controls: Sequence[Any], outputs: Sequence[int]) -> None:
+    """A tape holds what another computed as a constant, so no derivative crosses between them."""
+    wiring = recorder.home.wiring
+    if not wiring.imports:
+        return
+    direct = wiring.read_by(wiring.upstream(outputs)).union(outputs)
+    unread = [variable for variable in controls if recorder.find(variable) not in direct]
+    for earlier, slots in wiring.sources(outputs).items() if unread else ():
+        for variable in unread:
+            computed_there = variable.home is not None and variable.home.wiring is earlier
+            if (variable.slot if computed_there else earlier.leaves.get(variable.serial)) in slots:
+                raise InputError(
+                    "A control reaches the output only through a value that another tape "
+                    "computed, and no derivative crosses from one tape to another. Record both "
+                    "parts on one tape: record_tape_block() groups blocks, where push_tape() "
+                    "starts afresh."
+                )

@@ -1,0 +1,334 @@
+"""Block variables that keep a tape's store in step with what is read and set through them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import count
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet, ref
+
+import numpy as np
+from pyadjoint import AdjFloat, stop_annotating
+from pyadjoint.block_variable import BlockVariable
+from pyadjoint.placeholder import Placeholder
+
+from tapekit.errors import InputError, TapeError
+from tapekit.graph.graph import SCALAR, Spec
+from tapekit.ops.base import Value
+from tapekit.sweeps.foreign_values import detached, summed
+from tapekit.sweeps.replay import read
+from tapekit.sweeps.store import ELSEWHERE, RUNNING, Store
+
+if TYPE_CHECKING:
+    from tapekit.tape.recorder import Recorder
+
+UNSETTLED: WeakSet[Recorder] = WeakSet()
+"""The recorders that have blocks which are not in their graphs yet."""
+
+_SERIALS = count()
+
+
+def settle_all() -> None:
+    for recorder in list(UNSETTLED):
+        recorder.settle()
+
+
+class Home:
+    """A recording as its variables know it. They do not keep its values alive."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = ref(recorder)
+        self.wiring = recorder.store.graph.wiring
+
+
+class Anchor:
+    """Keeps a tape alive for as long as a value that it computed. It is not copied or pickled."""
+
+    def __init__(self, tape: Any = None) -> None:
+        self.tape = tape
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Anchor, ()
+
+
+class Variable(BlockVariable):
+    """One recording at most computes a variable. Any number of others read it as a leaf.
+
+    `_checkpoint` is the value that a recording takes when it first reads the variable.
+    """
+
+    home: Home | None = None
+    slot = -1
+    readers: tuple[tuple[Home, int], ...] = ()
+    focus: Home | None = None
+    """The recording whose functional last had it as a control."""
+    moved = False
+    """Whether `_checkpoint` may differ from the value that the user's object has."""
+    serial: int | None = None
+    spec: Spec | None = None
+    tlm_matrix: Any = None
+    _checkpoint: Value = None
+
+    def recorded(self) -> Value:
+        """What a store holds for this variable at first."""
+        raise NotImplementedError
+
+    def read_by(self, home: Home, slot: int) -> int:
+        """Note that a recording has it as a leaf, and give its serial number."""
+        living = (reader for reader in self.readers if reader[0].recorder())
+        self.readers = (*living, (home, slot))
+        if self.serial is None:
+            self.serial = next(_SERIALS)
+        return self.serial
+
+    def stores(self) -> Iterator[tuple[Store, int]]:
+        """Each living store that has this variable, with the slot. Its home comes first."""
+        for home, slot in ((self.home, self.slot), *self.readers):
+            if home is not None and (recorder := home.recorder()) is not None:
+                yield recorder.store, slot
+
+    def _current(self) -> tuple[Store, int] | None:
+        """The store that answers for its value now."""
+        if UNSETTLED and any(recorder.store.moved for recorder in UNSETTLED):
+            settle_all()
+        if self.home is None and not RUNNING:
+            return None
+        slots = dict(self.stores())
+        focus = self.focus and self.focus.recorder()
+        for store in (*reversed(RUNNING), focus and focus.store):
+            if store in slots:
+                return store, slots[store]
+        home = self.home and self.home.recorder()
+        return (home.store, self.slot) if home else None
+
+    def _computing(self) -> Store | None:
+        """The store in which the block that computes this variable is running."""
+        recorder = self.home and self.home.recorder()
+        if recorder and recorder.store.running_node == recorder.home.wiring.producer[self.slot]:
+            return recorder.store
+        return None
+
+    def _spread(self, value: Value, changed: bool = True) -> None:
+        """Tell each store of a new value. A running one keeps its point until it has finished."""
+        for store, slot in self.stores():
+            is_leaf = self.home is None or store.graph.wiring is not self.home.wiring
+            if store not in RUNNING:
+                if is_leaf:
+                    store.set_leaf(slot, value)
+                else:
+                    store.give(slot, value, replacing=True)
+            elif changed and self.home is None:
+                store.after_sweep.append(partial(store.set_leaf, slot, value))
+
+    def anchor(self, anchor: Anchor) -> None:
+        self.output._tapekit_anchor = anchor
+
+    def reset_variables(self, types: Any) -> None:
+        types = (types,) if isinstance(types, str) else types
+        super().reset_variables(types)
+        if "tlm_matrix" in types:
+            self.tlm_matrix = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy belongs to no tape."""
+        return object.__new__, (BlockVariable,), vars(BlockVariable(self.output))
+
+
+class ForeignVariable(Variable):
+    """Holds its value itself, in whatever form its type chose."""
+
+    def recorded(self) -> Value:
+        return ELSEWHERE
+
+    @property
+    def checkpoint(self) -> Value:
+        if place := self._current():
+            read(*place)
+        return self._checkpoint
+
+    @checkpoint.setter
+    def checkpoint(self, value: Value) -> None:
+        if not self.is_control:
+            self.move(value)
+
+    def move(self, value: Value) -> None:
+        if not (RUNNING and self._computing()):
+            settle_all()
+        self._checkpoint, self.moved = value, True
+        self._spread(value)
+
+    def install(self, value: Value) -> None:
+        # The block that computes this variable may write into its checkpoint.
+        with stop_annotating():
+            copyable = hasattr(value, "_ad_copy") or isinstance(value, np.ndarray)
+            self._checkpoint, self.moved = detached(value) if copyable else value, True
+
+    def save_output(self, overwrite: bool = True) -> None:
+        if overwrite or self._checkpoint is None:
+            with stop_annotating():
+                self._checkpoint = self.output._ad_create_checkpoint()
+            if self.moved:
+                self._spread(self._checkpoint)
+
+    # A block may hand one array to several inputs, so the first term is copied.
+    def add_adj_output(self, val: Value) -> None:
+        self.adj_value: Value = summed(self.adj_value, val)
+
+    def add_tlm_output(self, val: Value) -> None:
+        self.tlm_value: Value = summed(self.tlm_value, val)
+
+    def add_hessian_output(self, val: Value) -> None:
+        self.hessian_value: Value = summed(self.hessian_value, val)
+
+
+class StoredVariable(Variable):
+    """Its value is in the store, which computes it again if it is stale or was dropped."""
+
+    spec: Spec
+
+    def wrapped(self, value: Value) -> Value:
+        """A stored value as blocks get it."""
+        raise NotImplementedError
+
+    def result(self, value: Value) -> Value:
+        """A value or a derivative as users get it: nothing else refers to it."""
+        raise NotImplementedError
+
+    def as_derivative(self, value: Value, what: str = "derivative") -> Value:
+        """A copy of `value` in this variable's shape and type."""
+        with stop_annotating():
+            try:
+                given = np.asarray(value)
+            except ValueError as error:
+                raise InputError(f"The {what} of {self.label} is not an array: {error}") from None
+        if given.dtype.kind not in ("biufc" if self.spec.dtype.kind == "c" else "biuf"):
+            raise InputError(
+                f"The {what} of {self.label} must be made of real numbers, and is of type "
+                f"{given.dtype if given.dtype != object else type(value).__name__}."
+            )
+        if given.shape != self.spec.shape:
+            raise InputError(
+                f"The {what} of {self.label} has shape {given.shape}. Give it the shape that "
+                f"was recorded, {self.spec.shape}, or record the model again."
+            )
+        return (
+            given.astype(self.spec.dtype)[()] if given.ndim == 0 else given.astype(self.spec.dtype)
+        )
+
+    def as_value(self, value: Value) -> Value:
+        return self.as_derivative(value, "value")
+
+    @property
+    def label(self) -> str:
+        name = getattr(self.output, "tf_name", None)
+        return f"a {type(self.output).__name__}" if name is None else repr(name)
+
+    def value(self) -> Value:
+        place = self._current()
+        value = self.recorded() if place is None else read(*place)
+        if value is None:
+            raise TapeError(f"The tape that computed {self.label} is gone. Keep it in a variable.")
+        return value
+
+    @property
+    def saved_output(self) -> Value:
+        return self.wrapped(self.value())
+
+    def _set_checkpoint(self, value: Value) -> None:
+        if store := self._computing():
+            store.values[self.slot] = self.as_value(value)
+        elif not self.is_control:
+            self.move(self.as_value(value))
+
+    def move(self, value: Value) -> None:
+        """Take a value that `as_value` made."""
+        if UNSETTLED:
+            settle_all()
+        changed = not RUNNING or not np.array_equal(value, self.recorded())
+        self._checkpoint, self.moved, self.focus = value, self.moved or changed, None
+        self._spread(value, changed)
+
+    def save_output(self, overwrite: bool = True) -> None:
+        """The store has it."""
+
+    def _added(self, old: Value, term: Value) -> Value:
+        term = self.as_derivative(term)
+        return term if old is None else self.as_derivative(old) + term
+
+    def add_adj_output(self, val: Value) -> None:
+        self.adj_value: Value = self._added(self.adj_value, val)
+
+    def add_tlm_output(self, val: Value) -> None:
+        self.tlm_value: Value = self._added(self.tlm_value, val)
+
+    def add_hessian_output(self, val: Value) -> None:
+        self.hessian_value: Value = self._added(self.hessian_value, val)
+
+
+class FloatVariable(StoredVariable):
+    """The variable of an `AdjFloat`. The store holds a Python float."""
+
+    spec = SCALAR
+
+    def recorded(self) -> Value:
+        return float(self.output if self._checkpoint is None else self._checkpoint)
+
+    def wrapped(self, value: Value) -> Value:
+        return AdjFloat(value)
+
+    def result(self, value: Value) -> Value:
+        return AdjFloat(value)
+
+    def as_derivative(self, value: Value, what: str = "derivative") -> Value:
+        if isinstance(value, float):
+            return np.float64(value)
+        return super().as_derivative(value, what)
+
+    def as_value(self, value: Value) -> Value:
+        return float(self.as_derivative(value, "value"))
+
+    @property
+    def checkpoint(self) -> Value:
+        return self.saved_output
+
+    @checkpoint.setter
+    def checkpoint(self, value: Value) -> None:
+        self._set_checkpoint(value)
+
+
+def track(variable: Any) -> Any:
+    """Turn a stock block variable into one of these, in place: blocks and controls hold it."""
+    kind: Any = type(variable)
+    if kind is BlockVariable:
+        variable.__class__ = FloatVariable if type(variable.output) is AdjFloat else ForeignVariable
+        # An earlier tape of pyadjoint's may have left it at another point.
+        if type(variable.output) is AdjFloat and variable.recorded() != float(variable.output):
+            variable.moved = True
+    elif not issubclass(kind, Variable | Placeholder):
+        variable.__class__ = _tracked_subclass(kind)
+    return variable
+
+
+@cache
+def _tracked_subclass(kind: type) -> type:
+    return type(kind.__name__, (ForeignVariable, kind), {})
+
+
+def variable_of(thing: Any) -> Any:
+    """The block variable of a control, of a taped value, or itself."""
+    if isinstance(thing, BlockVariable):
+        return track(thing)
+    variable = getattr(thing, "block_variable", None)
+    if not isinstance(variable, BlockVariable):
+        raise InputError(
+            f"Expected a taped value, a Control or a block variable, and got a "
+            f"{type(thing).__name__}. Make inputs with tapekit.array, and compute outputs from "
+            f"them inside `with tapekit.push_tape():`."
+        )
+    return track(variable)
+
+
+def variables_of(things: Any) -> list[Any]:
+    many = isinstance(things, list | tuple | set | frozenset)
+    return [variable_of(thing) for thing in (things if many else [things])]

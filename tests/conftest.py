@@ -1,0 +1,26 @@
+import os
+import shutil
+
+import pyadjoint
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def pyadjoint_state():
+    """pyadjoint's working tape and recording flag belong to the process."""
+    with pyadjoint.set_working_tape(), pyadjoint.stop_annotating():
+        pyadjoint.tape._working_tape = None
+        yield
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a system program. A user's machine may lack it; CI may not."""
+
+    def find(*names):
+        path = next(filter(None, map(shutil.which, names)), None)
+        if path is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+        return path
+
+    return find
