@@ -60,10 +60,17 @@ class Store:
         self.after_sweep: list[Callable[[], None]] = []
         self.last_adjoint: Any = None
         """The first-order adjoints that further Hessian actions at this point reuse."""
+        self.checkpointing: Any = None
+        """The executor that bounds the memory of the sweeps, if there is one."""
+        self.remarks_by_topic: dict[str, Callable[[], Iterable[str]]] = {}
         self.constants = Constants()
         self._constant_slots: dict[Hashable, int] = {}
         self._plans: dict[Hashable, Any] = {}
         self._planned_nodes = 0
+
+    def remarks(self) -> list[str]:
+        """What a summary says beside the graph: how it is checkpointed, and what was compiled."""
+        return [line for lines in self.remarks_by_topic.values() for line in lines()]
 
     def add_slot(self, variable: Any, spec: Spec | None, value: Value, producer: int = LEAF) -> int:
         """A value of None is not kept. What is recorded after the point moved is stale."""

@@ -20,6 +20,7 @@ from tapekit.sweeps.replay import read
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import RUNNING, Given
 from tapekit.tape import arguments, validation
+from tapekit.tape.compiling import Compiling
 from tapekit.tape.internals import announce_replay, progress_of
 from tapekit.tape.path import Path
 from tapekit.tape.variables import StoredVariable, variable_of
@@ -40,7 +41,7 @@ def _same_derivatives(checkpoint: Any, derivatives: Any, controls: Any) -> Any:
     return derivatives
 
 
-class ReducedFunctional(FunctionalViews, pyadjoint.ReducedFunctional):
+class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional):
     """`functional`, a taped value or a list of them, as a function of `controls`.
 
     The arguments are pyadjoint's. Without `tape`, it finds the tape that recorded `functional`.

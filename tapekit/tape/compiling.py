@@ -1,0 +1,5 @@
+"""How a functional is compiled."""
+
+
+class Compiling:
+    """Mixed into `ReducedFunctional`."""
