@@ -1,0 +1,263 @@
+"""Holds a taped function against plain NumPy: values, views, and every sweep against differences.
+
+A file in `tests/cases/` lists `CASES = [case(function, *inputs), ...]`, and `test_cases.py` runs
+them all. `function` takes one array for each input, and returns an array or a sequence of them.
+An input is a shape, or `between(low, high, shape)`.
+
+Each case is recorded at one point and checked at another: as given, with non-contiguous inputs,
+and with each input as the only taped one. Then the checker tries 0-d, empty, broadcast and complex
+inputs. Whatever the plain function accepts of these, the taped one has to get right, except that
+it may refuse complex values.
+"""
+
+import sys
+import warnings
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+import tapekit as tk
+from tapekit.arrays.array import root_of
+from tapekit.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: tuple
+    low: float = -1.5
+    high: float = 1.5
+    is_complex: bool = False
+
+    @property
+    def size(self):
+        return prod(self.shape) * (2 if self.is_complex else 1)
+
+    def draw(self, rng):
+        """Entries that keep apart, so that differences do not straddle a tie."""
+        cells = rng.permutation(self.size) + rng.uniform(0.1, 0.9, self.size)
+        return self.low + (self.high - self.low) * cells / max(self.size, 1)
+
+
+def between(low, high, shape=(2, 3)):
+    return Input(shape, low, high)
+
+
+def positive(shape=(2, 3)):
+    return Input(shape, 0.4, 2.0)
+
+
+def complex_input(shape=(2, 3)):
+    return Input(shape, is_complex=True)
+
+
+@dataclass(frozen=True)
+class Case:
+    function: object
+    inputs: tuple
+    name: str
+    plain: object = None
+    """The oracle, where `function` uses tapekit's own modules."""
+    guarded: bool = False
+    """The function branches, so the second point stays near the first."""
+    skip: str = ""
+    """Words among `0-d empty broadcast complex alone views`, for checks that make no sense."""
+    tolerance: float = 1e-6
+    """Of first derivatives. Second ones get 30 times that, and values a 10,000th."""
+    seed: int = 0
+    strided: bool = False
+    only: int | None = None
+
+
+def case(function, *inputs, name=None, **options):
+    """The options are the fields of `Case`. The name defaults to the caller's file and line."""
+    caller = sys._getframe(1)
+    name = name or f"{Path(caller.f_code.co_filename).stem}:{caller.f_lineno}"
+    inputs = tuple(i if isinstance(i, Input) else Input(tuple(i)) for i in inputs)
+    return Case(function, inputs, name, **options)
+
+
+def check(case):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _noting("the given inputs", case)
+        _noting("non-contiguous inputs", replace(case, strided=True, only=_only(case, 0)))
+        for position in range(1, len(case.inputs) if _only(case, 0) == 0 else 0):
+            _noting(f"input {position} alone taped", replace(case, only=position))
+        tried = {case.inputs}
+        for kind, inputs in _other_inputs(case.inputs):
+            variant = replace(case, inputs=inputs, strided=kind == "complex")
+            if kind in case.skip.split() or inputs in tried or not _is_accepted(variant):
+                continue
+            tried.add(inputs)
+            try:
+                _noting(f"{kind} inputs {[i.shape for i in inputs]}", variant)
+            except UnsupportedError:
+                if kind != "complex":
+                    raise
+
+
+def record(case):
+    """The tape of a case, without any check."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _Model(case).record()[0].tape
+
+
+def _only(case, position):
+    return position if len(case.inputs) > 1 and "alone" not in case.skip.split() else None
+
+
+def _noting(what, case):
+    try:
+        _check_one(case)
+    except Exception as error:
+        error.add_note(f"in the case {case.name}, with {what}")
+        raise
+
+
+def _other_inputs(inputs):
+    def reshaped(change):
+        return tuple(replace(i, shape=change(n, i.shape)) for n, i in enumerate(inputs))
+
+    yield "0-d", reshaped(lambda n, shape: ())
+    for length in inputs[0].shape[:1] + inputs[0].shape[-1:]:
+        yield "empty", reshaped(lambda n, shape, gone=length: tuple(m * (m != gone) for m in shape))
+    if len(inputs) > 1:
+        yield "broadcast", reshaped(lambda n, s: s[1:] if n else s[:-1] + (1,) * bool(s))
+    yield "complex", tuple(replace(i, is_complex=True) for i in inputs)
+
+
+def _is_accepted(case):
+    model = _Model(case)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", np.exceptions.ComplexWarning)
+        try:
+            return all(np.isfinite(model.plain(z)).all() for z in (model.start, model.point))
+        except Exception:
+            return False
+
+
+class _Model:
+    """A case as a function from one real vector to another."""
+
+    def __init__(self, case):
+        self.case, self.rng = case, np.random.default_rng(case.seed)
+        self.fixed = [i.draw(self.rng) for i in case.inputs]
+        self.start, self.point = self._draw(), self._draw()
+        if case.guarded:
+            self.point = self.start + 1e-3 * (self.point - self.start)
+
+    def _varies(self, position):
+        return self.case.only in (None, position)
+
+    def _draw(self):
+        varying = [i for n, i in enumerate(self.case.inputs) if self._varies(n)]
+        # The spare entry joins input to output even where both are empty.
+        return np.concatenate([*(i.draw(self.rng) for i in varying), self.rng.random(1)])
+
+    def operands(self, z):
+        """Each comes out of operations that keep nothing, so a rule finds only what it `reads`."""
+        operands, start = [], 0
+        for position, given in enumerate(self.case.inputs):
+            x = self.fixed[position]
+            if self._varies(position):
+                x, start = z[start : start + given.size], start + given.size
+            x = x[::2] + 1j * x[1::2] if given.is_complex else x
+            x = np.reshape(x, given.shape) * 1.0
+            if self.case.strided and given.shape:
+                x = np.concatenate([x.T[..., None].copy()] * 2, -1)[::-1, ..., 0].T
+            operands.append(x)
+        return operands
+
+    def run(self, function, z):
+        operands = self.operands(z)
+        return operands, _flattened(function(*operands))
+
+    def plain(self, z):
+        return _joined(self.run(self.case.plain or self.case.function, z)[1], z)
+
+    def record(self):
+        with tk.push_tape():
+            z = tk.array(self.start)
+            operands, results = self.run(self.case.function, z)
+            return tk.ReducedFunctional(_joined(results, z), tk.Control(z)), operands, results
+
+
+def _flattened(result):
+    if isinstance(result, list | tuple):
+        return [leaf for part in result for leaf in _flattened(part)]
+    return [result]
+
+
+def _joined(results, z):
+    parts = [p for r in results for p in ((r.real, r.imag) if np.iscomplexobj(r) else (r,))]
+    return np.concatenate([*(np.reshape(part, -1) for part in parts), z[-1:]])
+
+
+def _value(x):
+    return x.value if isinstance(x, tk.Array) else np.asarray(x)
+
+
+def _agree(what, found, expected, tolerance):
+    found = np.asarray(found)
+    assert found.shape == expected.shape, f"{what}: shape {found.shape}, not {expected.shape}"
+    assert np.isfinite(expected).all(), f"{what}: the plain function is not finite here"
+    error = np.abs(1.0 * found - 1.0 * expected).max(initial=0)
+    bound = tolerance * np.abs(1.0 * expected).max(initial=1)
+    assert error <= bound, f"{what}: off by {error:.1e}\n{found}\nexpected\n{expected}"
+
+
+def _check_results(what, model, operands, results):
+    case = model.case
+    plain_operands, expected = model.run(case.plain or case.function, model.start)
+    assert len(results) == len(expected), f"{what}: {len(results)} results, not {len(expected)}"
+    for result, plain in zip(results, map(np.asarray, expected)):
+        _agree(what, _value(result), plain, case.tolerance / 1e4)
+        assert _value(result).dtype.kind == plain.dtype.kind, f"{what}: not of {plain.dtype}"
+        for operand, plain_operand in zip(operands, plain_operands):
+            _agree(f"{what}, input", _value(operand), plain_operand, case.tolerance / 1e4)
+            if isinstance(operand, tk.Array) and plain.ndim and "views" not in case.skip.split():
+                is_view = isinstance(result, tk.Array) and root_of(result) is root_of(operand)
+                shares = np.shares_memory(plain, plain_operand)
+                assert is_view == shares or not plain.size, f"{what}: NumPy's is a view: {shares}"
+
+
+def _differences(function, z, step):
+    columns = [function(z + e) - function(z - e) for e in step * np.eye(z.size)]
+    return np.stack(columns, -1) / (2 * step)
+
+
+def _check_one(case):
+    model = _Model(case)
+    f, operands, results = model.record()
+    _check_results("recording", model, operands, results)
+    with tk.stop_annotating():
+        _check_results("off the tape", model, *model.run(case.function, tk.array(model.start)))
+
+    z, tolerance, value = model.point, case.tolerance, model.plain(model.point)
+    v, w = model.rng.uniform(-1, 1, z.size), model.rng.uniform(-1, 1, value.size)
+    # Before any replay, the rules find only what the recording kept.
+    f.hessian(v, adj_input=w)
+    _agree("replay", f(z), value, tolerance / 1e4)
+
+    step = 1e-4
+    ahead, behind = (_differences(model.plain, z + s * v, step) for s in (step, -step))
+    jacobian, action = _differences(model.plain, z, 1e-6), w @ (ahead - behind) / (2 * step)
+    _agree("adjoint", f.derivative(w), w @ jacobian, tolerance)
+    _agree("tangent", f.tlm(v), jacobian @ v, tolerance)
+    _agree("Hessian", f.hessian(v, adj_input=w), action, 30 * tolerance)
+    _agree("dense Jacobian", f.jacobian(), jacobian, tolerance)
+    _agree("sparse Jacobian", f.jacobian(sparse=True).toarray(), jacobian, tolerance)
+
+    # A dense Jacobian takes only one of the two directions, so the batched rules run by hand.
+    (control,), (output,), factors = f._path.inputs, f._outputs, np.array([[1.0], [-2.0]])
+    with tk.stop_annotating():
+        (pulled,) = f._runner().gradient({output: factors * w})
+        (pushed,) = f._runner().tangent({control: factors * v}, [(2,)])
+        (bent,) = f._runner().hessian({output: w}, {control: factors * v}, {})
+    _agree("batched adjoint", pulled, factors * (w @ jacobian), tolerance)
+    _agree("batched tangent", pushed, factors * (jacobian @ v), tolerance)
+    bent = np.zeros((2, z.size)) if bent is None else bent
+    _agree("batched Hessian", bent, factors * action, 30 * tolerance)
