@@ -1,0 +1,44 @@
+"""What makes a module stand in for one of SciPy's, whose functions do not dispatch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+from tapekit.arrays.dispatch import array_function
+from tapekit.arrays.lifting import holds_overloaded
+from tapekit.arrays.registry import implements
+
+Function = Callable[..., Any]
+
+
+class Mirror:
+    """Fills the `namespace` of a module. Each name without a taped version is `library`'s own."""
+
+    def __init__(self, library: ModuleType, namespace: dict[str, Any]) -> None:
+        self.library, self.namespace = library, namespace
+        namespace.update(
+            __all__=list(library.__all__), __getattr__=self._own, __dir__=lambda: library.__all__
+        )
+
+    def _own(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"module {self.namespace['__name__']!r} has no attribute {name!r}")
+        return getattr(self.library, name)
+
+    def taped(self, version: Function, name: str | None = None) -> Function:
+        """The library's function of that name, which runs `version` on taped arguments."""
+        own = getattr(self.library, name or version.__name__)
+        implements(own)(version)
+
+        @wraps(own)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if holds_overloaded((*args, *kwargs.values())):
+                return array_function(own, args, kwargs)
+            return own(*args, **kwargs)
+
+        function.__module__ = self.namespace["__name__"]
+        self.namespace[name or version.__name__] = function
+        return function
