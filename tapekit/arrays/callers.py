@@ -40,6 +40,10 @@ def _library_frames(frame: FrameType) -> tuple[list[FrameType], FrameType]:
     return frames, frame
 
 
+def is_library(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] in _LIBRARIES + _DISPLAYS
+
+
 def is_sparse_operator(frame: FrameType) -> bool:
     if not _module(frame).startswith("scipy.sparse"):
         return False

@@ -143,6 +143,8 @@ def array_function(function: Any, args: Any, kwargs: Any, types: Any = ()) -> An
     taped = FUNCTIONS.get(function)
     if function in ALIASING:
         return FUNCTIONS[function](*args, **kwargs)
+    if taped is None and function in buffers.CONSTRUCTORS:  # It came here by `like=`.
+        return buffers.CONSTRUCTORS[function](*args, **kwargs)
     if not (annotate_tape() and any(map(_is_recorded, _leaves((args, kwargs))))):
         return call_plain(function, args, kwargs)
     if taped is None:
@@ -220,3 +222,6 @@ def _wrapped(result: Any, sources: list[Array], taped: bool) -> Any:
                     return recording.wrap_result(result.copy(), taped)
                 source._lent = wrapped._lent = True
     return wrapped
+
+
+from tapekit.arrays import buffers  # noqa: E402

@@ -1,0 +1,171 @@
+"""Makes the arrays that a program may later write taped values into. Until then, constants."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+from pyadjoint import OverloadedType
+
+from tapekit.arrays import callers, dispatch, recording
+from tapekit.arrays.array import Array, is_taped, wrap
+from tapekit.arrays.lifting import holds_overloaded, lift, working_type
+from tapekit.errors import InputError
+
+
+class IndexArray(np.ndarray[Any, Any]):
+    """An ndarray of integers or booleans. The floats that a program makes of it are buffers.
+
+    Grids start as `np.arange(n) * dx`, and initial states as `1.0 * (x < 0.5)`.
+    """
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else _offspring(np.asarray(array))
+
+    def astype(self, *arguments: Any, **options: Any) -> Any:
+        return _offspring(np.asarray(self).astype(*arguments, **options))
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+
+def _offspring(array: Any) -> Any:
+    return array if callers.is_library(sys._getframe(2)) else as_buffer(array, indices=True)
+
+
+def as_buffer(result: Any, sources: Any = (), indices: bool = False) -> Any:
+    """NumPy's `result`, with its float arrays as constants. It may be a view of `sources`."""
+    if type(result) in (tuple, list):
+        return type(result)(as_buffer(part, sources, indices) for part in result)
+    if type(result) not in (np.ndarray, IndexArray):
+        return result
+    if result.dtype.kind not in "fc":
+        return result.view(IndexArray) if indices and result.dtype.kind in "biu" else result
+    buffer = wrap(np.asarray(result), taped=False)
+    if any(isinstance(s, np.ndarray) and np.may_share_memory(s, result) for s in sources):
+        buffer._lent = True
+    return buffer
+
+
+def _is_overloaded(value: Any) -> bool:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = [value.tolist()]
+    if isinstance(value, list | tuple):
+        return holds_overloaded(value)
+    return isinstance(value, OverloadedType)
+
+
+def buffering(function: Any, indices: bool = False) -> Callable[..., Any]:
+    """`function`, with buffers for results. It also finds taped values inside lists."""
+
+    @wraps(function)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("like"), Array):
+            del kwargs["like"]
+        if holds_overloaded([args, list(kwargs.values())]):
+            return dispatch.array_function(function, args, kwargs)
+        result = function(*args, **kwargs)
+        return result if result is kwargs.get("out") else as_buffer(result, args, indices)
+
+    return make
+
+
+def _converting(function: Any, copies: bool, order: str | None = None, ndmin: int = 0) -> Any:
+    """`np.array`, or one of its kin, which differ in these defaults."""
+    defaults = {"order": order, "ndmin": ndmin, "copy": True if copies else None}
+
+    @wraps(function)
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("like", None)
+        given = {**defaults, **dict(zip(("a", "dtype", "order"), args)), **kwargs}
+        source = given.get("a", given.get("object"))
+        if not _is_overloaded(source):
+            return as_buffer(function(*args, **kwargs), [source])
+        return _converted(source, *map(given.get, ("dtype", "order", "ndmin", "copy")))
+
+    return convert
+
+
+def _converted(source: Any, dtype: Any, order: Any, ndmin: Any, copy: Any) -> Any:
+    array = lift(source)
+    if not isinstance(array, Array):
+        return as_buffer(np.array(array, dtype, order=order or "K", ndmin=ndmin))
+    wanted = array.dtype if dtype is None else np.dtype(dtype)
+    if is_taped(array) and wanted.kind in "fc":
+        wanted = working_type(wanted)
+    flags = np.asarray(recording.data_of(array)).flags
+    fits = {"C": flags.c_contiguous, "F": flags.f_contiguous}.get(order, True)
+    is_new = isinstance(source, list | tuple)
+    if copy is False and (is_new or wanted != array.dtype or not fits):
+        raise InputError("Unable to avoid copy while creating an array as requested.")
+    if wanted != array.dtype:
+        array, is_new = np.astype(array, wanted), True
+    if not fits or (copy and not is_new):
+        array = np.copy(array, order or "K")
+    if array.ndim < ndmin:
+        array = np.reshape(array, (1,) * (ndmin - array.ndim) + array.shape)
+    return array
+
+
+@wraps(np.full)
+def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **options: Any) -> Any:
+    options.pop("like", None)
+    if not _is_overloaded(fill_value):
+        return as_buffer(np.full(shape, fill_value, dtype, order, **options))
+    filling = _converted(fill_value, dtype, None, 0, None)
+    return np.copy(np.broadcast_to(filling, shape), order)
+
+
+@wraps(np.full_like)
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, *rest: Any, **options: Any) -> Any:
+    made = CONSTRUCTORS[np.zeros_like](a, dtype, *rest, **options)
+    if not made.shape:
+        return made + fill_value
+    made[...] = fill_value
+    return made
+
+
+def _like(function: Any) -> Callable[..., Any]:
+    @wraps(function)
+    def make(a: Any, *arguments: Any, **options: Any) -> Any:
+        # An empty array's leftovers would make each one a constant of its own.
+        filled = np.zeros_like if function is np.empty_like else function
+        return as_buffer(filled(lift(a) if _is_overloaded(a) else a, *arguments, **options))
+
+    return make
+
+
+@wraps(np.empty)
+def _empty(*arguments: Any, **options: Any) -> Any:
+    options.pop("like", None)
+    made = np.empty(*arguments, **options)
+    return as_buffer(np.zeros_like(made) if made.dtype.kind in "fc" else made)
+
+
+@wraps(np.fromiter)
+def _fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Any:
+    items = [item for item, _ in zip(iter, range(count))] if count >= 0 else list(iter)
+    if holds_overloaded(items):
+        return _converted(items, dtype, None, 0, None)
+    return as_buffer(np.fromiter(items, dtype, count))
+
+
+CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
+    np.array: _converting(np.array, copies=True),
+    np.asarray: _converting(np.asarray, copies=False),
+    np.asanyarray: _converting(np.asanyarray, copies=False),
+    np.ascontiguousarray: _converting(np.ascontiguousarray, False, "C", ndmin=1),
+    np.asfortranarray: _converting(np.asfortranarray, False, "F", ndmin=1),
+    np.empty: _empty,
+    np.fromiter: _fromiter,
+    np.full: _full,
+    np.full_like: _full_like,
+    **{function: _like(function) for function in (np.zeros_like, np.ones_like, np.empty_like)},
+}
+"""By NumPy's own function: those that need more than `buffering`."""

@@ -1,0 +1,95 @@
+"""NumPy, except that the float and complex arrays that it makes can take in taped values.
+
+Such an array is a constant: it records nothing, and converts to an ndarray freely, until a taped
+value is written into it. Every other name is NumPy's own.
+"""
+
+import sys as _sys
+from types import ModuleType as _ModuleType
+from typing import Any as _Any
+
+import numpy as _np
+
+from tapekit.arrays import buffers as _buffers
+from tapekit.arrays.array import Array as _Array
+
+# What programs build their first arrays with, from numbers, lists, masks, indices or files.
+_BUILDERS = """append bincount block choose column_stack concatenate copy diag diagflat dstack eye
+    frombuffer fromfile fromfunction fromstring genfromtxt geomspace hstack identity insert interp
+    kron linspace load loadtxt logspace meshgrid ones outer pad piecewise repeat resize select
+    stack tile tri tril triu vander vstack where zeros"""
+_SAMPLERS = """beta chisquare choice exponential gamma laplace lognormal multivariate_normal normal
+    permutation rand randn random random_sample ranf sample standard_normal uniform"""
+
+__all__ = list(_np.__all__)
+
+globals().update({name: _buffers.buffering(getattr(_np, name)) for name in _BUILDERS.split()})
+globals().update({own.__name__: ours for own, ours in _buffers.CONSTRUCTORS.items()})
+arange = _buffers.buffering(_np.arange, indices=True)
+indices = _buffers.buffering(_np.indices, indices=True)
+
+
+def isscalar(element: _Any) -> bool:
+    """As NumPy's. An `Array` without axes stands where NumPy would have given a scalar."""
+    return not element.shape if isinstance(element, _Array) else _np.isscalar(element)
+
+
+class _Grid:
+    def __init__(self, grid: _Any) -> None:
+        self._grid = grid
+
+    def __getitem__(self, key: _Any) -> _Any:
+        return _buffers.as_buffer(self._grid[key], indices=True)
+
+
+class _Joiner:
+    """`r_` and `c_`."""
+
+    def __init__(self, own: _Any, join: _Any) -> None:
+        self._own, self._join = own, join
+
+    def __getitem__(self, key: _Any) -> _Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if isinstance(parts[0], str) or not _buffers.holds_overloaded(parts):
+            return _buffers.as_buffer(self._own[key])
+        return self._join([_np.r_[p] if isinstance(p, slice) else _buffers.lift(p) for p in parts])
+
+
+mgrid, ogrid = _Grid(_np.mgrid), _Grid(_np.ogrid)
+r_, c_ = _Joiner(_np.r_, _np.hstack), _Joiner(_np.c_, _np.column_stack)
+
+
+def _samplers(owner: _Any) -> dict[str, _Any]:
+    names = [name for name in _SAMPLERS.split() if hasattr(owner, name)]
+    return {name: _buffers.buffering(getattr(owner, name)) for name in names}
+
+
+def _sampling(kind: type) -> type:
+    return type(kind.__name__, (kind,), {**_samplers(kind), "__module__": f"{__name__}.random"})
+
+
+def _default_rng(seed: _Any = None) -> _Any:
+    return _Generator(_np.random.default_rng(seed).bit_generator)
+
+
+_Generator = _sampling(_np.random.Generator)
+random = _ModuleType(f"{__name__}.random", _np.random.__doc__)
+vars(random).update({name: getattr(_np.random, name) for name in _np.random.__all__})
+vars(random).update(
+    _samplers(_np.random), default_rng=_default_rng, RandomState=_sampling(_np.random.RandomState)
+)
+
+# So that `from tapekit.numpy.fft import rfft` works, as it does for a package.
+for _module in (random, _np.fft, _np.linalg, _np.polynomial):
+    _sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "__path__":
+        raise AttributeError(name)  # With it, NumPy's submodules would be imported a second time.
+    value = globals()[name] = getattr(_np, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return dir(_np)
