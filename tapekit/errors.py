@@ -1,6 +1,7 @@
 """The errors that tapekit raises. Each is also the built-in error that NumPy users would catch."""
 
 import numpy as np
+import pyadjoint.checkpointing
 
 
 class TapeError(Exception):
@@ -29,6 +30,10 @@ class SolveError(TapeError, np.linalg.LinAlgError):
 
 class TooLargeError(TapeError, MemoryError):
     """A result would not fit in memory."""
+
+
+class CheckpointError(TapeError, pyadjoint.checkpointing.CheckpointError):
+    """A schedule, a memory budget or a snapshot does not serve the tape."""
 
 
 def locate(error: BaseException, where: str) -> None:

@@ -39,6 +39,8 @@ class Op(ABC):
     name: str
     differentiable = True
     is_guard = False
+    repeatable = True
+    """False if the output also depends on earlier runs."""
     inner: Any = None
     """The `Graph` of a recording that the operation runs inside itself, for pictures."""
     in_place = False

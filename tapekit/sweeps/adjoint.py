@@ -22,9 +22,13 @@ def run(
     seeds: Mapping[int, Value],
     keep: Keep = Keep.NOTHING,
     progress: Progress = silent,
+    state: State = None,
 ) -> State:
-    """The adjoints of the plan's inputs, and those that `keep` names, by slot."""
-    state = plan.new_state()
+    """The adjoints of the plan's inputs, and those that `keep` names, by slot.
+
+    Like the other sweeps, it can go on from the `state` that another part of the plan left.
+    """
+    state = plan.new_state() if state is None else state
     for slot, seed in seeds.items():
         state[slot] = seed
     if plan.foreign:
@@ -34,7 +38,7 @@ def run(
 
 
 def _steps(plan: Plan, keep: Keep) -> Steps:
-    wiring, cache = plan.graph.wiring, StepCache(pull_step)
+    wiring, cache = plan.graph.wiring, StepCache.of(plan, pull_step)
     kept = plan.curved if keep is Keep.SECOND_ORDER else ()
     steps = []
     for node, kind in zip(reversed(plan.nodes), reversed(plan.kinds)):

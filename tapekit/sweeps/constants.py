@@ -15,6 +15,7 @@ _RIVALS = 8
 class Constants:
     def __init__(self) -> None:
         self._known: dict[Hashable, deque[Value]] = defaultdict(lambda: deque(maxlen=_RIVALS))
+        self.nbytes = 0
 
     def frozen(self, array: Value) -> Value:
         """A read-only copy of `array`. Equal arrays give the same object."""
@@ -26,6 +27,7 @@ class Constants:
                 return rival
         copy = _smallest_copy(array)
         rivals.appendleft(copy)
+        self.nbytes += (copy if copy.base is None else copy.base).nbytes
         return copy
 
 

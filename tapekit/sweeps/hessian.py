@@ -27,9 +27,10 @@ def run(
     seeds: Mapping[int, Value],
     keep: Keep = Keep.NOTHING,
     progress: Progress = silent,
+    state: State = None,
 ) -> State:
     """The second-order adjoints of the plan's inputs, or with `keep` of all its slots."""
-    state = plan.new_state()
+    state = plan.new_state() if state is None else state
     for slot, seed in seeds.items():
         state[slot] = seed
     steps = plan.steps(("hessian", keep), lambda: _steps(plan, keep is Keep.EVERYTHING))
@@ -54,7 +55,7 @@ def _solves(plan: Plan) -> Steps:
 
 def _steps(plan: Plan, keep: bool) -> Steps:
     wiring, curved = plan.graph.wiring, plan.curved
-    pulls, bends = StepCache(pull_step), StepCache(_curved_step)
+    pulls, bends = StepCache.of(plan, pull_step), StepCache.of(plan, _curved_step)
     steps = []
     for node, kind in zip(reversed(plan.nodes), reversed(plan.kinds)):
         step: Step

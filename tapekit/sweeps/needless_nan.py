@@ -14,7 +14,7 @@ from tapekit.ops.base import Active, Flat, Multilinear, Op, Value, Values, batch
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.masked import Masked, Tainting
 from tapekit.sweeps import adjoint, tangent
-from tapekit.sweeps.plan import Keep, Kind, Plan
+from tapekit.sweeps.plan import Keep, Kind, Plan, State
 from tapekit.sweeps.store import Store
 
 
@@ -30,11 +30,18 @@ def masked_plan(
     tangent_seeds: Mapping[int, Value],
 ) -> Plan:
     """`plan`, with elementwise operations that leave out what these seeds cannot reach."""
-    wiring = plan.graph.wiring
-    ops = [_tainting(plan.graph, node, kind) for node, kind in zip(plan.nodes, plan.kinds)]
-    tainting = plan.with_ops(ops)
-    backward = adjoint.run(store, tainting, _taints(adjoint_seeds), Keep.EVERYTHING)
-    forward = tangent.run(store, tainting, _taints([tangent_seeds]), Keep.EVERYTHING)
+    tainting = tainting_plan(plan)
+    backward = adjoint.run(store, tainting, taints(adjoint_seeds), Keep.EVERYTHING)
+    forward = tangent.run(store, tainting, taints([tangent_seeds]), Keep.EVERYTHING)
+    return masked_by(plan, tainting, backward, forward)
+
+
+def tainting_plan(plan: Plan) -> Plan:
+    return plan.with_ops(_tainting(plan.graph, n, kind) for n, kind in zip(plan.nodes, plan.kinds))
+
+
+def masked_by(plan: Plan, tainting: Plan, backward: State, forward: State) -> Plan:
+    wiring, ops = plan.graph.wiring, [kind.op for kind in tainting.kinds]
     return plan.with_ops(
         Masked(op, backward[wiring.outputs[node][0]], [forward[s] for s in wiring.inputs[node]])
         if isinstance(op, Tainting)
@@ -43,12 +50,12 @@ def masked_plan(
     )
 
 
-def _taints(seed_sets: Sequence[Mapping[int, Value]]) -> dict[int, Value]:
-    taints: dict[int, Value] = {}
+def taints(seed_sets: Sequence[Mapping[int, Value]]) -> dict[int, Value]:
+    found: dict[int, Value] = {}
     for seeds in seed_sets:
         for slot, seed in seeds.items():
-            taints[slot] = taints.get(slot, 0.0) + np.where(seed == 0, 0 * seed, np.nan)[()]
-    return taints
+            found[slot] = found.get(slot, 0.0) + np.where(seed == 0, 0 * seed, np.nan)[()]
+    return found
 
 
 def _tainting(graph: Graph, node: int, kind: Kind) -> Op | None:

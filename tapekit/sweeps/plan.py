@@ -65,6 +65,8 @@ class Plan:
         self.kinds = self._kinds()
         self.foreign = [node for node, kind in zip(self.nodes, self.kinds) if kind.op is None]
         self._steps: dict[Hashable, Any] = {}
+        self.shared: dict[Hashable, Any] = {}
+        """What the parts of this plan have in common."""
 
     def _varying(self, candidates: Iterable[int]) -> tuple[list[int], set[int]]:
         graph, wiring, free = self.graph, self.graph.wiring, self.free
@@ -115,8 +117,18 @@ class Plan:
         """This plan with another operation at each node."""
         other = copy(self)
         other.kinds = [kind._replace(op=op) for kind, op in zip(self.kinds, ops)]
-        other._steps = {}
+        other._steps, other.shared = {}, {}
         return other
+
+    def part(self, start: int, stop: int, outlives: Callable[[int], bool]) -> Plan:
+        """The nodes at these positions. Its outputs are the slots that it has to leave alone."""
+        wiring, part = self.graph.wiring, object.__new__(Plan)
+        part.graph, part.free, part.shared, part._steps = self.graph, self.free, self.shared, {}
+        part.nodes, part.kinds = self.nodes[start:stop], self.kinds[start:stop]
+        part.foreign = [node for node, kind in zip(part.nodes, part.kinds) if kind.op is None]
+        part.active = (wiring.read_by(part.nodes) | wiring.written_by(part.nodes)) & self.active
+        part.inputs, part.outputs = (), tuple(filter(outlives, part.active))
+        return part
 
     def active_outputs(self, node: int) -> Active:
         outputs = self.graph.wiring.outputs[node]

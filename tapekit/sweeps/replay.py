@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.errors import locate
+from tapekit.errors import CheckpointError, locate
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
@@ -15,23 +15,32 @@ from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.ownership import LARGE, owns, take
 from tapekit.sweeps import foreign
 from tapekit.sweeps.progress import Progress, silent
-from tapekit.sweeps.store import Store
+from tapekit.sweeps.store import ELSEWHERE, Store
 
 _BINARY, _UNARY, _GENERAL, _REUSING, _IN_PLACE, _FOREIGN = range(6)
 
 
 class Program:
     """Nodes in running order. What they compute is dropped after its last use, unless the store
-    keeps it or it is among `results`."""
+    keeps it or it is among `results`. So are the values in `spent`, which were there before."""
 
-    def __init__(self, store: Store, nodes: Iterable[int], results: Collection[int] = ()) -> None:
+    __slots__ = ("foreign", "steps")
+
+    def __init__(
+        self,
+        store: Store,
+        nodes: Iterable[int],
+        results: Collection[int] = (),
+        spent: Iterable[int] = (),
+    ) -> None:
         graph, kept = store.graph, store.kept
         inputs, outputs = graph.wiring.inputs, graph.wiring.outputs
-        self.nodes = sorted(nodes)
-        self.foreign = [node for node in self.nodes if graph.ops[node] is None]
-        alive = {s for node in self.nodes for s in outputs[node] if not kept[s]}.difference(results)
+        nodes = sorted(nodes)
+        self.foreign = [node for node in nodes if graph.ops[node] is None]
+        alive = {s for node in nodes for s in outputs[node] if not kept[s]}
+        alive = alive.union(spent).difference(results)
         self.steps: list[tuple[int, Any, int, tuple[int, ...], tuple[int, ...]]] = []
-        for node in reversed(self.nodes):
+        for node in reversed(nodes):
             dead: tuple[int, ...] = ()
             if alive:
                 dead = tuple(alive.intersection(inputs[node] + outputs[node]))
@@ -58,9 +67,10 @@ class Program:
                     elif kind == _IN_PLACE:
                         values[out] = run(*_writable_first(store, ins, ins[0] in dead))
                     else:
-                        foreign.replay(store, out)
-                    if kind != _FOREIGN:
-                        stale[out] = False
+                        _replay_foreign(store, out)
+                        store.drop(dead)
+                        continue
+                    stale[out] = False
                     for slot in dead:
                         if not kept[slot]:
                             values[slot] = None
@@ -69,6 +79,24 @@ class Program:
                     node = out if kind == _FOREIGN else store.graph.wiring.producer[out]
                     locate(error, f"the replay of {store.graph.describe(node)}")
                 raise
+
+
+def _replay_foreign(store: Store, node: int) -> None:
+    foreign.replay(store, node)
+    graph = store.graph
+    for slot in graph.wiring.outputs[node]:
+        if store.values[slot] is None:
+            variable = graph.variables[slot]
+            if graph.specs[slot] is not None or variable.raw is None:
+                store.stale[slot] = True
+                raise CheckpointError(
+                    "Checkpointing dropped an output of this block, and its recompute_component "
+                    "gave none. Return the value from that method."
+                )
+            if variable.raw is variable.output:
+                # It wrote into the user's object, which the next step will use again.
+                variable.raw = variable.output._ad_create_checkpoint()
+            store.values[slot] = ELSEWHERE
 
 
 def _instruction(graph: Graph, node: int, dead: tuple[int, ...]) -> tuple[int, Any, int]:
@@ -131,7 +159,8 @@ def pin(store: Store, slots: Collection[int]) -> None:
 
 def read(store: Store, slot: int) -> Value:
     """A value at the point. A running block sees what follows it as the last replay left it."""
-    if store.graph.wiring.producer[slot] < store.running_node or store.values[slot] is None:
+    node = store.graph.wiring.producer[slot]
+    if node < store.running_node or (node > store.running_node and store.values[slot] is None):
         refresh(store, [slot])
     return store.values[slot]
 

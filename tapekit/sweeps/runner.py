@@ -14,6 +14,7 @@ from tapekit.sweeps.needless_nan import has_nan, masked_plan
 from tapekit.sweeps.plan import Keep, Plan, State
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.sweep import Steps, Sweep
 
 Seeds = Mapping[int, Value]
 """By slot. All have the same batch axis or none, but weights of a Hessian never have one."""
@@ -68,6 +69,10 @@ class Runner:
 
         return self._results(attempt, self.plan.inputs, [weights, seeds], directions)
 
+    def forward(self, name: str, steps: Steps, state: State) -> State:
+        """Run any other forward sweep, given as one step for each node of the plan."""
+        return Sweep(self.store).run(name, steps, state, self.progress)
+
     def _first_order(self, plan: Plan, weights: Seeds, again: bool = False) -> State:
         store = self.store
         last: _FirstOrder | None = store.last_adjoint
@@ -96,6 +101,9 @@ class Runner:
         tangent_seeds: Seeds,
     ) -> list[Value]:
         self.state = attempt(self.plan)
-        if not self.plan.foreign and has_nan(self.state[s] for s in slots if self._is_stored(s)):
+        if self._needs_masks(slots):
             self.state = attempt(masked_plan(self.store, self.plan, adjoint_seeds, tangent_seeds))
         return [self.state[slot] for slot in slots]
+
+    def _needs_masks(self, slots: Sequence[int]) -> bool:
+        return not self.plan.foreign and has_nan(self.state[s] for s in slots if self._is_stored(s))

@@ -105,8 +105,19 @@ class Store:
             del plans[next(iter(plans))]
         return cast(T, plan)
 
+    def forget_plans(self) -> None:
+        self._plans.clear()
+
+    def drop(self, slots: Iterable[int]) -> None:
+        """Let go of the values that are not kept."""
+        for slot in slots:
+            if not self.kept[slot]:
+                self.values[slot] = None
+                if self.graph.specs[slot] is None:
+                    self.graph.variables[slot].raw = None
+
     def set_leaf(self, slot: int, value: Value) -> None:
-        if self.values[slot] is not ELSEWHERE:
+        if self.graph.specs[slot] is not None:
             self.values[slot] = value
         self.invalidate_after([slot])
 
@@ -136,7 +147,8 @@ class Store:
         self.restore_held(slot)
 
     def restore_held(self, slot: int) -> None:
-        if self.values[slot] is ELSEWHERE:
+        if self.graph.specs[slot] is None:
+            self.values[slot] = ELSEWHERE
             self.graph.variables[slot].install(self.held[slot])
         else:
             self.values[slot] = self.held[slot]

@@ -10,7 +10,7 @@ import numpy as np
 from tapekit.errors import locate
 from tapekit.ops.base import Shape, Value, Values
 from tapekit.ops.ownership import add_into
-from tapekit.sweeps.plan import Kind, State
+from tapekit.sweeps.plan import Kind, Plan, State
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.store import Store
 
@@ -68,6 +68,11 @@ class StepCache(dict[Any, Step]):
 
     def __init__(self, build: Callable[..., Step]) -> None:
         self.build = build
+
+    @classmethod
+    def of(cls, plan: Plan, build: Callable[..., Step]) -> StepCache:
+        cache: StepCache = plan.shared.setdefault(build, cls(build))
+        return cache
 
     def __missing__(self, key: tuple[Any, ...]) -> Step:
         step = self[key] = self.build(*key)

@@ -24,13 +24,14 @@ def run(
     keep: Keep = Keep.NOTHING,
     progress: Progress = silent,
     columns: Sequence[Shape] | None = None,
+    state: State = None,
 ) -> State:
     """The tangents of the plan's outputs, and those that `keep` names, by slot.
 
     A seed on a slot that the plan computes is added to what arrives there. With `columns`, seeds
     have a batch axis, and those of foreign types are lists.
     """
-    state = plan.new_state()
+    state = plan.new_state() if state is None else state
     steps = plan.steps(("tangent", keep), lambda: _steps(plan, keep))
     inner = {s: t for s, t in seeds.items() if s in plan.active and s not in plan.free}
     for slot, seed in seeds.items():
@@ -42,7 +43,7 @@ def run(
 
 
 def _steps(plan: Plan, keep: Keep) -> Steps:
-    wiring, cache = plan.graph.wiring, StepCache(_push_step)
+    wiring, cache = plan.graph.wiring, StepCache.of(plan, _push_step)
     alive: set[int] = set()
     if keep is not Keep.EVERYTHING:
         kept: Collection[int] = plan.second_order_tangents if keep is Keep.SECOND_ORDER else ()

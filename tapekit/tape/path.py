@@ -53,11 +53,21 @@ class Path:
     def replay(self, always: tuple[int, ...], progress: Progress) -> None:
         """Run the path, and the foreign nodes in `always`."""
         outputs = None if self.outputs is None else self.outputs + self.guards()
-        replay(self.store, self.inputs + self.frozen, outputs, always, self.within, progress)
+        inputs = self.inputs + self.frozen
+        if self.store.checkpointing is None:
+            replay(self.store, inputs, outputs, always, self.within, progress)
+        else:
+            self.store.checkpointing.replay(self.store, inputs, outputs, always, progress)
 
     def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
         """Bring what is stale on the path up to date, for derivatives at the current point."""
         plan = self.plan()
+        if self.store.checkpointing is not None:
+            outputs = None if self.outputs is None else self.outputs + self.guards()
+            runner: Runner = self.store.checkpointing.runner(
+                self.store, plan, outputs, progress, keep
+            )
+            return runner
         ends = plan.active if self.outputs is None else self.outputs
         refresh(self.store, fresh=[*ends, *self.guards()])
         return Runner(self.store, plan, progress, keep)

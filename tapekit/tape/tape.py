@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from tapekit.errors import InputError
 from tapekit.graph.place import Turn, current_source
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.internals import TapeBase, announce_replay, package_data, progress_of
@@ -100,6 +99,9 @@ class Tape(TapeViews, TapeBase, Relevance):
             super().end_timestep()  # The first step holds no block, but it is a step.
         super().end_timestep()
         self._recorder.place = self._recorder.place._replace(timestep=self.latest_timestep)
+        if (checkpointing := self._recorder.store.checkpointing) is not None:
+            self._recorder.settle()
+            checkpointing.begin_step(self._recorder.store, self.latest_timestep + 1)
 
     def timestepper(self, iterable: Iterable[T]) -> Iterator[T]:
         """Iterate, and make each pass through the loop's body one time step."""
@@ -109,6 +111,8 @@ class Tape(TapeViews, TapeBase, Relevance):
             for number, item in enumerate(self.progress_bar("Taping forward").iter(iterable)):
                 if number:
                     self.end_timestep()
+                    if recorder.store.checkpointing is not None:
+                        recorder.store.checkpointing.expect_step()
                 turn = Turn(number, scope, outer)
                 recorder.place = recorder.place._replace(turn=turn)
                 yield item
@@ -116,11 +120,25 @@ class Tape(TapeViews, TapeBase, Relevance):
             if turn is not None and recorder.place.turn is turn:
                 recorder.place = recorder.place._replace(turn=outer)
 
-    def enable_checkpointing(self, schedule: Any, *args: Any, **kwargs: Any) -> None:
-        raise InputError(
-            "This tape has no checkpointing, and pyadjoint's can give wrong derivatives. "
-            "Record without it."
-        )
+    def enable_checkpointing(
+        self,
+        schedule: Any = None,
+        gc_timestep_frequency: int | None = None,
+        gc_generation: int = 2,
+        *,
+        memory: str | int | None = None,
+    ) -> None:
+        """Bound the memory of all sweeps, by computing time steps again from snapshots.
+
+        Give a schedule of `checkpoint_schedules`, or else `memory`: bytes, or a text such as
+        "2 GB". Call it before recording, which is then bounded too; a later call replaces the
+        schedule. Every `gc_timestep_frequency` steps, Python collects that generation's garbage.
+        """
+        from tapekit.sweeps.checkpoints.checkpointing import Checkpointing
+
+        self._recorder.settle(final=True)
+        checkpointing = Checkpointing(schedule, memory, gc_timestep_frequency, gc_generation)
+        checkpointing.take_over(self._recorder.store, self.latest_timestep + 1)
 
     # Contents
 

@@ -1,0 +1,112 @@
+"""What a checkpointed sweep holds in memory, and how many snapshots a budget leaves room for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import accumulate
+from math import isfinite
+from numbers import Real
+from typing import Any
+
+from tapekit.errors import CheckpointError
+from tapekit.graph.wiring import LEAF
+from tapekit.sweeps.checkpoints.timeline import Timeline
+from tapekit.sweeps.replay import Program
+from tapekit.sweeps.store import ELSEWHERE, Store
+
+_PREFIXES = "", "k", "m", "g", "t"
+
+
+def parse_bytes(memory: Any) -> int:
+    amount = float(memory) if isinstance(memory, Real) else 0.0
+    if found := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", str(memory).lower()):
+        amount = float(found[1]) * (1024 if found[3] else 1000) ** _PREFIXES.index(found[2] or "")
+    if not (isfinite(amount) and amount >= 1):
+        raise CheckpointError(
+            f'memory={memory!r} is no amount. Give a number of bytes, or a text such as "2 GB".'
+        )
+    return int(amount)
+
+
+def in_words(amount: float) -> str:
+    power = min(len(_PREFIXES) - 1, (len(str(int(amount))) - 1) // 3)
+    return f"{amount / 1000**power:.3g} {_PREFIXES[power].upper().replace('K', 'k')}B"
+
+
+def too_small(budget: int, needed: int, constants: int) -> CheckpointError:
+    return CheckpointError(
+        f"The budget of {in_words(budget)} is below the {in_words(needed)} that one time step "
+        f"needs, together with what cannot be computed again ({in_words(constants)} of plain "
+        f"arrays). Enable checkpointing with more memory, or make the time steps smaller."
+    )
+
+
+def measured(store: Store, slot: int) -> int:
+    """The bytes of a value that is in the store. A foreign one counts 8 for each entry."""
+    value = store.values[slot]
+    if value is not ELSEWHERE:
+        return int(getattr(value, "nbytes", 0))
+    output = store.graph.variables[slot].output
+    with suppress(NotImplementedError, AttributeError):
+        return 8 * int(output._ad_dim())
+    with suppress(NotImplementedError, AttributeError):
+        return 8 * len(output._ad_to_list(output))
+    return 0
+
+
+class Usage:
+    """In bytes. `sizes` has those of the dropped values that are no arrays."""
+
+    def __init__(self, store: Store, timeline: Timeline, sizes: Mapping[int, int]) -> None:
+        self._store, self._sizes = store, sizes
+        graph, kept = store.graph, store.kept
+        slots = [
+            s for s, variable in enumerate(graph.variables) if kept[s] and variable is not None
+        ]
+        inputs = self._bytes(s for s in slots if graph.wiring.producer[s] == LEAF)
+        self.kept = self._bytes(slots) + inputs
+        """What no schedule drops, and the derivatives of the inputs."""
+        needs = [self._dropped(slots) for slots in timeline.needs]
+        self.all_needs = self._dropped({slot for slots in timeline.needs for slot in slots})
+        pairs = zip(timeline.handed_on, timeline.expiring)
+        self.snapshot = max(accumulate(self._dropped(a) - self._dropped(b) for a, b in pairs))
+        temporaries = (
+            self._peak(Program(store, nodes, timeline.handed_on[step]))
+            for step, nodes in enumerate(timeline.nodes)
+        )
+        self.step = max(map(sum, zip(needs, temporaries))) + 2 * self.snapshot
+        """A running step, with its incoming values and their adjoints."""
+        del self._store
+
+    def _bytes(self, slots: Iterable[int]) -> int:
+        store, total = self._store, 0
+        for slot in slots:
+            if slot in self._sizes:
+                total += self._sizes[slot]
+            elif store.values[slot] is not None:
+                total += measured(store, slot)
+            elif (spec := store.graph.specs[slot]) is not None:
+                total += spec.size * spec.dtype.itemsize
+        return total
+
+    def _dropped(self, slots: Iterable[int]) -> int:
+        return self._bytes(slot for slot in slots if not self._store.kept[slot])
+
+    def _peak(self, program: Program) -> int:
+        wiring, now, peak = self._store.graph.wiring, 0, 0
+        for _, run, out, _, dead in program.steps:
+            now += self._dropped(wiring.outputs[out] if run is None else (out,))
+            peak = max(peak, now)
+            now -= self._dropped(dead)
+        return peak
+
+    def snapshots_within(self, budget: int, constants: int, lanes: int) -> int | None:
+        """None if no step has to be computed again. Each lane is one more copy of everything."""
+        needed = constants + lanes * (self.kept + self.step)
+        if needed > budget:
+            raise too_small(budget, needed, constants)
+        room = (budget - needed) // lanes
+        # The snapshot of the first step is empty.
+        return None if self.all_needs <= room else 1 + room // max(self.snapshot, 1)

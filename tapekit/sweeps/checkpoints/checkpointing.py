@@ -1,0 +1,187 @@
+"""The checkpointing of one store: what recording drops, and which schedule its sweeps follow."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Collection
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+
+from tapekit.errors import CheckpointError
+from tapekit.graph.wiring import LEAF
+from tapekit.sweeps.checkpoints.budget import Usage, in_words, measured, parse_bytes, too_small
+from tapekit.sweeps.checkpoints.executor import Executor
+from tapekit.sweeps.checkpoints.runner import CheckpointedRunner
+from tapekit.sweeps.checkpoints.schedules import Actions, unused_copy
+from tapekit.sweeps.checkpoints.stepper import Stepper
+from tapekit.sweeps.checkpoints.timeline import Timeline
+from tapekit.sweeps.plan import Keep, Plan
+from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.store import Store
+
+Slots = tuple[int, ...]
+
+
+class Checkpointing:
+    """It refers to no store, so that a tape's snapshots go as soon as the tape does."""
+
+    def __init__(self, schedule: Any, memory: Any, gc_every: int | None, generation: int) -> None:
+        if (schedule is None) == (memory is None):
+            raise CheckpointError('Give either a schedule or a budget, such as memory="2 GB".')
+        if gc_every is not None and not (isinstance(gc_every, int) and gc_every > 0):
+            raise CheckpointError("gc_timestep_frequency must be a positive integer.")
+        self.schedule = None if schedule is None else unused_copy(schedule)
+        self.budget = None if memory is None else parse_bytes(memory)
+        self._gc_every, self._generation, self._steps_run = gc_every, generation, 0
+        self._recorded_steps = 1
+        self._swept_nodes = 0
+        """The values of the nodes before this one have been dropped."""
+        self._sizes: dict[int, int] = {}
+        self._actions: dict[tuple[int, int | None], Actions] = {}
+        self._usages: WeakKeyDictionary[Timeline, Usage] = WeakKeyDictionary()
+        self._always: Slots = ()
+        """The foreign nodes of the last replay. Steps that run again have the same side effects."""
+        self._ready: tuple[Timeline, int, Executor] | None = None
+        """The snapshots of the last replay, and the store's epoch then."""
+
+    # Recording
+
+    def take_over(self, store: Store, steps: int) -> None:
+        if store.checkpointing is not None:
+            self._sizes = store.checkpointing._sizes
+        store.checkpointing, weak = self, ref(store)
+        store.remarks_by_topic["checkpointing"] = lambda: self.describe(weak())
+        store.forget_plans()
+        self._recorded_steps = steps
+        self._drop_finished_steps(store)
+
+    def begin_step(self, store: Store, steps: int) -> None:
+        self._recorded_steps = steps
+        store.forget_plans()
+        needed = self._drop_finished_steps(store) + store.constants.nbytes
+        self._after_step()
+        if self.budget is not None and needed > self.budget:
+            raise too_small(self.budget, needed, store.constants.nbytes)
+
+    def expect_step(self) -> None:
+        """A loop goes on, so the step just begun is not merely the work after the last one."""
+        if self._recorded_steps > (self.schedule and self.schedule.max_n or np.inf):
+            raise self._wrong_count(f"at least {self._recorded_steps}")
+
+    def _drop_finished_steps(self, store: Store) -> int:
+        """Gives the bytes dropped. The first step stays: it holds the set-up. So do scalars."""
+        graph, wiring, places = store.graph, store.graph.wiring, store.graph.places
+        nodes = range(self._swept_nodes, len(graph.ops))
+        self._swept_nodes, self._ready, total = len(graph.ops), None, 0
+        for slot in wiring.read_by(nodes) | wiring.written_by(nodes):
+            node, value = wiring.producer[slot], store.values[slot]
+            if node == LEAF or not places[node].timestep or slot in store.held:
+                continue
+            if value is not None and not isinstance(value, float | np.generic):
+                total += (size := measured(store, slot))
+                if type(value) is not np.ndarray:
+                    self._sizes[slot] = size
+                store.kept[slot], store.values[slot] = False, None
+                graph.variables[slot].raw = None
+        return total
+
+    def _after_step(self) -> None:
+        self._steps_run += 1
+        if self._gc_every and self._steps_run % self._gc_every == 0:
+            gc.collect(self._generation)
+
+    # Sweeps
+
+    def replay(
+        self, store: Store, inputs: Slots, outputs: Slots | None, always: Slots, progress: Progress
+    ) -> None:
+        self._always, self._ready = always, None
+        timeline = self.timeline(store, outputs)
+        store.invalidate_after(inputs)
+        store.invalidate(set(always).intersection(timeline.foreign))
+        executor = self.executor(store, timeline)
+        executor.forward(Stepper(store, timeline), progress, "Evaluating functional")
+        self._ready = timeline, store.epoch, executor
+
+    def runner(
+        self, store: Store, plan: Plan, outputs: Slots | None, progress: Progress, keep: Keep
+    ) -> CheckpointedRunner:
+        return CheckpointedRunner(store, plan, progress, keep, self, self.timeline(store, outputs))
+
+    def timeline(self, store: Store, outputs: Collection[int] | None) -> Timeline:
+        count = self._count(store)
+        key = Timeline, count, outputs, self._always, frozenset(store.held)
+        return store.planned(key, lambda: Timeline(store, count, outputs, self._always))
+
+    def executor(self, store: Store, timeline: Timeline, lanes: int = 1) -> Executor:
+        """A new pass, in place of the last replay's. Its snapshots hold `lanes` of each value."""
+        self._ready = None
+        return Executor(self._actions_for(store, timeline, lanes), self._after_step)
+
+    def after_forward(self, stepper: Stepper, progress: Progress) -> Executor:
+        """An executor that is ready for the pass back: that of the last replay, if it will do."""
+        store, timeline = stepper.store, stepper.timeline
+        if self._ready is not None and self._ready[:2] == (timeline, store.epoch):
+            executor, self._ready = self._ready[2], None
+        else:
+            executor = self.executor(store, timeline)
+            executor.forward(stepper, progress, "Evaluating functional")
+        return executor
+
+    def _count(self, store: Store) -> int:
+        """After a last `end_timestep()`, what follows belongs to the step before it."""
+        count, places = self._recorded_steps, store.graph.places
+        expected = self.schedule and self.schedule.max_n
+        if expected is None:
+            return count
+        in_a_loop = any(p.turn and p.timestep == count - 1 for p in places[self._swept_nodes :])
+        if count != expected and (count != expected + 1 or in_a_loop):
+            raise self._wrong_count(str(count))
+        return int(expected)
+
+    def _wrong_count(self, found: str) -> CheckpointError:
+        assert self.schedule is not None
+        return CheckpointError(
+            f"The schedule is for {self.schedule.max_n} time steps, and the tape has {found}. Call "
+            f"enable_checkpointing with a schedule for as many steps as tape.timestepper makes, "
+            f'or with a budget such as memory="2 GB", which needs no count.'
+        )
+
+    def _usage(self, store: Store, timeline: Timeline) -> Usage:
+        if timeline not in self._usages:
+            self._usages[timeline] = Usage(store, timeline, self._sizes)
+        return self._usages[timeline]
+
+    def _actions_for(self, store: Store, timeline: Timeline, lanes: int) -> Actions:
+        count, snapshots = timeline.count, None
+        if self.budget is not None:
+            usage = self._usage(store, timeline)
+            snapshots = usage.snapshots_within(self.budget, store.constants.nbytes, lanes)
+        if (count, snapshots) not in self._actions:
+            self._actions[count, snapshots] = (
+                Actions.binomial(count, snapshots)
+                if self.schedule is None
+                else Actions(self.schedule, count)
+            )
+        return self._actions[count, snapshots]
+
+    def describe(self, store: Store | None) -> list[str]:
+        assert store is not None
+        try:
+            timeline = self.timeline(store, None)
+            actions, usage = self._actions_for(store, timeline, 1), self._usage(store, timeline)
+        except CheckpointError as error:
+            return [f"Checkpointing cannot run: {error}"]
+        in_ram, on_disk = actions.most_snapshots()
+        budget = "" if self.budget is None else f", chosen for a budget of {in_words(self.budget)}"
+        return [
+            f"Checkpointing: {actions.name} over {timeline.count:,} steps{budget}",
+            f"  snapshots: {in_ram:,} in RAM and {on_disk:,} on disk, of up to "
+            f"{in_words(usage.snapshot)} each; a running step takes {in_words(usage.step)}",
+            f"  never dropped: {in_words(store.constants.nbytes)} of plain arrays, and "
+            f"{in_words(usage.kept)} of inputs, their derivatives and long-lived values",
+            f"  replay and gradient run {actions.forward_steps:,} forward steps, "
+            f"{actions.forward_steps / timeline.count:.2f} for each",
+        ]

@@ -1,0 +1,75 @@
+"""Where snapshots are held: in RAM, or in private files that are never unpickled."""
+
+from __future__ import annotations
+
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from zipfile import BadZipFile
+
+import numpy as np
+
+from tapekit.errors import CheckpointError
+from tapekit.ops.base import Value
+
+Snapshot = list[dict[int, Value]]
+"""By slot: the values, and then each kind of derivative that moves forward with them."""
+
+_REMEDY = "or use a schedule that holds its snapshots in RAM. The next call starts afresh."
+
+
+class Disk:
+    """A folder that goes when this object does."""
+
+    def __init__(self) -> None:
+        self._folder: TemporaryDirectory[str] | None = None
+        self._numbers = count()
+
+    def write(self, snapshot: Snapshot) -> Written:
+        """Only arrays go to the file. Factorisations and foreign values stay in RAM."""
+        arrays: dict[str, Value] = {}
+        rest: Snapshot = [{} for _ in snapshot]
+        for lane, values in enumerate(snapshot):
+            for slot, value in values.items():
+                if type(value) is np.ndarray and not value.dtype.hasobject:
+                    arrays[f"{lane} {slot}"] = value
+                else:
+                    rest[lane][slot] = value
+        try:
+            self._folder = self._folder or TemporaryDirectory(prefix="tapekit-")
+            path = Path(self._folder.name, f"{next(self._numbers)}.npz")
+            np.savez(path, **arrays)
+        except OSError as error:
+            raise CheckpointError(
+                f"A snapshot could not be written: {error}. Free some space, point TMPDIR at "
+                f"another disk, {_REMEDY}"
+            ) from error
+        return Written(path, rest)
+
+    def close(self) -> None:
+        if self._folder is not None:
+            self._folder.cleanup()
+
+    __del__ = close
+
+
+class Written:
+    def __init__(self, path: Path, rest: Snapshot) -> None:
+        self.path, self.rest = path, rest
+
+    def read(self) -> Snapshot:
+        snapshot = [dict(values) for values in self.rest]
+        try:
+            with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+                for name, array in arrays.items():
+                    lane, slot = map(int, name.split())
+                    snapshot[lane][slot] = array
+        except (OSError, ValueError, EOFError, BadZipFile) as error:
+            raise CheckpointError(
+                f"The snapshot file {self.path} is missing or damaged: {error}. Keep other "
+                f"programs from cleaning that folder, {_REMEDY}"
+            ) from error
+        return snapshot
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)

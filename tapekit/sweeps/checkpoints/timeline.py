@@ -1,0 +1,162 @@
+"""The nodes that some outputs need, by time step, and which values pass between the steps."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from itertools import accumulate, pairwise
+
+from tapekit.errors import CheckpointError
+from tapekit.graph.graph import Graph
+from tapekit.ops.base import OUTPUT
+from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.replay import Program
+from tapekit.sweeps.store import Store
+
+_LONG = 8
+"""A value that reaches the last step from further back is kept: one snapshot or another would
+hold it all the time, and copying many such references would cost more than the steps."""
+
+_SET_UP_READERS = 3
+"""A value of the first step that so many others read is set-up, such as a factorisation."""
+
+Slots = tuple[int, ...]
+
+
+class Timeline:
+    """`targets` of None stands for every node. Building one may make the store keep more."""
+
+    def __init__(
+        self, store: Store, count: int, targets: Collection[int] | None, always: Collection[int]
+    ) -> None:
+        self.graph = graph = store.graph
+        self.count = count
+        nodes = _needed(store, targets, always)
+        _check_repeatable(graph, nodes)
+        steps = accumulate((place.timestep for place in graph.places), max)
+        self._step_of = [min(step, count - 1) for step in steps]
+        self.nodes = [nodes[start:stop] for start, stop in self.ranges(nodes)]
+        self.foreign = [node for node in nodes if graph.ops[node] is None]
+        self.needs = [tuple(_read_by_derivatives(graph, step)) for step in self.nodes]
+        """By step: the values that its derivatives read."""
+        self.last_read: dict[int, int] = {}
+        """For each value that snapshots may hold, the last step that reads it."""
+        lasting, set_up = self._find_lifetimes(graph.wiring.written_by(nodes) - store.held.keys())
+        self.set_up = graph.wiring.upstream(set_up, store.held)
+        """Nodes of the first step that run once at each point."""
+        self._set_up_slots = graph.wiring.written_by(self.set_up)
+        _keep(store, {*lasting, *(targets or ()), *self._read_around_set_up()})
+        self.handed_on: list[Slots] = [()] * count
+        self.expiring: list[Slots] = [()] * count
+        for slot, last in self.last_read.items():
+            self.handed_on[self.step_of_slot(slot)] += (slot,)
+            self.expiring[last] += (slot,)
+        self._programs: dict[tuple[int, bool, bool], Program] = {}
+
+    def step_of_slot(self, slot: int) -> int:
+        return self._step_of[self.graph.wiring.producer[slot]]
+
+    def ranges(self, nodes: list[int]) -> list[tuple[int, int]]:
+        """The positions of each step in a sorted list of nodes."""
+        step_of = self._step_of.__getitem__
+        return list(pairwise(bisect_left(nodes, n, key=step_of) for n in range(self.count + 1)))
+
+    def _find_lifetimes(self, computed: set[int]) -> tuple[set[int], set[int]]:
+        readers: dict[int, int] = defaultdict(int)
+        for step, nodes in enumerate(self.nodes):
+            for slot in self.graph.wiring.read_by(nodes) & computed:
+                if self.step_of_slot(slot) < step:
+                    self.last_read[slot] = step
+                    readers[slot] += 1
+        set_up = {
+            s for s, n in readers.items() if n >= _SET_UP_READERS and not self.step_of_slot(s)
+        }
+        lasting = set_up.union(
+            slot
+            for slot, last in self.last_read.items()
+            if last == self.count - 1 and self.step_of_slot(slot) + _LONG < last
+        )
+        for slot in lasting:
+            del self.last_read[slot]
+        return lasting, set_up
+
+    def _read_around_set_up(self) -> set[int]:
+        others = self.graph.wiring.read_by(set(self.nodes[0]) - self.set_up)
+        return self._set_up_slots.intersection([*others, *self.needs[0], *self.last_read])
+
+    def program(self, store: Store, step: int, with_needs: bool) -> Program:
+        """Runs a step. It leaves what later steps read, and `with_needs` what derivatives do."""
+        skips = step == 0 and not any(map(store.stale.__getitem__, self._set_up_slots))
+        program = self._programs.get((step, with_needs, skips))
+        if program is None:
+            nodes = set(self.nodes[step]) - self.set_up if skips else self.nodes[step]
+            results = self.handed_on[step] + (self.needs[step] if with_needs else ())
+            program = Program(store, nodes, results, self.expiring[step])
+            self._programs[step, with_needs, skips] = program
+        return program
+
+    def parts(self, plan: Plan) -> list[Plan]:
+        """The plan of each step."""
+        ends, wiring = plan.free.union(plan.outputs), self.graph.wiring
+        ranges = self.ranges(plan.nodes)
+        last = {
+            slot: step
+            for step, (start, stop) in enumerate(ranges)
+            for slot in wiring.read_by(plan.nodes[start:stop])
+        }
+
+        def part(step: int, start: int, stop: int) -> Plan:
+            def outlives(slot: int) -> bool:
+                if slot in ends or last.get(slot, step) > step:
+                    return True
+                # What no snapshot holds has to stay for the next time that this step runs.
+                return slot not in self.last_read and self.step_of_slot(slot) < step
+
+            return plan.part(start, stop, outlives)
+
+        return [part(step, *span) for step, span in enumerate(ranges)]
+
+
+def _needed(store: Store, targets: Collection[int] | None, always: Collection[int]) -> list[int]:
+    wiring, held = store.graph.wiring, store.held
+    roots = {
+        node
+        for node in (range(len(store.graph.ops)) if targets is None else always)
+        if not wiring.outputs[node] or any(slot not in held for slot in wiring.outputs[node])
+    }
+    return sorted(roots | wiring.upstream([*(targets or ()), *wiring.read_by(roots)], held))
+
+
+def _check_repeatable(graph: Graph, nodes: Iterable[int]) -> None:
+    if graph.placeholders:
+        raise CheckpointError(
+            "A Placeholder changes with each replay, so a step that reads one cannot be computed "
+            "again. Use a control in its place, or record without checkpointing."
+        )
+    for node in nodes:
+        if (op := graph.ops[node]) is not None and not op.repeatable:
+            raise CheckpointError(
+                f"The {graph.describe(node)} starts from its last result, so it cannot be "
+                f"computed again. Record it without warm_start, or without checkpointing."
+            )
+
+
+def _read_by_derivatives(graph: Graph, nodes: Iterable[int]) -> set[int]:
+    wiring, variables, specs, slots = graph.wiring, graph.variables, graph.specs, set[int]()
+    for node in nodes:
+        op, ins, outs = graph.ops[node], wiring.inputs[node], wiring.outputs[node]
+        if op is None:
+            slots.update(ins + outs)
+        else:
+            active = [variables[s] is not None and specs[s].continuous for s in ins]  # type: ignore[union-attr]
+            slots.update(outs[0] if i == OUTPUT else ins[i] for i in op.kept(tuple(active)))
+    return slots
+
+
+def _keep(store: Store, slots: Collection[int]) -> None:
+    missing = [slot for slot in slots if store.values[slot] is None and not store.stale[slot]]
+    if missing:
+        store.invalidate({store.graph.wiring.producer[slot] for slot in missing})
+    for slot in slots:
+        store.kept[slot] = True
