@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import operator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
 
+from tapekit.ops.base import OUTPUT
 from tapekit.ops.elementwise import Elementwise, Partial, Rule
+from tapekit.ops.ufuncs import RULES
 from tapekit.tape.internals import float_operator
 from tapekit.tape.variables import FloatVariable
 
-_NAMES = {
-    "sub": "subtract",
-    "mul": "multiply",
-    "truediv": "divide",
-    "pow": "power",
-    "neg": "negative",
+_UFUNCS: dict[Any, np.ufunc] = {
+    operator.abs: np.absolute,
+    operator.add: np.add,
+    operator.mul: np.multiply,
+    operator.neg: np.negative,
+    operator.pos: np.positive,
+    operator.pow: np.power,
+    operator.sub: np.subtract,
+    operator.truediv: np.divide,
 }
 
 
@@ -27,32 +35,36 @@ def float_operation(block: Any) -> Elementwise | None:
     for variable in block.get_dependencies() + block.get_outputs():
         if type(variable) is not FloatVariable:
             return None
-    return _operation(*float_operator(block))
+    return _operation(float_operator(block)[1])
 
 
 @cache
-def _operation(operator: Any, function: Any) -> Elementwise:
-    function = function or operator.codegen()
-    rule, positions = Rule(function, name=_name(function)), range(operator.nargs)
-    rule.first = {i: p for i in positions if (p := _partial(operator, i))}
-    rule.second = {
-        (i, j): p for i in positions for j in positions if (p := _partial(operator, i, j))
-    }
-    return Elementwise(rule, ((),) * operator.nargs)
+def _operation(function: Any) -> Elementwise | None:
+    """The partials come from tapekit's table. pyadjoint's symbolic ones fail for some powers."""
+    reflected = False
+    if getattr(function, "__module__", None) == AdjFloatExprBlock.__module__:
+        # pyadjoint wraps ufuncs and reflected operators in closures.
+        reflected, cells = function.__name__ == "roperator", function.__closure__ or ()
+        function = next((c.cell_contents for c in cells if callable(c.cell_contents)), None)
+    row = RULES.get(_UFUNCS.get(function, function))
+    if row is None:
+        return None
+    count = len(row.first)
+    order = {OUTPUT: OUTPUT, **{i: count - 1 - i if reflected else i for i in range(count)}}
+    run = _real_power if function is operator.pow else function
+    rule = Rule((lambda a, b: run(b, a)) if reflected else run, name=row.name, selects=row.selects)
+    rule.first = {order[i]: _on_floats(p, order) for i, p in row.first.items()}
+    rule.second = {(order[i], order[j]): _on_floats(p, order) for (i, j), p in row.second.items()}
+    return Elementwise(rule, ((),) * count)
 
 
-def _partial(operator: Any, *positions: int) -> Partial | None:
-    expression = operator.expr.diff(*(operator.symbols[i] for i in positions))
-    if expression.is_number:
-        return Partial(constant=float(expression)) if expression != 0 else None
-    if expression in operator.symbols:
-        return Partial((operator.symbols.index(expression),))
-    return Partial(tuple(range(operator.nargs)), operator.codegen(diff=positions))
+def _real_power(base: float, exponent: float) -> float:
+    return float(base**exponent)
 
 
-def _name(function: Any) -> str:
-    """pyadjoint wraps ufuncs and reflected operators in closures, whose own names say nothing."""
-    cells = getattr(function, "__closure__", None) or ()
-    inner = next((c.cell_contents for c in cells if callable(c.cell_contents)), function)
-    name = str(getattr(inner, "__name__", "float"))
-    return _NAMES.get(name, name)
+def _on_floats(partial: Partial, order: dict[int, int]) -> Partial:
+    """Python's floats raise where the table expects an infinity or a NaN."""
+    partial = replace(partial, positions=tuple(order[i] for i in partial.positions))
+    if (formula := partial.formula) is None:
+        return partial
+    return replace(partial, formula=lambda *values: formula(*map(np.float64, values)))
