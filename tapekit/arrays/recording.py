@@ -61,10 +61,10 @@ def wrap_result(result: Any, taped: bool) -> Any:
 def note_constants(operands: Any) -> None:
     """Remember that the working tape has read these constants, in case one becomes a control."""
     if annotate_tape():
-        home = recorder_of(working_tape()).home
+        homes = recorder_of(working_tape()).homes
         for operand in operands:
-            if isinstance(operand, Array) and home not in root_of(operand)._read_as_constant:
-                root_of(operand)._read_as_constant = (home,)
+            if isinstance(operand, Array) and homes[0] not in root_of(operand)._read_as_constant:
+                root_of(operand)._read_as_constant = homes
 
 
 class Node:
@@ -73,7 +73,10 @@ class Node:
     __slots__ = ("active", "dependencies", "recorder", "slots", "tape", "values")
 
     def __init__(self, operands: Any, tape: Any = None) -> None:
-        self.tape = tape = working_tape() if tape is None else tape
+        tape = working_tape() if tape is None else tape
+        if hasattr(tape, "tape_for"):  # See arrays/capture.py.
+            tape = tape.tape_for(operands)
+        self.tape = tape
         self.recorder = recorder = recorder_of(tape)
         self.values, self.slots, self.dependencies, self.active = [], [], [], []
         store = recorder.store
@@ -93,7 +96,7 @@ class Node:
                     self.dependencies.append(variable)
                     self.active.append(variable.spec.continuous)
                     continue
-                root._read_as_constant, operand = (recorder.home,), value
+                root._read_as_constant, operand = recorder.homes, value
             slot = store.constant(operand)
             self.slots.append(slot)
             self.values.append(store.values[slot])
@@ -148,7 +151,7 @@ def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) 
 def _record_view(array: Array, tape: Any) -> None:
     node = Node([array._parent], tape)
     array._variable = node.variable(array._view, array._view.forward(node.values[0]))
-    array._tape, array._version = tape, root_of(array)._version
+    array._tape, array._version = node.tape, root_of(array)._version
 
 
 def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
@@ -156,6 +159,8 @@ def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
     variable = array._variable
     if array._root is None:
         return _leaf(array)
+    if hasattr(tape, "tape_for"):
+        recorder = recorder_of(tape.tape_for([array]))
     is_current = variable is not None and array._version == array._root._version
     # A variable that was handed out may be a control, and so has to stay.
     if not (is_current and (variable.home is recorder.home or variable.owner)):

@@ -23,6 +23,8 @@ class Wiring:
         """The slot of each variable that came from outside, by the variable's serial number."""
         self.imports: dict[int, tuple[Wiring, int]] = {}
         """For a leaf that another tape computed: that tape's wiring, and the slot there."""
+        self.refusal = ""
+        """Why no other recording may read what this one computed, if that is so."""
 
     def upstream(self, slots: Iterable[int], stop: Container[int] = ()) -> set[int]:
         """The nodes that `slots` are computed by, not looking behind the slots in `stop`."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from pyadjoint.placeholder import Placeholder
 
-from tapekit.errors import InputError, TapeError
+from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.graph.graph import describe
 from tapekit.graph.place import Place, Scope, Source
 from tapekit.graph.wiring import LEAF
@@ -24,6 +24,8 @@ class Recorder:
     def __init__(self) -> None:
         self.store = Store()
         self.home = Home(self)
+        self.homes: tuple[Home, ...] = (self.home,)
+        """Its own, and those of the recordings that it runs inside."""
         self.place = Place()
         self.leaves: dict[Any, int] = {}
         """The slot of each variable that came from outside."""
@@ -61,6 +63,8 @@ class Recorder:
             slot = self.leaves[variable] = store.add_slot(variable, None, ELSEWHERE)
             graph.placeholders.append(slot)
             return slot
+        if variable.home is not None and variable.home.wiring.refusal:
+            raise UnsupportedError(variable.home.wiring.refusal)
         if value is None or variable.moved:
             value = variable.recorded()
             if value is None:

@@ -67,7 +67,7 @@ class Checkpointing:
 
     def expect_step(self) -> None:
         """A loop goes on, so the step just begun is not merely the work after the last one."""
-        if self._recorded_steps > (self.schedule and self.schedule.max_n or np.inf):
+        if self._recorded_steps > ((self.schedule and self.schedule.max_n) or np.inf):
             raise self._wrong_count(f"at least {self._recorded_steps}")
 
     def _drop_finished_steps(self, store: Store) -> int:
