@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
@@ -50,11 +51,24 @@ def as_value(variable: Any, value: Any) -> Value:
             f"A control of type {kind.__name__} needs a value of that type, and got a "
             f"{type(value).__name__}."
         )
+    _check_size(variable, value, "value")
     return value._ad_create_checkpoint()
+
+
+def _check_size(variable: Any, value: Any, what: str) -> None:
+    """A foreign type need not know its size, and its directions may be of another type."""
+    like = variable.output
+    with suppress(NotImplementedError):
+        if isinstance(value, type(like)) and value._ad_dim() != like._ad_dim():
+            raise InputError(
+                f"The {what} of a {type(like).__name__} has {value._ad_dim()} entries. Give it "
+                f"the size that was recorded, {like._ad_dim()}, or record the model again."
+            )
 
 
 def as_direction(variable: Any, value: Any) -> Value:
     if value is None or not isinstance(variable, StoredVariable):
+        _check_size(variable, value, "direction")
         return detached(value)
     return variable.as_derivative(value, "direction")
 

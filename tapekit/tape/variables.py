@@ -74,6 +74,15 @@ class Variable(BlockVariable):
         """What a store holds for this variable at first."""
         raise NotImplementedError
 
+    @property
+    def raw(self) -> Value:
+        """The checkpoint as it stands, for snapshots. Setting it tells no store."""
+        return self._checkpoint
+
+    @raw.setter
+    def raw(self, value: Value) -> None:
+        self._checkpoint = value
+
     def read_by(self, home: Home, slot: int) -> int:
         """Note that a recording has it as a leaf, and give its serial number."""
         living = (reader for reader in self.readers if reader[0].recorder())
