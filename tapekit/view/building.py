@@ -1,0 +1,140 @@
+"""Draws a recording as a picture, with one node for each block."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from tapekit.graph.wiring import LEAF
+from tapekit.view.insides import Insides
+from tapekit.view.memory import kept_bytes
+from tapekit.view.picture import Edge, Form, Group, Kind, Look, Node, Role
+from tapekit.view.places import Places, group_by_timestep
+from tapekit.view.roles import Marking, block_markings, value_markings
+from tapekit.view.subject import Subject
+from tapekit.view.words import block_label, form_of, readable, value_name
+
+_TOP_INPUTS, _TOP_OUTPUTS = 10, 5
+"""So many stand at the top level. More than that stand where they are used or made."""
+
+
+def build(subject: Subject) -> Group:
+    return _Builder(subject).run()
+
+
+class _Builder:
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.graph, self.plan = subject, subject.store.graph, subject.plan
+        graph = self.graph
+        self.root = Group("functional" if self.plan else "tape", Kind.SCOPE)
+        self.marked = value_markings(self.plan) if self.plan else {}
+        self.sizes = kept_bytes(subject.store)
+        self.forms: list[Form] = [
+            form_of(variable) if spec is None else spec.shape
+            for variable, spec in zip(graph.variables, graph.specs)
+        ]
+        self.names = {
+            slot: name
+            for slot, (variable, spec) in enumerate(zip(graph.variables, graph.specs))
+            if variable is not None and (name := value_name(variable, bool(spec))) is not None
+        }
+        self.edges: list[Edge | None] = [None] * len(graph.specs)
+        """By slot: where its readers get it from."""
+        self.looks: dict[Hashable, Look] = {}
+        self.numbers = {
+            slot: number
+            for slots in ((self.plan.outputs, self.plan.inputs) if self.plan else ())
+            for number, slot in enumerate(slots)
+            if len(slots) > 1
+        }
+
+    def run(self) -> Group:
+        graph, root = self.graph, self.root
+        first = [self._value(slot) for slot in self._top_inputs()]
+        last = self._add_blocks()
+        if any(p.timestep for p in graph.places[-1:]) and not any(p.turn for p in graph.places):
+            group_by_timestep(root, graph.places)
+        root.children = [*first, *root.children, *last]
+        return root
+
+    def _top_inputs(self) -> list[int]:
+        wiring, variables, nodes = self.graph.wiring, self.graph.variables, self.subject.nodes
+        read = wiring.read_by(nodes)
+        outside = read.union(self.marked) - wiring.written_by(nodes)
+        inputs = sorted(slot for slot in outside if variables[slot] is not None)
+        controls = [slot for slot in inputs if slot in self.marked]
+        named = [slot for slot in inputs if slot in self.marked or slot in self.names]
+        for slots in (inputs, named, controls):
+            if len(slots) <= _TOP_INPUTS:
+                return slots
+        return [s for s in controls if s not in read or self.marked[s][0] is Role.UNUSED]
+
+    def _add_blocks(self) -> list[Node]:
+        """Returns the outputs that stand at the top level."""
+        graph, wiring, edges, sizes = self.graph, self.graph.wiring, self.edges, self.sizes
+        outputs = set(self.plan.outputs if self.plan else ())
+        on_top = outputs if len(outputs) <= _TOP_OUTPUTS else ()
+        shown, last = self.marked.keys() | self.names.keys(), []
+        places, insides = Places(self.root), Insides(self.subject.origin, self._edge_of)
+        place, siblings = None, self.root.children
+        for index, marking in block_markings(self.subject).items():
+            if graph.places[index] is not place:
+                place = graph.places[index]
+                siblings = places.group(place).children
+            inputs, kept = [], 0
+            for slot in wiring.inputs[index]:
+                if edges[slot] is None and graph.variables[slot] is not None:
+                    siblings.append(self._value(slot))
+                if (edge := edges[slot]) is not None:
+                    inputs.append(edge)
+                elif wiring.producer[slot] == LEAF:
+                    # A constant counts for the first block that reads it.
+                    kept, sizes[slot] = kept + sizes[slot], 0
+            node = Node(self._look(index, marking), inputs, index, kept)
+            op = graph.ops[index]
+            is_plain = op is not None and op.inner is None
+            siblings.append(node if is_plain else insides.around(node, op, graph.blocks[index]))
+            for port, slot in enumerate(wiring.outputs[index]):
+                node.kept += sizes[slot]
+                edges[slot] = node, port
+                if slot in shown:
+                    (last if slot in on_top else siblings).append(self._value(slot))
+        return last
+
+    def _edge_of(self, variable: Any) -> Edge | None:
+        """Where a block inside a block gets a variable of this recording from."""
+        slot = getattr(variable, "slot", -1)
+        if not (0 <= slot < len(self.edges) and self.graph.variables[slot] is variable):
+            slot = self.graph.wiring.leaves.get(getattr(variable, "serial", None) or 0, -1)
+        return self.edges[slot] if slot >= 0 and self.graph.variables[slot] is variable else None
+
+    def _look(self, index: int, marking: Marking) -> Look:
+        graph, form = self.graph, self.forms.__getitem__
+        op, source = graph.ops[index], graph.sources[index]
+        label = block_label(graph.blocks[index]) if op is None else op.name
+        operands = tuple(map(form, graph.wiring.inputs[index]))
+        results = tuple(map(form, graph.wiring.outputs[index]))
+        # Code objects and enums are slow to hash.
+        key = label, id(marking), operands, results, source and (id(source[0]), source[1])
+        look = self.looks.get(key)
+        if look is None:
+            operation = type(graph.blocks[index]).__name__ if op is None else op.name
+            look = Look(readable(label), readable(operation), *marking, operands, results, source)
+            self.looks[key] = look
+        return look
+
+    def _value(self, slot: int) -> Node:
+        """A node for a value, from which all that follows reads it."""
+        made = self.edges[slot]
+        role, note = self.marked.get(slot) or (Role.VALUE if made else Role.INPUT, "")
+        label = self.names.get(slot)
+        if label is None:
+            label = Role.CONTROL.value if role is Role.UNUSED else role.value
+            label += f" {self.numbers[slot]}" if slot in self.numbers else ""
+        key = label, role, note, self.forms[slot]
+        look = self.looks.get(key)
+        if look is None:
+            look = self.looks[key] = Look(readable(label), None, role, note, (), key[-1:])
+        node = Node(look, [made] if made else [], kept=0 if made else self.sizes[slot])
+        self.edges[slot] = node, 0
+        return node

@@ -1,0 +1,114 @@
+"""Writes a picture as the events that TensorBoard's Graphs tab reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from tensorboard.compat.proto import config_pb2, event_pb2, graph_pb2, node_def_pb2
+
+from tapekit.view.picture import Group, Look, Node
+from tapekit.view.words import bytes_text, line_text, shapes_text
+
+Costs = tuple[Sequence[float], Sequence[int]]
+"""Seconds and bytes, by node of the graph."""
+
+_SPACE = "\N{NO-BREAK SPACE}"
+_LOOK_ALIKES = str.maketrans({" ": _SPACE, "–": "-", "…": "..", "×": "x", "/": "∕", ":": "꞉"})
+_UNSAFE = re.compile(rf"[^\w\-.,()\[\]∕꞉{_SPACE}]")
+# TensorBoard keeps names as keys of JavaScript objects, and hides nodes of some types.
+_RESERVED = re.compile(
+    r"__.*|constructor|length|hasOwnProperty|isPrototypeOf|propertyIsEnumerable"
+    r"|to(Locale)?String|valueOf|Const|NoOp|.*Summary|\(.*\)"
+)
+
+
+def events(root: Group, sweeps: Mapping[str, Costs]) -> Iterator[Any]:
+    names = _names(root)
+    yield event_pb2.Event(graph_def=_graph(names).SerializeToString())
+    for tag, costs in sweeps.items():
+        event = event_pb2.Event()
+        event.tagged_run_metadata.tag = tag
+        event.tagged_run_metadata.run_metadata = _statistics(names, costs).SerializeToString()
+        yield event
+
+
+@lru_cache(maxsize=1024)
+def _safe(label: str) -> str:
+    name = _UNSAFE.sub("_", label.translate(_LOOK_ALIKES))
+    return f"{_SPACE}{name}{_SPACE}" if _RESERVED.fullmatch(name) else name
+
+
+def _names(root: Group) -> dict[Node, str]:
+    """Each node's path, in running order. TensorBoard merges equal ones."""
+    names: dict[Node, str] = {}
+    stack: list[tuple[str, dict[str, int]]] = [("", {})]
+    for child, depth in root.walk():
+        prefix, taken = stack[depth]
+        name = label = _safe(child.look.label if isinstance(child, Node) else child.label)
+        while name in taken:
+            taken[label] += 1
+            name = f"{label}({taken[label]})"
+        taken[name] = 1
+        if isinstance(child, Node):
+            names[child] = prefix + name
+        else:
+            stack[depth + 1 :] = [(f"{prefix}{name}/", {})]
+    return names
+
+
+def _graph(names: Mapping[Node, str]) -> Any:
+    graph = graph_pb2.GraphDef()
+    templates: dict[tuple[Look, int], bytes] = {}
+    add = graph.node.add
+    for node, name in names.items():
+        key = node.look, node.kept
+        if key not in templates:
+            templates[key] = _template(*key).SerializeToString()
+        inputs = [f"{names[maker]}:{port}" if port else names[maker] for maker, port in node.inputs]
+        add(name=name, input=inputs).MergeFromString(templates[key])
+    return graph
+
+
+def _device(look: Look) -> str:
+    """TensorBoard colours by device, so each role is one."""
+    return f"/device:{look.role.value.replace(' ', '_')}:0"
+
+
+def _template(look: Look, kept: int) -> Any:
+    node = node_def_pb2.NodeDef(op=_safe(look.operation or "Value"), device=_device(look))
+    texts = {
+        "name": look.label if _safe(look.label) != look.operation else "",
+        "source": line_text(look.source),
+        "operands": shapes_text(look.operands),
+        "kept": bytes_text(kept) if kept else "",
+        look.role.value: look.note,
+    }
+    for key, text in texts.items():
+        if text:
+            node.attr[key].placeholder = text  # The only field that is shown unescaped.
+    for form in look.results:
+        shape = node.attr["_output_shapes"].list.shape.add(unknown_rank=isinstance(form, str))
+        for size in () if isinstance(form, str) else form:
+            shape.dim.add(size=size)
+    return node
+
+
+def _statistics(names: Mapping[Node, str], costs: Costs) -> Any:
+    """Back to back, since a scope's time is from its first start to its last end."""
+    metadata, (seconds, sizes) = config_pb2.RunMetadata(), costs
+    devices: dict[str, Any] = {}
+    clock = 1.0
+    for node, name in names.items():
+        device = _device(node.look)
+        if device not in devices:
+            devices[device] = metadata.step_stats.dev_stats.add(device=device).node_stats
+        start, is_block = round(clock), node.index >= 0
+        clock += 1e6 * seconds[node.index] if is_block else 0
+        statistics = devices[device].add(
+            node_name=name, all_start_micros=start, all_end_rel_micros=round(clock) - start
+        )
+        statistics.memory.add(total_bytes=node.kept + (sizes[node.index] if is_block else 0))
+    return metadata

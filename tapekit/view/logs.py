@@ -1,0 +1,92 @@
+"""TensorBoard's log directories: a run for each tape, and the server that shows them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import struct
+import sysconfig
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import google_crc32c
+from tensorboard.compat.proto.event_pb2 import Event
+
+from tapekit.view import files
+from tapekit.view.subject import Subject
+from tapekit.view.words import notebook_cell
+
+_RUNS: WeakKeyDictionary[Any, dict[Path, str]] = WeakKeyDictionary()
+"""By tape and log directory."""
+_TAKEN: dict[Path, set[str]] = defaultdict(set)
+
+
+def run_of(tape: Any, subject: Subject, logdir: Path) -> str:
+    """A run is named after the file that recorded it, so running a script again renews it."""
+    runs, logdir = _RUNS.setdefault(tape, {}), logdir.absolute()
+    if logdir not in runs:
+        sources = subject.store.graph.sources
+        source = next(filter(None, map(sources.__getitem__, subject.nodes)), None)
+        filename = source[0].co_filename if source else "tape"
+        stem = "notebook" if notebook_cell(filename) else PurePath(filename).stem
+        name = stem = re.sub(r"[^\w-]", "", stem)[:60] or "tape"
+        number = 1
+        while name in _TAKEN[logdir]:
+            name = f"{stem}-{(number := number + 1)}"
+        _TAKEN[logdir].add(name)
+        runs[logdir] = name
+    return runs[logdir]
+
+
+def write_run(folder: Path, events: Iterable[Any]) -> None:
+    """Add one event file. TensorBoard shows the graph with the largest step."""
+    now, parts = time.time_ns() // 1000, []
+    for event in (Event(file_version="brain.Event:2"), *events):
+        event.wall_time, event.step = now / 1e6, now
+        data = event.SerializeToString()
+        length = struct.pack("<Q", len(data))
+        parts += [length, _checksum(length), data, _checksum(data)]
+    name = f"events.out.tfevents.{now // 10**6}.{now % 10**6:06}.{os.getpid()}.tapekit"
+    files.write(folder / name, *parts)
+
+
+def _checksum(data: bytes) -> bytes:
+    """TensorBoard's own writer takes this byte by byte in Python: seconds for a long tape."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _program() -> str:
+    """This environment's TensorBoard, which is not on the path unless that is activated."""
+    own = shutil.which("tensorboard", path=sysconfig.get_path("scripts"))
+    return "tensorboard" if own in (None, shutil.which("tensorboard")) else str(own)
+
+
+def command(logdir: Path) -> str:
+    option = ["--logdir", str(logdir)] if str(logdir)[0] != "-" else [f"--logdir={logdir}"]
+    return shlex.join([_program(), *option])
+
+
+def launch(logdir: Path) -> tuple[int, int]:
+    """The port and the process of a TensorBoard on `logdir`. One that runs is used again."""
+    from tensorboard import manager
+
+    chosen = "TENSORBOARD_BINARY" in os.environ
+    os.environ.setdefault("TENSORBOARD_BINARY", _program())
+    try:
+        result = manager.start([f"--logdir={logdir.absolute()}", "--host=localhost"])
+    finally:
+        if not chosen:
+            del os.environ["TENSORBOARD_BINARY"]
+    if not isinstance(result, manager.StartLaunched | manager.StartReused):
+        raise files.ExportError(
+            f"The log is written, but TensorBoard did not start: {result}. "
+            f"Start it yourself with: {command(logdir)}"
+        )
+    return result.info.port, result.info.pid

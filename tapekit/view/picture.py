@@ -1,0 +1,134 @@
+"""What every view draws: a tree of groups, whose leaves are joined by edges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TypeAlias
+
+from tapekit.graph.place import Source
+
+Form: TypeAlias = tuple[int, ...] | str
+"""The shape of a value, or the name of its type if it has none."""
+
+
+class Role(Enum):
+    """What a node is to a functional. Where nodes are drawn as one, the earliest role shows."""
+
+    UNUSED = "unused control"
+    STOP = "stop_gradient"
+    CONTROL = "control"
+    OUTPUT = "output"
+    PATH = "on path"
+    BLOCK = "block"
+    PRUNED = "pruned"
+    INPUT = "input"
+    VALUE = "value"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Look:
+    """All that is written on a node. The nodes of one line of a loop share theirs."""
+
+    label: str
+    operation: str | None
+    """None for a value."""
+    role: Role
+    note: str = ""
+    operands: tuple[Form, ...] = ()
+    results: tuple[Form, ...] = ()
+    source: Source | None = None
+
+
+class Node:
+    """A block, or a value that deserves a place of its own."""
+
+    __slots__ = ("carried", "index", "inputs", "kept", "look", "members")
+
+    def __init__(self, look: Look, inputs: list[Edge], index: int = -1, kept: int = 0) -> None:
+        self.look, self.inputs = look, inputs
+        self.index = index
+        """Its node in the graph. Values, and the blocks inside a block, have none."""
+        self.kept = kept
+        """Bytes."""
+        self.members: list[Node] | tuple[()] = ()
+        """In a folded picture: the nodes that it stands for."""
+        self.carried: list[Edge] | tuple[()] = ()
+        """In a folded picture: what it reads from earlier passes of a loop."""
+
+
+Edge: TypeAlias = tuple[Node, int]
+"""A node, and which of its results."""
+
+
+class Kind(Enum):
+    SCOPE = "scope"
+    SUB_TAPE = "sub-tape"
+    BLOCK = "block"
+    """A block, with what it runs inside itself."""
+    LOOP = "loop"
+    STEP = "step"
+    RANGE = "range"
+    """Neighbours, grouped only because their scope has too many children."""
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    label: str
+    kind: Kind
+    children: list[Node | Group] = field(default_factory=list)
+    note: str = ""
+    number: int = 0
+    """That of a step."""
+
+    def walk(self) -> Iterator[tuple[Node | Group, int]]:
+        """All that is inside, in order, with its depth from 0. Scopes may nest to any depth."""
+        stack = [iter(self.children)]
+        while stack:
+            for child in stack[-1]:
+                yield child, len(stack) - 1
+                if isinstance(child, Group):
+                    stack.append(iter(child.children))
+                    break
+            else:
+                stack.pop()
+
+    def groups(self) -> list[Group]:
+        """Itself and the groups inside, level by level."""
+        found = [self]
+        for group in found:
+            found += [child for child in group.children if isinstance(child, Group)]
+        return found
+
+    def nodes(self) -> list[Node]:
+        return [child for child, _ in self.walk() if isinstance(child, Node)]
+
+
+@dataclass(slots=True)
+class Totals:
+    blocks: int = 0
+    on_path: int = 0
+    kept: int = 0
+    roles: frozenset[Role] = frozenset()
+
+    def __add__(self, other: Totals) -> Totals:
+        return Totals(
+            self.blocks + other.blocks,
+            self.on_path + other.on_path,
+            self.kept + other.kept,
+            self.roles | other.roles,
+        )
+
+
+def totals(root: Group) -> dict[Node | Group, Totals]:
+    """What each part of a folded picture stands for."""
+    found: dict[Node | Group, Totals] = {}
+    for group in reversed(root.groups()):
+        for node in group.children:
+            if isinstance(node, Node):
+                blocks = [member.look.role for member in node.members if member.index >= 0]
+                roles = frozenset([node.look.role])
+                found[node] = Totals(len(blocks), blocks.count(Role.PATH), node.kept, roles)
+        found[group] = sum((found[child] for child in group.children), Totals())
+    return found

@@ -1,0 +1,22 @@
+"""What a view is asked to show."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tapekit.graph.graph import Graph
+from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.store import Store
+
+
+@dataclass(frozen=True)
+class Subject:
+    store: Store
+    nodes: Collection[int]
+    """In order."""
+    origin: Callable[[Any], tuple[Graph, int] | None]
+    """Finds the graph and the node of a block that any living tape has recorded."""
+    plan: Plan | None = None
+    """That of a functional."""

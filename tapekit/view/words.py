@@ -1,0 +1,120 @@
+"""How names, shapes, sizes and lines are written, the same in every view."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+from tapekit.graph.graph import Graph
+from tapekit.graph.place import Source, file_and_line
+from tapekit.view.picture import Form, Look
+
+_LONGEST_NAME = 60
+
+
+class Text(str):
+    """A string that shows as itself at a prompt and in a notebook."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def readable(name: str, longest: int = _LONGEST_NAME) -> str:
+    """A name on one line, without control characters, and cut in the middle if it is long."""
+    if len(name) > longest:
+        name = f"{name[: longest - 11]}…{name[-10:]}"
+    if not name.isprintable():
+        name = "".join(c if c.isprintable() else " " if c.isspace() else "�" for c in name)
+    return name if name.strip() else "(unnamed)"
+
+
+def name_of(thing: Any) -> str | None:
+    name = getattr(thing, "tf_name", None)
+    name = name() if callable(name) else name
+    return None if name is None else str(name)
+
+
+def value_name(variable: Any, has_spec: bool = False) -> str | None:
+    name = name_of(variable)
+    if name is None and not (has_spec and hasattr(variable, "tf_name")):
+        return name_of(getattr(variable, "output", None))
+    return name
+
+
+def block_label(block: Any) -> str:
+    """A block's `tf_name`, or what it prints as if that is a short name, or else its class."""
+    if (name := name_of(block)) is not None:
+        return name
+    if type(block).__str__ is not object.__str__:
+        text = str(block)
+        if 0 < len(text) <= 30 and text.isprintable():
+            return text
+    return type(block).__name__
+
+
+def node_label(graph: Graph, node: int) -> str:
+    return block_label(graph.blocks[node]) if graph.ops[node] is None else graph.label(node)
+
+
+def form_of(variable: Any) -> Form:
+    if (spec := getattr(variable, "spec", None)) is not None:
+        shape: tuple[int, ...] = spec.shape
+        return shape
+    output = getattr(variable, "output", None)
+    shape = getattr(output, "shape", () if isinstance(output, float) else None)  # type: ignore[arg-type]
+    if isinstance(shape, tuple) and all(isinstance(n, int) for n in shape):
+        return shape
+    return type(output).__name__
+
+
+def shape_text(form: Form) -> str:
+    return readable(form) if isinstance(form, str) else "×".join(map(str, form)) or "scalar"
+
+
+def shapes_text(forms: Iterable[Form]) -> str:
+    texts = [shape_text(form) for form in forms]
+    return ", ".join(texts if len(texts) <= 4 else [*texts[:3], f"{len(texts) - 3} more"])
+
+
+def signature_text(look: Look) -> str:
+    if look.operation is None:
+        return shapes_text(look.results)
+    return f"{shapes_text(look.operands)} → {shapes_text(look.results)}".strip()
+
+
+def notebook_cell(filename: str) -> str | None:
+    """`In[3]`, for the made-up name of the file in which IPython runs that cell."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    named = shell and shell.compile.format_code_name(filename)
+    return str(named[1]) if named else None
+
+
+def line_text(source: Source | None, whole_path: bool = False) -> str:
+    if source is None:
+        return ""
+    filename, line = file_and_line(source)
+    name = notebook_cell(filename) or (filename if whole_path else PurePath(filename).name)
+    return f"{readable(name, 300)}:{line}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def bytes_text(size: float) -> str:
+    return _scaled(size, ("B", "kB", "MB", "GB", "TB"))
+
+
+def seconds_text(seconds: float) -> str:
+    return _scaled(round(1e6 * seconds, 1), ("µs", "ms", "s"))
+
+
+def _scaled(number: float, units: tuple[str, ...]) -> str:
+    power = 0
+    while number >= 999.5 and power < len(units) - 1:
+        number, power = number / 1000, power + 1
+    return f"{number:,.0f} {units[power]}" if number >= 100 else f"{number:.3g} {units[power]}"
