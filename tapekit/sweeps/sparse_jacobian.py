@@ -41,7 +41,7 @@ def run(runner: Runner) -> Matrix:
         entries = np.ones(size), np.arange(offset, offset + size), np.arange(size + 1)
         state[slot] = sparse.csr_array(entries, shape=(size, width))
     steps = plan.steps("sparse", lambda: _steps(plan))
-    Sweep(runner.store).run("Jacobian", steps, state, runner.progress)
+    runner.forward("Jacobian", steps, state)
     rows = [
         sparse.csr_array((height, width)) if state[slot] is None else state[slot]
         for slot, height in zip(plan.outputs, heights)
