@@ -15,6 +15,7 @@ import numpy as np
 
 from tapekit.errors import MissingRuleError, TapeError
 from tapekit.ops.base import Shape, Value
+from tapekit.sweeps.clients import announce_point
 from tapekit.sweeps.foreign_values import detached, zero_like
 from tapekit.sweeps.matrices import from_matrices, to_matrices
 from tapekit.sweeps.plan import Plan, State
@@ -56,6 +57,7 @@ def replay(store: Store, node: int) -> None:
     try:
         for variable in marked:
             variable.is_control = False
+        announce_point(store.graph.blocks[node], (id(store), store.epoch))
         _call(store, node, "recompute", "recompute_component")
     finally:
         for variable in marked:

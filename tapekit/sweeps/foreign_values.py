@@ -12,6 +12,7 @@ import numpy as np
 from tapekit.errors import MissingRuleError
 from tapekit.graph.graph import Graph
 from tapekit.ops.base import Shape, Value
+from tapekit.sweeps.clients import copy_of_dolfinx_vector, is_dolfinx_vector
 
 
 def detached(value: Value) -> Value:
@@ -20,9 +21,14 @@ def detached(value: Value) -> Value:
         return value
     with suppress(AttributeError, NotImplementedError):
         return value._ad_copy()
-    if isinstance(value, np.ndarray) or not hasattr(value, "copy"):
-        return _deep_copy(value)
-    return value.copy()
+    if type(value) in (list, tuple):
+        return type(value)(map(detached, value))
+    if is_dolfinx_vector(value):
+        return copy_of_dolfinx_vector(value)
+    if hasattr(value, "copy") and not isinstance(value, np.ndarray):
+        return value.copy()
+    # What cannot be added, such as a boundary condition, is no buffer.
+    return _deep_copy(value) if hasattr(value, "__iadd__") or hasattr(value, "__add__") else value
 
 
 def _deep_copy(value: Value) -> Value:
@@ -42,11 +48,31 @@ def summed(old: Value, term: Value) -> Value:
 def zero_like(adjoint: Value, variable: Any) -> Value:
     """A zero of the type of `adjoint`, which need not be that of the variable's value."""
     try:
-        zero = detached(adjoint)
-        zero *= 0.0
+        return scaled(adjoint, 0.0)
     except TypeError:
         return variable.output._ad_init_zero(dual=True)
-    return zero
+
+
+def zero_of(like: Any, dual: bool = False) -> Value:
+    """A zero of an overloaded value's type, or of its dual."""
+    try:
+        return like._ad_init_zero(dual=dual)
+    except NotImplementedError:
+        return scaled(like, 0.0)
+
+
+def scaled(value: Value, factor: float) -> Value:
+    """A new value of a foreign type."""
+    if factor == 1:
+        return detached(value)
+    with suppress(AttributeError, NotImplementedError):
+        return value._ad_mul(factor)
+    value = detached(value)
+    if is_dolfinx_vector(value):
+        value.array[:] *= factor
+    else:
+        value *= factor
+    return value
 
 
 def to_vector(variable: Any, value: Value) -> Value:

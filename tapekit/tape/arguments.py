@@ -12,7 +12,8 @@ from pyadjoint import OverloadedType, create_overloaded_object
 
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
-from tapekit.sweeps.foreign_values import detached, summed
+from tapekit.sweeps.foreign_values import detached, summed, zero_of
+from tapekit.sweeps.foreign_values import scaled as scaled
 from tapekit.tape.variables import StoredVariable
 
 
@@ -78,18 +79,10 @@ def as_weight(variable: Any, value: Any, scale: float) -> Value:
     if value is None:
         return None
     if not isinstance(variable, StoredVariable):
-        return detached(value) if scale == 1 else scaled(value, scale)
+        return scaled(value, scale)
     if variable.spec.shape and not isinstance(value, list | tuple) and np.ndim(value) == 0:
         value = np.full(variable.spec.shape, value)
     return variable.as_derivative(value, "weight") * scale
-
-
-def scaled(value: Value, scale: float) -> Value:
-    """A new value of a foreign type."""
-    value = detached(value)
-    if scale != 1:
-        value *= scale
-    return value
 
 
 def by_slot(slots: Sequence[int], values: Sequence[Value]) -> dict[int, Value]:
@@ -115,7 +108,7 @@ def control_result(control: Any, value: Value, apply_riesz: bool) -> Value:
             raise InputError(f"An array has no Riesz map {control.riesz_map!r}. Leave it out.")
         return stored_result(variable, value)
     if value is None:
-        return like._ad_init_zero(dual=not apply_riesz)
+        return zero_of(like, dual=not apply_riesz)
     if apply_riesz:
         return like._ad_convert_riesz(detached(value), riesz_map=control.riesz_map)
     return like._ad_init_object(detached(value))
@@ -125,5 +118,5 @@ def tangent_result(variable: Any, value: Value, scale: float) -> Value:
     if isinstance(variable, StoredVariable):
         return stored_result(variable, value, scale)
     if value is None:
-        return variable.output._ad_init_zero()
-    return scaled(variable.output._ad_init_object(detached(value)), scale)
+        return zero_of(variable.output)
+    return variable.output._ad_init_object(scaled(value, scale))

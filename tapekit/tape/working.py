@@ -64,7 +64,8 @@ class TapeBlock(Group, Block):
 
     def recompute(self, markings: bool = False) -> None:
         for block in flattened(self.members):
-            block.recompute(markings=markings)
+            # Some blocks of Firedrake's take no argument here.
+            block.recompute(**({"markings": True} if markings else {}))
 
     def evaluate_adj(self, markings: bool = False) -> None:
         for block in reversed(flattened(self.members)):
