@@ -1,0 +1,113 @@
+"""Assignments to a matrix. They wait until it is used, so a loop of them is one operation."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tapekit.arrays.array import is_taped
+from tapekit.arrays.recording import data_of, note_constants
+from tapekit.arrays.sparse.algebra import picked
+from tapekit.arrays.sparse.entries import Entries, assembled
+from tapekit.ops.base import Value
+from tapekit.ops.sparse_entries import Assemble, Terms
+from tapekit.ops.sparse_sharing import frozen
+
+_ZERO = 0, 0
+
+
+class Edits:
+    def __init__(self, base: Entries) -> None:
+        self.base = base
+        self._sources: list[Any] = [np.zeros(1)]
+        """The vectors that were assigned."""
+        self._written: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
+        """By row and column: which source, and which entry of it."""
+
+    def write(self, rows: Value, columns: Value, values: Any) -> None:
+        """`A[rows, columns] = values`, for vectors. `values` may have one entry, for all."""
+        places = np.arange(len(rows)) % max(values.size, 1)
+        if is_taped(values):
+            values = np.reshape(values, -1, copy=True) if values.ndim else np.reshape(values, 1)
+            needed = np.ones(len(rows), bool)
+        else:
+            note_constants([values])
+            values = 1.0 * np.array(data_of(values), ndmin=1)
+            needed = (values[places] != 0) | (self.base.pattern.find(rows, columns) >= 0)
+        source = len(self._sources)
+        self._sources.append(values)
+        for row, column, place, is_needed in zip(
+            rows.tolist(), columns.tolist(), places.tolist(), needed.tolist()
+        ):
+            if is_needed or column in self._written.get(row, ()):
+                self._written[row][column] = source, place
+
+    def clear(self, rows: Value, columns: Value) -> None:
+        """Set the block of these rows and columns to zero, at a cost that follows its entries."""
+        pattern = self.base.pattern
+        chosen = np.zeros(pattern.shape[1], bool)
+        chosen[columns] = True
+        if len(rows) > len(columns):
+            found = np.flatnonzero(chosen[pattern.columns])
+            found = found[np.isin(pattern.rows[found], rows)]
+        else:
+            found = pattern.in_rows(rows)[1]
+            found = found[chosen[pattern.columns[found]]]
+        edited = np.fromiter(self._written, np.intp) if len(rows) > len(self._written) else rows
+        for row in (edited if edited is rows else edited[np.isin(edited, rows)]).tolist():
+            for column in self._written.get(row, ()):
+                if chosen[column]:
+                    self._written[row][column] = _ZERO
+        for row, column in zip(pattern.rows[found].tolist(), pattern.indices[found].tolist()):
+            self._written[row][column] = _ZERO
+
+    def read(self, row: int, column: int) -> Any:
+        if column not in self._written.get(row, ()):
+            return picked(self.base, np.intp(row), np.intp(column))
+        source, place = self._written[row][column]
+        return self._sources[source][place]
+
+    def read_many(self, rows: Value, columns: Value) -> tuple[Value, Any]:
+        """Which of these places have entries, and their values in that order."""
+        stored = self.base.pattern.find(rows, columns).tolist()
+        groups: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for i, (row, column) in enumerate(zip(rows.tolist(), columns.tolist())):
+            source, place = self._written.get(row, {}).get(column, (-1, stored[i]))
+            if place >= 0:
+                groups[source].append((i, place))
+        found, values = [np.empty(0, np.intp)], [np.empty(0, self.base.data.dtype)]
+        for source, pairs in groups.items():
+            chosen, places = np.array(pairs).T
+            found.append(chosen)
+            values.append((self.base.data if source < 0 else self._sources[source])[places])
+        return np.concatenate(found), np.concatenate(values)
+
+    def applied(self) -> Entries:
+        base, pattern = self.base, self.base.pattern
+        written = [
+            (row, column, *origin)
+            for row, origins in self._written.items()
+            for column, origin in origins.items()
+        ]
+        table = np.array(written, np.intp).reshape(-1, 4)
+        rows, columns, sources, places = table.T
+        lengths = np.array([len(source) for source in self._sources])
+        # Constants go first, as one operand.
+        taped = np.array(list(map(is_taped, self._sources)))
+        order = np.argsort(taped, kind="stable")
+        starts = np.empty_like(lengths)
+        starts[order] = np.cumsum(lengths[order]) - lengths[order]
+        constants = np.concatenate([self._sources[i] for i in np.flatnonzero(~taped)])
+        values = np.concatenate([constants, *(self._sources[i] for i in np.flatnonzero(taped))])
+        places = starts[sources] + places
+
+        def build() -> Assemble:
+            replaced = pattern.find(rows, columns)
+            kept = np.delete(np.arange(pattern.nnz), replaced[replaced >= 0])
+            old = Terms(pattern.rows[kept], pattern.indices[kept], kept, pattern.nnz)
+            return Assemble("assign", base.shape, [old, Terms(rows, columns, places, len(values))])
+
+        key = "assign", pattern, frozen(table[:, :2]), frozen(places), len(values)
+        return assembled(key, build, base.data, values)

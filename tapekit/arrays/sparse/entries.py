@@ -1,0 +1,123 @@
+"""A sparse matrix as a value that never changes: a pattern, and its data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+from pyadjoint import annotate_tape
+
+from tapekit.arrays.array import Array
+from tapekit.arrays.recording import record
+from tapekit.ops.sparse_entries import Assemble, Pairs, Terms
+from tapekit.ops.sparse_pattern import Pattern, Size, split
+from tapekit.ops.sparse_sharing import frozen, shared
+from tapekit.tape.working import recorder_of, working_tape
+
+T = TypeVar("T")
+
+
+class Entries:
+    """`data` is an `Array` that nobody writes into, or else an ndarray: then it is *constant*."""
+
+    def __init__(self, pattern: Pattern, data: Any) -> None:
+        self.pattern, self.data = pattern, data
+        self.is_constant = not isinstance(data, Array)
+        self._derived: dict[Hashable, tuple[Any, Any]] = {}
+
+    @property
+    def shape(self) -> Size:
+        return self.pattern.shape
+
+    @property
+    def key(self) -> Hashable:
+        """All that an operation may build into itself."""
+        return self if self.is_constant else self.pattern
+
+    def terms(self) -> Terms:
+        pattern = self.pattern
+        return Terms(pattern.rows, pattern.indices, np.arange(pattern.nnz), pattern.nnz)
+
+    def with_data(self, data: Any) -> Entries:
+        return Entries(self.pattern, data)
+
+    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gives, recorded once on the working tape. Not for constants: a key that
+        held one would keep that tape alive."""
+        now = recording_now()
+        if key not in self._derived or self._derived[key][0] is not now:
+            self._derived[key] = now, build()
+        result: T = self._derived[key][1]
+        return result
+
+    def transposed(self) -> Entries:
+        def build() -> Assemble:
+            rows, columns, *rest = self.terms()
+            return Assemble("transpose", self.shape[::-1], [Terms(columns, rows, *rest)])
+
+        if self.is_constant:
+            return shared(("T", self), lambda: _constant(self.pattern.matrix(self.data, True)))
+        return self.derived("T", lambda: assembled(("T", self.pattern), build, self.data))
+
+
+def recording_now() -> Any:
+    """Stands for the recording that is going on. What was derived in another must not be reused."""
+    return recorder_of(working_tape()).home if annotate_tape() else None
+
+
+def assembled(key: Hashable, build: Callable[[], Assemble | Pairs], *operands: Any) -> Entries:
+    """The result of the operation that `build` makes, and that `key` determines."""
+    op = shared(key, build)
+    return entries_from(op.pattern, record(op, *operands))
+
+
+def entries_from(pattern: Pattern, data: Any) -> Entries:
+    """From data that was just computed, and that is constant unless it is taped."""
+    is_plain = isinstance(data, Array) and not data._taped
+    return Entries(pattern, data._current() if is_plain else data)
+
+
+def of_triplets(shape: Size, rows: Any, columns: Any, values: Any) -> Entries:
+    """Entries that repeat are summed."""
+
+    def build() -> Assemble:
+        terms = Terms(rows, columns, np.arange(len(rows)), len(rows))
+        return Assemble("sparse", shape, [terms])
+
+    return assembled(("triplets", shape, frozen(rows), frozen(columns)), build, values)
+
+
+def of_scipy(matrix: Any) -> Entries:
+    """A SciPy matrix as it is now. While it stays so, it gives the same object."""
+    if matrix.ndim == 1:
+        matrix = matrix.reshape((1, -1))
+    if matrix.format in ("lil", "dok"):
+        matrix = matrix.tocsr()
+    if isinstance(matrix.data, Array):
+        return _with_replaced_data(matrix)
+    if matrix.format == "coo":
+        indices = matrix.coords
+    else:
+        indices = (matrix.offsets,) if matrix.format == "dia" else (matrix.indptr, matrix.indices)
+    key = matrix.format, matrix.shape, *map(frozen, (matrix.data, *indices))
+    return shared(key, lambda: _constant(matrix))
+
+
+def _constant(matrix: Any) -> Entries:
+    pattern, data = split(matrix)
+    if not data.all():
+        # A constant's zeros are zero at every point.
+        pruned = pattern.matrix(data).copy()
+        pruned.eliminate_zeros()
+        pattern, data = split(pruned)
+    return Entries(pattern, frozen(data).array)
+
+
+def _with_replaced_data(matrix: Any) -> Entries:
+    """After `matrix.data = x`, which SciPy lets pass."""
+    numbered = object.__new__(type(matrix))
+    numbers = np.arange(1.0, matrix.data.size + 1).reshape(matrix.data.shape)
+    vars(numbered).update(vars(matrix), data=numbers)
+    found = numbered.tocoo()
+    return of_triplets(matrix.shape, *found.coords, matrix.data.ravel()[found.data.astype(int) - 1])

@@ -1,0 +1,162 @@
+"""`A[index]` and `A[index] = source`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tapekit.arrays import escapes
+from tapekit.arrays.array import Array
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.sparse import algebra
+from tapekit.arrays.sparse.entries import of_triplets
+from tapekit.arrays.sparse.moving import Part, moved
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.ops.base import Value
+from tapekit.ops.discrete import INTEGER
+
+_WHOLE = slice(None)
+
+
+def plain_indices(indices: Any) -> Value:
+    """Indices set a pattern, so taped ones are guarded."""
+    indices = lift(indices)
+    return np.asarray(escapes.guarded(indices, INTEGER) if isinstance(indices, Array) else indices)
+
+
+def _pair(index: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
+    """For each axis a slice, or an array of indices that are in range and not negative."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if any(hasattr(item, "tocsr") for item in items):
+        if len(items) > 1 or items[0].dtype != bool or items[0].shape != shape:
+            raise IndexError("A sparse index must be a mask of the matrix's shape.")
+        items = list(items[0].nonzero())
+    items = [i if i is ... or isinstance(i, slice) else plain_indices(i) for i in items]
+    if len(items) == 1 and np.shape(items[0]) == shape and items[0].dtype == bool:
+        items = list(items[0].nonzero())
+    gap = next((i for i, item in enumerate(items) if item is ...), len(items))
+    items[gap : gap + 1] = [_WHOLE] * (2 - sum(item is not ... for item in items))
+    if len(items) != 2:
+        raise IndexError("A matrix takes two indices at most.")
+    return _in_range(items[0], shape[0]), _in_range(items[1], shape[1])
+
+
+def _in_range(item: Any, length: int) -> Any:
+    if isinstance(item, slice):
+        return slice(
+            *(b if b is None else b.__index__() for b in (item.start, item.stop, item.step))
+        )
+    if item.dtype == bool:
+        if item.shape != (length,):
+            raise IndexError(f"A mask of shape {item.shape} cannot index an axis of {length}.")
+        return np.flatnonzero(item)
+    if item.size and not (-length <= item.min() and item.max() < length and (item % 1 == 0).all()):
+        raise IndexError(f"Indices must be whole numbers that fit an axis of length {length}.")
+    return np.asarray(item.astype(np.intp) % max(length, 1))
+
+
+def _block(pair: tuple[Any, Any], shape: tuple[int, int]) -> tuple[Value, Value] | None:
+    """The rows and the columns of an index that takes all their crossings."""
+    rows, columns = pair
+    if isinstance(rows, slice) or isinstance(columns, slice):
+        rows, columns = (
+            np.arange(*i.indices(n)) if isinstance(i, slice) else i.ravel()
+            for i, n in zip(pair, shape)
+        )
+    elif not (rows.shape[1:] == (1,) and columns.shape[:-1] in ((), (1,))):
+        return None
+    return rows.ravel(), columns.ravel()
+
+
+def _is_single(item: Any) -> bool:
+    return not isinstance(item, slice) and not item.ndim
+
+
+def get(matrix: Any, index: Any) -> Any:
+    """A `Part`, a scalar, or the dense array of entries that index arrays pick."""
+    pair, kind = _pair(index, matrix.shape), matrix._kind
+    block, pending = _block(pair, matrix.shape), matrix._storage.pending
+    if all(map(_is_single, pair)) and pending is not None:
+        return pending.read(*matrix._as_stored(*map(int, pair)))
+    if block is None:
+        rows, columns = np.broadcast_arrays(*pair)
+        if not rows.ndim or (rows.ndim == 1 and kind.format in ("csr", "csc")):
+            return algebra.picked(matrix._storage.entries(), *matrix._as_stored(rows, columns))
+    else:
+        rows, columns = block[0][:, None], block[1]
+    is_vector = kind.is_array and (any(map(_is_single, pair)) or rows.ndim == 1)
+    if block is None or (pending is not None and 0 < rows.size * columns.size <= _SMALL_BLOCK):
+        entries = _entry_by_entry(matrix, *map(np.atleast_2d, np.broadcast_arrays(rows, columns)))
+    else:
+        entries = moved(
+            "select", block, lambda a: a.tocsr()[block[0]][:, block[1]], matrix._part()
+        )[0]
+    if is_vector and entries.shape[0] != 1:
+        entries = entries.transposed()
+    return Part(entries, kind._replace(ndim=1 if is_vector else 2))
+
+
+_SMALL_BLOCK = 1024
+"""Up to this size, reading a block between assignments leaves them waiting."""
+
+
+def _entry_by_entry(matrix: Any, rows: Value, columns: Value) -> Any:
+    stored, pending = matrix._as_stored(rows.ravel(), columns.ravel()), matrix._storage.pending
+    if pending is None:
+        entries = matrix._storage.entries()
+        found = np.flatnonzero(entries.pattern.find(*stored) >= 0)
+        values = algebra.picked(entries, stored[0][found], stored[1][found])
+    else:
+        found, values = pending.read_many(*stored)
+    return of_triplets(rows.shape, *np.unravel_index(found, rows.shape), values)
+
+
+def assign(matrix: Any, index: Any, source: Any) -> None:
+    """`source` is a `Part`, or a lifted dense array."""
+    pair = _pair(index, matrix.shape)
+    block = _block(pair, matrix.shape)
+    rows, columns = pair if block is None else (block[0][:, None], block[1])
+    shape = np.broadcast_shapes(rows.shape, columns.shape)
+    if isinstance(source, Part) and block is not None and source.entries.shape == shape:
+        pattern = source.entries.pattern
+        _check_type(matrix, source.entries.data)
+        with matrix._storage.editing() as edits:
+            edits.clear(*matrix._as_stored(*block))
+            where = matrix._as_stored(block[0][pattern.rows], block[1][pattern.columns])
+            edits.write(*where, source.entries.data)
+        return
+    if isinstance(source, Part):
+        source = algebra.to_dense(source.entries)
+    _check_type(matrix, source)
+    values = _fitted(source, shape)
+    with matrix._storage.editing() as edits:
+        if block is not None and isinstance(source, np.generic) and source == 0:
+            edits.clear(*matrix._as_stored(*block))
+        else:
+            rows, columns = np.broadcast_arrays(rows, columns)
+            edits.write(*matrix._as_stored(rows.ravel(), columns.ravel()), values)
+
+
+def _fitted(source: Any, shape: tuple[int, ...]) -> Any:
+    """A scalar, or a vector with one entry for each place."""
+    if source.size == 1:
+        return np.reshape(source, ()) if source.ndim else source
+    if [n for n in source.shape if n != 1] == [n for n in shape if n != 1]:
+        return np.ravel(source)
+    try:
+        return np.ravel(np.broadcast_to(source, shape))
+    except ValueError:
+        raise InputError(f"Values of shape {source.shape} do not fit a part of {shape}.") from None
+
+
+def _check_type(matrix: Any, source: Any) -> None:
+    if source.dtype.kind == "c" and matrix.dtype.kind != "c":
+        raise UnsupportedError(
+            "A real matrix cannot hold complex values. Convert it with A.astype(complex) first."
+        )
+
+
+def diagonal_places(shape: tuple[int, ...], k: int) -> tuple[Value, Value]:
+    rows = np.arange(max(-k, 0), min(shape[0], shape[1] - k))
+    return rows, rows + k

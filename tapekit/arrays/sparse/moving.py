@@ -1,0 +1,98 @@
+"""SciPy's own functions that only move entries, applied to taped ones.
+
+The function runs once, on operands whose entries are their own numbers. So its arguments, its
+checks and the kind of its result are SciPy's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from tapekit.arrays.recording import record
+from tapekit.arrays.sparse.entries import Entries, entries_from
+from tapekit.errors import InputError, TapeError
+from tapekit.ops.sparse_entries import Assemble, Terms
+from tapekit.ops.sparse_sharing import frozen, shared
+
+
+class Kind(NamedTuple):
+    """Which of SciPy's classes a matrix stands for."""
+
+    format: str
+    is_array: bool
+    ndim: int = 2
+
+    @staticmethod
+    def of(matrix: Any) -> Kind:
+        return Kind(matrix.format, isinstance(matrix, sparse.sparray), matrix.ndim)
+
+    @property
+    def name(self) -> str:
+        return f"{self.format}_{'array' if self.is_array else 'matrix'}"
+
+    def plain(self, matrix: Any) -> Any:
+        """A SciPy matrix with two axes, converted to this kind."""
+        matrix = matrix if self.ndim == 2 else sparse.coo_array(matrix).reshape(matrix.shape[1:])
+        return getattr(sparse, self.name)(matrix)
+
+
+class Part(NamedTuple):
+    entries: Entries
+    kind: Kind
+
+
+class _Moved(Assemble):
+    def __init__(self, name: str, numbered: Any, ends: Sequence[int]) -> None:
+        self.kind = Kind.of(numbered)
+        found = numbered.tocoo().reshape((1, *numbered.shape)[-2:])
+        numbers = found.data.astype(np.intp)
+        terms = []
+        for start, stop in pairwise(ends):
+            own = (start <= numbers) & (numbers < stop)
+            terms.append(Terms(found.row[own], found.col[own], numbers[own] - start, stop - start))
+        super().__init__(name, found.shape, terms)
+
+
+def moved(name: str, options: Any, function: Callable[..., Any], *operands: Any) -> Part:
+    """`function(*operands)`, for `Part`s and lifted dense arrays. `options` holds all else that
+    it depends on."""
+    vectors = [o.entries.data if isinstance(o, Part) else _flat(o) for o in operands]
+    forms = [(o.entries.pattern, o.kind) if isinstance(o, Part) else o.shape for o in operands]
+
+    def build() -> _Moved:
+        ends = list(accumulate(map(len, vectors), initial=1))
+        numbers = [np.arange(start, stop, dtype=float) for start, stop in pairwise(ends)]
+        try:
+            return _Moved(name, function(*map(_numbered, operands, numbers)), ends)
+        except ValueError as error:
+            raise (
+                error if isinstance(error, TapeError) else InputError(f"{name}: {error}")
+            ) from None
+
+    op = shared((name, _hashable(options), *forms), build)
+    return Part(entries_from(op.pattern, record(op, *vectors)), op.kind)
+
+
+def _flat(dense: Any) -> Any:
+    return dense if dense.ndim == 1 else np.ravel(dense)
+
+
+def _numbered(operand: Any, numbers: Any) -> Any:
+    if not isinstance(operand, Part):
+        return numbers.reshape(operand.shape)
+    kind = operand.kind
+    kind = kind if kind.format in ("csr", "csc") else kind._replace(format="coo")
+    return kind.plain(operand.entries.pattern.matrix(numbers).copy())
+
+
+def _hashable(options: Any) -> Hashable:
+    if isinstance(options, slice):
+        return slice, options.start, options.stop, options.step
+    if isinstance(options, tuple):
+        return tuple(map(_hashable, options))
+    return frozen(np.asarray(options)) if isinstance(options, list | np.ndarray) else options

@@ -1,0 +1,147 @@
+"""The arithmetic operators, for a sparse operand, plain or taped, and any other operand."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from pyadjoint import annotate_tape
+from scipy import sparse
+
+from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.dispatch import call_plain
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.sparse import algebra
+from tapekit.arrays.sparse import matrix as matrices
+from tapekit.arrays.sparse.dense_matrix import DenseMatrix, as_matrix
+from tapekit.arrays.sparse.entries import Entries, of_scipy
+from tapekit.arrays.sparse.moving import Kind, Part, moved
+from tapekit.errors import InputError, UnsupportedError
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, matrices.SparseMatrix) or sparse.issparse(value)
+
+
+def part_of(value: Any) -> Part:
+    """Any matrix: taped or SciPy's, sparse or dense."""
+    if isinstance(value, matrices.SparseMatrix):
+        return value._part()
+    if sparse.issparse(value):
+        return Part(of_scipy(value), Kind.of(value))
+    dense = lift(value)
+    if dense.ndim > 2:
+        raise InputError(f"A sparse matrix has two axes, and this array has shape {dense.shape}.")
+    dense = dense if dense.ndim == 2 else np.reshape(dense, (1, dense.size))
+    if is_live(dense):
+        entries = moved("sparse", (), sparse.coo_array, dense).entries
+    else:
+        entries = of_scipy(call_plain(sparse.csr_array, (dense,), {}))
+    return Part(entries, Kind("coo", False))
+
+
+def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
+    """`symbol(left, right)`. SciPy computes it if it meets nothing but constants."""
+    if not any(map(_needs_tapekit, (left, right))):
+        return call_plain(symbol, (left, right), {})
+    own = left if is_sparse(left) else right
+    other = right if own is left else left
+    if not is_sparse(other):
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        other = lift(other)
+    if symbol is operator.mul and not kind_of(own).is_array and other.shape:
+        symbol = operator.matmul
+    if is_sparse(other):
+        return _between_matrices(symbol, left, right)
+    result = _with_dense(symbol, own, other, own is left)
+    is_matrix = any(isinstance(x, np.matrix | DenseMatrix) for x in (left, right))
+    if is_matrix or (symbol is not operator.matmul and not kind_of(own).is_array):
+        return as_matrix(result)
+    return result
+
+
+def _needs_tapekit(value: Any) -> bool:
+    if sparse.issparse(value):
+        return annotate_tape() and isinstance(getattr(value, "data", None), Array)
+    return isinstance(value, matrices.SparseMatrix) or is_live(value)
+
+
+def kind_of(matrix: Any) -> Kind:
+    return matrix._kind if isinstance(matrix, matrices.SparseMatrix) else Kind.of(matrix)
+
+
+def _between_matrices(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
+    (a, kind), (b, other) = part_of(left), part_of(right)
+    ndim = max(kind.ndim, other.ndim)
+    if symbol is operator.matmul:
+        entries, ndim = algebra.matmul(a, b if other.ndim == 2 else b.transposed()), 2
+        if kind.ndim + other.ndim == 2:
+            return algebra.picked(entries, np.intp(0), np.intp(0))
+        if kind.ndim + other.ndim == 3:
+            entries, ndim = entries if kind.ndim == 1 else entries.transposed(), 1
+    elif symbol in (operator.add, operator.sub):
+        entries = algebra.add(a, b, 1.0 if symbol is operator.add else -1.0)
+    elif symbol in (operator.mul, np.multiply):
+        entries = algebra.multiply(a, b)
+    else:
+        raise _unsupported(symbol)
+    return matrices.matrix_of(entries, _computed(kind)._replace(ndim=ndim))
+
+
+def _computed(kind: Kind) -> Kind:
+    return kind if kind.format == "csc" else kind._replace(format="csr")
+
+
+def _with_dense(symbol: Callable[..., Any], matrix: Any, dense: Any, is_left: bool) -> Any:
+    if symbol is operator.matmul:
+        return _times(matrix, dense) if is_left else _times_from_left(dense, matrix)
+    entries, kind = part_of(matrix)
+    if symbol in (operator.mul, np.multiply) or (symbol is operator.truediv and is_left):
+        function = np.divide if symbol is operator.truediv else np.multiply
+        kind = kind._replace(format="coo", ndim=max(kind.ndim, dense.ndim)) if dense.ndim else kind
+        return matrices.matrix_of(algebra.with_dense(entries, function, dense), kind)
+    if symbol not in (operator.add, operator.sub):
+        raise _unsupported(symbol)
+    if dense.ndim:
+        full = algebra.to_dense(entries)
+        full = full if kind.ndim == 2 else full[0]
+        return symbol(full, dense) if is_left else symbol(dense, full)
+    if isinstance(dense, Array) or dense != 0:
+        raise UnsupportedError(
+            "A scalar cannot be added to a sparse matrix. Add it to A.toarray(), or add a "
+            "multiple of the identity."
+        )
+    is_negated = symbol is operator.sub and not is_left
+    return matrices.matrix_of(entries.with_data(-entries.data) if is_negated else entries, kind)
+
+
+def _unsupported(symbol: Callable[..., Any]) -> UnsupportedError:
+    return UnsupportedError(
+        f"The operator {symbol.__name__!r} cannot be recorded for these sparse operands. "
+        f"Apply it to A.data or to A.toarray()."
+    )
+
+
+def as_stored(matrix: Any) -> tuple[Entries, bool]:
+    """Entries, and whether the matrix is their transpose. So `A.T` shares the factor of `A`."""
+    if isinstance(matrix, matrices.SparseMatrix):
+        return matrix._storage.entries(), matrix._is_transposed
+    if sparse.issparse(matrix) and matrix.format == "csc" and isinstance(matrix.data, np.ndarray):
+        return of_scipy(matrix.T), True
+    return part_of(matrix).entries, False
+
+
+def _times(matrix: Any, x: Any) -> Any:
+    entries, transposed = as_stored(matrix)
+    result = algebra.times_dense(entries, x, transposed)
+    return result if matrix.ndim == 2 else result[0]
+
+
+def _times_from_left(x: Any, matrix: Any) -> Any:
+    entries, transposed = as_stored(matrix)
+    if matrix.ndim == 1:
+        return algebra.times_dense(entries, x.T)[0]
+    return algebra.times_dense(entries, x.T, not transposed).T

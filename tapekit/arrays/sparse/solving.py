@@ -1,0 +1,87 @@
+"""Records solves, so that each matrix is factorised once."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+from weakref import ref
+
+import numpy as np
+
+from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.recording import Node, data_of, note_constants, record, wrap_result
+from tapekit.arrays.sparse.entries import Entries
+from tapekit.errors import InputError, TapeError, locate
+from tapekit.graph.graph import describe
+from tapekit.graph.place import current_source
+from tapekit.ops.sparse_products import Action
+from tapekit.ops.sparse_sharing import shared
+from tapekit.ops.sparse_solve import Factorise, Solve
+from tapekit.solvers.factor import Factor
+from tapekit.solvers.protocol import Solver
+from tapekit.tape.working import recorder_of, working_tape
+
+_RECENT = 3
+"""How many factors of constants a recording holds on to, when its store does not."""
+
+
+def factor_of(a: Entries, solver: Solver | None) -> Any:
+    """A `Factor`. If the matrix is live, it is the value of a node, inside an `Array`."""
+    key = Factor, _name_of(solver)
+
+    def build() -> Any:
+        if not is_live(a.data):
+            return Factor(a.pattern, data_of(a.data), solver)
+        op, node = _factorising(a, solver), Node([a.data])
+        return node.result(op, node.apply(op))
+
+    return shared((*key, a), build) if a.is_constant else a.derived(key, build)
+
+
+def _name_of(solver: Solver | None) -> Hashable:
+    """Equal solvers share factors. A factor holds its solver, so an id stays taken."""
+    return solver if isinstance(solver, Hashable) else id(solver)
+
+
+def _factorising(a: Entries, solver: Solver | None) -> Factorise:
+    return shared((Factorise, a.pattern, _name_of(solver)), lambda: Factorise(a.pattern, solver))
+
+
+def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
+    """The factor of a constant, as a node that all steps share and that checkpointing may drop."""
+    recorder = recorder_of(working_tape())
+    key, op = (Factor, _name_of(solver), a), _factorising(a, solver)
+    variable, reference = recorder.notes.get(key, (None, None))
+    factor = reference and reference()
+    if factor is None:
+        try:
+            factor = factor_of(a, solver)
+        except TapeError as error:
+            locate(error, describe(op.name, recorder.place, current_source()))
+            raise
+        variable = Node([a.data]).variable(op, factor)
+        recorder.notes[key] = variable, ref(factor)
+        recorder.notes.setdefault(Factor, deque(maxlen=_RECENT)).append(factor)
+    carrier = object.__new__(Array)
+    carrier._data, carrier._shape, carrier._variable = factor, factor.shape, variable
+    return carrier
+
+
+def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -> Any:
+    """The `x` of `a @ x == b`, or of `a.T @ x == b`, for a lifted vector or columns."""
+    if b.ndim not in (1, 2) or b.shape[0] != a.shape[0]:
+        raise InputError(
+            f"A matrix of shape {a.shape} cannot be solved with a right-hand side of shape "
+            f"{b.shape}. Give it one row for each row of the matrix."
+        )
+    key = Solve, a.pattern, b.shape[1:], transposed
+    op = shared(key, lambda: Solve(Action(a.pattern, b.shape[1:], transposed)))
+    if is_live(a.data):
+        return record(op, factor_of(a, solver), a.data, b)
+    if is_live(b):
+        return record(op, _recorded_factor(a, solver), a.data, b)
+    note_constants([b])
+    x = op.apply(factor_of(a, solver), None, data_of(b))
+    is_plain = a.is_constant and isinstance(b, np.ndarray)
+    return x if is_plain else wrap_result(x, not a.is_constant or b._taped)

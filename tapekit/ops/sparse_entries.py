@@ -1,0 +1,79 @@
+"""Operations that give the data of a sparse matrix. Each knows the pattern of its result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from tapekit.ops.base import Active, Flat, Matrix, Multilinear, Value, Values, sparse_map, total
+from tapekit.ops.sparse_pattern import Pattern, Size, index_type
+
+
+class Terms(NamedTuple):
+    """`A[rows, columns] += weights * x[sources]`, for a vector `x` of `length` entries."""
+
+    rows: Value
+    columns: Value
+    sources: Value
+    length: int
+    weights: Value = 1.0
+
+
+class Assemble(Flat):
+    """The sum of `maps[i] @ xs[i]`. It serves sums, selections, blocks and constant factors."""
+
+    def __init__(self, name: str, shape: Size, terms: Sequence[Terms]) -> None:
+        self.name = name
+        rows, columns = (np.concatenate([part[axis] for part in terms]) for axis in (0, 1))
+        self.pattern, positions = Pattern.of_triplets(shape, rows, columns)
+        targets = np.split(positions, np.cumsum([len(part.rows) for part in terms])[:-1])
+        self.maps = [
+            _compact_map(target, part.sources, part.weights, (self.pattern.nnz, part.length))
+            for target, part in zip(targets, terms)
+        ]
+        self._transposes = [matrix.T for matrix in self.maps]
+
+    def apply(self, *xs: Value) -> Value:
+        return self.push(xs, None, xs)
+
+    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+        return total((matrix @ t.T).T for matrix, t in zip(self.maps, ts) if t is not None)
+
+    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+        return [(m @ g.T).T if wanted else None for m, wanted in zip(self._transposes, active)]
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        return self.maps[position]
+
+
+def _compact_map(rows: Value, columns: Value, weights: Value, shape: Size) -> Matrix:
+    kind = index_type(max(*shape, len(rows)))
+    return sparse_map(rows.astype(kind), columns.astype(kind), weights, shape)
+
+
+class Pairs(Multilinear):
+    """`A[rows, columns] += a[left] * b[right]`: a product of two taped matrices."""
+
+    def __init__(self, name: str, shape: Size, left: Terms, right: Terms) -> None:
+        self.name = name
+        self.pattern, targets = Pattern.of_triplets(shape, left.rows, left.columns)
+        order = np.argsort(targets, kind="stable")
+        counts = np.bincount(targets, minlength=self.pattern.nnz)
+        self._starts = np.concatenate(([0], np.cumsum(counts)))
+        self._sources = left.sources[order].astype(np.intp), right.sources[order].astype(np.intp)
+        self._lengths = left.length, right.length
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        weights = xs[1 - position].take(self._sources[1 - position])
+        shape = self.pattern.nnz, self._lengths[position]
+        return csr_array((weights, self._sources[position], self._starts), shape=shape)
+
+    def product(self, xs: Values) -> Value:
+        position = int(xs[1].ndim > 1)
+        return (self.jacobian(position, None, xs) @ xs[position].T).T
+
+    def transpose(self, position: int, g: Value, xs: Values) -> Value:
+        return (self.jacobian(position, None, xs).T @ g.T).T

@@ -1,0 +1,122 @@
+"""Products of a sparse matrix with a dense vector, or with the columns of a dense matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from tapekit.ops.base import (
+    Linear,
+    Matrix,
+    Multilinear,
+    Shape,
+    Value,
+    Values,
+    numbered,
+    sparse_map,
+    total,
+)
+from tapekit.ops.sparse_pattern import Pattern
+
+
+def on_columns(apply: Callable[[Value], Value], x: Value, ndim: int) -> Value:
+    """`apply`, which takes a vector or columns, of `x`: one of rank `ndim`, or a batch of them."""
+    if x.ndim == ndim:
+        return apply(x)
+    columns = np.moveaxis(x, 0, -1)
+    result = apply(columns.reshape(len(columns), prod(columns.shape[1:])))
+    return np.moveaxis(result.reshape(len(result), *columns.shape[1:]), -1, 0)
+
+
+class Action:
+    """The bilinear map from a pattern's data and a dense `x` to `A @ x`, or to `A.T @ x`.
+
+    `trailing` is the shape of `x` after its first axis. One argument may have a batch axis.
+    """
+
+    def __init__(self, pattern: Pattern, trailing: Shape, transposed: bool) -> None:
+        self.pattern, self.trailing, self.transposed = pattern, trailing, transposed
+        self.ndim = 1 + len(trailing)
+        self.height, self.width = pattern.shape[::-1] if transposed else pattern.shape
+
+    @property
+    def _ends(self) -> tuple[Value, Value]:
+        """For each entry, the row of the result that it adds to, and the row of `x` it reads."""
+        pattern = self.pattern
+        return (
+            (pattern.columns, pattern.rows) if self.transposed else (pattern.rows, pattern.columns)
+        )
+
+    def times(self, data: Value, x: Value) -> Value:
+        if data.ndim == 1:
+            return on_columns(self.pattern.matrix(data, self.transposed).__matmul__, x, self.ndim)
+        return (self.by_data(x) @ data.T).T.reshape(len(data), self.height, *self.trailing)
+
+    def transposed_times(self, data: Value, g: Value) -> Value:
+        return on_columns(self.pattern.matrix(data, not self.transposed).__matmul__, g, self.ndim)
+
+    def outer(self, g: Value, x: Value) -> Value:
+        """The entries of `g @ x.T` that the pattern has: the adjoint of the data."""
+        written, read = self._ends
+        if not self.trailing:
+            return g.take(written, axis=-1) * x.take(read)
+        result = total(
+            g[..., k].take(written, axis=-1) * x[:, k].take(read) for k in range(x.shape[1])
+        )
+        return np.zeros((*g.shape[:-2], len(read))) if result is None else result
+
+    def by_data(self, x: Value) -> Matrix:
+        """The Jacobian of the product by the data."""
+        (written, read), count = self._ends, prod(self.trailing)
+        rows = numbered((self.height, count))[written]
+        weights = 1.0 * x.reshape(self.width, count)[read]
+        size = self.height * count, len(read)
+        return sparse_map(rows, np.arange(len(read))[:, None], weights, size)
+
+    def by_dense(self, data: Value) -> Matrix:
+        """The Jacobian of the product by `x`."""
+        if not (self.trailing or self.transposed):
+            return self.pattern.matrix(data)
+        (written, read), count = self._ends, prod(self.trailing)
+        rows, columns = numbered((self.height, count)), numbered((self.width, count))
+        return sparse_map(rows[written], columns[read], data[:, None], (rows.size, columns.size))
+
+
+class SparseProduct(Multilinear):
+    """`A @ x`, from the data of `A` and from `x`."""
+
+    name = "sparse_matmul"
+
+    def __init__(self, action: Action) -> None:
+        self.action = action
+
+    def product(self, xs: Values) -> Value:
+        return self.action.times(xs[0], xs[1])
+
+    def transpose(self, position: int, g: Value, xs: Values) -> Value:
+        return self.action.transposed_times(xs[0], g) if position else self.action.outer(g, xs[1])
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        return self.action.by_dense(xs[0]) if position else self.action.by_data(xs[1])
+
+
+class ConstantProduct(Linear):
+    """`matrix @ x`, for a CSR or CSC array that is the same at every point."""
+
+    name = "sparse_matmul"
+
+    def __init__(self, action: Action, data: Value) -> None:
+        self.action, self.data = action, data
+        self.matrix = action.pattern.matrix(data, action.transposed)
+        self._transposed = action.pattern.matrix(data, not action.transposed)
+
+    def forward(self, x: Value) -> Value:
+        return on_columns(self.matrix.__matmul__, x, self.action.ndim)
+
+    def transpose(self, g: Value) -> Value:
+        return on_columns(self._transposed.__matmul__, g, self.action.ndim)
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        return self.action.by_dense(self.data)

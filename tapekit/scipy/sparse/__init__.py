@@ -1,0 +1,53 @@
+"""`scipy.sparse`, for matrices with taped entries. Plain input gives SciPy's own objects."""
+
+from typing import Any as _Any
+
+import scipy.sparse as _scipy
+
+from tapekit.scipy.sparse import linalg as linalg
+from tapekit.scipy.sparse._classes import stand_in as _stand_in
+from tapekit.scipy.sparse._construct import (  # noqa: F401
+    block_array,
+    block_diag,
+    bmat,
+    diags,
+    diags_array,
+    find,
+    hstack,
+    issparse,
+    kron,
+    kronsum,
+    spdiags,
+    tril,
+    triu,
+    vstack,
+)
+from tapekit.scipy.sparse._construct import matrix_test as _matrix_test
+
+bsr_array, bsr_matrix = _stand_in("bsr", True), _stand_in("bsr", False)
+coo_array, coo_matrix = _stand_in("coo", True), _stand_in("coo", False)
+csc_array, csc_matrix = _stand_in("csc", True), _stand_in("csc", False)
+csr_array, csr_matrix = _stand_in("csr", True), _stand_in("csr", False)
+dia_array, dia_matrix = _stand_in("dia", True), _stand_in("dia", False)
+dok_array, dok_matrix = _stand_in("dok", True), _stand_in("dok", False)
+lil_array, lil_matrix = _stand_in("lil", True), _stand_in("lil", False)
+
+isspmatrix, isspmatrix_bsr, isspmatrix_coo, isspmatrix_csc = map(
+    _matrix_test, (None, "bsr", "coo", "csc")
+)
+isspmatrix_csr, isspmatrix_dia, isspmatrix_dok, isspmatrix_lil = map(
+    _matrix_test, ("csr", "dia", "dok", "lil")
+)
+
+__all__ = [name for name in _scipy.__all__ if name in vars(_scipy) or name in globals()]
+
+
+def __getattr__(name: str) -> _Any:
+    """A name without a taped version is SciPy's own."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_scipy, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,143 @@
+"""SciPy's functions that build a matrix from diagonals, blocks or other matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.sparse import SparseMatrix, algebra, matrix_of
+from tapekit.arrays.sparse.moving import Kind, moved
+from tapekit.arrays.sparse.operators import is_sparse, kind_of, part_of
+from tapekit.errors import InputError
+from tapekit.scipy.sparse._plain import standing_for, untaped
+
+
+def _finished(part: Any, format: str | None, dtype: Any = None) -> Any:
+    matrix = matrix_of(*part).asformat(format)
+    return matrix if dtype is None else matrix.astype(dtype, copy=False)
+
+
+def _from_diagonals(
+    function: Callable[..., Any],
+    diagonals: Any,
+    offsets: Any = 0,
+    shape: Any = None,
+    format: str | None = None,
+    dtype: Any = None,
+) -> Any:
+    is_list = isinstance(diagonals, list | tuple) and np.ndim(offsets) > 0
+    parts = [lift(part) for part in diagonals] if is_list else [lift(diagonals)]
+    offsets, shape = untaped(offsets), None if shape is None else tuple(shape)
+
+    def build(*numbered: Any) -> Any:
+        given = [part[()] for part in numbered] if is_list else numbered[0][()]
+        return function(given, offsets=offsets, shape=shape)
+
+    options = function.__name__, is_list, offsets, shape
+    return _finished(moved("diags", options, build, *parts), format, dtype)
+
+
+diags = standing_for(sparse.diags)(partial(_from_diagonals, sparse.diags))
+diags_array = standing_for(sparse.diags_array)(partial(_from_diagonals, sparse.diags_array))
+
+
+@standing_for(sparse.spdiags)
+def spdiags(data: Any, diags: Any, m: Any = None, n: Any = None, format: str | None = None) -> Any:
+    options = untaped(diags), m, n
+    return _finished(
+        moved("diags", options, lambda d: sparse.spdiags(d, *options), lift(data)), format
+    )
+
+
+def _joining(function: Callable[..., Any]) -> Callable[..., Any]:
+    def join(blocks: Any, format: str | None = None, dtype: Any = None) -> Any:
+        name = function.__name__
+        part = moved(name, (), lambda *numbered: function(numbered), *map(part_of, blocks))
+        return _finished(part, format, dtype)
+
+    return standing_for(function)(join)
+
+
+hstack, vstack = _joining(sparse.hstack), _joining(sparse.vstack)
+
+
+@standing_for(sparse.block_diag)
+def block_diag(mats: Any, format: str | None = None, dtype: Any = None) -> Any:
+    part = moved(
+        "block_diag", (), lambda *numbered: sparse.block_diag(numbered), *map(part_of, mats)
+    )
+    return _finished(part, format, dtype)
+
+
+def _from_blocks(
+    function: Callable[..., Any], blocks: Any, format: str | None = None, dtype: Any = None
+) -> Any:
+    rows = [list(row) if isinstance(row, list | tuple | np.ndarray) else [] for row in blocks]
+    if len(set(map(len, rows))) != 1 or not rows[0]:
+        raise InputError("blocks must be 2-D")
+    present = tuple(tuple(block is not None for block in row) for row in rows)
+
+    def build(*numbered: Any) -> Any:
+        given = iter(numbered)
+        return function([[next(given) if there else None for there in row] for row in present])
+
+    parts = [part_of(block) for row in rows for block in row if block is not None]
+    return _finished(moved(function.__name__, present, build, *parts), format, dtype)
+
+
+bmat = standing_for(sparse.bmat)(partial(_from_blocks, sparse.bmat))
+block_array = standing_for(sparse.block_array)(partial(_from_blocks, sparse.block_array))
+
+
+def _triangle(function: Callable[..., Any]) -> Callable[..., Any]:
+    def take(A: Any, k: int = 0, format: str | None = None) -> Any:
+        return _finished(moved(function.__name__, k, partial(function, k=k), part_of(A)), format)
+
+    return standing_for(function)(take)
+
+
+tril, triu = _triangle(sparse.tril), _triangle(sparse.triu)
+
+
+def _is_array(*operands: Any) -> bool:
+    return any(is_sparse(operand) and kind_of(operand).is_array for operand in operands)
+
+
+@standing_for(sparse.kron)
+def kron(A: Any, B: Any, format: str | None = None) -> Any:
+    entries = algebra.kron(part_of(A).entries, part_of(B).entries)
+    return _finished((entries, Kind("coo", _is_array(A, B))), format)
+
+
+@standing_for(sparse.kronsum)
+def kronsum(A: Any, B: Any, format: str | None = None) -> Any:
+    a, b = (matrix_of(part_of(x).entries, Kind("coo", _is_array(A, B))) for x in (A, B))
+    if a.shape[0] != a.shape[1] or b.shape[0] != b.shape[1]:
+        raise InputError(f"kronsum needs square matrices, and got shapes {a.shape} and {b.shape}.")
+    return (kron(sparse.eye(b.shape[0]), a) + kron(b, sparse.eye(a.shape[0]))).asformat(format)
+
+
+@standing_for(sparse.find)
+def find(A: Any) -> Any:
+    entries = part_of(A).entries
+    rows, columns = matrix_of(entries, Kind("csr", True)).nonzero()
+    return rows, columns, algebra.picked(entries, rows, columns)
+
+
+def issparse(x: Any) -> bool:
+    """Whether `x` is a sparse matrix or array, taped or not."""
+    return is_sparse(x)
+
+
+def matrix_test(format: str | None) -> Callable[[Any], bool]:
+    def is_matrix(x: Any) -> bool:
+        """Whether `x` is one of the `_matrix` classes of this format, taped or not."""
+        is_known = isinstance(x, SparseMatrix | sparse.spmatrix)
+        return is_known and not kind_of(x).is_array and format in (None, x.format)
+
+    return is_matrix

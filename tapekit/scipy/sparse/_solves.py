@@ -1,0 +1,150 @@
+"""SciPy's direct solves. Their arguments that tune SuperLU are accepted, and have no effect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pyadjoint import annotate_tape
+from scipy import sparse
+from scipy.sparse import linalg
+
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of, wrap_result
+from tapekit.arrays.sparse import algebra, matrix_of, solving
+from tapekit.arrays.sparse import matrix as matrices
+from tapekit.arrays.sparse.moving import Kind
+from tapekit.arrays.sparse.operators import as_stored, is_sparse, kind_of, part_of
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.scipy.sparse._construct import tril, triu
+from tapekit.scipy.sparse._plain import call_scipy, has_taped, is_recorded, standing_for
+from tapekit.solvers.protocol import Solver
+
+
+def spsolve(
+    A: Any,
+    b: Any,
+    permc_spec: Any = None,
+    use_umfpack: bool = True,
+    *,
+    solver: Solver | None = None,
+) -> Any:
+    """The `x` of `A @ x == b`, for a vector or for columns. `solver` replaces the direct one."""
+    if solver is None and not is_recorded(A, b):
+        x = call_scipy(linalg.spsolve, (A, b, permc_spec, use_umfpack), {})
+        # While recording, a taped value may yet be written into it.
+        return wrap_result(x, has_taped((A, b))) if _has_arrays(A, b) else x
+    entries, transposed = as_stored(A)
+    load = algebra.to_dense(part_of(b).entries) if is_sparse(b) else lift(b)
+    if is_sparse(b) and b.ndim == 1:
+        load = load[0]
+    is_vector = load.ndim < 2 or load.shape[1:] == (1,)
+    x = solving.solve(
+        entries, np.ravel(load) if load.ndim != 1 and is_vector else load, solver, transposed
+    )
+    if is_sparse(b) and not is_vector:
+        kind = Kind("csc", is_sparse(A) and kind_of(A).is_array)
+        return matrix_of(part_of(x).entries, kind) if has_taped(x) else kind.plain(data_of(x))
+    return x
+
+
+def _has_arrays(A: Any, b: Any) -> bool:
+    return isinstance(A, matrices.SparseMatrix) or hasattr(b, "_taped")
+
+
+class Factorisation:
+    """What `splu` gives: the factors of a matrix as it was then."""
+
+    def __init__(self, A: Any, solver: Solver | None) -> None:
+        if not annotate_tape() and isinstance(A, matrices.SparseMatrix):
+            A = A.value
+        self._entries, self._transposed = as_stored(A)
+        self._solver = solver
+        self._factor = solving.factor_of(self._entries, solver)
+        self.shape = self._entries.shape
+
+    def solve(self, rhs: Any, trans: str = "N") -> Any:
+        """The `x` of `A @ x == rhs`. With "T" it is `A.T`, and with "H" its conjugate."""
+        if trans not in ("N", "T", "H"):
+            raise InputError("trans must be N, T, or H")
+        rhs, transposed = lift(rhs), self._transposed != (trans != "N")
+        if trans == "H" and self._entries.data.dtype.kind == "c":
+            return np.conj(solving.solve(self._entries, np.conj(rhs), self._solver, transposed))
+        return solving.solve(self._entries, rhs, self._solver, transposed)
+
+    @cached_property
+    def _superlu(self) -> Any:
+        entries = self._entries
+        return linalg.splu(
+            entries.pattern.matrix(data_of(entries.data), self._transposed).tocsc(True)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("L", "U", "perm_r", "perm_c", "nnz"):
+            raise AttributeError(f"A factorisation has no attribute {name!r}.")
+        if name != "nnz" and is_recorded(self._entries.data):
+            raise UnsupportedError(
+                f"The {name} of a taped matrix cannot be recorded. Use solve(), or leave the tape "
+                f"with splu(A.value)."
+            )
+        return getattr(self._superlu, name)
+
+
+def splu(
+    A: Any,
+    permc_spec: Any = None,
+    diag_pivot_thresh: Any = None,
+    relax: Any = None,
+    panel_size: Any = None,
+    options: Any = None,
+    *,
+    solver: Solver | None = None,
+) -> Factorisation:
+    """Factorise `A`. The result's `solve` takes taped values, also if `A` is plain."""
+    return Factorisation(A, solver)
+
+
+def factorized(A: Any, *, solver: Solver | None = None) -> Callable[..., Any]:
+    """A function that solves with `A`. It takes taped values, also if `A` is plain."""
+    return Factorisation(A, solver).solve
+
+
+@standing_for(linalg.spsolve_triangular)
+def spsolve_triangular(
+    A: Any,
+    b: Any,
+    lower: bool = True,
+    overwrite_A: bool = False,
+    overwrite_b: bool = False,
+    unit_diagonal: bool = False,
+) -> Any:
+    triangle = tril(A, -int(unit_diagonal)) if lower else triu(A, int(unit_diagonal))
+    if unit_diagonal:
+        triangle = triangle + sparse.eye_array(*triangle.shape)
+    return Factorisation(triangle, None).solve(b)
+
+
+@standing_for(linalg.inv)
+def inv(A: Any) -> Any:
+    dense = Factorisation(A, None).solve(np.eye(A.shape[0]))
+    return matrix_of(part_of(dense).entries, kind_of(A)._replace(format="csc"))
+
+
+@standing_for(linalg.matrix_power)
+def matrix_power(A: Any, power: int) -> Any:
+    return matrices.matrix_power(matrix_of(*part_of(A)), power)
+
+
+@standing_for(linalg.norm)
+def norm(x: Any, ord: Any = None, axis: int | None = None) -> Any:
+    entries = part_of(x).entries
+    if axis is None and ord in (None, "fro", "f"):
+        return np.linalg.norm(entries.data)
+    sizes = abs(matrix_of(entries, Kind("csr", True)))
+    if axis is None and ord in (1, -1, np.inf, -np.inf):
+        return (np.max if ord > 0 else np.min)(sizes.sum(axis=int(abs(ord) != 1)))
+    if axis is not None and (ord is None or 0 < ord < np.inf):
+        return sizes.power(ord or 2).sum(axis) ** (1 / (ord or 2))
+    raise UnsupportedError(f"The sparse norm of order {ord} cannot be recorded. Use A.toarray().")

@@ -1,0 +1,28 @@
+"""`scipy.sparse.linalg`, for taped matrices and right-hand sides."""
+
+from typing import Any as _Any
+
+import scipy.sparse.linalg as _scipy
+
+from tapekit.scipy.sparse._solves import (  # noqa: F401
+    factorized,
+    inv,
+    matrix_power,
+    norm,
+    splu,
+    spsolve,
+    spsolve_triangular,
+)
+
+__all__ = [name for name in _scipy.__all__ if name in vars(_scipy)]
+
+
+def __getattr__(name: str) -> _Any:
+    """A name without a taped version is SciPy's own."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_scipy, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,157 @@
+"""Sparse LU by SuperLU, with the ordering worked out once for each pattern."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csc_array, eye_array
+from scipy.sparse.linalg import spilu, splu
+
+from tapekit.errors import SolveError
+from tapekit.ops.base import Matrix, Value
+from tapekit.ops.sparse_pattern import Pattern, split, with_data
+from tapekit.solvers.protocol import Prepared
+
+_WEAK_DIAGONAL = 0.02
+"""Below this share of its row, a diagonal entry is unlikely to serve as a pivot."""
+_BACKWARD_ERROR = 1e-12
+_SUSPECT_GROWTH = 1e9
+_NO_DIGITS = 0.03
+_SYMMETRIC = {"SymmetricMode": True}
+
+
+@dataclass(frozen=True)
+class Direct:
+    """Sparse LU, for any non-singular matrix. It is the default."""
+
+    def setup(self, matrix: Matrix) -> Prepared:
+        return factorise(*split(matrix))
+
+
+class _LU:
+    """SuperLU's factors of `A[order][:, order].T`: the rows of `A` serve as its columns."""
+
+    def __init__(self, lu: Any, itemsize: int, ordering: _Ordering | None = None) -> None:
+        self._lu, self._ordering = lu, ordering
+        self.nbytes = lu.nnz * (itemsize + 4)
+
+    def solve(self, b: Value) -> Value:
+        return self._solve(b, "T")
+
+    def solve_transposed(self, b: Value) -> Value:
+        return self._solve(b, "N")
+
+    def _solve(self, b: Value, trans: str) -> Value:
+        if not b.size:
+            return b.copy()
+        if self._ordering is None:
+            return self._lu.solve(b, trans)
+        x = self._lu.solve(b.take(self._ordering.order, axis=0), trans)
+        return x.take(self._ordering.places, axis=0)
+
+
+class _Ordering:
+    """A minimum-degree ordering of rows and columns alike, and the pattern in that order."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        size = pattern.shape[0]
+        # SciPy gives orderings only with factors. These are incomplete, and cost next to nothing.
+        dominant = pattern.matrix(np.ones(pattern.nnz), True) + 1e3 * size * eye_array(size)
+        self.places = spilu(
+            csc_array(dominant),
+            1.0,
+            1,
+            permc_spec="MMD_AT_PLUS_A",
+            options=_SYMMETRIC,
+            panel_size=1,
+            relax=1,
+        ).perm_c.astype(np.intp)
+        self.order = np.argsort(self.places)
+        permuted = pattern.matrix(np.arange(pattern.nnz))[self.order][:, self.order]
+        permuted.sort_indices()
+        self._template, self._sources = permuted.T, permuted.data
+
+    def factorise(self, data: Value) -> _LU:
+        matrix = with_data(self._template, data.take(self._sources))
+        lu = splu(matrix, "NATURAL", 0.01, relax=1, panel_size=1, options=_SYMMETRIC)
+        return _LU(lu, data.itemsize, self)
+
+
+class _Analysis:
+    """What all matrices on one pattern share."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        size = pattern.shape[0]
+        self.diagonal = np.flatnonzero(pattern.rows == pattern.indices)
+        marks = pattern.matrix(np.ones(pattern.nnz, bool))
+        mirrored = marks.multiply(marks.T).nnz - len(self.diagonal)
+        self.is_symmetric = len(self.diagonal) == size and 2 * mirrored >= pattern.nnz - size
+        self.ordering: _Ordering | None = None
+        self.probe = np.random.default_rng(0).uniform(0.5, 1.5, size)
+
+
+def factorise(pattern: Pattern, data: Value) -> Prepared:
+    """Pivots stay on the diagonal where that proves accurate, since it halves the fill."""
+    if _Analysis not in pattern.notes:
+        pattern.notes[_Analysis] = _Analysis(pattern)
+    analysis: _Analysis = pattern.notes[_Analysis]
+    trial = _Trial(pattern, data, analysis.probe)
+    if not trial.row_sums.all():
+        raise singular(f"its row {np.argmin(trial.row_sums)} is zero")
+    try:
+        if analysis.is_symmetric and trial.has_strong(analysis.diagonal):
+            analysis.ordering = analysis.ordering or _Ordering(pattern)
+            lu = analysis.ordering.factorise(data)
+            if trial.passes(lu):
+                return lu
+        lu = _LU(splu(pattern.matrix(np.ascontiguousarray(data), True)), data.itemsize)
+    except RuntimeError as error:
+        if "singular" not in str(error):
+            raise
+        raise singular("a pivot is zero") from None
+    if not trial.passes(lu) and trial.is_noise(lu):
+        raise singular("rounding errors decide its solutions")
+    return lu
+
+
+class _Trial:
+    """One solve, for a load that is scaled as the rows are, shows what factors are worth."""
+
+    def __init__(self, pattern: Pattern, data: Value, probe: Value) -> None:
+        self.matrix, self.magnitudes = pattern.matrix(data), pattern.matrix(np.abs(data))
+        self.row_sums = self.magnitudes @ probe
+
+    @cached_property
+    def load(self) -> Value:
+        return self.row_sums.astype(self.matrix.dtype)
+
+    def has_strong(self, diagonal: Value) -> bool:
+        return bool((self.magnitudes.data[diagonal] >= _WEAK_DIAGONAL * self.row_sums).all())
+
+    def passes(self, lu: Prepared) -> bool:
+        with np.errstate(all="ignore"):
+            x = lu.solve(self.load)
+            terms = self.magnitudes @ np.abs(x) + self.row_sums
+            is_stable = (np.abs(self.load - self.matrix @ x) <= _BACKWARD_ERROR * terms).all()
+            is_tame = (terms < _SUSPECT_GROWTH * self.row_sums).all()
+        return bool(is_stable and (is_tame or not self.is_noise(lu)))
+
+    def is_noise(self, lu: Prepared) -> bool:
+        """Whether refinement changes a solution's leading digits. Scaling alone does not."""
+        with np.errstate(all="ignore"):
+            for multiple in (1.0, 0.7, 1.3):
+                x = lu.solve(multiple * self.load)
+                change = lu.solve(multiple * self.load - self.matrix @ x)
+                if not np.abs(change).max() <= _NO_DIGITS * np.abs(x).max() < np.inf:
+                    return True
+        return False
+
+
+def singular(reason: str) -> SolveError:
+    return SolveError(
+        f"The matrix is singular: {reason}. Check its boundary conditions and coefficients, and "
+        f"fix any free constant or rigid motion."
+    )

@@ -1,0 +1,111 @@
+"""A matrix that is ready to be solved with, whichever solver does it."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tapekit.errors import InputError, MissingRuleError, SolveError
+from tapekit.ops.base import Value
+from tapekit.ops.sparse_pattern import Pattern
+from tapekit.solvers.direct import Direct, factorise
+from tapekit.solvers.protocol import Solver, check_solver
+
+_GROSS_RESIDUAL = 1e-2
+"""A solver chooses its own tolerance. Past this one, it has solved some other system."""
+
+_owners: WeakValueDictionary[int, Factor] = WeakValueDictionary()
+"""The latest factor for each object that a solver's `setup` returned, by that object's id."""
+
+
+class Factor:
+    """Solves for a vector or for columns, real or complex. The default solver is `Direct`.
+
+    A tape stores it as a value, so it has a shape, a dtype and a size in bytes.
+    """
+
+    dtype = np.dtype(object)
+
+    def __init__(self, pattern: Pattern, data: Value, solver: Solver | None = None) -> None:
+        check_solver(solver)
+        _check_matrix(pattern, data)
+        self.shape = pattern.shape[:1]
+        self._pattern, self._solver = pattern, solver
+        self._is_direct = solver is None or type(solver) is Direct
+        self._type = np.result_type(data, float)
+        self._prepared: Any
+        if self._is_direct:
+            self._prepared = factorise(pattern, data.astype(self._type, copy=False))
+        else:
+            self._data = data.astype(self._type)
+            self._set_up()
+
+    def _set_up(self) -> None:
+        assert self._solver is not None
+        self._prepared = self._solver.setup(self._pattern.matrix(self._data).copy())
+        _owners[id(self._prepared)] = self
+
+    @property
+    def nbytes(self) -> int:
+        own = 0 if self._is_direct else self._data.nbytes
+        return int(own + getattr(self._prepared, "nbytes", 2 * own))
+
+    def solve(self, b: Value) -> Value:
+        return self._solve(b, False)
+
+    def solve_transposed(self, b: Value) -> Value:
+        return self._solve(b, True)
+
+    def _solve(self, b: Value, transposed: bool) -> Value:
+        if b.dtype.kind == "c" and self._type.kind != "c":
+            return self._solve(b.real, transposed) + 1j * self._solve(b.imag, transposed)
+        b = b.astype(self._type, copy=False)
+        if self._is_direct:
+            return self._prepared.solve_transposed(b) if transposed else self._prepared.solve(b)
+        if b.ndim == 1:
+            return self._checked(b, transposed)
+        x = np.empty(b.shape, self._type)
+        for column in range(b.shape[1]):
+            x[:, column] = self._checked(b[:, column], transposed)
+        return x
+
+    def _checked(self, b: Value, transposed: bool) -> Value:
+        """One solve by a solver that may iterate, keep buffers, or be wrong."""
+        largest = np.abs(b).max(initial=0)
+        if not 0 < largest < np.inf:
+            return np.full(b.shape, 0 if largest == 0 else np.nan, self._type)
+        if _owners.get(id(self._prepared)) is not self:
+            self._set_up()  # `setup` returns the solver itself, which has since had another matrix.
+        method = "solve_transposed" if transposed else "solve"
+        name = f"{type(self._prepared).__name__}.{method}"
+        if not hasattr(self._prepared, method):
+            raise MissingRuleError(
+                f"There is no {name}. The solver's setup(matrix) must return an object with the "
+                f"methods solve(b) and solve_transposed(b)."
+            )
+        x = getattr(self._prepared, method)(b.copy())
+        if isinstance(x, tuple) or np.shape(x) != b.shape:
+            raise InputError(f"{name} must return the solution alone, of shape {b.shape}.")
+        x = np.array(x, self._type)
+        matrix = self._pattern.matrix(self._data, transposed)
+        residual = np.linalg.norm((b - matrix @ x) / largest) / np.linalg.norm(b / largest)
+        if not residual <= _GROSS_RESIDUAL:
+            raise SolveError(
+                f"{name} left a relative residual of {residual:.2g}, so it did not solve "
+                f"{'A.T' if transposed else 'A'} @ x = b. Check it, or tighten its tolerance."
+            )
+        return x
+
+
+def _check_matrix(pattern: Pattern, data: Value) -> None:
+    if pattern.shape[0] != pattern.shape[1]:
+        raise InputError(f"A solve needs a square matrix, and this one has shape {pattern.shape}.")
+    finite = np.isfinite(data)
+    if not finite.all():
+        first = np.argmin(finite)
+        raise SolveError(
+            f"The matrix is not finite: entry ({pattern.rows[first]}, {pattern.indices[first]}) is "
+            f"{data[first]}. Check the values that it is assembled from, or take a shorter step."
+        )
