@@ -53,15 +53,21 @@ class Graph:
         self.guards: list[int] = []
         self.placeholders: list[int] = []
         """Slots of pyadjoint `Placeholder`s."""
-        self.has_complex = False
+        self._real_slots = 0
+
+    @property
+    def has_complex(self) -> bool:
+        specs = self.specs
+        while self._real_slots < len(specs):
+            if (spec := specs[self._real_slots]) is not None and spec.dtype.kind == "c":
+                return True
+            self._real_slots += 1
+        return False
 
     def add_slot(self, variable: Any, spec: Spec | None, producer: int = LEAF) -> int:
         self.variables.append(variable)
         self.specs.append(spec)
-        if spec is not None and spec.dtype.kind == "c":
-            self.has_complex = True
         self.wiring.producer.append(producer)
-        self.wiring.consumers.append([])
         return len(self.specs) - 1
 
     def add_node(
@@ -80,8 +86,6 @@ class Graph:
         self.sources.append(source)
         wiring.inputs.append(inputs)
         wiring.outputs.append(outputs)
-        for slot in inputs:
-            wiring.consumers[slot].append(node)
         if op is None:
             self.foreign.append(node)
         elif op.is_guard:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from os import sep
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
 import numpy
@@ -57,16 +57,20 @@ _LIBRARIES = tuple(
 )
 
 
-def user_frame(skip: int = 1) -> FrameType:
-    """The innermost running frame that is not tapekit's, pyadjoint's or NumPy's."""
-    frame = sys._getframe(skip + 1)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back):
-        frame = caller
-    return frame
+class _IsLibrary(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        answer = self[file] = file.startswith(_LIBRARIES)
+        return answer
+
+
+_IS_LIBRARY = _IsLibrary()
 
 
 def current_source() -> Source:
-    frame = user_frame(2)
+    """The innermost running line that is not tapekit's, pyadjoint's or NumPy's."""
+    frame = sys._getframe(2)
+    while _IS_LIBRARY[frame.f_code.co_filename] and (caller := frame.f_back):
+        frame = caller
     return frame.f_code, frame.f_lasti
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
+from tapekit.graph.collector import building
+
 LEAF = -1
 """The producer of a slot that no node writes."""
 
@@ -18,13 +20,28 @@ class Wiring:
         self.inputs: list[tuple[int, ...]] = []
         self.outputs: list[tuple[int, ...]] = []
         self.producer: list[int] = []
-        self.consumers: list[list[int]] = []
+        self._consumers: list[list[int]] = []
+        self._consumed = 0
+        """How many nodes `_consumers` knows."""
         self.leaves: dict[int, int] = {}
         """The slot of each variable that came from outside, by the variable's serial number."""
         self.imports: dict[int, tuple[Wiring, int]] = {}
         """For a leaf that another tape computed: that tape's wiring, and the slot there."""
         self.refusal = ""
         """Why no other recording may read what this one computed, if that is so."""
+
+    @property
+    def consumers(self) -> list[list[int]]:
+        """By slot. Recording does not need it, and would pay for its many lists."""
+        consumers, inputs = self._consumers, self.inputs
+        if self._consumed < len(inputs) or len(consumers) < len(self.producer):
+            with building():
+                consumers += [[] for _ in range(len(self.producer) - len(consumers))]
+                for node in range(self._consumed, len(inputs)):
+                    for slot in inputs[node]:
+                        consumers[slot].append(node)
+            self._consumed = len(inputs)
+        return consumers
 
     def upstream(self, slots: Iterable[int], stop: Container[int] = ()) -> set[int]:
         """The nodes that `slots` are computed by, not looking behind the slots in `stop`."""

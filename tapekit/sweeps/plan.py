@@ -10,6 +10,7 @@ from functools import cached_property
 from types import NoneType
 from typing import Any, NamedTuple, TypeVar, cast
 
+from tapekit.graph.collector import building
 from tapekit.graph.graph import Graph
 from tapekit.ops.base import Active, Implicit, Op
 from tapekit.ops.ownership import LARGE
@@ -97,12 +98,13 @@ class Plan:
 
     def _kinds(self) -> list[Kind]:
         graph, wiring, is_active = self.graph, self.graph.wiring, self.active.__contains__
+        has_complex = graph.has_complex
         known: dict[Hashable, Kind] = {}
         kinds = []
         for node in self.nodes:
             op, ins, outs = graph.ops[node], wiring.inputs[node], wiring.outputs[node]
             types = None
-            if graph.has_complex and op is not None:
+            if has_complex and op is not None:
                 types = tuple(graph.spec(slot).dtype.kind == "c" for slot in ins + outs)
                 types = types if len(set(types)) > 1 else None
             small = op is not None and graph.spec(outs[0]).size < LARGE
@@ -149,7 +151,8 @@ class Plan:
     def steps(self, key: Hashable, build: Callable[[], T]) -> T:
         """A sweep's steps for this plan, built at their first use."""
         if key not in self._steps:
-            self._steps[key] = build()
+            with building():
+                self._steps[key] = build()
         return cast(T, self._steps[key])
 
     def new_state(self) -> State:

@@ -88,6 +88,9 @@ class Runner:
     def _is_stored(self, slot: int) -> bool:
         return self.plan.graph.specs[slot] is not None
 
+    def _stored(self, seeds: Seeds) -> Seeds:
+        return {slot: seed for slot, seed in seeds.items() if self._is_stored(slot)}
+
     def _same(self, old: Seeds, new: Seeds) -> bool:
         return old.keys() == new.keys() and all(
             self._is_stored(slot) and np.array_equal(old[slot], new[slot]) for slot in old
@@ -102,7 +105,8 @@ class Runner:
     ) -> list[Value]:
         self.state = attempt(self.plan)
         if self._needs_masks(slots):
-            self.state = attempt(masked_plan(self.store, self.plan, adjoint_seeds, tangent_seeds))
+            weights, directions = map(self._stored, adjoint_seeds), self._stored(tangent_seeds)
+            self.state = attempt(masked_plan(self.store, self.plan, list(weights), directions))
         return [self.state[slot] for slot in slots]
 
     def _needs_masks(self, slots: Sequence[int]) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from pyadjoint import stop_annotating
 
 from tapekit.errors import TapeError
+from tapekit.graph.collector import building
 from tapekit.graph.graph import Graph, Spec, make_spec
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
@@ -24,6 +25,7 @@ ELSEWHERE = object()
 
 IDLE = sys.maxsize
 _CACHED_PLANS = 64
+_MANY = 256
 
 RUNNING: list[Store] = []
 """The stores that are being swept, outermost first. A foreign block may start a sweep."""
@@ -63,7 +65,10 @@ class Store:
         self.checkpointing: Any = None
         """The executor that bounds the memory of the sweeps, if there is one."""
         self.remarks_by_topic: dict[str, Callable[[], Iterable[str]]] = {}
+        self.recorded: dict[int, list[Value]] = {}
+        """By foreign node: its inputs and outputs at recording time, for `check`."""
         self.constants = Constants()
+        self._followers: dict[int, tuple[int, Value]] = {}
         self._constant_slots: dict[Hashable, int] = {}
         self._plans: dict[Hashable, Any] = {}
         self._planned_nodes = 0
@@ -99,7 +104,11 @@ class Store:
         if self._planned_nodes != len(self.graph.ops):
             self._planned_nodes = len(self.graph.ops)
             plans.clear()
-        plan = plans.pop(key) if key in plans else build()
+        if key in plans:
+            plan = plans.pop(key)
+        else:
+            with building():
+                plan = build()
         plans[key] = plan
         if len(plans) > _CACHED_PLANS:
             del plans[next(iter(plans))]
@@ -167,6 +176,40 @@ class Store:
             self.stale[slot] = True
 
     def invalidate_after(self, slots: Iterable[int]) -> None:
+        self._leave_point()
+        wiring, stale, held = self.graph.wiring, self.stale, self.held
+        consumers, outputs = wiring.consumers, wiring.outputs
+        todo = list(slots)
+        for slot in todo:
+            nodes = consumers[slot]
+            for node in nodes if len(nodes) < _MANY else self._fresh_consumers(slot):
+                for output in outputs[node]:
+                    if not stale[output] and output not in held:
+                        stale[output] = True
+                        todo.append(output)
+
+    def _fresh_consumers(self, slot: int) -> list[int]:
+        """A short path must not pay for the many nodes beside it that are stale already."""
+        wiring = self.graph.wiring
+        nodes, (count, outputs) = wiring.consumers[slot], self._followers.get(slot, (0, None))
+        if count != len(nodes):
+            outputs = np.fromiter(wiring.written_by(nodes), np.intp)
+            self._followers[slot] = len(nodes), outputs
+        fresh = outputs[~np.frombuffer(self.stale, bool)[outputs]]
+        return [wiring.producer[output] for output in fresh.tolist()]
+
+    def invalidate_all_after(self, slots: tuple[int, ...]) -> None:
+        """`invalidate_after` without the walk, for slots that are set again and again."""
+        self._leave_point()
+        wiring, held = self.graph.wiring, frozenset(self.held)
+
+        def following() -> Value:
+            return np.fromiter(wiring.written_by(wiring.downstream(slots, held)) - held, np.intp)
+
+        after = self.planned(("following", slots, held), following)
+        np.frombuffer(self.stale, bool)[after] = True
+
+    def _leave_point(self) -> None:
         if self in RUNNING:
             raise TapeError(
                 "A block moved the point of the tape that is running it. "
@@ -175,15 +218,6 @@ class Store:
         self.moved = True
         self.epoch += 1
         self.last_adjoint = None
-        wiring, stale, held = self.graph.wiring, self.stale, self.held
-        consumers, outputs = wiring.consumers, wiring.outputs
-        todo = list(slots)
-        for slot in todo:
-            for node in consumers[slot]:
-                for output in outputs[node]:
-                    if not stale[output] and output not in held:
-                        stale[output] = True
-                        todo.append(output)
 
     @contextmanager
     def sweeping(self) -> Iterator[None]:

@@ -213,6 +213,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def _move(self, points: Sequence[Value]) -> None:
         recorder, store = self._recorder, self._path.store
         recorder_of(self.tape, final=True)
+        store.invalidate_all_after(self._path.inputs)
         for variable, slot, value in zip(self._control_variables, self._path.inputs, points):
             if variable.home is recorder.home:
                 self._own[slot] = store.give(slot, value, replacing=False), value

@@ -42,11 +42,27 @@ def announce_replay(tape: Any) -> None:
 
 
 class BlockBase(pyadjoint.Block):
-    """A block whose variables are given whole, without the hooks of `add_dependency`."""
+    """The block of a node. It looks its variables up, since lists of its own would double the
+    objects that each of Python's full collections has to walk."""
 
-    def __init__(self, dependencies: list[Any], outputs: list[Any]) -> None:
-        self._dependencies, self._outputs = dependencies, outputs
-        self.block_helper = self.tag = self.adj_state = None
+    _variables: list[Any]
+    _input_slots: tuple[int, ...]
+    _output_slot: int
+    block_helper = tag = adj_state = None
+
+    def __init__(self, variables: Any, input_slots: Any, output_slot: int = -1) -> None:
+        if output_slot < 0:
+            variables, output_slot = variables + input_slots, len(variables)
+            input_slots = tuple(range(output_slot))
+        self._variables, self._input_slots, self._output_slot = variables, input_slots, output_slot
+
+    @property
+    def _dependencies(self) -> list[Any]:
+        return [v for slot in self._input_slots if (v := self._variables[slot]) is not None]
+
+    @property
+    def _outputs(self) -> list[Any]:
+        return [self._variables[self._output_slot]]
 
 
 class TapeBase(pyadjoint.Tape):

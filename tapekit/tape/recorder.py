@@ -9,6 +9,7 @@ from typing import Any
 from pyadjoint.placeholder import Placeholder
 
 from tapekit.errors import InputError, TapeError, UnsupportedError
+from tapekit.graph.collector import building
 from tapekit.graph.graph import describe
 from tapekit.graph.place import Place, Scope, Source
 from tapekit.graph.wiring import LEAF
@@ -90,6 +91,8 @@ class Recorder:
 
     def defer(self, block: Any, source: Source | None, tape: Any) -> None:
         if not self.pending:
+            if UNSETTLED:
+                settle_all()  # In the order of recording: this block may read what those compute.
             UNSETTLED.add(self)
         self.pending.append((block, self.place, source, tape))
 
@@ -107,11 +110,12 @@ class Recorder:
             settle_all()  # What these blocks read may come from another tape.
         anchor, done = Anchor(), 0
         try:
-            for block, place, source, tape in todo:
-                if anchor.tape is not tape:
-                    anchor = Anchor(tape)
-                done += 1
-                self._adopt(block, place, source, anchor)
+            with building():
+                for block, place, source, tape in todo:
+                    if anchor.tape is not tape:
+                        anchor = Anchor(tape)
+                    done += 1
+                    self._adopt(block, place, source, anchor)
         finally:
             self.pending[:0] = todo[done:]
             if self.pending:
@@ -142,6 +146,8 @@ class Recorder:
         graph.add_node(op, block, inputs, tuple([v.slot for v in outputs]), place, source)
         if op is None:
             self._last_foreign = node, len(dependencies) + len(outputs)
+            if store.checkpointing is None and not any(map(_has_moved, dependencies)):
+                store.recorded[node] = [variable.recorded() for variable in dependencies + outputs]
 
     def _check_unchanged(self, node: int, variables: int) -> None:
         graph = self.store.graph
@@ -164,6 +170,10 @@ class Recorder:
     def nodes_of(self, blocks: Iterable[Any]) -> frozenset[int]:
         ids = set(map(id, blocks))
         return frozenset(n for n, block in enumerate(self.store.graph.blocks) if id(block) in ids)
+
+
+def _has_moved(variable: Any) -> bool:
+    return isinstance(variable, Placeholder) or variable.moved
 
 
 def recorder_of_variable(variable: Any) -> Recorder | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection
+import itertools
+from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -24,6 +25,16 @@ from tapekit.sweeps.store import Store
 Slots = tuple[int, ...]
 
 
+def _collecting(every: int | None, generation: int) -> Callable[[], None]:
+    steps = itertools.count(1)
+
+    def after_step() -> None:
+        if every and next(steps) % every == 0:
+            gc.collect(generation)
+
+    return after_step
+
+
 class Checkpointing:
     """It refers to no store, so that a tape's snapshots go as soon as the tape does."""
 
@@ -34,7 +45,7 @@ class Checkpointing:
             raise CheckpointError("gc_timestep_frequency must be a positive integer.")
         self.schedule = None if schedule is None else unused_copy(schedule)
         self.budget = None if memory is None else parse_bytes(memory)
-        self._gc_every, self._generation, self._steps_run = gc_every, generation, 0
+        self._after_step = _collecting(gc_every, generation)
         self._recorded_steps = 1
         self._swept_nodes = 0
         """The values of the nodes before this one have been dropped."""
@@ -54,6 +65,7 @@ class Checkpointing:
         store.checkpointing, weak = self, ref(store)
         store.remarks_by_topic["checkpointing"] = lambda: self.describe(weak())
         store.forget_plans()
+        store.recorded.clear()
         self._recorded_steps = steps
         self._drop_finished_steps(store)
 
@@ -86,11 +98,6 @@ class Checkpointing:
                 store.kept[slot], store.values[slot] = False, None
                 graph.variables[slot].raw = None
         return total
-
-    def _after_step(self) -> None:
-        self._steps_run += 1
-        if self._gc_every and self._steps_run % self._gc_every == 0:
-            gc.collect(self._generation)
 
     # Sweeps
 

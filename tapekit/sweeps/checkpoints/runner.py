@@ -172,5 +172,6 @@ class CheckpointedRunner(Runner):
     ) -> list[Value]:
         self.state = attempt(None)
         if self._needs_masks(slots):
-            self.state = attempt(_Masks(self.store, weights, directions))
+            stored = [self._stored(seeds) for seeds in weights]
+            self.state = attempt(_Masks(self.store, stored, self._stored(directions)))
         return [self.state[slot] for slot in slots]

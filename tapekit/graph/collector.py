@@ -1,0 +1,17 @@
+"""Keeps Python's garbage collector out of loops that only build."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Each full collection walks the whole tape, and many new objects in a row set off several."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
