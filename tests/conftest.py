@@ -13,6 +13,14 @@ def pyadjoint_state():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache of compiled kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TAPEKIT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def program():
     """Finds a system program. A user's machine may lack it; CI may not."""

@@ -51,9 +51,10 @@ Source = tuple[CodeType, int]
 """Code and an instruction's offset in it. Finding the line is slow, so it waits until needed."""
 
 _PACKAGE = Path(__file__).parent.parent
+_PYADJOINT = Path(pyadjoint.__file__).parent
+_CLIENTS = _PYADJOINT.with_name("firedrake"), _PYADJOINT.with_name("dolfinx_adjoint")
 _LIBRARIES = tuple(
-    f"{folder}{sep}"
-    for folder in (_PACKAGE, Path(pyadjoint.__file__).parent, Path(numpy.__file__).parent)
+    f"{folder}{sep}" for folder in (_PACKAGE, _PYADJOINT, Path(numpy.__file__).parent, *_CLIENTS)
 )
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from pyadjoint import stop_annotating
+from pyadjoint import set_working_tape, stop_annotating
 
 from tapekit.errors import TapeError
 from tapekit.graph.collector import building
@@ -59,6 +59,8 @@ class Store:
         """Changes whenever the point does."""
         self.running_node = IDLE
         """The foreign node that is running."""
+        self.tape: Any = None
+        """The tape of the foreign blocks. Clients look for their state on the working tape."""
         self.after_sweep: list[Callable[[], None]] = []
         self.last_adjoint: Any = None
         """The first-order adjoints that further Hessian actions at this point reuse."""
@@ -224,7 +226,7 @@ class Store:
         outer_node = self.running_node
         RUNNING.append(self)
         try:
-            with stop_annotating():
+            with stop_annotating(), set_working_tape(self.tape) if self.tape else nullcontext():
                 yield
         finally:
             RUNNING.pop()

@@ -246,12 +246,13 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     def _values(self, scale: float | None = None) -> Any:
         scale = float(self.scale) if scale is None else scale
-        values = [
-            arguments.stored_result(variable, read(self._path.store, slot), scale)
-            if isinstance(variable, StoredVariable)
-            else arguments.scaled(variable.saved_output, scale)
-            for variable, slot in zip(self._output_variables, self._outputs)
-        ]
+        with self._path.showing_outputs():
+            values = [
+                arguments.stored_result(variable, read(self._path.store, slot), scale)
+                if isinstance(variable, StoredVariable)
+                else arguments.scaled(variable.saved_output, scale)
+                for variable, slot in zip(self._output_variables, self._outputs)
+            ]
         return self._functionals.delist(values)
 
     def _point(self) -> list[Any]:

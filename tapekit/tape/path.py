@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from tapekit.graph.wiring import LEAF
@@ -58,6 +59,10 @@ class Path:
             replay(self.store, inputs, outputs, always, self.within, progress)
         else:
             self.store.checkpointing.replay(self.store, inputs, outputs, always, progress)
+
+    def showing_outputs(self) -> AbstractContextManager[None]:
+        """While it is open, the outputs of the last replay can be read from the store."""
+        return nullcontext()
 
     def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
         """Bring what is stale on the path up to date, for derivatives at the current point."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pyadjoint.adjfloat import AdjFloatExprBlock
 from pyadjoint.placeholder import Placeholder
 
 from tapekit.errors import InputError, TapeError, UnsupportedError
@@ -96,6 +97,11 @@ class Recorder:
             UNSETTLED.add(self)
         self.pending.append((block, self.place, source, tape))
 
+    def pause(self) -> None:
+        """Recording has ended for now. Blocks on floats can wait for the first sweep."""
+        if any(type(entry[0]) is not AdjFloatExprBlock for entry in self.pending):
+            self.settle()
+
     def settle(self, final: bool = False) -> None:
         """Make nodes of the pending blocks. Unless `final`, one that is being built waits."""
         if self._last_foreign is not None:
@@ -122,32 +128,34 @@ class Recorder:
                 UNSETTLED.add(self)
 
     def _adopt(self, block: Any, place: Place, source: Source | None, anchor: Anchor) -> None:
-        store, graph = self.store, self.store.graph
-        dependencies = [track(variable) for variable in block.get_dependencies()]
-        outputs = [track(variable) for variable in block.get_outputs()]
-        if outputs and self.node_of(block) is not None:
+        store, graph, home = self.store, self.store.graph, self.home
+        dependencies, outputs = block.get_dependencies(), block.get_outputs()
+        if outputs and getattr(outputs[0], "home", None) is home and self.node_of(block) is not None:
             return
-        op = float_operation(block)
-        inputs = tuple([self.slot_of(variable) for variable in dependencies])
-        for variable in outputs:
+        inputs = []
+        for variable in dependencies:
+            is_own = getattr(variable, "home", None) is home
+            inputs.append(slot := variable.slot if is_own else self.slot_of(track(variable)))
+            if not store.kept[slot]:
+                self.keep(slot, variable.recorded())
+        for variable in map(track, outputs):
             if isinstance(variable, Placeholder) or variable.home or variable in self.leaves:
                 raise InputError(
                     f"An output of {describe(type(block).__name__, place, source)} already belongs "
                     f"to another block or tape. Add it with output.create_block_variable()."
                 )
-        for variable, slot in zip(dependencies, inputs):
-            if not store.kept[slot]:
-                self.keep(slot, variable.recorded())
-        node = len(graph.ops)
+        node, slots, op = len(graph.ops), [], float_operation(block)
         for variable in outputs:
-            variable.home = self.home
+            variable.home = home
             variable.slot = store.add_slot(variable, variable.spec, variable.recorded(), node)
             variable.anchor(anchor)
-        graph.add_node(op, block, inputs, tuple([v.slot for v in outputs]), place, source)
+            slots.append(variable.slot)
+        graph.add_node(op, block, tuple(inputs), tuple(slots), place, source)
         if op is None:
+            store.tape = anchor.tape
             self._last_foreign = node, len(dependencies) + len(outputs)
             if store.checkpointing is None and not any(map(_has_moved, dependencies)):
-                store.recorded[node] = [variable.recorded() for variable in dependencies + outputs]
+                store.recorded[node] = [v.recorded() for v in (*dependencies, *outputs)]
 
     def _check_unchanged(self, node: int, variables: int) -> None:
         graph = self.store.graph
@@ -182,9 +190,10 @@ def recorder_of_variable(variable: Any) -> Recorder | None:
     return None if home is None else home.recorder()
 
 
-def recorder_of_blocks(blocks: Iterable[Any]) -> Recorder | None:
+def recorder_of_blocks(blocks: Iterable[Any], settle: bool = True) -> Recorder | None:
     """The recorder that these blocks are nodes of, if any."""
-    settle_all()
+    if settle:
+        settle_all()
     found = {
         recorder
         for block in blocks

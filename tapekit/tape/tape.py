@@ -10,10 +10,10 @@ from tapekit.graph.place import Turn, current_source
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.internals import TapeBase, announce_replay, package_data, progress_of
 from tapekit.tape.path import Path
-from tapekit.tape.recorder import Recorder, recorder_of_blocks, recorder_of_variable
+from tapekit.tape.recorder import Recorder, recorder_of_blocks
 from tapekit.tape.relevance import Relevance, flagged, following, preceding
 from tapekit.tape.seeded import SeededSweeps, Slots
-from tapekit.tape.variables import track, variable_of, variables_of
+from tapekit.tape.variables import Anchor, track, variable_of, variables_of
 from tapekit.tape.viewing import TapeViews
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ class Tape(TapeViews, TapeBase, Relevance):
         self._set_leaves(
             blocks if len(leaves) == len(self._top) and hasattr(blocks, "steps") else leaves
         )
+        self._anchor: Anchor | None = None
         self._hidden: list[Any] = []
         """What `optimize` took out of sight. Other functionals may still need it."""
         self._marked: tuple[Any, Any] = None, None
@@ -64,20 +65,14 @@ class Tape(TapeViews, TapeBase, Relevance):
     # Recording
 
     def add_block(self, block: Any) -> int:
-        if isinstance(block, Group):
-            for leaf in flattened([block]):
-                self._add_leaf(leaf)
-        else:
-            self._add_leaf(block)
+        source = current_source()
+        for leaf in flattened([block]) if isinstance(block, Group) else (block,):
+            if not self.leaves:
+                self._recorder = recorder_of_blocks([leaf], settle=False) or self._recorder
+            self._recorder.defer(leaf, source, self)
+            self.leaves.append(leaf)
         self._top.append(block)
         return len(self._top) - 1
-
-    def _add_leaf(self, block: Any) -> None:
-        earlier = next(map(recorder_of_variable, block.get_outputs()), None)
-        if earlier is not None and not self.leaves and earlier.node_of(block) is not None:
-            self._recorder = earlier
-        self._recorder.defer(block, current_source(), self)
-        self.leaves.append(block)
 
     def _add_node(self, block: OpBlock) -> None:
         """Add a block that is in the graph already."""
@@ -85,10 +80,13 @@ class Tape(TapeViews, TapeBase, Relevance):
         self._top.append(block)
 
     def add_to_checkpointable_state(self, block_var: Any, last_used: int) -> None:
-        track(block_var)
+        # Its value refers to it only weakly, and the block has yet to take it.
+        self._newest_dependency = track(block_var)
 
     def add_to_adjoint_dependencies(self, block_var: Any, last_used: int) -> None:
-        track(block_var)
+        if self._anchor is None:
+            self._anchor = Anchor(self)
+        track(block_var).anchor(self._anchor)
 
     def name_scope(self, name: Any = None) -> AbstractContextManager[None]:
         """Label what is recorded inside. Scopes nest."""

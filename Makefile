@@ -1,0 +1,37 @@
+# Each target makes the virtual environment that it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench test-dolfinx test-firedrake bench-clients
+
+demo: .venv/has-tapekit
+	$(BIN)/python -m tapekit demo
+
+test: .venv/has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks $(TOPICS)
+
+test-dolfinx test-firedrake: test-%:
+	tests/clients/run $*
+
+bench-clients:
+	tests/clients/run dolfinx bench
+	tests/clients/run firedrake bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-tapekit: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
