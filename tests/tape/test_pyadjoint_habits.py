@@ -382,3 +382,25 @@ def test_taped_values_can_be_copied_and_pickled_without_their_tape(clone):
         y, v = x * x, sine(Vector([1.0]), "vector")[0]
         tk.ReducedFunctional(y, Control(x))(3.0)
     assert (clone(y), clone(v).values) == (4, approx(np.sin(1)))
+
+
+def test_a_mutable_input_that_is_no_control_keeps_its_recorded_value(library):
+    v, x = Vector([1.0]), AdjFloat(2.0)
+    J = sine(v)[0] * x
+    v.values[:] = 100
+    assert library.ReducedFunctional(J, Control(x))(3.0) == approx(3 * np.sin(1))
+
+
+def test_blocks_run_with_their_own_tape_as_the_working_one():
+    seen = []
+
+    def note(*arguments):
+        seen.append(tk.get_working_tape())
+
+    with tk.push_tape() as tape:
+        x = AdjFloat(2.0)
+        J, block = sine(x)
+    block.prepare_recompute_component = block.prepare_evaluate_adj = note
+    f = tk.ReducedFunctional(J, Control(x))
+    f(1.0), f.derivative()
+    assert (seen, tk.get_working_tape()) == ([tape, tape], None)
