@@ -218,7 +218,8 @@ def _check_results(what, model, operands, results):
         assert _value(result).dtype.kind == plain.dtype.kind, f"{what}: not of {plain.dtype}"
         for operand, plain_operand in zip(operands, plain_operands):
             _agree(f"{what}, input", _value(operand), plain_operand, case.tolerance / 1e4)
-            if isinstance(operand, tk.Array) and plain.ndim and "views" not in case.skip.split():
+            can_alias = isinstance(operand, tk.Array) and operand.ndim and plain.ndim
+            if can_alias and "views" not in case.skip.split():
                 is_view = isinstance(result, tk.Array) and root_of(result) is root_of(operand)
                 shares = np.shares_memory(plain, plain_operand)
                 assert is_view == shares or not plain.size, f"{what}: NumPy's is a view: {shares}"

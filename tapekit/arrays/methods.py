@@ -14,7 +14,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.errors import UnsupportedError
 
 # Each is the function of that name, with the array as its first argument.
-_AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum
+_AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose cumprod cumsum
     diagonal dot max mean min nonzero prod put ravel repeat round searchsorted squeeze std sum
     swapaxes take trace var"""
 _OF_THE_DATA = {"flags", "itemsize", "nbytes", "strides", "device"}
@@ -28,18 +28,50 @@ def _transpose(array: Array, *axes: Any) -> Any:
     return np.transpose(array, axes[0] if len(axes) == 1 and np.ndim(axes[0]) else axes or None)
 
 
-def _astype(array: Array, dtype: Any, order: Any = "K", *, copy: bool = True, **rest: Any) -> Any:
-    return np.astype(array, dtype, copy=copy)
+def _astype(
+    array: Array,
+    dtype: Any,
+    order: Any = "K",
+    casting: Any = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+) -> Any:
+    if not np.can_cast(array.dtype, dtype, casting):
+        raise UnsupportedError(f"Cannot cast {array.dtype} to {dtype} by the rule {casting!r}")
+    result = np.astype(array, dtype, copy=copy)
+    is_laid_out = order in ("K", "A") or result.flags[f"{order}_CONTIGUOUS"]
+    return result if is_laid_out else np.copy(result, order)
 
 
-def _sort(array: Array, axis: int = -1, *arguments: Any, **options: Any) -> None:
-    array[...] = np.sort(array, axis, *arguments, **options)
+def _clip(array: Array, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+    return np.clip(array, min, max, out=out, **options)
+
+
+def _conjugate(array: Array) -> Any:
+    return np.conjugate(array) if array.dtype.kind == "c" else array
+
+
+def _in_place(function: Callable[..., Any]) -> Callable[..., None]:
+    def method(array: Array, *arguments: Any, **options: Any) -> None:
+        array[...] = function(array, *arguments, **options)
+
+    return method
+
+
+def _view(array: Array, *kind: Any, **options: Any) -> Any:
+    if not (kind or options):
+        return array[...]
+    if is_live(array):
+        raise UnsupportedError("A taped array cannot be viewed as another type. Use x.astype.")
+    return np.asarray(array).view(*kind, **options)
 
 
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_FUNCTIONS.split()},
     "astype": _astype,
-    "clip": lambda array, min=None, max=None, **options: np.clip(array, min, max, **options),
+    "clip": _clip,
+    "conj": _conjugate,
+    "conjugate": _conjugate,
     "compress": lambda array, condition, *rest, **more: np.compress(
         condition, array, *rest, **more
     ),
@@ -47,17 +79,19 @@ METHODS: dict[str, Callable[..., Any]] = {
     "fill": lambda array, value: array.__setitem__(..., value),
     "flatten": lambda array, order="C": np.copy(np.ravel(array, order)),
     "item": lambda array, *index: escapes.to_plain(array, ".item()").item(*index),
+    "partition": _in_place(np.partition),
     "reshape": _reshape,
-    "sort": _sort,
+    "sort": _in_place(np.sort),
     "to_numpy": lambda array: np.array(escapes.to_plain(array, ".to_numpy()")),
     "tobytes": lambda array, order="C": escapes.to_plain(array, ".tobytes()").tobytes(order),
     "tolist": lambda array: escapes.to_plain(array, ".tolist()").tolist(),
     "transpose": _transpose,
+    "view": _view,
 }
 
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "T": np.transpose,
-    "mT": lambda array: np.swapaxes(array, -1, -2),
+    "mT": np.matrix_transpose,
 }
 
 
@@ -110,6 +144,6 @@ class Flat:
         source = lift(source)
         if source.size not in (1, positions.size):
             source = np.ravel(source)[np.arange(positions.size) % source.size]
-        source = np.reshape(source, positions.shape if source.size > 1 else ())
+        source = np.reshape(source, () if source.size == 1 else positions.shape)
         strides = np.cumprod((1, *self.array.shape[:0:-1]))[::-1]
         self.array[tuple(positions // s % n for s, n in zip(strides, self.array.shape))] = source

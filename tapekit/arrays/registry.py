@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
+from inspect import signature
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -15,7 +17,8 @@ ALIASING: set[Any] = set()
 
 
 def implements(*functions: Any, aliasing: bool = False) -> Callable[[F], F]:
-    """Register the taped version of `functions`. It has their signature, except for `out`.
+    """Register the taped version of `functions`. It has their signature, except for `out`,
+    after which all arguments arrive as keywords.
 
     Unless `aliasing`, it runs only while recording, and only with a taped argument.
     """
@@ -27,3 +30,21 @@ def implements(*functions: Any, aliasing: bool = False) -> Callable[[F], F]:
         return taped
 
     return register
+
+
+def with_out_as_keyword(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The same call, with `out` and all that follows it given by name."""
+    position, names = _from_out(function)
+    if len(args) <= position or not names:
+        return args, kwargs
+    return args[:position], {**dict(zip(names, args[position:])), **kwargs}
+
+
+@cache
+def _from_out(function: Any) -> tuple[int, list[str]]:
+    try:
+        parameters = signature(function).parameters.values()
+    except ValueError:  # NumPy's compiled functions have a signature only from version 2.4.
+        return 0, []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return (names.index("out"), names[names.index("out") :]) if "out" in names else (0, [])

@@ -26,7 +26,7 @@ class Imaginary(ComplexPart):
         return x.imag
 
     def transpose(self, g: Value) -> Value:
-        return -1j * g
+        return np.complex128(-1j) * g
 
 
 class Conjugate(ComplexPart):

@@ -24,7 +24,7 @@ class Query(Discrete):
         self.name = name or function.__name__
 
     def apply(self, *xs: Value) -> Value:
-        return self.function(*xs, **self.options)
+        return np.asarray(self.function(*xs, **self.options))[()]
 
 
 class Guard(Discrete):

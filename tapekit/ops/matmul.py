@@ -49,6 +49,8 @@ class MatMul(Multilinear):
         other = xs[1 - position]
         if position == 1 and len(self.shapes[1]) == 1 and other.ndim == len(self.shapes[0]) == 2:
             return g @ other
+        if other.ndim == len(self.shapes[1 - position]) == 1 and (position == 0 or not self.shape):
+            return g[..., None] * other
         g = g.reshape(batch_of(g, self.shape) + self.stacked_output)
         other = self._stack(1 - position, other).mT
         result = other @ g if position else g @ other

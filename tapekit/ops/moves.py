@@ -102,6 +102,42 @@ class Broadcast(Move):
         return unbroadcast(g, self.shape, self.operand_shape)
 
 
+class Diagonal(Move):
+    """Of the last two axes, which have one length."""
+
+    name = "diagonal"
+
+    def forward(self, x: Value) -> Value:
+        # Unlike np.diagonal's, this view can be written through.
+        return np.einsum("...ii->...i", x)
+
+    def transpose(self, g: Value) -> Value:
+        full = np.zeros(g.shape + g.shape[-1:], g.dtype)
+        self.forward(full)[...] = g
+        return full
+
+
+class Windows(Move):
+    """Sliding windows along one axis. A new last axis runs through each."""
+
+    name = "sliding_window_view"
+
+    def __init__(self, operand_shape: Shape, width: int, axis: int) -> None:
+        super().__init__(operand_shape)
+        self.width, self.axis = width, axis - len(operand_shape)
+        self.count = operand_shape[axis] - width + 1
+        self.shape = (*operand_shape[:axis], self.count, *operand_shape[axis + 1 :], width)
+
+    def forward(self, x: Value) -> Value:
+        return np.lib.stride_tricks.sliding_window_view(x, self.width, self.axis)
+
+    def transpose(self, g: Value) -> Value:
+        full = np.zeros(batch_of(g, self.shape) + self.operand_shape, g.dtype)
+        for offset in range(self.width):
+            full[along(self.axis, offset, offset + self.count)] += g[..., offset]
+        return full
+
+
 def along(axis: int, start: int | None, stop: int | None) -> tuple[Value, ...]:
     """The index of a range along `axis`, which counts from the end."""
     return (..., slice(start, stop), *[slice(None)] * (-axis - 1))
@@ -124,10 +160,6 @@ class Roll(Move):
 
     def transpose(self, g: Value) -> Value:
         return np.concatenate((g[self._back[0]], g[self._back[1]]), self.axis)
-
-
-roll = lru_cache(maxsize=1024)(Roll)
-reshape = lru_cache(maxsize=1024)(Reshape)
 
 
 class Concatenate(Flat):
@@ -154,3 +186,12 @@ class Concatenate(Flat):
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
         rows, columns = numbered(self.shape), numbered(self.shapes[position])
         return sparse_map(rows[self.parts[position]], columns, 1.0, (rows.size, columns.size))
+
+
+# Nodes that share an operation also share their steps in each sweep.
+broadcast = lru_cache(maxsize=1024)(Broadcast)
+concatenate = lru_cache(maxsize=1024)(Concatenate)
+copy = lru_cache(maxsize=1024)(Copy)
+reshape = lru_cache(maxsize=1024)(Reshape)
+roll = lru_cache(maxsize=1024)(Roll)
+transpose = lru_cache(maxsize=1024)(Transpose)

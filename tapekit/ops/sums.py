@@ -32,3 +32,26 @@ class Sum(Linear):
 
 
 summing = lru_cache(maxsize=1024)(Sum)
+
+
+class CumulativeSum(Linear):
+    name = "cumsum"
+
+    def __init__(self, shape: Shape, axis: int) -> None:
+        self.shape, self.axis = shape, axis - len(shape)
+
+    def forward(self, x: Value) -> Value:
+        return x.cumsum(self.axis)
+
+    def transpose(self, g: Value) -> Value:
+        return np.flip(np.flip(g, self.axis).cumsum(self.axis), self.axis)
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
+        if len(self.shape) == 1:
+            return None
+        lines = np.moveaxis(numbered(self.shape), self.axis, -1)
+        later, earlier = np.tril_indices(self.shape[self.axis])
+        return sparse_map(lines[..., later], lines[..., earlier], 1.0, (lines.size, lines.size))
+
+
+cumulative_sum = lru_cache(maxsize=1024)(CumulativeSum)

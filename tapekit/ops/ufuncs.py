@@ -1,7 +1,7 @@
 """The table of NumPy's elementwise functions. A new ufunc is one row."""
 
 import operator
-from math import log, pi
+from math import factorial, log, pi
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from tapekit.ops.base import Value
 from tapekit.ops.elementwise import Rule
 
 _LN2, _LN10 = log(2), log(10)
+_SINC_SERIES = [0 if n % 2 else (-1) ** (n // 2) / factorial(n + 1) for n in range(18, -1, -1)]
 
 
 def _power_term(factor: Value, a: Value, exponent: Value) -> Value:
@@ -61,7 +62,29 @@ def _choice(function: np.ufunc, takes_second: Any) -> Rule:
     return Rule(function, lambda a, b: ~takes_second(a, b), takes_second, selects=True, real=True)
 
 
+def _sinc_derivative(order: int, a: Value) -> Value:
+    """Near zero the closed forms cancel, and the series takes over."""
+    near = np.abs(a) < 0.2
+    x, small = pi * np.where(near, 1.0, a), pi * np.where(near, a, 0.0)
+    slope = (np.cos(x) - np.sin(x) / x) / x
+    far = slope if order == 1 else -(np.sin(x) + 2 * slope) / x
+    series = np.polyval(np.polyder(_SINC_SERIES, order), small)
+    return pi**order * np.where(near, series, far)[()]
+
+
+def _rounding(narrow: type, wide: type) -> Rule:
+    """Rounds to a narrower type, and goes on in double precision."""
+    return Rule(lambda a: a.astype(narrow).astype(wide), 1, name=narrow.__name__)
+
+
 WHERE = Rule(_where, None, "a", lambda a: ~a, name="where", selects=True)
+SINC = Rule(np.sinc, lambda a: _sinc_derivative(1, a), aa=lambda a: _sinc_derivative(2, a))
+LENGTH = Rule(np.sqrt, lambda y: 0.5 * (y != 0) / (y + (y == 0)), aa=lambda y: -0.25 / (y * y * y))
+"""The root of a sum of squares. At the tip of the cone, its slope is taken as zero."""
+ROUNDINGS = {
+    np.dtype(narrow): _rounding(narrow, wide)
+    for narrow, wide in ((np.float16, float), (np.float32, float), (np.complex64, complex))
+}
 
 # fmt: off
 _ROWS = [
@@ -109,7 +132,8 @@ _ROWS = [
          aa=lambda a, b: -2 * a * b / (a * a + b * b) ** 2,
          ab=lambda a, b: (a * a - b * b) / (a * a + b * b) ** 2,
          bb=lambda a, b: 2 * a * b / (a * a + b * b) ** 2),
-    Rule(np.hypot, lambda a, y: a / y, lambda b, y: b / y, aa=lambda b, y: (b / y) ** 2 / y,
+    Rule(np.hypot, lambda a, y: a / (y + (y == 0)), lambda b, y: b / (y + (y == 0)),
+         aa=lambda b, y: (b / y) ** 2 / y,
          ab=lambda a, b, y: -(a / y) * (b / y) / y, bb=lambda a, y: (a / y) ** 2 / y),
     Rule(np.deg2rad, pi / 180),
     Rule(np.radians, pi / 180),
@@ -122,6 +146,7 @@ _ROWS = [
     Rule(np.remainder, 1, lambda a, b: -np.floor_divide(a, b)),
     Rule(np.fmod, 1, lambda a, b, y: -np.rint((a - y) / b)),
     Rule(np.ldexp, lambda b: np.ldexp(1.0, b), None),
+    Rule(np.nextafter, 1, None),
     Rule(np.heaviside, None, lambda a: a == 0, selects=True),
     _choice(np.maximum, lambda a, b: np.less(a, b) | np.isnan(b)),
     _choice(np.minimum, lambda a, b: np.greater(a, b) | np.isnan(b)),
@@ -136,6 +161,7 @@ _PIECEWISE_CONSTANT = [
     np.isfinite, np.isinf, np.isnan,
     np.logical_and, np.logical_or, np.logical_xor, np.logical_not,
     np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.left_shift, np.right_shift,
+    np.gcd, np.lcm, np.spacing,
 ]
 # fmt: on
 

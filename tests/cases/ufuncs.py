@@ -1,7 +1,7 @@
 """Each row of the table of NumPy's ufuncs."""
 
 import numpy as np
-from checker import between, case, positive
+from checker import between, case, complex_input, positive
 
 ANYWHERE = """negative positive square exp exp2 expm1 sin cos arctan sinh cosh tanh arcsinh deg2rad
     radians rad2deg degrees absolute fabs sign floor ceil trunc rint signbit isfinite isinf isnan
@@ -29,5 +29,14 @@ CASES = [
     case(lambda a, b: (np.remainder(-a, b), np.fmod(-a, b)), positive(), positive()),
     case(lambda a: np.ldexp(a, [1, -2, 3]), (2, 3)),
     case(lambda a: (np.left_shift(1 * (a > 0), 2), np.right_shift(8 * (a > 0), 2)), (2, 3)),
+    case(lambda a: (np.gcd(6 * (a > 0), 4), np.lcm(6 * (a > 0), 4), np.spacing(a)), (2, 3)),
+    case(np.nextafter, (2, 3), (2, 3)),
+    case(lambda a, b: (*np.divmod(a, b), *np.modf(3 * a), *np.frexp(a)), (2, 3), positive()),
+    case(lambda a: (np.sinc(a), np.sinc(a / 10), np.angle(a), np.angle(a, deg=True)), (2, 3)),
+    case(lambda a: (np.real(a), np.imag(a), a.conj(), a.conjugate()), (2, 3), skip="views"),
+    case(lambda a: (abs(a) ** 2, abs(a) ** 3, np.square(abs(a))), complex_input()),
+    case(lambda a, b: np.hypot(a, b) ** 2, (2, 3), (2, 3)),
+    case(lambda a: (np.unwrap(9 * a), np.unwrap(9 * a, axis=0, period=4)), (2, 3)),
+    case(lambda a: np.real_if_close(a + 0j), (2, 3), skip="views"),
     case(lambda a: (a**2, a**3, a**-1, 2**a, a ** np.arange(3)), positive()),
 ]

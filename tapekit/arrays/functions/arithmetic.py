@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays.array import Array, is_live, wrap
+from tapekit.arrays.array import Array, wrap
 from tapekit.arrays.dispatch import apply_rule
+from tapekit.arrays.functions import lengths
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record, view
 from tapekit.arrays.registry import implements
-from tapekit.errors import UnsupportedError
 from tapekit.ops.complex_parts import CONJUGATE, IMAGINARY, REAL
-from tapekit.ops.discrete import STOP_GRADIENT
-from tapekit.ops.ufuncs import RULES, WHERE
+from tapekit.ops.discrete import STOP_GRADIENT, Query
+from tapekit.ops.ufuncs import RULES, SINC
 
 
 def stop_gradient(x: Any) -> Any:
@@ -25,18 +25,18 @@ def stop_gradient(x: Any) -> Any:
 
 @implements(np.power)
 def power(a: Any, b: Any) -> Any:
-    if isinstance(b, np.generic) and b == 2 and a.dtype.kind in "fc" and b.dtype.kind != "c":
-        return apply_rule(RULES[np.square], a)
+    if isinstance(b, np.generic) and a.dtype.kind in "fc" and b.dtype.kind != "c" and b >= 2:
+        if (squared := lengths.square_of(a)) is not None:
+            return squared if b == 2 else power(squared, b / 2)
+        if b == 2:
+            return apply_rule(RULES[np.square], a)
     return apply_rule(RULES[np.power], a, b)
 
 
-@implements(np.where)
-def where(condition: Any, x: Any = None, y: Any = None) -> Any:
-    if x is None and y is None:
-        return np.nonzero(condition)
-    condition = lift(condition)
-    mask = condition if condition.dtype == bool else condition != 0
-    return apply_rule(WHERE, mask, lift(x), lift(y))
+@implements(np.square)
+def square(x: Any) -> Any:
+    squared = lengths.square_of(x)
+    return apply_rule(RULES[np.square], x) if squared is None else squared
 
 
 def _part(op: Any, value: Array) -> Any:
@@ -58,15 +58,64 @@ def conjugate(x: Any) -> Any:
     return record(CONJUGATE, x) if x.dtype.kind == "c" else np.copy(x)
 
 
+def conjugated(x: Any) -> Any:
+    """For a value that is only read, and so needs no copy."""
+    return np.conjugate(x) if x.dtype.kind == "c" else x
+
+
 @implements(np.absolute)
 def absolute(x: Any) -> Any:
     if x.dtype.kind == "c":
-        return np.hypot(np.real(x), np.imag(x))
+        return lengths.hypot(np.real(x), np.imag(x))
     return apply_rule(RULES[np.absolute], x)
 
 
-def check_dtype(x: Any, dtype: Any) -> None:
-    if dtype is not None and np.dtype(dtype).kind != x.dtype.kind and is_live(x):
-        raise UnsupportedError(
-            f"dtype={dtype} cannot be recorded here. Convert with x.astype first."
-        )
+@implements(np.sign)
+def sign(x: Any) -> Any:
+    if x.dtype.kind == "c":
+        size = absolute(x)
+        return x / (size + (size == 0))
+    return apply_rule(RULES[np.sign], x)
+
+
+@implements(np.angle)
+def angle(z: Any, deg: bool = False) -> Any:
+    radians = np.arctan2(np.imag(z), np.real(z))
+    return np.degrees(radians) if deg else radians
+
+
+@implements(np.sinc)
+def sinc(x: Any) -> Any:
+    return apply_rule(SINC, lift(x))
+
+
+@implements(np.divmod)
+def quotient_and_remainder(a: Any, b: Any) -> Any:
+    return np.floor_divide(a, b), np.remainder(a, b)
+
+
+@implements(np.modf)
+def modf(x: Any) -> Any:
+    whole = np.trunc(x)
+    return x - whole, whole
+
+
+@implements(np.frexp)
+def frexp(x: Any) -> Any:
+    exponent = record(Query(lambda value: np.frexp(value)[1], "frexp"), x)
+    return np.ldexp(x, -exponent), exponent
+
+
+@implements(np.unwrap)
+def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
+    def turns(phase: Any, period: Any) -> Any:
+        return np.rint((np.unwrap(phase, largest, axis, period=period) - phase) / period)
+
+    p, period, largest = lift(p), lift(period), None if discont is None else float(discont)
+    return p + period * record(Query(turns, "unwrap"), p, period)
+
+
+@implements(np.real_if_close)
+def real_if_close(a: Any, tol: float = 100) -> Any:
+    bound = tol * np.finfo(float).eps if tol > 1 else tol
+    return np.real(a) if a.dtype.kind == "c" and np.all(np.abs(np.imag(a)) < bound) else a

@@ -1,0 +1,120 @@
+"""Norms and other roots of sums of squares.
+
+A length has no derivative at zero, but its square has: `norm(r)**2` at a perfect fit, or
+`abs(z)**2` in a field at rest. The chain rule cannot find that derivative. So a length remembers
+how to make its square without the root, and a power asks it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from tapekit.arrays.array import Array, is_live, wrap
+from tapekit.arrays.dispatch import apply_rule
+from tapekit.arrays.functions.support import as_lines, axes_of, reduced_shape, reshaped
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of
+from tapekit.arrays.registry import implements
+from tapekit.arrays.variable import Flaw
+from tapekit.errors import InputError
+from tapekit.ops.ufuncs import LENGTH, RULES
+
+_BYPASSED = Flaw(
+    "is a length whose power was recorded from its square, before the control was made. Make the "
+    "control first."
+)
+
+
+def _with_square(length: Any, square: Callable[[], Any]) -> Any:
+    if is_live(length):
+        vars(length)["_square"] = length._variable, square
+    return length
+
+
+def square_of(length: Any) -> Any:
+    """None, unless this is a length that is unchanged, and that cannot be a control."""
+    variable, square = vars(length).get("_square", (None, None))
+    if square is None or variable is not length._variable or variable.owner:
+        return None
+    variable.flaw = _BYPASSED
+    return square()
+
+
+def root(squares: Any) -> Any:
+    return _with_square(apply_rule(LENGTH, squares), lambda: np.copy(squares))
+
+
+def squared_size(x: Any) -> Any:
+    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
+
+
+def _as_it_is_now(x: Any) -> Any:
+    """What later writes into `x` leave alone. A taped value needs no copy for that."""
+    if not is_live(x):
+        return np.array(data_of(x))[()]
+    snapshot: Array = wrap(data_of(x))
+    snapshot._variable, snapshot._tape = x._variable, x._tape
+    return snapshot
+
+
+@implements(np.hypot)
+def hypot(a: Any, b: Any) -> Any:
+    length = apply_rule(RULES[np.hypot], a, b)
+    first, second = _as_it_is_now(a), _as_it_is_now(b)
+    return _with_square(length, lambda: np.square(1.0 * first) + np.square(1.0 * second))
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = lift(x)
+    x = x if x.dtype.kind in "fc" else 1.0 * x
+    axes = axes_of(None, x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if len(axes) not in (1, 2) and not (axis is None and ord is None):
+        raise InputError("Improper number of dimensions to norm.")
+    if ord is None or ord in ((2,) if len(axes) == 1 else ("fro", "f")):
+        if x.ndim == 1 and x.dtype.kind == "f" and not keepdims:
+            return root(x @ x)
+        return root(np.sum(squared_size(x), axes, keepdims=keepdims))
+    result = _vector_norm(x, ord, axes[0]) if len(axes) == 1 else _matrix_norm(x, ord, axes)
+    return reshaped(result, reduced_shape(x.shape, axes, keepdims))
+
+
+def _vector_norm(x: Any, ord: Any, axis: int) -> Any:
+    if isinstance(ord, str):
+        raise InputError(f"Invalid norm order '{ord}' for vectors")
+    if ord == 0:
+        return np.sum(x != 0, axis, float)
+    if ord == np.inf:
+        return np.max(np.abs(x), axis, initial=0.0)
+    if ord == -np.inf:
+        return np.min(np.abs(x), axis)
+    return np.sum(np.abs(x), axis) if ord == 1 else np.sum(np.abs(x) ** ord, axis) ** (1 / ord)
+
+
+def _matrix_norm(x: Any, ord: Any, axes: tuple[int, ...]) -> Any:
+    x = np.moveaxis(x, axes, (-2, -1))
+    if ord in ("nuc", 2, -2):
+        sizes = np.linalg.svdvals(x)
+    elif ord in (1, -1, np.inf, -np.inf):
+        sizes = np.sum(np.abs(x), -2 if abs(ord) == 1 else -1)
+    else:
+        raise InputError("Invalid norm order for matrices.")
+    if ord == "nuc":
+        return np.sum(sizes, -1)
+    return np.max(sizes, -1, initial=0.0) if ord > 0 else np.min(sizes, -1)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    axes = axes_of(axis, x.ndim)
+    result = norm(as_lines(x, axes), ord, -1)
+    return reshaped(result, reduced_shape(x.shape, axes, keepdims))
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    return norm(x, ord, (-2, -1), keepdims)

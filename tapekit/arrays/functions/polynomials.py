@@ -1,0 +1,75 @@
+"""Polynomials, as vectors of coefficients with the highest power first."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.registry import implements
+from tapekit.errors import InputError, UnsupportedError
+
+
+@implements(np.polyval)
+def polyval(p: Any, x: Any) -> Any:
+    x = lift(x)
+    return reduce(lambda y, coefficient: y * x + coefficient, lift(p), np.zeros(x.shape, x.dtype))
+
+
+def _aligned(*polynomials: Any) -> list[Any]:
+    vectors = [np.atleast_1d(lift(p)) for p in polynomials]
+    return [np.pad(p, (max(map(len, vectors)) - len(p), 0)) for p in vectors]
+
+
+implements(np.polyadd)(lambda a1, a2: np.add(*_aligned(a1, a2)))
+implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
+
+
+@implements(np.polymul)
+def polymul(a1: Any, a2: Any) -> Any:
+    trimmed = [np.trim_zeros(np.atleast_1d(lift(p)), "f") for p in (a1, a2)]
+    return np.convolve(*(p if p.size else np.zeros(1, p.dtype) for p in trimmed))
+
+
+@implements(np.polyder)
+def polyder(p: Any, m: int = 1) -> Any:
+    if m < 0:
+        raise InputError("Order of derivative must be positive (see polyint)")
+    for _ in range(m):
+        p = p[:-1] * np.arange(len(p) - 1, 0, -1)
+    return p
+
+
+@implements(np.polyint)
+def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
+    if m < 0:
+        raise InputError("Order of integral must be positive (see polyder)")
+    constants = np.atleast_1d(lift(0.0 if k is None else k))
+    if 1 != len(constants) < m:
+        raise InputError("k must be a scalar or a rank-1 array of length 1 or >m.")
+    for i in range(m):
+        p = np.append(p / np.arange(len(p), 0, -1), constants[i % len(constants)])
+    return p
+
+
+@implements(np.vander)
+def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
+    if x.ndim != 1:
+        raise InputError("x must be a one-dimensional array or sequence.")
+    powers = np.arange(len(x) if N is None else N)
+    return x[:, None] ** (powers if increasing else powers[::-1])
+
+
+@implements(np.polyfit)
+def polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Any:
+    x, y = lift(x), lift(y)
+    if x.ndim != 1 or y.ndim not in (1, 2) or len(x) != len(y):
+        raise TypeError("polyfit takes a vector x, and a vector or matrix y of its length.")
+    if not 0 <= deg < len(x):
+        raise UnsupportedError("A recorded fit needs a degree from 0 to one below len(x).")
+    weights = np.ones(len(x)) if w is None else lift(w)
+    powers = np.vander(1.0 * x, int(deg) + 1) * weights[:, None]
+    scale = np.linalg.norm(powers, axis=0)
+    return (np.linalg.pinv(powers / scale) * weights / scale[:, None]) @ y

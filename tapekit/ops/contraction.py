@@ -1,0 +1,87 @@
+"""The product of two arrays, summed over labelled axes: `einsum` and `tensordot` are made of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from tapekit.ops.base import Matrix, Multilinear, Shape, Value, Values, numbered, sparse_map
+
+Labels = tuple[int, ...]
+"""A number for each axis. Axes with the same number run together."""
+
+_BATCH = -1
+_WORTH_MATMUL = 48
+"""Multiplications in one matrix product of a stack, from which matmul beats einsum's loops."""
+
+
+class Contraction(Multilinear):
+    """No label repeats within an array, and each is on at least two of the three arrays."""
+
+    name = "einsum"
+
+    def __init__(self, shapes: tuple[Shape, Shape], labels: tuple[Labels, Labels], output: Labels):
+        self.shapes, self.labels, self.output = shapes, labels, output
+        self.lengths = dict(zip(labels[0] + labels[1], shapes[0] + shapes[1]))
+        self.shape = tuple(self.lengths[label] for label in output)
+
+    def product(self, xs: Values) -> Value:
+        return _contracted(xs[0], self.labels[0], xs[1], self.labels[1], self.output)
+
+    def transpose(self, position: int, g: Value, xs: Values) -> Value:
+        other = 1 - position
+        return _contracted(g, self.output, xs[other], self.labels[other], self.labels[position])
+
+    def _spread(self, x: Value, labels: Labels) -> Value:
+        """`x` with one axis for every label, to broadcast."""
+        order = [labels.index(label) for label in self.lengths if label in labels]
+        shape = [n if label in labels else 1 for label, n in self.lengths.items()]
+        return np.transpose(x, order).reshape(shape)
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        rows = self._spread(numbered(self.shape), self.output)
+        columns = self._spread(numbered(self.shapes[position]), self.labels[position])
+        weights = self._spread(1.0 * xs[1 - position], self.labels[1 - position])
+        return sparse_map(rows, columns, weights, (rows.size, columns.size))
+
+
+contraction = lru_cache(maxsize=1024)(Contraction)
+
+
+def _contracted(a: Value, left: Labels, b: Value, right: Labels, output: Labels) -> Value:
+    if a.ndim > len(left):
+        left, output = (_BATCH, *left), (_BATCH, *output)
+    elif b.ndim > len(right):
+        right, output = (_BATCH, *right), (_BATCH, *output)
+    return _kernel(a.shape, left, b.shape, right, output)(a, b)
+
+
+@lru_cache(maxsize=4096)
+def _kernel(
+    a_shape: Shape, left: Labels, b_shape: Shape, right: Labels, output: Labels
+) -> Callable[[Value, Value], Value]:
+    lengths = dict(zip(left + right, a_shape + b_shape))
+    stack = [label for label in output if label in left and label in right]
+    rows = [label for label in left if label not in right]
+    columns = [label for label in right if label not in left]
+    summed = [label for label in left if label not in output]
+    s, m, n, k = (prod(lengths[i] for i in group) for group in (stack, rows, columns, summed))
+    if k == 1 or m * n * k < _WORTH_MATMUL or (m * n == 1 and s > 1):
+        letters = dict(zip(lengths, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"))
+        first, second, last = ("".join(letters[i] for i in side) for side in (left, right, output))
+        subscripts = f"{first},{second}->{last}"
+        return lambda a, b: np.einsum(subscripts, a, b)
+
+    a_axes = [left.index(label) for label in stack + rows + summed]
+    b_axes = [right.index(label) for label in stack + summed + columns]
+    found = stack + rows + columns
+    shape, axes = [lengths[label] for label in found], [found.index(label) for label in output]
+
+    def by_matmul(a: Value, b: Value) -> Value:
+        result = a.transpose(a_axes).reshape(s, m, k) @ b.transpose(b_axes).reshape(s, k, n)
+        return result.reshape(shape).transpose(axes)[()]
+
+    return by_matmul
