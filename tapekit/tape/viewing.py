@@ -24,13 +24,34 @@ class _Views:
         output: str | os.PathLike[str] = "log",
         launch_tensorboard: bool = False,
         open_in_browser: bool = False,
+        *,
+        depth: int | None = None,
     ) -> Path:
-        """Write a TensorBoard log directory, and print how to open it."""
+        """Draw into a `.dot`, `.svg`, `.pdf` or `.png` file, or else a TensorBoard log directory.
+
+        In a drawing, `depth` is how many levels of scopes are open. For a log, it prints how to
+        open it. Returns the path.
+        """
         from tapekit.view import export
 
         path, (tape, subject) = export.as_path(output), self._subject()
-        export.to_tensorboard(tape, subject, path, {}, launch_tensorboard, open_in_browser)
+        if path.suffix.lower() in export.DRAWINGS:
+            export.to_graphviz(subject, path, depth, open_in_browser)
+        else:
+            export.to_tensorboard(tape, subject, path, {}, launch_tensorboard, open_in_browser)
         return path
+
+    def summary(self, depth: int | None = None) -> str:
+        """A tree of scopes and blocks, with counts, shapes and bytes kept, `depth` levels deep."""
+        from tapekit.view import outline, text
+
+        _, subject = self._subject()
+        return text.summary(outline.Outline(subject, depth), subject.store.remarks())
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        from tapekit.view import export
+
+        return export.for_notebook(self._subject()[1])
 
 
 class TapeViews(_Views):

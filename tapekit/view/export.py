@@ -10,10 +10,14 @@ from typing import Any
 from urllib.parse import quote
 
 from tapekit.errors import InputError
-from tapekit.view import graphdef, logs
+from tapekit.view import dot, files, graphdef, logs
 from tapekit.view.building import build
+from tapekit.view.outline import Outline
 from tapekit.view.ranges import bounded
 from tapekit.view.subject import Subject
+from tapekit.view.text import summary
+
+DRAWINGS = ".dot", ".svg", ".pdf", ".png"
 
 
 def as_path(output: Any) -> Path:
@@ -23,6 +27,23 @@ def as_path(output: Any) -> Path:
             f".dot, .svg, .pdf or .png file."
         )
     return Path(os.fsdecode(output)).expanduser()
+
+
+def to_graphviz(subject: Subject, path: Path, depth: int | None, browse: bool = False) -> None:
+    files.write(path, dot.render(Outline(subject, depth), path.suffix[1:].lower()))
+    if browse:
+        webbrowser.open_new_tab(path.absolute().as_uri())
+
+
+def for_notebook(subject: Subject) -> dict[str, str]:
+    """A drawing, with the summary for front ends that show none and machines without `dot`."""
+    outline = Outline(subject)
+    bundle = {"text/plain": str(summary(outline, subject.store.remarks()))}
+    try:
+        bundle["image/svg+xml"] = dot.render(outline, "svg").decode()
+    except files.ExportError as error:
+        bundle["text/plain"] += f"\n{error}"
+    return bundle
 
 
 def to_tensorboard(

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorboard.compat.proto import config_pb2, event_pb2, graph_pb2, node_def_pb2
 
-from tapekit.view.picture import Group, Look, Node
+from tapekit.view.picture import Group, Kind, Look, Node, Role
 from tapekit.view.words import bytes_text, line_text, shapes_text
 
 Costs = tuple[Sequence[float], Sequence[int]]
@@ -26,13 +26,21 @@ _RESERVED = re.compile(
 
 
 def events(root: Group, sweeps: Mapping[str, Costs]) -> Iterator[Any]:
-    names = _names(root)
+    names = _names(_with_warnings(root))
     yield event_pb2.Event(graph_def=_graph(names).SerializeToString())
     for tag, costs in sweeps.items():
         event = event_pb2.Event()
         event.tagged_run_metadata.tag = tag
         event.tagged_run_metadata.run_metadata = _statistics(names, costs).SerializeToString()
         yield event
+
+
+def _with_warnings(root: Group) -> Group:
+    """Nodes are small, and white until a colouring is chosen. A scope can be seen."""
+    for position, child in enumerate(root.children):
+        if isinstance(child, Node) and child.look.role is Role.UNUSED:
+            root.children[position] = Group(f"UNUSED {child.look.label}", Kind.RANGE, [child])
+    return root
 
 
 @lru_cache(maxsize=1024)
@@ -59,11 +67,18 @@ def _names(root: Group) -> dict[Node, str]:
     return names
 
 
-def _graph(names: Mapping[Node, str]) -> Any:
+def _one_of_each_role(names: dict[Node, str]) -> dict[Node, str]:
+    """Devices get their colours in the order in which they appear, from cool ones to warm ones."""
+    samples = {look.role: node for look, node in {node.look: node for node in names}.items()}
+    order = Role.CONTROL, Role.PATH, Role.OUTPUT, Role.INPUT, Role.PRUNED, Role.STOP, Role.UNUSED
+    return {samples[role]: names[samples[role]] for role in order if role in samples}
+
+
+def _graph(names: dict[Node, str]) -> Any:
     graph = graph_pb2.GraphDef()
     templates: dict[tuple[Look, int], bytes] = {}
     add = graph.node.add
-    for node, name in names.items():
+    for node, name in (_one_of_each_role(names) | names).items():
         key = node.look, node.kept
         if key not in templates:
             templates[key] = _template(*key).SerializeToString()
@@ -80,7 +95,7 @@ def _device(look: Look) -> str:
 def _template(look: Look, kept: int) -> Any:
     node = node_def_pb2.NodeDef(op=_safe(look.operation or "Value"), device=_device(look))
     texts = {
-        "name": look.label if _safe(look.label) != look.operation else "",
+        "name": "" if _safe(look.label) == look.label else look.label,
         "source": line_text(look.source),
         "operands": shapes_text(look.operands),
         "kept": bytes_text(kept) if kept else "",

@@ -49,7 +49,8 @@ class Node:
     def __init__(self, look: Look, inputs: list[Edge], index: int = -1, kept: int = 0) -> None:
         self.look, self.inputs = look, inputs
         self.index = index
-        """Its node in the graph. Values, and the blocks inside a block, have none."""
+        """Its node in the graph, or in a folded picture its place in its scope. Values have none,
+        and neither have the blocks inside a block."""
         self.kept = kept
         """Bytes."""
         self.members: list[Node] | tuple[()] = ()

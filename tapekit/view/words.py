@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from pathlib import PurePath
+from types import CodeType
 from typing import Any
 
 from tapekit.graph.graph import Graph
@@ -91,6 +93,16 @@ def notebook_cell(filename: str) -> str | None:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     named = shell and shell.compile.format_code_name(filename)
     return str(named[1]) if named else None
+
+
+def position(source: Source | None) -> Hashable:
+    """Equal for one expression. Its offset is not: that changes when Python specialises a loop."""
+    return source and (source[0].co_filename, _positions(source[0])[source[1] // 2])
+
+
+@lru_cache(maxsize=64)
+def _positions(code: CodeType) -> list[Hashable]:
+    return list(code.co_positions())
 
 
 def line_text(source: Source | None, whole_path: bool = False) -> str:

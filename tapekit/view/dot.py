@@ -1,0 +1,204 @@
+"""Writes a picture for Graphviz."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from html import escape
+
+import graphviz
+
+from tapekit.view.files import ExportError
+from tapekit.view.outline import Outline
+from tapekit.view.picture import Group, Kind, Node, Role
+from tapekit.view.words import bytes_text, line_text, shape_text, shapes_text, signature_text
+
+_FONT = "Helvetica"
+_INK, _FAINT = "#1f2933", "#66727f"
+_COLOURS = {  # Fill and outline.
+    Role.UNUSED: ("#ffc9c9", "#c92a2a"),
+    Role.STOP: ("#ffd8a8", "#d9480f"),
+    Role.CONTROL: ("#b2f2bb", "#2b8a3e"),
+    Role.OUTPUT: ("#e5dbff", "#5f3dc4"),
+    Role.PATH: ("#d0ebff", "#1864ab"),
+    Role.BLOCK: ("#d0ebff", "#1864ab"),
+    Role.PRUNED: ("#f8f9fa", "#adb5bd"),
+    Role.INPUT: ("#fff9db", "#8a7a33"),
+    Role.VALUE: ("#fff9db", "#8a7a33"),
+}
+_CLUSTERS = {
+    Kind.SCOPE: {"style": "rounded", "color": "#868e96"},
+    Kind.SUB_TAPE: {"style": "rounded,bold", "color": "#495057"},
+    Kind.BLOCK: {"style": "rounded,filled", "color": "#1864ab", "fillcolor": "#f5faff"},
+    Kind.LOOP: {"style": "rounded,bold,filled", "color": "#9c36b5", "fillcolor": "#fdf8ff"},
+    Kind.RANGE: {"style": "rounded,dotted", "color": "#adb5bd"},
+}
+_CARRIED = "#9c36b5"
+_HUB = {"color": _CARRIED, "fontcolor": _CARRIED, "fontsize": "9", "margin": "0.03"}
+
+
+def render(outline: Outline, ending: str) -> bytes:
+    """The contents of a file with that ending: dot, svg, pdf or png."""
+    drawing = _Drawing(outline).graph
+    if ending == "dot":
+        return str(drawing.source).encode()
+    try:
+        return bytes(drawing.pipe(format=ending, quiet=True))
+    except graphviz.ExecutableNotFound:
+        raise ExportError(
+            f"A .{ending} picture needs Graphviz's program `dot`. Install it with `apt install "
+            f"graphviz`, `brew install graphviz` or `conda install graphviz`, or write a .dot "
+            f"file or a TensorBoard log, which need no program."
+        ) from None
+    except graphviz.CalledProcessError as error:
+        raise ExportError(f"Graphviz failed: {error}. Try a smaller depth=.") from error
+
+
+class _Drawing:
+    def __init__(self, outline: Outline) -> None:
+        self.outline = outline
+        # Names are never ids: a colon in one would be read as a port.
+        self.ids = {item: f"n{number}" for number, (item, _) in enumerate(outline.rows())}
+        self.parents = {child: group for group in outline.opened for child in group.children}
+        self.boxes = {
+            node: item
+            for item in self.parents
+            if item not in outline.opened
+            for node in ([item] if isinstance(item, Node) else item.nodes())
+        }
+        """What each node is drawn as: itself, or a closed group."""
+        self.clusters = {g: graphviz.Digraph(f"cluster_{self.ids[g]}") for g in outline.opened}
+        self.graph = self.clusters[outline.root] = graphviz.Digraph(
+            "tape",
+            graph_attr={"fontname": _FONT, "ranksep": "0.25", "nodesep": "0.2", "newrank": "true"},
+            node_attr={"fontname": _FONT, "fontsize": "11", "fontcolor": _INK, "height": "0.3"},
+            edge_attr={"fontname": _FONT, "fontsize": "9", "fontcolor": _FAINT, "arrowsize": "0.7"},
+        )
+        self.edges: dict[tuple[str, str], dict[str, str]] = {}
+        self._add_edges()
+        has_loops = self._add_carried()
+        self._add_boxes()
+        for ends, style in self.edges.items():
+            self.graph.edge(*ends, **style)
+        self.graph.attr(label=_legend(outline, has_loops), labelloc="b", fontsize="10")
+
+    def _add_boxes(self) -> None:
+        outline, clusters = self.outline, self.clusters
+        for group, cluster in reversed(clusters.items()):
+            if group is not outline.root:
+                label = _label(group.label, _facts(outline, group), group.note, beside=True)
+                cluster.attr(label=label, labeljust="l", labelloc="t", **_CLUSTERS[group.kind])
+            for child in group.children:
+                if isinstance(child, Node):
+                    cluster.node(self.ids[child], **_node(child))
+                elif child in clusters:
+                    cluster.subgraph(clusters[child])
+                else:
+                    cluster.node(self.ids[child], **_closed(outline, child))
+
+    def _add_edges(self) -> None:
+        for node, box in self.boxes.items():
+            for maker, port in node.inputs:
+                start, look = self.boxes[maker], maker.look
+                style = {"color": _INK}
+                if Role.PRUNED in (look.role, node.look.role):
+                    style = {"color": _COLOURS[Role.PRUNED][1]}
+                elif look.role is Role.STOP:
+                    style = {"color": _COLOURS[Role.STOP][1], "style": "dotted"}
+                # A node shows the shape of its one result itself.
+                if start is not maker or len(look.results) > 1:
+                    form = look.results[min(port, len(look.results) - 1)]
+                    style["label"] = f"< {_text(shape_text(form))}>"
+                ends = self.ids[start], self.ids[box]
+                if start is not box and self.edges.get(ends, {}).get("color") != _INK:
+                    self.edges[ends] = style
+
+    def _add_carried(self) -> bool:
+        """What many blocks read from an earlier step goes back once, and fans out from there."""
+        readers: dict[Node | Group, dict[Node | Group, None]] = defaultdict(dict)
+        for node, box in self.boxes.items():
+            for maker, _ in node.carried:
+                if self.boxes[maker] is not box or box is node:
+                    readers[self.boxes[maker]][box] = None
+        back = {"color": _CARRIED, "style": "dashed", "constraint": "false"}
+        for start, boxes in readers.items():
+            ends = [self.ids[box] for box in boxes]
+            if len(ends) > 2:
+                hub = f"{self.ids[start]}_earlier"
+                self.clusters[self._around([start, *boxes])].node(hub, "earlier step", **_HUB)
+                self.edges.update({(hub, end): {"color": _CARRIED} for end in ends})
+                ends = [hub]
+            for end in ends:
+                self.edges.setdefault((self.ids[start], end), back)
+        return bool(readers)
+
+    def _around(self, items: list[Node | Group]) -> Group:
+        """The innermost group that holds them all."""
+        groups, levels = {self.parents[item] for item in items}, self.outline.opened
+        while len(groups) > 1:
+            groups.remove(deepest := max(groups, key=levels.__getitem__))
+            groups.add(self.parents[deepest])
+        return groups.pop()
+
+
+def _node(node: Node) -> dict[str, str]:
+    look = node.look
+    fill, line = _COLOURS[look.role]
+    style = {"fillcolor": fill, "color": line, "shape": "box", "margin": "0.1,0.04"}
+    facts = [shapes_text(look.results), line_text(look.source)]
+    if look.operation is None:
+        style.update(shape="ellipse", style="filled", margin="0.03")
+        if look.role is not Role.VALUE and not look.label.startswith(look.role.value):
+            facts.insert(0, look.role.value)
+    else:
+        style["style"] = "filled,rounded,dashed" if look.role is Role.PRUNED else "filled,rounded"
+    if look.role in (Role.UNUSED, Role.STOP):
+        style["penwidth"] = "2.5"
+    kept = f"{bytes_text(node.kept)} kept" if node.kept else ""
+    tip = " | ".join(filter(None, [signature_text(look), kept, line_text(look.source, True)]))
+    # Graphviz reads the escapes of a tooltip twice.
+    style["tooltip"] = graphviz.nohtml(tip.replace("\\", "/").replace("&", "&amp;"))
+    return {"label": _label(look.label, " · ".join(filter(None, facts)), look.note), **style}
+
+
+def _closed(outline: Outline, group: Group) -> dict[str, str]:
+    roles, warnings = outline.totals[group].roles, outline.warnings(group)
+    shows = (Role.UNUSED, Role.STOP, Role.PATH, Role.BLOCK, *Role)
+    fill, line = _COLOURS[next(role for role in shows if role in roles)]
+    note = ", ".join(filter(None, [group.note, *(f"{role.value} inside" for role in warnings)]))
+    label = _label(group.label, _facts(outline, group), note)
+    return {"label": label, "shape": "box3d", "style": "filled", "fillcolor": fill, "color": line}
+
+
+def _facts(outline: Outline, group: Group) -> str:
+    kept = outline.totals[group].kept
+    return outline.count_text(group) + (f" · {bytes_text(kept)}" if kept else "")
+
+
+def _label(name: str, facts: str, note: str, beside: bool = False) -> str:
+    lines = [f'<font point-size="{13 if beside else 11}"><b>{_text(name)}</b></font>']
+    if facts:
+        lines.append(f'<font point-size="9" color="{_FAINT}">{_text(facts)}</font>')
+    if note:
+        lines.append(f'<font point-size="9"><i>{_text(note)}</i></font>')
+    end = '<br align="left"/>' if beside else "<br/>"
+    return f"<{end.join(lines)}{end if beside else ''}>"
+
+
+def _text(text: str) -> str:
+    """Even inside a label with markup, a backslash starts an escape."""
+    return escape(text).replace("\\", "\\\\")
+
+
+def _legend(outline: Outline, has_loops: bool) -> str:
+    roles = outline.totals[outline.root].roles if outline.is_functional else frozenset()
+    cells = [
+        f'<td bgcolor="{_COLOURS[role][0]}">{role.value}</td>'
+        for role in (Role.CONTROL, Role.PATH, Role.OUTPUT, Role.PRUNED, Role.STOP, Role.UNUSED)
+        if role in roles
+    ]
+    if has_loops:
+        cells.append(f'<td><font color="{_CARRIED}">- - from an earlier step</font></td>')
+    row = "".join(cells)
+    return (
+        f'<<table border="0" cellpadding="4" cellspacing="6"><tr>{row}</tr></table>>' if row else ""
+    )

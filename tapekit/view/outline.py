@@ -1,0 +1,64 @@
+"""A folded picture, opened as far as a page can hold. Drawings, text and tables start from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from numbers import Integral
+
+from tapekit.errors import InputError
+from tapekit.view.building import build
+from tapekit.view.folding import folded
+from tapekit.view.picture import Group, Node, Role, totals
+from tapekit.view.ranges import bounded
+from tapekit.view.subject import Subject
+from tapekit.view.words import counted
+
+_ROOM, _ROOM_ON_REQUEST = 200, 1000
+"""How many blocks and scopes are in sight at most: by default, and with a `depth`."""
+
+
+class Outline:
+    def __init__(self, subject: Subject, depth: int | None = None) -> None:
+        if depth is not None and not (isinstance(depth, Integral) and depth >= 0):
+            raise InputError(
+                f"depth is {depth!r}. Give the number of levels of scopes to open, from 0."
+            )
+        self.is_functional = subject.plan is not None
+        self.root = bounded(folded(build(subject)))
+        self.totals = totals(self.root)
+        self.opened = self._opened(depth)
+
+    def _opened(self, depth: int | None) -> dict[Group, int]:
+        """Level by level, each with its own."""
+        room = (_ROOM if depth is None else _ROOM_ON_REQUEST) - len(self.root.children)
+        opened, todo = {self.root: 0}, [self.root]
+        for parent in todo:
+            for child in parent.children if opened[parent] != depth else ():
+                if isinstance(child, Group) and len(child.children) <= room:
+                    room -= len(child.children)
+                    opened[child] = opened[parent] + 1
+                    todo.append(child)
+        return opened
+
+    def rows(self) -> Iterator[tuple[Node | Group, str]]:
+        """What is in sight, in order, with the lines of the tree that lead to it."""
+        todo: list[tuple[Node | Group, str, str]] = [(self.root, "", "")]
+        while todo:
+            item, branch, indent = todo.pop()
+            yield item, branch
+            if isinstance(item, Group) and item in self.opened:
+                for i, child in enumerate(reversed(item.children)):
+                    fork, line = ("├─ ", "│  ") if i else ("└─ ", "   ")
+                    todo.append((child, indent + fork, indent + line))
+
+    def count_text(self, group: Group) -> str:
+        total = self.totals[group]
+        text = counted(total.blocks, "block")
+        if self.is_functional and total.on_path < total.blocks:
+            text += f", {total.blocks - total.on_path:,} off the path"
+        return text
+
+    def warnings(self, group: Group) -> list[Role]:
+        """What must not be lost from sight when a group is closed."""
+        roles = self.totals[group].roles
+        return [role for role in (Role.UNUSED, Role.STOP, Role.CONTROL) if role in roles]

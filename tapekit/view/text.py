@@ -1,0 +1,58 @@
+"""Writes a picture as a tree of text."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+from unicodedata import combining, east_asian_width
+
+from tapekit.view.outline import Outline
+from tapekit.view.picture import Group, Kind, Node, Role
+from tapekit.view.words import Text, bytes_text, line_text, signature_text
+
+_MARKS = {
+    Role.UNUSED: "UNUSED CONTROL",
+    Role.STOP: "STOP",
+    Role.CONTROL: "control",
+    Role.OUTPUT: "output",
+    Role.PRUNED: "pruned",
+    Role.INPUT: "input",
+}
+
+
+def summary(outline: Outline, remarks: Iterable[str]) -> Text:
+    rows = [("", "contents", "kept", "line", "")]
+    for item, branch in outline.rows():
+        kept = outline.totals[item].kept
+        size = bytes_text(kept) if kept else ""
+        if isinstance(item, Node):
+            look = item.look
+            mark = _MARKS.get(look.role, "")
+            note = ": ".join(filter(None, [mark if mark != look.label else "", look.note]))
+            cells = signature_text(look), size, line_text(look.source), note
+        else:
+            hidden = [] if item in outline.opened else outline.warnings(item)
+            notes = [item.note, *(f"{role.value} inside" for role in hidden)]
+            cells = outline.count_text(item), size, "", ", ".join(filter(None, notes))
+        rows.append((branch + title(item), *cells))
+    return Text("\n".join([table(rows, right={2}), *remarks]))
+
+
+def title(item: Node | Group) -> str:
+    if isinstance(item, Node):
+        return item.look.label
+    return f"{item.label} (sub-tape)" if item.kind is Kind.SUB_TAPE else item.label
+
+
+def table(rows: Sequence[Sequence[str]], right: Container[int]) -> str:
+    """Columns that line up. Those in `right` do so on the right."""
+    widths = [max(map(_width, column)) for column in zip(*rows)]
+    lines = []
+    for row in rows:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths)]
+        cells = [g + c if i in right else c + g for i, (c, g) in enumerate(zip(row, gaps))]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def _width(text: str) -> int:
+    return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
