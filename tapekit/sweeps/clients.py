@@ -1,11 +1,56 @@
-"""Habits of Firedrake and DOLFINx that a sweep has to know. Neither is imported."""
+"""Habits of Firedrake and DOLFINx that sweeps and pictures have to know. Neither is imported."""
 
 from __future__ import annotations
 
+import re
+import sys
 from copy import copy
 from typing import Any
 
 from pyadjoint import get_working_tape
+
+_LABELS = {
+    "Project": "project",
+    "Solve|Problem": "solve",
+    "Assemble": "assemble",
+    "Assign": "assign",
+    "Interpolat": "interpolate",
+    "DirichletBC": "boundary condition",
+    "Subfunction": "part",
+    "Merge": "set part",
+    "MeshInput": "coordinates",
+    "MeshOutput": "move mesh",
+}
+
+
+def _is_from_a_client(thing: Any) -> bool:
+    return type(thing).__module__.partition(".")[0] in ("firedrake", "dolfinx_adjoint")
+
+
+def client_label(block: Any) -> str | None:
+    """What a client's block does, or its tag. Its own text spells whole forms out."""
+    if not _is_from_a_client(block):
+        return None
+    if isinstance(block.tag, str):
+        return block.tag
+    name = type(block).__name__
+    return next((label for words, label in _LABELS.items() if re.search(words, name)), name)
+
+
+def client_name(value: Any) -> str | None:
+    """The name that the user gave to a client's function."""
+    name = getattr(value, "name", None) if _is_from_a_client(value) else None
+    name = name() if callable(name) else name
+    is_default = not isinstance(name, str) or re.fullmatch(
+        r"f|(co)?function_\d+|firedrake_.*", name
+    )
+    return None if is_default else name
+
+
+def is_first_rank() -> bool:
+    """Of all the processes of an MPI job, this one writes files and prints."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return not (mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.rank)
 
 
 def is_dolfinx_vector(value: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.errors import MissingRuleError, TapeError
+from tapekit.errors import CheckpointError, MissingRuleError, TapeError
 from tapekit.ops.base import Shape, Value
 from tapekit.sweeps.clients import announce_point
 from tapekit.sweeps.foreign_values import detached, zero_like
@@ -66,6 +66,12 @@ def replay(store: Store, node: int) -> None:
             if slot in store.held:
                 store.restore_held(slot)
     for slot in outputs:
+        variable = store.graph.variables[slot]
+        if getattr(variable, "dropped", False) and variable.raw is None:
+            raise CheckpointError(
+                "The block does not compute its output again, and checkpointing has dropped the "
+                "recorded one. Record it before the first time step, or without checkpointing."
+            )
         store.stale[slot] = False
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
 
 import numpy as np
-from pyadjoint import AdjFloat, stop_annotating
+from pyadjoint import AdjFloat, get_working_tape, stop_annotating
 from pyadjoint.block_variable import BlockVariable
 from pyadjoint.placeholder import Placeholder
 
@@ -19,6 +19,7 @@ from tapekit.ops.base import Value
 from tapekit.sweeps.foreign_values import detached, summed
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.store import ELSEWHERE, RUNNING, Store
+from tapekit.tape.internals import TapeBase
 
 if TYPE_CHECKING:
     from tapekit.tape.recorder import Recorder
@@ -147,12 +148,34 @@ class Variable(BlockVariable):
 class ForeignVariable(Variable):
     """Holds its value itself, in whatever form its type chose."""
 
+    dropped = False
+    """Whether checkpointing has let go of a value that its block has to set again."""
+
     def recorded(self) -> Value:
         return ELSEWHERE
 
     @property
+    def raw(self) -> Value:
+        return self._checkpoint
+
+    @raw.setter
+    def raw(self, value: Value) -> None:
+        # Firedrake's boundary conditions only refer to a variable, and no replay sets that again.
+        if value is not None or not isinstance(self._checkpoint, BlockVariable):
+            self.dropped |= value is None and self._checkpoint is not None
+            self._checkpoint = value
+
+    @property
+    def saved_output(self) -> Value:
+        if self.dropped and self._checkpoint is None and self._computing():
+            # A block that replays into its old value must not get the user's own object.
+            with stop_annotating():
+                self._checkpoint = self.output._ad_create_checkpoint()
+        return super().saved_output
+
+    @property
     def checkpoint(self) -> Value:
-        if place := self._current():
+        if not (RUNNING and self._computing()) and (place := self._current()):
             read(*place)
         return self._checkpoint
 
@@ -282,6 +305,11 @@ class FloatVariable(StoredVariable):
 
     def recorded(self) -> Value:
         return float(self.output if self._checkpoint is None else self._checkpoint)
+
+    def will_add_as_dependency(self) -> None:
+        # Only a tape of pyadjoint's own has a use for the parent's bookkeeping.
+        if not (self.creation_timestep >= 0 and isinstance(get_working_tape(), TapeBase)):
+            super().will_add_as_dependency()
 
     def wrapped(self, value: Value) -> Value:
         return AdjFloat(value)

@@ -24,7 +24,7 @@ def push_tape() -> Iterator[Tape]:
     with pyadjoint.set_working_tape(tape), pyadjoint.stop_annotating():
         pyadjoint.continue_annotation()
         yield tape
-        tape._recorder.settle()
+        tape._recorder.pause()
 
 
 class TapeBlock(Group, Block):
