@@ -7,6 +7,7 @@ from copy import copy
 
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Active, Matrix, Value, Values
+from tapekit.sweeps.colouring import RepeatedJacobian
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.replay import Program
 from tapekit.sweeps.runner import Runner
@@ -86,11 +87,9 @@ class Evaluation:
         return _spread(self._runner(active).hessian({self.slot: g}, self._seeds(ts), seeds), active)
 
     def jacobian(self, position: int) -> Matrix:
-        """The derivative by one input, as a CSR array."""
-        from tapekit.sweeps import sparse_jacobian
-
-        active = tuple(i == position for i in range(len(self.function.inputs)))
-        return sparse_jacobian.run(self._runner(active))
+        """The derivative by one input, as a CSR array whose indices may be read-only."""
+        runner = self._runner(tuple(i == position for i in range(len(self.function.inputs))))
+        return runner.plan.steps(RepeatedJacobian, RepeatedJacobian).at(runner)
 
     def _runner(self, active: Active) -> Runner:
         return Runner(self.frame, self.function.plan(active, self.slot))

@@ -1,0 +1,170 @@
+"""Newton's method with a line search, on plain vectors.
+
+Its tests look at corrections and at single rows. The norm of a residual would depend on the units
+of the equations, and on how good the first guess was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from tapekit.errors import SolveError
+from tapekit.ops.base import Matrix, Value
+
+_EPSILON = float(np.finfo(float).eps)
+_SHORTEST_STEP = 2.0**-40
+_DESCENT = 1e-4
+"""The share of the predicted decrease that a step must achieve."""
+_NOISE, _NOISE_AT_ZERO = 1e-6, 1e-12
+"""The longest step, relative and absolute, that may be put down to rounding."""
+_SOLVE_ERROR = 1e-13
+"""What a linear solve may leave in an entry that should be zero, beside the largest one."""
+_STRAIGHT = 1e-4
+"""By how much a Jacobian may change along such a step."""
+
+
+class Point(Protocol):
+    u: Value
+    residual: Value
+
+    def jacobian(self) -> Matrix: ...
+
+
+class NotConvergedError(SolveError):
+    """`last` is where the iteration ended, and `residuals` has the norm at each iterate."""
+
+    last: Value
+    residuals: list[float]
+
+
+class _Stuck(Exception): ...
+
+
+@dataclass(frozen=True)
+class Newton:
+    rtol: float
+    atol: float
+    max_iterations: int
+
+    def solve(
+        self, at: Callable[[Value], Point], setup: Callable[[Matrix], Any], u: Value
+    ) -> Value:
+        """The root of `at(u).residual`. `setup` makes a linear solver of a Jacobian."""
+        # Trial points may lie outside the residual's domain.
+        with np.errstate(all="ignore"):
+            run = _Run(self, at, setup, u)
+            try:
+                return run.finish()
+            except (_Stuck, np.linalg.LinAlgError) as cause:
+                raise run.failure(str(cause)) from None
+
+
+class _Run:
+    def __init__(
+        self,
+        options: Newton,
+        at: Callable[[Value], Point],
+        setup: Callable[[Matrix], Any],
+        u: Value,
+    ) -> None:
+        self.options, self.at, self.setup = options, at, setup
+        self.point = at(u)
+        self.history = [_norm(self.point.residual)]
+        # No iterate comes close to a root at zero, relative to itself.
+        self.least_scale = _EPSILON * _largest(u)
+
+    def finish(self) -> Value:
+        if not np.isfinite(self.point.residual).all():
+            raise _Stuck("The residual is not finite at the first guess. Start inside its domain.")
+        while self.point.residual.any():
+            if len(self.history) > self.options.max_iterations:
+                raise _Stuck(
+                    f"It reached max_iterations={self.options.max_iterations}. Start closer to a "
+                    f"solution, or allow more iterations or a larger rtol."
+                )
+            if (root := self._iterate()) is not None:
+                return root
+        return self.point.u
+
+    def failure(self, reason: str) -> NotConvergedError:
+        norms = ", ".join(f"{norm:.3e}" for norm in self.history)
+        error = NotConvergedError(
+            f"Newton's method did not converge. {reason}\nNorms of the residuals: {norms}"
+        )
+        error.last, error.residuals = self.point.u, self.history
+        return error
+
+    def _iterate(self) -> Value:
+        """Take one step. It gives the root if that is reached, and None otherwise."""
+        old = self.point
+        jacobian = old.jacobian()
+        if not np.isfinite(jacobian.data).all():
+            raise _Stuck("The Jacobian is not finite. Start elsewhere, or smooth the residual.")
+        solve = self.setup(jacobian).solve
+        step = -solve(old.residual)
+        length, scale = _largest(step), max(_largest(old.u), self.least_scale)
+        is_tiny = length <= _NOISE * scale + _NOISE_AT_ZERO
+        new = self.point = self._search(old, step, solve, is_tiny)
+        self.history.append(_norm(new.residual))
+        if not self._unsettled(new, step, jacobian).any():
+            # The old factorisation is enough to tell how long the next step would be.
+            correction = -solve(new.residual)
+            allowed = self.options.atol + self.options.rtol * max(_largest(new.u), self.least_scale)
+            if _largest(correction) <= min(allowed, length / 2):
+                return new.u + correction
+        if is_tiny and self._is_rounding(new, step, jacobian, solve):
+            return new.u
+        return None
+
+    def _unsettled(self, point: Point, step: Value, jacobian: Matrix) -> Value:
+        """The rows whose residual is not small beside their own terms."""
+        rounding = _SOLVE_ERROR * max(_largest(step), self.least_scale)
+        slack = np.sqrt(self.options.rtol) * np.abs(point.u) + self.options.atol + rounding
+        return np.abs(point.residual) > abs(jacobian) @ slack
+
+    def _is_rounding(self, new: Point, step: Value, jacobian: Matrix, solve: Any) -> bool:
+        """Whether the steps have ceased to shrink although the system is linear along them."""
+        if _largest(solve(new.residual)) < _largest(step) / 2:
+            return False
+        rows = self._unsettled(new, step, jacobian)
+        if not rows.any():
+            return True
+        bend, slope = (abs(j) @ np.abs(step) for j in (new.jacobian() - jacobian, jacobian))
+        return bool((bend <= _STRAIGHT * slope)[rows].all())
+
+    def _search(self, old: Point, step: Value, solve: Any, is_tiny: bool) -> Point:
+        """A point along `step` where the residual is smaller, or else the next step is shorter."""
+        share = 1.0
+        while share >= _SHORTEST_STEP:
+            if (new := self._trial(old.u + share * step)) is not None:
+                if is_tiny or _norm(new.residual) <= (1 - _DESCENT * share) * self.history[-1]:
+                    return new
+                if _norm(solve(new.residual)) <= (1 - share / 2) * _norm(step):
+                    return new
+            share /= 2
+        raise _Stuck(
+            "No step reduces the residual. There may be no solution near the first guess: start "
+            "from the solution of an easier problem."
+        )
+
+    def _trial(self, u: Value) -> Point | None:
+        """None outside the residual's domain."""
+        try:
+            point = self.at(u)
+        except np.linalg.LinAlgError:
+            return None
+        return point if np.isfinite(_norm(point.residual)) else None
+
+
+def _largest(vector: Value) -> float:
+    return float(np.abs(vector).max(initial=0.0))
+
+
+def _norm(vector: Value) -> float:
+    from scipy.linalg import norm  # Unlike NumPy's, it neither overflows nor underflows.
+
+    return float(norm(vector, check_finite=False))
