@@ -1,0 +1,228 @@
+"""Runs a form over the functions of a basis, as scikit-fem does, with taped values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from inspect import signature
+from itertools import product
+from numbers import Number
+from operator import add
+from typing import Any
+
+import numpy as np
+import skfem
+from pyadjoint import AdjFloat
+from scipy.sparse import coo_matrix
+from skfem.assembly.basis import AbstractBasis
+from skfem.assembly.form.form import Form, FormExtraParams
+
+from tapekit.arrays.array import is_taped
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import record
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.fem.fields import (
+    MESH_MOVES,
+    Field,
+    derivatives_of,
+    fields_of,
+    make_field,
+    plain,
+    remembered,
+)
+from tapekit.fem.geometry import Geometry, Moved
+from tapekit.fem.ops import summation
+from tapekit.scipy import sparse
+from tapekit.tape.working import record_tape_block
+
+_FORMS = skfem.Functional, skfem.LinearForm, skfem.BilinearForm
+"""By their rank: the number of basis functions that they take."""
+
+
+def interpolate(basis: Any, coefficients: Any, *, points: Any = None) -> Any:
+    """`basis.interpolate(coefficients)`: a field, or a tuple of them for a mixed element.
+
+    `points` is needed only to use a field outside `assemble`, which moves its fields itself.
+    """
+    check_basis(basis)
+    with record_tape_block("interpolate"):
+        fields = fields_of(basis, coefficients)
+        if points is not None:
+            fields = tuple(map(Moved(basis, points).moved, fields))
+    return fields if len(fields) > 1 else fields[0]
+
+
+def assemble(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -> Any:
+    """`skfem.asm(form, *bases, **parameters)`: a sparse matrix, a vector or a number.
+
+    Parameters, and values that the form closes over, may be taped. `points` stands in place of
+    `mesh.p`, and may be taped too. Without a taped value the result is plain.
+    """
+    function, rank = _function_and_rank(form)
+    choices = [list(enumerate(b if isinstance(b, list) else [b])) for b in bases]
+    if not 1 <= len(choices) <= max(rank, 1) or not all(choices):
+        raise InputError(
+            f"This form takes one basis{' or two' if rank == 2 else ''}, and got {len(bases)}. "
+            f"Pass coefficients as keywords."
+        )
+    name = getattr(function, "__name__", "")
+    with record_tape_block(f"assemble({name})" if name.isidentifier() else "assemble"):
+        geometries = _Geometries(points)
+        terms = []
+        for choice in product(*choices):
+            indices, chosen = zip(*choice)
+            trial, test = geometries[chosen[0]], geometries[chosen[-1]]
+            w = _parameters(trial, geometries, {"idx": indices, **parameters})
+            with _moving(points is not None):
+                terms.append((_functional, _vector, _matrix)[rank](function, trial, test, w))
+        return reduce(add, terms)
+
+
+def check_basis(basis: Any) -> None:
+    if not isinstance(basis, AbstractBasis):
+        raise InputError(f"Expected a basis of scikit-fem, and got a {type(basis).__name__}.")
+
+
+def _function_and_rank(form: Any) -> tuple[Callable[..., Any], int]:
+    if isinstance(form, Form):
+        for rank, kind in enumerate(_FORMS):
+            if isinstance(form, kind) and form.form is not None:
+                return form.form, rank
+    elif callable(form):
+        required = [p for p in signature(form).parameters.values() if p.default is p.empty]
+        if 1 <= len(required) <= len(_FORMS):
+            return form, len(required) - 1
+    raise UnsupportedError(
+        f"assemble takes a BilinearForm, a LinearForm or a Functional, or a function of (u, v, w), "
+        f"(v, w) or (w). It got a {type(form).__name__}."
+    )
+
+
+@contextmanager
+def _moving(moves: bool) -> Iterator[None]:
+    token = MESH_MOVES.set(moves)
+    try:
+        yield
+    finally:
+        MESH_MOVES.reset(token)
+
+
+class _Geometries:
+    """Moves each basis once."""
+
+    def __init__(self, points: Any) -> None:
+        self.points = points
+        self._known: dict[Any, Geometry] = {}
+
+    def __getitem__(self, basis: Any) -> Geometry:
+        check_basis(basis)
+        if basis not in self._known:
+            moves = self.points is not None
+            self._known[basis] = Moved(basis, self.points) if moves else Geometry(basis)
+        return self._known[basis]
+
+    def placed(self, name: str, field: Any, default: Any) -> Any:
+        """`field`, where the form is integrated. `default` is the basis of that integral."""
+        if self.points is None or getattr(field, "_is_moved", False):
+            return field
+        basis = getattr(field, "_basis", None)
+        if basis is None and not derivatives_of(field):
+            return field
+        if basis is None and _has_two_sides(default):
+            raise UnsupportedError(
+                f"On interior facets, points= must know which side {name!r} is from. Make it with "
+                f"tapekit.fem.interpolate."
+            )
+        geometry = self[default if basis is None or _alike(basis, default) else basis]
+        assert isinstance(geometry, Moved)
+        return geometry.moved(field)
+
+
+def _has_two_sides(basis: Any) -> bool:
+    return isinstance(basis, skfem.FacetBasis) and bool((basis.mesh.f2t[1, basis.find] >= 0).any())
+
+
+def _alike(a: Any, b: Any) -> bool:
+    """Whether a field of `a` moves as those of `b` do."""
+    on_cells = isinstance(a, skfem.CellBasis) and isinstance(b, skfem.CellBasis)
+    same_cells = on_cells and a.mesh is b.mesh and np.array_equal(a.tind, b.tind)
+    return same_cells and isinstance(a.elem, skfem.ElementH1)
+
+
+def _parameters(trial: Geometry, geometries: _Geometries, given: Mapping[str, Any]) -> Any:
+    basis = trial.basis
+
+    def normal(name: str, value: Any, is_part: bool = False) -> Any:
+        if isinstance(value, tuple):
+            return tuple(normal(name, part, True) for part in value)
+        if isinstance(value, Field | skfem.DiscreteField):
+            if value.shape[-1] != basis.X.shape[-1] or value.shape[-2] not in (1, basis.nelems):
+                raise InputError(
+                    f"{name!r} has values at {value.shape[-1]} points in {value.shape[-2]} cells, "
+                    f"and the basis has {basis.X.shape[-1]} in {basis.nelems}. Interpolate it on "
+                    f"basis.with_element(its_element), which has the same quadrature."
+                )
+            return geometries.placed(name, value, basis)
+        if (is_part or isinstance(value, Number)) and not isinstance(value, AdjFloat):
+            return value
+        value = lift(value)  # An AdjFloat would leave the tape when it meets a plain array.
+        if value.ndim == 1:
+            fields = normal(name, fields_of(basis, value))
+            return fields if len(fields) > 1 else fields[0]
+        return make_field(value, {}) if value.ndim else value
+
+    return FormExtraParams(trial.parameters() | {k: normal(k, v) for k, v in given.items()})
+
+
+def _integrals(integrand: Any, dx: Any, is_scalar: bool = True) -> Any:
+    """The integral over each cell."""
+    if integrand is None:
+        raise InputError("The form returned None. Return the integrand.")
+    integrand = lift(integrand)
+    shape = integrand.shape[:-2] + dx.shape
+    fits = all(n in (1, m) for n, m in zip(integrand.shape[::-1], shape[::-1]))
+    if not fits or (is_scalar and len(shape) > 2):
+        raise InputError(
+            f"The form gave shape {integrand.shape}. It must give a number at each quadrature "
+            f"point of each cell, {dx.shape}: contract vectors with dot, and matrices with ddot."
+        )
+    if not is_taped(integrand):
+        integrand = plain(integrand)
+    if integrand.shape != shape:
+        integrand = np.broadcast_to(integrand, shape)
+    return np.einsum("...eq,eq->...e", integrand, dx)
+
+
+def _functional(function: Callable[..., Any], trial: Geometry, test: Geometry, w: Any) -> Any:
+    return np.sum(_integrals(function(w), trial.dx, is_scalar=False), axis=-1)
+
+
+def _vector(function: Callable[..., Any], trial: Geometry, test: Geometry, w: Any) -> Any:
+    basis = test.basis
+    entries = np.concatenate([_integrals(function(*v, w), test.dx) for v in test.functions])
+    op = remembered(basis, summation, lambda: summation(basis.element_dofs.ravel(), basis.N))
+    return record(op, entries) if is_taped(entries) else op.forward(entries)
+
+
+def _matrix(function: Callable[..., Any], trial: Geometry, test: Geometry, w: Any) -> Any:
+    if trial.basis.dx.shape != test.basis.dx.shape:
+        raise InputError(
+            "The two bases differ in their cells or quadrature points. Make one from the other, "
+            "with basis.with_element(element)."
+        )
+    none = np.empty(0, np.int32)
+    rows, columns, entries = [none], [none], [np.empty(0)]
+    for u, column in zip(trial.functions, trial.basis.element_dofs):
+        for v, row in zip(test.functions, test.basis.element_dofs):
+            local = _integrals(function(*u, *v, w), trial.dx)
+            # A constant zero is zero at every point, and would only slow a solver down.
+            present = slice(None) if is_taped(local) else np.flatnonzero(local)
+            rows.append(row[present])
+            columns.append(column[present])
+            entries.append(local if is_taped(local) else local[present])
+    triplets = np.concatenate(entries), (np.concatenate(rows), np.concatenate(columns))
+    shape = test.basis.N, trial.basis.N
+    if is_taped(triplets[0]):
+        return sparse.csr_matrix(triplets, shape=shape)
+    return coo_matrix(triplets, shape=shape).tocsr()

@@ -1,0 +1,173 @@
+"""Dirichlet conditions on an assembled system, with scikit-fem's arguments and results."""
+
+# scikit-fem calls the free degrees of freedom I.
+# ruff: noqa: E741
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from tapekit.arrays.array import is_taped
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.sparse import SparseMatrix
+from tapekit.arrays.sparse.operators import is_sparse
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.fem.fields import plain
+from tapekit.ops.base import Value
+from tapekit.scipy import sparse
+from tapekit.tape.working import record_tape_block
+
+
+def condense(
+    A: Any,
+    b: Any = None,
+    x: Any = None,
+    I: Any = None,
+    D: Any = None,
+    expand: bool = True,
+) -> Any:
+    """The system for the degrees of freedom `I`, where those in `D` have their values from `x`.
+
+    It gives `A` and `b` for `I`, and with `expand` also `x` and `I`, as `solve` takes them.
+    """
+    system = _System(A, b, x, I, D)
+    free = system.free
+    with record_tape_block("condense"):
+        parts = [system.A[free][:, free]]
+        if is_sparse(system.b):
+            parts.append(system.b.tocsr()[free][:, free])
+        elif system.b is not None:
+            load = system.b
+            if x is not None:
+                load = load - system.A @ system.on_fixed(system.x, 0.0)
+            parts.append(load[free])
+    if expand:
+        parts += [system.x, free]
+    return tuple(parts) if len(parts) > 1 else parts[0]
+
+
+def enforce(
+    A: Any,
+    b: Any = None,
+    x: Any = None,
+    I: Any = None,
+    D: Any = None,
+    diag: Any = 1.0,
+    overwrite: bool = False,
+) -> Any:
+    """`A` with its rows `D` cleared but for `diag` on the diagonal, and `b` with `x` there."""
+    system = _System(A, b, x, I, D)
+    with record_tape_block("enforce"):
+        matrix = system.without_fixed_rows(system.A) + system.on_fixed_diagonal(lift(diag))
+        if is_sparse(system.b):
+            load = system.without_fixed_rows(system.b)
+        else:
+            load = None if system.b is None else system.on_fixed(system.x, system.b)
+        return _results(A, b, matrix, load, overwrite)
+
+
+def penalize(
+    A: Any,
+    b: Any = None,
+    x: Any = None,
+    I: Any = None,
+    D: Any = None,
+    epsilon: Any = None,
+    overwrite: bool = False,
+) -> Any:
+    """`A` with `1 / epsilon` on the diagonal at `D`, and `b` with `x / epsilon` there."""
+    system = _System(A, b, x, I, D)
+    with record_tape_block("penalize"):
+        old = system.A.diagonal()[system.fixed]
+        if epsilon is None:
+            epsilon = 1e-10 / np.max(np.abs(old)) if old.size else 1.0
+        penalty = 1 / lift(epsilon)
+        matrix = system.A - system.on_fixed_diagonal(old) + system.on_fixed_diagonal(penalty)
+        if system.b is None or is_sparse(system.b):
+            load = None if system.b is None else system.b.copy()
+        else:
+            load = system.on_fixed(system.x * penalty, system.b)
+        return _results(A, b, matrix, load, overwrite)
+
+
+class _System:
+    """Checked arguments. `x` is never None, and `b` is None only if `x` was too."""
+
+    def __init__(self, A: Any, b: Any, x: Any, free: Any, fixed: Any) -> None:
+        if not is_sparse(A) or A.ndim != 2 or A.shape[0] != A.shape[1]:
+            found = f"one of shape {A.shape}" if is_sparse(A) else f"a {type(A).__name__}"
+            raise InputError(f"Expected a square sparse matrix, and got {found}.")
+        if (free is None) == (fixed is None):
+            raise InputError("Give either I, the free degrees of freedom, or D, the fixed ones.")
+        self.A, self.size = A.tocsr(), A.shape[0]
+        given = dofs_of(fixed if free is None else free, self.size)
+        self.is_fixed = np.full(self.size, fixed is None)
+        self.is_fixed[given] = free is None
+        self.fixed = np.flatnonzero(self.is_fixed)
+        self.free = np.flatnonzero(~self.is_fixed) if free is None else given
+        self.x = np.zeros(self.size, A.dtype) if x is None else vector_of(x, self.size, "x")
+        if b is None:
+            self.b = None if x is None else np.zeros(self.size, self.x.dtype)
+        elif is_sparse(b) and b.shape != A.shape:
+            raise InputError(f"The two matrices have shapes {A.shape} and {b.shape}.")
+        else:
+            self.b = b if is_sparse(b) else vector_of(b, self.size, "b")
+
+    def on_fixed(self, there: Any, elsewhere: Any) -> Any:
+        return np.where(self.is_fixed, there, elsewhere)
+
+    def on_fixed_diagonal(self, values: Any) -> Any:
+        values = np.broadcast_to(values, self.fixed.shape)
+        return sparse.csr_matrix((values, (self.fixed, self.fixed)), shape=self.A.shape)
+
+    def without_fixed_rows(self, matrix: Any) -> Any:
+        free = np.flatnonzero(~self.is_fixed)
+        return csr_matrix((np.ones(free.size), (free, free)), shape=self.A.shape) @ matrix
+
+
+def dofs_of(collection: Any, size: int) -> Value:
+    """The indices in an array, a list, a mask, a `DofsView`, or a dict of those."""
+    if isinstance(collection, dict):
+        parts = [dofs_of(part, size) for part in collection.values()]
+        return np.unique(np.concatenate([np.empty(0, np.intp), *parts]))
+    if is_taped(collection):
+        raise UnsupportedError("Which degrees of freedom are fixed cannot depend on taped values.")
+    dofs = np.ravel(collection.flatten() if hasattr(collection, "flatten") else collection)
+    if dofs.dtype == bool and dofs.size == size:
+        return np.flatnonzero(dofs)
+    if dofs.size and (dofs.dtype.kind not in "iu" or dofs.min() < -size or dofs.max() >= size):
+        raise InputError(
+            f"Degrees of freedom must be integers below {size}, as basis.get_dofs() gives them."
+        )
+    return dofs.astype(np.intp) % max(size, 1)
+
+
+def vector_of(value: Any, size: int, name: str) -> Any:
+    """An ndarray unless it is taped."""
+    vector = lift(value)
+    if vector.shape != (size,):
+        raise InputError(
+            f"{name} has shape {vector.shape}. Give it an entry for each of the {size} degrees of "
+            f"freedom, free or fixed."
+        )
+    return vector if is_taped(vector) else plain(vector)
+
+
+def _results(A: Any, b: Any, matrix: Any, load: Any, overwrite: bool) -> Any:
+    if overwrite:
+        matrix = _overwritten(A, matrix)
+        load = load if b is None else _overwritten(b, load)
+    return matrix if load is None else (matrix, load)
+
+
+def _overwritten(old: Any, new: Any) -> Any:
+    if not is_sparse(old):
+        old[:] = new
+        return old
+    if isinstance(new, SparseMatrix) and not isinstance(old, SparseMatrix):
+        raise UnsupportedError("A plain matrix cannot take taped values. Leave out overwrite=.")
+    vars(old).update(vars(new.asformat(old.format)))
+    return old

@@ -1,0 +1,125 @@
+"""Finite-element functions at quadrature points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from skfem import DiscreteField
+
+from tapekit.arrays.array import Array, is_live, is_taped, wrap
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of, note_constants, record
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.fem.ops import FixedMap, evaluation
+from tapekit.ops.base import Value
+
+T = TypeVar("T")
+
+DERIVATIVES = "grad", "div", "curl", "hess", "grad3", "grad4", "grad5", "grad6"
+"""In the order of `DiscreteField`'s arguments."""
+
+MESH_MOVES: ContextVar[bool] = ContextVar("mesh_moves", default=False)
+"""Whether a form is being called with `points=`."""
+
+_BY_BASIS: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+class Field(Array):
+    """A taped `DiscreteField`: an array of values, with derivatives as attributes."""
+
+    _derivatives: Mapping[str, Any]
+    _basis: Any = None
+    """The basis that it was interpolated on."""
+    _is_moved = False
+    """Whether it lives on moved points, and not on the mesh of its basis."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in DERIVATIVES:
+            return super().__getattr__(name)
+        derivative = self._derivatives.get(name)
+        if derivative is not None and MESH_MOVES.get() and not self._is_moved:
+            raise UnsupportedError(
+                f"The form reads the {name} of a field that it closes over, and that has not "
+                f"moved with points=. Pass the field to assemble as a keyword."
+            )
+        return derivative
+
+    @property
+    def value(self) -> Any:
+        """Older forms write `w.k.value` for `w.k`, so while recording this stays on the tape."""
+        return self[...] if is_live(self) else super().value
+
+    def zeros(self) -> Any:
+        parts = {name: np.zeros(part.shape) for name, part in self._derivatives.items()}
+        return DiscreteField(np.zeros(self.shape), **parts)
+
+
+def make_field(value: Any, derivatives: Mapping[str, Any], is_new: bool = False) -> Any:
+    """A `Field`, or a `DiscreteField` if no part is taped. `is_new` says that `value` may be
+    taken over."""
+    if not any(map(is_taped, (value, *derivatives.values()))):
+        return DiscreteField(plain(value), **{k: plain(v) for k, v in derivatives.items()})
+    if not is_taped(value):
+        value = wrap(np.array(plain(value)), taped=False)
+    elif not is_new or value._root is not None:
+        value = np.copy(value)
+    field = object.__new__(Field)
+    vars(field).update(vars(value), _derivatives=derivatives)
+    return field
+
+
+def derivatives_of(field: Any) -> Mapping[str, Any]:
+    if isinstance(field, Field):
+        return field._derivatives
+    return {name: part for name in DERIVATIVES if (part := getattr(field, name)) is not None}
+
+
+def plain(value: Any) -> Value:
+    """The data of a value that is not taped."""
+    if isinstance(value, Array):
+        note_constants([value])
+    return data_of(value)
+
+
+def remembered(basis: Any, key: Hashable, build: Callable[[], T]) -> T:
+    """What `build` gives, for as long as `basis` lives. It must not refer to `basis`."""
+    known = _BY_BASIS.setdefault(basis, {})
+    if key not in known:
+        known[key] = build()
+    result: T = known[key]
+    return result
+
+
+def fields_of(basis: Any, coefficients: Any) -> tuple[Any, ...]:
+    """A function of `basis` at its quadrature points: one field for each part of the element."""
+    x = lift(coefficients)
+    if x.shape != (basis.N,):
+        raise InputError(
+            f"The basis has {basis.N} degrees of freedom, and the vector has shape {x.shape}. "
+            f"Interpolate a coefficient on its own basis: fem.interpolate(its_basis, x)."
+        )
+    if x.dtype.kind not in "fc":
+        x = x.astype(float)
+
+    def evaluated(part: int, name: str) -> Any:
+        op = remembered(basis, (part, name), partial(_evaluation, basis, part, name))
+        return record(op, x) if is_taped(x) else op.forward(plain(x))
+
+    fields = []
+    for part, example in enumerate(basis.basis[0]):
+        value = evaluated(part, "interpolate")
+        derivatives = {name: evaluated(part, name) for name in derivatives_of(example)}
+        fields.append(make_field(value, derivatives, is_new=True))
+        fields[-1]._basis = basis
+    return tuple(fields)
+
+
+def _evaluation(basis: Any, part: int, name: str) -> FixedMap:
+    fields = [function[part] for function in basis.basis]
+    functions = [np.asarray(f) if name == "interpolate" else getattr(f, name) for f in fields]
+    return evaluation(name, functions, basis.element_dofs, basis.N)
