@@ -1,0 +1,162 @@
+"""A user's own operation: a function on plain arrays, with its derivative rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from functools import partial, wraps
+from typing import Any
+
+import numpy as np
+from pyadjoint import OverloadedType, annotate_tape
+
+from tapekit.arrays import recording
+from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.lifting import holds_overloaded, lift
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.ops.custom import OPERAND, Call, Custom, Rules
+from tapekit.tape.blocks import OpBlock
+from tapekit.tape.working import push_tape, recorder_of, working_tape
+
+Rule = Callable[..., Any]
+
+
+def primitive(
+    function: Callable[..., Any] | None = None,
+    *,
+    vjp: Rule | None = None,
+    jvp: Rule | None = None,
+    hvp: Rule | None = None,
+    batched: bool = False,
+    name: str | None = None,
+) -> Any:
+    """`function`, recorded as one operation. It gets plain arrays, and returns one or a tuple.
+
+    Each rule gets the output `y` and the arguments of the call after its derivatives:
+
+    - `vjp(g, y, *args)` gives each input's share of the output's adjoint `g`;
+    - `jvp(t, y, *args)` gives the output's tangent, for the inputs' tangent `t`;
+    - `hvp(g, t, y, *args)` gives the derivative of `vjp` along `t`, with `g` held fixed.
+
+    With several inputs or outputs, their derivatives come and go as tuples. Keyword arguments are
+    settings, and reach the rules too. If `batched`, `vjp` and `jvp` get and give derivatives with
+    one more axis in front. Without `function`, this is a decorator.
+    """
+    if function is None:
+        return partial(primitive, vjp=vjp, jvp=jvp, hvp=hvp, batched=batched, name=name)
+    for label, given in {"function": function, "vjp": vjp, "jvp": jvp, "hvp": hvp}.items():
+        if given is not None and not callable(given):
+            raise InputError(f"primitive needs a callable {label}, not a {type(given).__name__}.")
+    label = getattr(function, "__name__", "primitive") if name is None else str(name)
+    rules = Rules(label, function, vjp, jvp, hvp, batched)
+
+    @wraps(function)
+    def call(*args: Any, **settings: Any) -> Any:
+        return _call(rules, args, settings)
+
+    return call
+
+
+def _call(rules: Rules, args: tuple[Any, ...], settings: dict[str, Any]) -> Any:
+    lifted = [lift(arg) if _is_operand(arg) else OPERAND for arg in args]
+    operands = [operand for operand in lifted if operand is not OPERAND]
+    is_recorded = any(map(is_live, operands))
+    # The tape keeps each array as it is now, and equal ones once.
+    freeze = recorder_of(working_tape()).store.constants.frozen if is_recorded else np.asarray
+    keep = partial(_setting, rules.name, freeze)
+    template = [keep(arg) if new is OPERAND else OPERAND for arg, new in zip(args, lifted)]
+    call = Call(template, keep(settings), partial(_with_arrays, np.copy))
+    values = list(map(recording.data_of, operands))
+    if not is_recorded:
+        recording.note_constants(operands)
+        if not any(isinstance(operand, Array) for operand in operands):
+            return call(rules.function, values)
+        if annotate_tape():
+            return _as_buffers(call(rules.function, values))
+    op = Custom(rules, call, values, _first_result(rules, call, values))
+    packed = recording.record(op, *operands)
+    if not op.outputs.is_tuple:
+        return packed
+    return tuple(_unpacked(packed[part], *spec) for part, spec in op.outputs.parts())
+
+
+def _as_buffers(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return tuple(map(_as_buffers, result))
+    return recording.wrap_result(copy(result) if type(result) is np.ndarray else result, False)
+
+
+def _first_result(rules: Rules, call: Call, values: list[Any]) -> Any:
+    """Run the function where anything that it records would show."""
+    if not annotate_tape():
+        return call(rules.function, values)
+    with push_tape() as tape:
+        result = call(rules.function, values)
+    outputs = result if isinstance(result, tuple | list) else [result]
+    if any(isinstance(block, OpBlock) for block in tape.get_blocks(flat=True)) or any(
+        map(is_live, outputs)
+    ):
+        raise UnsupportedError(
+            f"The primitive {rules.name!r} uses a taped value that is not one of its arguments, "
+            f"and would lose its derivative. Pass that value as a positional argument."
+        )
+    return result
+
+
+def _unpacked(entries: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    if entries.dtype.kind == "c" and dtype.kind != "c":
+        entries = np.real(entries)
+    return np.astype(np.reshape(entries, shape), dtype)
+
+
+def _is_operand(arg: Any) -> bool:
+    if isinstance(arg, list | tuple):
+        is_numbers = isinstance(arg, list) and bool(arg) and _is_numbers(arg)
+        return is_numbers or holds_overloaded(arg)
+    if isinstance(arg, np.ndarray | np.generic):
+        return arg.dtype.kind in "biufc"
+    return isinstance(arg, OverloadedType | float | complex)
+
+
+def _is_numbers(items: list[Any]) -> bool:
+    return all(
+        _is_numbers(item) if isinstance(item, list) else isinstance(item, int | float | np.number)
+        for item in items
+    )
+
+
+def _setting(name: str, freeze: Callable[[Any], Any], value: Any) -> Any:
+    def kept(item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            return freeze(item) if item.ndim and item.dtype.kind in "biufc" else item.copy()
+        is_sparse = type(item).__module__.startswith("tapekit.arrays.sparse.")
+        if (is_sparse and annotate_tape()) or (
+            isinstance(item, OverloadedType) and is_live(lift(item))
+        ):
+            raise UnsupportedError(
+                f"The primitive {name!r} got a taped {type(item).__name__} as a setting, and would "
+                f"lose its derivative. Pass taped values as dense, positional arguments."
+            )
+        if isinstance(item, OverloadedType):
+            recording.note_constants([item])
+            return _with_arrays(kept, recording.data_of(lift(item)))
+        return item
+
+    return _with_arrays(kept, value, others=kept)
+
+
+def _with_arrays(convert: Any, value: Any, others: Any = lambda value: value) -> Any:
+    """`value`, with `convert` applied to its arrays, also in containers and SciPy matrices."""
+    if type(value) is np.ndarray:
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)(_with_arrays(convert, item, others) for item in value)
+    if type(value) is dict:
+        return {key: _with_arrays(convert, item, others) for key, item in value.items()}
+    if type(value).__module__.startswith("scipy.sparse._") and hasattr(value, "format"):
+        if value.format in ("lil", "dok"):
+            return value.copy()
+        clone = copy(value)
+        vars(clone).update(_with_arrays(convert, vars(value), others))
+        return clone
+    return others(value)
