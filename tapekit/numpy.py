@@ -12,6 +12,7 @@ import numpy as _np
 
 from tapekit.arrays import buffers as _buffers
 from tapekit.arrays.array import Array as _Array
+from tapekit.arrays.matrices import as_matrix as _as_matrix
 
 # What programs build their first arrays with, from numbers, lists, masks, indices or files.
 _BUILDERS = """append bincount block choose column_stack concatenate copy diag diagflat dstack eye
@@ -32,6 +33,13 @@ indices = _buffers.buffering(_np.indices, indices=True)
 def isscalar(element: _Any) -> bool:
     """As NumPy's. An `Array` without axes stands where NumPy would have given a scalar."""
     return not element.shape if isinstance(element, _Array) else _np.isscalar(element)
+
+
+def asmatrix(data: _Any, dtype: _Any = None) -> _Any:
+    """As NumPy's, also for a taped value."""
+    if not _buffers.dispatch.holds_taped([data]):
+        return _np.asmatrix(data, dtype)
+    return _as_matrix(_buffers.CONSTRUCTORS[_np.asarray](data, dtype))
 
 
 class _Grid:

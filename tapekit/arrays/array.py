@@ -26,12 +26,19 @@ def _unary(ufunc: np.ufunc) -> Callable[[Array], Any]:
     return lambda self: dispatch.apply_ufunc(ufunc, self)
 
 
-def _binary(ufunc: np.ufunc, symbol: Callable[..., Any]) -> Callable[[Array, Any], Any]:
-    return lambda self, other: dispatch.operate(ufunc, symbol, self, other, other)
+def _comparison(ufunc: np.ufunc, symbol: Callable[..., Any]) -> Callable[[Array, Any], Any]:
+    def compare(self: Array, other: Any) -> Any:
+        result = dispatch.operate(ufunc, symbol, self, other, other)
+        return buffers.offspring(result) if type(result) is np.ndarray else result
+
+    return compare
 
 
 def _arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any]) -> tuple[Any, Any, Any]:
     """An operator, its reflection, and its augmented assignment."""
+
+    def direct(self: Array, other: Any) -> Any:
+        return dispatch.operate(ufunc, symbol, self, other, other)
 
     def reflected(self: Array, other: Any) -> Any:
         return dispatch.operate(ufunc, symbol, other, self, other)
@@ -39,7 +46,7 @@ def _arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any]) -> tuple[Any, Any, 
     def augmented(self: Array, other: Any) -> Any:
         return dispatch.operate_in_place(ufunc, symbol, self, other)
 
-    return _binary(ufunc, symbol), reflected, augmented
+    return direct, reflected, augmented
 
 
 class Array(OverloadedType):
@@ -64,7 +71,13 @@ class Array(OverloadedType):
     _read_as_constant: tuple[Home, ...] = ()
     _lent = False
     """Whether the data of this constant was handed out as a plain array."""
-    tf_name: str | None = None
+    _watched: Any = None
+    """Of a root: the views that the next write has to settle. See `aliases`."""
+    _chosen_by: tuple[Array, ...] = ()
+    """Of a view: the taped integers that picked it out."""
+    _placeholder: Any = None
+    """Of a root: pyadjoint's `Placeholder`, through which it is read until it is written to."""
+    _name: str | None = None
 
     __array_priority__ = 100.0
     __hash__ = None  # type: ignore[assignment]
@@ -82,6 +95,17 @@ class Array(OverloadedType):
         """The value at recording time. It is read-only, and later writes do not change it."""
         data = self._current()
         return variables.read_only(data if is_taped(self) else data.copy())
+
+    @property
+    def tf_name(self) -> str | None:
+        """Its label in pictures and errors."""
+        return self._name
+
+    @tf_name.setter
+    def tf_name(self, name: str | None) -> None:
+        self._name = name
+        if self._variable is not None:
+            self._variable.tf_name = name
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -150,24 +174,38 @@ class Array(OverloadedType):
     __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or, operator.or_)
     __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor, operator.xor)
     __divmod__, __rdivmod__ = _arithmetic(np.divmod, divmod)[:2]
-    __lt__, __le__ = _binary(np.less, operator.lt), _binary(np.less_equal, operator.le)
-    __gt__, __ge__ = _binary(np.greater, operator.gt), _binary(np.greater_equal, operator.ge)
-    __eq__ = _binary(np.equal, operator.eq)
-    __ne__ = _binary(np.not_equal, operator.ne)
+    __lt__ = _comparison(np.less, operator.lt)
+    __le__ = _comparison(np.less_equal, operator.le)
+    __gt__ = _comparison(np.greater, operator.gt)
+    __ge__ = _comparison(np.greater_equal, operator.ge)
+    __eq__ = _comparison(np.equal, operator.eq)
+    __ne__ = _comparison(np.not_equal, operator.ne)
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
 
     def __round__(self, digits: int | None = None) -> Any:
         return int(np.rint(self)) if digits is None else np.round(self, digits)
 
+    def __floor__(self) -> int:
+        return int(np.floor(self))
+
+    def __ceil__(self) -> int:
+        return int(np.ceil(self))
+
+    def __trunc__(self) -> int:
+        return int(self)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return dispatch.array_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return dispatch.array_function(function, args, kwargs, types)
+        return dispatch.array_function(function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return escapes.to_ndarray(self, dtype, copy)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np  # Its functions dispatch. SciPy converts what has this method.
 
     def __float__(self) -> float:
         return float(escapes.to_number(self))
@@ -213,6 +251,8 @@ class Array(OverloadedType):
         variable = recording.exposed_variable(self)
         if isinstance(variable, variables.ArrayVariable):
             variable.owner = ref(self)
+        if self._root is not None:
+            aliases.watch(self)
         return variable
 
     @block_variable.setter
@@ -299,7 +339,7 @@ class Shell(Array):
     def of(variable: Any) -> Shell:
         shell = object.__new__(Shell)
         shell.__dict__.update(
-            _shape=variable.spec.shape, tf_name=variable.tf_name, _variable=variable
+            _shape=variable.spec.shape, _name=variable.tf_name, _variable=variable
         )
         return shell
 
@@ -331,7 +371,7 @@ def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
     if not taped:
         array._taped = False
     if name is not None:
-        array.tf_name = name
+        array._name = name
     return array
 
 
@@ -352,5 +392,14 @@ def is_live(value: Any) -> bool:
     return is_taped(value) and bool(annotate_tape())
 
 
-from tapekit.arrays import dispatch, escapes, indexing, lifting, methods, recording  # noqa: E402
+from tapekit.arrays import (  # noqa: E402
+    aliases,
+    buffers,
+    dispatch,
+    escapes,
+    indexing,
+    lifting,
+    methods,
+    recording,
+)
 from tapekit.arrays import variable as variables  # noqa: E402

@@ -8,12 +8,14 @@ from functools import wraps
 from typing import Any
 
 import numpy as np
-from pyadjoint import OverloadedType
 
 from tapekit.arrays import callers, dispatch, recording
 from tapekit.arrays.array import Array, is_taped, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift, working_type
+from tapekit.arrays.matrices import Matrix
 from tapekit.errors import InputError
+
+_CONVERSION = "dtype", "order", "ndmin", "copy"
 
 
 class IndexArray(np.ndarray[Any, Any]):
@@ -23,10 +25,10 @@ class IndexArray(np.ndarray[Any, Any]):
     """
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else _offspring(np.asarray(array))
+        return array[()] if return_scalar else offspring(np.asarray(array))
 
     def astype(self, *arguments: Any, **options: Any) -> Any:
-        return _offspring(np.asarray(self).astype(*arguments, **options))
+        return offspring(np.asarray(self).astype(*arguments, **options))
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
@@ -35,7 +37,8 @@ class IndexArray(np.ndarray[Any, Any]):
         return np.asarray(self).__reduce_ex__(protocol)
 
 
-def _offspring(array: Any) -> Any:
+def offspring(array: Any) -> Any:
+    """What a method returns for `array`. Libraries get plain arrays, which their C code needs."""
     return array if callers.is_library(sys._getframe(2)) else as_buffer(array, indices=True)
 
 
@@ -51,14 +54,6 @@ def as_buffer(result: Any, sources: Any = (), indices: bool = False) -> Any:
     if any(isinstance(s, np.ndarray) and np.may_share_memory(s, result) for s in sources):
         buffer._lent = True
     return buffer
-
-
-def _is_overloaded(value: Any) -> bool:
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        value = [value.tolist()]
-    if isinstance(value, list | tuple):
-        return holds_overloaded(value)
-    return isinstance(value, OverloadedType)
 
 
 def buffering(function: Any, indices: bool = False) -> Callable[..., Any]:
@@ -85,18 +80,26 @@ def _converting(function: Any, copies: bool, order: str | None = None, ndmin: in
         kwargs.pop("like", None)
         given = {**defaults, **dict(zip(("a", "dtype", "order"), args)), **kwargs}
         source = given.get("a", given.get("object"))
-        if not _is_overloaded(source):
+        if not dispatch.holds_taped([source]) and not _stays_array(source, given):
             return as_buffer(function(*args, **kwargs), [source])
-        return _converted(source, *map(given.get, ("dtype", "order", "ndmin", "copy")))
+        if isinstance(source, Matrix) and given.get("subok", function is np.asanyarray):
+            return Matrix(_converted(source, *map(given.get, _CONVERSION)))
+        return _converted(source, *map(given.get, _CONVERSION))
 
     return convert
+
+
+def _stays_array(source: Any, given: dict[str, Any]) -> bool:
+    """A constant that NumPy would not copy has to remain the same `Array`, or a view of it."""
+    dtype = given.get("dtype")
+    return isinstance(source, Array) and (dtype is None or np.dtype(dtype) == source.dtype)
 
 
 def _converted(source: Any, dtype: Any, order: Any, ndmin: Any, copy: Any) -> Any:
     array = lift(source)
     if not isinstance(array, Array):
         return as_buffer(np.array(array, dtype, order=order or "K", ndmin=ndmin))
-    wanted = array.dtype if dtype is None else np.dtype(dtype)
+    wanted = array.dtype if dtype is None or np.dtype(dtype).kind == "O" else np.dtype(dtype)
     if is_taped(array) and wanted.kind in "fc":
         wanted = working_type(wanted)
     flags = np.asarray(recording.data_of(array)).flags
@@ -116,7 +119,7 @@ def _converted(source: Any, dtype: Any, order: Any, ndmin: Any, copy: Any) -> An
 @wraps(np.full)
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **options: Any) -> Any:
     options.pop("like", None)
-    if not _is_overloaded(fill_value):
+    if not dispatch.holds_taped([fill_value]):
         return as_buffer(np.full(shape, fill_value, dtype, order, **options))
     filling = _converted(fill_value, dtype, None, 0, None)
     return np.copy(np.broadcast_to(filling, shape), order)
@@ -136,7 +139,7 @@ def _like(function: Any) -> Callable[..., Any]:
     def make(a: Any, *arguments: Any, **options: Any) -> Any:
         # An empty array's leftovers would make each one a constant of its own.
         filled = np.zeros_like if function is np.empty_like else function
-        return as_buffer(filled(lift(a) if _is_overloaded(a) else a, *arguments, **options))
+        return as_buffer(filled(lift(a) if dispatch.holds_taped([a]) else a, *arguments, **options))
 
     return make
 

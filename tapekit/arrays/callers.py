@@ -19,6 +19,7 @@ _SPARSE_OPERATORS = {"_matmul_dispatch", "_rmatmul_dispatch"}
 _LIBRARIES = "numpy", "scipy", "tapekit", "skfem"
 _DISPLAYS = "matplotlib", "mpl_toolkits"
 _REMAINDERS = {(dis.opmap["BINARY_OP"], argument) for argument in (6, 19)}  # % and %=
+_PRODUCT = dis.opmap["BINARY_OP"], 5
 _STORES = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name in dis.opmap}
 
 
@@ -61,6 +62,10 @@ def is_formatting(frame: FrameType) -> bool:
     return _instruction(frame) in _REMAINDERS
 
 
+def is_multiplying(frame: FrameType) -> bool:
+    return _instruction(frame) == _PRODUCT
+
+
 def is_storing(frame: FrameType) -> bool:
     return _instruction(frame)[0] in _STORES and not _library_frames(frame)[0]
 
@@ -70,6 +75,8 @@ def public_name(function: Any) -> str:
     if isinstance(owner, np.ufunc):
         return f"{public_name(owner)}.{function.__name__}"
     name = function.__name__
+    if isinstance(owner, np.ndarray):
+        return f"ndarray.{name}"
     module = getattr(function, "__module__", None) or "scipy.special"
     parts = list(takewhile(lambda part: not part.startswith("_"), module.split(".")))
     if parts == ["builtins"]:
@@ -106,9 +113,19 @@ def replacement(name: str) -> str | None:
             if isinstance(getattr(np, candidate, None), np.ufunc):
                 return f"Use np.{candidate}."
         return "Use the function of NumPy or scipy.special that does the same."
+    if module == "ndarray":
+        return f"Use np.{function}, or make the plain array with tapekit.numpy."
+    if module == "np" and function.startswith(("float", "complex", "double")):
+        return "Leave it out: taped values are in double precision already."
     ours = "tapekit." + re.sub(r"^np\b", "numpy", module)
+    if module.partition(".")[0] not in ("np", "scipy"):
+        return None
     with suppress(ImportError, AttributeError):
-        if getattr(import_module(ours), function).__module__.startswith("tapekit"):
+        if getattr(import_module(ours), function) is not _own(module, function):
             stack = " To join taped values, np.stack works too." if module == "np" else ""
             return f"Use {ours}.{function}.{stack}"
     return None
+
+
+def _own(module: str, function: str) -> Any:
+    return getattr(import_module(re.sub(r"^np\b", "numpy", module)), function)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
 from inspect import signature
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from pyadjoint import AdjFloat, OverloadedType, adjfloat, annotate_tape
 
-from tapekit.arrays import callers, escapes, recording, writing
+from tapekit.arrays import callers, escapes, matrices, recording, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import ALIASING, FUNCTIONS
@@ -23,7 +23,11 @@ from tapekit.ops.ufuncs import RULES
 
 _DENSE = Array, np.ndarray, float, int, np.float64
 _SOUGHT: set[np.ufunc] = set()
-_DEFAULTS = {"where": True, "casting": "same_kind", "order": "K", "subok": True, "dtype": None}
+_HARMLESS = {"casting", "order", "subok"}
+_TOTAL = np.add, np.subtract, np.multiply, np.negative, np.positive
+_READERS = {np.array2string, np.array_repr, np.array_str, np.result_type, np.can_cast}
+_READERS |= {np.save, np.savetxt, np.savez, np.savez_compressed}
+"""They give text, a file or a type: nothing that a model goes on with."""
 
 
 def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, other: Any) -> Any:
@@ -33,16 +37,18 @@ def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, 
             return NotImplemented
         if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(other):
             return import_module("tapekit.arrays.sparse").operate(symbol, left, right)
-        if symbol is operator.mul and isinstance(other, np.matrix):
-            return np.dot(left, right)
+        if isinstance(other, matrices.MATRICES):
+            return matrices.operate(symbol, left, right)
     return apply_ufunc(ufunc, left, right)
 
 
 def operate_in_place(ufunc: np.ufunc, symbol: Callable[..., Any], target: Array, other: Any) -> Any:
+    if target._shape and isinstance(other, matrices.MATRICES):
+        other = lift(other)
     result = operate(ufunc, symbol, target, other, other)
     if not target._shape or result is NotImplemented:
         return result
-    _store(target, result, ufunc.__name__)
+    _store(target, result, ufunc)
     return target
 
 
@@ -61,7 +67,7 @@ def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
         import_module("tapekit.scipy.special")
         return apply_ufunc(ufunc, *operands)
     if ufunc not in RULES:
-        raise escapes.unsupported(ufunc)
+        return _without_rule(ufunc, tuple(operands), {})
     return apply_rule(RULES[ufunc], *operands)
 
 
@@ -80,32 +86,49 @@ def apply_rule(rule: Rule, *operands: Any) -> Any:
 
 
 def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: Any) -> Any:
+    for operand in inputs:
+        if type(operand) is float:
+            inputs = _with_adjfloats(ufunc, inputs)
+        elif isinstance(operand, matrices.MATRICES):
+            function = ufunc if method == "__call__" else getattr(ufunc, method)
+            return matrices.mirrored(function, *inputs, **options)
     if method != "__call__":
         if "out" in options:
             (options["out"],) = options["out"]
         return array_function(getattr(ufunc, method), inputs, options)
-    if type(inputs[0]) is float:
-        inputs = _with_adjfloats(ufunc, inputs)
     if not options:
         return apply_ufunc(ufunc, *inputs)
-    outs, where = options.pop("out", None), options.pop("where", True)
-    if not any(map(is_live, (*inputs, *(outs or ()), where))):
-        options.update({"out": outs} if outs else {}, **({} if where is True else {"where": where}))
+    if not (annotate_tape() and holds_taped((inputs, options))):
         return call_plain(ufunc, inputs, options)
-    result = apply_ufunc(ufunc, *inputs)
-    if (dtype := options.pop("dtype", None)) is not None:
-        result = np.astype(result, dtype)
-    unknown = [name for name in options if name not in _DEFAULTS]
-    if unknown or (where is not True and outs is None) or len(outs or ()) > 1:
+    return _with_keywords(ufunc, list(map(lift, inputs)), **options)
+
+
+def _with_keywords(
+    ufunc: np.ufunc,
+    operands: list[Any],
+    out: Any = (),
+    where: Any = True,
+    dtype: Any = None,
+    **options: Any,
+) -> Any:
+    if options.keys() - _HARMLESS or (where is not True and not out):
         raise UnsupportedError(
-            f"np.{ufunc.__name__} cannot be recorded with these keywords. It takes one out=, "
+            f"np.{ufunc.__name__} cannot be recorded with these keywords. It takes out=, "
             f"where= together with out=, and dtype=."
         )
-    if outs is None:
-        return result
-    if where is not True:
-        result = np.where(where, result, outs[0])
-    return _store(outs[0], result, ufunc.__name__)
+    if dtype is not None and np.dtype(dtype).kind != "b":
+        operands = [np.astype(operand, dtype, copy=False) for operand in operands]
+    if where is not True and ufunc.signature is None and ufunc not in _TOTAL:
+        # The entries that are left out are those that would divide by zero, or leave the domain.
+        operands = [np.where(where, operand, operand.dtype.type(1)) for operand in operands]
+    result = apply_ufunc(ufunc, *operands)
+    stored = [
+        part
+        if target is None
+        else _store(target, part if where is True else np.where(where, part, target), ufunc)
+        for part, target in zip_longest(result if ufunc.nout > 1 else [result], out)
+    ]
+    return tuple(stored) if ufunc.nout > 1 else stored[0]
 
 
 def _with_adjfloats(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -119,15 +142,17 @@ def _with_adjfloats(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any, ...]
     return tuple(old if isinstance(old, AdjFloat) else new for old, new in zip(given, inputs))
 
 
-def _store(out: Any, result: Any, name: str) -> Any:
+def _store(out: Any, result: Any, function: Any) -> Any:
     """Put a new result into `out`."""
     if not isinstance(out, Array):
-        if is_live(result):
+        if is_live(result) and result.dtype.kind in "fc" and not _is_display():
             raise escapes.into_plain_array()
-        out[...] = result
+        np.copyto(out, np.asarray(result))
         return out
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise UnsupportedError(f"Cannot cast {name!r} output from {result.dtype} to {out.dtype}")
+        raise UnsupportedError(
+            f"Cannot cast {function.__name__!r} output from {result.dtype} to {out.dtype}"
+        )
     if result.shape != out.shape and np.broadcast_shapes(result.shape, out.shape) != out.shape:
         raise InputError(f"An output of shape {out.shape} cannot hold a result of {result.shape}.")
     if writing.is_plain_write(out, result):
@@ -138,32 +163,48 @@ def _store(out: Any, result: Any, name: str) -> Any:
     return out
 
 
-def array_function(function: Any, args: Any, kwargs: Any, types: Any = ()) -> Any:
+def array_function(function: Any, args: Any, kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, recorded if an argument is live."""
     taped = FUNCTIONS.get(function)
     if function in ALIASING:
         return FUNCTIONS[function](*args, **kwargs)
     if taped is None and function in buffers.CONSTRUCTORS:  # It came here by `like=`.
         return buffers.CONSTRUCTORS[function](*args, **kwargs)
-    if not (annotate_tape() and any(map(_is_recorded, _leaves((args, kwargs))))):
+    leaves = list(_leaves((args, kwargs)))
+    has_taped = any(map(_is_recorded, leaves))
+    if has_taped and any(isinstance(leaf, matrices.MATRICES) for leaf in leaves):
+        return matrices.mirrored(function, *args, **kwargs)
+    if not (has_taped and annotate_tape()):
         return call_plain(function, args, kwargs)
     if taped is None:
-        raise escapes.unsupported(function)
+        return _without_rule(function, args, kwargs)
     out = kwargs.pop("out", None)
     try:
         _signature(taped).bind(*args, **kwargs)
     except TypeError as error:
+        if _is_display():
+            return call_plain(function, args, kwargs if out is None else {**kwargs, "out": out})
         raise UnsupportedError(
             f"{callers.public_name(function)} cannot be recorded with these arguments: {error}. "
             f"It takes {_signature(taped)}, and out= as a keyword."
         ) from None
-    if out is not None and not any(map(_is_recorded, _leaves((args, kwargs)))):
-        return _store(out, call_plain(function, args, kwargs), function.__name__)
+    if out is not None and not holds_taped((args, kwargs)):
+        return _store(out, call_plain(function, args, kwargs), function)
     result = taped(*args, **kwargs)
     if out is None:
         return result
     # A result may be an argument itself, which has to keep its own data.
-    return _store(out, np.copy(result), function.__name__)
+    return _store(out, np.copy(result), function)
+
+
+def _without_rule(function: Any, args: Any, kwargs: Any) -> Any:
+    if function in _READERS or _is_display():
+        return call_plain(function, args, kwargs)
+    raise escapes.unsupported(function)
+
+
+def _is_display() -> bool:
+    return callers.is_display(sys._getframe(1))
 
 
 @cache
@@ -177,17 +218,29 @@ def _is_recorded(value: Any) -> bool:
     return is_taped(value) if isinstance(value, Array) else isinstance(value, OverloadedType)
 
 
+def holds_taped(nest: Any) -> bool:
+    """Whether a nest of lists, tuples and dictionaries has a taped value of any type in it."""
+    return any(map(_is_recorded, _leaves(nest)))
+
+
 def _leaves(nest: Any) -> Iterator[Any]:
-    for item in nest.values() if type(nest) is dict else nest:
+    items = nest.values() if type(nest) is dict else nest
+    if len(items) > 16 and set(map(type, items)) <= {int, float, np.float64, np.int64}:
+        return
+    for item in items:
         if isinstance(item, list | tuple) or type(item) is dict:
             yield from _leaves(item)
-        elif isinstance(item, OverloadedType):
+        elif isinstance(item, OverloadedType | np.matrix):
             yield item
+        elif type(item) is np.ndarray and item.dtype.hasobject:
+            yield from _leaves(item.ravel())
 
 
 def _unwrapped(nest: Any) -> Any:
     if isinstance(nest, Array):
         return nest.value if is_taped(nest) and nest.shape else nest._current()
+    if isinstance(nest, AdjFloat):
+        return float(nest)
     if type(nest) in (list, tuple):
         return type(nest)(map(_unwrapped, nest))
     return {k: _unwrapped(v) for k, v in nest.items()} if type(nest) is dict else nest

@@ -7,14 +7,13 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
-from pyadjoint import annotate_tape
 
 from tapekit.arrays import callers, recording
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.callers import public_name
 from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Value
-from tapekit.ops.discrete import BRANCH, INTEGER, Guard
+from tapekit.ops.discrete import BRANCH, INTEGER, MASK, Guard
 
 _ON_PURPOSE = "To leave the tape on purpose, use x.value or tapekit.stop_gradient(x)."
 
@@ -24,19 +23,23 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
     if callers.is_sparse_operator(caller):
         # SciPy hands an operator over to an operand that converts to a 0-d object array.
         return np.empty((), object)
-    if not is_taped(array):
+    if not is_taped(array) and not callers.is_display(caller):
         recording.note_constants([array])
         root_of(array)._lent |= not copy
         return np.array(array._current(), dtype, copy=copy)
-    if annotate_tape() and not callers.is_display(caller):
-        raise _refusal(caller, "a plain array")
+    if is_live(array) and not callers.is_display(caller):
+        if array.dtype.kind in "fc":
+            raise _refusal(caller, "a plain array")
+        guarded(array, MASK if array.dtype == bool else INTEGER)
     return np.array(array.value, dtype, copy=copy)
 
 
 def to_number(array: Array) -> Value:
     caller = sys._getframe(2)
     if is_live(array) and not (callers.is_display(caller) or callers.is_formatting(caller)):
-        raise _refusal(caller, "a Python number")
+        if array.dtype.kind in "fc":
+            raise _refusal(caller, "a Python number")
+        guarded(array, INTEGER)
     return array._current()
 
 
@@ -66,7 +69,7 @@ def to_bool(array: Array) -> bool:
 
 def to_int(array: Array) -> int:
     integer, caller = int(array._current()), sys._getframe(2)
-    if is_live(array) and not (callers.is_display(caller) or callers.is_formatting(caller)):
+    if is_live(array) and not callers.is_formatting(caller):
         guarded(np.trunc(array) if array.dtype.kind == "f" else array, INTEGER)
     return integer
 
@@ -74,7 +77,7 @@ def to_int(array: Array) -> int:
 def guarded(array: Any, guard: Guard) -> Value:
     """The plain value of something that steers the program. A replay that changes it raises."""
     data = recording.data_of(array)
-    if is_live(array):
+    if is_live(array) and not callers.is_display(sys._getframe(1)):
         recording.record(guard, array, data)
     return data
 
@@ -90,8 +93,8 @@ def unsupported(function: Any) -> UnsupportedError:
 def into_plain_array() -> UnsupportedError:
     return UnsupportedError(
         "A taped value cannot be written into a plain ndarray. Make that array with "
-        "tapekit.numpy (`import tapekit.numpy as np`) or with np.zeros_like of a taped array, or "
-        f"write `a = a + b` for `a += b`. {_ON_PURPOSE}"
+        "tapekit.numpy (`import tapekit.numpy as np`, where `a = np.array(a)` converts any array) "
+        f"or with np.zeros_like of a taped one, or write `a = a + b` for `a += b`. {_ON_PURPOSE}"
     )
 
 

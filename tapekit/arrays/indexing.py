@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from pyadjoint import stop_annotating
 
-from tapekit.arrays import escapes, recording, writing
+from tapekit.arrays import aliases, escapes, recording, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
+from tapekit.arrays.matrices import Matrix
 from tapekit.ops.base import Op, Shape
-from tapekit.ops.discrete import MASK
+from tapekit.ops.discrete import INTEGER, MASK
 from tapekit.ops.indexing import (
     Key,
     Locate,
@@ -20,7 +22,6 @@ from tapekit.ops.indexing import (
     Slice,
     Take,
     flat_positions,
-    slice_setting,
     slicing,
 )
 
@@ -59,20 +60,50 @@ def _bound(bound: Any) -> int | None:
 def get(array: Array, index: Any) -> Any:
     shape = array._shape
     key = basic_key(index, len(shape))
-    if key is not None:
-        op = slicing(shape, key)
-        if op.shape and shape:
-            return recording.view(op, array, op.shape)
-        return recording.record(op, array) if shape or op.shape else array
-    positions = locate(shape, index)
-    return recording.record(Take(shape, positions.shape), array, positions)
+    if key is None:
+        return _get_advanced(array, _resolved(index))
+    if not root_of(array)._taped and all(type(entry) is int for entry in key):
+        recording.note_constants((array,))
+        return array._current()[key]
+    op = slicing(shape, key)
+    if op.shape and shape:
+        return recording.view(op, array, op.shape)
+    return recording.record(op, array) if shape or op.shape else array
+
+
+def _get_advanced(array: Array, entries: list[Any]) -> Any:
+    shape, plain = array.shape, tuple(map(recording.data_of, entries))
+    taped = tuple(entry for entry in entries if isinstance(entry, Array))
+    key = basic_key(plain, len(shape))
+    if not taped and key is not None:
+        return get(array, plain)
+    if not (taped or is_live(array)):
+        recording.note_constants((array,))
+        return recording.wrap_result(array._current()[plain], is_taped(array))
+    positions = _located(shape, entries)
+    result = recording.record(Take(shape, positions.shape), array, positions)
+    if key is None or not result.shape or not shape:
+        return result
+    # Integers pick out a view. It is chosen again on each replay, unless a write comes between.
+    with stop_annotating():
+        view = recording.view(slicing(shape, key), array, result.shape)
+    if not is_taped(array):
+        for entry in taped:
+            escapes.guarded(entry, INTEGER)
+        return view
+    view._variable, view._tape = result._variable, result._tape
+    view._version, view._chosen_by = root_of(array)._version, taped
+    aliases.watch(view)
+    return view
 
 
 def _entries(index: Any) -> list[Any]:
     """The entries of an index, with each `Array` that is not live as plain data."""
     entries = list(index) if isinstance(index, tuple) else [index]
     for position, entry in enumerate(entries):
-        if isinstance(entry, list | tuple) and holds_overloaded(entry):
+        if isinstance(entry, Matrix) or (
+            isinstance(entry, list | tuple) and holds_overloaded(entry)
+        ):
             entry = lift(entry)
         if isinstance(entry, slice):
             entry = slice(_bound(entry.start), _bound(entry.stop), _bound(entry.step))
@@ -131,23 +162,29 @@ def _assign_slice(target: Array, part: Slice, source: Any) -> None:
             return
     if is_whole:
         writing.overwrite(target, source)
-    elif target._parent is None:
-        source = writing.fitted(source, part.shape, target)
-        writing.write(target, slice_setting(target.shape, part.key, source.shape), source)
     else:
-        writing.scatter(target, part.index, source)
+        writing.assign_slice(target, part, source)
 
 
 def _assign_where(target: Array, entries: list[Any], source: Any) -> bool:
     """One value under a taped mask needs no guard: it is a selection, made again on replay."""
-    mask = entries[0]
-    if len(entries) > 1 or source.size != 1 or not is_taped(mask) or mask.dtype != bool:
+    masks = [
+        i
+        for i, e in enumerate(entries)
+        if not isinstance(e, slice | np.integer) and type(e) is not int
+    ]
+    if len(masks) != 1 or source.size != 1:
         return False
-    if mask.shape != target.shape[: mask.ndim]:
+    before, mask, after = entries[: masks[0]], entries[masks[0]], entries[masks[0] + 1 :]
+    if not is_taped(mask) or mask.dtype != bool:
         return False
-    mask = np.reshape(mask, mask.shape + (1,) * (target.ndim - mask.ndim))
-    source = writing.fitted(np.reshape(source, ()), (), target)
-    writing.overwrite(target, np.where(mask, source, target), is_temporary=True)
+    part = target[(*before, *[slice(None)] * mask.ndim, *after)] if before or after else target
+    first = sum(isinstance(entry, slice) for entry in before)
+    if not part.shape or mask.shape != part.shape[first : first + mask.ndim]:
+        return False
+    mask = np.reshape(mask, mask.shape + (1,) * (part.ndim - first - mask.ndim))
+    source = writing.fitted(np.reshape(source, ()), (), part)
+    writing.overwrite(part, np.where(mask, source, part), is_temporary=True)
     return True
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pyadjoint
 from pyadjoint import AdjFloat, OverloadedType, annotate_tape
-from pyadjoint.placeholder import Placeholder
 
-from tapekit.arrays import recording
+from tapekit.arrays import matrices, recording
 from tapekit.arrays.array import Array, is_live, wrap
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
@@ -24,15 +25,19 @@ def lift(value: Any) -> Any:
     """An `Array`, an ndarray with axes, or a NumPy scalar. Taped values in lists stay taped."""
     kind = type(value)
     if kind is Array:
-        return _through_placeholder(value) if isinstance(value._variable, Placeholder) else value
+        return value
     if kind is float:
         return np.float64(value)
     if isinstance(value, Array):
         return value
+    if isinstance(value, matrices.Matrix):
+        return lift(value.array)
     if isinstance(value, OverloadedType):
         return _from_overloaded(value)
     if isinstance(value, np.ndarray) and value.dtype == object:
         return lift(value.tolist())
+    if isinstance(value, Fraction | Decimal):
+        return np.float64(float(value))
     if isinstance(value, list | tuple) and holds_overloaded(value):
         parts = [lift(part) for part in value]
         return np.stack(parts)
@@ -73,17 +78,14 @@ def _from_overloaded(value: Any) -> Any:
         return wrap(np.float64(float(value)))
     variable = track(value.block_variable)
     if not isinstance(variable, FloatVariable):
-        return _converted(value, np.float64(float(value)))
+        return converted(value, np.float64(float(value)))
     carrier = wrap(np.float64(float(value)))
     carrier._variable = variable
     return recording.record(_FROM_FLOAT, carrier)
 
 
-def _through_placeholder(array: Array) -> Array:
-    return _converted(array, array._current()) if annotate_tape() else array
-
-
-def _converted(source: Any, data: Value) -> Array:
+def converted(source: Any, data: Value) -> Array:
+    """An array that reads `source`, whose value is `data` now, through its block variable."""
     block, result = _Conversion(), wrap(data)
     block.add_dependency(source)
     working_tape().add_block(block)
@@ -126,6 +128,4 @@ def array(values: Any, name: str | None = None) -> Array:
     result._is_input = True
     if name is not None:
         result.tf_name = str(name)
-        if result._variable is not None:
-            result._variable.tf_name = result.tf_name
     return result

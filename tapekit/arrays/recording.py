@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 from pyadjoint import annotate_tape
+from pyadjoint.placeholder import Placeholder
 
+from tapekit.arrays import lifting
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.errors import TapeError, UnsupportedError, locate
@@ -18,8 +20,8 @@ from tapekit.tape.recorder import Recorder
 from tapekit.tape.working import add_node, recorder_of, working_tape
 
 _READ_AS_CONSTANT = (
-    "was used as a constant before it was made a control. Make it with tapekit.array, or make "
-    "the control first."
+    "was used as a constant, or written to, before it was made a control. Make it with "
+    "tapekit.array, and make the control first."
 )
 
 
@@ -158,7 +160,11 @@ def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
     """The variable through which `recorder` reads a taped array."""
     variable = array._variable
     if array._root is None:
-        return _leaf(array)
+        if array._placeholder is None:
+            return _leaf(array)
+        variable = lifting.converted(array, array._data)._variable
+        recorder_of(tape, final=True)
+        return variable
     if hasattr(tape, "tape_for"):
         recorder = recorder_of(tape.tape_for([array]))
     is_current = variable is not None and array._version == array._root._version
@@ -173,6 +179,8 @@ def _leaf(array: Array) -> ArrayVariable:
     array._variable = variable = ArrayVariable(make_spec(data.shape, data.dtype))
     array._version = root_of(array)._version
     variable._checkpoint, variable.tf_name = data, array.tf_name
+    if homes := root_of(array)._read_as_constant:
+        variable.flaw = Flaw(_READ_AS_CONSTANT, homes)
     return variable
 
 
@@ -181,8 +189,8 @@ def exposed_variable(array: Array) -> Any:
     root = root_of(array)
     if not root._taped:
         start_taping(root)
-        if root._read_as_constant:
-            _leaf(root).flaw = Flaw(_READ_AS_CONSTANT, root._read_as_constant)
+    if array._placeholder is not None:
+        return array._placeholder
     if root is not array and (array._variable is None or array._version != root._version):
         if annotate_tape() or root._tape is not None:
             _record_view(array, working_tape() if annotate_tape() else root._tape)
@@ -207,5 +215,7 @@ def rebind(array: Array, variable: Any) -> None:
         raise UnsupportedError("A view cannot get a block variable of its own. Use x.copy().")
     if not array._taped:
         start_taping(array)
-    array._variable, array._read_as_constant = variable, ()
+    is_placeholder = isinstance(variable, Placeholder)
+    array._variable, array._placeholder = (None, variable) if is_placeholder else (variable, None)
+    array._read_as_constant = ()
     array._version += 1

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import recording
-from tapekit.arrays.array import Array, is_live, is_taped, root_of
+from tapekit.arrays import aliases, escapes, recording
+from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import Flaw, read_only
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Op, Shape, Value, numbered
-from tapekit.ops.indexing import Put, Slice, slice_setting
+from tapekit.ops.discrete import INTEGER
+from tapekit.ops.indexing import Put, Slice, slice_setting, slicing
 from tapekit.ops.moves import Copy
 from tapekit.ops.ownership import owns
 
+_SOLE = getrefcount([np.empty(0)][0]) + 1
+"""The reference count of an array that has one holder."""
 _WRITTEN = Flaw(
     "was written to before the control was made, so it no longer stands for the input. Make the "
     "control first, or work on x.copy()."
@@ -45,10 +50,11 @@ def plain_data(target: Array, *sources: Any) -> Value:
     if root._taped:
         if not owns(vars(root), "_data"):
             root._data = root._data.copy(order="K")
-        old, root._variable, root._tape = root._variable, None, None
+        old, root._variable, root._tape, root._placeholder = root._variable, None, None, None
         root._version += 1
         if getattr(old, "readers", None):
-            root._read_as_constant += tuple(home for home, _ in old.readers)
+            homes = (*root._read_as_constant, *(home for home, _ in old.readers))
+            root._read_as_constant = tuple(home for home in homes if home.recorder())
     return target._current()
 
 
@@ -77,8 +83,9 @@ def fitted(source: Any, shape: Shape, target: Array) -> Any:
 
 def write(root: Array, op: Op, *operands: Any) -> None:
     """Record `op`, which changes its first operand in place, on a root."""
-    constant = not root._taped
-    if constant:
+    if root._watched is not None:
+        _settle(root)
+    if not root._taped:
         _check_unshared(root)
         if root._data.dtype.kind in "fc":
             root._data = root._data.astype(np.result_type(root._data, float), copy=False)
@@ -98,32 +105,67 @@ def _change(root: Array, data: Value, node: recording.Node, op: Op) -> None:
 
 def _become(root: Array, data: Value, variable: Any, tape: Any) -> None:
     root._data, root._variable, root._tape, root._taped = data, variable, tape, True
-    root._version += 1
+    root._version, root._placeholder = root._version + 1, None
     if root._is_input:
         variable.flaw, variable.tf_name = _WRITTEN, root.tf_name
 
 
+def _is_shared(root: Array) -> bool:
+    holder = vars(root)
+    if getrefcount(holder["_data"]) > _SOLE:
+        return True
+    if holder["_data"].base is None:
+        return False
+    if not isinstance(holder["_data"].base, np.ndarray) or holder["_data"].base.base is not None:
+        return True
+    return getrefcount(holder["_data"].base) > _SOLE
+
+
 def _check_unshared(root: Array) -> None:
-    if root._lent and not owns(vars(root), "_data"):
-        raise UnsupportedError(
-            "A plain ndarray shares this array's memory, and would miss the taped value that is "
-            "written into it. Make both with tapekit.numpy, or write into a copy."
-        )
+    if root._lent and _is_shared(root):
+        gc.collect()  # What shares it may be garbage.
+        if _is_shared(root):
+            raise UnsupportedError(
+                "A plain ndarray shares this array's memory, and would miss the taped value that "
+                "is written into it. Make both with tapekit.numpy, or write into a copy."
+            )
+
+
+def _settle(root: Array) -> None:
+    """Before a write: see `aliases`."""
+    controls = []
+    for view in aliases.pop_watched(root):
+        for integer in view._chosen_by:
+            escapes.guarded(integer, INTEGER)
+        if view._writable and getattr(view._variable, "owner", None):
+            carrier = wrap(view._current().copy())
+            carrier._variable = view._variable
+            controls.append((view, carrier))
+    for view, carrier in controls:
+        overwrite(view, carrier)
+
+
+def assign_slice(target: Array, part: Slice, source: Any) -> None:
+    """`target[part] = source`, while recording."""
+    root = root_of(target)
+    key = part.key if target is root else aliases.key_in_root(target, part.key)
+    if key is None:
+        scatter(target, part.index, source, distinct=True)
+    else:
+        source = fitted(source, part.shape, target)
+        write(root, slice_setting(root.shape, key, source.shape), source)
 
 
 def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
     """`target[...] = source`, while recording. A temporary source gives up its data."""
     check_writable(target)
     source = fitted(source, target.shape, target)
-    parent, root = target._parent, root_of(target)
-    if parent is root and type(target._view) is Slice:
-        write(root, slice_setting(root.shape, target._view.key, source.shape), source)
-    elif parent is not None:
-        scatter(target, ..., source)
-    elif source.shape != root.shape or not is_taped(source):
-        whole = ((None, None, None),) * root.ndim
-        write(root, slice_setting(root.shape, whole, source.shape), source)
+    root = root_of(target)
+    if target is not root or source.shape != root.shape or not is_taped(source):
+        assign_slice(target, slicing(target.shape, ((None, None, None),) * target.ndim), source)
     else:
+        if root._watched is not None:
+            _settle(root)
         if not root._taped:
             _check_unshared(root)
         old = root._data
@@ -150,13 +192,19 @@ def _numbered(shape: Shape) -> Value:
     return read_only(numbered(shape))
 
 
-def scatter(target: Array, index: Any, source: Any, build: Callable[..., Op] | None = None) -> None:
+def scatter(
+    target: Array,
+    index: Any,
+    source: Any,
+    build: Callable[..., Op] | None = None,
+    distinct: bool = False,
+) -> None:
     """Write at a plain index, with `build(root shape, part shape, source shape)` or by `Put`."""
     check_writable(target)
     root, positions = root_of(target), root_positions(target)[index]
     source = fitted(source, positions.shape, target)
     if build is None:
-        distinct = index is ... or np.unique(positions).size == positions.size
+        distinct = distinct or np.unique(positions).size == positions.size
         op: Op = Put(root.shape, positions.shape, source.shape, distinct)
     else:
         op = build(root.shape, positions.shape, source.shape)

@@ -1,0 +1,50 @@
+"""Views that are more than a fixed part of their root. The next write settles them.
+
+After a write, each view is picked out of its root again. That would forget that a view was made a
+control, and would fix for good the row that a taped index happened to choose.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+from tapekit.arrays.array import Array, root_of
+from tapekit.ops.indexing import Key, Slice
+
+
+def watch(view: Array) -> None:
+    root = root_of(view)
+    if root._watched is None:
+        root._watched = WeakValueDictionary()
+    root._watched[id(view)] = view
+
+
+def pop_watched(root: Array) -> list[Array]:
+    """The watched views that are still in use, and that were made since the last write."""
+    watched, root._watched = root._watched, None
+    return [view for view in watched.values() if view._version == root._version]
+
+
+def key_in_root(array: Array, key: Key = ()) -> Key | None:
+    """The basic index that picks `array[key]` out of the root. None unless all views are slices."""
+    keys = [key]
+    while array._parent is not None:
+        if type(array._view) is not Slice:
+            return None
+        keys.append(array._view.key)
+        array = array._parent
+    axes: list[Any] = [range(length) for length in array.shape]
+    for each in reversed(keys):
+        if None in each:
+            return None
+        remaining = [axis for axis, kept in enumerate(axes) if isinstance(kept, range)]
+        for axis, entry in zip(remaining, each):
+            axes[axis] = axes[axis][slice(*entry) if isinstance(entry, tuple) else entry]
+    return tuple(_bounds(kept) if isinstance(kept, range) else kept for kept in axes)
+
+
+def _bounds(kept: range) -> tuple[int, int | None, int]:
+    if not kept:
+        return 0, 0, 1
+    return kept.start, kept.stop if kept.stop >= 0 else None, kept.step
