@@ -53,7 +53,7 @@ def masks(a, b):
 def diagonals(a, b):
     np.fill_diagonal(a, b)
     np.fill_diagonal(a.T, b[0], wrap=True)
-    np.einsum("ii->i", a[:, 1:3])[...] *= 3
+    np.einsum("ii->i", a[:, 1 : 1 + len(a)])[...] *= 3
 
 
 def in_place_methods(a):

@@ -1,4 +1,4 @@
-"""Functions that look at the same entries in another shape. Where NumPy gives a view, so do they."""
+"""Functions that see the same entries in another shape. Where NumPy gives a view, so do they."""
 
 from __future__ import annotations
 
