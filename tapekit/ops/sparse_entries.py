@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import coo_array, csr_array
 
 from tapekit.ops.base import Active, Flat, Matrix, Multilinear, Value, Values, sparse_map, total
 from tapekit.ops.sparse_pattern import Pattern, Size, index_type
@@ -76,4 +76,9 @@ class Pairs(Multilinear):
         return (self.jacobian(position, None, xs) @ xs[position].T).T
 
     def transpose(self, position: int, g: Value, xs: Values) -> Value:
-        return (self.jacobian(position, None, xs).T @ g.T).T
+        if xs[1 - position].ndim == 1:
+            return (self.jacobian(position, None, xs).T @ g.T).T
+        rows, columns = self._sources[position], self._sources[1 - position]
+        shape = self._lengths[position], self._lengths[1 - position]
+        weights = np.repeat(g, np.diff(self._starts))
+        return (coo_array((weights, (rows, columns)), shape=shape) @ xs[1 - position].T).T

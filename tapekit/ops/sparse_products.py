@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -54,8 +55,9 @@ class Action:
             return on_columns(self.pattern.matrix(data, self.transposed).__matmul__, x, self.ndim)
         return (self.by_data(x) @ data.T).T.reshape(len(data), self.height, *self.trailing)
 
-    def transposed_times(self, data: Value, g: Value) -> Value:
-        return on_columns(self.pattern.matrix(data, not self.transposed).__matmul__, g, self.ndim)
+    @cached_property
+    def reverse(self) -> Action:
+        return Action(self.pattern, self.trailing, not self.transposed)
 
     def outer(self, g: Value, x: Value) -> Value:
         """The entries of `g @ x.T` that the pattern has: the adjoint of the data."""
@@ -96,7 +98,7 @@ class SparseProduct(Multilinear):
         return self.action.times(xs[0], xs[1])
 
     def transpose(self, position: int, g: Value, xs: Values) -> Value:
-        return self.action.transposed_times(xs[0], g) if position else self.action.outer(g, xs[1])
+        return self.action.reverse.times(xs[0], g) if position else self.action.outer(g, xs[1])
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
         return self.action.by_dense(xs[0]) if position else self.action.by_data(xs[1])

@@ -54,8 +54,7 @@ class Solve(Implicit):
     def second_order(
         self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
     ) -> Values:
-        action, minus_w = self.action, -w
-        reverse = Action(action.pattern, action.trailing, not action.transposed)
+        reverse, minus_w = self.action.reverse, -w
         load = total((h, None if ts[1] is None else reverse.times(ts[1], minus_w)))
         _, to_data, to_b = (None,) * 3 if load is None else self.pull(load, y, xs, active)
         return None, total((to_data, reverse.outer(ty, minus_w))) if active[1] else None, to_b

@@ -1,6 +1,7 @@
-"""What `solver=` takes: the direct solver, or any `Solver`."""
+"""What `solver=` takes: the direct solver, Krylov methods with multigrid, or any `Solver`."""
 
+from tapekit.solvers.amg import AMG
 from tapekit.solvers.direct import Direct
 from tapekit.solvers.protocol import Solver
 
-__all__ = ["Direct", "Solver"]
+__all__ = ["AMG", "Direct", "Solver"]

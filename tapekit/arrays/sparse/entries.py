@@ -13,6 +13,7 @@ from tapekit.arrays.recording import record
 from tapekit.ops.sparse_entries import Assemble, Pairs, Terms
 from tapekit.ops.sparse_pattern import Pattern, Size, split
 from tapekit.ops.sparse_sharing import frozen, shared
+from tapekit.tape.recorder import Recorder
 from tapekit.tape.working import recorder_of, working_tape
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Entries:
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
         """What `build` gives, recorded once on the working tape. Not for constants: a key that
         held one would keep that tape alive."""
-        now = recording_now()
+        now = recording_of(self.data)
         if key not in self._derived or self._derived[key][0] is not now:
             self._derived[key] = now, build()
         result: T = self._derived[key][1]
@@ -61,9 +62,15 @@ class Entries:
         return self.derived("T", lambda: assembled(("T", self.pattern), build, self.data))
 
 
-def recording_now() -> Any:
-    """Stands for the recording that is going on. What was derived in another must not be reused."""
-    return recorder_of(working_tape()).home if annotate_tape() else None
+def recorder_for(data: Any) -> Recorder:
+    """Where an operation on `data` alone goes. See `arrays.capture`."""
+    tape = working_tape()
+    return recorder_of(tape.tape_for([data]) if hasattr(tape, "tape_for") else tape)
+
+
+def recording_of(data: Any) -> Any:
+    """Stands for that recording. What was derived from `data` in another must not be reused."""
+    return recorder_for(data).home if annotate_tape() else None
 
 
 def assembled(key: Hashable, build: Callable[[], Assemble | Pairs], *operands: Any) -> Entries:

@@ -203,7 +203,7 @@ class SparseMatrix:
             raise InputError(f"Format {format} is unknown.")
         if format in (None, self.format):
             return self.copy() if copy else self
-        storage = Storage(self._storage.entries())
+        storage = self._storage.copy(keep_order=format == "coo")
         return SparseMatrix(storage, self._kind._replace(format=format), self._is_transposed)
 
     tobsr, tocoo, tocsc, tocsr, todia, todok, tolil = map(_conversion, FORMATS)

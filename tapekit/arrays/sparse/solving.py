@@ -11,7 +11,7 @@ import numpy as np
 
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.recording import Node, data_of, note_constants, record, wrap_result
-from tapekit.arrays.sparse.entries import Entries
+from tapekit.arrays.sparse.entries import Entries, recorder_for
 from tapekit.errors import InputError, TapeError, locate
 from tapekit.graph.graph import describe
 from tapekit.graph.place import current_source
@@ -20,7 +20,6 @@ from tapekit.ops.sparse_sharing import shared
 from tapekit.ops.sparse_solve import Factorise, Solve
 from tapekit.solvers.factor import Factor
 from tapekit.solvers.protocol import Solver
-from tapekit.tape.working import recorder_of, working_tape
 
 _RECENT = 3
 """How many factors of constants a recording holds on to, when its store does not."""
@@ -50,7 +49,7 @@ def _factorising(a: Entries, solver: Solver | None) -> Factorise:
 
 def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
     """The factor of a constant, as a node that all steps share and that checkpointing may drop."""
-    recorder = recorder_of(working_tape())
+    recorder = recorder_for(a.data)
     key, op = (Factor, _name_of(solver), a), _factorising(a, solver)
     variable, reference = recorder.notes.get(key, (None, None))
     factor = reference and reference()

@@ -11,7 +11,7 @@ from pyadjoint import annotate_tape, continue_annotation, set_working_tape, stop
 
 from tapekit.arrays.array import Array, root_of, wrap
 from tapekit.arrays.sparse.edits import Edits
-from tapekit.arrays.sparse.entries import Entries, of_triplets, recording_now
+from tapekit.arrays.sparse.entries import Entries, of_triplets, recording_of
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.tape.working import working_tape
@@ -51,10 +51,10 @@ class Storage:
                 edits, self._edits = self._edits, None
                 self.replace(edits.applied())
         if self._triplets is not None:
-            version = root_of(self._triplets.data)._version
-            if version != self._version or self._valid_in not in (_ALWAYS, recording_now()):
+            version, now = root_of(self._triplets.data)._version, recording_of(self._triplets.data)
+            if version != self._version or self._valid_in not in (_ALWAYS, now):
                 self._entries = of_triplets(self.shape, *self._triplets)
-                self._version, self._valid_in = version, recording_now()
+                self._version, self._valid_in = version, now
         return self._entries
 
     def triplets(self, by_columns: bool | None) -> Triplets:
@@ -83,9 +83,10 @@ class Storage:
             self._triplets, self._version = old, root_of(old.data)._version
         self._entries, self._valid_in = entries, _ALWAYS
 
-    def copy(self) -> Storage:
-        """It keeps the order of `.data`."""
-        entries, triplets = self.entries(), self._triplets
+    def copy(self, keep_order: bool = True) -> Storage:
+        """With `keep_order`, its `.data` is laid out as this one's."""
+        entries = self.entries()
+        triplets = self._triplets if keep_order else None
         if not (annotate_tape() or entries.is_constant):
             entries = entries.with_data(np.copy(entries.data))
         return Storage(entries, triplets and triplets._replace(data=np.copy(triplets.data)))
