@@ -63,11 +63,12 @@ class Action:
         """The entries of `g @ x.T` that the pattern has: the adjoint of the data."""
         written, read = self._ends
         if not self.trailing:
-            return g.take(written, axis=-1) * x.take(read)
+            return g.take(written, axis=-1) * x.take(read, axis=-1)
         result = total(
-            g[..., k].take(written, axis=-1) * x[:, k].take(read) for k in range(x.shape[1])
+            g[..., k].take(written, axis=-1) * x[..., k].take(read, axis=-1)
+            for k in range(x.shape[-1])
         )
-        return np.zeros((*g.shape[:-2], len(read))) if result is None else result
+        return np.zeros((*g.shape[:-2], *x.shape[:-2], len(read))) if result is None else result
 
     def by_data(self, x: Value) -> Matrix:
         """The Jacobian of the product by the data."""

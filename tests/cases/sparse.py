@@ -51,7 +51,7 @@ def other_forms(sp, a):
     return (
         sp.csr_array((a, [3, 1, 1, 0, 2, 2], [0, 3, 3, 6]), shape=(3, 4)),
         sp.csc_matrix((a, [1, 0, 2, 2, 1, 0], [0, 2, 4, 6])),
-        sp.coo_matrix((a, (1.0 * ROWS, 1.0 * COLUMNS))),
+        sp.coo_matrix((a, (1.0 * ROWS, 1.0 * COLUMNS)), shape=(3, 5)),
         sp.csr_array(a.reshape(2, 3)),
         sp.bsr_array((a.reshape(3, 1, 2), [0, 1, 0], [0, 2, 3])),
         sp.lil_array(wide(sp, a)),
@@ -144,7 +144,12 @@ def solves(sp, a, b):
     A, C = square(sp, a), sp.csc_array(S + 0 * np.zeros((), b.dtype))
     lu = sp.linalg.splu(A.astype(np.result_type(a.dtype, b.dtype)))
     solutions = lu.solve(b), lu.solve(b, "T"), lu.solve(b, "H"), sp.linalg.factorized(C)(b)
-    return *solutions, sp.linalg.spsolve(A.T, b), sp.linalg.spsolve(A, S[0]), sp.linalg.spsolve(C, b)
+    return (
+        *solutions,
+        sp.linalg.spsolve(A.T, b),
+        sp.linalg.spsolve(A, S[0]),
+        sp.linalg.spsolve(C, b),
+    )
 
 
 def more_linalg(sp, a):

@@ -85,6 +85,8 @@ class SparseMatrix:
         caller = sys._getframe(1)
         if callers.is_sparse_operator(caller):
             return np.empty((), object)
+        if callers.is_sparse_dot(caller):
+            return np.empty(0)
         if annotate_tape() and not callers.is_display(caller):
             name = callers.called_function(caller)
             remedy = (name and callers.replacement(name)) or (
