@@ -66,7 +66,7 @@ _ENDS = {
 
 
 class Trigonometric(Linear):
-    """`dct` or `dst`. Its transpose is its inverse, but for a factor and the weights of its ends."""
+    """`dct` or `dst`. Its transpose is its inverse, but for a factor and weights at its ends."""
 
     def __init__(
         self, name: str, kind: int, lengths: Shape, axes: Shape, norm: str, orthogonal: bool

@@ -10,7 +10,7 @@ import scipy.fft as _scipy
 from tapekit.arrays.functions import fft as _shared
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
-from tapekit.errors import InputError
+from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.fourier import OPPOSITE_NORM, trigonometric
 from tapekit.scipy._mirror import Mirror
 
@@ -63,6 +63,10 @@ def _trigonometric(
     if not axes:
         return np.copy(x)
     orthogonal = norm == "ortho" if orthogonalize is None else bool(orthogonalize)
+    if x.dtype.kind == "c" and orthogonal != (norm == "ortho"):
+        raise UnsupportedError(
+            "SciPy ignores orthogonalize= for complex values. Transform x.real and x.imag."
+        )
     op = trigonometric(name, kind, lengths, axes, norm, orthogonal)
     return record(op, _shared.resized(x, lengths, axes))
 

@@ -19,7 +19,7 @@ from tapekit.ops.fourier import OPPOSITE_NORM, fourier
 
 def checked_norm(norm: Any) -> str:
     if norm is not None and norm not in OPPOSITE_NORM:
-        raise InputError(f'Invalid norm value {norm!r}; should be "backward", "ortho" or "forward".')
+        raise InputError(f'norm is "backward", "ortho" or "forward", not {norm!r}.')
     return str(norm or "backward")
 
 

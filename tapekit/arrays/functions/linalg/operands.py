@@ -1,0 +1,88 @@
+"""Matrices as operands: their shapes, their triangles, and what is computed from them once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from tapekit.arrays.array import is_live, root_of
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of, record
+from tapekit.errors import SolveError
+from tapekit.ops.matrices import FromTriangle
+from tapekit.tape.working import recorder_of, working_tape
+
+
+def floating(x: Any) -> Any:
+    """`x`, lifted and in double precision."""
+    x = lift(x)
+    return x if x.dtype.char in "dD" else x.astype(complex if x.dtype.kind == "c" else float)
+
+
+def matrices(a: Any) -> Any:
+    a = floating(a)
+    if a.ndim < 2:
+        raise SolveError(
+            f"{a.ndim}-dimensional array given. Array must be at least two-dimensional"
+        )
+    return a
+
+
+def square(a: Any) -> Any:
+    a = matrices(a)
+    if a.shape[-1] != a.shape[-2]:
+        raise SolveError(f"Last 2 dimensions of the array must be square, and not {a.shape[-2:]}")
+    return a
+
+
+def is_complex(x: Any) -> bool:
+    return bool(x.dtype.kind == "c")
+
+
+def flipped(a: Any) -> Any:
+    return np.swapaxes(a, -1, -2)
+
+
+def conjugated(a: Any) -> Any:
+    return np.conjugate(a) if is_complex(a) else a
+
+
+def adjoint(a: Any) -> Any:
+    return flipped(conjugated(a))
+
+
+def hermitian(a: Any, lower: bool) -> Any:
+    return record(FromTriangle(a.shape, is_complex(a), bool(lower)), a)
+
+
+def _stamp(a: Any) -> tuple[Any, ...]:
+    root = root_of(a)
+    return recorder_of(working_tape()).home, root._version, root._variable
+
+
+def remember(a: Any, key: Hashable, found: Any) -> None:
+    """Note something on a live array. It holds on this tape, until the array is written to."""
+    vars(a).setdefault("_remembered", {})[key] = _stamp(a), found
+
+
+def recall(a: Any, key: Hashable) -> Any:
+    if not is_live(a):
+        return None
+    stamp, found = vars(a).get("_remembered", {}).get(key, (None, None))
+    return found if stamp == _stamp(a) else None
+
+
+def once(a: Any, key: Hashable, build: Callable[[], Any]) -> Any:
+    """What `build` records from `a`. A time loop gets the same nodes in every step."""
+    if (found := recall(a, key)) is None:
+        found = build()
+        if is_live(a):
+            remember(a, key, found)
+    return found
+
+
+def of_empty(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+    """The result for operands without entries, which cannot vary."""
+    return function(*map(data_of, operands), **options)

@@ -1,0 +1,256 @@
+"""Derivatives of eigenvalues and eigenvectors, dense or sparse, also where eigenvalues repeat.
+
+A cluster is treated as one invariant subspace: `A V = M V Λ` with a block diagonal Λ. That is
+smooth, and so is any function that does not care for the order of a cluster's eigenvalues or for
+the basis of its vectors. The adjoint shows whether a function is such a one, and raises if not.
+
+Both operations take the spectrum and then the matrices. Their formulas pair by `Re tr(Gᴴ T)`, so
+adjoints are conjugated on the way in and out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from tapekit.errors import SolveError
+from tapekit.ops import kinks
+from tapekit.ops.base import Active, Implicit, Matrix, Value, Values, total
+from tapekit.ops.clusters import Clusters, clusters_of
+from tapekit.ops.matrices import column_products, dagger, no_dependence, stacked_jacobian
+from tapekit.ops.pencils import Pencil, unpack
+
+_TOLERANCE, _NEGLIGIBLE = 1e-7, 1e-12
+_SYMMETRIC_FUNCTIONS = (
+    "Only functions that treat all of them alike have a derivative there, such as their sum. Use "
+    "the whole cluster, or break the symmetry that causes it."
+)
+_PROJECTORS = (
+    "Its vectors are then any basis of their space, and only functions of that space have a "
+    "derivative, such as V @ V.T of the whole cluster. For a function of a matrix, use expm, logm "
+    "or sqrtm of tapekit.scipy.linalg."
+)
+_BESIDE_VECTORS = (
+    "The Hessian of a nonlinear function of them cannot be found while the same call's vectors "
+    "are used too. Take the values from a call of their own, without vectors."
+)
+
+
+def _each_column(x: Value) -> Value:
+    return x[..., None, :]
+
+
+class _Point:
+    """An eigenproblem at one point, and its derivative along the tangents `ts` of its matrices."""
+
+    def __init__(self, pencil: Pencil, xs: Values, ts: Values = (None, None, None)) -> None:
+        count = len(pencil.shapes)
+        self.pencil, self.spectrum, self.matrices = pencil, xs[0], xs[1 : 1 + count]
+        self.ts = (*ts[1 : 1 + count], None)
+        self.values, self.vectors = unpack(xs[0])
+        self.clusters = list(clusters_of(np.diff(self.values) == 0))
+
+    def report_kinks(self) -> None:
+        if self.clusters:
+            kinks.report(self.pencil.name)
+
+    def mass(self, columns: Value) -> Value:
+        if len(self.matrices) == 1:
+            return columns
+        return self.pencil.times(1, self.matrices[1], columns)
+
+    def changed(self, position: int, columns: Value) -> Value:
+        """A tangent of A or M times `columns`, which may be the number zero."""
+        t = self.ts[position]
+        return 0.0 if t is None else self.pencil.times(position, t, columns)
+
+    def residual(self, columns: Value) -> Value:
+        return self.changed(0, columns) - self.changed(1, columns) * _each_column(self.values)
+
+    def resolve(self, loads: Value) -> Value:
+        return self.pencil.resolve(self.spectrum, self.matrices, loads)
+
+    def blocks(self, left: Value, right: Value) -> Value:
+        """`leftᴴ right` within each cluster."""
+        return (dagger(left) @ right) * (_each_column(self.values) == self.values[..., None])
+
+    @cached_property
+    def load(self) -> Value:
+        return self.residual(self.vectors)
+
+    @cached_property
+    def splitting(self) -> Value:
+        """The tangent of Λ."""
+        return self.blocks(self.vectors, self.load)
+
+    def turning(self, wanted: Value) -> Value:
+        """The tangent of the `wanted` vectors, without a turn inside their clusters."""
+        change = self.resolve(self.load * _each_column(wanted))
+        if self.ts[1] is None:
+            return change
+        return change - self.vectors @ self.blocks(self.vectors, self.changed(1, self.vectors)) / 2
+
+    def adjoints(self, active: Active, *terms: tuple[Value, Value, Value]) -> list[Value]:
+        """The sums of `of_a @ rightᴴ` and of `of_m @ rightᴴ` over the terms, for the operands."""
+        outer = self.pencil.outer
+        return [None] + [
+            total(outer(i, term[i], term[2]) for term in terms).conj() if active[1 + i] else None
+            for i in range(len(self.matrices))
+        ]
+
+    def refuse(self, is_wrong: Value, values: Value, remedy: str) -> None:
+        if np.any(is_wrong):
+            value = np.broadcast_to(values, is_wrong.shape)[is_wrong][0]
+            if self.pencil.name == "svd":
+                what = f"singular value {abs(value):.6g} is {'repeated' if value else 'zero'}"
+            else:
+                what = f"eigenvalue {value:.6g} is repeated"
+            raise SolveError(f"This derivative does not exist: the {what}. {remedy}")
+
+    def require_alike(self, weights: Value, remedy: str) -> None:
+        """Raise unless the eigenvalues of each cluster have one weight."""
+        for _, entries, _ in self.clusters:
+            own, largest = weights[entries], abs(weights).max(-1, keepdims=True)
+            room = _TOLERANCE * abs(own).max(-1, keepdims=True)
+            room = room + _NEGLIGIBLE * np.broadcast_to(largest, weights.shape)[entries]
+            self.refuse(abs(own - own[..., :1]) > room, self.values[entries], remedy)
+
+    def require_invariant(self, loads: Value, *parts: Value) -> Value:
+        """`Vᴴ loads` in blocks. They are Hermitian, unless the basis of a cluster matters.
+
+        `parts` are what `loads` was summed from, which set the size of its rounding errors.
+        """
+        blocks = self.blocks(self.vectors, loads)
+        for _, entries, inside in self.clusters:
+            sizes = sum(np.linalg.norm(part, axis=-2) for part in parts or [loads])
+            sizes = sizes * np.linalg.norm(self.vectors, axis=-2)
+            room = _TOLERANCE * sizes + _NEGLIGIBLE * sizes.max(-1, keepdims=True)
+            skew = abs(blocks[inside] - dagger(blocks[inside])).max(-1)
+            is_wrong = skew > room[entries].max(-1, keepdims=True)
+            self.refuse(is_wrong, self.values[entries], _PROJECTORS)
+            is_used = np.any(loads != 0, -2)
+            self.refuse(is_used & self.pencil.unseen(self.values), self.values, _PROJECTORS)
+        return blocks
+
+    def splits(self) -> Iterator[tuple[Clusters, Value, Value]]:
+        """The rates at which each cluster's eigenvalues part, and the basis in which they do."""
+        for clusters in self.clusters:
+            yield clusters, *np.linalg.eigh(self.splitting[clusters.blocks])
+
+
+class _OfSpectrum(Implicit):
+    def __init__(self, pencil: Pencil, is_complex: bool) -> None:
+        self.pencil, self.is_complex = pencil, is_complex
+
+    def reads(self, active: Active) -> Iterable[int]:
+        return range(1 + len(self.pencil.shapes))
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
+        if self.is_complex:
+            return None
+        shape = self.pencil.shapes[position - 1]
+        return stacked_jacobian(self, position, shape, xs[0].shape[:-2], y, xs)
+
+
+class Eigenvalues(_OfSpectrum):
+    """A row of them, and a row of zeros whose adjoint says whether the vectors are used too."""
+
+    name = "eigenvalues"
+
+    def apply(self, *xs: Value) -> Value:
+        return self._with_zeros(unpack(xs[0])[0])
+
+    def _with_zeros(self, values: Value) -> Value:
+        return np.stack([values, np.zeros_like(values)], -2)
+
+    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+        at = _Point(self.pencil, xs, ts)
+        at.report_kinks()
+        rates = column_products(at.vectors, at.load)
+        for clusters, parting, _ in at.splits():
+            rates[clusters.entries] = parting
+        return self._with_zeros(rates)
+
+    def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
+        return g
+
+    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+        at, weights = _Point(self.pencil, xs), g[..., 0, :]
+        if not weights.any():
+            return [None] * len(xs)
+        at.require_alike(weights, _SYMMETRIC_FUNCTIONS)
+        weighted = at.vectors * _each_column(weights)
+        return at.adjoints(active, (weighted, -weighted * _each_column(at.values), at.vectors))
+
+    def second_order(
+        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
+    ) -> Values:
+        at = _Point(self.pencil, xs, ts)
+        weights, values, vectors = _each_column(w[..., 0, :]), _each_column(at.values), at.vectors
+        turning = at.turning(w[..., 0, :] != 0)
+        change = turning * weights
+        if h is not None:
+            change = change + vectors @ self._weights_change(at, h[..., 0, :], w[..., 1, :])
+        of_mass = -change * values - vectors @ at.splitting * weights
+        weighted = vectors * weights
+        return at.adjoints(
+            active, (change, of_mass, vectors), (weighted, -weighted * values, turning)
+        )
+
+    def _weights_change(self, at: _Point, h: Value, has_vectors: Value) -> Value:
+        """`h` as a matrix. In a cluster it belongs to the basis in which the eigenvalues part."""
+        at.require_alike(h * (has_vectors != 0), _BESIDE_VECTORS)
+        at.refuse((h != 0) & at.pencil.unseen(at.values), at.values, _SYMMETRIC_FUNCTIONS)
+        change = _each_column(h) * np.eye(h.shape[-1], dtype=at.splitting.dtype)
+        for clusters, _, basis in at.splits():
+            change[clusters.blocks] = basis * _each_column(h[clusters.entries]) @ dagger(basis)
+        return change
+
+
+class Eigenvectors(_OfSpectrum):
+    """Its last operand is the result of `Eigenvalues`."""
+
+    name = "eigenvectors"
+
+    def apply(self, *xs: Value) -> Value:
+        return np.array(unpack(xs[0])[1])
+
+    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+        at = _Point(self.pencil, xs, ts)
+        at.report_kinks()
+        return at.turning(np.ones(1, bool))
+
+    def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
+        at = _Point(self.pencil, xs)
+        return at.resolve(g.conj()), at.require_invariant(g.conj())
+
+    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+        at, (z, s) = _Point(self.pencil, xs), self.multiplier(g, y, xs)
+        of_mass = -z * _each_column(at.values) - at.vectors @ s / 2 if any(active[2:-1]) else None
+        is_used = np.zeros((*g.shape[:-2], 2, g.shape[-1]))
+        is_used[..., 1, :] = 1
+        return [*at.adjoints(active, (z, of_mass, at.vectors)), is_used]
+
+    def second_order(
+        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
+    ) -> Values:
+        at, (z, s) = _Point(self.pencil, xs, ts), w
+        vectors, values = at.vectors, _each_column(at.values)
+        parts = [at.residual(z), -at.mass(z @ at.splitting + ty @ s) - at.changed(1, vectors @ s)]
+        parts += [] if h is None else [h.conj()]
+        loads = sum(parts)
+        inside = at.blocks(ty, at.mass(z))
+        if at.ts[1] is not None:
+            inside = inside + at.blocks(vectors, at.changed(1, z))
+        dz, ds = at.resolve(loads) - vectors @ inside, at.require_invariant(loads, *parts)
+        of_mass = -dz * values - z @ at.splitting - (ty @ s + vectors @ ds) / 2
+        terms = (dz, of_mass, vectors), (z, -z * values - vectors @ s / 2, ty)
+        return [*at.adjoints(active, *terms), None]
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
+        if position <= len(self.pencil.shapes):
+            return super().jacobian(position, y, xs)
+        values, vectors = unpack(xs[0])
+        return no_dependence(vectors.size, 2 * values.size)

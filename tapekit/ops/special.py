@@ -1,0 +1,203 @@
+"""The table of `scipy.special`'s elementwise functions."""
+
+from collections.abc import Callable
+from math import log, pi, sqrt
+from typing import Any
+
+import numpy as np
+from numpy.polynomial.polynomial import polyval
+from scipy import special as sp
+
+from tapekit.ops.base import Value
+from tapekit.ops.elementwise import Rule
+from tapekit.ops.ufuncs import RULES
+
+_ROOT_PI, _LN10 = sqrt(pi), log(10)
+_FAR, _TERMS = 12.0, 14
+
+
+def _gaussian(a: Value) -> Value:
+    return 2 / _ROOT_PI * np.exp(-a * a)
+
+
+def _normal(a: Value) -> Value:
+    return np.exp(-a * a / 2) / sqrt(2 * pi)
+
+
+def _tail(a: Value, sign: int, order: int) -> Value:
+    """A derivative of the series of `erfcx √π` or `2 dawsn`, whose equations cancel far out."""
+    k = np.arange(_TERMS)
+    terms = np.cumprod(np.where(k, sign * (k - 0.5), 1.0)) * sp.poch(2 * k + 1, order)
+    inverse = 1 / np.where(abs(a) > _FAR, a, _FAR)
+    return -((-inverse) ** (order + 1)) * polyval(inverse**2, terms)
+
+
+def _erfcx_slope(a: Value, y: Value) -> Value:
+    return np.where(a > _FAR, _tail(a, -1, 1) / _ROOT_PI, 2 * a * y - 2 / _ROOT_PI)[()]
+
+
+def _erfcx_bend(a: Value, y: Value) -> Value:
+    near = (2 + 4 * a * a) * y - 4 / _ROOT_PI * a
+    return np.where(a > _FAR, _tail(a, -1, 2) / _ROOT_PI, near)[()]
+
+
+def _dawsn_slope(a: Value, y: Value) -> Value:
+    return np.where(abs(a) > _FAR, _tail(a, 1, 1) / 2, 1 - 2 * a * y)[()]
+
+
+def _dawsn_bend(a: Value, y: Value) -> Value:
+    return np.where(abs(a) > _FAR, _tail(a, 1, 2) / 2, (4 * a * a - 2) * y - 2 * a)[()]
+
+
+def _hazard(a: Value) -> Value:
+    return sqrt(2 / pi) / sp.erfcx(-a / sqrt(2))
+
+
+def _hazard_slope(a: Value) -> Value:
+    hazard, z = _hazard(a), abs(a) / sqrt(2)
+    left = _ROOT_PI / 2 * hazard**2 * _erfcx_slope(z, sp.erfcx(z))
+    return np.where(a < 0, left, -hazard * (a + hazard))[()]
+
+
+def _trigamma(a: Value) -> Value:
+    return sp.polygamma(1, a)[()]
+
+
+def _ratio(a: Value, b: Value) -> Value:
+    """`a / b`, which is zero where `a` is."""
+    return a / np.where(a == 0, 1.0, b)[()]
+
+
+def _log_beta_slope(a: Value, b: Value) -> Value:
+    return sp.psi(a) - sp.psi(a + b)
+
+
+def _gamma_density(a: Value, b: Value, order: int = 0) -> Value:
+    """`b**(a - 1 - order) exp(-b) / Γ(a)`."""
+    return np.exp(sp.xlogy(a - 1.0 - order, b) - b - sp.gammaln(a))
+
+
+def _incomplete_gamma(function: Any, sign: int) -> Rule:
+    def bend(a: Value, b: Value) -> Value:
+        rise = np.where(a == 1, 0.0, (a - 1) * _gamma_density(a, b, 1))
+        return sign * (rise - _gamma_density(a, b))
+
+    return Rule(function, None, lambda a, b: sign * _gamma_density(a, b), bb=bend)
+
+
+def _bessel(function: Any, slope: Callable[..., Any]) -> Rule:
+    return Rule(function, None, lambda a, b: slope(a, b, 1), bb=lambda a, b: slope(a, b, 2))
+
+
+def _of_order(function: Any, slope: Callable[..., Any], order: int) -> Rule:
+    return Rule(function, lambda a: slope(order, a, 1), aa=lambda a: slope(order, a, 2))
+
+
+def _elliptic(function: Any, first: float) -> Rule:
+    """`π/2 ₂F₁(first, 1/2; 1; m)`. The usual formulas divide by m."""
+    return Rule(
+        function,
+        lambda a: pi / 4 * first * sp.hyp2f1(first + 1, 1.5, 2, a),
+        aa=lambda a: 3 * pi / 16 * first * (first + 1) * sp.hyp2f1(first + 2, 2.5, 3, a),
+    )
+
+
+def _gegenbauer(degree: Value, alpha: float, x: Value) -> Value:
+    return (degree >= 0) * sp.eval_gegenbauer(np.maximum(degree, 0).astype(int), alpha, x)
+
+
+def _polygamma(a: Value, b: Value) -> Value:
+    return sp.polygamma(a, b)[()]
+
+
+def _like_numpy(name: str) -> Rule:
+    rule = Rule(getattr(sp, name))
+    rule.first, rule.second = RULES[getattr(np, name)].first, RULES[getattr(np, name)].second
+    return rule
+
+
+# fmt: off
+ROWS = [
+    Rule(sp.erf, _gaussian, aa=lambda a: -2 * a * _gaussian(a)),
+    Rule(sp.erfc, lambda a: -_gaussian(a), aa=lambda a: 2 * a * _gaussian(a)),
+    Rule(sp.erfi, lambda a: 2 / _ROOT_PI * np.exp(a * a),
+         aa=lambda a: 4 / _ROOT_PI * a * np.exp(a * a)),
+    Rule(sp.erfcx, _erfcx_slope, aa=_erfcx_bend, real=True),
+    Rule(sp.dawsn, _dawsn_slope, aa=_dawsn_bend, real=True),
+    Rule(sp.erfinv, lambda y: 1 / _gaussian(y), aa=lambda y: 2 * y / _gaussian(y) ** 2),
+    Rule(sp.erfcinv, lambda y: -1 / _gaussian(y), aa=lambda y: 2 * y / _gaussian(y) ** 2),
+    Rule(sp.ndtr, _normal, aa=lambda a: -a * _normal(a)),
+    Rule(sp.ndtri, lambda y: 1 / _normal(y), aa=lambda y: y / _normal(y) ** 2),
+    Rule(sp.log_ndtr, _hazard, aa=_hazard_slope, real=True),
+    # y * (1 - y) would lose every digit in the upper tail.
+    Rule(sp.expit, lambda a: sp.expit(a) * sp.expit(-a),
+         aa=lambda a: -sp.expit(a) * sp.expit(-a) * np.tanh(a / 2)),
+    Rule(sp.log_expit, lambda a: sp.expit(-a), aa=lambda a: -sp.expit(a) * sp.expit(-a)),
+    Rule(sp.logit, lambda a: 1 / (a * (1 - a)), aa=lambda a: (2 * a - 1) / (a * (1 - a)) ** 2),
+    Rule(sp.gamma, lambda a, y: y * sp.psi(a), aa=lambda a, y: y * (sp.psi(a) ** 2 + _trigamma(a)),
+         real=True),
+    Rule(sp.gammaln, lambda a: sp.psi(a), aa=_trigamma),
+    Rule(sp.loggamma, lambda a: sp.psi(a), aa=_trigamma, real=True),
+    Rule(sp.psi, _trigamma, aa=lambda a: _polygamma(2, a), real=True),
+    Rule(sp.betaln, _log_beta_slope, lambda a, b: _log_beta_slope(b, a),
+         aa=lambda a, b: _trigamma(a) - _trigamma(a + b), ab=lambda a, b: -_trigamma(a + b),
+         bb=lambda a, b: _trigamma(b) - _trigamma(a + b)),
+    Rule(sp.beta, lambda a, b, y: y * _log_beta_slope(a, b),
+         lambda a, b, y: y * _log_beta_slope(b, a),
+         aa=lambda a, b, y: y * (_log_beta_slope(a, b) ** 2 + _trigamma(a) - _trigamma(a + b)),
+         ab=lambda a, b, y: y * (_log_beta_slope(a, b) * _log_beta_slope(b, a) - _trigamma(a + b)),
+         bb=lambda a, b, y: y * (_log_beta_slope(b, a) ** 2 + _trigamma(b) - _trigamma(a + b))),
+    Rule(sp.xlogy, lambda b: np.log(b), _ratio, ab=lambda b: 1 / b,
+         bb=lambda a, b: -_ratio(a, b * b)),
+    Rule(sp.xlog1py, lambda b: np.log1p(b), lambda a, b: _ratio(a, 1 + b), ab=lambda b: 1 / (1 + b),
+         bb=lambda a, b: -_ratio(a, (1 + b) ** 2)),
+    Rule(sp.entr, lambda a: -1 - np.log(a), aa=lambda a: -1 / a),
+    Rule(sp.rel_entr, lambda a, b: np.log(a / b) + 1, lambda a, b: -_ratio(a, b),
+         aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(a, b * b)),
+    Rule(sp.kl_div, lambda a, b: np.log(a / b), lambda a, b: 1 - _ratio(a, b),
+         aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(a, b * b)),
+    Rule(sp.huber, lambda a, b: np.maximum(abs(b) - a, 0), lambda a, b: np.clip(b, -a, a),
+         aa=lambda a, b: -1.0 * (abs(b) > a), ab=lambda a, b: np.sign(b) * (abs(b) > a),
+         bb=lambda a, b: 1.0 * (abs(b) <= a)),
+    Rule(sp.j0, lambda a: -sp.j1(a), aa=lambda a: sp.jvp(0, a, 2)),
+    Rule(sp.y0, lambda a: -sp.y1(a), aa=lambda a: sp.yvp(0, a, 2)),
+    Rule(sp.i0, lambda a: sp.i1(a), aa=lambda a: sp.ivp(0, a, 2)),
+    Rule(sp.k0, lambda a: -sp.k1(a), aa=lambda a: sp.kvp(0, a, 2)),
+    _of_order(sp.j1, sp.jvp, 1),
+    _of_order(sp.y1, sp.yvp, 1),
+    _of_order(sp.i1, sp.ivp, 1),
+    _of_order(sp.k1, sp.kvp, 1),
+    Rule(sp.exp1, lambda a: -np.exp(-a) / a, aa=lambda a: np.exp(-a) * (1 + a) / (a * a)),
+    Rule(sp.expi, lambda a: np.exp(a) / a, aa=lambda a: np.exp(a) * (a - 1) / (a * a)),
+    Rule(sp.exprel, lambda a: sp.hyp1f1(2, 3, a) / 2, aa=lambda a: sp.hyp1f1(3, 4, a) / 3),
+    _elliptic(sp.ellipk, 0.5),
+    _elliptic(sp.ellipe, -0.5),
+    Rule(sp.exp10, lambda y: _LN10 * y, aa=lambda y: _LN10**2 * y),
+    Rule(sp.cosm1, lambda a: -np.sin(a), aa=lambda a: -np.cos(a)),
+    *map(_like_numpy, ["cbrt", "exp2", "expm1", "log1p"]),
+]
+
+# The first operand of these is an order, by which there is no derivative.
+FAMILIES = [
+    _bessel(sp.jv, sp.jvp),
+    _bessel(sp.yv, sp.yvp),
+    _bessel(sp.yn, sp.yvp),
+    _bessel(sp.iv, sp.ivp),
+    _bessel(sp.kv, sp.kvp),
+    _bessel(sp.kn, sp.kvp),
+    _bessel(sp.hankel1, sp.h1vp),
+    _bessel(sp.hankel2, sp.h2vp),
+    _incomplete_gamma(sp.gammainc, 1),
+    _incomplete_gamma(sp.gammaincc, -1),
+]
+
+POLYNOMIALS = [
+    Rule(sp.eval_legendre, None, lambda a, b: _gegenbauer(a - 1.0, 1.5, b),
+         bb=lambda a, b: 3 * _gegenbauer(a - 2.0, 2.5, b)),
+    Rule(sp.eval_chebyt, None, lambda a, b: a * _gegenbauer(a - 1.0, 1.0, b),
+         bb=lambda a, b: 2.0 * a * _gegenbauer(a - 2.0, 2.0, b)),
+]
+
+POLYGAMMA = Rule(_polygamma, None, lambda a, b: _polygamma(a + 1, b),
+                 bb=lambda a, b: _polygamma(a + 2, b), name="polygamma", real=True)
+# fmt: on

@@ -1,0 +1,147 @@
+"""The convolutions and correlations of `scipy.signal`, for taped values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.signal as _scipy
+from numpy.lib.array_utils import normalize_axis_tuple
+from scipy import fft as _fft
+
+from tapekit.arrays.array import is_live
+from tapekit.arrays.functions.fft import transform
+from tapekit.arrays.functions.linalg.operands import conjugated, floating, is_complex
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of, record
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.ops import stencils
+from tapekit.ops.base import Shape
+from tapekit.scipy._mirror import Mirror
+
+_taped = Mirror(_scipy, globals()).taped
+
+_PAD_MODES = {
+    "fill": "constant",
+    "pad": "constant",
+    "wrap": "wrap",
+    "circular": "wrap",
+    "symm": "symmetric",
+    "symmetric": "symmetric",
+}
+
+
+def _pair(in1: Any, in2: Any, mode: str) -> tuple[Any, Any]:
+    a, b = floating(in1), floating(in2)
+    if a.ndim != b.ndim:
+        raise InputError("in1 and in2 should have the same dimensionality")
+    if mode not in ("full", "same", "valid"):
+        raise InputError(f"The mode is 'full', 'same' or 'valid', and not {mode!r}.")
+    return a, b
+
+
+def _reversed(x: Any) -> Any:
+    return x[(slice(None, None, -1),) * x.ndim]
+
+
+def _holds(outer: Shape, inner: Shape) -> bool:
+    return all(m >= n for m, n in zip(outer, inner))
+
+
+def _part(a: Shape, b: Shape, mode: str, rounds_up: bool = False) -> list[slice]:
+    """Where the result lies in the full convolution."""
+    if mode == "full":
+        return [slice(0, m + n - 1) for m, n in zip(a, b)]
+    if mode == "same":
+        return [slice((n - 1 + rounds_up) // 2, (n - 1 + rounds_up) // 2 + m) for m, n in zip(a, b)]
+    if not (_holds(a, b) or _holds(b, a)):
+        raise InputError(
+            "For 'valid' mode, one must be at least as large as the other in every axis"
+        )
+    return [slice(min(m, n) - 1, max(m, n)) for m, n in zip(a, b)]
+
+
+def _direct(a: Any, b: Any, part: list[slice], edge: str = "constant", fill: Any = 0.0) -> Any:
+    """That part of the convolution, with `a` extended past its edges."""
+    if not a.size or not b.size:
+        raise InputError("An empty array cannot be convolved.")
+    fill = lift(fill)
+    is_filled = edge == "constant" and (is_live(fill) or data_of(fill) != 0)
+    if b.size > a.size and edge == "constant" and not is_filled:
+        a, b = b, a
+    widths = [(n - 1 - p.start, p.stop - m) for p, m, n in zip(part, a.shape, b.shape)]
+    if any(min(width) < 0 for width in widths):
+        a = a[tuple(slice(max(-i, 0), min(j, 0) or None) for i, j in widths)]
+        widths = [(max(i, 0), max(j, 0)) for i, j in widths]
+    wide = record(stencils.extend(a.shape, tuple(widths), edge), a) if np.any(widths) else a
+    if is_filled:
+        wide = wide + fill * np.pad(np.zeros(a.shape, bool), widths, constant_values=True)
+    return record(stencils.correlate(wide.shape, b.shape), wide, _reversed(b))
+
+
+@_taped
+def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Any:
+    a, b = _pair(in1, in2, mode)
+    if not a.size or not b.size:
+        return np.array([])
+    axes = range(a.ndim) if axes is None else normalize_axis_tuple(axes, a.ndim)
+    axes = [i for i in sorted(axes) if a.shape[i] != 1 and b.shape[i] != 1]
+    own = [tuple(x.shape[i] for i in axes) for x in (a, b)]
+    name = "fft" if is_complex(a) or is_complex(b) else "rfft"
+    lengths = [_fft.next_fast_len(m + n - 1, name == "rfft") for m, n in zip(*own)]
+    spectra = [transform(_fft, name, x, lengths, axes, None) for x in (a, b)]
+    full = transform(_fft, "i" + name, spectra[0] * spectra[1], lengths, axes, None)
+    part = [
+        slice((n - m) // 2, (n + m) // 2) if mode == "same" else slice(None)
+        for m, n in zip(a.shape, full.shape)
+    ]
+    for axis, kept in zip(axes, _part(own[0], own[1], mode)):
+        part[axis] = kept
+    return full[tuple(part)]
+
+
+_taped(lambda in1, in2, mode="full", axes=None: fftconvolve(in1, in2, mode, axes), "oaconvolve")
+
+
+@_taped
+def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Any:
+    a, b = _pair(in1, in2, mode)
+    if method not in ("auto", "direct", "fft"):
+        raise InputError(f"The method is 'auto', 'direct' or 'fft', and not {method!r}.")
+    if not a.ndim:
+        return a * b
+    # A small stencil runs faster here than SciPy expects of its own direct method.
+    if method == "auto" and min(a.size, b.size) > 27:
+        method = _scipy.choose_conv_method(data_of(a), data_of(b), mode)
+    if method == "fft":
+        return fftconvolve(a, b, mode)
+    return _direct(a, b, _part(a.shape, b.shape, mode))
+
+
+@_taped
+def correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Any:
+    return convolve(in1, conjugated(_reversed(floating(in2))), mode, method)
+
+
+def _register_planar(name: str, correlates: bool) -> None:
+    def planar(
+        in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+    ) -> Any:
+        a, b = _pair(in1, in2, mode)
+        if a.ndim != 2:
+            raise InputError(f"{name} inputs must both be 2-D arrays")
+        if boundary not in _PAD_MODES:
+            raise InputError(f"The boundary is 'fill', 'wrap' or 'symm', and not {boundary!r}.")
+        if correlates and mode == "valid" and b.size > a.size and any(map(is_complex, (a, b))):
+            raise UnsupportedError("SciPy conjugates the wrong input here. Use signal.correlate.")
+        b = conjugated(_reversed(b)) if correlates else b
+        part = _part(a.shape, b.shape, mode, rounds_up=correlates)
+        if mode == "valid":
+            return _direct(a, b, part)
+        return _direct(a, b, part, _PAD_MODES[boundary], fillvalue)
+
+    _taped(planar, name)
+
+
+_register_planar("convolve2d", False)
+_register_planar("correlate2d", True)

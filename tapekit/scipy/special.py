@@ -1,0 +1,86 @@
+"""`scipy.special` for taped values. Its ufuncs are SciPy's own: they dispatch by themselves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.special as _scipy
+
+from tapekit.arrays.array import is_live
+from tapekit.arrays.dispatch import apply_rule
+from tapekit.arrays.functions.arithmetic import stop_gradient
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of
+from tapekit.arrays.registry import implements
+from tapekit.errors import UnsupportedError
+from tapekit.ops import special as _rules
+from tapekit.ops.elementwise import Rule
+from tapekit.ops.ufuncs import RULES
+from tapekit.scipy._mirror import Mirror
+
+_taped = Mirror(_scipy, globals()).taped
+
+RULES.update({rule.function: rule for rule in _rules.ROWS})
+
+
+def _of_an_order(rule: Rule, is_degree: bool = False) -> Any:
+    def of_order(n: Any, x: Any) -> Any:
+        n = lift(n)
+        if is_live(n) and (is_degree or n.dtype.kind in "fc"):
+            raise UnsupportedError(
+                f"scipy.special.{rule.name} has no derivative by its first argument. Pass a plain "
+                f"number for it."
+            )
+        if is_degree and np.any((data_of(n) < 0) | (data_of(n) % 1 != 0)):
+            raise UnsupportedError(f"scipy.special.{rule.name} records degrees 0, 1, 2, ... only.")
+        return apply_rule(rule, n, lift(x))
+
+    return of_order
+
+
+for _rule in _rules.FAMILIES + _rules.POLYNOMIALS:
+    implements(_rule.function)(_of_an_order(_rule, _rule in _rules.POLYNOMIALS))
+_taped(_of_an_order(_rules.POLYGAMMA), "polygamma")
+
+
+def _shift(a: Any, axis: Any) -> Any:
+    """What keeps `exp` in range. The results do not depend on it, so it needs no derivative."""
+    largest = np.max(np.real(stop_gradient(a)), axis, keepdims=True)
+    return np.where(np.isfinite(largest), largest, 0.0)
+
+
+@_taped
+def logsumexp(
+    a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
+) -> Any:
+    a = np.atleast_1d(lift(a)) * 1.0
+    if b is not None:
+        a, b = np.broadcast_arrays(a, lift(b))
+    if not a.size:
+        return _scipy.logsumexp(data_of(a), axis, None, keepdims, return_sign)
+    shift = _shift(a if b is None else np.where(b == 0, -np.inf, a), axis)
+    if b is None:
+        terms = np.exp(a - shift)
+    elif is_live(b):  # A weight of zero still has a derivative.
+        terms = b * np.exp(np.where(np.real(a - shift) > 700, 700.0, a - shift))
+    else:
+        terms = b * np.exp(np.where(b == 0, 0.0, a - shift))
+    total = np.sum(terms, axis, keepdims=keepdims)
+    shift = np.reshape(shift, total.shape)
+    if not return_sign:
+        return np.log(total) + shift
+    sign = total / np.abs(total) if total.dtype.kind == "c" else np.sign(total)
+    return np.log(np.abs(total)) + shift, sign
+
+
+@_taped
+def softmax(x: Any, axis: Any = None) -> Any:
+    terms = np.exp(lift(x) - _shift(x, axis))
+    return terms / np.sum(terms, axis, keepdims=True)
+
+
+@_taped
+def log_softmax(x: Any, axis: Any = None) -> Any:
+    shifted = lift(x) - _shift(x, axis)
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
