@@ -50,7 +50,7 @@ class Program:
 
     def run(self, store: Store, progress: Progress = silent) -> None:
         values, kept, stale = store.values, store.kept, store.stale
-        kind, out = _FOREIGN, -1
+        kind, out, progress = _FOREIGN, -1, store.observer or progress
         with store.sweeping():
             for node in self.foreign:
                 store.graph.blocks[node].reset()

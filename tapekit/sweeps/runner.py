@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from tapekit.ops import kinks
 from tapekit.ops.base import Shape, Value
 from tapekit.sweeps import adjoint, hessian, tangent
 from tapekit.sweeps.foreign_values import detached
@@ -56,7 +58,8 @@ class Runner:
         def attempt(plan: Plan) -> State:
             return tangent.run(self.store, plan, directions, self.keep, self.progress, columns)
 
-        return self._results(attempt, self.plan.outputs, [], directions)
+        with self.refusing_kinks():
+            return self._results(attempt, self.plan.outputs, [], directions)
 
     def hessian(self, weights: Seeds, directions: Seeds, seeds: Seeds) -> list[Value]:
         """The derivative of `gradient(weights)` along `directions`, plus `gradient(seeds)`."""
@@ -71,7 +74,25 @@ class Runner:
 
     def forward(self, name: str, steps: Steps, state: State) -> State:
         """Run any other forward sweep, given as one step for each node of the plan."""
-        return Sweep(self.store).run(name, steps, state, self.progress)
+        with self.refusing_kinks():
+            return Sweep(self.store).run(name, steps, state, self.progress)
+
+    @contextmanager
+    def refusing_kinks(self) -> Iterator[None]:
+        """Around a forward sweep. Only an adjoint can tell if the outputs feel a kink that it met."""
+        with kinks.watched() as met:
+            yield
+        if met:
+            plan, random, state = self.plan, np.random.default_rng(0), self.state
+            ends = plan.outputs or plan.active - plan.graph.wiring.read_by(plan.nodes)
+            specs = {slot: spec for slot in ends if (spec := plan.graph.specs[slot])}
+            self.gradient(
+                {
+                    s: random.uniform(1, 2, spec.shape).astype(spec.dtype)[()]
+                    for s, spec in specs.items()
+                }
+            )
+            self.state = state
 
     def _first_order(self, plan: Plan, weights: Seeds, again: bool = False) -> State:
         store = self.store

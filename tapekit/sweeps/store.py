@@ -17,6 +17,7 @@ from tapekit.graph.graph import Graph, Spec, make_spec
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
 from tapekit.sweeps.constants import Constants
+from tapekit.sweeps.progress import Progress
 
 T = TypeVar("T")
 
@@ -67,6 +68,8 @@ class Store:
         self.checkpointing: Any = None
         """The executor that bounds the memory of the sweeps, if there is one."""
         self.remarks_by_topic: dict[str, Callable[[], Iterable[str]]] = {}
+        self.observer: Progress | None = None
+        """Sees the steps of every sweep in place of its progress, for profiles."""
         self.recorded: dict[int, list[Value]] = {}
         """By foreign node: its inputs and outputs at recording time, for `check`."""
         self.constants = Constants()

@@ -38,7 +38,7 @@ class Sweep:
         """With a batch axis: the shapes of the inputs whose entries that axis runs over."""
 
     def run(self, name: str, steps: Steps, state: State, progress: Progress = silent) -> State:
-        graph, out = self.store.graph, -1
+        graph, out, progress = self.store.graph, -1, self.store.observer or progress
         # A NaN or an infinity that matters shows in the result, and one that does not is no news.
         with self.store.sweeping(), np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             try:

@@ -102,11 +102,13 @@ class CheckpointedRunner(Runner):
             self._pass("TLM", push, [state, masks.forward] if masks else [state])
             return state
 
-        return self._attempts(attempt, plan.outputs, [], directions)
+        with self.refusing_kinks():
+            return self._attempts(attempt, plan.outputs, [], directions)
 
     def forward(self, name: str, steps: Steps, state: State) -> State:
         ranges, sweep = self.timeline.ranges(self.plan.nodes), Sweep(self.store)
-        self._pass(name, lambda step: sweep.run(name, steps[slice(*ranges[step])], state), [])
+        with self.refusing_kinks():
+            self._pass(name, lambda step: sweep.run(name, steps[slice(*ranges[step])], state), [])
         return state
 
     def hessian(self, weights: Seeds, directions: Seeds, seeds: Seeds) -> list[Value]:

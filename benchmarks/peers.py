@@ -1,0 +1,54 @@
+"""The time-dependent workloads for autograd and JAX, which have no writes into arrays."""
+
+import numpy as np
+
+from benchmarks.workloads import wave_survey
+
+
+def wave_step(xp, n):
+    source = np.zeros((n, n))
+    source[n // 4, n // 2] = 1
+
+    def step(k, previous, u, signal, observed):
+        lap = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+        inner = 2 * u[1:-1, 1:-1] - previous[1:-1, 1:-1] + k * lap
+        new = xp.pad(inner, 1, "constant") + signal * source
+        return new, 0.5 * xp.sum((new[n // 2] - observed) ** 2)
+
+    return step
+
+
+def wave_for_autograd(n=256, n_steps=500):
+    import autograd.numpy as anp
+
+    step = wave_step(anp, n)
+
+    def model(c):
+        k, previous, u, misfit = (0.4 * c[1:-1, 1:-1]) ** 2, np.zeros((n, n)), np.zeros((n, n)), 0
+        for signal, observed in zip(*wave_survey(n, n_steps)):
+            new, term = step(k, previous, u, signal, observed)
+            previous, u, misfit = u, new, misfit + term
+        return misfit
+
+    return model
+
+
+def lorenz96_step(xp, x, dt=1e-3):
+    def rate(x):
+        return (xp.roll(x, -1) - xp.roll(x, 2)) * xp.roll(x, 1) - x + 8
+
+    a = rate(x)
+    b = rate(x + dt / 2 * a)
+    c = rate(x + dt / 2 * b)
+    return x + dt / 6 * (a + 2 * b + 2 * c + rate(x + dt * c))
+
+
+def lorenz96_for_autograd(n_steps=2000):
+    import autograd.numpy as anp
+
+    def model(x):
+        for _ in range(n_steps):
+            x = lorenz96_step(anp, x)
+        return anp.sum(x * x)
+
+    return model
