@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csc_array, eye_array
+from scipy.sparse.csgraph import structural_rank
 from scipy.sparse.linalg import spilu, splu
 
 from tapekit.errors import SolveError
 from tapekit.ops.base import Matrix, Value
 from tapekit.ops.sparse_pattern import Pattern, split, with_data
+from tapekit.solvers.banded import Band, BandedLU
 from tapekit.solvers.protocol import Prepared
 
 _WEAK_DIAGONAL = 0.02
@@ -45,8 +46,6 @@ class _LU:
         return self._solve(b, "N")
 
     def _solve(self, b: Value, trans: str) -> Value:
-        if not b.size:
-            return b.copy()
         if self._ordering is None:
             return self._lu.solve(b, trans)
         x = self._lu.solve(b.take(self._ordering.order, axis=0), trans)
@@ -76,7 +75,7 @@ class _Ordering:
 
     def factorise(self, data: Value) -> _LU:
         matrix = with_data(self._template, data.take(self._sources))
-        lu = splu(matrix, "NATURAL", 0.01, relax=1, panel_size=1, options=_SYMMETRIC)
+        lu = _superlu(matrix, "NATURAL", 0.01, relax=1, panel_size=1, options=_SYMMETRIC)
         return _LU(lu, data.itemsize, self)
 
 
@@ -86,35 +85,50 @@ class _Analysis:
     def __init__(self, pattern: Pattern) -> None:
         size = pattern.shape[0]
         self.diagonal = np.flatnonzero(pattern.rows == pattern.indices)
-        marks = pattern.matrix(np.ones(pattern.nnz, bool))
-        mirrored = marks.multiply(marks.T).nnz - len(self.diagonal)
-        self.is_symmetric = len(self.diagonal) == size and 2 * mirrored >= pattern.nnz - size
+        self.band = Band.of(pattern)
         self.ordering: _Ordering | None = None
         self.probe = np.random.default_rng(0).uniform(0.5, 1.5, size)
+        self.is_symmetric, self.rank = False, size
+        if self.band is None and size:
+            marks = pattern.matrix(np.ones(pattern.nnz, bool))
+            if len(self.diagonal) == size:
+                self.is_symmetric = 2 * (marks.multiply(marks.T).nnz - size) >= pattern.nnz - size
+            else:
+                self.rank = structural_rank(marks.copy())
 
 
 def factorise(pattern: Pattern, data: Value) -> Prepared:
-    """Pivots stay on the diagonal where that proves accurate, since it halves the fill."""
     if _Analysis not in pattern.notes:
         pattern.notes[_Analysis] = _Analysis(pattern)
     analysis: _Analysis = pattern.notes[_Analysis]
     trial = _Trial(pattern, data, analysis.probe)
-    if not trial.row_sums.all():
+    if not trial.load.all():
         raise singular(f"its row {np.argmin(trial.row_sums)} is zero")
-    try:
-        if analysis.is_symmetric and trial.has_strong(analysis.diagonal):
-            analysis.ordering = analysis.ordering or _Ordering(pattern)
-            lu = analysis.ordering.factorise(data)
-            if trial.passes(lu):
-                return lu
-        lu = _LU(splu(pattern.matrix(np.ascontiguousarray(data), True)), data.itemsize)
-    except RuntimeError as error:
-        if "singular" not in str(error):
-            raise
-        raise singular("a pivot is zero") from None
-    if not trial.passes(lu) and trial.is_noise(lu):
+    if analysis.rank < pattern.shape[0]:
+        raise singular(f"its entries allow a rank of {analysis.rank} at most")
+    if analysis.is_symmetric and trial.has_strong(analysis.diagonal):
+        # Pivots stay on the diagonal where that proves accurate, since it halves the fill.
+        analysis.ordering = analysis.ordering or _Ordering(pattern)
+        fast = analysis.ordering.factorise(data)
+        if trial.is_stable(fast) and not trial.is_noise(fast):
+            return fast
+    lu: Prepared
+    if analysis.band is None:
+        lu = _LU(_superlu(pattern.matrix(np.ascontiguousarray(data), True)), data.itemsize)
+    elif (lu := BandedLU(analysis.band, data)).has_zero_pivot:
+        raise singular("a pivot is zero")
+    if trial.is_noise(lu):
         raise singular("rounding errors decide its solutions")
     return lu
+
+
+def _superlu(matrix: Matrix, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return splu(matrix, *args, **kwargs)
+    except RuntimeError as error:
+        if "singular" in str(error) or "failed to factorize" in str(error):
+            raise singular("a pivot is zero") from None
+        raise
 
 
 class _Trial:
@@ -123,30 +137,35 @@ class _Trial:
     def __init__(self, pattern: Pattern, data: Value, probe: Value) -> None:
         self.matrix, self.magnitudes = pattern.matrix(data), pattern.matrix(np.abs(data))
         self.row_sums = self.magnitudes @ probe
-
-    @cached_property
-    def load(self) -> Value:
-        return self.row_sums.astype(self.matrix.dtype)
+        self.load = self.row_sums.astype(data.dtype, copy=False)
+        self._last: tuple[Prepared, Value, Value] | None = None
 
     def has_strong(self, diagonal: Value) -> bool:
         return bool((self.magnitudes.data[diagonal] >= _WEAK_DIAGONAL * self.row_sums).all())
 
-    def passes(self, lu: Prepared) -> bool:
-        with np.errstate(all="ignore"):
+    def _solved(self, lu: Prepared) -> tuple[Value, Value]:
+        """The solution, and the size of the terms that cancel in each equation."""
+        if self._last is None or self._last[0] is not lu:
             x = lu.solve(self.load)
-            terms = self.magnitudes @ np.abs(x) + self.row_sums
-            is_stable = (np.abs(self.load - self.matrix @ x) <= _BACKWARD_ERROR * terms).all()
-            is_tame = (terms < _SUSPECT_GROWTH * self.row_sums).all()
-        return bool(is_stable and (is_tame or not self.is_noise(lu)))
+            self._last = lu, x, self.magnitudes @ np.abs(x)
+        return self._last[1:]
 
+    @np.errstate(all="ignore")
+    def is_stable(self, lu: Prepared) -> bool:
+        x, terms = self._solved(lu)
+        residual = np.abs(self.load - self.matrix @ x)
+        return bool((residual <= _BACKWARD_ERROR * (terms + self.row_sums)).all())
+
+    @np.errstate(all="ignore")
     def is_noise(self, lu: Prepared) -> bool:
-        """Whether refinement changes a solution's leading digits. Scaling alone does not."""
-        with np.errstate(all="ignore"):
-            for multiple in (1.0, 0.7, 1.3):
-                x = lu.solve(multiple * self.load)
-                change = lu.solve(multiple * self.load - self.matrix @ x)
-                if not np.abs(change).max() <= _NO_DIGITS * np.abs(x).max() < np.inf:
-                    return True
+        """Whether refinement changes a solution's leading digits. Bad scaling alone does not."""
+        if (self._solved(lu)[1] < _SUSPECT_GROWTH * self.row_sums).all():
+            return False
+        for multiple in (1.0, 0.7, 1.3):
+            x = lu.solve(multiple * self.load)
+            change = lu.solve(multiple * self.load - self.matrix @ x)
+            if not np.abs(change).max() <= _NO_DIGITS * np.abs(x).max() < np.inf:
+                return True
         return False
 
 

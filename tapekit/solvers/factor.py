@@ -62,6 +62,8 @@ class Factor:
         if b.dtype.kind == "c" and self._type.kind != "c":
             return self._solve(b.real, transposed) + 1j * self._solve(b.imag, transposed)
         b = b.astype(self._type, copy=False)
+        if not b.size:
+            return b.copy()
         if self._is_direct:
             return self._prepared.solve_transposed(b) if transposed else self._prepared.solve(b)
         if b.ndim == 1:
@@ -73,7 +75,7 @@ class Factor:
 
     def _checked(self, b: Value, transposed: bool) -> Value:
         """One solve by a solver that may iterate, keep buffers, or be wrong."""
-        largest = np.abs(b).max(initial=0)
+        largest = np.abs(b).max()
         if not 0 < largest < np.inf:
             return np.full(b.shape, 0 if largest == 0 else np.nan, self._type)
         if _owners.get(id(self._prepared)) is not self:

@@ -44,9 +44,10 @@ class Entries:
         return Entries(self.pattern, data)
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` gives, recorded once on the working tape. Not for constants: a key that
-        held one would keep that tape alive."""
+        """What `build` gives, recorded once on the working tape. It is not for constants: keys of
+        `shared` hold those, and would keep that tape alive."""
         now = recording_of(self.data)
+        key = key, now is None
         if key not in self._derived or self._derived[key][0] is not now:
             self._derived[key] = now, build()
         result: T = self._derived[key][1]

@@ -14,9 +14,9 @@ from scipy import sparse
 from tapekit.arrays import callers
 from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import array, lift
+from tapekit.arrays.matrices import as_matrix
 from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse import algebra, indexing, operators
-from tapekit.arrays.sparse.dense_matrix import as_matrix
 from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.moving import Kind, Part, moved
 from tapekit.arrays.sparse.storage import Storage, Triplets

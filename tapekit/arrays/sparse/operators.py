@@ -13,9 +13,9 @@ from scipy import sparse
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.dispatch import call_plain
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.matrices import MATRICES, as_matrix
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse import matrix as matrices
-from tapekit.arrays.sparse.dense_matrix import DenseMatrix, as_matrix
 from tapekit.arrays.sparse.entries import Entries, of_scipy
 from tapekit.arrays.sparse.moving import Kind, Part, moved
 from tapekit.errors import InputError, UnsupportedError
@@ -57,10 +57,9 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     if is_sparse(other):
         return _between_matrices(symbol, left, right)
     result = _with_dense(symbol, own, other, own is left)
-    is_matrix = any(isinstance(x, np.matrix | DenseMatrix) for x in (left, right))
-    if is_matrix or (symbol is not operator.matmul and not kind_of(own).is_array):
-        return as_matrix(result)
-    return result
+    is_matrix = any(isinstance(x, MATRICES) for x in (left, right))
+    is_matrix |= symbol is not operator.matmul and not kind_of(own).is_array
+    return as_matrix(result) if is_matrix and result.ndim == 2 and not is_sparse(result) else result
 
 
 def _needs_tapekit(value: Any) -> bool:

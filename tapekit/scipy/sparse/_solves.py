@@ -1,4 +1,4 @@
-"""SciPy's direct solves. Their arguments that tune SuperLU are accepted, and have no effect."""
+"""SciPy's solves. The arguments that tune SuperLU are accepted, and have no effect."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pyadjoint import annotate_tape
 from scipy import sparse
 from scipy.sparse import linalg
 
+from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, wrap_result
 from tapekit.arrays.sparse import algebra, matrix_of, solving
@@ -20,6 +21,7 @@ from tapekit.arrays.sparse.operators import as_stored, is_sparse, kind_of, part_
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.scipy.sparse._construct import tril, triu
 from tapekit.scipy.sparse._plain import call_scipy, has_taped, is_recorded, standing_for
+from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver
 
 
@@ -51,7 +53,7 @@ def spsolve(
 
 
 def _has_arrays(A: Any, b: Any) -> bool:
-    return isinstance(A, matrices.SparseMatrix) or hasattr(b, "_taped")
+    return isinstance(A, matrices.SparseMatrix) or isinstance(b, Array)
 
 
 class Factorisation:
@@ -109,6 +111,24 @@ def splu(
 def factorized(A: Any, *, solver: Solver | None = None) -> Callable[..., Any]:
     """A function that solves with `A`. It takes taped values, also if `A` is plain."""
     return Factorisation(A, solver).solve
+
+
+def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A Krylov method as one solve. An absolute tolerance or a guess would not suit an adjoint."""
+
+    def solve(
+        A: Any, b: Any, x0: Any = None, *, atol: Any = 0, callback: Any = None, **options: Any
+    ) -> Any:
+        if has_taped(list(options.values())) or callback is not None:
+            raise UnsupportedError(
+                f"{method.__name__} cannot be recorded with a callback or a taped preconditioner. "
+                f"Leave the callback out, and build M from A.value."
+            )
+        if options.get("rtol") == 0:
+            raise InputError(f"A recorded {method.__name__} needs an rtol above 0.")
+        return spsolve(A, b, solver=Krylov(method, options)), 0
+
+    return standing_for(method)(solve)
 
 
 @standing_for(linalg.spsolve_triangular)

@@ -13,6 +13,9 @@ from tapekit.scipy.sparse._solves import (  # noqa: F401
     spsolve,
     spsolve_triangular,
 )
+from tapekit.scipy.sparse._solves import iterative as _iterative
+
+bicgstab, cg, gmres = map(_iterative, (_scipy.bicgstab, _scipy.cg, _scipy.gmres))
 
 __all__ = [name for name in _scipy.__all__ if name in vars(_scipy)]
 

@@ -1,0 +1,45 @@
+"""LAPACK's LU for a narrow band, as one-dimensional problems have. It pivots, and is far faster."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.linalg import get_lapack_funcs
+
+from tapekit.ops.base import Value
+from tapekit.ops.sparse_pattern import Pattern
+
+_WIDEST = 24
+
+
+class Band:
+    """Where a pattern's entries go in LAPACK's storage of `A.T`. So pivots are chosen within rows
+    of `A`, whose scales then do not matter."""
+
+    def __init__(self, pattern: Pattern, below: int, above: int) -> None:
+        self.below, self.above = below, above
+        self.shape = pattern.shape[0], 2 * below + above + 1
+        offsets = pattern.columns - pattern.rows
+        self.positions = pattern.rows * self.shape[1] + below + above + offsets
+
+    @staticmethod
+    def of(pattern: Pattern) -> Band | None:
+        offsets = pattern.columns - pattern.rows
+        below, above = int(offsets.max(initial=0)), -int(offsets.min(initial=0))
+        return Band(pattern, below, above) if pattern.nnz and below + above <= _WIDEST else None
+
+
+class BandedLU:
+    def __init__(self, band: Band, data: Value) -> None:
+        factorise, self._substitute = get_lapack_funcs(("gbtrf", "gbtrs"), dtype=data.dtype)
+        stored = np.zeros(band.shape, data.dtype)
+        stored.reshape(-1)[band.positions] = data
+        self._widths = band.below, band.above
+        self._lu, self._pivots, info = factorise(stored.T, *self._widths, overwrite_ab=True)
+        self.has_zero_pivot = info > 0
+        self.nbytes = self._lu.nbytes + self._pivots.nbytes
+
+    def solve(self, b: Value) -> Value:
+        return self._substitute(self._lu, *self._widths, b, self._pivots, trans=1)[0]
+
+    def solve_transposed(self, b: Value) -> Value:
+        return self._substitute(self._lu, *self._widths, b, self._pivots)[0]
