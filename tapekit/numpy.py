@@ -12,6 +12,9 @@ import numpy as _np
 
 from tapekit.arrays import buffers as _buffers
 from tapekit.arrays.array import Array as _Array
+from tapekit.arrays.dispatch import holds_taped as _holds_taped
+from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
+from tapekit.arrays.lifting import lift as _lift
 from tapekit.arrays.matrices import as_matrix as _as_matrix
 
 # What programs build their first arrays with, from numbers, lists, masks, indices or files.
@@ -37,7 +40,7 @@ def isscalar(element: _Any) -> bool:
 
 def asmatrix(data: _Any, dtype: _Any = None) -> _Any:
     """As NumPy's, also for a taped value."""
-    if not _buffers.dispatch.holds_taped([data]):
+    if not _holds_taped([data]):
         return _np.asmatrix(data, dtype)
     return _as_matrix(_buffers.CONSTRUCTORS[_np.asarray](data, dtype))
 
@@ -58,9 +61,9 @@ class _Joiner:
 
     def __getitem__(self, key: _Any) -> _Any:
         parts = key if isinstance(key, tuple) else (key,)
-        if isinstance(parts[0], str) or not _buffers.holds_overloaded(parts):
+        if isinstance(parts[0], str) or not _holds_overloaded(parts):
             return _buffers.as_buffer(self._own[key])
-        return self._join([_np.r_[p] if isinstance(p, slice) else _buffers.lift(p) for p in parts])
+        return self._join([_np.r_[p] if isinstance(p, slice) else _lift(p) for p in parts])
 
 
 mgrid, ogrid = _Grid(_np.mgrid), _Grid(_np.ogrid)

@@ -9,6 +9,7 @@ behaves as an ndarray.
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
@@ -17,6 +18,7 @@ from weakref import ref
 import numpy as np
 from pyadjoint import OverloadedType, annotate_tape, stop_annotating
 
+from tapekit.arrays import callers
 from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.ops.base import Shape, Value
 from tapekit.tape.variables import Anchor, Home
@@ -126,13 +128,19 @@ class Array(OverloadedType):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
+        if callers.is_in(sys._getframe(1), "scipy.sparse"):
+            # It would take the entries for diagonals, since they are not NumPy's own scalars.
+            return iter(escapes.to_ndarray(self, None, None))
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, item: Any) -> bool:
         return bool(np.any(self == item))
 
     def __getitem__(self, index: Any) -> Any:
-        return indexing.get(self, index)
+        part = indexing.get(self, index)
+        if not annotate_tape() and callers.is_in(sys._getframe(1), "scipy."):
+            return part._current() if isinstance(part, Array) and not part.shape else part
+        return part
 
     def __setitem__(self, index: Any, source: Any) -> None:
         indexing.assign(self, index, source)
@@ -199,6 +207,8 @@ class Array(OverloadedType):
         return dispatch.array_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if callers.is_in(sys._getframe(1), callers.DISPLAYS):
+            return dispatch.call_for_display(function, args, kwargs)
         return dispatch.array_function(function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:

@@ -15,6 +15,7 @@ from tapekit.arrays.lifting import holds_overloaded, lift, working_type
 from tapekit.arrays.matrices import Matrix
 from tapekit.errors import InputError
 
+_OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np.tril, np.triu}
 _CONVERSION = "dtype", "order", "ndmin", "copy"
 
 
@@ -64,6 +65,8 @@ def buffering(function: Any, indices: bool = False) -> Callable[..., Any]:
         if isinstance(kwargs.get("like"), Array):
             del kwargs["like"]
         if holds_overloaded([args, list(kwargs.values())]):
+            if function in _OF_ONE_ARRAY and args and isinstance(args[0], list | tuple):
+                args = lift(args[0]), *args[1:]
             return dispatch.array_function(function, args, kwargs)
         result = function(*args, **kwargs)
         return result if result is kwargs.get("out") else as_buffer(result, args, indices)

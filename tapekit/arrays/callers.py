@@ -16,8 +16,10 @@ from typing import Any
 import numpy as np
 
 _SPARSE_OPERATORS = {"_matmul_dispatch", "_rmatmul_dispatch"}
+_SPARSE_SCALINGS = {"multiply", "_multiply_2d_with_broadcasting", "_divide"}
+_RENAMED = {"pow": "power", "fsum": "sum", "phase": "angle"}
 _LIBRARIES = "numpy", "scipy", "tapekit", "skfem"
-_DISPLAYS = "matplotlib", "mpl_toolkits"
+DISPLAYS = "matplotlib", "mpl_toolkits"
 _REMAINDERS = {(dis.opmap["BINARY_OP"], argument) for argument in (6, 19)}  # % and %=
 _PRODUCT = dis.opmap["BINARY_OP"], 5
 _STORES = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name in dis.opmap}
@@ -41,20 +43,36 @@ def _library_frames(frame: FrameType) -> tuple[list[FrameType], FrameType]:
     return frames, frame
 
 
+def is_in(frame: FrameType, modules: str | tuple[str, ...]) -> bool:
+    return _module(frame).startswith(modules)
+
+
 def is_library(frame: FrameType) -> bool:
-    return _module(frame).partition(".")[0] in _LIBRARIES + _DISPLAYS
+    return _module(frame).partition(".")[0] in _LIBRARIES + DISPLAYS
+
+
+def _sparse_calls(frame: FrameType) -> list[str]:
+    """The functions of `scipy.sparse` that led to `frame`, innermost first."""
+    frames = takewhile(lambda f: _module(f).startswith("scipy.sparse"), _library_frames(frame)[0])
+    return [f.f_code.co_name for f in frames]
 
 
 def is_sparse_operator(frame: FrameType) -> bool:
     if not _module(frame).startswith("scipy.sparse"):
         return False
-    name, caller = frame.f_code.co_name, frame.f_back
-    is_star = name == "multiply" and caller is not None and caller.f_code.co_name == "__mul__"
-    return name in _SPARSE_OPERATORS or is_star
+    name = frame.f_code.co_name
+    return name in _SPARSE_OPERATORS or (
+        name in _SPARSE_SCALINGS and _sparse_calls(frame)[-1] in ("__mul__", "__truediv__")
+    )
+
+
+def is_sparse_dot(frame: FrameType) -> bool:
+    """COO's own `dot` only wants to see that its argument converts, and then uses `@`."""
+    return frame.f_code.co_name == "dot" and _module(frame).startswith("scipy.sparse")
 
 
 def is_display(frame: FrameType) -> bool:
-    return _module(_library_frames(frame)[1]).partition(".")[0] in _DISPLAYS
+    return _module(_library_frames(frame)[1]).partition(".")[0] in DISPLAYS
 
 
 def is_formatting(frame: FrameType) -> bool:
@@ -109,9 +127,9 @@ def replacement(name: str) -> str | None:
     """What to call in place of the function `name`, as a sentence."""
     module, _, function = name.rpartition(".")
     if module in ("math", "cmath"):
-        for candidate in (function, f"arc{function[1:]}", {"pow": "power"}.get(function, "")):
-            if isinstance(getattr(np, candidate, None), np.ufunc):
-                return f"Use np.{candidate}."
+        function = re.sub("^a(?=sin|cos|tan)", "arc", _RENAMED.get(function, function))
+        if function in np.__all__:
+            return f"Use np.{function}."
         return "Use the function of NumPy or scipy.special that does the same."
     if module == "ndarray":
         return f"Use np.{function}, or make the plain array with tapekit.numpy."

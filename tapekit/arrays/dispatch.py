@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -16,7 +17,7 @@ from pyadjoint import AdjFloat, OverloadedType, adjfloat, annotate_tape
 from tapekit.arrays import callers, escapes, matrices, recording, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.registry import ALIASING, FUNCTIONS
+from tapekit.arrays.registry import ALIASING, FUNCTIONS, with_out_as_keyword
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.elementwise import Rule, elementwise
 from tapekit.ops.ufuncs import RULES
@@ -165,6 +166,9 @@ def _store(out: Any, result: Any, function: Any) -> Any:
 
 def array_function(function: Any, args: Any, kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, recorded if an argument is live."""
+    args, kwargs = with_out_as_keyword(function, args, kwargs)
+    if kwargs.get("out", 0) is None:
+        kwargs = {name: value for name, value in kwargs.items() if name != "out"}
     taped = FUNCTIONS.get(function)
     if function in ALIASING:
         return FUNCTIONS[function](*args, **kwargs)
@@ -182,8 +186,6 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
     try:
         _signature(taped).bind(*args, **kwargs)
     except TypeError as error:
-        if _is_display():
-            return call_plain(function, args, kwargs if out is None else {**kwargs, "out": out})
         raise UnsupportedError(
             f"{callers.public_name(function)} cannot be recorded with these arguments: {error}. "
             f"It takes {_signature(taped)}, and out= as a keyword."
@@ -236,14 +238,24 @@ def _leaves(nest: Any) -> Iterator[Any]:
             yield from _leaves(item.ravel())
 
 
-def _unwrapped(nest: Any) -> Any:
+def _unwritable(array: Array) -> Any:
+    return array.value if is_taped(array) and array.shape else array._current()
+
+
+def _unwrapped(nest: Any, read: Callable[[Array], Any] = _unwritable) -> Any:
     if isinstance(nest, Array):
-        return nest.value if is_taped(nest) and nest.shape else nest._current()
+        return read(nest)
     if isinstance(nest, AdjFloat):
         return float(nest)
     if type(nest) in (list, tuple):
-        return type(nest)(map(_unwrapped, nest))
-    return {k: _unwrapped(v) for k, v in nest.items()} if type(nest) is dict else nest
+        return type(nest)([_unwrapped(item, read) for item in nest])
+    return {k: _unwrapped(v, read) for k, v in nest.items()} if type(nest) is dict else nest
+
+
+def call_for_display(function: Any, args: Any, kwargs: Any) -> Any:
+    """A plotting library gets plain results, and leaves nothing on the tape."""
+    read = operator.attrgetter("value")
+    return function(*_unwrapped(args, read), **_unwrapped(kwargs, read))
 
 
 def call_plain(function: Any, args: Any, kwargs: Any) -> Any:

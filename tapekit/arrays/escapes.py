@@ -23,6 +23,8 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
     if callers.is_sparse_operator(caller):
         # SciPy hands an operator over to an operand that converts to a 0-d object array.
         return np.empty((), object)
+    if callers.is_sparse_dot(caller):
+        return np.empty(0)
     if not is_taped(array) and not callers.is_display(caller):
         recording.note_constants([array])
         root_of(array)._lent |= not copy
@@ -103,8 +105,14 @@ def _refusal(caller: FrameType, target: str) -> UnsupportedError:
         return into_plain_array()
     name = callers.called_function(caller)
     remedy = None if name is None else callers.replacement(name)
-    if remedy is None and target == "a Python number":
+    if remedy is None and target == "a Python number" and not callers.is_library(caller):
         remedy = "Keep it as an Array, and use NumPy's functions, such as np.sin for math.sin."
+    elif remedy is None and callers.is_in(caller, "scipy.sparse"):
+        remedy = (
+            "A plain SciPy matrix cannot take in a taped value. Make the matrix while recording, "
+            "with `from tapekit.scipy import sparse`, and write `sparse.csr_array(A) * x` for "
+            "A.multiply(x)."
+        )
     elif remedy is None:
         remedy = (
             "Join a list of taped values with np.stack first. Take NumPy's constructors from "

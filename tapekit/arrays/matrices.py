@@ -142,7 +142,7 @@ def as_matrix(array: Any) -> Any:
     """An `Array` or an ndarray with up to two axes, as `np.asmatrix` gives it."""
     if not is_taped(array):
         return _as_matrix(np.asarray(array))
-    return Matrix(array if array.ndim == 2 else np.reshape(array, (1, -1)))
+    return Matrix(array if array.ndim == 2 else array.reshape(1, -1))
 
 
 def _as_matrix(data: Any) -> Any:

@@ -1,0 +1,56 @@
+"""Generated programs give on the tape what they give plain, away from the recorded point."""
+
+import numpy as np
+import pytest
+from programs import generate
+
+import tapekit as tk
+import tapekit.numpy as tnp
+from tapekit.errors import BranchError
+
+
+def check(program):
+    """Returns how many of its points took the recorded path."""
+    with tk.push_tape() as tape:
+        x = tk.array(program.x0)
+        J = program.model(x, tnp, tape.timestepper)
+    f = tk.ReducedFunctional(J, tk.Control(x))
+    assert J.value == pytest.approx(program.model(program.x0), rel=1e-12), program.source
+    v, replayed = program.point(9) - program.x0, 0
+    for seed, distance in enumerate([0.5, 0.1, 0.002]):
+        point = program.point(seed, distance)
+        if program.path(point) != program.path(program.x0):
+            with pytest.raises(BranchError, match=r"<program>:\d+"):
+                f(point)
+            continue
+        replayed += 1
+        assert f(point) == pytest.approx(program.model(point), rel=1e-11), program.source
+        gradient, action = f.derivative(), f.hessian(v)
+        slope = np.vdot(gradient, v)
+        assert slope == pytest.approx(program.slope(point, v), rel=2e-6, abs=1e-7), program.source
+        assert f.tlm(v) == pytest.approx(slope, abs=1e-11), program.source
+        assert f.jacobian() == pytest.approx(gradient, abs=1e-11), program.source
+        ahead, behind = ((f(point + h * v), f.derivative())[1] for h in (1e-6, -1e-6))
+        assert action == pytest.approx((ahead - behind) / 2e-6, rel=1e-5, abs=1e-6), program.source
+    return replayed
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_views_writes_and_branches(first):
+    replayed = sum(check(generate(seed)) for seed in range(first, first + 50))
+    assert 75 < replayed < 150, "both sides of the guards have to be tried"
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_time_loops(branches):
+    programs = [generate(seed, 8, n_steps=4, branches=branches) for seed in range(25)]
+    replayed = sum(map(check, programs))
+    assert 25 < replayed < 75 if branches else replayed == 75
+
+
+@pytest.mark.parametrize("taped_input", [False, True])
+def test_the_same_values_while_recording_is_off(taped_input):
+    for seed in range(200, 300):
+        program = generate(seed)
+        x = (tk.array if taped_input else tnp.array)(program.x0)
+        assert float(program.model(x, tnp)) == program.model(program.x0), program.source
