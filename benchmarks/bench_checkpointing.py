@@ -21,7 +21,9 @@ def rows():
 
     peak, allowed = peak_bytes(record_and_differentiate), 150 * c.nbytes + 40e3 * STEPS
     work = "`wave`, 5,000 steps, 30 snapshots"
-    yield Row(f"{work}: peak memory of recording and gradient", peak / 1e6, "MB", round(allowed / 1e6))
+    yield Row(
+        f"{work}: peak memory of recording and gradient", peak / 1e6, "MB", round(allowed / 1e6)
+    )
     (f,) = recorded
     plain, gradient = best_of(lambda: model(c), lambda: (f(c), f.derivative()), repeats=2)
     detail = milliseconds(tapekit=gradient, plain=plain)

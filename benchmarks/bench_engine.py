@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pyadjoint
 
 import tapekit as tk
 from benchmarks import workloads
@@ -24,18 +25,31 @@ def together(f):
     return f(0.6), f.derivative(), f.hessian(tk.AdjFloat(1.0))
 
 
+def recorded(model, x0, tape, make):
+    with tk.set_working_tape(tape), tk.stop_annotating():
+        tk.continue_annotation()
+        return tape, model(make(x0))
+
+
 def chain_rows():
     model, x0 = workloads.chain()
-    recordings = (
-        lambda: on_pyadjoint(model, x0),
-        lambda: on_tapekit(model, x0),
-        lambda: on_tapekit(model, x0, tk.AdjFloat),
-    )
+    kinds = (pyadjoint.Tape, tk.AdjFloat), (tk.Tape, tk.array), (tk.Tape, tk.AdjFloat)
+    recordings = [lambda kind=kind: recorded(model, x0, kind[0](), kind[1]) for kind in kinds]
     theirs, *ours = best_of(*recordings, repeats=3)
     for kind, time in zip(("a 0-d `Array`", "`AdjFloat`"), ours):
         detail = milliseconds(tapekit=time, pyadjoint=theirs)
         yield Row(f"`chain` on {kind}: recording", time / theirs, "× pyadjoint", 1, detail=detail)
-    peer, on_array, on_float = (record() for record in recordings)
+    theirs, ours = best_of(
+        lambda: together(on_pyadjoint(model, x0)),
+        lambda: together(on_tapekit(model, x0, tk.AdjFloat)),
+        repeats=1,
+    )
+    work = "`chain` on `AdjFloat`: recording, and the first replay, gradient and Hessian action"
+    yield Row(
+        work, ours / theirs, "× pyadjoint", detail=milliseconds(tapekit=ours, pyadjoint=theirs)
+    )
+    peer, on_array = on_pyadjoint(model, x0), on_tapekit(model, x0)
+    on_float = on_tapekit(model, x0, tk.AdjFloat)
     theirs, ours = best_of(lambda: together(peer), lambda: together(on_array), repeats=3)
     work = "`chain` on a 0-d `Array`: replay, gradient and Hessian action"
     detail = milliseconds(tapekit=ours, pyadjoint=theirs)
@@ -84,7 +98,9 @@ def scaling_rows():
         yield Row(f"Ten times the {kind}: recording", large / small, "× the time", 13)
         small, large = best_of(*(partial(all_sweeps, record()) for record in records))
         yield Row(f"Ten times the {kind}: sweeps", large / small, "× the time", 13)
-        small, large = (peak_bytes(lambda record=record: all_sweeps(record())) for record in records)
+        small, large = (
+            peak_bytes(lambda record=record: all_sweeps(record())) for record in records
+        )
         yield Row(f"Ten times the {kind}: recording and sweeps", large / small, "× the memory", 13)
 
 

@@ -52,3 +52,36 @@ def lorenz96_for_autograd(n_steps=2000):
         return anp.sum(x * x)
 
     return model
+
+
+def jax_in_double_precision():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    return jax
+
+
+def wave_for_jax(n=256, n_steps=500):
+    jax = jax_in_double_precision()
+    step, zeros = wave_step(jax.numpy, n), np.zeros((n, n))
+
+    def model(c):
+        k = (0.4 * c[1:-1, 1:-1]) ** 2
+
+        def body(state, survey):
+            new, term = step(k, *state, *survey)
+            return (state[1], new), term
+
+        return jax.lax.scan(body, (zeros, zeros), wave_survey(n, n_steps))[1].sum()
+
+    return model
+
+
+def lorenz96_for_jax(n_steps=2000):
+    jax = jax_in_double_precision()
+
+    def model(x):
+        x, _ = jax.lax.scan(lambda x, _: (lorenz96_step(jax.numpy, x), None), x, length=n_steps)
+        return (x * x).sum()
+
+    return model

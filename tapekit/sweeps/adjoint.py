@@ -8,7 +8,7 @@ import numpy as np
 
 from tapekit.ops.base import Gather, Op, Value, batch_of
 from tapekit.ops.ownership import take
-from tapekit.sweeps import small
+from tapekit.sweeps import large, small
 from tapekit.sweeps.foreign import Foreign
 from tapekit.sweeps.plan import Keep, Kind, Plan, State
 from tapekit.sweeps.progress import Progress, silent
@@ -50,8 +50,8 @@ def _steps(plan: Plan, keep: Keep) -> Steps:
 
 def pull_step(kind: Kind, keep: bool) -> Step:
     """Moves the output's adjoint on to the operands. With `keep`, the output's stays as well."""
-    if op := small.suitable(kind):
-        return small.adjoint_step(op, kind, keep)
+    if op := kind.plain_elementwise:
+        return (small if kind.small else large).adjoint_step(op, kind, keep)
     if isinstance(kind.op, Gather):
         return _gather_step(kind.op, keep)
     assert kind.op is not None

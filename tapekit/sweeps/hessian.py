@@ -71,7 +71,7 @@ def _curved_step(kind: Kind, keep: bool) -> Step:
     pull = pull_step(kind, keep)
     if isinstance(kind.op, Implicit):
         return _implicit_step(kind.op, kind, pull, keep)
-    elementwise = small.suitable(kind)
+    elementwise = kind.plain_elementwise if kind.small else None
     bend = small.curvature_step(elementwise, kind) if elementwise else _curvature_step(kind)
 
     def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from tapekit.graph.collector import building
 from tapekit.graph.graph import Graph
 from tapekit.ops.base import Active, Implicit, Op
+from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.ownership import LARGE
 
 T = TypeVar("T")
@@ -37,6 +38,15 @@ class Kind(NamedTuple):
     small: bool = False
     complex: tuple[bool, ...] | None = None
     """For each operand and then the output, if real and complex values meet."""
+
+    @property
+    def plain_elementwise(self) -> Elementwise | None:
+        """The operation, if each derivative is a product of arrays of one shape and type."""
+        op = self.op
+        if type(op) is not Elementwise or self.complex or op.rule.selects:
+            return None
+        unbroadcast = all(shape == op.shape for shape, on in zip(op.shapes, self.active) if on)
+        return op if unbroadcast else None
 
 
 class Plan:

@@ -206,6 +206,7 @@ class Replay:
         computed = wiring.written_by(nodes) - stop
         outside = wiring.read_by(nodes).union(self.outputs) - computed
         self.boundary = [slot for slot in outside if wiring.producer[slot] != LEAF]
+        self.nodes = sorted(nodes)
         self.program = Program(store, nodes, self.outputs)
 
     def run(self, store: Store, progress: Progress = silent) -> None:

@@ -17,14 +17,6 @@ Scale = Callable[[Value, list[Value], int, Slots], Value]
 """`scale(t, values, out, ins)` is `t` times a partial."""
 
 
-def suitable(kind: Kind) -> Elementwise | None:
-    op = kind.op
-    if type(op) is not Elementwise or not kind.small or kind.complex or op.rule.selects:
-        return None
-    unbroadcast = all(shape == op.shape for shape, on in zip(op.shapes, kind.active) if on)
-    return op if unbroadcast else None
-
-
 def _scale(partial: Partial) -> Scale | None:
     """None where the partial is one."""
     formula, positions, constant = partial.formula, partial.positions, partial.constant

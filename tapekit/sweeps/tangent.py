@@ -8,7 +8,7 @@ import numpy as np
 
 from tapekit.ops.base import Shape, Value
 from tapekit.ops.ownership import take
-from tapekit.sweeps import small
+from tapekit.sweeps import large, small
 from tapekit.sweeps.foreign import Foreign
 from tapekit.sweeps.foreign_values import summed
 from tapekit.sweeps.plan import Keep, Kind, Plan, State
@@ -60,8 +60,8 @@ def _steps(plan: Plan, keep: Keep) -> Steps:
 
 def _push_step(kind: Kind, spent: tuple[int, ...]) -> Step:
     """Computes the output's tangent, and drops those of the operands at the `spent` positions."""
-    if elementwise := small.suitable(kind):
-        return small.tangent_step(elementwise, kind, spent)
+    if elementwise := kind.plain_elementwise:
+        return (small if kind.small else large).tangent_step(elementwise, kind, spent)
     op = kind.op
     assert op is not None
 

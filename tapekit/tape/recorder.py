@@ -130,7 +130,11 @@ class Recorder:
     def _adopt(self, block: Any, place: Place, source: Source | None, anchor: Anchor) -> None:
         store, graph, home = self.store, self.store.graph, self.home
         dependencies, outputs = block.get_dependencies(), block.get_outputs()
-        if outputs and getattr(outputs[0], "home", None) is home and self.node_of(block) is not None:
+        if (
+            outputs
+            and getattr(outputs[0], "home", None) is home
+            and self.node_of(block) is not None
+        ):
             return
         inputs = []
         for variable in dependencies:
