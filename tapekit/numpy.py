@@ -45,6 +45,25 @@ def asmatrix(data: _Any, dtype: _Any = None) -> _Any:
     return _as_matrix(_buffers.CONSTRUCTORS[_np.asarray](data, dtype))
 
 
+class vectorize(_np.vectorize):
+    """As NumPy's. With taped arguments it is a loop over their entries, as NumPy's is inside."""
+
+    def __call__(self, *args: _Any, **kwargs: _Any) -> _Any:
+        if not _holds_taped((args, kwargs)) or self.signature or self.excluded:
+            return _buffers.as_buffer(super().__call__(*args, **kwargs))
+        arrays = _np.broadcast_arrays(*map(_lift, (*args, *kwargs.values())))
+        results = [
+            self.pyfunc(*entries[: len(args)], **dict(zip(kwargs, entries[len(args) :])))
+            for entries in zip(*(array.ravel() for array in arrays))
+        ]
+        is_tuple = bool(results) and isinstance(results[0], tuple)
+        outputs = [
+            _buffers.CONSTRUCTORS[_np.array](column).reshape(arrays[0].shape)
+            for column in (zip(*results) if is_tuple else [results])
+        ]
+        return tuple(outputs) if is_tuple else outputs[0]
+
+
 class _Grid:
     def __init__(self, grid: _Any) -> None:
         self._grid = grid

@@ -55,8 +55,9 @@ class Array(OverloadedType):
     """An array whose operations are recorded. Make one with `tapekit.array`."""
 
     _shape: Shape
-    _data: Value
-    """Of a root: an ndarray, or a NumPy scalar if it has no axes."""
+    _held: Value
+    """Of a root: an ndarray, or a NumPy scalar if it has no axes. Not named `_data`, which
+    `np.ma` reads from any object that has it."""
     _taped = True
     """Of a root: False for a constant."""
     _version = 0
@@ -87,9 +88,19 @@ class Array(OverloadedType):
     def __init__(self, values: Any, name: str | None = None) -> None:
         self.__dict__.update(vars(lifting.array(values, name)))
 
+    @property
+    def _data(self) -> Value:
+        if callers.is_in(sys._getframe(1), "numpy"):
+            raise AttributeError("_data")
+        return self._held
+
+    @_data.setter
+    def _data(self, value: Value) -> None:
+        self._held = value
+
     def _current(self) -> Value:
         if self._parent is None:
-            return self._data
+            return self._held
         return self._view.forward(self._parent._current())
 
     @property
@@ -125,12 +136,11 @@ class Array(OverloadedType):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
+        if callers.is_in(sys._getframe(1), "scipy.sparse._construct") and is_live(self):
+            escapes.to_ndarray(self, None, None)  # `diags` would fail with an error of its own.
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        if callers.is_in(sys._getframe(1), "scipy.sparse"):
-            # It would take the entries for diagonals, since they are not NumPy's own scalars.
-            return iter(escapes.to_ndarray(self, None, None))
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, item: Any) -> bool:
@@ -339,7 +349,7 @@ class Array(OverloadedType):
             if self.shape:
                 self[...] = other
             else:
-                self.__dict__.update(_data=other._data, _variable=None)
+                self.__dict__.update(_held=other._held, _variable=None)
 
 
 class Shell(Array):
@@ -354,7 +364,7 @@ class Shell(Array):
         return shell
 
     @property
-    def _data(self) -> Value:
+    def _held(self) -> Value:
         raise TapeError("A block variable's output holds no data. Read its saved_output.")
 
     @property
@@ -377,7 +387,7 @@ class Shell(Array):
 def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
     """A root that holds `data` itself, and that no tape knows yet."""
     array = object.__new__(Array)
-    array._data, array._shape = data if data.ndim else data[()], data.shape
+    array._held, array._shape = data if data.ndim else data[()], data.shape
     if not taped:
         array._taped = False
     if name is not None:

@@ -68,7 +68,7 @@ def is_sparse_operator(frame: FrameType) -> bool:
 
 def is_sparse_dot(frame: FrameType) -> bool:
     """COO's own `dot` only wants to see that its argument converts, and then uses `@`."""
-    return frame.f_code.co_name == "dot" and _module(frame).startswith("scipy.sparse")
+    return frame.f_code.co_name == "dot" and _module(frame) == "scipy.sparse._coo"
 
 
 def is_display(frame: FrameType) -> bool:
@@ -95,7 +95,10 @@ def public_name(function: Any) -> str:
     name = function.__name__
     if isinstance(owner, np.ndarray):
         return f"ndarray.{name}"
-    module = getattr(function, "__module__", None) or "scipy.special"
+    module = getattr(function, "__module__", None)
+    if module is None:
+        is_special = hasattr(sys.modules.get("scipy.special"), name)
+        return f"scipy.special.{name}" if is_special else str(name)
     parts = list(takewhile(lambda part: not part.startswith("_"), module.split(".")))
     if parts == ["builtins"]:
         return f"{name}()"
@@ -136,7 +139,7 @@ def replacement(name: str) -> str | None:
     if module == "np" and function.startswith(("float", "complex", "double")):
         return "Leave it out: taped values are in double precision already."
     ours = "tapekit." + re.sub(r"^np\b", "numpy", module)
-    if module.partition(".")[0] not in ("np", "scipy"):
+    if module != "np" and not module.startswith("scipy."):
         return None
     with suppress(ImportError, AttributeError):
         if getattr(import_module(ours), function) is not _own(module, function):

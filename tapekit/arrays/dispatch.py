@@ -38,6 +38,10 @@ def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, 
             return NotImplemented
         if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(other):
             return import_module("tapekit.arrays.sparse").operate(symbol, left, right)
+        if symbol is operator.mul and isinstance(other, list | tuple):
+            count = right if other is left else left
+            if not count.shape and count.dtype.kind in "iu":
+                return other * int(count)
         if isinstance(other, matrices.MATRICES):
             return matrices.operate(symbol, left, right)
     return apply_ufunc(ufunc, left, right)
@@ -202,7 +206,15 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
 def _without_rule(function: Any, args: Any, kwargs: Any) -> Any:
     if function in _READERS or _is_display():
         return call_plain(function, args, kwargs)
-    raise escapes.unsupported(function)
+    leaves = list(filter(_is_recorded, _leaves((args, kwargs))))
+    if not all(isinstance(leaf, Array) and leaf.dtype.kind in "biu" for leaf in leaves):
+        raise escapes.unsupported(function)
+
+    # Masks and indices have no derivative to lose. They only have to stay as they are.
+    def fixed(array: Array) -> Any:
+        return np.asarray(array)[()] if is_taped(array) else array
+
+    return call_plain(function, _unwrapped(args, fixed), _unwrapped(kwargs, fixed))
 
 
 def _is_display() -> bool:
@@ -280,8 +292,8 @@ def _wrapped(result: Any, sources: list[Array], taped: bool) -> Any:
     wrapped = recording.wrap_result(result, taped)
     if isinstance(wrapped, Array) and wrapped.shape:
         for source in map(root_of, sources):
-            if not source._taped and (result is source._data or result.base is not None):
-                if not np.may_share_memory(result, source._data):
+            if not source._taped and (result is source._held or result.base is not None):
+                if not np.may_share_memory(result, source._held):
                     continue
                 if taped:
                     return recording.wrap_result(result.copy(), taped)

@@ -134,7 +134,7 @@ class Node:
 
     def result(self, op: Op, result: Value) -> Array:
         array = object.__new__(Array)
-        array._data, array._shape = result, result.shape
+        array._held, array._shape = result, result.shape
         array._variable, array._tape = self.variable(op, result), self.tape
         return array
 
@@ -162,7 +162,7 @@ def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
     if array._root is None:
         if array._placeholder is None:
             return _leaf(array)
-        variable = lifting.converted(array, array._data)._variable
+        variable = lifting.converted(array, array._held)._variable
         recorder_of(tape, final=True)
         return variable
     if hasattr(tape, "tape_for"):
@@ -204,8 +204,8 @@ def exposed_variable(array: Array) -> Any:
 
 def start_taping(root: Array) -> None:
     """Make a constant taped. It gets data of its own, since plain arrays may share the old."""
-    data = root._data
-    root._data = data.astype(np.result_type(data, float) if data.dtype.kind in "fc" else data.dtype)
+    data = root._held
+    root._held = data.astype(np.result_type(data, float) if data.dtype.kind in "fc" else data.dtype)
     root._taped = True
 
 

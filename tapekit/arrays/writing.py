@@ -48,8 +48,8 @@ def plain_data(target: Array, *sources: Any) -> Value:
     recording.note_constants(sources)
     root = root_of(target)
     if root._taped:
-        if not owns(vars(root), "_data"):
-            root._data = root._data.copy(order="K")
+        if not owns(vars(root), "_held"):
+            root._held = root._held.copy(order="K")
         old, root._variable, root._tape, root._placeholder = root._variable, None, None, None
         root._version += 1
         if getattr(old, "readers", None):
@@ -87,15 +87,15 @@ def write(root: Array, op: Op, *operands: Any) -> None:
         _settle(root)
     if not root._taped:
         _check_unshared(root)
-        if root._data.dtype.kind in "fc":
-            root._data = root._data.astype(np.result_type(root._data, float), copy=False)
+        if root._held.dtype.kind in "fc":
+            root._held = root._held.astype(np.result_type(root._held, float), copy=False)
     node = recording.Node((root, *operands))
     values = node.values
     values[0] = None
     for position in range(1, len(values)):
-        if getattr(values[position], "base", None) is root._data:
+        if getattr(values[position], "base", None) is root._held:
             values[position] = values[position].copy()
-    values[0] = root._data if owns(vars(root), "_data") else root._data.copy(order="K")
+    values[0] = root._held if owns(vars(root), "_held") else root._held.copy(order="K")
     _change(root, node.apply(op), node, op)
 
 
@@ -104,7 +104,7 @@ def _change(root: Array, data: Value, node: recording.Node, op: Op) -> None:
 
 
 def _become(root: Array, data: Value, variable: Any, tape: Any) -> None:
-    root._data, root._variable, root._tape, root._taped = data, variable, tape, True
+    root._held, root._variable, root._tape, root._taped = data, variable, tape, True
     root._version, root._placeholder = root._version + 1, None
     if root._is_input:
         variable.flaw, variable.tf_name = _WRITTEN, root.tf_name
@@ -112,13 +112,13 @@ def _become(root: Array, data: Value, variable: Any, tape: Any) -> None:
 
 def _is_shared(root: Array) -> bool:
     holder = vars(root)
-    if getrefcount(holder["_data"]) > _SOLE:
+    if getrefcount(holder["_held"]) > _SOLE:
         return True
-    if holder["_data"].base is None:
+    if holder["_held"].base is None:
         return False
-    if not isinstance(holder["_data"].base, np.ndarray) or holder["_data"].base.base is not None:
+    if not isinstance(holder["_held"].base, np.ndarray) or holder["_held"].base.base is not None:
         return True
-    return getrefcount(holder["_data"].base) > _SOLE
+    return getrefcount(holder["_held"].base) > _SOLE
 
 
 def _check_unshared(root: Array) -> None:
@@ -168,15 +168,15 @@ def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
             _settle(root)
         if not root._taped:
             _check_unshared(root)
-        old = root._data
+        old = root._held
         dtype = np.result_type(old, float) if old.dtype.kind in "fc" else old.dtype
         if not (is_temporary and source._root is None and source.dtype == dtype):
             source = recording.record(Copy(source.shape, dtype, name="assign"), source)
-        data = source._data
+        data = source._held
         if data.strides != old.strides:
             # The layout decides whether a later reshape is a view.
             data = np.empty_like(old, dtype)
-            data[...] = source._data
+            data[...] = source._held
         _become(root, data, source._variable, source._tape)
 
 
