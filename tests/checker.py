@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import tapekit as tk
+import tapekit.numpy
 from tapekit.arrays.array import root_of
 from tapekit.errors import UnsupportedError
 
@@ -162,6 +163,8 @@ class _Model:
         operands, start = [], 0
         for position, given in enumerate(self.case.inputs):
             x = self.fixed[position]
+            if self.case.strided and isinstance(z, tk.Array):
+                x = tapekit.numpy.array(x)  # A constant, where otherwise there is an ndarray.
             if self._varies(position):
                 x, start = z[start : start + given.size], start + given.size
             x = x[::2] + 1j * x[1::2] if given.is_complex else x

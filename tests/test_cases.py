@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from cases import all_cases
 from checker import check, record
+from function_list import WAYS_OFF
 
 import tapekit
 from tapekit.arrays import methods
@@ -21,8 +22,6 @@ CASES = all_cases()
 
 # No recording holds their operations: they stand in for others during a sweep.
 STAND_INS = "tapekit.sweeps", "tapekit.compile", "tapekit.ops.masked"
-# They take values off the tape, so there is no derivative to check.
-WAYS_OFF = {"item", "to_numpy", "tobytes", "tolist"}
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])

@@ -25,7 +25,7 @@ def _reshape(array: Array, *shape: Any, **options: Any) -> Any:
 
 
 def _transpose(array: Array, *axes: Any) -> Any:
-    return np.transpose(array, axes[0] if len(axes) == 1 and np.ndim(axes[0]) else axes or None)
+    return np.transpose(array, axes[0] if len(axes) == 1 else axes or None)
 
 
 def _astype(
@@ -38,7 +38,7 @@ def _astype(
 ) -> Any:
     if not np.can_cast(array.dtype, dtype, casting):
         raise UnsupportedError(f"Cannot cast {array.dtype} to {dtype} by the rule {casting!r}")
-    result = np.astype(array, dtype, copy=copy)
+    result: Any = np.astype(array, dtype, copy=copy)
     is_laid_out = order in ("K", "A") or result.flags[f"{order}_CONTIGUOUS"]
     return result if is_laid_out else np.copy(result, order)
 
@@ -135,6 +135,17 @@ class Flat:
     def __iter__(self) -> Iterator[Any]:
         return iter(np.ravel(self.array))
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(np.ravel(self.array), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not any(isinstance(x, Flat) for x in args):
+            return NotImplemented
+        return function(*(x.copy() if isinstance(x, Flat) else x for x in args), **kwargs)
+
+    def copy(self) -> Any:
+        return self[:]
+
     def __getitem__(self, index: Any) -> Any:
         return np.ravel(self.array)[index].copy()
 
@@ -142,6 +153,8 @@ class Flat:
         writing.check_writable(self.array)
         positions = indexing.locate((self.array.size,), index)
         source = lift(source)
+        if not source.size:
+            return
         if source.size not in (1, positions.size):
             source = np.ravel(source)[np.arange(positions.size) % source.size]
         source = np.reshape(source, () if source.size == 1 else positions.shape)

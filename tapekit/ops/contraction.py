@@ -69,7 +69,10 @@ def _kernel(
     columns = [label for label in right if label not in left]
     summed = [label for label in left if label not in output]
     s, m, n, k = (prod(lengths[i] for i in group) for group in (stack, rows, columns, summed))
-    if k == 1 or m * n * k < _WORTH_MATMUL or (m * n == 1 and s > 1):
+    # einsum's loops are fast where they run along a long stack, and slow along short axes.
+    is_stack_last = s > 1 and bool(output) and left[-1] == right[-1] == output[-1]
+    is_small = m * n * k < _WORTH_MATMUL and (is_stack_last or min(m, n) == 1)
+    if k == 1 or is_small or (m * n == 1 and s > 1):
         letters = dict(zip(lengths, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"))
         first, second, last = ("".join(letters[i] for i in side) for side in (left, right, output))
         subscripts = f"{first},{second}->{last}"

@@ -188,10 +188,41 @@ class Concatenate(Flat):
         return sparse_map(rows[self.parts[position]], columns, 1.0, (rows.size, columns.size))
 
 
+class Stack(Flat):
+    """Joins operands of one shape along a new axis."""
+
+    name = "stack"
+
+    def __init__(self, operand_shape: Shape, count: int, axis: int) -> None:
+        self.operand_shape = operand_shape
+        self.shape = (*operand_shape[:axis], count, *operand_shape[axis:])
+        self.axis = axis - len(self.shape)
+        self._after = (slice(None),) * (-self.axis - 1)
+
+    def apply(self, *xs: Value) -> Value:
+        return np.stack(xs, self.axis) if self.operand_shape else np.array(xs)
+
+    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+        like = next(t for t in ts if t is not None)
+        zero = np.zeros(like.shape)
+        filled = [zero if t is None else t for t in ts]
+        return np.stack(filled, self.axis) if like.ndim else np.array(filled)
+
+    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+        if g.ndim == 1:
+            return list(g)
+        return [g[(..., i, *self._after)] if wanted else None for i, wanted in enumerate(active)]
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        rows, columns = numbered(self.shape), numbered(self.operand_shape)
+        return sparse_map(rows.take(position, self.axis), columns, 1.0, (rows.size, columns.size))
+
+
 # Nodes that share an operation also share their steps in each sweep.
 broadcast = lru_cache(maxsize=1024)(Broadcast)
 concatenate = lru_cache(maxsize=1024)(Concatenate)
 copy = lru_cache(maxsize=1024)(Copy)
 reshape = lru_cache(maxsize=1024)(Reshape)
 roll = lru_cache(maxsize=1024)(Roll)
+stack = lru_cache(maxsize=1024)(Stack)
 transpose = lru_cache(maxsize=1024)(Transpose)

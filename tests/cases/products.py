@@ -73,6 +73,7 @@ CASES = [
     case(lambda x, f: np.interp(3 * x, KNOTS, f, period=2.5), (6,), (4,)),
     case(lambda p, x: (np.polyval(p, x), np.polyval([1, 2, 3], x)), (3,), (2, 3)),
     case(lambda p, q: [f(p, q) for f in (np.polyadd, np.polysub, np.polymul)], (2,), (4,)),
+    case(lambda p, q: (np.polydiv(p, q), np.poly(p)), (4,), between(1, 2, (3,))),
     case(lambda p: (np.polyder(p, 2), np.polyint(p, 2, [1, 2]), np.vander(p, 3)), (4,)),
     case(lambda x, y: np.polyfit(x, y, 2, w=[1, 2, 1, 3]), (4,), (4, 2), skip="complex"),
 ]

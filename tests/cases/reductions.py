@@ -83,6 +83,8 @@ CASES = [
         (2, 3),
         skip="0-d",
     ),
+    case(lambda a: (np.nanmedian(a + HOLES, 1), np.nanpercentile(a + HOLES, 20)), (2, 3)),
+    case(lambda a: np.nanquantile(a + HOLES, [0.3, 1], 0, keepdims=True), (2, 3)),
     case(lambda a: (np.nancumsum(a + HOLES), np.nancumprod(a + HOLES, 1)), (2, 3)),
     case(norms(None, 2, 1, 0, 3, -1.5, np.inf, -np.inf), (4,)),
     case(norms(None, "fro", 1, -1, np.inf, -np.inf), (2, 3)),

@@ -65,7 +65,7 @@ def in_place_methods(a):
 def outs(a, b):
     np.clip(a, -1, 1, a)
     np.sum(a, 0, None, b)
-    np.dot(b[:2], b[:2, None] * a, out=a[0])
+    a[0] = np.dot(b[:2], a, b.copy())
 
 
 CASES = [
@@ -92,6 +92,7 @@ CASES = [
         lambda a: (a[0, a[1].argmax()], a[:, a.argmin(1)], a.argsort(), a.argpartition(1)), (2, 3)
     ),
     case(lambda a: (np.argmin(a), np.nanargmax(a + HOLES, 0), np.nanargmin(a + HOLES)), (2, 3)),
+    case(lambda a: a[np.ix_(np.argsort(a[:, 0]), [True, False, True])], (2, 3)),
     case(lambda a: a[np.unravel_index(np.argmax(a), a.shape)], (2, 3)),
     case(lambda a: np.ravel_multi_index((np.argmax(a, 0), [0, 1, 2]), a.shape), (2, 3)),
     case(lambda a: (np.any(a > 1), np.all(a > -1, 0), (a > 1).any(1), (a > 1).all()), (2, 3)),

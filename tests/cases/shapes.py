@@ -58,6 +58,7 @@ CASES = [
     case(lambda a: (np.vsplit(a, 2), np.hsplit(a, [1]), np.dsplit(a, 2), np.unstack(a)), (2, 2, 2)),
     case(lambda a, b: (np.concatenate([a, b]), np.concatenate((a, b), None)), (2, 3), (1, 3)),
     case(lambda a, b: (np.stack([a, b]), np.stack((a, b, a), -1)), (2, 3), (2, 3)),
+    case(lambda a, b: np.stack([a, 2, b, a > 0]), (), ()),
     case(lambda a, b: [f([a, b]) for f in (np.hstack, np.vstack, np.dstack)], (3,), (3,)),
     case(lambda a, b: (np.column_stack([a, b]), np.hstack([b, b]), np.append(a, b)), (2,), (2, 3)),
     case(lambda a, b: np.block([[a, a.T @ a], [b, 1, 2]]), (2, 2), (2,)),

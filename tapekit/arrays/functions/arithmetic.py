@@ -25,7 +25,7 @@ def stop_gradient(x: Any) -> Any:
 
 @implements(np.power)
 def power(a: Any, b: Any) -> Any:
-    if isinstance(b, np.generic) and a.dtype.kind in "fc" and b.dtype.kind != "c" and b >= 2:
+    if isinstance(b, np.integer | np.floating) and b >= 2 and a.dtype.kind in "fc":
         if (squared := lengths.square_of(a)) is not None:
             return squared if b == 2 else power(squared, b / 2)
         if b == 2:
@@ -87,6 +87,13 @@ def angle(z: Any, deg: bool = False) -> Any:
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
     return apply_rule(SINC, lift(x))
+
+
+@implements(np.i0)
+def i0(x: Any) -> Any:
+    from scipy import special
+
+    return special.i0(x)
 
 
 @implements(np.divmod)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tapekit.arrays.array import Array, is_live, wrap
 from tapekit.arrays.dispatch import apply_rule, call_plain
-from tapekit.arrays.functions.support import cast
+from tapekit.arrays.functions.support import along_one_axis, cast
 from tapekit.arrays.lifting import lift, working_type
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
@@ -76,14 +76,15 @@ def full_like(a: Array, fill_value: Any, *arguments: Any, **options: Any) -> Any
 
 @implements(np.diag, aliasing=True)
 def diag(v: Any, k: int = 0) -> Any:
-    if v.ndim not in (1, 2):
+    if (v := lift(v)).ndim not in (1, 2):
         raise InputError("Input must be 1- or 2-d.")
     return np.diagonal(v, k) if v.ndim == 2 else np.diagflat(v, k)
 
 
 @implements(np.diagflat)
 def diagflat(v: Any, k: int = 0) -> Any:
-    v, n = v if v.ndim == 1 else np.ravel(v), v.size + abs(k)
+    v, _ = along_one_axis(v, None)
+    n = v.size + abs(k)
     positions = np.arange(v.size) * (n + 1) + (k if k > 0 else -k * n)
     zeros = np.broadcast_to(np.zeros((), v.dtype), (n, n))
     return record(Put((n, n), v.shape, v.shape, True), zeros, v, positions)

@@ -22,7 +22,7 @@ from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError
 from tapekit.ops import moves
-from tapekit.ops.base import Shape, numbered
+from tapekit.ops.base import Op, Shape, numbered
 from tapekit.ops.indexing import hollow
 
 
@@ -33,15 +33,19 @@ def concatenate(
     parts = [lift(part) for part in arrays]
     if axis is None:
         parts, axis = [np.ravel(part) for part in parts], 0
-    if dtype is not None and not all(np.can_cast(p.dtype, dtype, casting) for p in parts):
-        raise TypeError(f"Cannot cast the arrays to {dtype} according to the rule {casting!r}")
     shapes = tuple(part.shape for part in parts)
     if () in shapes:
         raise InputError("zero-dimensional arrays cannot be concatenated")
     axis = normalize_axis_index(axis, parts[0].ndim)
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise InputError(f"Arrays of shapes {shapes} cannot be joined along axis {axis}.")
-    return cast(record(moves.concatenate(shapes, axis), *parts), dtype)
+    return _joined(moves.concatenate(shapes, axis), parts, dtype, casting)
+
+
+def _joined(op: Op, parts: list[Any], dtype: Any, casting: Any) -> Any:
+    if dtype is not None and not all(np.can_cast(p.dtype, dtype, casting) for p in parts):
+        raise TypeError(f"Cannot cast the arrays to {dtype} according to the rule {casting!r}")
+    return cast(record(op, *parts), dtype)
 
 
 @implements(np.stack)
@@ -51,8 +55,7 @@ def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: Any = "same
     if any(part.shape != shape for part in parts):
         raise InputError("all input arrays must have the same shape")
     axis = normalize_axis_index(axis, len(shape) + 1)
-    parts = [reshaped(part, (*shape[:axis], 1, *shape[axis:])) for part in parts]
-    return concatenate(parts, axis, dtype=dtype, casting=casting)
+    return _joined(moves.stack(shape, len(parts), axis), parts, dtype, casting)
 
 
 @implements(np.hstack)
@@ -132,6 +135,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
 
 @implements(np.resize)
 def resize(a: Any, new_shape: Any) -> Any:
+    a = lift(a)
     return rearranged(np.resize, a, new_shape) if a.size else np.zeros_like(a, shape=new_shape)
 
 

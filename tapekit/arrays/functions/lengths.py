@@ -64,8 +64,8 @@ def _as_it_is_now(x: Any) -> Any:
 @implements(np.hypot)
 def hypot(a: Any, b: Any) -> Any:
     length = apply_rule(RULES[np.hypot], a, b)
-    first, second = _as_it_is_now(a), _as_it_is_now(b)
-    return _with_square(length, lambda: np.square(1.0 * first) + np.square(1.0 * second))
+    first, second = (_as_it_is_now(x if x.dtype.kind == "f" else 1.0 * x) for x in (a, b))
+    return _with_square(length, lambda: np.square(first) + np.square(second))
 
 
 @implements(np.linalg.norm)

@@ -83,7 +83,7 @@ def _side(a: Any, axis: int, end: int, width: int, mode: Any, setting: Any) -> A
         entries = np.pad(np.arange(length), (0, width) if end else (width, 0), mode)
         return _entries(a, axis, entries[length:] if end else entries[:width])
     shape = (*a.shape[:axis], width, *a.shape[axis + 1 :])
-    own = None if setting is None else np.broadcast_to(setting, (a.ndim, 2))[axis, end]
+    own: Any = None if setting is None else np.broadcast_to(setting, (a.ndim, 2))[axis, end]
     if mode == "constant":
         return np.broadcast_to(own, shape)
     count = 1 if mode == "linear_ramp" else length if own is None else min(int(own), length)

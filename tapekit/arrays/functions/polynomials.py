@@ -30,7 +30,28 @@ implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
 @implements(np.polymul)
 def polymul(a1: Any, a2: Any) -> Any:
     trimmed = [np.trim_zeros(np.atleast_1d(lift(p)), "f") for p in (a1, a2)]
-    return np.convolve(*(p if p.size else np.zeros(1, p.dtype) for p in trimmed))
+    first, second = (p if p.size else np.zeros(1, p.dtype) for p in trimmed)
+    return np.convolve(first, second)
+
+
+@implements(np.polydiv)
+def polydiv(u: Any, v: Any) -> Any:
+    rest, v = 1.0 * np.atleast_1d(lift(u)), np.atleast_1d(lift(v))
+    quotient = []
+    while len(rest) >= len(v):
+        quotient.append(rest[0] / v[0])
+        rest = rest[1:] - quotient[-1] * np.pad(v[1:], (0, len(rest) - len(v)))
+    while len(rest) > 1 and np.allclose(rest[0], 0, rtol=1e-14):
+        rest = rest[1:]
+    return np.stack(quotient) if quotient else np.zeros(1), rest if len(rest) else np.zeros(1)
+
+
+@implements(np.poly)
+def poly(seq_of_zeros: Any) -> Any:
+    roots = np.atleast_1d(lift(seq_of_zeros))
+    if roots.ndim > 1 or roots.dtype.kind == "c":
+        raise UnsupportedError("np.poly is recorded for a vector of real roots only.")
+    return reduce(lambda p, root: np.convolve(p, np.stack([1, -root])), roots, np.float64(1))
 
 
 @implements(np.polyder)
@@ -46,7 +67,7 @@ def polyder(p: Any, m: int = 1) -> Any:
 def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
     if m < 0:
         raise InputError("Order of integral must be positive (see polyder)")
-    constants = np.atleast_1d(lift(0.0 if k is None else k))
+    p, constants = lift(p), np.atleast_1d(lift(0.0 if k is None else k))
     if 1 != len(constants) < m:
         raise InputError("k must be a scalar or a rank-1 array of length 1 or >m.")
     for i in range(m):
@@ -56,7 +77,7 @@ def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
 
 @implements(np.vander)
 def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
-    if x.ndim != 1:
+    if (x := lift(x)).ndim != 1:
         raise InputError("x must be a one-dimensional array or sequence.")
     powers = np.arange(len(x) if N is None else N)
     return x[:, None] ** (powers if increasing else powers[::-1])

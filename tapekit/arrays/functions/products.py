@@ -90,7 +90,8 @@ def cross(
 ) -> Any:
     if axis is not None:
         axisa = axisb = axisc = axis
-    u, v = np.unstack(lift(a), axis=axisa), np.unstack(lift(b), axis=axisb)
+    u: Any = np.unstack(lift(a), axis=axisa)
+    v: Any = np.unstack(lift(b), axis=axisb)
     if not {len(u), len(v)} <= {2, 3}:
         raise InputError("incompatible dimensions for cross product (dimension must be 2 or 3)")
     z = u[0] * v[1] - u[1] * v[0]

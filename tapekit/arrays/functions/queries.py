@@ -11,7 +11,7 @@ from tapekit.arrays.functions.support import fixed, mask_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
-from tapekit.errors import UnsupportedError
+from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.discrete import Query
 
 # The names of each function's arguments. Those before the bar are arrays.
@@ -56,6 +56,7 @@ def _register(function: Any, arrays: list[str], others: list[str]) -> None:
         return record(Query(with_named, function.__name__), *operands, *named.values())
 
 
+_function: Any
 for _signature, _functions in _SIGNATURES.items():
     for _function in _functions:
         _register(_function, *(side.split() for side in _signature.split("|")))
@@ -71,6 +72,14 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> Any:
 def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Any:
     index = np.stack(np.broadcast_arrays(*multi_index))
     return record(Query(np.ravel_multi_index, dims=tuple(dims), mode=mode, order=order), index)
+
+
+@implements(np.ix_)
+def open_mesh(*args: Any) -> Any:
+    vectors = [np.flatnonzero(x) if x.dtype == bool else x for x in map(lift, args)]
+    if any(x.ndim != 1 for x in vectors):
+        raise InputError("Cross index must be 1 dimensional")
+    return np.meshgrid(*vectors, copy=False, sparse=True, indexing="ij")
 
 
 def _of_the_pattern(function: Any) -> None:

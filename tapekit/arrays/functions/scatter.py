@@ -96,8 +96,7 @@ def copyto(dst: Array, src: Any, casting: Any = "same_kind", where: Any = True) 
 
 @_writes(np.put)
 def put(a: Array, ind: Any, v: Any, mode: str = "raise") -> None:
-    if (values := lift(v)).size:
-        a.flat[np.ravel(within(ind, a.size, mode))] = values
+    a.flat[np.ravel(within(ind, a.size, mode))] = v
 
 
 @_writes(np.put_along_axis, "arr")
@@ -136,8 +135,7 @@ def fill_diagonal(a: Array, val: Any, wrap: bool = False) -> None:
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise InputError("The array must be a matrix, or have more axes that have one length.")
     step = sum(a.shape[-1] ** n for n in range(a.ndim))
-    if (values := lift(val)).size:
-        a.flat[: None if wrap else a.shape[-1] ** a.ndim : step] = values
+    a.flat[: None if wrap else a.shape[-1] ** a.ndim : step] = val
 
 
 def _bins_needed(x: Value, minlength: int) -> int:

@@ -21,7 +21,7 @@ from tapekit.arrays.functions.support import (
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
-from tapekit.errors import InputError
+from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.discrete import Query
 from tapekit.ops.ufuncs import WHERE
 
@@ -107,18 +107,20 @@ def _triangle(m: Any, k: int, inside: bool) -> Any:
 
 @implements(np.tril)
 def tril(m: Any, k: int = 0) -> Any:
-    return _triangle(m, k, True)
+    return _triangle(lift(m), k, True)
 
 
 @implements(np.triu)
 def triu(m: Any, k: int = 0) -> Any:
-    return _triangle(m, k - 1, False)
+    return _triangle(lift(m), k - 1, False)
 
 
 def within(indices: Any, length: int, mode: str) -> Any:
     """Indices, after NumPy's `mode` for those out of bounds."""
     indices = lift(indices)
     indices = np.astype(indices, np.intp) if indices.dtype == bool or not indices.size else indices
+    if indices.dtype.kind not in "iu":
+        raise UnsupportedError(f"Indices must be integers, and these are of type {indices.dtype}.")
     if mode not in ("raise", "wrap", "clip"):
         raise InputError(f"mode must be 'raise', 'wrap' or 'clip', and is {mode!r}.")
     if mode == "raise":

@@ -1,4 +1,4 @@
-"""Means, spreads and quantiles, and the reductions that leave out NaN."""
+"""Means and spreads, and the reductions that leave out NaN."""
 
 from __future__ import annotations
 
@@ -11,12 +11,9 @@ from tapekit.arrays.functions import lengths
 from tapekit.arrays.functions.arithmetic import conjugated
 from tapekit.arrays.functions.reductions import total
 from tapekit.arrays.functions.support import (
-    as_lines,
     axes_of,
     cast,
     mask_of,
-    pick,
-    reduced_shape,
     reshaped,
 )
 from tapekit.arrays.lifting import lift
@@ -123,62 +120,10 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     return covariance / spread[:, None] / spread
 
 
-def _ranked(a: Any, ranks: Any, axis: Any, keepdims: Any) -> Any:
-    """The sorted entries at `ranks(count)`, which may lie between two of them."""
-    a = lift(a)
-    axes = axes_of(axis, a.ndim)
-    lines, shape = np.moveaxis(np.sort(as_lines(a, axes)), -1, 0), reduced_shape(a.shape, axes, 0)
-    if not len(lines):
-        raise InputError("An empty array has no median or quantile.")
-    rank = ranks(len(lines))
-    below = np.astype(np.floor(rank), np.intp)
-    above = np.minimum(below + 1, len(lines) - 1)
-    weight = np.reshape(rank - below, rank.shape + (1,) * len(shape))
-    low, high = pick(lines, below), pick(lines, above)
-    # An infinite neighbour that has no weight must not spoil the result.
-    high = np.where((weight == 0) & np.isinf(high), 0.0, high)
-    result = np.where(np.isnan(lines[-1]), np.nan, (1 - weight) * low + weight * high)
-    return reshaped(result, rank.shape + reduced_shape(a.shape, axes, keepdims))
-
-
-@implements(np.median)
-def median(
-    a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: Any = False
-) -> Any:
-    return _ranked(a, lambda count: np.float64(count - 1) / 2, axis, keepdims)
-
-
-def _quantile(function: Any, whole: int) -> None:
-    @implements(function)
-    def quantile(
-        a: Any,
-        q: Any,
-        axis: Any = None,
-        *,
-        overwrite_input: bool = False,
-        method: str = "linear",
-        keepdims: Any = False,
-    ) -> Any:
-        def ranks(count: int) -> Any:
-            if method != "linear":
-                return function(np.arange(1.0 * count), np.asarray(q), method=method)
-            if not np.all((lift(q) >= 0) & (lift(q) <= whole)):
-                raise InputError(f"q must be in the range [0, {whole}].")
-            return lift(q) / whole * (count - 1)
-
-        return _ranked(a, ranks, axis, keepdims)
-
-
-_quantile(np.quantile, 1)
-_quantile(np.percentile, 100)
-
-
 def _with_nan_as(function: Any, plain: Any, neutral: float) -> None:
     @implements(function)
     def replacing(a: Any, *args: Any, **kwargs: Any) -> Any:
-        return plain(
-            np.where(np.isnan(a), np.astype(np.float64(neutral), a.dtype), a), *args, **kwargs
-        )
+        return plain(np.where(np.isnan(a), np.full((), neutral, a.dtype), a), *args, **kwargs)
 
 
 def _with_nan_left_out(function: Any, plain: Any) -> None:

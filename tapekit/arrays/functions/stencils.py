@@ -135,12 +135,12 @@ def interp(
         xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
         fp = np.concatenate([fp[-1:], fp, fp[:1]])
     inside = np.clip(x, xp[0], xp[-1])
-    upper = np.minimum(np.searchsorted(xp, inside, "right"), xp.size - 1)
+    upper = np.clip(np.searchsorted(xp, x, "right"), 1, xp.size - 1)
     lower = np.maximum(upper - 1, 0)
     start, low = take_flat(xp, lower), take_flat(fp, lower)
     width = take_flat(xp, upper) - start
-    is_jump = width == 0  # Only at a last knot that repeats.
-    fraction = (inside - start + is_jump) / (width + is_jump)
+    is_jump = width == 0  # Only where the first or the last knot repeats.
+    fraction = (inside - start + (is_jump & (x >= start))) / (width + is_jump)
     result = (1 - fraction) * low + fraction * take_flat(fp, upper)
-    result = np.where(x < xp[0], fp[0] if left is None else left, result)
+    result = result if left is None else np.where(x < xp[0], left, result)
     return result if right is None else np.where(x > xp[-1], right, result)
