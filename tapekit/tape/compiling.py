@@ -1,5 +1,143 @@
 """How a functional is compiled."""
 
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self, cast
+from weakref import ref
+
+from tapekit.errors import TapeError
+from tapekit.sweeps.plan import Keep
+from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.store import RUNNING
+from tapekit.tape.path import Path
+from tapekit.tape.working import foreign_nodes
+
+if TYPE_CHECKING:
+    from tapekit.compile.building import Build
+    from tapekit.compile.machines import Machine
+
+_PLACEHOLDERS = "Compiled: nothing, since a Placeholder reads what the last replay left on the tape"
+
+
+class _MissingExtraError(TapeError, ImportError):
+    pass
+
+
+class _Builds:
+    """The machines of one functional. They last until what a replay runs changes."""
+
+    def __init__(self, whole: Path, always: tuple[int, ...]) -> None:
+        self.whole, self.always = whole, always
+        self.last_replayed: Machine | None = None
+        self._key: Hashable = None
+        self._builds: dict[tuple[int, ...], Build] = {}
+
+    def get(self, path: Path) -> Build | None:
+        from tapekit.compile.building import Build
+
+        store = path.store
+        if store.graph.placeholders:
+            return None
+        key = self.always, store.checkpointing
+        if key != self._key:
+            self._key, self._builds, self.last_replayed = key, {}, None
+        if path.inputs not in self._builds:
+            self._builds[path.inputs] = Build(store, path.plan(), path.guards(), self.always)
+        return self._builds[path.inputs]
+
+    def describe(self) -> Iterable[str]:
+        from tapekit.compile.report import describe
+
+        if self.whole.store.graph.placeholders:
+            return [_PLACEHOLDERS]
+        build = self._builds.get(self.whole.inputs)
+        return () if build is None else list(describe(build))
+
+
+@dataclass(frozen=True)
+class CompiledPath(Path):
+    builds: _Builds = field(kw_only=True, compare=False)
+
+    def replay(self, always: tuple[int, ...], progress: Progress) -> None:
+        from tapekit.compile.linking import Alarm
+
+        builds, store = self.builds, self.store
+        builds.always, builds.last_replayed = always, None
+        store.invalidate_after(self.inputs + self.frozen)
+        build = builds.get(self)
+        if build is not None and build.machine is not None:
+            store.invalidate(build.roots)
+            build.drop_stale_values()
+            with suppress(Alarm):
+                build.machine.replay(progress)
+                builds.last_replayed = build.machine
+                return
+        super().replay(always, progress)
+
+    @contextmanager
+    def showing_outputs(self) -> Iterator[None]:
+        from tapekit.compile.stretches import lent
+
+        machine = self.builds.last_replayed
+        is_current = machine is not None and machine.outputs_epoch == self.store.epoch
+        with lent(self.store, machine.outputs.items() if machine and is_current else ()):
+            yield
+
+    def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
+        from tapekit.compile.runner import CompiledRunner
+
+        def interpreter() -> Runner:
+            return Path.runner(self, progress, keep)
+
+        whole = self.builds.whole
+        same_variables = {*self.inputs, *self.frozen} == set(whole.inputs)
+        same_ends = (self.outputs, self.within) == (whole.outputs, None) and same_variables
+        if keep is not Keep.NOTHING or self.store in RUNNING or not same_ends or not self.inputs:
+            return interpreter()
+        build = self.builds.get(whole)
+        if build is not None and self.frozen and build.program.stretches:
+            # Blocks that only the other controls reach may lack a rule, or be dear.
+            build = self.builds.get(self)
+        if build is None or build.machine is None:
+            return interpreter()
+        return cast(Runner, CompiledRunner(build.machine, self.inputs, progress, interpreter))
+
 
 class Compiling:
     """Mixed into `ReducedFunctional`."""
+
+    _path: Path
+    _prune_replay: bool
+    tape: Any
+
+    def compile(self) -> Self:
+        """From now on, run the replay and the derivatives as machine code. Returns the functional.
+
+        What cannot be compiled runs as before, and `summary()` says what that is. The kernels of
+        tangents and Hessian actions are compiled at their first use.
+        """
+        if not all(map(find_spec, ("numba", "platformdirs"))):
+            raise _MissingExtraError('compile() needs Numba: pip install "tapekit[compile]"')
+        path = self._path
+        if isinstance(path, CompiledPath):
+            return self
+        cast(Any, self)._hold()
+        builds = _Builds(path, () if self._prune_replay else foreign_nodes(self.tape))
+        builds.get(path)
+        self._path = CompiledPath(
+            **{f.name: getattr(path, f.name) for f in fields(path)}, builds=builds
+        )
+        weak = ref(builds)
+        path.store.remarks_by_topic[f"compiled {path.inputs} {path.outputs}"] = lambda: _remarks(
+            weak()
+        )
+        return self
+
+
+def _remarks(builds: _Builds | None) -> Iterable[str]:
+    return () if builds is None else builds.describe()

@@ -1,0 +1,180 @@
+"""Divides the nodes of a replay into segments, which run as kernels, and interpreted stretches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+from pyadjoint.adjfloat import AdjFloatExprBlock
+
+from tapekit.compile.forms import Form, form_of
+from tapekit.compile.rolling import Roller
+from tapekit.compile.templates import Template
+from tapekit.graph.graph import Graph
+from tapekit.graph.wiring import LEAF
+
+_FEWEST_NODES = 3
+"""A shorter run between interpreted nodes costs more in copies than a kernel saves."""
+
+
+class Structure(NamedTuple):
+    """What segments must have in common. An operand from 0 is a node, and `~k` is input `k`."""
+
+    tokens: tuple[int, ...]
+    operands: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """Consecutive nodes of one time step. With a template it is a segment, and else a stretch."""
+
+    start: int
+    stop: int
+    step: int
+    inputs: Sequence[int] = ()
+    outputs: Sequence[int] = ()
+    template: Template | None = None
+    parameters: Sequence[int] = ()
+
+
+@dataclass
+class Layout:
+    """Positions count `nodes`. Slots that no node here writes, or that are `free`, are external."""
+
+    graph: Graph
+    nodes: list[int]
+    steps: list[int]
+    """The time step of each node, where checkpointing divides them."""
+    free: Collection[int]
+    results: Collection[int]
+    reasons: dict[int, str] = field(default_factory=dict)
+    """By position: why a node is interpreted."""
+
+    def __post_init__(self) -> None:
+        wiring = self.graph.wiring
+        self.made_at = {
+            slot: position
+            for position, node in enumerate(self.nodes)
+            for slot in wiring.outputs[node]
+            if slot not in self.free
+        }
+        self.last_read = {s: k for k, node in enumerate(self.nodes) for s in wiring.inputs[node]}
+        self.last_read.update(dict.fromkeys(self.results, len(self.nodes)))
+        self.forms: list[Form] = []
+        self.tokens: list[int] = []
+        self._recognise()
+
+    def is_constant(self, slot: int) -> bool:
+        return self.graph.variables[slot] is None and self.graph.wiring.producer[slot] == LEAF
+
+    def outlives(self, slot: int, unit: Unit) -> bool:
+        return self.last_read.get(slot, -1) >= unit.stop
+
+    def _recognise(self) -> None:
+        graph, specs, wiring = self.graph, self.graph.specs, self.graph.wiring
+        known: dict[Hashable, tuple[Form | str, int]] = {}
+        numbers: dict[Hashable, int] = {}
+        for position, node in enumerate(self.nodes):
+            op, slots = graph.ops[node], wiring.inputs[node] + wiring.outputs[node]
+            key = op, *[id(specs[slot]) for slot in slots]
+            if key not in known:
+                *operands, output = [specs[slot] for slot in slots] or [None]
+                form: Form | str = "it is a foreign block"
+                if isinstance(graph.blocks[node], AdjFloatExprBlock):
+                    form = "AdjFloat follows Python's arithmetic; tapekit.array(0.5) compiles"
+                elif op is not None:
+                    form = form_of(op, operands, output)
+                shapes = [spec and (spec.shape, spec.continuous) for spec in (*operands, output)]
+                token = None if isinstance(form, str) else (*form[:2], *shapes)
+                known[key] = form, numbers.setdefault(token, len(numbers))
+            form, number = known[key]
+            if isinstance(form, str):
+                self.reasons[position], form = form, _NO_FORM
+            self.forms.append(form)
+            self.tokens.append(number)
+
+    def runs(self) -> Iterator[Unit]:
+        """The turns of all loops, cut again around each node that cannot be compiled."""
+        graph, count = self.graph, len(self.nodes)
+        numbers: dict[Hashable, int] = {}
+        sources = map(graph.sources.__getitem__, self.nodes)
+        # Hashing a code object is slow.
+        keys = ((at and (id(at[0]), at[1]), form[:1]) for at, form in zip(sources, self.forms))
+        roller = Roller(
+            np.array([numbers.setdefault(k, len(numbers)) for k in keys]), self._crossing()
+        )
+        marks = [
+            (step, graph.places[n].turn, graph.places[n].timestep)
+            for step, n in zip(self.steps, self.nodes)
+        ]
+        marked = [0, *(k for k in range(1, count) if marks[k] != marks[k - 1]), count]
+        cuts = {*marked, *(cut for span in pairwise(marked) for cut in roller.cuts(*span))}
+        cuts.update(self.reasons, [position + 1 for position in self.reasons])
+        for start, stop in pairwise(sorted(cuts)):
+            if start in self.reasons:
+                continue
+            if stop - start < _FEWEST_NODES and self._is_hemmed_in(start, stop):
+                self.leave(Unit(start, stop, 0), "it is too short a run between interpreted blocks")
+            else:
+                yield Unit(start, stop, self.steps[start])
+
+    def _is_hemmed_in(self, start: int, stop: int) -> bool:
+        before, after = start - 1 in self.reasons, stop in self.reasons
+        return (before or after) and (before or not start) and (after or stop == len(self.nodes))
+
+    def _crossing(self) -> np.ndarray:
+        specs, changes = self.graph.specs, [0] * (len(self.nodes) + 2)
+        for slot, position in self.made_at.items():
+            size = spec.size if (spec := specs[slot]) else 1
+            changes[position + 1] += size
+            changes[self.last_read.get(slot, position) + 1] -= size
+        return np.cumsum(changes, dtype=float)
+
+    def structure(self, unit: Unit) -> Structure:
+        """Also gives the unit its inputs. Each use of a constant is an input of its own, so that
+        two which happen to be equal in one turn do not make that turn differ."""
+        wiring, variables, made_at = self.graph.wiring, self.graph.variables, self.made_at
+        start, operands, inputs = unit.start, [], []
+        numbers: dict[int, int] = {}
+        for node in self.nodes[start : unit.stop]:
+            for slot in wiring.inputs[node]:
+                number = made_at.get(slot, -1) - start
+                if number < 0:
+                    if slot not in numbers or variables[slot] is None:
+                        numbers[slot] = ~len(inputs)
+                        inputs.append(slot)
+                    number = numbers[slot]
+                operands.append(number)
+        unit.inputs = inputs
+        return Structure(tuple(self.tokens[start : unit.stop]), tuple(operands))
+
+    def written(self, unit: Unit) -> list[int]:
+        outputs = self.graph.wiring.outputs
+        return [slot for node in self.nodes[unit.start : unit.stop] for slot in outputs[node]]
+
+    def leave(self, unit: Unit, reason: str) -> None:
+        self.reasons.update(dict.fromkeys(range(unit.start, unit.stop), reason))
+
+    def stretches(self) -> Iterator[Unit]:
+        by_run = defaultdict(list)
+        for count, position in enumerate(sorted(self.reasons)):
+            by_run[position - count].append(position)
+        for run in by_run.values():
+            for step, group in groupby(run, self.steps.__getitem__):
+                positions = list(group)
+                unit = Unit(positions[0], positions[-1] + 1, step)
+                read = self.graph.wiring.read_by(self.nodes[unit.start : unit.stop])
+                unit.inputs = [s for s in read if self.made_at.get(s, -1) < unit.start]
+                written = (slot for slot in self.written(unit) if slot not in self.free)
+                unit.outputs = [slot for slot in written if self.outlives(slot, unit)]
+                yield unit
+
+
+def _no_form() -> None: ...
+
+
+_NO_FORM = Form(_no_form)  # type: ignore[arg-type]

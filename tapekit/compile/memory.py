@@ -1,0 +1,125 @@
+"""Plans memory while a sweep is linked. A place is reused as soon as the last lease on it ends."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tapekit.graph.graph import Spec
+from tapekit.ops.base import Value
+
+_LINE, _PAGE = 8, 512
+_FIRST_CHUNK, _LARGEST_CHUNK = 2**12, 2**23
+"""All in doubles."""
+
+
+class Block:
+    """Doubles at a fixed address."""
+
+    __slots__ = ("address", "chunk", "leases", "size", "start")
+
+    def __init__(self, chunk: Any, start: int, size: int, address: int) -> None:
+        self.chunk, self.start, self.size, self.address, self.leases = (
+            chunk,
+            start,
+            size,
+            address,
+            0,
+        )
+
+    @property
+    def data(self) -> Any:
+        return self.chunk[self.start : self.start + self.size]
+
+    def get(self, spec: Spec) -> Value:
+        return self.data.reshape(spec.shape).astype(spec.dtype)[()]
+
+    def put(self, value: Value) -> None:
+        """None is zero."""
+        self.data.reshape(np.shape(value) or -1)[...] = 0 if value is None else value
+
+
+class Cell:
+    """Holds any Python object, for values that no kernel reads."""
+
+    __slots__ = ("leases", "value")
+
+    def __init__(self) -> None:
+        self.leases = 0
+        self.value: Value = None
+
+    def get(self, spec: Spec | None) -> Value:
+        return self.value
+
+    def put(self, value: Value) -> None:
+        self.value = value
+
+
+class Lease:
+    """Keeps a place from being reused. A linked sweep refers to places, and never to leases."""
+
+    __slots__ = ("home", "place")
+
+    def __init__(self, place: Any, home: list[Any] | None) -> None:
+        """`home` takes the place back. Without one, it is never written to or reused."""
+        self.place, self.home = place, home
+        place.leases += 1
+
+    def __del__(self) -> None:
+        self.place.leases -= 1
+        if not self.place.leases and self.home is not None:
+            self.home.append(self.place)
+
+    def share(self) -> Lease:
+        return Lease(self.place, self.home)
+
+    @property
+    def is_sole(self) -> bool:
+        return bool(self.place.leases == 1 and self.home is not None)
+
+
+class Memory:
+    """Untouched pages cost nothing, so planning takes no memory before a sweep has run."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.ended_cells: list[Cell] = []
+        self._idle: dict[int, list[Block]] = defaultdict(list)
+        self._chunks: list[Any] = [np.empty(0)]
+        self._used = self._address = 0
+
+    def block(self, size: int) -> Lease:
+        """The one that was freed last is the likeliest to be in the cache."""
+        idle = self._idle[size]
+        return Lease(idle.pop() if idle else self._fresh(size), idle)
+
+    def cell(self) -> Lease:
+        return Lease(Cell(), self.ended_cells)
+
+    def fixed(self, size: int) -> Lease:
+        return Lease(self._fresh(size), None)
+
+    def constant(self, value: Value) -> Lease:
+        flags = value.flags
+        if value.ndim and value.dtype == np.float64 and flags.c_contiguous and flags.aligned:
+            self._chunks.insert(0, value)
+            return Lease(Block(value.reshape(-1), 0, value.size, value.ctypes.data), None)
+        lease = self.fixed(value.size)
+        lease.place.put(value)
+        return lease
+
+    def _fresh(self, size: int) -> Block:
+        # Arrays that all start at one offset in their pages would compete for the same cache sets.
+        room = size if size < _LINE else size + 2 * _LINE + (size >= _PAGE) * 8 * _LINE
+        if self._used + room > len(self._chunks[-1]):
+            wanted = min(max(_FIRST_CHUNK, self.nbytes // 32), _LARGEST_CHUNK)
+            self._chunks.append(np.empty(room * max(1, wanted // room)))
+            self._used, self._address = 0, self._chunks[-1].ctypes.data
+        start = self._used
+        if size >= _LINE:
+            start += -(self._address // 8 + start) % _LINE
+        self._used += room
+        self.nbytes += 8 * room
+        return Block(self._chunks[-1], start, size, self._address + 8 * start)

@@ -1,0 +1,36 @@
+"""All that the sweeps of one compiled path have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from tapekit.compile.families import TemplateMaker, find_families
+from tapekit.compile.layout import Layout, Unit
+from tapekit.compile.stretches import Stretch
+from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.store import Store
+
+
+class CompiledProgram:
+    """`steps` holds the units of each time step. `lasting` values are computed once and stay."""
+
+    def __init__(
+        self, store: Store, plan: Plan, layout: Layout, count: int, lasting: Collection[int]
+    ) -> None:
+        self.store, self.plan, self.layout = store, plan, layout
+        self.families = find_families(layout, plan.active)
+        maker = TemplateMaker(layout, store.values, self.families)
+        self.templates = [maker.make(family) for family in self.families]
+        segments = [unit for family in self.families for unit in family.units]
+        self.stretches = {unit: Stretch(store, layout, unit, plan) for unit in layout.stretches()}
+        self.steps: list[list[Unit]] = [[] for _ in range(count)]
+        for unit in sorted([*segments, *self.stretches], key=_start):
+            self.steps[unit.step].append(unit)
+        self.read_by_kernels = {slot for unit in segments for slot in unit.inputs}
+        self.lasting = {*lasting, *layout.results, *plan.inputs}
+        self.watches = any(template.watches for template in self.templates)
+
+
+def _start(unit: Unit) -> Any:
+    return unit.start

@@ -1,0 +1,64 @@
+"""What `summary()` says about a compiled functional."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tapekit.compile.building import Build
+from tapekit.graph.graph import Graph
+from tapekit.graph.place import file_and_line
+
+_MOST_LINES = 12
+
+
+def describe(build: Build) -> Iterator[str]:
+    program, machine = build.program, build.machine
+    layout, graph = program.layout, program.store.graph
+    total = len(layout.nodes)
+    head = f"Compiled: {total - len(layout.reasons):,} of {_counted(total, 'block')} fused"
+    if machine is not None:
+        origins = ", ".join(f"{n} {origin}" for origin, n in machine.kernels.origins.items())
+        head += f"; kernels: {origins or 'none'}; buffers: {machine.memory.nbytes / 1e6:,.3g} MB"
+    yield head
+    if machine is not None and machine.retries:
+        yield (
+            f"  {_counted(machine.retries, 'derivative')} held a NaN and ran again in the "
+            f"interpreter. To avoid that, keep both branches of each np.where finite."
+        )
+    fused = [
+        f"  fused: {_counted(family.length, 'block')}"
+        f"{_where(graph, layout.nodes[family.units[0].start], 'from')}, "
+        f"run {_counted(len(family.units), 'time')}, in {_counted(template.forward.loops, 'loop')} "
+        f"forward and {template.adjoint.loops} back, saving {8 * template.saved_size:,} bytes"
+        for family, template in zip(program.families, program.templates)
+    ]
+    yield from _shortened(fused)
+    first: dict[tuple[str, str], int] = {}
+    counts: Counter[tuple[str, str]] = Counter()
+    for position, reason in sorted(layout.reasons.items()):
+        node = layout.nodes[position]
+        key = graph.label(node), reason
+        first.setdefault(key, node)
+        counts[key] += 1
+    yield from _shortened(
+        [
+            f"  not fused: {label!r}{_where(graph, first[label, reason], 'at')}, "
+            f"{_counted(count, 'time')}: {reason}"
+            for (label, reason), count in counts.most_common()
+        ]
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _where(graph: Graph, node: int, preposition: str) -> str:
+    source = graph.sources[node]
+    return "" if source is None else " {} {}:{}".format(preposition, *file_and_line(source))
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MOST_LINES
+    return lines if rest <= 1 else [*lines[:_MOST_LINES], f"  and {rest:,} more such lines"]

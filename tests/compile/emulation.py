@@ -1,0 +1,98 @@
+"""Runs generated source as plain Python, and checks each access against its buffer's size.
+
+Numba takes seconds for a program, and this takes milliseconds. So it lets many more programs through
+the same fusion, printing and linking. It also checks the promise that buffers do not overlap.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+import scipy.special
+
+from tapekit.compile import fusion, loops, memory, scripts, terms
+from tapekit.compile.functions import FUNCTIONS
+
+
+class Emulator:
+    def __init__(self):
+        self.blocks, self.kernels, self.numbers = {}, [], {}
+        self.users = defaultdict(set)
+        self.names = {
+            name: getattr(np, name, None) or getattr(scipy.special, name) for name in FUNCTIONS
+        }
+        self.names.update(
+            INF=np.inf,
+            NAN=np.nan,
+            array=self.array,
+            load=self.load,
+            store=self.store,
+            add_to=lambda a, i, value: self.store(a, i, self.load(a, i) + value),
+            where=lambda mask, a, b: np.float64(a if mask else b),
+            as_real=np.float64,
+            as_index=lambda value: int(value) if np.isfinite(value) else -1,
+            larger=max,
+            smaller=min,
+            clamp=lambda index, length: min(max(index, 0), length - 1),
+            wrap=lambda index, length: index % length,
+            inside=lambda index, start, stop: np.bool_(start <= index < stop),
+        )
+
+    def array(self, table, number):
+        self.users[table[number]].add(number)
+        return table[number], self.blocks[table[number]].data
+
+    def load(self, array, index):
+        assert 0 <= index < len(array[1])
+        return array[1][index]
+
+    def store(self, array, index, value):
+        assert 0 <= index < len(array[1])
+        assert len(self.users[array[0]]) == 1
+        array[1][index] = value
+
+    def address_of(self, source, origins):
+        if source not in self.numbers:
+            scope = dict(self.names)
+            exec(source, scope)
+            self.numbers[source] = len(self.kernels)
+            self.kernels.append(scope["kernel"])
+        origins["emulated"] += 1
+        return self.numbers[source]
+
+    def batch(self, calls, tables, shared):
+        def run():
+            for number, start, extent in zip(calls[::3], calls[1::3], calls[2::3]):
+                # Shares in reverse order show up a loop whose turns are not independent.
+                for first, last in (
+                    [(extent // 2, extent), (0, extent // 2)] if extent else [(0, 0)]
+                ):
+                    self.users.clear()
+                    with np.errstate(all="ignore"):
+                        self.kernels[number](tables[start : start + 200], first, last)
+
+        return run
+
+
+def emulate(monkeypatch, as_if_large=False):
+    """With `as_if_large`, small arrays are split, shared and computed again as large ones are."""
+    emulator, fresh = Emulator(), memory.Block.__init__
+
+    def noted(block, chunk, start, size, address):
+        fresh(block, chunk, start, size, address)
+        emulator.blocks[address] = block
+        if chunk.flags.writeable and chunk.base is None:
+            block.data[...] = np.nan
+
+    monkeypatch.setattr(memory.Block, "__init__", noted)
+    monkeypatch.setattr(scripts, "address_of", emulator.address_of)
+    monkeypatch.setattr(scripts, "Batch", emulator.batch)
+    monkeypatch.setattr(scripts, "driver", lambda: None)
+    if as_if_large:
+        monkeypatch.setattr(fusion, "SHARED", 4)
+        monkeypatch.setattr(fusion, "_SHORTEST_SHARED", 2)
+        monkeypatch.setattr(fusion, "IN_CACHE", 0)
+        monkeypatch.setattr("tapekit.compile.saving.IN_CACHE", 0)
+        monkeypatch.setattr(loops, "_LONG", 2)
+        monkeypatch.setattr(terms, "_LONG_SUM", 4)
+        monkeypatch.setattr(terms, "_LONG_ROW", 2)
+    return emulator
