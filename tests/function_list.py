@@ -31,7 +31,7 @@ def groups():
             import_module(f"tapekit.{module}")
     left, found = {id(f): f for f in (*FUNCTIONS, *RULES)}, defaultdict(list)
     for module in map(import_module, MODULES):
-        named = [(name, getattr(module, name)) for name in module.__all__ if name in vars(module)]
+        named = [(name, value) for name, value in vars(module).items() if not name.startswith("_")]
         for name, function in sorted(named, key=lambda p: getattr(p[1], "__name__", "") != p[0]):
             if left.pop(id(function), None) is not None:
                 is_ufunc = module is np and isinstance(function, np.ufunc)

@@ -112,7 +112,8 @@ EXPRESSIONS = """
     np.vdot(a, v)
     np.vecdot(a, v[:1])
     np.cross(v, v)
-    np.dot(t, v), np.dot(v[:3], t), np.inner(t, t), np.kron(s, a), np.outer(a, s), np.dot(a, [1, 2, s])
+    np.dot(t, v), np.dot(v[:3], t), np.inner(t, t), np.kron(s, a), np.outer(a, s)
+    np.dot(a, [1, 2, s])
     np.diff(s)
     np.diff(v, -1)
     np.diff(v, 7), np.diff(v, 0), np.ediff1d(s), np.gradient(i), np.gradient(v, [0, 1, 3, 4])
@@ -138,7 +139,8 @@ EXPRESSIONS = """
     a.astype(float, "F").flags.f_contiguous, a.flat[[1, 2]], a.flat[4]
     np.dot(a.flat, a.T.flat), np.sum(a.flat), a.flat.copy(), list(a.T.flat), len(a.flat)
     np.full_like(a, s, shape=(2,)), np.full_like(i, 2.5), np.zeros_like(s), np.full_like(s, 3)
-    np.meshgrid(a, s), np.meshgrid(v, [1, 2], v, sparse=True), np.atleast_2d(s, 1), np.ix_(m[0], i[1])
+    np.meshgrid(a, s), np.meshgrid(v, [1, 2], v, sparse=True), np.atleast_2d(s, 1)
+    np.ix_(m[0], i[1])
     np.put(v, [9], 1)
     np.put(v, [], []), np.put(v, [0, 1, 2], [7, 8]), np.put(v, 3, [5, 6]), np.put(a.T, 1, s), v, a
     np.putmask(v, [True], 1)

@@ -51,7 +51,8 @@ def poly(seq_of_zeros: Any) -> Any:
     roots = np.atleast_1d(lift(seq_of_zeros))
     if roots.ndim > 1 or roots.dtype.kind == "c":
         raise UnsupportedError("np.poly is recorded for a vector of real roots only.")
-    return reduce(lambda p, root: np.convolve(p, np.stack([1, -root])), roots, np.float64(1))
+    one: Any = np.float64(1)
+    return reduce(lambda p, root: np.convolve(p, np.stack([1, -root])), roots, one)
 
 
 @implements(np.polyder)
