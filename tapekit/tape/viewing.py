@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pyadjoint import stop_annotating
+
 from tapekit.graph.graph import Graph
+from tapekit.sweeps.clients import is_first_rank
+from tapekit.sweeps.progress import silent
+from tapekit.tape.internals import announce_replay, progress_of
 from tapekit.tape.recorder import Recorder, recorder_of_variable
 from tapekit.view.subject import Subject
 
 if TYPE_CHECKING:
     from tapekit.tape.path import Path as TapePath
+    from tapekit.view.checks.report import Report
+    from tapekit.view.profile import Measurements, Profile
 
 
 class _Views:
+    _measured: Measurements | None = None
+    """The last profile."""
+
     def _subject(self) -> tuple[Any, Subject]:
-        """The tape, and what there is to draw."""
+        """What identifies the tape, and what there is to draw."""
         raise NotImplementedError
 
     def visualise(
@@ -35,10 +46,15 @@ class _Views:
         from tapekit.view import export
 
         path, (tape, subject) = export.as_path(output), self._subject()
+        if not is_first_rank():
+            return path
         if path.suffix.lower() in export.DRAWINGS:
             export.to_graphviz(subject, path, depth, open_in_browser)
         else:
-            export.to_tensorboard(tape, subject, path, {}, launch_tensorboard, open_in_browser)
+            measured = self._measured
+            export.to_tensorboard(
+                tape, subject, path, measured, launch_tensorboard, open_in_browser
+            )
         return path
 
     def summary(self, depth: int | None = None) -> str:
@@ -67,6 +83,7 @@ class FunctionalViews(_Views):
 
     tape: Any
     _path: TapePath
+    _prune_replay: bool
 
     def _hold(self) -> None:
         raise NotImplementedError
@@ -76,7 +93,61 @@ class FunctionalViews(_Views):
         (recorder, nodes), plan = _visible(self.tape), self._path.plan()
         if len(nodes) < len(plan.graph.ops):
             nodes = sorted({*nodes, *plan.nodes})
-        return self.tape, Subject(recorder.store, nodes, _origin, plan)
+        # pyadjoint's own tapes cannot be referred to weakly.
+        tape = self.tape if isinstance(self.tape, TapeViews) else recorder
+        return tape, Subject(recorder.store, nodes, _origin, plan)
+
+    def profile(
+        self, output: str | os.PathLike[str] | None = None, *, depth: int | None = None
+    ) -> Profile:
+        """Run each sweep once, and print its time and memory by scope and block.
+
+        From now on `visualise` adds a TensorBoard tag for each sweep. With `output`, it does so
+        at once.
+        """
+        from tapekit.view import outline, profile
+
+        path = self._path
+
+        def replay() -> None:
+            announce_replay(self.tape)
+            path.replay(self._always(), silent)
+
+        with stop_annotating():
+            self._hold()
+            measured = profile.measure(path.store, path.plan(), replay, lambda: path.runner(silent))
+        self._measured = measured
+        result = profile.Profile(outline.Outline(self._subject()[1], depth), measured)
+        _say(result)
+        if output is not None:
+            self.visualise(output, depth=depth)
+        return result
+
+    def check(self) -> Report:
+        """Test each block on the path at the current point, and print what is wrong with which.
+
+        Returns the list of findings, which is empty if all is well.
+        """
+        from tapekit.view.checks.walk import check
+
+        path = self._path
+        with stop_annotating():
+            self._hold()
+            plan, runner = path.plan(), partial(path.runner, silent)
+            ends = plan.outputs + path.guards()
+            report = check(path.store, plan, ends, self._always(), runner, progress_of(self.tape))
+        _say(report)
+        return report
+
+    def _always(self) -> tuple[int, ...]:
+        from tapekit.tape.working import foreign_nodes
+
+        return () if self._prune_replay else foreign_nodes(self.tape)
+
+
+def _say(text: object) -> None:
+    if is_first_rank():
+        print(text)
 
 
 def _visible(tape: Any) -> tuple[Recorder, range | list[int]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import webbrowser
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,6 +12,7 @@ from tapekit.errors import InputError
 from tapekit.view import dot, files, graphdef, logs
 from tapekit.view.building import build
 from tapekit.view.outline import Outline
+from tapekit.view.profile import Measurements
 from tapekit.view.ranges import bounded
 from tapekit.view.subject import Subject
 from tapekit.view.text import summary
@@ -21,7 +21,11 @@ DRAWINGS = ".dot", ".svg", ".pdf", ".png"
 
 
 def as_path(output: Any) -> Path:
-    if not isinstance(output, str | os.PathLike) or not os.fspath(output):
+    if (
+        not isinstance(output, str | os.PathLike)
+        or not os.fspath(output)
+        or "\0" in os.fsdecode(output)
+    ):
         raise InputError(
             f"Cannot write a picture to {output!r}. Give the path of a log directory, or of a "
             f".dot, .svg, .pdf or .png file."
@@ -50,12 +54,14 @@ def to_tensorboard(
     tape: Any,
     subject: Subject,
     logdir: Path,
-    sweeps: Mapping[str, graphdef.Costs],
+    measured: Measurements | None,
     launch: bool = False,
     browse: bool = False,
 ) -> None:
-    run = logs.run_of(tape, subject, logdir)
-    logs.write_run(logdir / run, graphdef.events(bounded(build(subject)), sweeps))
+    run = logs.run_of(tape, logdir)
+    logs.write_run(
+        logdir / run, graphdef.events(bounded(build(subject)), measured or Measurements())
+    )
     port, process = logs.launch(logdir) if launch else (6006, None)
     address = f"http://localhost:{port}/#graphs&run={quote(run)}"
     if launch:

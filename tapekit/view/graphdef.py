@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 from tensorboard.compat.proto import config_pb2, event_pb2, graph_pb2, node_def_pb2
 
 from tapekit.view.picture import Group, Kind, Look, Node, Role
+from tapekit.view.profile import Measurements
 from tapekit.view.words import bytes_text, line_text, shapes_text
-
-Costs = tuple[Sequence[float], Sequence[int]]
-"""Seconds and bytes, by node of the graph."""
 
 _SPACE = "\N{NO-BREAK SPACE}"
 _LOOK_ALIKES = str.maketrans({" ": _SPACE, "–": "-", "…": "..", "×": "x", "/": "∕", ":": "꞉"})
@@ -25,13 +24,14 @@ _RESERVED = re.compile(
 )
 
 
-def events(root: Group, sweeps: Mapping[str, Costs]) -> Iterator[Any]:
+def events(root: Group, measured: Measurements) -> Iterator[Any]:
     names = _names(_with_warnings(root))
     yield event_pb2.Event(graph_def=_graph(names).SerializeToString())
-    for tag, costs in sweeps.items():
+    for tag, seconds in measured.seconds.items():
         event = event_pb2.Event()
         event.tagged_run_metadata.tag = tag
-        event.tagged_run_metadata.run_metadata = _statistics(names, costs).SerializeToString()
+        statistics = _statistics(names, seconds, measured.sizes[tag])
+        event.tagged_run_metadata.run_metadata = statistics.SerializeToString()
         yield event
 
 
@@ -111,19 +111,19 @@ def _template(look: Look, kept: int) -> Any:
     return node
 
 
-def _statistics(names: Mapping[Node, str], costs: Costs) -> Any:
+def _statistics(names: Mapping[Node, str], seconds: Counter[int], sizes: Counter[int]) -> Any:
     """Back to back, since a scope's time is from its first start to its last end."""
-    metadata, (seconds, sizes) = config_pb2.RunMetadata(), costs
+    metadata = config_pb2.RunMetadata()
     devices: dict[str, Any] = {}
     clock = 1.0
     for node, name in names.items():
         device = _device(node.look)
         if device not in devices:
             devices[device] = metadata.step_stats.dev_stats.add(device=device).node_stats
-        start, is_block = round(clock), node.index >= 0
-        clock += 1e6 * seconds[node.index] if is_block else 0
+        start = round(clock)
+        clock += 1e6 * seconds[node.index]
         statistics = devices[device].add(
             node_name=name, all_start_micros=start, all_end_rel_micros=round(clock) - start
         )
-        statistics.memory.add(total_bytes=node.kept + (sizes[node.index] if is_block else 0))
+        statistics.memory.add(total_bytes=node.kept + sizes[node.index])
     return metadata

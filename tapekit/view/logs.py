@@ -7,11 +7,12 @@ import re
 import shlex
 import shutil
 import struct
+import sys
 import sysconfig
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,29 +20,26 @@ import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 
 from tapekit.view import files
-from tapekit.view.subject import Subject
-from tapekit.view.words import notebook_cell
 
 _RUNS: WeakKeyDictionary[Any, dict[Path, str]] = WeakKeyDictionary()
 """By tape and log directory."""
-_TAKEN: dict[Path, set[str]] = defaultdict(set)
+_COUNTS: Counter[Path] = Counter()
 
 
-def run_of(tape: Any, subject: Subject, logdir: Path) -> str:
-    """A run is named after the file that recorded it, so running a script again renews it."""
-    runs, logdir = _RUNS.setdefault(tape, {}), logdir.absolute()
+def run_of(tape: Any, logdir: Path) -> str:
+    """Runs are named after the script, so running it again renews them and spares those of others."""
+    runs, logdir = _RUNS.setdefault(tape, {}), logdir.resolve()
     if logdir not in runs:
-        sources = subject.store.graph.sources
-        source = next(filter(None, map(sources.__getitem__, subject.nodes)), None)
-        filename = source[0].co_filename if source else "tape"
-        stem = "notebook" if notebook_cell(filename) else PurePath(filename).stem
-        name = stem = re.sub(r"[^\w-]", "", stem)[:60] or "tape"
-        number = 1
-        while name in _TAKEN[logdir]:
-            name = f"{stem}-{(number := number + 1)}"
-        _TAKEN[logdir].add(name)
-        runs[logdir] = name
+        _COUNTS[logdir] += 1
+        runs[logdir] = _script() + (f".{_COUNTS[logdir]}" if _COUNTS[logdir] > 1 else "")
     return runs[logdir]
+
+
+def _script() -> str:
+    path = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "tape")
+    return (
+        re.sub(r"[^\w-]", "", path.parent.name if path.stem == "__main__" else path.stem) or "tape"
+    )
 
 
 def write_run(folder: Path, events: Iterable[Any]) -> None:

@@ -19,8 +19,7 @@ def kept_bytes(store: Store) -> list[int]:
             sizes[slot] = 8
             continue
         if value is ELSEWHERE:
-            # Reading the checkpoint itself could start a replay.
-            value = vars(store.graph.variables[slot]).get("_checkpoint")
+            value = getattr(store.graph.variables[slot], "raw", None)
         while type(value) is np.ndarray and type(value.base) is np.ndarray:
             value = value.base
         if id(value) not in seen:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tapekit.graph.graph import Graph
+from tapekit.graph.wiring import LEAF
 from tapekit.ops.discrete import StopGradient
 from tapekit.sweeps.plan import Plan
 from tapekit.view.picture import Role
@@ -17,6 +19,16 @@ _CONSTANT: Marking = Role.PRUNED, "it depends on no control"
 _REPLAYED: Marking = Role.PRUNED, "replayed, not differentiated"
 
 
+def is_helper(graph: Graph, node: int) -> bool:
+    """A factorisation, say. Its derivative is part of that of the nodes that read it."""
+    return graph.ops[node] is not None and graph.spec(graph.wiring.outputs[node][0]).dtype == object
+
+
+def helpers_of(graph: Graph, node: int) -> list[int]:
+    makers = (graph.wiring.producer[slot] for slot in graph.wiring.inputs[node])
+    return [maker for maker in makers if maker != LEAF and is_helper(graph, maker)]
+
+
 def block_markings(subject: Subject) -> dict[int, Marking]:
     graph, plan = subject.store.graph, subject.plan
     markings = dict.fromkeys(subject.nodes, _PLAIN)
@@ -28,12 +40,23 @@ def block_markings(subject: Subject) -> dict[int, Marking]:
         varying = graph.wiring.downstream(plan.inputs, plan.free)
         for node in others:
             op = graph.ops[node]
-            if node in needed or (op is not None and op.is_guard):
+            if node in needed and is_helper(graph, node) and _serves(plan, node):
+                markings[node] = _ON_PATH
+            elif node in needed or (op is not None and op.is_guard):
                 markings[node] = _REPLAYED if node in varying else _CONSTANT
             else:
                 markings[node] = _DEAD_END
     markings.update({node: _STOP for node in others if type(graph.ops[node]) is StopGradient})
     return markings
+
+
+def _serves(plan: Plan, helper: int) -> bool:
+    wiring = plan.graph.wiring
+    readers = wiring.consumers[wiring.outputs[helper][0]]
+    return not (
+        plan.active.isdisjoint(wiring.inputs[helper])
+        or plan.active.isdisjoint(wiring.written_by(readers))
+    )
 
 
 def value_markings(plan: Plan) -> dict[int, Marking]:

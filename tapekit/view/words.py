@@ -11,6 +11,7 @@ from typing import Any
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import Source, file_and_line
+from tapekit.sweeps.clients import client_label, client_name
 from tapekit.view.picture import Form, Look
 
 _LONGEST_NAME = 60
@@ -43,13 +44,16 @@ def name_of(thing: Any) -> str | None:
 def value_name(variable: Any, has_spec: bool = False) -> str | None:
     name = name_of(variable)
     if name is None and not (has_spec and hasattr(variable, "tf_name")):
-        return name_of(getattr(variable, "output", None))
+        output = getattr(variable, "output", None)
+        return client_name(output) if (name := name_of(output)) is None else name
     return name
 
 
 def block_label(block: Any) -> str:
     """A block's `tf_name`, or what it prints as if that is a short name, or else its class."""
     if (name := name_of(block)) is not None:
+        return name
+    if (name := client_label(block)) is not None:
         return name
     if type(block).__str__ is not object.__str__:
         text = str(block)

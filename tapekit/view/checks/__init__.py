@@ -1,0 +1,1 @@
+"""Finds the block that makes a derivative wrong, by testing each on its own."""

@@ -1,0 +1,68 @@
+"""Follows a NaN or an infinity back to the block that made it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from tapekit.graph.wiring import LEAF
+from tapekit.ops.base import Value
+from tapekit.sweeps.plan import Keep, Plan
+from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.store import Store
+from tapekit.view.spaces import random_seeds, space_of
+from tapekit.view.words import readable, value_name
+
+NAN, INFINITY = "NaN", "infinity"
+
+
+def flaw_of(value: Value) -> str | None:
+    is_number = isinstance(value, float | np.inexact)
+    if not (is_number or (isinstance(value, np.ndarray) and value.dtype.kind in "fc")):
+        return None
+    return None if np.isfinite(value).all() else NAN if np.isnan(value).any() else INFINITY
+
+
+def origins(
+    store: Store, flaws: dict[int, str], ends: Iterable[int]
+) -> Iterator[tuple[int, str, str]]:
+    """The first infinity and the first NaN that reach `ends`, each with its node and a sentence."""
+    graph, wiring = store.graph, store.graph.wiring
+    reaching = {slot for slot in ends if slot in flaws}
+    for slot in (todo := list(reaching)):
+        if (node := wiring.producer[slot]) != LEAF:
+            new = flaws.keys() & set(wiring.inputs[node]) - reaching
+            reaching |= new
+            todo += new
+    for flaw in (INFINITY, NAN):
+        made = [s for s in reaching if flaws[s] == flaw and wiring.producer[s] != LEAF]
+        if made:
+            node = min(wiring.producer[slot] for slot in made)
+            given = next((s for s in wiring.inputs[node] if flaws.get(s) == flaw), None)
+            detail = f"The first {flaw} that reaches the output arises here."
+            if given is not None:
+                name = value_name(graph.variables[given])
+                source = "an input" if name is None else f"the input '{readable(name)}'"
+                source = "a plain array" if graph.variables[given] is None else source
+                detail = f"The first {flaw} that reaches the output enters here, with {source}."
+            yield node, flaw, detail
+
+
+def gradient_suspects(store: Store, plan: Plan, runner: Callable[[Keep], Runner]) -> set[int]:
+    """The nodes that may be where a gradient stops being finite. None if it is finite."""
+
+    def is_flawed(slot: int, adjoint: Value) -> bool:
+        return adjoint is not None and bool(flaw_of(space_of(store, slot).vector(adjoint)))
+
+    suspects: set[int] = set()
+    with suppress(Exception):  # The test of each block says what is wrong with it.
+        weights = random_seeds(store, plan.outputs, dual=True)
+        if any(map(is_flawed, plan.inputs, runner(Keep.NOTHING).gradient(weights))):
+            suspects, wiring = set(plan.nodes), store.graph.wiring
+            if store.checkpointing is None:
+                (keeping := runner(Keep.EVERYTHING)).gradient(weights)
+                flawed = {slot for slot in plan.active if is_flawed(slot, keeping.state[slot])}
+                suspects = {n for n in suspects if not flawed.isdisjoint(wiring.inputs[n])}
+    return suspects

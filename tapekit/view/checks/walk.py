@@ -1,0 +1,223 @@
+"""Goes along a functional's path, replays each block, and has its derivatives tested."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
+
+import numpy as np
+
+from tapekit.graph.wiring import LEAF
+from tapekit.ops.base import Value
+from tapekit.ops.custom import Custom
+from tapekit.sweeps.plan import Keep, Plan
+from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.store import ELSEWHERE, Store
+from tapekit.view.checks import nonfinite, sandbox
+from tapekit.view.checks.report import Findings, Report
+from tapekit.view.checks.trial import UNCERTAIN, Trial, error_text
+from tapekit.view.roles import helpers_of, is_helper, unused_controls
+from tapekit.view.spaces import OpaqueError, Vector, space_of
+from tapekit.view.words import readable, value_name
+
+_OWN_TRIALS = 1000
+"""About how many of tapekit's own blocks have their derivatives tested. Users' all do."""
+_REPLAY_TOLERANCE = 1e-7
+
+
+def check(
+    store: Store,
+    plan: Plan,
+    ends: Collection[int],
+    always: Collection[int],
+    runner: Callable[[Keep], Runner],
+    progress: Progress,
+) -> Report:
+    """`ends` are the slots that a replay computes, and `always` the foreign nodes that it runs."""
+    suspects = nonfinite.gradient_suspects(store, plan, runner)
+    walk = _Walk(store, plan, suspects)
+    wiring = store.graph.wiring
+    nodes = wiring.upstream({*ends, *wiring.read_by(always)}, store.held).union(always)
+    with sandbox.sandbox(store) as saved:
+        walk.run(sorted(nodes), saved, progress)
+    report = Report()
+    report += walk.faults.in_order()
+    report.blocks, report.tested = len(plan.nodes), walk.tested
+    for slot, why in unused_controls(plan).items():
+        name = value_name(store.graph.variables[slot])
+        label = plan.inputs.index(slot) if name is None else f"'{readable(name)}'"
+        report.notes.append(f"the derivative by control {label} is zero: {why}.")
+    report.notes += map(str, walk.doubts.in_order())
+    if walk.lacks_recording:
+        report.notes.append(
+            "the point has moved, so the replay of some blocks was compared only with the last "
+            "replay. Call check() straight after recording to compare it with that."
+        )
+    return report
+
+
+class _Walk:
+    def __init__(self, store: Store, plan: Plan, suspects: set[int]) -> None:
+        self.store, self.graph, self.plan, self.suspects = store, store.graph, plan, suspects
+        self.faults, self.doubts = Findings(self.graph), Findings(self.graph)
+        self.chosen = self._chosen()
+        self.flaws: dict[int, str] = {}
+        """By slot, for the values that are not finite."""
+        self.last_flawed_adjoint: int | None = None
+        self.tested, self.lacks_recording = 0, False
+
+    def _is_users(self, node: int) -> bool:
+        return self.graph.ops[node] is None or isinstance(self.graph.ops[node], Custom)
+
+    def _chosen(self) -> set[int]:
+        """Of tapekit's own blocks, some from each line of code, spread evenly."""
+        chosen, lines = set(), defaultdict[Hashable, list[int]](list)
+        for node in self.plan.nodes:
+            if self._is_users(node):
+                chosen.add(node)
+            else:
+                source = self.graph.sources[node]
+                lines[self.graph.op(node).name, source and (id(source[0]), source[1])].append(node)
+        is_short = sum(map(len, lines.values())) <= _OWN_TRIALS
+        for nodes in lines.values():
+            count = len(nodes) if is_short else min(len(nodes), max(3, _OWN_TRIALS // len(lines)))
+            chosen.update(nodes[round(i)] for i in np.linspace(0, len(nodes) - 1, count))
+        return chosen
+
+    def run(self, nodes: list[int], saved: sandbox.Saved, progress: Progress) -> None:
+        wiring, ends = self.graph.wiring, self.plan.outputs
+        last_reader = {
+            slot: node
+            for node in nodes
+            for reader in (*helpers_of(self.graph, node), node)
+            for slot in wiring.inputs[reader]
+        }
+        for slot in last_reader:
+            if wiring.producer[slot] == LEAF or slot in self.store.held:
+                self._note_flaw(slot)
+        spent = defaultdict(list)
+        for slot, node in last_reader.items():
+            spent[node].append(slot)
+        for node in progress("Checking blocks", nodes):
+            if not self._visit(node):
+                ends = wiring.inputs[node]
+                break
+            saved.restore(spent.pop(node, ()))
+        origins = list(nonfinite.origins(self.store, self.flaws, ends))
+        for origin in origins:
+            self.faults.add(*origin)
+        if not origins and self.last_flawed_adjoint is not None:
+            detail = "The value is finite, but the gradient is not: this block has no slope here."
+            self.faults.add(self.last_flawed_adjoint, "NaN or infinity in the gradient", detail)
+
+    def _visit(self, node: int) -> bool:
+        """Whether the walk can go on."""
+        store, outputs = self.store, self.graph.wiring.outputs[node]
+        present = [s for s in outputs if store.values[s] is not None and not store.stale[s]]
+        if present and is_helper(self.graph, node):
+            return True
+        before = sandbox.Saved(store, present)
+        expected = self._vectors(present)
+        try:
+            differs = self._differs_from_recording(node)
+            sandbox.run(store, node)
+            if differs is None and self._can_repeat(node):
+                if not expected and self._is_users(node):
+                    expected = self._vectors(outputs)
+                    sandbox.run(store, node)
+                differs = _difference(expected, self._vectors(expected))
+        except Exception as error:
+            is_missing = isinstance(error, NotImplementedError)
+            self.faults.add(
+                node, f"{'missing' if is_missing else 'failing'} replay", error_text(error)
+            )
+            before.restore()
+            return len(present) == len(outputs)
+        if differs is not None:
+            detail = f"From the same inputs it gives another output: relative error {differs:.2g}."
+            self.faults.add(node, "replay differs", detail)
+        if node in self.chosen or node in self.suspects:
+            self._try(node, can_differ=differs is None)
+        before.restore()  # What follows is judged on what it was computed from.
+        for slot in outputs:
+            self._note_flaw(slot)
+        return True
+
+    def _try(self, node: int, can_differ: bool) -> None:
+        try:
+            trial = Trial(self.store, self.plan, node)
+            if node in self.suspects and nonfinite.flaw_of(trial.pull(np.ones_like(trial.y))):
+                self.last_flawed_adjoint = node
+            if node in self.chosen:
+                for problem, detail in trial.problems(can_differ):
+                    if problem != UNCERTAIN:
+                        self.faults.add(node, problem, detail)
+                    elif self._is_users(node):
+                        self.doubts.add(node, problem, detail)
+                self.tested += 1
+        except OpaqueError as error:
+            self.doubts.add(node, UNCERTAIN, f"Its derivatives are unknown, since {error}.")
+        except Exception as error:
+            self.faults.add(node, "failing sweep", error_text(error))
+
+    def _can_repeat(self, node: int) -> bool:
+        """A Placeholder is read when it is used, and so may differ each time."""
+        graph = self.graph
+        return not (graph.placeholders and set(graph.wiring.inputs[node]) & {*graph.placeholders})
+
+    def _differs_from_recording(self, node: int) -> float | None:
+        """Once the point has moved, the outputs in the store are themselves from a replay."""
+        store, graph = self.store, self.graph
+        if graph.ops[node] is not None or not store.moved or not self._can_repeat(node):
+            return None
+        ins, outs = graph.wiring.inputs[node], graph.wiring.outputs[node]
+        recorded: dict[int, Value] = dict(zip(ins + outs, store.recorded.get(node, ())))
+        if not recorded or any(
+            value is None or (value is ELSEWHERE and (s in outs or graph.variables[s].moved))
+            for s, value in recorded.items()
+        ):
+            self.lacks_recording = True
+            return None
+        saved = sandbox.Saved(store, ins + outs)
+        try:
+            for slot in ins:
+                store.values[slot] = recorded[slot]
+            sandbox.changed(store)
+            sandbox.run(store, node)
+            expected = {
+                s: space_of(store, s).vector(recorded[s]) for s in outs if s not in store.held
+            }
+            return _difference(expected, self._vectors(expected))
+        finally:
+            saved.restore()
+            sandbox.changed(store)
+
+    def _vectors(self, slots: Collection[int]) -> dict[int, Vector]:
+        vectors = {}
+        for slot in slots:
+            spec = self.graph.specs[slot]
+            if spec is None or spec.dtype != object:
+                with suppress(OpaqueError):
+                    vectors[slot] = space_of(self.store, slot).get()
+        return vectors
+
+    def _note_flaw(self, slot: int) -> None:
+        value = self.store.values[slot]
+        if value is ELSEWHERE:
+            value = self._vectors([slot]).get(slot)
+        if flaw := nonfinite.flaw_of(value):
+            self.flaws[slot] = flaw
+
+
+def _difference(expected: dict[int, Vector], found: dict[int, Vector]) -> float | None:
+    for slot, one in expected.items():
+        other = found[slot]
+        if not np.array_equal(one, other, equal_nan=True):
+            unequal = (one != other) & ~(np.isnan(one) & np.isnan(other))
+            scale = max(np.abs(v).max(initial=0, where=np.isfinite(v)) for v in (one, other))
+            error = float(np.abs(one - other)[unequal].max() / scale)
+            if not error <= _REPLAY_TOLERANCE:
+                return error
+    return None
