@@ -72,7 +72,7 @@ def note_constants(operands: Any) -> None:
 class Node:
     """A node in the making: its operands are in the graph, and its output is not."""
 
-    __slots__ = ("active", "dependencies", "recorder", "slots", "tape", "values")
+    __slots__ = ("active", "recorder", "slots", "tape", "values")
 
     def __init__(self, operands: Any, tape: Any = None) -> None:
         tape = working_tape() if tape is None else tape
@@ -80,7 +80,7 @@ class Node:
             tape = tape.tape_for(operands)
         self.tape = tape
         self.recorder = recorder = recorder_of(tape)
-        self.values, self.slots, self.dependencies, self.active = [], [], [], []
+        self.values, self.slots, self.active = [], [], []
         store = recorder.store
         for operand in operands:
             if isinstance(operand, Array):
@@ -95,7 +95,6 @@ class Node:
                         variable.slot if is_own else recorder.slot_of(variable, value)
                     )
                     self.values.append(value)
-                    self.dependencies.append(variable)
                     self.active.append(variable.spec.continuous)
                     continue
                 root._read_as_constant, operand = recorder.homes, value
@@ -121,7 +120,7 @@ class Node:
         # Dropping a scalar would cost more than it saves.
         kept = None if spec.shape else result
         variable.slot = slot = store.add_slot(variable, spec, kept, len(store.graph.ops))
-        block = OpBlock(self.dependencies, [variable])
+        block = OpBlock(store.graph.variables, slots, slot)
         block.op = op
         store.graph.add_node(op, block, slots, (slot,), recorder.place, current_source())
         add_node(self.tape, block)

@@ -50,10 +50,7 @@ class BlockBase(pyadjoint.Block):
     _output_slot: int
     block_helper = tag = adj_state = None
 
-    def __init__(self, variables: Any, input_slots: Any, output_slot: int = -1) -> None:
-        if output_slot < 0:
-            variables, output_slot = variables + input_slots, len(variables)
-            input_slots = tuple(range(output_slot))
+    def __init__(self, variables: list[Any], input_slots: tuple[int, ...], output_slot: int):
         self._variables, self._input_slots, self._output_slot = variables, input_slots, output_slot
 
     @property
