@@ -88,6 +88,8 @@ def test_what_is_not_raises_in_every_sweep(function, at):
     for sweep in (
         f.derivative,
         f.jacobian,
+        lambda: f.jacobian(sparse=True),
+        lambda: f.tlm(DIRECTION),
         lambda: f.hessian(DIRECTION),
     ):
         with pytest.raises(SolveError, match="is repeated"):

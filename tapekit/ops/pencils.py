@@ -52,7 +52,7 @@ class Pencil(ABC):
         return vectors @ (dagger(vectors) @ loads / np.where(gaps == 0, np.inf, gaps))
 
     def unseen(self, values: Value) -> Value:
-        """Which eigenvalues have equals that the spectrum leaves out."""
+        """Which eigenvalues may have equals that the spectrum leaves out."""
         return np.zeros(values.shape, bool)
 
     def errors(self, values: Value, vectors: Value, a: Value) -> Value:
