@@ -411,3 +411,17 @@ def test_replays_do_not_grow():
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[1] - held[0] < 4 * m0.nbytes
+
+
+def test_what_a_residual_repeats_is_computed_once():
+    def model(m):
+        def residual(u):
+            parts = [np.sinh(u.T.copy() * np.sqrt(m))[i : i + 1] for i in range(3)]
+            return np.concatenate(parts) - np.roll(u, 1) * 0.0 - np.roll(u, 2) * -0.0 - 1
+
+        return np.sum(tk.solve_nonlinear(residual, np.zeros(3)))
+
+    f = check_model(model, lambda m: np.sum(np.arcsinh(1) / np.sqrt(m)), M)
+    (inner,) = [leaf.op.inner for leaf in f.tape.get_blocks(flat=True) if leaf.op.inner]
+    names = [op.name for op in inner.ops]
+    assert [names.count(name) for name in ("sinh", "slice", "roll")] == [1, 3, 2]

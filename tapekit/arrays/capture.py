@@ -19,8 +19,12 @@ from tapekit.arrays.variable import ArrayVariable
 from tapekit.errors import UnsupportedError
 from tapekit.graph.graph import make_spec
 from tapekit.graph.place import Place, Scope
+from tapekit.graph.repeats import first_copies
+from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value, Values
 from tapekit.sweeps.function import RecordedFunction
+from tapekit.sweeps.store import Store
+from tapekit.tape.blocks import OpBlock
 from tapekit.tape.recorder import Recorder
 from tapekit.tape.tape import Tape
 from tapekit.tape.working import recorder_of, working_tape
@@ -45,10 +49,9 @@ def capture(
             # An operand of this tape draws the others in, wherever they were computed.
             outputs = Node([arrays[0], *results]).slots[1:]
         recorder_of(enclosing, final=True)
+        return recorder.extracted(inputs, outputs)
     finally:
-        closed_over = recorder.close()
-    recorded = RecordedFunction(recorder.store, [*inputs, *closed_over], outputs)
-    return recorded, list(closed_over.values())
+        recorder.close()
 
 
 class _InnerRecorder(Recorder):
@@ -60,6 +63,7 @@ class _InnerRecorder(Recorder):
         self.enclosing, self._start = enclosing, enclosing.place.scope
         self.homes = (self.home, *enclosing.homes)
         self.store.constants = enclosing.store.constants
+        self._hoisted_from = len(enclosing.store.graph.ops)
         self._closed_over: dict[int, Array] | None = {}
         self.home.wiring.refusal = (
             f"This value depends on the argument of {what}, and is used outside it or by a "
@@ -97,20 +101,68 @@ class _InnerRecorder(Recorder):
             carrier._data, carrier._shape, carrier._variable = value, variable.spec.shape, variable
         return slot
 
-    def close(self) -> dict[int, Array]:
-        """End the recording, and give what it closed over, by slot."""
-        closed_over, self._closed_over = self._closed_over, None
-        assert closed_over is not None
-        scopes: dict[Scope | None, Scope | None] = {self._start: None, None: None}
+    def close(self) -> None:
+        """A value that has leaked may keep this recorder alive, but not what it computed."""
+        self._closed_over = None
+        self.store.values[:] = [None] * len(self.store.values)
 
-        def relative(scope: Scope | None) -> Scope | None:
-            if scope is not None and scope not in scopes:
-                scopes[scope] = Scope(scope.name, relative(scope.parent), scope.is_sub_tape)
-            return scopes[scope]
+    def extracted(
+        self, arguments: list[int], outputs: list[int]
+    ) -> tuple[RecordedFunction, list[Array]]:
+        """The recording without repeats and dead ends, and the values that it closes over."""
+        assert self._closed_over is not None
+        old, new = self.store, Store()
+        graph, wiring, relative = old.graph, old.graph.wiring, _RelativeScopes(self._start)
+        first = first_copies(graph, range(len(graph.ops)), self._equal_leaves())
+        wanted = {first.get(s, s) for s in (*outputs, *wiring.written_by(graph.guards))}
+        for node in reversed(range(len(graph.ops))):
+            if wiring.outputs[node][0] in wanted:
+                wanted.update(first.get(slot, slot) for slot in wiring.inputs[node])
+        slots: dict[int, int] = {}
+        for slot in sorted(wanted.union(arguments)):
+            variable, node = graph.variables[slot], wiring.producer[slot]
+            constant = old.values[slot] if variable is None else None
+            producer = LEAF if node == LEAF else len(new.graph.ops)
+            slots[slot] = new.add_slot(variable, graph.specs[slot], constant, producer)
+            if node != LEAF:
+                ins = tuple([slots[first.get(s, s)] for s in wiring.inputs[node]])
+                place = Place(relative[graph.places[node].scope])
+                read = filter(None, map(new.graph.variables.__getitem__, ins))
+                block = OpBlock(list(read), [variable])
+                block.op = graph.op(node)
+                new.graph.add_node(block.op, block, ins, (slots[slot],), place, graph.sources[node])
+        for slot, kept in enumerate(old.kept):
+            if kept and first.get(slot, slot) in slots:
+                new.kept[slots[first.get(slot, slot)]] = True
+        closed_over = [slot for slot in self._closed_over if slot in slots]
+        function = RecordedFunction(
+            new,
+            [slots[slot] for slot in (*arguments, *closed_over)],
+            [slots[first.get(slot, slot)] for slot in outputs],
+        )
+        return function, [self._closed_over[slot] for slot in closed_over]
 
-        graph = self.store.graph
-        graph.places[:] = [Place(relative(place.scope)) for place in graph.places]
-        return closed_over
+    def _equal_leaves(self) -> dict[int, int]:
+        """The leaves that the function itself computed more than once, on the enclosing tape."""
+        graph = self.enclosing.store.graph
+        first = first_copies(graph, range(self._hoisted_from, len(graph.ops)), {})
+        seen: dict[int, int] = {}
+        equal = {}
+        for variable, slot in self.leaves.items():
+            if variable.home is self.enclosing.home:
+                equal[slot] = seen.setdefault(first.get(variable.slot, variable.slot), slot)
+        return equal
+
+
+class _RelativeScopes(dict[Scope | None, Scope | None]):
+    """Each scope, as seen from inside `start`."""
+
+    def __init__(self, start: Scope | None) -> None:
+        super().__init__({start: None, None: None})
+
+    def __missing__(self, scope: Scope) -> Scope:
+        relative = self[scope] = Scope(scope.name, self[scope.parent], scope.is_sub_tape)
+        return relative
 
 
 class _InnerTape(Tape):

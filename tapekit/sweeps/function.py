@@ -25,11 +25,6 @@ class RecordedFunction:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         wiring = self.graph.wiring
         self.guards = tuple(wiring.outputs[node][0] for node in self.graph.guards)
-        for slot, producer in enumerate(wiring.producer):
-            if producer != LEAF:
-                store.values[slot] = None
-        for slot in inputs:
-            store.values[slot] = None
 
     def at(self, inputs: Values, output: int = 0) -> Evaluation:
         """One output at a point, with its derivatives there. Guards are not checked."""
