@@ -85,7 +85,7 @@ class _InnerRecorder(Recorder):
         array = wrap(np.array(value))
         array._variable = variable = ArrayVariable(make_spec(array.shape, array.dtype))
         variable.home = self.home
-        variable.slot = self.store.add_slot(variable, variable.spec, array._data)
+        variable.slot = self.store.add_slot(variable, variable.spec, array._held)
         return array
 
     def slot_of(self, variable: Any, value: Value = None) -> int:
@@ -98,7 +98,7 @@ class _InnerRecorder(Recorder):
                 raise UnsupportedError(home.wiring.refusal)
             slot = self.leaves[variable] = self.store.add_slot(variable, variable.spec, value)
             self._closed_over[slot] = carrier = object.__new__(Array)
-            carrier._data, carrier._shape, carrier._variable = value, variable.spec.shape, variable
+            carrier._held, carrier._shape, carrier._variable = value, variable.spec.shape, variable
         return slot
 
     def close(self) -> None:
@@ -127,8 +127,7 @@ class _InnerRecorder(Recorder):
             if node != LEAF:
                 ins = tuple([slots[first.get(s, s)] for s in wiring.inputs[node]])
                 place = Place(relative[graph.places[node].scope])
-                read = filter(None, map(new.graph.variables.__getitem__, ins))
-                block = OpBlock(list(read), [variable])
+                block = OpBlock(new.graph.variables, ins, slots[slot])
                 block.op = graph.op(node)
                 new.graph.add_node(block.op, block, ins, (slots[slot],), place, graph.sources[node])
         for slot, kept in enumerate(old.kept):

@@ -109,6 +109,7 @@ class _System:
         self.fixed = np.flatnonzero(self.is_fixed)
         self.free = np.flatnonzero(~self.is_fixed) if free is None else given
         self.x = np.zeros(self.size, A.dtype) if x is None else vector_of(x, self.size, "x")
+        self.b: Any
         if b is None:
             self.b = None if x is None else np.zeros(self.size, self.x.dtype)
         elif is_sparse(b) and b.shape != A.shape:

@@ -68,8 +68,8 @@ def make_field(value: Any, derivatives: Mapping[str, Any], is_new: bool = False)
         value = wrap(np.array(plain(value)), taped=False)
     elif not is_new or value._root is not None:
         value = np.copy(value)
-    field = object.__new__(Field)
-    vars(field).update(vars(value), _derivatives=derivatives)
+    field: Field = object.__new__(Field)
+    field.__dict__.update(vars(value), _derivatives=derivatives)
     return field
 
 

@@ -21,7 +21,7 @@ from tapekit.errors import InputError
 from tapekit.fem.assembly import assemble, check_basis, interpolate
 from tapekit.fem.constraints import condense, dofs_of, vector_of
 from tapekit.fem.fields import plain
-from tapekit.scipy.sparse import linalg
+from tapekit.scipy.sparse._eigen import eigsh
 from tapekit.solvers.protocol import Solver
 from tapekit.tape.working import record_tape_block
 
@@ -90,9 +90,9 @@ def _eigenpairs(K: Any, M: Any, solver: Solver | None, options: dict[str, Any]) 
     # Rows that `enforce` has cleared make the pair unsymmetric, and say that the mode is zero.
     enforced = alone & (np.diff(stiffness.indptr) == 1) & (np.diff(mass.indptr) == 0)
     if not enforced.any():
-        return linalg.eigsh(K, M=M, **options)
+        return eigsh(K, M=M, **options)
     K, M, x, free = condense(K, M, D=enforced)
-    values, vectors = linalg.eigsh(K, M=M, **options)
+    values, vectors = eigsh(K, M=M, **options)
     return values, _expanded(vectors, x, free)
 
 

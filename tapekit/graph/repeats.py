@@ -46,7 +46,7 @@ def _is_derived(kind: type, name: str) -> bool:
     return isinstance(getattr(kind, name, None), cached_property)
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return type(value), *map(_described, value)
     if isinstance(value, dict):

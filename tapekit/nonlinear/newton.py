@@ -29,7 +29,9 @@ _STRAIGHT = 1e-4
 
 class Point(Protocol):
     u: Value
-    residual: Value
+
+    @property
+    def residual(self) -> Value: ...
 
     def jacobian(self) -> Matrix: ...
 
