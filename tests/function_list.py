@@ -15,6 +15,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "functions.md"
 MARK = "<!-- Generated from the registry: python tests/function_list.py -->\n"
 MODULES = [
     "numpy",
+    "numpy.lib.scimath",
     "numpy.lib.stride_tricks",
     "numpy.linalg",
     "numpy.fft",

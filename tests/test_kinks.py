@@ -127,6 +127,8 @@ def test_a_length_as_a_control():
     assert tk.ReducedFunctional(J, control).derivative() == 10
     with pytest.raises(InputError, match="Make the control first"):
         tk.ReducedFunctional(J, tk.Control(late))
+    with tk.push_tape():
+        assert tk.compute_derivative(late**2, tk.Control(late)) == 10
 
 
 @pytest.mark.parametrize(

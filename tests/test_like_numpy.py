@@ -34,6 +34,8 @@ EXPRESSIONS = """
     np.max(a, 0, None, True), np.any(a, 0, None, True), np.std(a, 0, None, None, 1, True)
     np.argmax(a, 1, keepdims=True), np.take(a, [5], None, None, "clip"), np.argsort(a, None)
     np.all(a), np.any(a[:0]), np.all(t, (0, 1)), np.any(a, where=[True, False, False])
+    [f([1.0, 2, 3], where=m[0]) for f in (np.sum, np.prod, np.mean, np.var, np.any, np.all)]
+    np.max([1.0, 2, 3], where=m[1], initial=0), np.nansum([1.0, np.nan, 3], where=m[0])
     np.max(a[:0])
     np.max(a, where=m)
     np.sum(a, 2)
@@ -105,6 +107,7 @@ EXPRESSIONS = """
     np.einsum("...j->j", t)
     np.einsum(",", s, s), np.einsum("ij,ij", i, m), np.einsum("i,j,k", v, v, v), np.einsum("...", s)
     np.einsum("ij,kj,kl,l", a, a, a, [1, 2, 3]), np.einsum("i,i", v, v, dtype=complex)
+    (a @ t).flags.c_contiguous, np.tensordot(t.T, a.T, 0).flags.c_contiguous
     np.dot(a, a)
     np.matmul(s, v)
     np.matmul(t, t)

@@ -28,6 +28,10 @@ class Contraction(Multilinear):
         self.lengths = dict(zip(labels[0] + labels[1], shapes[0] + shapes[1]))
         self.shape = tuple(self.lengths[label] for label in output)
 
+    def apply(self, *xs: Value) -> Value:
+        # Contiguous like NumPy's products, so that a later reshape is a view.
+        return np.asarray(self.product(xs), order="C") if self.shape else self.product(xs)
+
     def product(self, xs: Values) -> Value:
         return _contracted(xs[0], self.labels[0], xs[1], self.labels[1], self.output)
 

@@ -23,6 +23,9 @@ from tapekit.ops.base import (
     unbroadcast,
 )
 
+_SHORT = 400
+"""Up to this length, an index moves the entries of a vector faster than slices do."""
+
 
 class Move(Linear):
     """Each entry of the output is one entry of the operand."""
@@ -154,11 +157,18 @@ class Roll(Move):
         cut = length - self.shift
         self._ahead = along(self.axis, cut, None), along(self.axis, None, cut)
         self._back = along(self.axis, self.shift, None), along(self.axis, None, self.shift)
+        self._orders = None
+        if len(operand_shape) == 1 and length <= _SHORT:
+            self._orders = [np.roll(np.arange(length), n) for n in (self.shift, -self.shift)]
 
     def forward(self, x: Value) -> Value:
+        if self._orders and x.ndim == 1:
+            return x[self._orders[0]]
         return np.concatenate((x[self._ahead[0]], x[self._ahead[1]]), self.axis)
 
     def transpose(self, g: Value) -> Value:
+        if self._orders and g.ndim == 1:
+            return g[self._orders[1]]
         return np.concatenate((g[self._back[0]], g[self._back[1]]), self.axis)
 
 

@@ -1,10 +1,12 @@
 """Sums over axes."""
 
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
 from tapekit.ops.base import Linear, Matrix, Shape, Value, Values, batch_of, numbered, sparse_map
+from tapekit.ops.ownership import LARGE
 
 _REDUCE: Value = np.add.reduce
 
@@ -18,13 +20,19 @@ class Sum(Linear):
         self.kept_shape = tuple(1 if i in axes else n for i, n in enumerate(operand_shape))
         reduced = tuple(n for i, n in enumerate(operand_shape) if i not in axes)
         self.shape = self.kept_shape if keepdims else reduced
+        self._is_small = bool(operand_shape) and prod(operand_shape) < LARGE
 
     def forward(self, x: Value) -> Value:
         return _REDUCE(x, self.axes, keepdims=self.keepdims)
 
     def transpose(self, g: Value) -> Value:
         batch = batch_of(g, self.shape)
-        return np.broadcast_to(g.reshape(batch + self.kept_shape), batch + self.operand_shape)[()]
+        g = g.reshape(batch + self.kept_shape) if g.ndim else g
+        if batch or not self._is_small:
+            return np.broadcast_to(g, batch + self.operand_shape)[()]
+        spread = np.empty(self.operand_shape, g.dtype)  # Far quicker to make than a broadcast.
+        spread[...] = g
+        return spread
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
         rows, columns = numbered(self.kept_shape), numbered(self.operand_shape)

@@ -67,6 +67,7 @@ CASES = [
     case(lambda a: (np.resize(a, (3, 3)), np.tile(a, 2), np.tile(a, (2, 1, 2))), (2, 3)),
     case(lambda a: (np.repeat(a, 2), a.repeat(2, 0), np.repeat(a, [1, 0, 2], 1)), (2, 3)),
     case(lambda a: (np.roll(a, 1), np.roll(a, -4, 1), np.roll(a, (1, 2), (0, 1))), (2, 3)),
+    case(lambda a: (np.roll(a, 2), np.roll(a, np.int64(-1), 0), np.roll(a, 5)), (5,)),
     case(lambda x, y: (np.meshgrid(x, y), np.meshgrid(x, y, indexing="ij")), (2,), (3,)),
     case(lambda x, y: np.meshgrid(x, y, sparse=True, copy=False), (2,), (3,)),
     case(lambda a: np.apply_along_axis(lambda v: np.outer(v, v), 0, a), (2, 3)),

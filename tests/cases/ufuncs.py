@@ -30,6 +30,7 @@ CASES = [
     case(lambda a: np.ldexp(a, [1, -2, 3]), (2, 3)),
     case(lambda a: (np.left_shift(1 * (a > 0), 2), np.right_shift(8 * (a > 0), 2)), (2, 3)),
     case(lambda a: (np.gcd(6 * (a > 0), 4), np.lcm(6 * (a > 0), 4), np.spacing(a)), (2, 3)),
+    case(lambda a: (np.emath.sqrt(a), np.emath.log(a), np.emath.sqrt(a**2)), (2, 3), guarded=True),
     case(np.i0, (2, 3)),
     case(np.nextafter, (2, 3), (2, 3)),
     case(lambda a, b: (*np.divmod(a, b), *np.modf(3 * a), *np.frexp(a)), (2, 3), positive()),

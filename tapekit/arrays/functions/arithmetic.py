@@ -96,6 +96,15 @@ def i0(x: Any) -> Any:
     return special.i0(x)
 
 
+def _into_the_complex_plane(function: Any, ufunc: np.ufunc) -> None:
+    """Whether any entry is negative sets the type, so a replay checks it."""
+    implements(function)(lambda x: ufunc(x + 0j if x.dtype.kind != "c" and np.any(x < 0) else x))
+
+
+_into_the_complex_plane(np.emath.sqrt, np.sqrt)
+_into_the_complex_plane(np.emath.log, np.log)
+
+
 @implements(np.divmod)
 def quotient_and_remainder(a: Any, b: Any) -> Any:
     return np.floor_divide(a, b), np.remainder(a, b)

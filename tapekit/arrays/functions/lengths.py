@@ -22,8 +22,9 @@ from tapekit.arrays.registry import implements
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError
 from tapekit.ops.ufuncs import LENGTH, RULES
+from tapekit.tape.working import working_tape
 
-_BYPASSED = Flaw(
+_BYPASSED = (
     "is a length whose power was recorded from its square, before the control was made. Make the "
     "control first."
 )
@@ -36,11 +37,13 @@ def _with_square(length: Any, square: Callable[[], Any]) -> Any:
 
 
 def square_of(length: Any) -> Any:
-    """None, unless this is a length that is unchanged, and that cannot be a control."""
+    """None, unless this is a length of the working tape that is unchanged, and is no control."""
     variable, square = vars(length).get("_square", (None, None))
     if square is None or variable is not length._variable or variable.owner:
         return None
-    variable.flaw = _BYPASSED
+    if length._tape is not working_tape():
+        return None
+    variable.flaw = Flaw(_BYPASSED, (variable.home,))
     return square()
 
 

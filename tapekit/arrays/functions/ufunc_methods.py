@@ -13,7 +13,7 @@ from tapekit.arrays.functions.support import cast, fixed, mask_of, part, pick, r
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError
 
-_NAMED = {np.add: np.sum, np.multiply: np.prod}
+_NAMED = {np.add: reductions.total, np.multiply: reductions.product}
 _LOGICAL = np.logical_and, np.logical_or, np.logical_xor
 ASSOCIATIVE = (
     *_NAMED, np.maximum, np.minimum, np.fmax, np.fmin, np.hypot, np.logaddexp, *_LOGICAL
@@ -41,8 +41,8 @@ def _associative(ufunc: Any) -> None:
         where: Any = True,
     ) -> Any:
         if ufunc in _NAMED:
-            named: Any = _NAMED[ufunc]
-            return named(array, axis, dtype, keepdims=keepdims, initial=initial, where=where)
+            options = {"keepdims": keepdims, "initial": initial, "where": where}
+            return _NAMED[ufunc](array, axis, dtype, **options)
         a = _operand(ufunc, array, dtype)
         if ufunc is np.hypot:
             a = np.abs(a)
