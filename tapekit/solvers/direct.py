@@ -18,6 +18,7 @@ from tapekit.solvers.protocol import Prepared
 
 _WEAK_DIAGONAL = 0.02
 """Below this share of its row, a diagonal entry is unlikely to serve as a pivot."""
+_PIVOT_THRESHOLD = 0.01
 _BACKWARD_ERROR = 1e-12
 _SUSPECT_GROWTH = 1e9
 _NO_DIGITS = 0.03
@@ -75,7 +76,9 @@ class _Ordering:
 
     def factorise(self, data: Value) -> _LU:
         matrix = with_data(self._template, data.take(self._sources))
-        lu = _superlu(matrix, "NATURAL", 0.01, relax=1, panel_size=1, options=_SYMMETRIC)
+        lu = _superlu(
+            matrix, "NATURAL", _PIVOT_THRESHOLD, relax=1, panel_size=1, options=_SYMMETRIC
+        )
         return _LU(lu, data.itemsize, self)
 
 

@@ -41,6 +41,6 @@ class _Iteration:
         if info:
             raise SolveError(
                 f"{self.settings.method.__name__} missed its tolerance (info={info}). Raise "
-                f"maxiter or rtol, or use spsolve, with solver=tapekit.solvers.AMG() if it is large."
+                f"maxiter or rtol, or use spsolve, perhaps with solver=tapekit.solvers.AMG()."
             )
         return size * x

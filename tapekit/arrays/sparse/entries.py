@@ -128,4 +128,5 @@ def _with_replaced_data(matrix: Any) -> Entries:
     numbers = np.arange(1.0, matrix.data.size + 1).reshape(matrix.data.shape)
     vars(numbered).update(vars(matrix), data=numbers)
     found = numbered.tocoo()
-    return of_triplets(matrix.shape, *found.coords, matrix.data.ravel()[found.data.astype(int) - 1])
+    values = matrix.data.ravel()[found.data.astype(int) - 1]
+    return of_triplets(matrix.shape, found.row, found.col, values)

@@ -109,7 +109,8 @@ def _entry_by_entry(matrix: Any, rows: Value, columns: Value) -> Any:
         values = algebra.picked(entries, stored[0][found], stored[1][found])
     else:
         found, values = pending.read_many(*stored)
-    return of_triplets(rows.shape, *np.unravel_index(found, rows.shape), values)
+    width = max(rows.shape[1], 1)
+    return of_triplets(rows.shape, found // width, found % width, values)
 
 
 def assign(matrix: Any, index: Any, source: Any) -> None:

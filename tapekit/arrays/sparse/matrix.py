@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -126,23 +127,16 @@ class SparseMatrix:
         self._storage.replace(algebra.with_dense(self._storage.entries(), function, other))
         return self
 
-    def __imul__(self, other: Any) -> Any:
-        return self._scale(np.multiply, other)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return self._scale(np.divide, other)
-
-    def __iadd__(self, other: Any) -> Any:
-        return self._accumulate(operator.add, other)
-
-    def __isub__(self, other: Any) -> Any:
-        return self._accumulate(operator.sub, other)
-
     def _accumulate(self, symbol: Callable[..., Any], other: Any) -> Any:
         if self.format != "lil":
             return NotImplemented
         self[:, :] = symbol(self, other)
         return self
+
+    __imul__: Any = partialmethod(_scale, np.multiply)
+    __itruediv__: Any = partialmethod(_scale, np.divide)
+    __iadd__: Any = partialmethod(_accumulate, operator.add)
+    __isub__: Any = partialmethod(_accumulate, operator.sub)
 
     def __neg__(self) -> SparseMatrix:
         return self._mapped(np.negative)

@@ -89,7 +89,7 @@ class Storage:
         triplets = self._triplets if keep_order else None
         if not (annotate_tape() or entries.is_constant):
             entries = entries.with_data(np.copy(entries.data))
-        return Storage(entries, triplets and triplets._replace(data=np.copy(triplets.data)))
+        return Storage(entries, triplets and triplets._replace(data=triplets.data.copy()))
 
     def make_canonical(self) -> None:
         """Sort `.data`, and sum its repeated entries."""

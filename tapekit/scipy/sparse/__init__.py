@@ -6,22 +6,20 @@ import scipy.sparse as _scipy
 
 from tapekit.scipy.sparse import linalg as linalg
 from tapekit.scipy.sparse._classes import stand_in as _stand_in
-from tapekit.scipy.sparse._construct import (  # noqa: F401
-    block_array,
-    block_diag,
-    bmat,
-    diags,
-    diags_array,
-    find,
-    hstack,
-    issparse,
-    kron,
-    kronsum,
-    spdiags,
-    tril,
-    triu,
-    vstack,
-)
+from tapekit.scipy.sparse._construct import block_array as block_array
+from tapekit.scipy.sparse._construct import block_diag as block_diag
+from tapekit.scipy.sparse._construct import bmat as bmat
+from tapekit.scipy.sparse._construct import diags as diags
+from tapekit.scipy.sparse._construct import diags_array as diags_array
+from tapekit.scipy.sparse._construct import find as find
+from tapekit.scipy.sparse._construct import hstack as hstack
+from tapekit.scipy.sparse._construct import issparse as issparse
+from tapekit.scipy.sparse._construct import kron as kron
+from tapekit.scipy.sparse._construct import kronsum as kronsum
+from tapekit.scipy.sparse._construct import spdiags as spdiags
+from tapekit.scipy.sparse._construct import tril as tril
+from tapekit.scipy.sparse._construct import triu as triu
+from tapekit.scipy.sparse._construct import vstack as vstack
 from tapekit.scipy.sparse._construct import matrix_test as _matrix_test
 
 bsr_array, bsr_matrix = _stand_in("bsr", True), _stand_in("bsr", False)

@@ -4,15 +4,13 @@ from typing import Any as _Any
 
 import scipy.sparse.linalg as _scipy
 
-from tapekit.scipy.sparse._solves import (  # noqa: F401
-    factorized,
-    inv,
-    matrix_power,
-    norm,
-    splu,
-    spsolve,
-    spsolve_triangular,
-)
+from tapekit.scipy.sparse._solves import factorized as factorized
+from tapekit.scipy.sparse._solves import inv as inv
+from tapekit.scipy.sparse._solves import matrix_power as matrix_power
+from tapekit.scipy.sparse._solves import norm as norm
+from tapekit.scipy.sparse._solves import splu as splu
+from tapekit.scipy.sparse._solves import spsolve as spsolve
+from tapekit.scipy.sparse._solves import spsolve_triangular as spsolve_triangular
 from tapekit.scipy.sparse._solves import iterative as _iterative
 
 bicgstab, cg, gmres = map(_iterative, (_scipy.bicgstab, _scipy.cg, _scipy.gmres))

@@ -1,0 +1,326 @@
+"""Taped sparse matrices, and SciPy's own beside taped arrays. The rules are in cases/sparse.py."""
+
+import gc
+import operator
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+from numpy.testing import assert_allclose
+
+import tapekit as tk
+import tapekit.numpy as tnp
+from tapekit.errors import BranchError, InputError, UnsupportedError
+from tapekit.ops import sparse_sharing
+from tapekit.ops.sparse_pattern import Pattern
+from tapekit.scipy import sparse
+
+FORMATS = "bsr", "coo", "csc", "csr", "dia", "dok", "lil"
+CLASSES = [f"{format}_{family}" for format in FORMATS for family in ("array", "matrix")]
+P = np.array([[2.0, 0, -1], [0, 3, 0], [1, 0.5, 4]])
+START, POINT = np.array([1.0, 2.0, 3.0]), np.array([0.7, -1.3, 2.1])
+
+
+def dense(result):
+    return getattr(result := result.toarray() if sparse.issparse(result) else result, "A", result)
+
+
+def functional(model, start=START):
+    with tk.push_tape():
+        x = tk.array(start)
+        return tk.ReducedFunctional(dense(model(sparse, x)), tk.Control(x))
+
+
+def assert_as_scipy(model, start=START, point=POINT):
+    """Value and Jacobian, at another point than the recorded one."""
+    f = functional(model, start)
+
+    def plain(x):
+        return np.asarray(dense(model(scipy.sparse, x)))
+
+    steps = 1e-6 * np.eye(point.size)
+    differences = np.stack([plain(point + e) - plain(point - e) for e in steps], -1) / 2e-6
+    assert np.shape(f(point)) == plain(point.copy()).shape
+    assert_allclose(f(point), plain(point.copy()), rtol=1e-12, atol=1e-12)
+    assert_allclose(f.jacobian(), differences, rtol=1e-6, atol=1e-7)
+    return f
+
+
+def names(f):
+    return [block.op.name for block in f.tape.get_blocks(flat=True)]
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_scipy_hands_each_operator_over(name):
+    """This rests on the private names of SciPy's operator dispatch."""
+    A = getattr(scipy.sparse, name)(P)
+    for symbol in (operator.matmul, operator.mul, operator.add, operator.sub):
+        for other in (lambda sp, x: x, lambda sp, x: x * P, lambda sp, x: sp.diags(x)):
+            assert_as_scipy(lambda sp, x, s=symbol, other=other: s(A, other(sp, x)))
+            assert_as_scipy(lambda sp, x, s=symbol, other=other: s(other(sp, x), A))
+    assert_as_scipy(lambda sp, x: x[0] * A * x[1] / x[2])
+    assert_as_scipy(lambda sp, x: A.dot(x) + A.dot(sp.diags_array(x)).dot(x))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_classes_stand_for_scipys(name):
+    ours, theirs = getattr(sparse, name), getattr(scipy.sparse, name)
+    assert type(ours(P)) is theirs
+    assert isinstance(theirs(P), ours)
+    with tk.push_tape():
+        assert isinstance(ours(P), theirs)
+        A = ours(tk.array(P))
+        assert isinstance(A, ours) and sparse.issparse(A) and A.format == name[:3]
+        assert sparse.isspmatrix(A) == name.endswith("matrix")
+        assert not isinstance(A, sparse.coo_array if name != "coo_array" else sparse.csr_array)
+        assert type(A.value) is theirs
+        assert_allclose(A.value.toarray(), P)
+
+
+def test_plain_input_gives_scipys_objects():
+    with tk.push_tape():
+        assert type(sparse.diags_array(tnp.ones(3))) is scipy.sparse.dia_array
+        triplets = tnp.ones(2), (tnp.zeros(2), tnp.ones(2))
+        assert sparse.csr_matrix(triplets, shape=(2, 2))[0, 1] == 2
+        assert type(sparse.bmat([[sparse.eye(2), None]], format="csr")) is scipy.sparse.csr_matrix
+        assert type(sparse.linalg.spsolve(sparse.csc_array(P), START)) is np.ndarray
+        assert type(pickle.loads(pickle.dumps(sparse.lil_array(P)))) is scipy.sparse.lil_array
+    assert type(sparse.diags(tk.array(START))) is scipy.sparse.dia_matrix
+    assert sparse.linalg.eigsh is scipy.sparse.linalg.eigsh
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda sp, x: sp.diags_array(x).tocsr(),
+        lambda sp, x: sp.csr_array(P) @ sp.diags_array(x) @ sp.csr_array(P.T),
+        lambda sp, x: sp.csr_array(P) - sp.diags_array(x + np.diag(P)),
+        lambda sp, x: sp.csr_matrix(x[:, None] * P),
+        lambda sp, x: sp.bmat([[sp.diags(x), x[:, None]]]),
+        lambda sp, x: sp.kron(sp.diags(x), P),
+    ],
+)
+def test_entries_that_are_zero_when_recorded(build):
+    assert_as_scipy(build, start=np.zeros(3))
+
+
+def test_eliminating_zeros_keeps_those_that_are_taped():
+    def model(sp, x):
+        A = sp.diags_array(x).tocsr()
+        A.eliminate_zeros()
+        return A
+
+    assert_as_scipy(model, start=np.zeros(3))
+
+
+def test_what_reads_the_non_zeros_is_guarded():
+    f = functional(lambda sp, x: sp.find(sp.diags_array(x))[2], np.array([1.0, 0, 2]))
+    assert_allclose(f([3.0, 0, 4]), [3, 4])
+    with pytest.raises(BranchError):
+        f(POINT)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_plain_matrix_replays_as_it_was_then(format):
+    def model(sp, x):
+        A = scipy.sparse.csr_array(P).asformat(format)
+        for _ in range(3):
+            x = A @ x + (A + sp.diags_array(x)) @ START / 9
+            if format in ("lil", "dok"):
+                A[0, 0] *= 0.5
+            else:
+                A.data *= 0.5
+        return x
+
+    assert_as_scipy(model)
+
+
+def test_a_change_in_one_entry_of_a_large_matrix_is_seen():
+    def model(sp, x):
+        A, u = scipy.sparse.eye_array(999, format="csr"), x[0] * np.ones(999)
+        for i in range(12):
+            A.data[i] = 2.0
+            u = A @ u
+        return u[:14]
+
+    assert_as_scipy(model)
+
+
+def test_later_writes_reach_a_matrix_only_where_scipy_shares_the_data():
+    def model(sp, x):
+        data, rows, columns = 2 * x, np.array([2, 0, 1]), np.array([0, 1, 1])
+        triplets = data, (rows, columns)
+        copies = sp.csr_array(triplets), sp.coo_array(triplets, copy=True), sp.diags_array(data)
+        sharing = sp.coo_array(triplets), sp.csr_array((data, [1, 0, 1], [0, 2, 2, 3]))
+        data[0] = x[1] * x[2]
+        return np.concatenate([A.toarray().ravel() for A in copies + sharing])
+
+    assert_as_scipy(model)
+
+
+def test_a_scipy_matrix_whose_data_was_replaced():
+    def model(sp, x):
+        A = scipy.sparse.csc_array(np.eye(3)[::-1])
+        A.data = x * x
+        return A @ x + sp.linalg.spsolve(A, START)
+
+    assert_as_scipy(model)
+
+
+@pytest.mark.parametrize("dtype", [int, bool, np.float32, complex])
+def test_plain_matrices_of_any_type(dtype):
+    A = scipy.sparse.coo_array(P.astype(dtype))
+    assert_as_scipy(lambda sp, x: np.real((A @ sp.diags_array(x) + A) @ x + A @ x))
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_dense_operands_as_scipy_takes_them():
+    for other in (P.tolist(), np.matrix(P), np.asfortranarray(P), np.arange(3)):
+        assert_as_scipy(lambda sp, x, other=other: sp.diags(x).tocsr() * other)
+        assert_as_scipy(lambda sp, x, other=other: other @ sp.diags_array(x))
+    assert_as_scipy(lambda sp, x: (sp.diags(x) + P) * P)
+    assert_as_scipy(lambda sp, x: sp.diags(x).todense() * sp.csr_matrix(P).sum(axis=1))
+    assert_as_scipy(lambda sp, x: sp.diags([[x[0], 1, x[1]], [2, x[2]]], [0, 1], dtype=float))
+    assert_as_scipy(lambda sp, x: sp.coo_array(([x[0], 2, x[1]], ([0, 1, 1], [1, 0, 0]))))
+    assert_as_scipy(lambda sp, x: sp.csr_array(P[0]) @ x + sp.coo_array(x) @ P)
+
+
+def test_an_adjfloat_scales_a_taped_matrix():
+    with tk.push_tape():
+        a, x = tk.AdjFloat(2.0), tk.array(START)
+        A = a * sparse.diags_array(x) * a + sparse.diags([a], [1], shape=(3, 3))
+        f = tk.ReducedFunctional(A.sum(), tk.Control(a))
+    assert f(3.0) == pytest.approx(9 * 6 + 2 * 3)
+    assert f.derivative() == pytest.approx(6 * 6 + 2)
+
+
+@pytest.mark.parametrize("name", ["lil_matrix", "lil_array", "dok_matrix", "dok_array"])
+def test_assembly_entry_by_entry_is_one_operation_on_the_matrix(name):
+    def model(sp, x):
+        A = getattr(sp, name)((5, 5))
+        A[0, 0] = 3.0
+        for e in range(4):
+            for i, j in np.ndindex(2, 2):
+                A[e + i, e + j] += x[e % 3] * (1 if i == j else -1)
+        A[4, :] = 0
+        A[4, 4] = 1
+        return A.tocsr() @ np.arange(5.0) ** 2
+
+    assert names(assert_as_scipy(model)).count("assign") == 1
+
+
+def random_edit(rng, A, x):
+    def index():
+        start = int(rng.integers(-4, 3))
+        return [start, slice(None), slice(start, None, 2), rng.permutation(4)[:2]][rng.integers(4)]
+
+    where = index(), index()
+    source = [0, 1.5, x[rng.integers(3)], None, "block"][rng.integers(5)]
+    if source is None:
+        A[where] = A[where] * x[0]
+    elif isinstance(source, str):
+        A[np.ix_([3, 1], [0, 1, 2])] += x * rng.random((2, 3))
+    else:
+        A[where] = source
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_assignments(seed):
+    def model(sp, x):
+        rng = np.random.default_rng(seed)
+        full = np.concatenate([x, x[:1]]) * (rng.random((4, 4)) < 0.5)
+        A = full if sp is scipy.sparse else sp.csr_array(full.T).T.asformat(FORMATS[seed % 7])
+        for _ in range(8):
+            random_edit(rng, A, x)
+        return A
+
+    assert_as_scipy(model)
+
+
+def test_looking_while_recording_is_off_changes_nothing():
+    def model(sp, x):
+        A = sp.diags_array(x).tolil()
+        A[0, 2] = x[0] * x[1]
+        B = A.tocsr()
+        A[1, 0] = x[2]
+        with tk.stop_annotating():
+            assert A.toarray()[1, 0] == x[2] and B.data.size == 4
+            B.T @ B
+        B.data *= 2
+        return A + B.T @ B
+
+    assert_as_scipy(model)
+
+
+def test_pattern_work_is_done_once(monkeypatch):
+    G, calls = scipy.sparse.csr_array(P), []
+    of_triplets = Pattern.of_triplets
+    monkeypatch.setattr(Pattern, "of_triplets", lambda *a: calls.append(1) or of_triplets(*a))
+
+    def model(sp, x):
+        for _ in range(5):
+            A = sp.eye_array(3) + G.T @ sp.diags_array(np.exp(x)) @ G
+            x = sp.linalg.spsolve(A[[0, 1, 2]].tocsc(), x)
+            counts.append(len(calls))
+        return x
+
+    counts = []
+    f = functional(model)
+    f(POINT), f.jacobian()
+    assert set(counts) == {len(calls)} and calls
+
+
+def test_nothing_outlives_its_tape():
+    gc.collect()
+    before = len(sparse_sharing._results)
+    A = scipy.sparse.csr_array(P)
+    f = functional(lambda sp, x: sp.linalg.spsolve(A @ sp.diags(x), sp.linalg.spsolve(A, A @ x)))
+    tape = weakref.ref(f.tape)
+    assert len(sparse_sharing._results) > before
+    del f
+    while gc.collect():
+        pass
+    assert tape() is None and len(sparse_sharing._results) <= before
+
+
+def assign(A, index, source):
+    A[index] = source
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error", "words"),
+    [
+        (lambda A, x: A @ x[:2], InputError, "mismatch"),
+        (lambda A, x: A + A[:2], InputError, "inconsistent shapes"),
+        (lambda A, x: A + 1, UnsupportedError, "identity"),
+        (lambda A, x: A[3, 0], IndexError, "length 3"),
+        (lambda A, x: A.max(), UnsupportedError, "toarray"),
+        (lambda A, x: A.astype(int), UnsupportedError, "no derivative"),
+        (lambda A, x: assign(A, (0, 0), 1j), UnsupportedError, "astype"),
+        (lambda A, x: assign(A, 0, x[:2]), InputError, "do not fit"),
+        (lambda A, x: sparse.diags([x, x[:1], x[:1]], [0, 1]), InputError, "diagonals"),
+        (lambda A, x: sparse.coo_array((x, ([0, 1, 5], [0, 1, 2])), (3, 3)), InputError, "index"),
+        (lambda A, x: sparse.coo_array((x, ([0, 1, 0.5], [0, 1, 2]))), InputError, "whole"),
+        (lambda A, x: sparse.csr_array((x, [0, 1, 7], [0, 3]), (1, 3)), InputError, "indices"),
+        (lambda A, x: sparse.bmat([[A, A[:2]]]), InputError, "dimensions"),
+        (lambda A, x: np.asarray(A), UnsupportedError, "A.toarray"),
+        (lambda A, x: scipy.sparse.csr_array(A), UnsupportedError, "tapekit.scipy.sparse"),
+        (lambda A, x: scipy.sparse.diags(x), UnsupportedError, "tapekit.scipy.sparse"),
+        (lambda A, x: scipy.sparse.linalg.spsolve(A.value, x), UnsupportedError, "tapekit.scipy"),
+        (lambda A, x: A.value.multiply(A), UnsupportedError, "on the taped"),
+        (lambda A, x: A.value.multiply(x), UnsupportedError, "csr_array"),
+        (lambda A, x: assign(A.value.tolil(), (0, 0), x[0]), UnsupportedError, "lil_matrix"),
+    ],
+)
+def test_misuse_is_refused_and_loses_nothing(misuse, error, words):
+    def model(sp, x):
+        A = sp.diags_array(x).tocsr()
+        if sp is sparse:
+            with pytest.raises(error, match=words):
+                misuse(A, x)
+        return A @ x
+
+    assert_as_scipy(model)
