@@ -307,12 +307,12 @@ def assign(A, index, source):
         (lambda A, x: sparse.csr_array((x, [0, 1, 7], [0, 3]), (1, 3)), InputError, "indices"),
         (lambda A, x: sparse.bmat([[A, A[:2]]]), InputError, "dimensions"),
         (lambda A, x: np.asarray(A), UnsupportedError, "A.toarray"),
-        (lambda A, x: scipy.sparse.csr_array(A), UnsupportedError, "tapekit.scipy.sparse"),
-        (lambda A, x: scipy.sparse.diags(x), UnsupportedError, "tapekit.scipy.sparse"),
+        (lambda A, x: scipy.sparse.csr_array(A), ValueError, "taped"),
+        (lambda A, x: scipy.sparse.diags([x], [0]), UnsupportedError, "tapekit.scipy.sparse"),
         (lambda A, x: scipy.sparse.linalg.spsolve(A.value, x), UnsupportedError, "tapekit.scipy"),
         (lambda A, x: A.value.multiply(A), UnsupportedError, "on the taped"),
         (lambda A, x: A.value.multiply(x), UnsupportedError, "csr_array"),
-        (lambda A, x: assign(A.value.tolil(), (0, 0), x[0]), UnsupportedError, "lil_matrix"),
+        (lambda A, x: assign(A.value.tolil(), (0, 0), x[0]), UnsupportedError, "while recording"),
     ],
 )
 def test_misuse_is_refused_and_loses_nothing(misuse, error, words):

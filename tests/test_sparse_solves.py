@@ -87,11 +87,6 @@ def penalised():
     return LAPLACE + scipy.sparse.diags_array(1e30 * (np.arange(N * N) < N))
 
 
-def badly_scaled(seed):
-    rows, columns = 10.0 ** np.random.default_rng(seed).uniform(-9, 9, (2, N * N))
-    return scipy.sparse.diags_array(rows) @ LAPLACE @ scipy.sparse.diags_array(columns)
-
-
 SYSTEMS = {
     "convection": lambda: LAPLACE + 3e3 * (DRIFT - DRIFT.T),
     "Helmholtz": lambda: LAPLACE - 900 * EYE,
@@ -119,16 +114,17 @@ def test_systems_of_all_kinds(name):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_bad_scaling_is_not_taken_for_singularity(seed):
-    A = badly_scaled(seed)
-    x = 1 / abs(A).max(axis=0).toarray()
-    found = linalg.splu(A).solve(A @ x)
-    assert (np.abs(A @ (found - x)) <= 1e-6 * (abs(A) @ np.abs(found))).all()
+    rows, columns = 10.0 ** np.random.default_rng(seed).uniform(-9, 9, (2, N * N))
+    A = scipy.sparse.diags_array(rows) @ LAPLACE @ scipy.sparse.diags_array(columns)
+    assert_close(columns * linalg.splu(A).solve(A @ (LOAD / columns)), LOAD, 1e-8)
 
 
 def test_a_diagonal_that_fails_as_pivots_is_noticed(monkeypatch):
     monkeypatch.setattr(direct, "_WEAK_DIAGONAL", 0)
     monkeypatch.setattr(direct, "_PIVOT_THRESHOLD", 0)
-    A = LAPLACE - (4 * (N + 1) ** 2 - 1e-7) * EYE + 1e3 * (DRIFT - DRIFT.T).sign()
+    A = LAPLACE.tocsr()
+    A.data = np.random.default_rng(0).uniform(1, 2, A.nnz)
+    A.setdiag(1e-12)
     assert_close(A @ linalg.splu(A).solve(LOAD), LOAD, 1e-8)
 
 
@@ -149,14 +145,24 @@ def test_one_factorisation_serves_all_steps_and_sweeps(is_taped):
         A, u = L + sparse.diags_array(x) if is_taped else L, x
         for _ in range(4):
             u = linalg.spsolve(A.tocsc(), u * x, solver=solver)
-            u = linalg.factorized(A.T.tocsr().T, solver=solver)(u) if is_taped else u
-            u = linalg.spsolve(A.T, u, solver=solver)
+            u = linalg.factorized(A, solver=solver)(u)
+            u = linalg.splu(A.tocoo(), solver=solver).solve(u, "T")
         return u @ u
 
     f = functional(model, np.ones(2))
     assert solver.setups == 1
     f([2.0, 3.0]), f.derivative(), f.tlm([1.0, 0]), f.hessian([0, 1.0]), f.jacobian()
     assert solver.setups == (2 if is_taped else 1)
+
+
+def test_a_transpose_shares_the_factorisation():
+    def model(x):
+        A = sparse.diags([x, [1]], [0, 1], format="csc", dtype=float)
+        return linalg.spsolve(A.T, linalg.spsolve(A, [3, 1]))
+
+    f = functional(model, np.ones(2))
+    assert [block.op.name for block in f.tape.get_blocks()].count("factorise") == 1
+    assert_allclose(f([2.0, 1.0]), [0.5, 0.5])
 
 
 def test_a_constant_matrix_is_stored_once():
@@ -210,6 +216,9 @@ def test_the_data_of_a_matrix_can_be_a_control():
         f = tk.ReducedFunctional(np.sum(linalg.spsolve(A, [1, 1])), control)
     assert f([2.0, 4.0]) == pytest.approx(0.75)
     assert_allclose(f.derivative(), [-1 / 4, -1 / 16])
+    with tk.push_tape(), pytest.raises(InputError, match="before A is used"):
+        A = sparse.diags_array(tk.array([1.0, 1.0])).tocsr()
+        tk.ReducedFunctional(np.sum(linalg.spsolve(A, [1, 1])), tk.Control(A.data))
 
 
 def test_a_taped_value_can_be_written_into_a_solution_of_constants():

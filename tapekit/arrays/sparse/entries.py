@@ -119,7 +119,8 @@ def _constant(matrix: Any) -> Entries:
         pruned = pattern.matrix(data).copy()
         pruned.eliminate_zeros()
         pattern, data = split(pruned)
-    return Entries(pattern, frozen(data).array)
+    content = frozen(data)
+    return shared((pattern, content), lambda: Entries(pattern, content.array))
 
 
 def _with_replaced_data(matrix: Any) -> Entries:

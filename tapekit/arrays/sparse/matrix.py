@@ -90,7 +90,8 @@ class SparseMatrix:
             return np.empty(0)
         if annotate_tape() and not callers.is_display(caller):
             name = callers.called_function(caller)
-            remedy = (name and callers.replacement(name)) or (
+            is_scipy = name is not None and name.startswith("scipy.sparse")
+            remedy = (name and is_scipy and callers.replacement(name)) or (
                 "Take SciPy's functions from tapekit.scipy.sparse, call methods on the taped "
                 "matrix and not on the plain one, and get a dense array with A.toarray()."
             )

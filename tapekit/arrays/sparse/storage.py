@@ -12,11 +12,16 @@ from pyadjoint import annotate_tape, continue_annotation, set_working_tape, stop
 from tapekit.arrays.array import Array, root_of, wrap
 from tapekit.arrays.sparse.edits import Edits
 from tapekit.arrays.sparse.entries import Entries, of_triplets, recording_of
+from tapekit.arrays.variable import Flaw
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.tape.working import working_tape
 
 _ALWAYS = object()
+_TAKEN_LATE = Flaw(
+    "is the .data of a matrix that had already been used, and those uses do not read it. Take "
+    "A.data before A is used, or make a control of what A is built from."
+)
 
 
 class Triplets(NamedTuple):
@@ -35,6 +40,7 @@ class Storage:
         self._entries, self._triplets = entries, triplets
         self._version = 0 if triplets is None else root_of(triplets.data)._version
         self._valid_in: Any = _ALWAYS
+        self._is_used = False
         self._edits: Edits | None = None
         self._editing_tape: Any = None
 
@@ -46,6 +52,10 @@ class Storage:
 
     def entries(self) -> Entries:
         """The matrix as it is now."""
+        entries, self._is_used = self._current(), True
+        return entries
+
+    def _current(self) -> Entries:
         if self._edits is not None:
             with _recording_on(self._editing_tape):
                 edits, self._edits = self._edits, None
@@ -59,7 +69,7 @@ class Storage:
 
     def triplets(self, by_columns: bool | None) -> Triplets:
         """Sorted by columns, by rows, or with None in any order."""
-        entries = self.entries()
+        entries = self._current()
         if self._triplets is not None:
             major = self._triplets[bool(by_columns)]
             if by_columns is None or (major[1:] >= major[:-1]).all():
@@ -70,7 +80,9 @@ class Storage:
         with _recording_on(working_tape() if annotate_tape() else _tape_of(entries)):
             data = wrap(entries.data[order]) if entries.is_constant else entries.data[order]
         self._triplets = Triplets(pattern.rows[order], pattern.columns[order], data)
-        self._version = 0
+        self._version = -1  # From now on the matrix reads `data`, which may become a control.
+        if self._is_used and data._variable is not None:
+            data._variable.flaw = _TAKEN_LATE
         return self._triplets
 
     def replace(self, entries: Entries) -> None:
@@ -80,27 +92,29 @@ class Storage:
         is_alike = entries.pattern is self._entries.pattern and entries.data.dtype == self.dtype
         if old is not None and is_alike and len(old.rows) == entries.pattern.nnz:
             old.data[:] = entries.data[entries.pattern.find(old.rows, old.columns)]
-            self._triplets, self._version = old, root_of(old.data)._version
+            self._triplets, self._version = old, -1
         self._entries, self._valid_in = entries, _ALWAYS
 
     def copy(self, keep_order: bool = True) -> Storage:
         """With `keep_order`, its `.data` is laid out as this one's."""
         entries = self.entries()
-        triplets = self._triplets if keep_order else None
+        if keep_order and self._triplets is not None:
+            rows, columns, data = self._triplets
+            return Storage.sharing(self.shape, rows, columns, data.copy())
         if not (annotate_tape() or entries.is_constant):
             entries = entries.with_data(np.copy(entries.data))
-        return Storage(entries, triplets and triplets._replace(data=triplets.data.copy()))
+        return Storage(entries)
 
     def make_canonical(self) -> None:
         """Sort `.data`, and sum its repeated entries."""
-        entries, triplets = self.entries(), self._triplets
+        entries, triplets = self._current(), self._triplets
         if triplets is not None:
             positions = entries.pattern.find(triplets.rows, triplets.columns)
             if not np.array_equal(positions, np.arange(entries.pattern.nnz)):
                 self._triplets = None
 
     def count(self) -> int:
-        pattern = self.entries().pattern
+        pattern = self._current().pattern
         return pattern.nnz if self._triplets is None else len(self._triplets.rows)
 
     @property

@@ -51,6 +51,10 @@ def stand_in(format: str, is_array: bool) -> type:
     return _StandIn(kind.name, (original,), namespace)
 
 
+class _Buffer:
+    """As the first base, it gives a class the layout of a taped matrix."""
+
+
 @cache
 def _buffer_class(original: type) -> type:
     """A SciPy class for building matrices, which hands over to a taped matrix when it is given a
@@ -75,7 +79,7 @@ def _buffer_class(original: type) -> type:
     names = "__setitem__", "setdiag", "__iadd__", "__isub__", "__imul__", "__itruediv__"
     namespace = {name: writing(name) for name in names}
     namespace["__reduce_ex__"] = lambda self, protocol: (original, (self.tocoo(),))
-    return type(original.__name__, (original,), namespace)
+    return type(original.__name__, (_Buffer, original), namespace)
 
 
 def _taped(

@@ -16,6 +16,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, wrap_result
 from tapekit.arrays.sparse import algebra, matrix_of, solving
 from tapekit.arrays.sparse import matrix as matrices
+from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.operators import as_stored, is_sparse, kind_of, part_of
 from tapekit.errors import InputError, UnsupportedError
@@ -38,7 +39,7 @@ def spsolve(
         x = call_scipy(linalg.spsolve, (A, b, permc_spec, use_umfpack), {})
         # While recording, a taped value may yet be written into it.
         return wrap_result(x, has_taped((A, b))) if _has_arrays(A, b) else x
-    entries, transposed = as_stored(A)
+    entries, transposed = _system(A, solver)
     load = algebra.to_dense(part_of(b).entries) if is_sparse(b) else lift(b)
     if is_sparse(b) and b.ndim == 1:
         load = load[0]
@@ -52,6 +53,11 @@ def spsolve(
     return x
 
 
+def _system(A: Any, solver: Solver | None) -> tuple[Entries, bool]:
+    """The direct solver shares a factor with the transpose. Others get the matrix they expect."""
+    return as_stored(A) if solver is None else (part_of(A).entries, False)
+
+
 def _has_arrays(A: Any, b: Any) -> bool:
     return isinstance(A, matrices.SparseMatrix) or isinstance(b, Array)
 
@@ -62,7 +68,7 @@ class Factorisation:
     def __init__(self, A: Any, solver: Solver | None) -> None:
         if not annotate_tape() and isinstance(A, matrices.SparseMatrix):
             A = A.value
-        self._entries, self._transposed = as_stored(A)
+        self._entries, self._transposed = _system(A, solver)
         self._solver = solver
         self._factor = solving.factor_of(self._entries, solver)
         self.shape = self._entries.shape
