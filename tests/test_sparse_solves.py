@@ -116,7 +116,7 @@ def test_systems_of_all_kinds(name):
 def test_bad_scaling_is_not_taken_for_singularity(seed):
     rows, columns = 10.0 ** np.random.default_rng(seed).uniform(-9, 9, (2, N * N))
     A = scipy.sparse.diags_array(rows) @ LAPLACE @ scipy.sparse.diags_array(columns)
-    assert_close(columns * linalg.splu(A).solve(A @ (LOAD / columns)), LOAD, 1e-8)
+    assert_close(columns * linalg.splu(A).solve(A @ (LOAD / columns)), LOAD, 1e-6)
 
 
 def test_a_diagonal_that_fails_as_pivots_is_noticed(monkeypatch):

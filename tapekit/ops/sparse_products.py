@@ -7,6 +7,7 @@ from functools import cached_property
 from math import prod
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from tapekit.ops.base import (
     Linear,
@@ -72,6 +73,11 @@ class Action:
 
     def by_data(self, x: Value) -> Matrix:
         """The Jacobian of the product by the data."""
+        if not (self.trailing or self.transposed):
+            pattern = self.pattern
+            places = np.arange(pattern.nnz, dtype=pattern.indices.dtype)
+            entries = 1.0 * x.take(pattern.columns), places, pattern.indptr
+            return csr_array(entries, shape=(self.height, pattern.nnz))
         (written, read), count = self._ends, prod(self.trailing)
         rows = numbered((self.height, count))[written]
         weights = 1.0 * x.reshape(self.width, count)[read]

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from psutil import virtual_memory
 
 from tapekit.arrays.recording import record
 from tapekit.arrays.sparse.entries import Entries, assembled, entries_from
-from tapekit.errors import InputError
+from tapekit.errors import InputError, TooLargeError
 from tapekit.ops.base import Value
 from tapekit.ops.indexing import AddAt
 from tapekit.ops.sparse_entries import Assemble, Pairs, Terms
@@ -128,7 +129,17 @@ def _check_aligned(left: Size, right: tuple[int, ...]) -> None:
         raise InputError(f"matmul: dimension mismatch between shapes {left} and {right}")
 
 
+def check_dense_fits(shape: Size) -> None:
+    needed = 8 * shape[0] * shape[1]
+    if needed > 2**28 and needed > (free := virtual_memory().available):
+        raise TooLargeError(
+            f"A dense array of shape {shape} takes {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} "
+            f"GB are free. Keep the matrix sparse, and use products with it, or spsolve."
+        )
+
+
 def to_dense(a: Entries) -> Any:
+    check_dense_fits(a.shape)
     positions = a.pattern.rows * a.shape[1] + a.pattern.columns
     zeros = np.broadcast_to(np.zeros((), a.data.dtype), a.shape)
     return record(AddAt(a.shape, positions.shape, positions.shape), zeros, a.data, positions)

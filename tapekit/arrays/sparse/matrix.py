@@ -13,7 +13,7 @@ from pyadjoint import annotate_tape
 from scipy import sparse
 
 from tapekit.arrays import callers
-from tapekit.arrays.array import Array
+from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.matrices import as_matrix
 from tapekit.arrays.recording import data_of
@@ -125,7 +125,7 @@ class SparseMatrix:
         """SciPy changes a matrix in place for a scalar, and else makes a new one."""
         if operators.is_sparse(other) or (other := lift(other)).ndim:
             return NotImplemented
-        self._storage.replace(algebra.with_dense(self._storage.entries(), function, other))
+        self._storage.scale(function, other)
         return self
 
     def _accumulate(self, symbol: Callable[..., Any], other: Any) -> Any:
@@ -171,7 +171,9 @@ class SparseMatrix:
             return self.copy() if copy else self
         return self._mapped(lambda data: data.astype(complex if self.dtype.kind == "f" else float))
 
-    def sum(self, axis: int | None = None) -> Any:
+    def sum(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
+        if out is not None or (dtype is not None and np.dtype(dtype).kind != self.dtype.kind):
+            raise UnsupportedError("A sparse sum cannot be recorded with out= or another dtype=.")
         if axis not in (None, *range(-self.ndim, self.ndim)):
             raise InputError(f"axis {axis} is out of range for a matrix")
         if axis is None or self.ndim == 1:
@@ -181,8 +183,10 @@ class SparseMatrix:
         shape = (-1, 1) if axis % 2 else (1, -1)
         return sums if self._kind.is_array else as_matrix(np.reshape(sums, shape))
 
-    def mean(self, axis: int | None = None) -> Any:
-        return self.sum(axis) / (np.prod(self.shape) if axis is None else self.shape[axis])
+    def mean(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
+        return self.sum(axis, dtype, out) / (
+            np.prod(self.shape) if axis is None else self.shape[axis]
+        )
 
     def diagonal(self, k: int = 0) -> Any:
         places = self._as_stored(*indexing.diagonal_places(self.shape, k))
@@ -225,6 +229,9 @@ class SparseMatrix:
 
     T = property(transpose)
 
+    def getH(self) -> SparseMatrix:
+        return self.transpose().conjugate()
+
     def toarray(self, order: Any = None) -> Any:
         dense = algebra.to_dense(self._storage.entries())
         return dense[0] if self.ndim == 1 else dense.T if self._is_transposed else dense
@@ -255,12 +262,19 @@ class SparseMatrix:
 
     # Entries
 
+    @property
+    def _is_by_columns(self) -> bool:
+        """Whether the storage's columns are the compressed axis."""
+        return bool(self.format == "csc") != self._is_transposed
+
     def _triplets(self, *formats: str) -> Triplets:
         if self.format not in formats:
             raise AttributeError  # `__getattr__` then gives the remedy.
-        by_columns = None if self.format == "coo" else (self.format == "csc") != self._is_transposed
-        rows, columns, data = self._storage.triplets(by_columns)
-        return Triplets(*self._as_stored(rows, columns), data)
+        return self._storage.triplets(None if self.format == "coo" else self._is_by_columns)
+
+    def _coordinates(self, *formats: str) -> tuple[Value, Value]:
+        triplets = self._triplets(*formats)
+        return self._as_stored(triplets.rows, triplets.columns)
 
     @property
     def data(self) -> Array:
@@ -268,26 +282,18 @@ class SparseMatrix:
 
     @data.setter
     def data(self, values: Any) -> None:
-        rows, columns, old = self._triplets("csr", "csc", "coo")
-        if values is not old:
-            values = lift(values)
-            if values.shape != old.shape:
-                raise InputError(f"This matrix stores {old.size} entries, not {values.shape}.")
-            values = values if isinstance(values, Array) and values._taped else array(values)
-            self._storage = Storage.sharing(
-                self._storage.shape, *self._as_stored(rows, columns), values
-            )
+        old, values = self._triplets("csr", "csc", "coo"), lift(values)
+        if values.shape != old.data.shape:
+            raise InputError(f"This matrix stores {old.data.size} entries, not {values.shape}.")
+        if values is not old.data:
+            values = values if is_taped(values) and values.dtype.kind in "fc" else array(values)
+            self._storage = Storage.sharing(old.shape, old.rows, old.columns, values)
 
-    row = property(lambda self: self._triplets("coo").rows)
-    col = property(lambda self: self._triplets("coo").columns)
-    coords = property(lambda self: self._triplets("coo")[:2][-self.ndim :])
-    indices = property(lambda self: self._triplets("csr", "csc")[self.format == "csr"])
-
-    @property
-    def indptr(self) -> Value:
-        axis = self.format == "csc"
-        length = self._as_stored(*self._storage.shape)[axis]
-        return np.searchsorted(self._triplets("csr", "csc")[axis], np.arange(length + 1))
+    row = property(lambda self: self._coordinates("coo")[0])
+    col = property(lambda self: self._coordinates("coo")[1])
+    coords = property(lambda self: self._coordinates("coo")[-self.ndim :])
+    indices = property(lambda self: self._coordinates("csr", "csc")[self.format == "csr"])
+    indptr = property(lambda self: self._triplets("csr", "csc").starts[self._is_by_columns])
 
     def __getitem__(self, index: Any) -> Any:
         if self.ndim == 1:

@@ -63,7 +63,7 @@ def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
         recorder.notes[key] = variable, ref(factor)
         recorder.notes.setdefault(Factor, deque(maxlen=_RECENT)).append(factor)
     carrier = object.__new__(Array)
-    carrier._data, carrier._shape, carrier._variable = factor, factor.shape, variable
+    carrier._held, carrier._shape, carrier._variable = factor, factor.shape, variable
     return carrier
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from pyadjoint import annotate_tape, continue_annotation, set_working_tape, stop_annotating
 
 from tapekit.arrays.array import Array, root_of, wrap
+from tapekit.arrays.sparse.algebra import with_dense
 from tapekit.arrays.sparse.edits import Edits
 from tapekit.arrays.sparse.entries import Entries, of_triplets, recording_of
-from tapekit.arrays.variable import Flaw
+from tapekit.arrays.variable import Flaw, read_only
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.tape.working import working_tape
@@ -24,12 +26,23 @@ _TAKEN_LATE = Flaw(
 )
 
 
-class Triplets(NamedTuple):
+class Triplets:
     """Entries in the order that the user sees. They may repeat, and `data` may be written into."""
 
-    rows: Value
-    columns: Value
-    data: Array
+    def __init__(self, shape: tuple[int, int], rows: Value, columns: Value, data: Array) -> None:
+        self.shape, self.data = shape, data
+        self._indices = frozen(rows), frozen(columns)
+        self.rows, self.columns = (indices.array for indices in self._indices)
+
+    @cached_property
+    def starts(self) -> list[Value]:
+        """Where each row starts, and each column: None unless the entries are sorted so."""
+        return [
+            read_only(np.searchsorted(indices, np.arange(length + 1)))
+            if (indices[1:] >= indices[:-1]).all()
+            else None
+            for indices, length in zip((self.rows, self.columns), self.shape)
+        ]
 
 
 class Storage:
@@ -47,45 +60,60 @@ class Storage:
     @staticmethod
     def sharing(shape: tuple[int, int], rows: Value, columns: Value, data: Array) -> Storage:
         """It follows later writes into `data`."""
-        rows, columns = frozen(rows).array, frozen(columns).array
-        return Storage(of_triplets(shape, rows, columns, data), Triplets(rows, columns, data))
+        return Storage(
+            of_triplets(shape, rows, columns, data), Triplets(shape, rows, columns, data)
+        )
 
     def entries(self) -> Entries:
         """The matrix as it is now."""
         entries, self._is_used = self._current(), True
         return entries
 
-    def _current(self) -> Entries:
+    def _apply_edits(self) -> None:
         if self._edits is not None:
             with _recording_on(self._editing_tape):
-                edits, self._edits = self._edits, None
-                self.replace(edits.applied())
-        if self._triplets is not None:
-            version, now = root_of(self._triplets.data)._version, recording_of(self._triplets.data)
+                self._replace(self._edits.applied())
+
+    def _current(self) -> Entries:
+        self._apply_edits()
+        if (given := self._triplets) is not None:
+            version, now = root_of(given.data)._version, recording_of(given.data)
             if version != self._version or self._valid_in not in (_ALWAYS, now):
-                self._entries = of_triplets(self.shape, *self._triplets)
+                self._entries = of_triplets(self.shape, given.rows, given.columns, given.data)
                 self._version, self._valid_in = version, now
         return self._entries
 
     def triplets(self, by_columns: bool | None) -> Triplets:
         """Sorted by columns, by rows, or with None in any order."""
-        entries = self._current()
-        if self._triplets is not None:
-            major = self._triplets[bool(by_columns)]
-            if by_columns is None or (major[1:] >= major[:-1]).all():
-                return self._triplets
-        pattern = entries.pattern
-        order = np.argsort(pattern.indices, kind="stable") if by_columns else np.arange(pattern.nnz)
-        # Looking at the data while recording is off must not cut the matrix from its tape.
-        with _recording_on(working_tape() if annotate_tape() else _tape_of(entries)):
+        self._apply_edits()
+        old = self._triplets
+        if old is not None and (by_columns is None or old.starts[by_columns] is not None):
+            return old
+        with self._staying_connected():
+            entries = self._current()
+            pattern = entries.pattern
+            order = np.argsort(pattern.columns if by_columns else pattern.rows, kind="stable")
             data = wrap(entries.data[order]) if entries.is_constant else entries.data[order]
-        self._triplets = Triplets(pattern.rows[order], pattern.columns[order], data)
+        self._triplets = Triplets(self.shape, pattern.rows[order], pattern.columns[order], data)
         self._version = -1  # From now on the matrix reads `data`, which may become a control.
         if self._is_used and data._variable is not None:
             data._variable.flaw = _TAKEN_LATE
         return self._triplets
 
-    def replace(self, entries: Entries) -> None:
+    def _staying_connected(self) -> AbstractContextManager[None]:
+        """Looking at a matrix while recording is off must not cut it from its tape."""
+        data = (self._triplets or self._entries).data
+        own = root_of(data)._tape if isinstance(data, Array) else None
+        return _recording_on(working_tape() if annotate_tape() else own)
+
+    def scale(self, function: np.ufunc, scalar: Any) -> None:
+        self._apply_edits()
+        if self._triplets is None:
+            self._replace(with_dense(self._entries, function, scalar))
+        else:
+            function(self._triplets.data, scalar, out=self._triplets.data)
+
+    def _replace(self, entries: Entries) -> None:
         """While the pattern stays, a `.data` that the user holds follows the matrix."""
         old = self._triplets
         self._triplets, self._edits = None, None
@@ -99,23 +127,24 @@ class Storage:
         """With `keep_order`, its `.data` is laid out as this one's."""
         entries = self.entries()
         if keep_order and self._triplets is not None:
-            rows, columns, data = self._triplets
-            return Storage.sharing(self.shape, rows, columns, data.copy())
+            given = self._triplets
+            return Storage.sharing(self.shape, given.rows, given.columns, given.data.copy())
         if not (annotate_tape() or entries.is_constant):
             entries = entries.with_data(np.copy(entries.data))
         return Storage(entries)
 
     def make_canonical(self) -> None:
         """Sort `.data`, and sum its repeated entries."""
-        entries, triplets = self._current(), self._triplets
+        with self._staying_connected():
+            entries, triplets = self._current(), self._triplets
         if triplets is not None:
             positions = entries.pattern.find(triplets.rows, triplets.columns)
             if not np.array_equal(positions, np.arange(entries.pattern.nnz)):
                 self._triplets = None
 
     def count(self) -> int:
-        pattern = self._current().pattern
-        return pattern.nnz if self._triplets is None else len(self._triplets.rows)
+        self._apply_edits()
+        return self._entries.pattern.nnz if self._triplets is None else len(self._triplets.rows)
 
     @property
     def dtype(self) -> Any:
@@ -137,10 +166,6 @@ class Storage:
 
 def _tape_now() -> Any:
     return working_tape() if annotate_tape() else None
-
-
-def _tape_of(entries: Entries) -> Any:
-    return None if entries.is_constant else entries.data._tape
 
 
 @contextmanager

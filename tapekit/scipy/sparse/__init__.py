@@ -1,9 +1,11 @@
 """`scipy.sparse`, for matrices with taped entries. Plain input gives SciPy's own objects."""
 
+from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
 import scipy.sparse as _scipy
 
+from tapekit.scipy._mirror import Mirror as _Mirror
 from tapekit.scipy.sparse import linalg as linalg
 from tapekit.scipy.sparse._classes import stand_in as _stand_in
 from tapekit.scipy.sparse._construct import block_array as block_array
@@ -16,11 +18,11 @@ from tapekit.scipy.sparse._construct import hstack as hstack
 from tapekit.scipy.sparse._construct import issparse as issparse
 from tapekit.scipy.sparse._construct import kron as kron
 from tapekit.scipy.sparse._construct import kronsum as kronsum
+from tapekit.scipy.sparse._construct import matrix_test as _matrix_test
 from tapekit.scipy.sparse._construct import spdiags as spdiags
 from tapekit.scipy.sparse._construct import tril as tril
 from tapekit.scipy.sparse._construct import triu as triu
 from tapekit.scipy.sparse._construct import vstack as vstack
-from tapekit.scipy.sparse._construct import matrix_test as _matrix_test
 
 bsr_array, bsr_matrix = _stand_in("bsr", True), _stand_in("bsr", False)
 coo_array, coo_matrix = _stand_in("coo", True), _stand_in("coo", False)
@@ -37,15 +39,5 @@ isspmatrix_csr, isspmatrix_dia, isspmatrix_dok, isspmatrix_lil = map(
     _matrix_test, ("csr", "dia", "dok", "lil")
 )
 
-__all__ = [name for name in _scipy.__all__ if name in vars(_scipy) or name in globals()]
-
-
-def __getattr__(name: str) -> _Any:
-    """A name without a taped version is SciPy's own."""
-    if name.startswith("_"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_scipy, name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__: _Callable[[str], _Any]
+_Mirror(_scipy, globals())

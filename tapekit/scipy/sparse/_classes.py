@@ -21,6 +21,8 @@ from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError
 from tapekit.scipy.sparse._plain import call_scipy, is_recorded
 
+_WRITES = "__setitem__", "setdiag", "__iadd__", "__isub__", "__imul__", "__itruediv__"
+
 
 class _StandIn(ABCMeta):
     """Calling such a class gives a SciPy matrix or a taped one, and both count as instances."""
@@ -56,9 +58,12 @@ class _Buffer:
 
 
 @cache
-def _buffer_class(original: type) -> type:
-    """A SciPy class for building matrices, which hands over to a taped matrix when it is given a
-    taped value."""
+def _buffer_class(original: Any) -> type:
+    """A SciPy class for building matrices, whose objects turn into taped matrices when a taped
+    value is written into them."""
+    # Python lets an object change only to a class with the same layout, and dok's are dicts.
+    bases = (SparseMatrix, dict) if issubclass(original, dict) else (SparseMatrix,)
+    taped_class = type(SparseMatrix.__name__, bases, {})
 
     def writing(name: str) -> Any:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,17 +72,20 @@ def _buffer_class(original: type) -> type:
             taped = matrix_of(of_scipy(self), Kind.of(self))
             vars(self).clear()
             vars(self).update(vars(taped))
-            self.__class__ = promoted
+            self.__class__ = taped_class
             return getattr(self, name)(*args, **kwargs)
 
         return method
 
-    # Python lets an object change to a class with the same layout, and dok's are dicts.
-    promoted = type(
-        "SparseMatrix", (SparseMatrix, dict) if issubclass(original, dict) else (SparseMatrix,), {}
-    )
-    names = "__setitem__", "setdiag", "__iadd__", "__isub__", "__imul__", "__itruediv__"
-    namespace = {name: writing(name) for name in names}
+    def reading(name: str) -> Any:
+        def method(self: Any, *args: Any) -> Any:
+            part = call_scipy(getattr(original, name), (self, *args), {})
+            return type(self)(part) if type(part) is original else part  # For `A[block] += x`.
+
+        return method
+
+    namespace = {name: writing(name) for name in _WRITES}
+    namespace.update({name: reading(name) for name in ("__getitem__", "copy")})
     namespace["__reduce_ex__"] = lambda self, protocol: (original, (self.tocoo(),))
     return type(original.__name__, (_Buffer, original), namespace)
 
@@ -91,7 +99,7 @@ def _taped(
     blocksize: Any = None,
 ) -> Any:
     if isinstance(arg1, tuple):
-        matrix = _from_arrays(kind, arg1, shape, copy, blocksize)
+        matrix = _from_arrays(kind, arg1, shape, copy)
     elif isinstance(arg1, SparseMatrix):
         same = arg1.asformat(kind.format, copy or kind.format in ("lil", "dok"))
         matrix = SparseMatrix(same._storage, kind._replace(ndim=same.ndim), same._is_transposed)
@@ -104,15 +112,12 @@ def _taped(
     return matrix if dtype is None else matrix.astype(dtype, copy=False)
 
 
-def _from_arrays(kind: Kind, arrays: Any, shape: Any, copy: bool, blocksize: Any) -> Any:
+def _from_arrays(kind: Kind, arrays: Any, shape: Any, copy: bool) -> Any:
     original = getattr(sparse, kind.name)
     data, *rest = arrays
     data = lift(data)
-    if len(rest) == 1 and kind.format != "dia":
-        indices: Any = (tuple(_whole(axis) for axis in rest[0]),)
-    else:
-        indices = tuple(map(_whole, rest))
     is_triplets = len(rest) == 1 and kind.format != "dia"
+    indices: Any = (tuple(map(_whole, rest[0])),) if is_triplets else tuple(map(_whole, rest))
     if not is_taped(data):
         return call_scipy(original, ((data, *indices), shape), {})
     shape = None if shape is None else tuple(shape)

@@ -154,6 +154,7 @@ def spsolve_triangular(
 
 @standing_for(linalg.inv)
 def inv(A: Any) -> Any:
+    algebra.check_dense_fits(A.shape)
     dense = Factorisation(A, None).solve(np.eye(A.shape[0]))
     return matrix_of(part_of(dense).entries, kind_of(A)._replace(format="csc"))
 
