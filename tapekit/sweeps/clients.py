@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -74,3 +76,28 @@ def announce_point(block: Any, point: object) -> None:
     if solvers is not None:
         is_new, solvers["tapekit"] = solvers.get("tapekit") != point, point
         solvers["recompute_count"] = get_working_tape().recompute_count - is_new
+
+
+@contextmanager
+def counting_ghosts_once(block: Any) -> Iterator[None]:
+    """Mend the Hessian of a DOLFINx solve on a distributed mesh.
+
+    It assembles several forms into one vector, and each time adds the ghost entries to their
+    owners, also those that are there only as copies of the sum so far.
+    """
+    if type(block).__module__ != "dolfinx_adjoint.blocks.solvers":
+        yield
+        return
+    module: Any = sys.modules[type(block).__module__]
+    assemble = module.assemble_compiled_form
+
+    def onto_owned_entries(form: Any, tensor: Any = None) -> Any:
+        if is_dolfinx_vector(tensor):
+            tensor.array[tensor.index_map.size_local * tensor.block_size :] = 0
+        return assemble(form, tensor)
+
+    module.assemble_compiled_form = onto_owned_entries
+    try:
+        yield
+    finally:
+        module.assemble_compiled_form = assemble

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.errors import CheckpointError, MissingRuleError, TapeError
+from tapekit.errors import MissingRuleError, TapeError
 from tapekit.ops.base import Shape, Value
-from tapekit.sweeps.clients import announce_point
+from tapekit.sweeps.clients import announce_point, counting_ghosts_once
 from tapekit.sweeps.foreign_values import detached, zero_like
 from tapekit.sweeps.matrices import from_matrices, to_matrices
 from tapekit.sweeps.plan import Plan, State
-from tapekit.sweeps.store import Store
+from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.sweep import Sweep
 
 _CLEARED = {
@@ -66,12 +66,8 @@ def replay(store: Store, node: int) -> None:
             if slot in store.held:
                 store.restore_held(slot)
     for slot in outputs:
-        variable = store.graph.variables[slot]
-        if getattr(variable, "dropped", False) and variable.raw is None:
-            raise CheckpointError(
-                "The block does not compute its output again, and checkpointing has dropped the "
-                "recorded one. Record it before the first time step, or without checkpointing."
-            )
+        if store.graph.specs[slot] is None and store.graph.variables[slot].finish_replay():
+            store.values[slot] = ELSEWHERE
         store.stale[slot] = False
 
 
@@ -142,7 +138,7 @@ class Foreign:
         adjoint = sweep.adjoint
         if all(state[slot] is None and adjoint[slot] is None for slot in self.outs):
             return
-        with self._lent():
+        with self._lent(), counting_ghosts_once(self.graph.blocks[self.node]):
             self._put("adj_value", self.outs, adjoint)
             self._put("tlm_value", self.ins + self.outs, sweep.tangent)
             self._put("hessian_value", self.outs, state)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from numbers import Number
 from typing import Any
 
 import numpy as np
-from pyadjoint import OverloadedType, create_overloaded_object
+from pyadjoint import OverloadedType, create_overloaded_object, set_working_tape
 
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
@@ -53,7 +53,10 @@ def as_value(variable: Any, value: Any) -> Value:
             f"{type(value).__name__}."
         )
     _check_size(variable, value, "value")
-    return value._ad_create_checkpoint()
+    # Clients that write their checkpoints to disk find the file on the working tape.
+    tapes = [store.tape for store, _ in variable.stores() if store.tape is not None]
+    with set_working_tape(tapes[-1]) if tapes else nullcontext():
+        return value._ad_create_checkpoint()
 
 
 def _check_size(variable: Any, value: Any, what: str) -> None:

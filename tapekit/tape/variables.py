@@ -165,13 +165,12 @@ class ForeignVariable(Variable):
             self.dropped |= value is None and self._checkpoint is not None
             self._checkpoint = value
 
-    @property
-    def saved_output(self) -> Value:
-        if self.dropped and self._checkpoint is None and self._computing():
-            # A block that replays into its old value must not get the user's own object.
-            with stop_annotating():
-                self._checkpoint = self.output._ad_create_checkpoint()
-        return super().saved_output
+    def finish_replay(self) -> bool:
+        """Whether it has its value, now that its block has run. Some types never store one."""
+        if self._checkpoint is self.output:
+            # The block gave the user's own object, which later blocks may write into.
+            self._checkpoint = self.output._ad_create_checkpoint()
+        return self._checkpoint is not None or not self.dropped
 
     @property
     def checkpoint(self) -> Value:
