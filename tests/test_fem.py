@@ -417,3 +417,39 @@ def test_the_missing_extra_is_named():
     program = "import sys; sys.modules['skfem'] = None; import tapekit; tapekit.fem"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "tapekit[fem]" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("how", ["D", "condense", "enforce"])
+def test_modes_of_a_plate_with_a_density_control(how):
+    from scipy.linalg import eigh
+
+    mesh = skfem.MeshTri.init_tensor(np.linspace(0, 1.4, 5), np.linspace(0, 1, 4))
+    V = Basis(mesh, skfem.ElementTriMorley())
+    Q, D = V.with_element(P0), V.get_dofs(lambda x: x[0] == 0)
+    free = V.complement_dofs(D)
+
+    def pencil(lib, rho):
+        rho = lib.interpolate(Q, rho)
+        bending = lib.assemble(lambda u, v, w: w.rho**3 * ddot(u.hess, v.hess), V, rho=rho)
+        return bending, lib.assemble(lambda u, v, w: w.rho * u * v, V, rho=rho)
+
+    def model(rho):
+        K, M = pencil(fem, rho)
+        if how == "D":
+            values, modes = fem.solve(K, M, D=D, k=3, sigma=0)
+        else:
+            values, modes = fem.solve(*getattr(fem, how)(K, M, D=D), k=3, sigma=0)
+        assert modes.shape == (V.N, 3) and not modes.value[D].any()
+        return np.sum(np.sqrt(values)) + np.sum(modes[:, 0] ** 2)
+
+    def plain(rho):
+        values, modes = eigh(*(A.toarray()[np.ix_(free, free)] for A in pencil(Plain, rho)))
+        return np.sum(np.sqrt(values[:3])) + np.sum(modes[:, 0] ** 2)
+
+    check_model(model, plain, np.ones(Q.N), step=0.2, rtol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_plain_eigenvalues_are_those_of_scikit_fem():
+    system = skfem.condense(K, mass.assemble(SCALAR), D=SCALAR.get_dofs())
+    assert_allclose(np.sort(fem.solve(*system)[0]), np.sort(skfem.solve(*system)[0].real))

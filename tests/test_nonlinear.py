@@ -1,10 +1,12 @@
 import gc
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import scipy.sparse.linalg as spla
+from checkpoint_schedules import MultistageCheckpointSchedule
 from numpy.testing import assert_allclose
 from pyadjoint.placeholder import Placeholder
 from scipy.optimize import brentq
@@ -15,6 +17,7 @@ import tapekit.numpy as tnp
 from benchmarks import workloads
 from tapekit.errors import BranchError, InputError, SolveError, UnsupportedError
 from tapekit.scipy import sparse
+from tapekit.solvers import AMG
 
 M = np.array([1.0, 4.0, 9.0])
 
@@ -97,6 +100,17 @@ def test_every_sweep_has_the_closed_form():
     assert_allclose(f.jacobian(), np.diag(0.5 * m**-0.5), rtol=1e-13)
     assert_allclose(f.jacobian(sparse=True).toarray(), np.diag(0.5 * m**-0.5), rtol=1e-13)
     assert_allclose(f.hessian(M, adj_input=np.ones(3)), -0.25 * M * m**-1.5, rtol=1e-13)
+
+
+def test_bratu_by_multigrid():
+    residual, _, m0 = workloads.bratu(20)
+
+    def model(m, solver):
+        return np.sum(tk.solve_nonlinear(lambda u: residual(u, m), 0 * m0, solver=solver) ** 2)
+
+    direct, iterative = (recorded(partial(model, solver=s), m0) for s in (None, AMG()))
+    for sweep in (lambda f: f(m0 - 0.1), lambda f: f.derivative(), lambda f: f.hessian(m0)):
+        assert_allclose(sweep(iterative), sweep(direct), rtol=1e-6)
 
 
 def test_all_derivatives_share_one_factorisation():
@@ -293,6 +307,11 @@ def test_a_dense_row():
     check_model(model, lambda m: (1 + 499 * m**2) ** -0.5, 1.0)
 
 
+def test_a_jacobian_that_fills_in_is_refused():
+    with pytest.raises(MemoryError, match="an equation of its own"):
+        tk.solve_nonlinear(lambda u: u * np.mean(u) - 2, np.ones(500_000))
+
+
 HARD = {
     "overshoots": (lambda u: np.arctan(u - 1), 30.0, 1.0),
     "leaves the domain": (lambda u: np.log(u) + 5, 10.0, np.exp(-5)),
@@ -302,6 +321,7 @@ HARD = {
     "tiny unknown": (lambda u: np.exp(1e16 * u) - 2, 8e-16, 1e-16 * np.log(2)),
     "steep at the guess": (lambda u: np.sqrt(u) - 1, 1e-30, 1.0),
     "starts at the root": (lambda u: u * u - 2, 2**0.5, 2**0.5),
+    "norm at zero": (lambda u: (1 + np.sqrt(np.sum(u * u))) * u - [18, 24], [0, 0], [3, 4]),
     "kink": (lambda u: np.maximum(u, 3 * u) - 3, -2.0, 1.0),
     "mixed scales": (
         lambda u: np.stack([u[0] - 1e9, np.exp(1e3 * u[1]) - 2]),
@@ -425,3 +445,42 @@ def test_what_a_residual_repeats_is_computed_once():
     (inner,) = [leaf.op.inner for leaf in f.tape.get_blocks(flat=True) if leaf.op.inner]
     names = [op.name for op in inner.ops]
     assert [names.count(name) for name in ("sinh", "slice", "roll")] == [1, 3, 2]
+
+
+def checkpointed(model, start, steps):
+    with tk.push_tape() as tape:
+        tape.enable_checkpointing(MultistageCheckpointSchedule(steps, 2, 0))
+        m = tk.array(start)
+        return tk.ReducedFunctional(model(m), tk.Control(m))
+
+
+def test_checkpointing_gives_the_same_numbers():
+    model, _, start = burgers()
+    results = [
+        [f(0.9 * start), *f.derivative(), f.tlm(start), *f.hessian(start)]
+        for f in (recorded(model, start), checkpointed(model, start, 6))
+    ]
+    assert_allclose(*results, rtol=1e-13)
+
+
+def test_checkpointing_keeps_no_factorisation_for_each_step():
+    solver, steps = Counting(), 12
+
+    def model(u):
+        for _ in tk.get_working_tape().timestepper(range(steps)):
+            u = tk.solve_nonlinear(lambda v, old=u: v + 0.1 * v**3 - old, u, solver=solver)
+        return np.sum(u)
+
+    f = checkpointed(model, M, steps)
+    f.derivative(), f.hessian(M)
+    gc.collect()
+    assert sum(isinstance(thing, Factors) for thing in gc.get_objects()) <= 2
+
+
+def test_warm_start_is_refused_under_checkpointing():
+    with pytest.raises(InputError, match="warm_start"):
+        checkpointed(lambda m: square_root(m, warm_start=True), M, 2)
+    f = recorded(lambda m: square_root(m, warm_start=True), M)
+    with pytest.raises(tk.TapeError):
+        f.tape.enable_checkpointing(MultistageCheckpointSchedule(2, 1, 0))
+        f(M), f.derivative(M)

@@ -103,9 +103,7 @@ class _Run:
     def _iterate(self) -> Value:
         """Take one step. It gives the root if that is reached, and None otherwise."""
         old = self.point
-        jacobian = old.jacobian()
-        if not np.isfinite(jacobian.data).all():
-            raise _Stuck("The Jacobian is not finite. Start elsewhere, or smooth the residual.")
+        jacobian = self._jacobian(old)
         solve = self.setup(jacobian).solve
         step = -solve(old.residual)
         length, scale = _largest(step), max(_largest(old.u), self.least_scale)
@@ -121,6 +119,16 @@ class _Run:
         if is_tiny and self._is_rounding(new, step, jacobian, solve):
             return new.u
         return None
+
+    def _jacobian(self, point: Point) -> Matrix:
+        """Where it is not finite, as that of a norm is at zero, one from nearby will do."""
+        jacobian = point.jacobian()
+        if not np.isfinite(jacobian.data).all():
+            nudge = np.random.default_rng(0).uniform(0, _NOISE, point.u.shape)
+            jacobian = self.at(point.u + nudge * (_largest(point.u) or 1)).jacobian()
+        if not np.isfinite(jacobian.data).all():
+            raise _Stuck("The Jacobian is not finite. Start elsewhere, or smooth the residual.")
+        return jacobian
 
     def _unsettled(self, point: Point, step: Value, jacobian: Matrix) -> Value:
         """The rows whose residual is not small beside their own terms."""

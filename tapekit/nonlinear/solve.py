@@ -77,8 +77,10 @@ def _recorded(equations: _Equations, guess: Any, warm_start: bool) -> Any:
     if warm_start:
         for home in recorder.homes:
             refuse_checkpointing(home.recorder().store)  # type: ignore[union-attr]
-    note_constants([guess])
-    start = equations.packed(guess if is_taped(guess) else data_of(guess))
+    if not is_taped(guess):
+        note_constants([guess])
+        guess = data_of(guess)
+    start = equations.packed(guess)
     try:
         point, parameters = equations.solved(np.array(data_of(start)))
     except (NotConvergedError, _OtherBranchError) as error:

@@ -11,8 +11,10 @@ from math import prod
 from operator import add, matmul
 
 import numpy as np
+from psutil import virtual_memory
 from scipy import sparse
 
+from tapekit.errors import TooLargeError
 from tapekit.graph.graph import Spec
 from tapekit.ops.base import Matrix, Op, Value, Values
 from tapekit.ops.complex_parts import ComplexPart
@@ -23,6 +25,10 @@ from tapekit.sweeps.jacobian import batch_width, column_blocks, require_memory
 from tapekit.sweeps.plan import Plan, State
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.sweep import Steps, Sweep, as_type
+
+_BYTES_AN_ENTRY = 40
+"""In a tangent and in the temporary arrays of one step."""
+_CERTAIN_BYTES = 2**26
 
 
 def run(runner: Runner) -> Matrix:
@@ -90,6 +96,7 @@ def _with_data(matrix: Matrix, data: Value) -> Matrix:
 
 def _product(local: Matrix, t: Matrix, zeros_select: bool) -> Matrix:
     """`local @ t`. With `zeros_select`, a zero in `local` leaves out even a NaN in `t`."""
+    _require_room(local, t)
     counts = np.diff(local.indptr)
     if counts.size and counts.max() > 1:
         return _keeping_zeros(matmul, local, t)
@@ -100,6 +107,22 @@ def _product(local: Matrix, t: Matrix, zeros_select: bool) -> Matrix:
     data = np.where(weights == 0, 0, weights * rows.data) if zeros_select else weights * rows.data
     entries = data, rows.indices, rows.indptr[local.indptr]
     return sparse.csr_array(entries, shape=(local.shape[0], t.shape[1]))
+
+
+def _require_room(local: Matrix, t: Matrix) -> None:
+    """Refuse a product that fills in, as a sum over all entries does where it is used in each."""
+    lengths = np.diff(t.indptr).astype(np.int64)
+    if local.nnz * int(lengths.max(initial=0)) * _BYTES_AN_ENTRY <= _CERTAIN_BYTES:
+        return
+    # A row of the product is as long as the longest row that it draws on, at least.
+    starts = local.indptr[:-1][np.diff(local.indptr) > 0]
+    entries = int(np.maximum.reduceat(lengths[local.indices], starts).sum())
+    if entries * _BYTES_AN_ENTRY > (free := virtual_memory().available):
+        raise TooLargeError(
+            f"This Jacobian fills in, to at least {entries:,} entries, and {free / 1e9:,.1f} GB are "
+            f"free. Use its products with vectors. In a residual, make a value that depends on "
+            f"all unknowns an unknown itself, with an equation of its own."
+        )
 
 
 def _keeping_zeros(operation: Callable[[Matrix, Matrix], Matrix], a: Matrix, b: Matrix) -> Matrix:
