@@ -112,8 +112,16 @@ class _Writer:
             return f"{text}[{', '.join(entries)}]"
         rows = self.random.choice([n for n in (1, 2, 3, 4) if prod(shape) % n == 0])
         return text + self.random.choice(
-            [".T", ".T", ".ravel()", ".reshape(-1)", f".reshape({rows}, -1)", "[...]"]
-            + [f".reshape({rows}, -1, order='F')", ".swapaxes(0, -1)"]
+            [
+                ".T",
+                ".T",
+                ".ravel()",
+                ".reshape(-1)",
+                f".reshape({rows}, -1)",
+                "[...]",
+                f".reshape({rows}, -1, order='F')",
+                ".swapaxes(0, -1)",
+            ]
         )
 
     def place(self):

@@ -78,6 +78,9 @@ class Array(OverloadedType):
     """Of a root: the views that the next write has to settle. See `aliases`."""
     _chosen_by: tuple[Array, ...] = ()
     """Of a view: the taped integers that picked it out."""
+    _remains: Any = None
+    _leaves: Any = None
+    """Of a root that was written to off the tape. See `paused`."""
     _placeholder: Any = None
     """Of a root: pyadjoint's `Placeholder`, through which it is read until it is written to."""
     _name: str | None = None

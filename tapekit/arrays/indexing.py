@@ -144,7 +144,8 @@ def assign(target: Array, index: Any, source: Any) -> None:
     entries = [] if key is not None else _entries(index)
     if writing.is_plain_write(target, source, *entries):
         plain = recording.data_of(source)
-        writing.plain_data(target, source)[index if key is not None else tuple(entries)] = plain
+        index = index if key is not None else tuple(entries)
+        writing.plain_data(target, source, index=index)[index] = plain
         return
     writing.check_writable(target)
     if key is not None:

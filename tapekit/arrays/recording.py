@@ -8,7 +8,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 from pyadjoint.placeholder import Placeholder
 
-from tapekit.arrays import lifting
+from tapekit.arrays import lifting, paused
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.errors import TapeError, UnsupportedError, locate
@@ -160,7 +160,7 @@ def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
     variable = array._variable
     if array._root is None:
         if array._placeholder is None:
-            return _leaf(array)
+            return _resumed(array, recorder) or _leaf(array)
         variable = lifting.converted(array, array._held)._variable
         recorder_of(tape, final=True)
         return variable
@@ -173,13 +173,23 @@ def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
     return array._variable
 
 
+def _resumed(root: Array, recorder: Recorder) -> Any:
+    if root._remains is not None and (later := paused.resumed(root, recorder)) is not None:
+        root._variable, root._tape = later._variable, later._tape
+    return root._variable
+
+
 def _leaf(array: Array) -> ArrayVariable:
     data = array._current()
     array._variable = variable = ArrayVariable(make_spec(data.shape, data.dtype))
     array._version = root_of(array)._version
     variable._checkpoint, variable.tf_name = data, array.tf_name
-    if homes := root_of(array)._read_as_constant:
-        variable.flaw = Flaw(_READ_AS_CONSTANT, homes)
+    root = root_of(array)
+    if root._read_as_constant:
+        variable.flaw = Flaw(_READ_AS_CONSTANT, root._read_as_constant)
+    if root._leaves is not None:
+        root._leaves.add(variable)
+    array._remains = None
     return variable
 
 
@@ -190,6 +200,8 @@ def exposed_variable(array: Array) -> Any:
         start_taping(root)
     if array._placeholder is not None:
         return array._placeholder
+    if root._remains is not None and annotate_tape():
+        _resumed(root, recorder_of(working_tape()))
     if root is not array and (array._variable is None or array._version != root._version):
         if annotate_tape() or root._tape is not None:
             _record_view(array, working_tape() if annotate_tape() else root._tape)
@@ -216,5 +228,5 @@ def rebind(array: Array, variable: Any) -> None:
         start_taping(array)
     is_placeholder = isinstance(variable, Placeholder)
     array._variable, array._placeholder = (None, variable) if is_placeholder else (variable, None)
-    array._read_as_constant = ()
+    array._read_as_constant, array._remains = (), None
     array._version += 1

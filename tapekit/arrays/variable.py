@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ class Flaw(NamedTuple):
     """Why a variable would mislead as a control: on the given recordings, or on any."""
 
     text: str
-    homes: tuple[Home, ...] | None = None
+    homes: Container[Home] | None = None
 
 
 class ArrayVariable(StoredVariable):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import aliases, escapes, recording
+from tapekit.arrays import aliases, escapes, paused, recording
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import Flaw, read_only
 from tapekit.errors import InputError, UnsupportedError
@@ -42,19 +42,17 @@ def is_plain_write(target: Array, *sources: Any) -> bool:
     return not annotate_tape() or not (is_taped(target) or any(map(is_taped, sources)))
 
 
-def plain_data(target: Array, *sources: Any) -> Value:
-    """The ndarray to write into, off the tape."""
+def plain_data(target: Array, *sources: Any, index: Any = ...) -> Value:
+    """The ndarray to write into at `index`, off the tape."""
     check_writable(target)
     recording.note_constants(sources)
     root = root_of(target)
     if root._taped:
+        paused.leave_tape(root)
+        if root._remains is not None:
+            np.put(root._remains.untouched, root_positions(target)[index], False)
         if not owns(vars(root), "_held"):
             root._held = root._held.copy(order="K")
-        old, root._variable, root._tape, root._placeholder = root._variable, None, None, None
-        root._version += 1
-        if getattr(old, "readers", None):
-            homes = (*root._read_as_constant, *(home for home, _ in old.readers))
-            root._read_as_constant = tuple(home for home in homes if home.recorder())
     return target._current()
 
 
@@ -105,7 +103,7 @@ def _change(root: Array, data: Value, node: recording.Node, op: Op) -> None:
 
 def _become(root: Array, data: Value, variable: Any, tape: Any) -> None:
     root._held, root._variable, root._tape, root._taped = data, variable, tape, True
-    root._version, root._placeholder = root._version + 1, None
+    root._version, root._placeholder, root._remains = root._version + 1, None, None
     if root._is_input:
         variable.flaw, variable.tf_name = _WRITTEN, root.tf_name
 

@@ -197,6 +197,35 @@ def test_an_input_that_an_optimiser_moved_records_again():
         x -= 0.25 * f.derivative()
 
 
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::-1]])
+def test_a_control_from_before_a_write_off_the_tape_is_refused(view):
+    x = view(tk.array([1.0, 2.0]))
+    control = tk.Control(x)
+    with tk.push_tape():
+        first = np.sum(x**2)
+    x[0] -= 1
+    x[1] -= 1
+    with tk.push_tape():
+        second = np.sum(x**2)
+    with pytest.raises(InputError, match="Make the control again"):
+        tk.ReducedFunctional(second, control)
+    assert tk.ReducedFunctional(first, control)([3, 4]) == 25
+
+
+def test_a_write_during_a_pause_takes_only_its_entries_off_the_tape():
+    def model(x):
+        u = x * x
+        tail = u[1:]
+        with tk.stop_annotating():
+            u[0] = x[0]
+            tail[-1:] *= 10
+        return np.sum(u) + np.sum(tail)
+
+    f = record(model, [1, 2, 3])
+    assert f([7, 5, 7]) == 1 + 2 * (25 + 90)
+    assert f.derivative().tolist() == [0, 20, 0]
+
+
 def test_a_buffer_is_a_control_only_if_that_comes_first():
     with tk.push_tape():
         early, late = tnp.ones(2), tnp.ones(2)

@@ -1,0 +1,68 @@
+"""Writes into a taped array while recording is off. No tape sees them, and none may be misled."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+from pyadjoint import get_working_tape
+
+from tapekit.arrays import aliases
+from tapekit.arrays.array import Array, wrap
+from tapekit.arrays.variable import ArrayVariable, Flaw
+from tapekit.ops.base import Value
+from tapekit.tape.recorder import Recorder
+
+_OUTDATED = (
+    "was written to while recording was off, and the tape has read what it became. Make the "
+    "control again after such a write, and record on a new tape."
+)
+
+
+class Remains(NamedTuple):
+    """What a tape that is only paused still knows of an array."""
+
+    before: Array
+    untouched: Value
+
+
+class _Successors:
+    """The recordings that read what a control became, by writes off the tape."""
+
+    def __init__(self, leaves: WeakSet[ArrayVariable], control: ArrayVariable) -> None:
+        self.leaves, self.earlier = leaves, WeakSet([*leaves, control])
+
+    def __contains__(self, home: object) -> bool:
+        later = (leaf for leaf in self.leaves if leaf not in self.earlier)
+        return any(reader is home for leaf in later for reader, _ in leaf.readers)
+
+
+def leave_tape(root: Array) -> None:
+    """Before a write, the array gives up its variable."""
+    old = root._variable
+    views = [] if root._watched is None else aliases.pop_watched(root)
+    for variable in (old, *(view._variable for view in views)):
+        if isinstance(variable, ArrayVariable) and variable.owner and variable.home is None:
+            if root._leaves is None:
+                root._leaves = WeakSet()
+            if variable.flaw is None or variable.flaw.homes is not None:
+                variable.flaw = Flaw(_OUTDATED, _Successors(root._leaves, variable))
+    if readers := getattr(old, "readers", None):
+        homes = (*root._read_as_constant, *(home for home, _ in readers))
+        root._read_as_constant = tuple(home for home in homes if home.recorder())
+    if getattr(old, "home", None) is not None and get_working_tape() is not None:
+        before = wrap(root._held)
+        before._variable = old
+        root._remains = Remains(before, np.ones(root.shape, bool))
+    root._variable = root._tape = root._placeholder = None
+    root._version += 1
+
+
+def resumed(root: Array, recorder: Recorder) -> Array | None:
+    """The array as its own tape goes on with it: only the written entries are constants."""
+    (before, untouched), root._remains = root._remains, None
+    if before._variable.home not in recorder.homes or not untouched.any():
+        return None
+    result: Array = np.where(untouched, before, root._held)  # type: ignore[assignment]
+    return result
