@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from tapekit.ops import moves
 from tapekit.ops.base import Shape, Value, numbered
 from tapekit.ops.discrete import INTEGER, MASK
 from tapekit.ops.indexing import Take
+
+_taking = lru_cache(maxsize=1024)(Take)
 
 
 def cast(a: Any, dtype: Any) -> Any:
@@ -70,7 +73,7 @@ def part(a: Any, axis: int, start: int | None, stop: int | None, step: int | Non
 
 def take_flat(a: Any, positions: Any) -> Any:
     """`a.flat[positions]`, for positions that are not negative."""
-    return record(Take(a.shape, positions.shape), a, positions)
+    return record(_taking(a.shape, positions.shape), a, positions)
 
 
 def pick(a: Any, *index: Any) -> Any:
