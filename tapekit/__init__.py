@@ -1,6 +1,7 @@
 """Gradients, Jacobians and Hessian actions of PDE solves, on a tape that you can look at."""
 
 from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
 from pyadjoint import (
     AdjFloat,
@@ -29,6 +30,13 @@ from tapekit.tape.tape import Tape
 from tapekit.tape.taylor import taylor_test
 from tapekit.tape.working import TapeBlock, push_tape, record_tape_block
 
+if TYPE_CHECKING:
+    from tapekit.arrays.primitive import primitive
+    from tapekit.inverse.optimum import minimize
+    from tapekit.inverse.posterior import laplace
+    from tapekit.nonlinear import solve_nonlinear
+    from tapekit.tracing import trace
+
 __all__ = [
     "AdjFloat",
     "Array",
@@ -46,18 +54,33 @@ __all__ = [
     "compute_tlm",
     "continue_annotation",
     "get_working_tape",
+    "laplace",
+    "minimize",
     "pause_annotation",
+    "primitive",
     "push_tape",
     "record_tape_block",
     "set_working_tape",
+    "solve_nonlinear",
     "stop_annotating",
     "stop_gradient",
     "taylor_test",
+    "trace",
 ]
 
 # These load at their first use, with the libraries behind them.
-_LAZY = {"primitive": "arrays.primitive", "solve_nonlinear": "nonlinear", "trace": "tracing"}
-_SUBMODULES = {"fem", "mpi", "numpy", "scipy"}
+_LAZY = {
+    "laplace": "inverse.posterior",
+    "minimize": "inverse.optimum",
+    "primitive": "arrays.primitive",
+    "solve_nonlinear": "nonlinear",
+    "trace": "tracing",
+}
+_SUBMODULES = {"fem", "mpi", "numpy", "scipy", "tensorflow"}
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES})
 
 
 def __getattr__(name: str) -> object:

@@ -60,7 +60,7 @@ _LIBRARIES = tuple(
 
 class _IsLibrary(dict[str, bool]):
     def __missing__(self, file: str) -> bool:
-        answer = self[file] = file.startswith(_LIBRARIES)
+        answer = self[file] = file.startswith(_LIBRARIES) and file != str(_PACKAGE / "demo.py")
         return answer
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyadjoint
 from pyadjoint import stop_annotating
@@ -26,6 +26,9 @@ from tapekit.tape.path import Path
 from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.viewing import FunctionalViews
 from tapekit.tape.working import foreign_nodes, recorder_of
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
 
 Callback = Callable[..., Any]
 
@@ -110,8 +113,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def __call__(self, values: Any) -> Any:
         """Replay at `values`, which become the point."""
         with stop_annotating():
-            given = arguments.one_each(values, self._control_variables, "control")
-            points = list(map(arguments.as_value, self._control_variables, given))
+            given, points = self._checked(values)
             self.eval_cb_pre(self.controls.delist(given))
             self._move(points)
             self._replay()
@@ -206,9 +208,34 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             results.append(self.controls.delist(parts))
         return self._functionals.delist(results)
 
+    def jacobian_operator(self) -> LinearOperator:
+        """The Jacobian on flat vectors. It stays at the current point, wherever the tape goes."""
+        from tapekit.tape.operators import Products
+
+        return Products(self).jacobian()
+
+    def hessian_operator(self, gauss_newton: bool = False) -> LinearOperator:
+        """`hessian` on flat vectors. It stays at the current point, wherever the tape goes.
+
+        With `gauss_newton` it is JᵀJ, where the outputs are residuals and J is their Jacobian.
+        """
+        from tapekit.tape.operators import Products
+
+        products = Products(self)
+        return products.gauss_newton() if gauss_newton else products.hessian()
+
     def optimize_tape(self) -> None:
         """Take the blocks off the path out of the tape's list. Other functionals keep working."""
         self.tape.optimize(controls=self.controls, functionals=list(self._functionals))
+
+    def _checked(self, values: Any) -> tuple[list[Any], list[Value]]:
+        given = arguments.one_each(values, self._control_variables, "control")
+        return given, list(map(arguments.as_value, self._control_variables, given))
+
+    def _set(self, values: Any) -> None:
+        """Move the point, and leave the replay to whoever needs it."""
+        with stop_annotating():
+            self._move(self._checked(values)[1])
 
     def _move(self, points: Sequence[Value]) -> None:
         recorder, store = self._recorder, self._path.store
@@ -256,6 +283,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         return self._functionals.delist(values)
 
     def _point(self) -> list[Any]:
+        self._hold()
         for variable in self._control_variables:
             variable.focus = self._recorder.home
         return [control.tape_value() for control in self.controls]

@@ -1,0 +1,1 @@
+"""What is done with a functional: finding the optimum, and its error bars."""

@@ -1,0 +1,99 @@
+"""The Laplace approximation: a Gaussian posterior whose Hessian of the misfit has low rank."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from tapekit.errors import InputError, SolveError
+from tapekit.inverse.metric import Metric, as_matrix
+from tapekit.ops.base import Value
+from tapekit.tape.flat import Layout
+from tapekit.tape.operators import Products
+
+
+def laplace(misfit: Any, prior_precision: Any, rank: int) -> Posterior:
+    """The Gaussian around the current point whose precision is `prior_precision` plus the Hessian
+    of `misfit`, of which it keeps the `rank` directions that the data informs most.
+
+    `misfit` is the negative log-likelihood, without the prior. If it gives an array of residuals
+    r in place of 0.5 * sum(r**2), the Hessian is that of Gauss-Newton. `prior_precision` is a
+    number, a diagonal, or a dense or sparse matrix; or a list of them, one for each control.
+    """
+    products = Products(misfit)
+    layout = products.flat.controls
+    if not isinstance(rank, Integral) or rank < 1:
+        raise InputError(f"rank must be a positive integer, and is {rank!r}.")
+    prior = Metric(as_matrix(prior_precision, layout, "prior_precision"), "prior_precision")
+    is_scalar = products.flat.outputs.shapes == [()]
+    hessian = products.hessian(1.0) if is_scalar else products.gauss_newton()
+
+    def whitened(y: Value) -> Value:
+        action = prior.whiten_gradient(hessian @ prior.colour(y))
+        if not np.isfinite(action).all():
+            raise SolveError(
+                "A Hessian action of the misfit is not finite. misfit.check() says why."
+            )
+        return action
+
+    values, vectors = _largest(whitened, layout.size, min(int(rank), layout.size))
+    if values[-1] <= -1:
+        raise SolveError(
+            f"The posterior has no minimum here: relative to the prior, the misfit's Hessian has "
+            f"the eigenvalue {values[-1]:.3g}, which is not above -1. Minimise first, or pass a "
+            f"functional of the residuals, whose Gauss-Newton Hessian is never negative."
+        )
+    return Posterior(layout, products.point, prior, values, vectors)
+
+
+def _largest(product: Any, size: int, rank: int) -> tuple[Value, Value]:
+    """The eigenpairs of largest magnitude, by falling eigenvalue."""
+    if size <= 3 * rank + 20:  # Lanczos would take as many products.
+        matrix = product(np.eye(size))
+        values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
+    else:
+        start = np.random.default_rng(0).standard_normal(size)
+        if not product(start).any():
+            return np.zeros(rank), np.eye(size, rank)
+        operator = LinearOperator((size, size), product, dtype=float)
+        values, vectors = eigsh(operator, rank, which="LM", v0=start, tol=1e-10)
+    chosen = np.argsort(-np.abs(values))[:rank]
+    chosen = chosen[np.argsort(-values[chosen])]
+    return values[chosen], vectors[:, chosen]
+
+
+class Posterior:
+    """What `laplace` returns. Results have the shapes of the controls."""
+
+    def __init__(
+        self, layout: Layout, mean: Value, prior: Metric, values: Value, vectors: Value
+    ) -> None:
+        self._layout, self._mean, self._prior, self._vectors = layout, mean, prior, vectors
+        self.eigenvalues = values
+        """Of the misfit's Hessian relative to the prior, falling. The rank was large enough if
+        the last are well below 1."""
+
+    @cached_property
+    def _variance(self) -> Value:
+        informed = self._prior.colour(self._vectors) ** 2
+        shares = self.eigenvalues / (1 + self.eigenvalues)
+        return np.maximum(self._prior.inverse_diagonal() - informed @ shares, 0.0)
+
+    def variance(self) -> Any:
+        """Of each entry of the controls."""
+        return self._layout.results(self._variance)
+
+    def sample(self, n: int, rng: Any = None) -> Any:
+        """`n` draws, along a first axis. `rng` is a seed or a NumPy generator."""
+        if not isinstance(n, Integral) or n < 0:
+            raise InputError(f"The number of samples must be an integer from 0, and is {n!r}.")
+        layout, vectors = self._layout, self._vectors
+        noise = np.random.default_rng(rng).standard_normal((n, layout.size)).T
+        noise += vectors * ((1 + self.eigenvalues) ** -0.5 - 1) @ (vectors.T @ noise)
+        draws = self._mean + self._prior.colour(noise).T
+        parts = zip(layout.ranges, layout.shapes)
+        return layout.delist([draws[:, span].reshape(n, *shape) for span, shape in parts])

@@ -1,0 +1,127 @@
+"""A functional on flat vectors, as SciPy's solvers want it. Any of pyadjoint's will do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+from pyadjoint import stop_annotating
+from pyadjoint.enlisting import Enlist
+from pyadjoint.reduced_functional import AbstractReducedFunctional
+
+from tapekit.errors import UnsupportedError
+from tapekit.ops.base import Shape, Value
+from tapekit.sweeps.foreign_values import from_vector, to_vector
+from tapekit.tape.variables import StoredVariable, variables_of
+
+
+class Layout:
+    """Values side by side in one vector, each in C order."""
+
+    def __init__(self, things: Any) -> None:
+        self.listed: bool = getattr(things, "listed", isinstance(things, list | tuple))
+        self.variables = variables_of(things)
+        self.shapes: list[Shape] = [
+            v.spec.shape if isinstance(v, StoredVariable) else to_vector(v, v.output).shape
+            for v in self.variables
+        ]
+        ends = list(accumulate(map(prod, self.shapes), initial=0))
+        self.ranges, self.size = [slice(*pair) for pair in pairwise(ends)], ends[-1]
+
+    def delist(self, values: list[Any]) -> Any:
+        return values if self.listed else values[0]
+
+    def flatten(self, values: Any) -> Value:
+        with stop_annotating():
+            parts = [
+                np.asarray(value, float) if variable.spec else to_vector(variable, value)
+                for variable, value in zip(self.variables, values if self.listed else [values])
+            ]
+        return np.concatenate([part.ravel() for part in parts])
+
+    def arguments(self, vector: Value) -> Any:
+        """Overloaded values, which every kind of functional takes."""
+        return self._split(vector, "wrapped")
+
+    def results(self, vector: Value) -> Any:
+        return self._split(vector, "result")
+
+    def _split(self, vector: Value, form: str) -> Any:
+        vector = np.array(vector, float).ravel()
+        with stop_annotating():
+            values = [
+                getattr(variable, form)(vector[span].reshape(shape)[()])
+                if variable.spec
+                else from_vector(variable, vector[span])
+                for variable, span, shape in zip(self.variables, self.ranges, self.shapes)
+            ]
+        return self.delist(values)
+
+
+class FlatFunctional:
+    def __init__(self, functional: Any) -> None:
+        if not isinstance(functional, AbstractReducedFunctional):
+            raise UnsupportedError(
+                f"Expected a ReducedFunctional, and got a {type(functional).__name__}."
+            )
+        self.functional = functional
+        self.controls, self.outputs = Layout(functional.controls), Layout(functional.functional)
+
+    def point(self) -> Value:
+        point = getattr(self.functional, "_point", None)
+        values = point() if point else [c.tape_value() for c in Enlist(self.functional.controls)]
+        return self.controls.flatten(self.controls.delist(values))
+
+    def __call__(self, x: Value) -> Value:
+        return self.outputs.flatten(self.functional(self.controls.arguments(x)))
+
+    def tangent(self, direction: Value) -> Value:
+        return self.outputs.flatten(self.functional.tlm(self.controls.arguments(direction)))
+
+    def gradient(self, weights: Value) -> Value:
+        with self._same_default_weights():
+            return self.controls.flatten(self.functional.derivative(self._weights(weights)))
+
+    def hessian(self, direction: Value, weights: Value) -> Value:
+        functional, m_dot = self.functional, self.controls.arguments(direction)
+        if hasattr(functional, "_last_weights"):
+            action = functional.hessian(m_dot, adj_input=self._weights(weights))
+        else:
+            # pyadjoint's Hessian reads what the last gradient left.
+            functional.derivative(self._weights(weights))
+            action = functional.hessian(m_dot)
+        return self.controls.flatten(action)
+
+    def _weights(self, weights: Value) -> Any:
+        return float(weights[0]) if self.outputs.shapes == [()] else self.outputs.arguments(weights)
+
+    @contextmanager
+    def _same_default_weights(self) -> Iterator[None]:
+        """A product is not the user's last `derivative`, whose weights `hessian` defaults to."""
+        weights = getattr(self.functional, "_last_weights", None)
+        try:
+            yield
+        finally:
+            if weights is not None:
+                self.functional._last_weights = weights
+
+    @contextmanager
+    def at(self, x: Value) -> Iterator[None]:
+        """Move the point to `x` for a while, unless it is there."""
+        before = self.point()
+        if np.array_equal(before, x, equal_nan=True):
+            yield
+            return
+        try:
+            self(x)
+            yield
+        finally:
+            self.move(before)
+
+    def move(self, x: Value) -> None:
+        """Set the point, if possible without a replay, which may be slow or may fail."""
+        getattr(self.functional, "_set", self.functional)(self.controls.arguments(x))

@@ -1,0 +1,148 @@
+"""A functional's Jacobian and Hessian as SciPy's linear operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from pyadjoint import stop_annotating
+from scipy.sparse.linalg import LinearOperator
+
+from tapekit.errors import InputError
+from tapekit.ops.base import Value
+from tapekit.sweeps.jacobian import batch_width, largest_size
+from tapekit.sweeps.runner import Runner
+from tapekit.tape.arguments import one_each
+from tapekit.tape.flat import FlatFunctional, Layout
+from tapekit.tape.functional import ReducedFunctional
+from tapekit.tape.path import Path
+
+_Sweep = Callable[[Runner, dict[int, Value]], Sequence[Value]]
+
+
+class Products:
+    """Products with the columns of a matrix, at the point that the functional had at first."""
+
+    def __init__(self, functional: Any) -> None:
+        self.flat = FlatFunctional(functional)
+        self.point = self.flat.point()
+
+    def jacobian(self) -> LinearOperator:
+        shape = self.flat.outputs.size, self.flat.controls.size
+        return self._operator(shape, self._tangents, self._gradients)
+
+    def gauss_newton(self) -> LinearOperator:
+        if self.flat.outputs.shapes == [()]:
+            raise InputError(
+                "The Gauss-Newton form needs a functional of the residuals, and this one gives a "
+                "scalar. For 0.5 * sum(r**2), use ReducedFunctional(r, controls)."
+            )
+
+        def product(columns: Value) -> Value:
+            return self._gradients(self._tangents(columns))
+
+        return self._operator((self.flat.controls.size,) * 2, product, product)
+
+    def hessian(self, weight: float | None = None) -> LinearOperator:
+        """The weights default to those that the functional's own `hessian` would take now."""
+        flat = self.flat
+        weights = _flat_weights(
+            flat.functional._last_weights if weight is None else weight, flat.outputs
+        )
+
+        def sweep(runner: Runner, directions: dict[int, Value]) -> Sequence[Value]:
+            seeds = flat.functional._weights(flat.outputs.arguments(weights))
+            return runner.hessian(seeds, directions, {})
+
+        def product(columns: Value) -> Value:
+            def single(direction: Value) -> Value:
+                return flat.hessian(direction, weights)
+
+            return self._apply(columns, flat.controls, flat.controls, single, sweep, scaled=True)
+
+        return self._operator((flat.controls.size,) * 2, product, product)
+
+    def _operator(
+        self, shape: tuple[int, ...], forward: Callable[..., Any], backward: Callable[..., Any]
+    ) -> LinearOperator:
+        def at_point(product: Callable[[Value], Value]) -> Callable[[Value], Value]:
+            def apply(given: Value) -> Value:
+                with stop_annotating(), self.flat.at(self.point):
+                    columns = np.asarray(given).reshape(len(given), -1)
+                    if np.iscomplexobj(columns):
+                        return product(columns.real) + 1j * product(columns.imag)
+                    return product(columns.astype(float))
+
+            return apply
+
+        ahead, back = at_point(forward), at_point(backward)
+        return LinearOperator(shape, ahead, back, ahead, float, back)
+
+    def _tangents(self, columns: Value) -> Value:
+        def sweep(runner: Runner, directions: dict[int, Value]) -> Sequence[Value]:
+            return runner.tangent(directions, [(len(next(iter(directions.values()))),)])
+
+        flat = self.flat
+        return self._apply(columns, flat.controls, flat.outputs, flat.tangent, sweep)
+
+    def _gradients(self, columns: Value) -> Value:
+        flat = self.flat
+        return self._apply(columns, flat.outputs, flat.controls, flat.gradient, _gradient)
+
+    def _apply(
+        self,
+        columns: Value,
+        source: Layout,
+        target: Layout,
+        single: Callable[[Value], Value],
+        sweep: _Sweep,
+        scaled: bool = False,
+    ) -> Value:
+        """`scaled` says that `sweep` applies the functional's scale itself."""
+        count = columns.shape[1]
+        result = np.zeros((target.size, count))
+        width = self._width() if count > 1 else 1
+        if width == 1:
+            for column in range(count):
+                result[:, column] = single(columns[:, column])
+            return result
+        functional = self.flat.functional
+        path = functional._path
+        slots = path.inputs if source is self.flat.controls else functional._outputs
+        for start in range(0, count, width):
+            rows, seeds = columns[:, start : start + width].T, dict[int, Value]()
+            for slot, span, shape in zip(slots, source.ranges, source.shapes):
+                seeds[slot] = seeds.get(slot, 0.0) + rows[:, span].reshape(len(rows), *shape)
+            for span, part in zip(target.ranges, sweep(functional._runner(), seeds)):
+                if part is not None:
+                    result[span, start : start + width] = part.reshape(len(rows), -1).T
+        return result if scaled else result * float(functional.scale)
+
+    def _width(self) -> int:
+        """How many columns one sweep takes. Foreign blocks and compiled kernels take one."""
+        functional = self.flat.functional
+        if not isinstance(functional, ReducedFunctional) or type(functional._path) is not Path:
+            return 1
+        functional._hold()
+        plan, store = functional._path.plan(), functional._path.store
+        ends = (plan.graph.specs[slot] for slot in plan.inputs + plan.outputs)
+        if plan.foreign or None in ends or functional.derivative_components or store.checkpointing:
+            return 1
+        kept = sum(plan.graph.spec(s).size for s in plan.second_order_tangents & plan.active)
+        return batch_width(max(largest_size(plan), kept // 4))
+
+
+def _gradient(runner: Runner, weights: dict[int, Value]) -> Sequence[Value]:
+    return runner.gradient(weights)
+
+
+def _flat_weights(weights: Any, outputs: Layout) -> Value:
+    if isinstance(weights, int | float):
+        return np.full(outputs.size, float(weights))
+    each = one_each(weights, outputs.variables, "output")
+    filled = [
+        np.broadcast_to(0.0 if weight is None else weight, shape) if variable.spec else weight
+        for variable, weight, shape in zip(outputs.variables, each, outputs.shapes)
+    ]
+    return outputs.flatten(outputs.delist(filled))
