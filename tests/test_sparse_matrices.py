@@ -89,7 +89,7 @@ def test_plain_input_gives_scipys_objects():
         assert type(sparse.linalg.spsolve(sparse.csc_array(P), START)) is np.ndarray
         assert type(pickle.loads(pickle.dumps(sparse.lil_array(P)))) is scipy.sparse.lil_array
     assert type(sparse.diags(tk.array(START))) is scipy.sparse.dia_matrix
-    assert sparse.linalg.eigsh is scipy.sparse.linalg.eigsh
+    assert sparse.linalg.lsqr is scipy.sparse.linalg.lsqr
 
 
 @pytest.mark.parametrize(

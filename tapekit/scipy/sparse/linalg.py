@@ -6,6 +6,7 @@ from typing import Any as _Any
 import scipy.sparse.linalg as _scipy
 
 from tapekit.scipy._mirror import Mirror as _Mirror
+from tapekit.scipy.sparse._eigen import eigsh as eigsh
 from tapekit.scipy.sparse._solves import factorized as factorized
 from tapekit.scipy.sparse._solves import inv as inv
 from tapekit.scipy.sparse._solves import iterative as _iterative
