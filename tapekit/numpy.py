@@ -1,7 +1,8 @@
 """NumPy, except that the float and complex arrays that it makes can take in taped values.
 
 Such an array is a constant: it records nothing, and converts to an ndarray freely, until a taped
-value is written into it. Every other name is NumPy's own.
+value is written into it. Reductions also take lists of taped values. Every other name is NumPy's
+own.
 """
 
 import sys as _sys
@@ -22,12 +23,16 @@ _BUILDERS = """append bincount block choose column_stack concatenate copy diag d
     frombuffer fromfile fromfunction fromstring genfromtxt geomspace hstack identity insert interp
     kron linspace load loadtxt logspace meshgrid ones outer pad piecewise repeat resize select
     stack tile tri tril triu vander vstack where zeros"""
+# What programs hand the lists that they have collected.
+_READERS = """amax amin argmax argmin atleast_1d atleast_2d average cross cumsum diff dot max mean
+    median min polyval prod std sum trapezoid var"""
 _SAMPLERS = """beta chisquare choice exponential gamma laplace lognormal multivariate_normal normal
     permutation rand randn random random_sample ranf sample standard_normal uniform"""
 
 __all__ = list(_np.__all__)
 
 globals().update({name: _buffers.buffering(getattr(_np, name)) for name in _BUILDERS.split()})
+globals().update({name: _buffers.joining(getattr(_np, name)) for name in _READERS.split()})
 globals().update({own.__name__: ours for own, ours in _buffers.CONSTRUCTORS.items()})
 arange = _buffers.buffering(_np.arange, indices=True)
 indices = _buffers.buffering(_np.indices, indices=True)
@@ -91,7 +96,12 @@ r_, c_ = _Joiner(_np.r_, _np.hstack), _Joiner(_np.c_, _np.column_stack)
 
 def _samplers(owner: _Any) -> dict[str, _Any]:
     names = [name for name in _SAMPLERS.split() if hasattr(owner, name)]
-    return {name: _buffers.buffering(getattr(owner, name)) for name in names}
+
+    def shuffle(*args: _Any, **kwargs: _Any) -> None:
+        # NumPy would swap the rows of any other type through views, and so repeat them.
+        owner.shuffle(*(_np.asarray(a) if isinstance(a, _Array) else a for a in args), **kwargs)
+
+    return {"shuffle": shuffle} | {name: _buffers.buffering(getattr(owner, name)) for name in names}
 
 
 def _sampling(kind: type) -> type:

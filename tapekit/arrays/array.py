@@ -91,16 +91,6 @@ class Array(OverloadedType):
     def __init__(self, values: Any, name: str | None = None) -> None:
         self.__dict__.update(vars(lifting.array(values, name)))
 
-    @property
-    def _data(self) -> Value:
-        if callers.is_in(sys._getframe(1), "numpy"):
-            raise AttributeError("_data")
-        return self._held
-
-    @_data.setter
-    def _data(self, value: Value) -> None:
-        self._held = value
-
     def _current(self) -> Value:
         if self._parent is None:
             return self._held

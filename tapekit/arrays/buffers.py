@@ -74,6 +74,20 @@ def buffering(function: Any, indices: bool = False) -> Callable[..., Any]:
     return make
 
 
+def joining(function: Any) -> Callable[..., Any]:
+    """`function`, whose first arguments may also be lists of taped values."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arrays = [
+            lift(arg) if isinstance(arg, list | tuple) and holds_overloaded(arg) else arg
+            for arg in args[:2]
+        ]
+        return function(*arrays, *args[2:], **kwargs)
+
+    return call
+
+
 def _converting(function: Any, copies: bool, order: str | None = None, ndmin: int = 0) -> Any:
     """`np.array`, or one of its kin, which differ in these defaults."""
     defaults = {"order": order, "ndmin": ndmin, "copy": True if copies else None}

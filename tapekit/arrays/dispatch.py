@@ -66,7 +66,11 @@ def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
         return call_plain(ufunc, tuple(weak), {})
     if special is not None:
         return special(*operands)
-    if ufunc not in RULES and ufunc.__name__ not in np.__all__ and ufunc not in _SOUGHT:
+    if (
+        ufunc not in RULES
+        and getattr(np, ufunc.__name__, None) is not ufunc
+        and ufunc not in _SOUGHT
+    ):
         # SciPy's ufuncs dispatch by themselves, and their table loads at the first of them.
         _SOUGHT.add(ufunc)
         import_module("tapekit.scipy.special")

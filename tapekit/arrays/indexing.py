@@ -204,4 +204,5 @@ def write_at(
         positions = recording.record(take, writing.root_positions(target), positions)
     source = writing.fitted(source, positions.shape, target)
     shapes = root.shape, positions.shape, source.shape
-    writing.write(root, Put(*shapes, False) if build is None else build(*shapes), source, positions)
+    op = Put(*shapes, False) if build is None else build(*shapes)
+    writing.write_through(target, op, source, positions)

@@ -64,5 +64,5 @@ def resumed(root: Array, recorder: Recorder) -> Array | None:
     (before, untouched), root._remains = root._remains, None
     if before._variable.home not in recorder.homes or not untouched.any():
         return None
-    result: Array = np.where(untouched, before, root._held)  # type: ignore[assignment]
+    result: Array = np.where(untouched, before, root._held)
     return result

@@ -17,6 +17,7 @@ from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import Flaw, read_only
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Op, Shape, Value, numbered
+from tapekit.ops.complex_parts import IMAGINARY, REAL, ComplexPart
 from tapekit.ops.discrete import INTEGER
 from tapekit.ops.indexing import Put, Slice, slice_setting, slicing
 from tapekit.ops.moves import Copy
@@ -182,7 +183,23 @@ def root_positions(array: Array) -> Value:
     """For each entry of `array`, its flat position in the root."""
     if array._parent is None:
         return _numbered(array.shape)
-    return array._view.forward(root_positions(array._parent))
+    positions = root_positions(array._parent)
+    return positions if isinstance(array._view, ComplexPart) else array._view.forward(positions)
+
+
+def write_through(target: Array, op: Op, *operands: Any) -> None:
+    """`write` on the root of `target`, or on its real or imaginary part if `target` lies in one."""
+    root, part = root_of(target), target
+    while part._parent is not None and not isinstance(part._view, ComplexPart):
+        part = part._parent
+    if part is root:
+        write(root, op, *operands)
+        return
+    real, imaginary = (
+        recording.record(op, old, *operands) if view is part._view else old
+        for view, old in ((REAL, root.real), (IMAGINARY, root.imag))
+    )
+    overwrite(root, real + 1j * imaginary, is_temporary=True)
 
 
 @lru_cache(maxsize=4)
@@ -206,4 +223,4 @@ def scatter(
         op: Op = Put(root.shape, positions.shape, source.shape, distinct)
     else:
         op = build(root.shape, positions.shape, source.shape)
-    write(root, op, source, positions)
+    write_through(target, op, source, positions)

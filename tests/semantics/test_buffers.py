@@ -60,6 +60,7 @@ def test_a_buffer_takes_in_taped_values(text):
         lambda x, np: np.full_like([1.0, 2.0], x[1]),
         lambda x, np: np.fromiter((entry**2 for entry in x), float),
         lambda x, np: np.concatenate(([x[0]], [x[1], 2])),
+        lambda x, np: np.sum([x, x**2], 0) * np.max([x[0], x[2]]) + np.dot([1, 2], [x[0], x[1]]),
         lambda x, np: np.r_[x[0], x, 0:2],
         lambda x, np: np.c_[x, x**2],
         lambda x, np: np.diag([x[0], x[1]]),
@@ -92,6 +93,29 @@ def test_asarray_aliases_and_array_copies():
     agrees(model)
 
 
+def test_real_and_imaginary_parts_are_views():
+    def model(x, np):
+        z = np.zeros((2, 2), complex)
+        real, turned = z.real, z.T.imag
+        real[0, 0] = 3
+        turned[0] = x[:2]
+        z *= np.exp(1j * x[2])
+        z.real *= 2
+        z[1].imag[[0, 0]] = x[2:]
+        real[real > 1] = x[3]
+        turned[np.argmax(x[:2]), 1] += 1
+        return np.stack([real, turned])
+
+    agrees(model)
+
+
+def test_shuffling_a_buffer():
+    rows, expected = tnp.eye(5), np.eye(5)
+    tnp.random.default_rng(0).shuffle(rows)
+    np.random.default_rng(0).shuffle(expected)
+    assert np.array_equal(rows, expected)
+
+
 def test_a_buffer_from_before_the_recording():
     buffer = tnp.zeros(3)
     inner = buffer[1:]
@@ -109,7 +133,7 @@ def test_the_rest_is_numpy():
     from tapekit.numpy.fft import rfft
     from tapekit.numpy.random import default_rng
 
-    assert (tnp.sin, tnp.sum, tnp.float64, tnp.linalg) == (np.sin, np.sum, np.float64, np.linalg)
+    assert (tnp.sin, tnp.roll, tnp.float64, tnp.linalg) == (np.sin, np.roll, np.float64, np.linalg)
     assert rfft is np.fft.rfft
     assert isinstance(default_rng(0), np.random.Generator)
     assert default_rng(3).integers(10**9) == np.random.default_rng(3).integers(10**9)

@@ -126,3 +126,25 @@ def test_bad_input():
         tk.trace(kinked, 1.0)(np.ones(2))
     with pytest.raises(tk.TapeError, match="at least one"):
         tk.trace(kinked, [])
+
+
+def test_with_checkpoints_and_a_primitive():
+    from checkpoint_schedules import Revolve
+
+    sine = tk.primitive(np.sin, vjp=lambda g, y, x: g * np.cos(x))
+
+    def model(x, sin=np.sin, steps=iter):
+        u = x
+        for _ in steps(range(6)):
+            u = x * sin(u) if u[0] > 0 else u + x**2
+        return np.sum(u)
+
+    def checkpointed(x):
+        tape = tk.get_working_tape()
+        tape.enable_checkpointing(Revolve(6, 2))
+        return model(x, sine, tape.timestepper)
+
+    f, point = tk.trace(checkpointed, np.array([1.0, 2.0])), np.array([-0.4, 1.0])
+    assert f(point) == pytest.approx(model(point))
+    slopes = [(model(point + h) - model(point - h)) / 2e-6 for h in 1e-6 * np.eye(2)]
+    assert f.derivative() == pytest.approx(slopes)

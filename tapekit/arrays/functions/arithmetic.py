@@ -40,7 +40,7 @@ def square(x: Any) -> Any:
 
 
 def _part(op: Any, value: Array) -> Any:
-    return view(op, value, value.shape, writable=False) if value.shape else record(op, value)
+    return view(op, value, value.shape) if value.shape else record(op, value)
 
 
 @implements(np.real, aliasing=True)
