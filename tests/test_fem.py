@@ -301,6 +301,28 @@ def test_every_kind_of_coefficient_keeps_its_derivative():
     assert_allclose(by_c, 3 * SCALAR.dx)
 
 
+def test_a_form_may_close_over_an_adjfloat_and_write_into_its_own_arrays():
+    def form(v, w):
+        part, term = w.x[0], grad(v)[0] * 0.0
+        part *= 2
+        term += a * part * v
+        return term + a * a * w.x[0] * v + a * w.k[:] * v
+
+    with tk.push_tape():
+        a = tk.AdjFloat(3.0)
+        J = np.sum(fem.assemble(form, SCALAR, k=tk.array(SCALAR.ones())))
+    assert_allclose([J.value, tk.compute_gradient(J, tk.Control(a))], [10.5, 5])
+
+
+def test_a_write_into_part_of_a_field_leaves_the_field_alone():
+    def form(v, w):
+        part = w.k[:]
+        part += 1
+        return part * w.k * v
+
+    check(lambda lib, k: np.sum(lib.assemble(form, SCALAR, k=k**2)), SCALAR.ones())
+
+
 def test_complex_forms():
     def model(lib, k):
         form = BilinearForm(lambda u, v, w: dot(grad(u), grad(v)) - 3j * w.k * u * v, dtype=complex)

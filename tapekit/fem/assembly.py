@@ -25,6 +25,7 @@ from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem.fields import (
     MESH_MOVES,
     Field,
+    as_operand,
     derivatives_of,
     fields_of,
     make_field,
@@ -172,7 +173,8 @@ def _parameters(trial: Geometry, geometries: _Geometries, given: Mapping[str, An
             return fields if len(fields) > 1 else fields[0]
         return make_field(value, {}) if value.ndim else value
 
-    return FormExtraParams(trial.parameters() | {k: normal(k, v) for k, v in given.items()})
+    found = trial.parameters() | {name: normal(name, value) for name, value in given.items()}
+    return FormExtraParams({name: as_operand(value) for name, value in found.items()})
 
 
 def _integrals(integrand: Any, dx: Any, is_scalar: bool = True) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from pyadjoint import annotate_tape
 from skfem import DiscreteField
 
 from tapekit.arrays.array import Array, is_live, is_taped, wrap
@@ -30,7 +31,7 @@ _BY_BASIS: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 class Field(Array):
-    """A taped `DiscreteField`: an array of values, with derivatives as attributes."""
+    """A `DiscreteField` that may be taped: an array of values, with derivatives as attributes."""
 
     _derivatives: Mapping[str, Any]
     _basis: Any = None
@@ -49,6 +50,12 @@ class Field(Array):
             )
         return derivative
 
+    def __getitem__(self, index: Any) -> Any:
+        """As in scikit-fem, a write into the result leaves the field alone."""
+        if not is_taped(self) or self._variable is None:
+            return np.copy(super().__getitem__(index))
+        return _twin(self, Array)[index]
+
     @property
     def value(self) -> Any:
         """Older forms write `w.k.value` for `w.k`, so while recording this stays on the tape."""
@@ -56,7 +63,7 @@ class Field(Array):
 
     def zeros(self) -> Any:
         parts = {name: np.zeros(part.shape) for name, part in self._derivatives.items()}
-        return DiscreteField(np.zeros(self.shape), **parts)
+        return as_operand(DiscreteField(np.zeros(self.shape), **parts))
 
 
 def make_field(value: Any, derivatives: Mapping[str, Any], is_new: bool = False) -> Any:
@@ -68,9 +75,33 @@ def make_field(value: Any, derivatives: Mapping[str, Any], is_new: bool = False)
         value = wrap(np.array(plain(value)), taped=False)
     elif not is_new or value._root is not None:
         value = np.copy(value)
-    field: Field = object.__new__(Field)
-    field.__dict__.update(vars(value), _derivatives=derivatives)
+    field = _twin(value, Field)
+    field._derivatives = derivatives
     return field
+
+
+def _twin(root: Array, kind: type[Array]) -> Any:
+    """Another array with the variable and the data of `root`. A taped one copies before a write."""
+    twin = object.__new__(kind)
+    twin.__dict__.update(vars(root))
+    return twin
+
+
+def as_operand(field: Any) -> Any:
+    """While recording, a plain field as a constant `Field`, which is in its final place.
+
+    A form can then write taped values into what it computes from it, and multiply it by an
+    `AdjFloat`, which would leave the tape unseen when it meets an ndarray.
+    """
+    if isinstance(field, tuple):
+        return tuple(map(as_operand, field))
+    if not (isinstance(field, DiscreteField) and annotate_tape()):
+        return field
+    constant = _twin(wrap(np.asarray(field), taped=False), Field)
+    parts = derivatives_of(field).items()
+    constant._derivatives = {name: wrap(np.asarray(part), taped=False) for name, part in parts}
+    constant._is_moved = True
+    return constant
 
 
 def derivatives_of(field: Any) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.fem.fields import derivatives_of, make_field, plain, remembered
+from tapekit.fem.fields import as_operand, derivatives_of, make_field, plain, remembered
 from tapekit.fem.ops import FixedMap, Orientation, evaluation
 
 
@@ -27,9 +27,9 @@ class Geometry:
     def __init__(self, basis: Any) -> None:
         self.basis = basis
 
-    @property
+    @cached_property
     def functions(self) -> list[tuple[Any, ...]]:
-        return list(self.basis.basis)
+        return list(map(as_operand, self.basis.basis))
 
     @property
     def dx(self) -> Any:
@@ -86,7 +86,7 @@ class Moved(Geometry):
 
     @cached_property
     def functions(self) -> list[tuple[Any, ...]]:
-        return [tuple(map(self.moved, function)) for function in self.basis.basis]
+        return [as_operand(tuple(map(self.moved, function))) for function in self.basis.basis]
 
     @cached_property
     def dx(self) -> Any:

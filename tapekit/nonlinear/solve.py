@@ -61,7 +61,9 @@ def solve_nonlinear(
         u = equations.unpacked(point.u.copy())
         return wrap_result(u, True) if parameters or is_taped(guess) else u
     with record_tape_block("solve_nonlinear"):
-        return _recorded(equations, guess, warm_start)
+        u = _recorded(equations, guess, warm_start)
+    # A constant `Array` stays one, since taped values may yet be written into it.
+    return wrap_result(u, False) if isinstance(guess, Array) else u
 
 
 def _checked_options(rtol: Any, atol: Any, max_iterations: Any) -> Newton:

@@ -119,9 +119,9 @@ def _require_room(local: Matrix, t: Matrix) -> None:
     entries = int(np.maximum.reduceat(lengths[local.indices], starts).sum())
     if entries * _BYTES_AN_ENTRY > (free := virtual_memory().available):
         raise TooLargeError(
-            f"This Jacobian fills in, to at least {entries:,} entries, and {free / 1e9:,.1f} GB are "
-            f"free. Use its products with vectors. In a residual, make a value that depends on "
-            f"all unknowns an unknown itself, with an equation of its own."
+            f"This Jacobian fills in, to at least {entries:,} entries, and {free / 1e9:,.1f} GB "
+            f"are free. Use its products with vectors. In a residual, make a value that depends "
+            f"on all unknowns an unknown itself, with an equation of its own."
         )
 
 
