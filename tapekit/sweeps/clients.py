@@ -60,6 +60,13 @@ def is_dolfinx_vector(value: Any) -> bool:
     return hasattr(value, "_petsc_x") and hasattr(value, "_cpp_object")
 
 
+def as_adjoint(value: Any) -> Any:
+    """A DOLFINx function as a weight stands for its vector."""
+    return (
+        value.x if _is_from_a_client(value) and is_dolfinx_vector(getattr(value, "x", 0)) else value
+    )
+
+
 def copy_of_dolfinx_vector(vector: Any) -> Any:
     other = copy(vector)
     other._cpp_object, other._petsc_x = type(vector._cpp_object)(vector._cpp_object), None

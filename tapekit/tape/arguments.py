@@ -12,6 +12,7 @@ from pyadjoint import OverloadedType, create_overloaded_object, set_working_tape
 
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
+from tapekit.sweeps.clients import as_adjoint
 from tapekit.sweeps.foreign_values import detached, summed, zero_of
 from tapekit.sweeps.foreign_values import scaled as scaled
 from tapekit.tape.variables import StoredVariable
@@ -82,7 +83,7 @@ def as_weight(variable: Any, value: Any, scale: float) -> Value:
     if value is None:
         return None
     if not isinstance(variable, StoredVariable):
-        return scaled(value, scale)
+        return scaled(as_adjoint(value), scale)
     if variable.spec.shape and not isinstance(value, list | tuple) and np.ndim(value) == 0:
         value = np.full(variable.spec.shape, value)
     return variable.as_derivative(value, "weight") * scale

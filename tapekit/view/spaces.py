@@ -11,6 +11,7 @@ import numpy as np
 
 from tapekit.errors import MissingRuleError, TapeError
 from tapekit.ops.base import Value
+from tapekit.sweeps.clients import as_adjoint
 from tapekit.sweeps.foreign_values import from_vector, to_vector
 from tapekit.sweeps.store import Store
 
@@ -98,7 +99,7 @@ class _Entries(Space):
             try:
                 zero = output._ad_init_zero(dual=True)
             except NotImplementedError:
-                return self._value(vector)
+                return as_adjoint(self._value(vector))
             return output._ad_assign_numpy(zero, vector.copy(), 0)[0]
 
     def get(self) -> Vector:
@@ -110,7 +111,7 @@ class _Entries(Space):
 
 
 class _Line(_Entries):
-    """A foreign type that has only `_ad_mul`, `_ad_add` and `_ad_dot`: the line through its value."""
+    """A foreign type with only `_ad_mul`, `_ad_add` and `_ad_dot`: the line through its value."""
 
     def __init__(self, store: Store, slot: int) -> None:
         self.store, self.slot, self.variable = store, slot, store.graph.variables[slot]

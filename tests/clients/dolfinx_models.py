@@ -69,14 +69,14 @@ def nonlinear(comm, group):
     return Model(misfit(u), [m], *rest, [problem])
 
 
-def heat(comm, group, n=6, steps=4):
+def heat(comm, group, n=6, count=4):
     V = space(comm, n)
     (m,), *rest = fields(V)
     u, old, w, v = da.Function(V), da.Function(V), TrialFunction(V), TestFunction(V)
     a, L = (w * v + 0.1 * m * inner(grad(w), grad(v))) * dx, (old + 0.1 * m) * v * dx
     problem = da.LinearProblem(a, L, u=u, bcs=[fixed(V)], petsc_options=DIRECT, **OPTIONS)
     total = 0.0
-    for _ in pyadjoint.get_working_tape().timestepper(iter(range(steps))):
+    for _ in pyadjoint.get_working_tape().timestepper(iter(range(count))):
         with group("step"):
             with group("solve"):
                 problem.solve()
