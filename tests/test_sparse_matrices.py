@@ -213,6 +213,17 @@ def test_assembly_entry_by_entry_is_one_operation_on_the_matrix(name):
     assert names(assert_as_scipy(model)).count("assign") <= 2
 
 
+def test_a_plain_matrix_in_a_format_for_building_takes_taped_entries():
+    def model(sp, x):
+        A, B = sp.eye(3, format="lil"), sp.diags_array([1.0, 2, 3], format="dok")
+        C = sp.lil_matrix(sp.csr_matrix(P)).copy()
+        A[0, 1], B[2, 2] = x[0], x[1]
+        C.setdiag(x)
+        return A @ B @ C.tocsr().tanh()
+
+    assert_as_scipy(model)
+
+
 def random_edit(rng, A, x):
     def index():
         start = int(rng.integers(-4, 3))
@@ -298,6 +309,17 @@ def test_nothing_outlives_its_tape():
     assert tape() is None and len(sparse_sharing._results) <= before
 
 
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_plain_matrix_is_not_scaled_in_place(name):
+    A = getattr(scipy.sparse, name)(P)
+    with tk.push_tape():
+        with pytest.raises(UnsupportedError, match="in place"):
+            A *= tk.array(2.0)
+        with pytest.raises(UnsupportedError, match="in place"):
+            A /= tk.array(2.0)
+    assert_allclose(A.toarray(), P)
+
+
 def assign(A, index, source):
     A[index] = source
 
@@ -314,6 +336,7 @@ def assign(A, index, source):
             MemoryError,
             "GB",
         ),
+        (lambda A, x: sparse.linalg.lsqr(A, START), UnsupportedError, "no taped version"),
         (lambda A, x: A.max(), UnsupportedError, "toarray"),
         (lambda A, x: A.astype(int), UnsupportedError, "no derivative"),
         (lambda A, x: assign(A, (0, 0), 1j), UnsupportedError, "astype"),

@@ -59,7 +59,7 @@ class Entries:
             return Assemble("transpose", self.shape[::-1], [Terms(columns, rows, *rest)])
 
         if self.is_constant:
-            return shared(("T", self), lambda: _constant(self.pattern.matrix(self.data, True)))
+            return of_scipy(self.pattern.matrix(self.data, True))
         return self.derived("T", lambda: assembled(("T", self.pattern), build, self.data))
 
 

@@ -35,6 +35,10 @@ def _arithmetic(symbol: Callable[..., Any]) -> tuple[Any, Any]:
     )
 
 
+def _entrywise(function: np.ufunc) -> Callable[..., SparseMatrix]:
+    return lambda self: self._mapped(function)
+
+
 def _conversion(format: str) -> Callable[..., SparseMatrix]:
     return lambda self, copy=False, blocksize=None: self.asformat(format, copy)
 
@@ -68,6 +72,9 @@ class SparseMatrix:
     format = property(lambda self: self._kind.format)
     dtype = property(lambda self: self._storage.dtype)
     nnz = size = property(lambda self: self._storage.count())
+
+    def get_shape(self) -> tuple[int, ...]:
+        return self.shape
 
     def getnnz(self) -> int:
         return self._storage.count()
@@ -104,6 +111,11 @@ class SparseMatrix:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "matvec":  # SciPy's test for a LinearOperator, which it would pass over.
+            raise UnsupportedError(
+                "This function of SciPy has no taped version. Solve with spsolve, cg, bicgstab or "
+                "gmres of tapekit.scipy.sparse.linalg, or leave the tape with A.value."
+            )
         raise _Untaped(
             f"A taped {self._kind.name} has no {name!r}. Convert it with tocsr(), tocoo() or "
             f"toarray(), or leave the tape with A.value."
@@ -161,6 +173,7 @@ class SparseMatrix:
         return self._mapped(np.conjugate)
 
     conj = conjugate
+    sqrt, expm1, log1p, sin, tanh = map(_entrywise, (np.sqrt, np.expm1, np.log1p, np.sin, np.tanh))
     real = property(lambda self: self._mapped(np.real))
     imag = property(lambda self: self._mapped(np.imag))
 
@@ -254,6 +267,9 @@ class SparseMatrix:
         self._storage.make_canonical()
 
     sort_indices = sum_duplicates
+
+    def sorted_indices(self) -> SparseMatrix:
+        return SparseMatrix(self._storage.copy(keep_order=False), self._kind, self._is_transposed)
 
     def eliminate_zeros(self) -> None:
         """An entry that is zero here may not be at another point, so all stay."""

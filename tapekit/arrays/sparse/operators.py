@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +21,8 @@ from tapekit.arrays.sparse import matrix as matrices
 from tapekit.arrays.sparse.entries import Entries, of_scipy
 from tapekit.arrays.sparse.moving import Kind, Part, moved
 from tapekit.errors import InputError, UnsupportedError
+
+_SCALINGS = {bytes((dis.opmap["BINARY_OP"], argument)) for argument in (18, 24)}  # *= and /=
 
 
 def is_sparse(value: Any) -> bool:
@@ -52,6 +56,11 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
         other = lift(other)
+        if sparse.issparse(left) and not other.shape and _is_scaling_in_place():
+            raise UnsupportedError(
+                "A plain SciPy matrix cannot be scaled in place by a taped value, because other "
+                "names for it would keep the old entries. Write `A = A * x` for `A *= x`."
+            )
     if symbol is operator.mul and not kind_of(own).is_array and other.shape:
         symbol = operator.matmul
     if is_sparse(other):
@@ -60,6 +69,14 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     is_matrix = any(isinstance(x, MATRICES) for x in (left, right))
     is_matrix |= symbol is not operator.matmul and not kind_of(own).is_array
     return as_matrix(result) if is_matrix and result.ndim == 2 and not is_sparse(result) else result
+
+
+def _is_scaling_in_place() -> bool:
+    """SciPy lets `A *= x` fall back on `A * x` for a taped `x`. Only the caller's code shows it."""
+    frame = sys._getframe(1)
+    while frame.f_globals.get("__name__", "").startswith("tapekit.arrays") and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] in _SCALINGS
 
 
 def _needs_tapekit(value: Any) -> bool:

@@ -40,7 +40,11 @@ def factor_of(a: Entries, solver: Solver | None) -> Any:
 
 def _name_of(solver: Solver | None) -> Hashable:
     """Equal solvers share factors. A factor holds its solver, so an id stays taken."""
-    return solver if isinstance(solver, Hashable) else id(solver)
+    try:
+        hash(solver)
+    except TypeError:
+        return id(solver)
+    return solver
 
 
 def _factorising(a: Entries, solver: Solver | None) -> Factorise:

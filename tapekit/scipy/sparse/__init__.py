@@ -13,8 +13,11 @@ from tapekit.scipy.sparse._construct import block_diag as block_diag
 from tapekit.scipy.sparse._construct import bmat as bmat
 from tapekit.scipy.sparse._construct import diags as diags
 from tapekit.scipy.sparse._construct import diags_array as diags_array
+from tapekit.scipy.sparse._construct import eye as eye
+from tapekit.scipy.sparse._construct import eye_array as eye_array
 from tapekit.scipy.sparse._construct import find as find
 from tapekit.scipy.sparse._construct import hstack as hstack
+from tapekit.scipy.sparse._construct import identity as identity
 from tapekit.scipy.sparse._construct import issparse as issparse
 from tapekit.scipy.sparse._construct import kron as kron
 from tapekit.scipy.sparse._construct import kronsum as kronsum

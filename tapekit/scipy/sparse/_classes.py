@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 from abc import ABCMeta
-from functools import cache
 from typing import Any
 
 import numpy as np
-from pyadjoint import annotate_tape
 from scipy import sparse
 
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
-from tapekit.arrays.sparse.entries import of_scipy
 from tapekit.arrays.sparse.indexing import plain_indices
 from tapekit.arrays.sparse.moving import Kind, moved
 from tapekit.arrays.sparse.operators import is_sparse, part_of
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError
-from tapekit.scipy.sparse._plain import call_scipy, is_recorded
-
-_WRITES = "__setitem__", "setdiag", "__iadd__", "__isub__", "__imul__", "__itruediv__"
+from tapekit.scipy.sparse._plain import as_buffer, call_scipy, is_recorded
 
 
 class _StandIn(ABCMeta):
@@ -34,9 +29,7 @@ class _StandIn(ABCMeta):
             return super().__call__(*args, **kwargs)  # A user's subclass.
         if is_recorded(*args, *kwargs.values()):
             return _taped(cls.kind, *args, **kwargs)
-        original = getattr(sparse, cls.kind.name)
-        is_buffer = annotate_tape() and cls.kind.format in ("lil", "dok")
-        return call_scipy(_buffer_class(original) if is_buffer else original, args, kwargs)
+        return as_buffer(call_scipy(getattr(sparse, cls.kind.name), args, kwargs))
 
     def __instancecheck__(cls, instance: Any) -> bool:
         if "kind" not in vars(cls):
@@ -51,43 +44,6 @@ def stand_in(format: str, is_array: bool) -> type:
     original = getattr(sparse, kind.name)
     namespace = {"kind": kind, "__doc__": original.__doc__, "__module__": __package__}
     return _StandIn(kind.name, (original,), namespace)
-
-
-class _Buffer:
-    """As the first base, it gives a class the layout of a taped matrix."""
-
-
-@cache
-def _buffer_class(original: Any) -> type:
-    """A SciPy class for building matrices, whose objects turn into taped matrices when a taped
-    value is written into them."""
-    # Python lets an object change only to a class with the same layout, and dok's are dicts.
-    bases = (SparseMatrix, dict) if issubclass(original, dict) else (SparseMatrix,)
-    taped_class = type(SparseMatrix.__name__, bases, {})
-
-    def writing(name: str) -> Any:
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_recorded(*args, *kwargs.values()):
-                return call_scipy(getattr(original, name), (self, *args), kwargs)
-            taped = matrix_of(of_scipy(self), Kind.of(self))
-            vars(self).clear()
-            vars(self).update(vars(taped))
-            self.__class__ = taped_class
-            return getattr(self, name)(*args, **kwargs)
-
-        return method
-
-    def reading(name: str) -> Any:
-        def method(self: Any, *args: Any) -> Any:
-            part = call_scipy(getattr(original, name), (self, *args), {})
-            return type(self)(part) if type(part) is original else part  # For `A[block] += x`.
-
-        return method
-
-    namespace = {name: writing(name) for name in _WRITES}
-    namespace.update({name: reading(name) for name in ("__getitem__", "copy")})
-    namespace["__reduce_ex__"] = lambda self, protocol: (original, (self.tocoo(),))
-    return type(original.__name__, (_Buffer, original), namespace)
 
 
 def _taped(

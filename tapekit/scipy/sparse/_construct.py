@@ -46,6 +46,14 @@ diags = standing_for(sparse.diags)(partial(_from_diagonals, sparse.diags))
 diags_array = standing_for(sparse.diags_array)(partial(_from_diagonals, sparse.diags_array))
 
 
+def _identity(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It has no taped argument, but `format="lil"` may be given taped entries later."""
+    return standing_for(function)(function)
+
+
+eye, eye_array, identity = map(_identity, (sparse.eye, sparse.eye_array, sparse.identity))
+
+
 @standing_for(sparse.spdiags)
 def spdiags(data: Any, diags: Any, m: Any = None, n: Any = None, format: str | None = None) -> Any:
     options = untaped(diags), m, n

@@ -125,11 +125,12 @@ def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
     def solve(
         A: Any, b: Any, x0: Any = None, *, atol: Any = 0, callback: Any = None, **options: Any
     ) -> Any:
-        if has_taped(list(options.values())) or callback is not None:
+        if callback is not None:
             raise UnsupportedError(
-                f"{method.__name__} cannot be recorded with a callback or a taped preconditioner. "
-                f"Leave the callback out, and build M from A.value."
+                f"{method.__name__} is recorded as one solve: drop the callback."
             )
+        if isinstance(options.get("M"), matrices.SparseMatrix):
+            options["M"] = options["M"].value  # The solution does not depend on it.
         if options.get("rtol") == 0:
             raise InputError(f"A recorded {method.__name__} needs an rtol above 0.")
         return spsolve(A, b, solver=Krylov(method, options)), 0
