@@ -33,7 +33,7 @@ _METHODS = [
     Method("trust-ncg", {"gtol": _TINY, "max_trust_radius": 1e100}, hessian=True),
     Method("trust-krylov", {"gtol": _TINY, "max_trust_radius": 1e100}, hessian=True),
     Method("trust-constr", {"xtol": 1e-14}, bounds=True, hessian=True, constraints=True),
-    Method("SLSQP", {"ftol": 1e-14}, bounds=True, constraints=True),
+    Method("SLSQP", {"ftol": 1e-10}, bounds=True, constraints=True),
 ]
 
 

@@ -20,9 +20,12 @@ _SMALLEST_BLOCK = 64
 def as_matrix(given: Any, layout: Layout, what: str) -> Value:
     """A CSC array over all controls, from a number, a diagonal, a matrix, or one for each."""
     shapes = layout.shapes
-    if layout.listed and isinstance(given, list | tuple) and len(given) == len(shapes):
-        if not all(np.ndim(part) == 1 and len(part) == layout.size > 1 for part in given):
-            return sparse.block_diag([_block(*pair, what) for pair in zip(given, shapes)], "csc")
+    has_one_each = layout.listed and isinstance(given, list | tuple) and len(given) == len(shapes)
+    # The rows of a matrix over scalar controls are as many as the controls, too.
+    if has_one_each and (
+        len(shapes) == 1 or not all(np.shape(part) == (layout.size,) for part in given)
+    ):
+        return sparse.block_diag([_block(*pair, what) for pair in zip(given, shapes)], "csc")
     return _block(given, shapes[0] if len(shapes) == 1 else (layout.size,), what)
 
 
