@@ -1,7 +1,7 @@
 """Choices, indices, and writes."""
 
 import numpy as np
-from checker import between, case
+from checker import between, case, complex_input
 
 HOLES = np.array([[0, np.nan, 0], [np.inf, 0, -np.inf]])
 
@@ -60,6 +60,12 @@ def in_place_methods(a):
     a.sort(0)
     a[0].partition([0, 1])
     a[1, :1].fill(a[0, 0] ** 2)
+
+
+def parts(z, b):
+    z.real[0] = b
+    z.imag[:, 1:] *= b[1:]
+    np.add.at(z.imag[1], [0, 0], b[:2])
 
 
 def outs(a, b):
@@ -122,6 +128,7 @@ CASES = [
     writing(masks, (2, 3), (3,)),
     writing(diagonals, (2, 5), (3,)),
     writing(in_place_methods, (2, 3)),
+    writing(parts, complex_input(), (3,)),
     writing(outs, (2, 3), (3,)),
     case(lambda w: (np.bincount([0, 3, 0], w), np.bincount([1, 1, 0], w, minlength=4)), (3,)),
     case(
