@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pyadjoint import Control, OverloadedType, stop_annotating
@@ -72,7 +72,7 @@ def _recording_again(method: Callable[..., Any]) -> Any:
 
 
 class _Traced(ReducedFunctional):
-    _compiled: tuple[Any, Any] | None = None
+    _is_compiled = False
 
     def __init__(self, function: Callable[..., Any], controls: Any, options: Any) -> None:
         self._function, self._given = function, controls
@@ -90,13 +90,13 @@ class _Traced(ReducedFunctional):
         options = {name: getattr(self, name) for name in _OPTIONS}
         self._start({**options, "prune_replay": self._prune_replay})
         self._last_weights, self._last_direction = remembered
-        if self._compiled is not None:
-            super().compile(*self._compiled[0], **self._compiled[1])
+        if self._is_compiled:
+            self.compile()
 
-    def compile(self, *arguments: Any, **options: Any) -> Any:
+    def compile(self) -> Self:
         """Compile this recording, and each later one."""
-        super().compile(*arguments, **options)
-        self._compiled = arguments, options
+        super().compile()
+        self._is_compiled = True
         return self
 
     _replay = _recording_again(ReducedFunctional._replay)

@@ -1,4 +1,4 @@
-"""Views that are more than a fixed part of their root. The next write settles them.
+"""Views that are more than a fixed part of their root.
 
 After a write, each view is picked out of its root again. That would forget that a view was made a
 control, and would fix for good the row that a taped index happened to choose.
@@ -9,8 +9,20 @@ from __future__ import annotations
 from typing import Any
 from weakref import WeakValueDictionary
 
+from pyadjoint import annotate_tape
+
+from tapekit.arrays import escapes
 from tapekit.arrays.array import Array, root_of
+from tapekit.ops.discrete import INTEGER
 from tapekit.ops.indexing import Key, Slice
+
+
+def pin(view: Array) -> None:
+    """Guard the taped integers that chose a view, which from now on is a fixed part."""
+    for integer in view._chosen_by:
+        escapes.guarded(integer, INTEGER)
+    if annotate_tape():
+        view._chosen_by = ()
 
 
 def watch(view: Array) -> None:

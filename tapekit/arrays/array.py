@@ -16,10 +16,11 @@ from typing import Any
 from weakref import ref
 
 import numpy as np
-from pyadjoint import OverloadedType, annotate_tape, stop_annotating
+from pyadjoint import annotate_tape, stop_annotating
 
 from tapekit.arrays import callers
-from tapekit.errors import InputError, TapeError, UnsupportedError
+from tapekit.arrays.vector import Vector
+from tapekit.errors import TapeError, UnsupportedError
 from tapekit.ops.base import Shape, Value
 from tapekit.tape.variables import Anchor, Home
 
@@ -51,7 +52,7 @@ def _arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any]) -> tuple[Any, Any, 
     return direct, reflected, augmented
 
 
-class Array(OverloadedType):
+class Array(Vector):
     """An array whose operations are recorded. Make one with `tapekit.array`."""
 
     _shape: Shape
@@ -283,59 +284,6 @@ class Array(OverloadedType):
     def _tapekit_anchor(self) -> Anchor:
         return Anchor(self._tape)
 
-    @classmethod
-    def _ad_init_object(cls, obj: Any) -> Array:
-        with stop_annotating():
-            return lifting.array(obj)
-
-    def _ad_init_zero(self, dual: bool = False) -> Array:
-        return wrap(np.zeros(self.shape, self.dtype)[()])
-
-    def _ad_convert_riesz(self, value: Any, riesz_map: Any = None) -> Array:
-        if riesz_map not in (None, "l2"):
-            raise InputError(f"An array has no Riesz map {riesz_map!r}. Leave it out.")
-        return self._ad_init_object(value)
-
-    def _ad_create_checkpoint(self) -> Value:
-        return self.value
-
-    def _ad_restore_at_checkpoint(self, checkpoint: Value) -> Array:
-        return self._ad_init_object(checkpoint)
-
-    def _ad_copy(self) -> Array:
-        return wrap(self._current().copy(), name=self.tf_name)
-
-    def _ad_mul(self, other: Any) -> Array:
-        return wrap(self._current() * _plain(other))
-
-    def _ad_add(self, other: Any) -> Array:
-        return wrap(self._current() + _plain(other))
-
-    def _ad_imul(self, other: Any) -> None:
-        self._replace(self._ad_mul(other))
-
-    def _ad_iadd(self, other: Any) -> None:
-        self._replace(self._ad_add(other))
-
-    def _ad_dot(self, other: Any) -> float:
-        return float(np.vdot(self._current(), _plain(other)).real)
-
-    def _ad_dim(self) -> int:
-        return self.size
-
-    @staticmethod
-    def _ad_assign_numpy(dst: Any, src: Any, offset: int) -> tuple[Array, int]:
-        end = offset + prod(np.shape(dst))
-        new = wrap(np.array(src[offset:end], float).reshape(np.shape(dst))[()])
-        if isinstance(dst, Array):
-            dst._replace(new)
-        return dst if isinstance(dst, Array) else new, end
-
-    @staticmethod
-    def _ad_to_list(m: Any) -> list[float]:
-        entries: list[float] = np.ravel(_plain(m)).tolist()
-        return entries
-
     def _replace(self, other: Array) -> None:
         """Take another's values, off the tape, as optimisers do."""
         with stop_annotating():
@@ -386,10 +334,6 @@ def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
     if name is not None:
         array._name = name
     return array
-
-
-def _plain(value: Any) -> Value:
-    return value._current() if isinstance(value, Array) else np.asarray(value)
 
 
 def root_of(array: Array) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -26,10 +27,13 @@ class IndexArray(np.ndarray[Any, Any]):
     """
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        if array is self:  # `a += b`
+            return self
         return array[()] if return_scalar else offspring(np.asarray(array))
 
     def astype(self, *arguments: Any, **options: Any) -> Any:
-        return offspring(np.asarray(self).astype(*arguments, **options))
+        converted = np.asarray(self).astype(*arguments, **options)
+        return self if np.may_share_memory(converted, self) else offspring(converted)
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
@@ -97,6 +101,8 @@ def _converting(function: Any, copies: bool, order: str | None = None, ndmin: in
         kwargs.pop("like", None)
         given = {**defaults, **dict(zip(("a", "dtype", "order"), args)), **kwargs}
         source = given.get("a", given.get("object"))
+        if isinstance(source, deque):
+            source = list(source)
         if not dispatch.holds_taped([source]) and not _stays_array(source, given):
             return as_buffer(function(*args, **kwargs), [source])
         if isinstance(source, Matrix) and given.get("subok", function is np.asanyarray):

@@ -109,9 +109,9 @@ def _refusal(caller: FrameType, target: str) -> UnsupportedError:
         remedy = "Keep it as an Array, and use NumPy's functions, such as np.sin for math.sin."
     elif remedy is None and callers.is_in(caller, "scipy.sparse"):
         remedy = (
-            "A plain SciPy matrix cannot take in a taped value. Make the matrix while recording, "
-            "with `from tapekit.scipy import sparse`, and write `sparse.csr_array(A) * x` for "
-            "A.multiply(x)."
+            "SciPy's own matrices and functions cannot take in a taped value. With `from "
+            "tapekit.scipy import sparse`, assign into a copy `sparse.lil_matrix(A)` made while "
+            "recording, and write `sparse.csr_array(A) * x` for A.multiply(x)."
         )
     elif remedy is None:
         remedy = (

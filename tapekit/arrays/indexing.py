@@ -14,7 +14,7 @@ from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
 from tapekit.ops.base import Op, Shape
-from tapekit.ops.discrete import INTEGER, MASK
+from tapekit.ops.discrete import MASK
 from tapekit.ops.indexing import (
     Key,
     Locate,
@@ -87,13 +87,12 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
     # Integers pick out a view. It is chosen again on each replay, unless a write comes between.
     with stop_annotating():
         view = recording.view(slicing(shape, key), array, result.shape)
-    if not is_taped(array):
-        for entry in taped:
-            escapes.guarded(entry, INTEGER)
-        return view
-    view._variable, view._tape = result._variable, result._tape
-    view._version, view._chosen_by = root_of(array)._version, taped
-    aliases.watch(view)
+    view._chosen_by = taped
+    if is_taped(array):
+        view._variable, view._tape = result._variable, result._tape
+        view._version = root_of(array)._version
+    else:
+        aliases.pin(view)
     return view
 
 

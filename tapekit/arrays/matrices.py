@@ -128,6 +128,11 @@ class Matrix(OverloadedType):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return mirrored(function, *args, **kwargs)
 
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        return self.copy()
+
+    __copy__ = __deepcopy__
+
     def __str__(self) -> str:
         return str(self.array)
 

@@ -8,7 +8,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 from pyadjoint.placeholder import Placeholder
 
-from tapekit.arrays import lifting, paused
+from tapekit.arrays import aliases, lifting, paused
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.errors import TapeError, UnsupportedError, locate
@@ -150,6 +150,8 @@ def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) 
 
 
 def _record_view(array: Array, tape: Any) -> None:
+    if array._chosen_by:
+        aliases.pin(array)
     node = Node([array._parent], tape)
     array._variable = node.variable(array._view, array._view.forward(node.values[0]))
     array._tape, array._version = node.tape, root_of(array)._version

@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import aliases, escapes, paused, recording
+from tapekit.arrays import aliases, paused, recording
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import Flaw, read_only
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Op, Shape, Value, numbered
 from tapekit.ops.complex_parts import IMAGINARY, REAL, ComplexPart
-from tapekit.ops.discrete import INTEGER
 from tapekit.ops.indexing import Put, Slice, slice_setting, slicing
 from tapekit.ops.moves import Copy
 from tapekit.ops.ownership import owns
@@ -36,6 +35,11 @@ def check_writable(target: Array) -> None:
         raise UnsupportedError("A taped scalar cannot be written into. Give the name a new value.")
     if not target._writable:
         raise InputError("This view is read-only. Write into a copy, or into the array behind it.")
+    view = target
+    while view._parent is not None:
+        if view._chosen_by:
+            aliases.pin(view)
+        view = view._parent
 
 
 def is_plain_write(target: Array, *sources: Any) -> bool:
@@ -134,8 +138,6 @@ def _settle(root: Array) -> None:
     """Before a write: see `aliases`."""
     controls = []
     for view in aliases.pop_watched(root):
-        for integer in view._chosen_by:
-            escapes.guarded(integer, INTEGER)
         if view._writable and getattr(view._variable, "owner", None):
             carrier = wrap(view._current().copy())
             carrier._variable = view._variable

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from collections import deque
 
 import numpy as np
 import pytest
@@ -61,6 +62,7 @@ def test_a_buffer_takes_in_taped_values(text):
         lambda x, np: np.fromiter((entry**2 for entry in x), float),
         lambda x, np: np.concatenate(([x[0]], [x[1], 2])),
         lambda x, np: np.sum([x, x**2], 0) * np.max([x[0], x[2]]) + np.dot([1, 2], [x[0], x[1]]),
+        lambda x, np: np.array(deque([x, x**2])),
         lambda x, np: np.r_[x[0], x, 0:2],
         lambda x, np: np.c_[x, x**2],
         lambda x, np: np.diag([x[0], x[1]]),

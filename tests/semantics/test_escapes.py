@@ -212,18 +212,25 @@ def move_the_peak(x, np):
     return u[np.argmin(u[:, 0])] * x[np.argmax(x)]
 
 
-@pytest.mark.parametrize("model", [clip_in_parts, move_the_peak])
+def read_a_row_before_a_write(x, np):
+    u = x.reshape(2, 2).copy()
+    row = u[np.argmax(u[:, 0])]
+    u += row
+    return u
+
+
+@pytest.mark.parametrize("model", [clip_in_parts, move_the_peak, read_a_row_before_a_write])
 def test_selections_are_made_again_without_a_guard(model):
     agrees(model, x1=[1.2, 0.4, -0.3, 0.9])
 
 
-def test_a_row_that_a_taped_index_picks_is_a_view():
+@pytest.mark.parametrize("written", ["row", "array"])
+def test_a_row_that_a_taped_index_picks_is_a_view(written):
     def model(x, np):
         u = x.reshape(2, 2).copy()
         row = u[np.argmax(u[:, 0])]
-        row[1] *= 3
-        u[:, 0] += 1
-        return u * row
+        (row if written == "row" else u)[1] *= 3
+        return 2 * (u if written == "row" else row)
 
     with pytest.raises(BranchError):
         agrees(model)([1.2, 0.4, -0.3, 0.9])

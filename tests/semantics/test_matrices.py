@@ -1,5 +1,6 @@
 """`np.matrix` operands give what NumPy gives."""
 
+import copy
 import operator
 
 import numpy as np
@@ -42,14 +43,14 @@ def test_writes():
         a = x.reshape(2, 2).copy()
         P = np.matrix([[1.0, 2], [3, 5]])
         M = a + P
-        row = M[0]
+        row, before = M[0], copy.copy(M)
         M[:, 0] = M[:, 1] / 2
         M += a
         M *= P
         M.A[0, 1] = x[0]
         a *= P
         a[1] = row
-        return M + a
+        return M + a * before
 
     agrees(model)
 
