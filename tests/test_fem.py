@@ -30,6 +30,7 @@ from solve_checks import check_model, newton, recorded
 
 import tapekit as tk
 from tapekit import fem
+from tapekit.arrays.capture import capture
 from tapekit.errors import InputError, SolveError, UnsupportedError
 
 P0, P1, P2 = skfem.ElementTriP0(), skfem.ElementTriP1(), skfem.ElementTriP2()
@@ -175,6 +176,67 @@ def test_stokes_with_a_boundary_control():
         return lib.assemble(objective, V, solution=solution)
 
     check(model, np.r_[1.0, np.cos(3 * V.doflocs[1, D])], step=0.02)
+
+
+def lid_driven_cavity():
+    V = Basis(square(3), skfem.ElementVector(P2) * P1)
+    D = np.r_[V.get_dofs().all(["u^1^1", "u^2^1"]), V.split_indices()[1][0]]
+
+    @LinearForm
+    def flow(v, q, w):
+        u, p = w.state
+        return ddot(grad(u), grad(v)) + dot(mul(grad(u), u), v) - p * div(v) - q * div(u)
+
+    def residual(u):
+        r = fem.assemble(flow, V, state=u)
+        r[D] = u[D]
+        return r
+
+    return residual, V.N
+
+
+def on_cells(form, **coefficients):
+    def residual(u):
+        return fem.assemble(form, SCALAR, **{name: of(u) for name, of in coefficients.items()})
+
+    return residual, SCALAR.N
+
+
+def with_facets(u):
+    flux = fem.assemble(lambda v, w: w.u**4 * v, SCALAR.boundary(), u=u)
+    return flux + u * fem.assemble(lambda v, w: np.exp(w.u) * grad(v)[0], SCALAR, u=u)
+
+
+def across_facets(u):
+    near, far = (fem.interpolate(side, u) for side in SIDES)
+    return fem.assemble(lambda v, w: jump(w, v) * near * grad(far)[0], SIDES)
+
+
+def moving(u):
+    points = SCALAR.mesh.p + 0.02 * u[:9]
+    return fem.assemble(lambda v, w: dot(grad(w.u), grad(v)), SCALAR, u=u, points=points)
+
+
+RESIDUALS = {
+    "mixed": lid_driven_cavity,
+    "two fields": lambda: on_cells(lambda v, w: w.a * grad(w.b)[0] * v, a=np.exp, b=np.flip),
+    "mixes its cells": lambda: on_cells(lambda v, w: np.roll(w.u, 1, 0) * w.u * v, u=np.copy),
+    "scalar unknown": lambda: on_cells(lambda v, w: w.a * w.u * v, u=np.copy, a=lambda u: u[3]),
+    "facets": lambda: (with_facets, SCALAR.N),
+    "interior facets": lambda: (across_facets, SIDES[0].N),
+    "moving mesh": lambda: (moving, SCALAR.N),
+}
+
+
+@pytest.mark.parametrize("name", RESIDUALS)
+def test_the_jacobian_of_a_residual_is_that_of_dense_tangents(name):
+    residual, size = RESIDUALS[name]()
+    with tk.push_tape():
+        function, _ = capture(lambda u: [residual(u)], [np.zeros(size)], "the residual")
+    dense = recorded(residual, np.zeros(size))
+    for point in (np.zeros(size), np.sin(np.arange(size))):
+        dense(point)
+        assert_allclose(function.at([point]).jacobian(0).toarray(), dense.jacobian(), atol=1e-13)
 
 
 def test_hyperelasticity_under_a_small_and_a_large_load():

@@ -33,7 +33,7 @@ from tapekit.fem.fields import (
     remembered,
 )
 from tapekit.fem.geometry import Geometry, Moved
-from tapekit.fem.ops import summation
+from tapekit.ops.cells import FromCells
 from tapekit.scipy import sparse
 from tapekit.tape.working import record_tape_block
 
@@ -203,7 +203,7 @@ def _functional(function: Callable[..., Any], trial: Geometry, test: Geometry, w
 def _vector(function: Callable[..., Any], trial: Geometry, test: Geometry, w: Any) -> Any:
     basis = test.basis
     entries = np.concatenate([_integrals(function(*v, w), test.dx) for v in test.functions])
-    op = remembered(basis, summation, lambda: summation(basis.element_dofs.ravel(), basis.N))
+    op = remembered(basis, FromCells, lambda: FromCells(basis.element_dofs, basis.N))
     return record(op, entries) if is_taped(entries) else op.forward(entries)
 
 

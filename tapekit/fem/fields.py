@@ -16,8 +16,8 @@ from tapekit.arrays.array import Array, is_live, is_taped, wrap
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, note_constants, record
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.fem.ops import FixedMap, evaluation
 from tapekit.ops.base import Value
+from tapekit.ops.cells import ToCells
 
 T = TypeVar("T")
 
@@ -150,7 +150,7 @@ def fields_of(basis: Any, coefficients: Any) -> tuple[Any, ...]:
     return tuple(fields)
 
 
-def _evaluation(basis: Any, part: int, name: str) -> FixedMap:
+def _evaluation(basis: Any, part: int, name: str) -> ToCells:
     fields = [function[part] for function in basis.basis]
     functions = [np.asarray(f) if name == "interpolate" else getattr(f, name) for f in fields]
-    return evaluation(name, functions, basis.element_dofs, basis.N)
+    return ToCells(name, functions, basis.element_dofs, basis.N)

@@ -18,7 +18,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem.fields import as_operand, derivatives_of, make_field, plain, remembered
-from tapekit.fem.ops import FixedMap, Orientation, evaluation
+from tapekit.ops.cells import Orientation, ToCells
 
 
 class Geometry:
@@ -171,7 +171,7 @@ def _orientation(basis: Any) -> Orientation:
     return Orientation(mesh.p, mesh.t[:, cells], cells, slopes)
 
 
-def _position(basis: Any, name: str) -> FixedMap:
+def _position(basis: Any, name: str) -> ToCells:
     """From the flattened points to the `coordinates` of the quadrature points, or to their
     gradient, the `deformation`."""
     mesh, mapping, cells = basis.mesh, basis.mapping, _cells(basis)
@@ -186,4 +186,4 @@ def _position(basis: Any, name: str) -> FixedMap:
     dimension, count = mesh.p.shape
     functions = [np.multiply.outer(axis, f) for axis in np.eye(dimension) for f in scalars]
     dofs = np.concatenate([mesh.t[:, cells] + axis * count for axis in range(dimension)])
-    return evaluation(name, functions, dofs, mesh.p.size)
+    return ToCells(name, functions, dofs, mesh.p.size)

@@ -7,8 +7,8 @@ from copy import copy
 
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Active, Matrix, Value, Values
-from tapekit.sweeps.colouring import RepeatedJacobian
 from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.repeated_jacobian import RepeatedJacobian
 from tapekit.sweeps.replay import Program
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store
@@ -84,7 +84,7 @@ class Evaluation:
     def jacobian(self, position: int) -> Matrix:
         """The derivative by one input, as a CSR array whose indices may be read-only."""
         runner = self._runner(tuple(i == position for i in range(len(self.function.inputs))))
-        return runner.plan.steps(RepeatedJacobian, RepeatedJacobian).at(runner)
+        return runner.plan.steps(RepeatedJacobian, lambda: RepeatedJacobian(runner.plan)).at(runner)
 
     def _runner(self, active: Active) -> Runner:
         return Runner(self.frame, self.function.plan(active, self.slot))

@@ -5,10 +5,12 @@ An entry that is zero only at this point stays stored, though SciPy's sums and p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from itertools import accumulate
 from math import prod
 from operator import add, matmul
+from typing import Protocol
 
 import numpy as np
 from psutil import virtual_memory
@@ -24,6 +26,7 @@ from tapekit.sweeps.foreign_values import shape_of
 from tapekit.sweeps.jacobian import batch_width, column_blocks, require_memory
 from tapekit.sweeps.plan import Plan, State
 from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Steps, Sweep, as_type
 
 _BYTES_AN_ENTRY = 40
@@ -31,8 +34,16 @@ _BYTES_AN_ENTRY = 40
 _CERTAIN_BYTES = 2**26
 
 
-def run(runner: Runner) -> Matrix:
-    """One CSR array, laid out as `jacobian.dense` is."""
+class Shortcut(Protocol):
+    """Gives the derivatives of a node's output by slots further back than its operands."""
+
+    inputs: tuple[int, ...]
+
+    def jacobians(self, store: Store) -> list[Matrix]: ...
+
+
+def run(runner: Runner, shortcuts: Mapping[int, Shortcut] | None = None) -> Matrix:
+    """One CSR array, laid out as `jacobian.dense` is. `shortcuts` go by node."""
     plan, graph = runner.plan, runner.plan.graph
     heights = [prod(shape_of(graph, slot)) for slot in plan.outputs]
     if plan.foreign or None in map(graph.specs.__getitem__, plan.inputs + plan.outputs):
@@ -46,32 +57,47 @@ def run(runner: Runner) -> Matrix:
     for slot, size, offset in zip(plan.inputs, sizes, accumulate(sizes, initial=0)):
         entries = np.ones(size), np.arange(offset, offset + size), np.arange(size + 1)
         state[slot] = sparse.csr_array(entries, shape=(size, width))
-    steps = plan.steps("sparse", lambda: _steps(plan))
+    steps = plan.steps(("sparse", *(shortcuts or ())), lambda: _steps(plan, shortcuts or {}))
     runner.forward("Jacobian", steps, state)
     rows = [
         sparse.csr_array((height, width)) if state[slot] is None else state[slot]
         for slot, height in zip(plan.outputs, heights)
     ]
-    return sparse.vstack(rows, format="csr").sorted_indices()
+    whole = sparse.vstack(rows, format="csr").copy()
+    whole.sum_duplicates()
+    return whole
 
 
-def _steps(plan: Plan) -> Steps:
+def _steps(plan: Plan, shortcuts: Mapping[int, Shortcut]) -> Steps:
     graph, wiring = plan.graph, plan.graph.wiring
-    last_reader = {slot: node for node in plan.nodes for slot in wiring.inputs[node]}
-    for slot in plan.outputs:
-        last_reader.pop(slot, None)
+    last_reader: dict[int, int | None] = dict.fromkeys(plan.outputs)
 
     def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
         node, values = wiring.producer[out], sweep.values
         ts, specs = [state[slot] for slot in ins], [graph.spec(slot) for slot in (*ins, out)]
         if any(t is not None for t in ts):
-            t = _push(graph.op(node), ts, values[out], [values[slot] for slot in ins], specs)
+            if node in shortcuts:
+                t = _chained(shortcuts[node].jacobians(sweep.store), ts)
+            else:
+                t = _push(graph.op(node), ts, values[out], [values[slot] for slot in ins], specs)
             state[out] = _with_data(t, as_type(t.data, specs[-1].dtype.kind == "c"))
         for slot in ins:
-            if last_reader.get(slot) == node:
+            if last_reader[slot] == node:
                 state[slot] = None
 
-    return [(step, wiring.outputs[node][0], wiring.inputs[node]) for node in plan.nodes]
+    steps = []
+    for node in reversed(plan.nodes):
+        if not shortcuts or wiring.outputs[node][0] in last_reader:
+            ins = shortcuts[node].inputs if node in shortcuts else wiring.inputs[node]
+            steps.append((step, wiring.outputs[node][0], ins))
+            for slot in ins:
+                last_reader.setdefault(slot, node)
+    return steps[::-1]
+
+
+def _chained(locals_: Sequence[Matrix], ts: Values) -> Matrix:
+    terms = (_product(local, t, False) for local, t in zip(locals_, ts) if t is not None)
+    return reduce(partial(_keeping_zeros, add), terms)
 
 
 def _push(op: Op, ts: Values, y: Value, xs: Values, specs: Sequence[Spec]) -> Matrix:
@@ -96,6 +122,8 @@ def _with_data(matrix: Matrix, data: Value) -> Matrix:
 
 def _product(local: Matrix, t: Matrix, zeros_select: bool) -> Matrix:
     """`local @ t`. With `zeros_select`, a zero in `local` leaves out even a NaN in `t`."""
+    if _is_identity(t):
+        return local
     _require_room(local, t)
     counts = np.diff(local.indptr)
     if counts.size and counts.max() > 1:
@@ -107,6 +135,14 @@ def _product(local: Matrix, t: Matrix, zeros_select: bool) -> Matrix:
     data = np.where(weights == 0, 0, weights * rows.data) if zeros_select else weights * rows.data
     entries = data, rows.indices, rows.indptr[local.indptr]
     return sparse.csr_array(entries, shape=(local.shape[0], t.shape[1]))
+
+
+def _is_identity(t: Matrix) -> bool:
+    """As the tangent of a sole input is."""
+    if not t.shape[0] == t.shape[1] == t.nnz:
+        return False
+    places = np.arange(t.nnz)
+    return bool(((t.indices == places) & (t.indptr[:-1] == places) & (t.data == 1)).all())
 
 
 def _require_room(local: Matrix, t: Matrix) -> None:

@@ -2,6 +2,7 @@
 
 Columns that share no row get one colour, and one tangent gives them all. That is many times faster
 than the sparse sweep, which is left to find the pattern, and to serve where that pattern fails.
+Finite-element forms have a faster way still, in `cellwise`.
 """
 
 from __future__ import annotations
@@ -13,16 +14,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tapekit.ops.base import Matrix, Value
-from tapekit.ops.sparse_pattern import Pattern, split
+from tapekit.ops.sparse_pattern import Pattern, split, with_data
 from tapekit.sweeps import sparse_jacobian
-from tapekit.sweeps.jacobian import largest_size
+from tapekit.sweeps.cellwise import assemblies, batch_width
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.runner import Runner
 
 _LONGEST_ROW = 400
 """A row needs a colour for each of its entries. Past this, the sparse sweep is the faster way."""
-_BATCH_ENTRIES = 2**17
-"""Larger batches of tangents fall out of the processor's cache."""
 _AGREEMENT = 1e-11
 
 _BY_OUTLINE: WeakValueDictionary[Hashable, Pattern] = WeakValueDictionary()
@@ -35,10 +34,16 @@ class RepeatedJacobian:
     The pattern is settled at the first point, so that the same point always gives the same bits.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._pattern: Pattern | None = None
+        self._assemblies = assemblies(plan)
 
     def at(self, runner: Runner) -> Matrix:
+        if self._assemblies:
+            assembled = sparse_jacobian.run(runner, self._assemblies)
+            probe = _probe(assembled.shape[1])
+            if _agrees(assembled, probe, _pushed(runner, probe[None])[0]):
+                return assembled
         if self._pattern is not None:
             found = _coloured(runner, self._pattern)
             return sparse_jacobian.run(runner) if found is None else found
@@ -66,7 +71,7 @@ class _Colouring:
         self.count = int(self.colours.max(initial=-1)) + 1
         self.positions = self.colours[pattern.indices] * pattern.shape[0] + pattern.rows
         """Where each entry lies among the tangents."""
-        self.probe = np.random.default_rng(0).uniform(0.5, 1.5, pattern.shape[1])
+        self.probe = _probe(pattern.shape[1])
 
     def seeds(self, start: int, stop: int) -> Value:
         """The direction of each colour. One more, at random, follows the last."""
@@ -104,23 +109,35 @@ def _coloured(runner: Runner, pattern: Pattern) -> Matrix | None:
     if np.count_nonzero(data) != np.count_nonzero(tangents[:-1]) or not np.isfinite(data).all():
         return None
     # A stray entry may also hide in another of its colour and row.
-    matrix, probe = pattern.matrix(data), colouring.probe
-    allowed = _AGREEMENT * (pattern.matrix(np.abs(data)) @ probe)
+    matrix = pattern.matrix(data)
+    return matrix if _agrees(matrix, colouring.probe, tangents[-1]) else None
+
+
+def _probe(size: int) -> Value:
+    return np.random.default_rng(0).uniform(0.5, 1.5, size)
+
+
+def _agrees(matrix: Matrix, probe: Value, tangent: Value) -> bool:
+    """Whether `matrix @ probe` is `tangent`, up to rounding."""
+    terms = with_data(matrix, np.abs(matrix.data)) @ probe
     # A row whose terms cancel has rounding errors that its own entries do not bound.
-    allowed += 1e-3 * allowed.mean() if allowed.size else 0
-    return matrix if (np.abs(matrix @ probe - tangents[-1]) <= allowed).all() else None
+    allowed = _AGREEMENT * (terms + 1e-3 * np.median(terms)) if terms.size else 0
+    return bool((np.abs(matrix @ probe - tangent) <= allowed).all())
 
 
 def _tangents(runner: Runner, colouring: _Colouring) -> Value:
+    count, width = colouring.count + 1, batch_width(runner.plan)
+    batches = (
+        colouring.seeds(start, min(start + width, count)) for start in range(0, count, width)
+    )
+    return np.concatenate([_pushed(runner, seeds) for seeds in batches])
+
+
+def _pushed(runner: Runner, seeds: Value) -> Value:
+    """The flat tangent of each row of `seeds`."""
     plan = runner.plan
-    (slot,), (given, output) = plan.inputs, map(plan.graph.spec, plan.inputs + plan.outputs)
-    width = max(1, _BATCH_ENTRIES // max(1, plan.steps("largest", lambda: largest_size(plan))))
-    tangents = np.zeros((colouring.count + 1, output.size), np.result_type(output.dtype, float))
-    for start in range(0, len(tangents), width):
-        stop = min(start + width, len(tangents))
-        seeds = colouring.seeds(start, stop).reshape(stop - start, *given.shape)
-        seeds = seeds.astype(np.result_type(given.dtype, float), copy=False)
-        (batch,) = runner.tangent({slot: seeds})
-        if batch is not None:
-            tangents[start:stop] = batch.reshape(stop - start, output.size)
-    return tangents
+    given, output = map(plan.graph.spec, plan.inputs + plan.outputs)
+    seeds = seeds.reshape(len(seeds), *given.shape).astype(given.dtype, copy=False)
+    (batch,) = runner.tangent({plan.inputs[0]: seeds})
+    shape = len(seeds), output.size
+    return np.zeros(shape) if batch is None else batch.reshape(shape)
