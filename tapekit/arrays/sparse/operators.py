@@ -22,6 +22,7 @@ from tapekit.arrays.sparse.entries import Entries, of_scipy
 from tapekit.arrays.sparse.moving import Kind, Part, moved
 from tapekit.errors import InputError, UnsupportedError
 
+_DISPATCHERS = "tapekit.arrays", "scipy.sparse"
 _SCALINGS = {bytes((dis.opmap["BINARY_OP"], argument)) for argument in (18, 24)}  # *= and /=
 
 
@@ -74,7 +75,7 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
 def _is_scaling_in_place() -> bool:
     """SciPy lets `A *= x` fall back on `A * x` for a taped `x`. Only the caller's code shows it."""
     frame = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith("tapekit.arrays") and frame.f_back:
+    while frame.f_globals.get("__name__", "").startswith(_DISPATCHERS) and frame.f_back:
         frame = frame.f_back
     return frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] in _SCALINGS
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable
 from typing import Any
 from weakref import ref
 
@@ -38,7 +37,7 @@ def factor_of(a: Entries, solver: Solver | None) -> Any:
     return shared((*key, a), build) if a.is_constant else a.derived(key, build)
 
 
-def _name_of(solver: Solver | None) -> Hashable:
+def _name_of(solver: Any) -> Any:
     """Equal solvers share factors. A factor holds its solver, so an id stays taken."""
     try:
         hash(solver)
