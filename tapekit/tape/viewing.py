@@ -152,10 +152,11 @@ def _say(text: object) -> None:
 
 def _visible(tape: Any) -> tuple[Recorder, range | list[int]]:
     """A tape's recorder, and the nodes of the blocks that it lists."""
-    from tapekit.tape.working import flattened, recorder_of
+    from tapekit.tape.tape import Tape, flattened
+    from tapekit.tape.working import recorder_of
 
     recorder = recorder_of(tape, final=True)
-    leaves = tape.leaves if isinstance(tape, TapeViews) else flattened(tape.get_blocks())
+    leaves = tape.leaves if isinstance(tape, Tape) else flattened(tape.get_blocks())
     size = len(recorder.store.graph.ops)
     return recorder, range(size) if len(leaves) >= size else sorted(recorder.nodes_of(leaves))
 

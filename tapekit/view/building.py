@@ -74,7 +74,7 @@ class _Builder:
         graph, wiring, edges, sizes = self.graph, self.graph.wiring, self.edges, self.sizes
         outputs = set(self.plan.outputs if self.plan else ())
         on_top = outputs if len(outputs) <= _TOP_OUTPUTS else ()
-        shown, last = self.marked.keys() | self.names.keys(), []
+        shown, last = self.marked.keys() | self.names.keys(), list[Node]()
         places, insides = Places(self.root), Insides(self.subject.origin, self._edge_of)
         place, siblings = None, self.root.children
         for index, marking in block_markings(self.subject).items():

@@ -6,9 +6,9 @@ import os
 import webbrowser
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from tapekit.errors import InputError
+from tapekit.graph.collector import building
 from tapekit.view import dot, files, graphdef, logs
 from tapekit.view.building import build
 from tapekit.view.outline import Outline
@@ -59,14 +59,16 @@ def to_tensorboard(
     browse: bool = False,
 ) -> None:
     run = logs.run_of(tape, logdir)
-    logs.write_run(
-        logdir / run, graphdef.events(bounded(build(subject)), measured or Measurements())
-    )
+    with building():
+        events = graphdef.events(bounded(build(subject)), measured or Measurements())
+        logs.write_run(logdir / run, events)
     port, process = logs.launch(logdir) if launch else (6006, None)
-    address = f"http://localhost:{port}/#graphs&run={quote(run)}"
+    address = f"http://localhost:{port}/#graphs"
     if launch:
         print(f"TensorBoard shows the graph at {address} until you stop process {process}.")
     else:
         print(f"To see the graph, run\n  {logs.command(logdir)}\nand open {address}")
+    if any(folder.name != run for folder in logdir.iterdir() if folder.is_dir()):
+        print(f"The log has several runs. This one is {run!r}.")
     if browse:
         webbrowser.open_new_tab(address)

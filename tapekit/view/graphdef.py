@@ -37,6 +37,8 @@ def events(root: Group, measured: Measurements) -> Iterator[Any]:
 
 def _with_warnings(root: Group) -> Group:
     """Nodes are small, and white until a colouring is chosen. A scope can be seen."""
+    if not root.children:  # TensorBoard takes an empty graph for a broken one.
+        root.children.append(Node(Look("empty tape", None, Role.VALUE), []))
     for position, child in enumerate(root.children):
         if isinstance(child, Node) and child.look.role is Role.UNUSED:
             root.children[position] = Group(f"UNUSED {child.look.label}", Kind.RANGE, [child])
@@ -126,4 +128,9 @@ def _statistics(names: Mapping[Node, str], seconds: Counter[int], sizes: Counter
             node_name=name, all_start_micros=start, all_end_rel_micros=round(clock) - start
         )
         statistics.memory.add(total_bytes=node.kept + sizes[node.index])
+        # Without an output, a node that costs nothing would lose its label.
+        shape = statistics.output.add().tensor_description.shape
+        for form in node.look.results[:1]:
+            for size in () if isinstance(form, str) else form:
+                shape.dim.add(size=size)
     return metadata

@@ -25,13 +25,15 @@ class Insides:
         self.open: set[int] = set()
         """The ids of the blocks that are being drawn. One may list itself among its parts."""
         self.looks: dict[Any, Look] = {}
+        self.top, self.role = Group("", Kind.BLOCK), Role.BLOCK
+        """Those of the block that is being drawn."""
 
     def around(self, node: Node, op: Op | None, block: Any) -> Node | Group:
         """`node` in a scope with its parts, which lead up to it, or alone if it has none."""
         if op is None and not hasattr(block, "tf_get_blocks"):
             return node
         self.edges, self.blocks, self.role = {}, [], node.look.role
-        group = Group(node.look.label, Kind.BLOCK)
+        group = self.top = Group(node.look.label, Kind.BLOCK)
         if op is None:
             self._add_parts(group, block, block.tf_get_blocks())
         else:
@@ -105,7 +107,10 @@ class Insides:
             name = value_name(variable)
             look = Look("input", None, Role.INPUT, results=(form_of(variable),))
             node = Node(look if name is None else replace(look, label=readable(name)), [])
-            group.children.append(node)
+            if name is not None or not self.edges:
+                self.top.children.insert(0, node)
+            else:
+                group.children.append(node)
             edge = self.edges[variable] = node, 0
         return edge
 

@@ -27,7 +27,7 @@ _COUNTS: Counter[Path] = Counter()
 
 
 def run_of(tape: Any, logdir: Path) -> str:
-    """Runs are named after the script, so running it again renews them and spares those of others."""
+    """Runs are named after the script, so that running it again renews its own and no others."""
     runs, logdir = _RUNS.setdefault(tape, {}), logdir.resolve()
     if logdir not in runs:
         _COUNTS[logdir] += 1

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from numbers import Integral
 
 from tapekit.errors import InputError
+from tapekit.graph.collector import building
 from tapekit.view.building import build
 from tapekit.view.folding import folded
 from tapekit.view.picture import Group, Node, Role, totals
@@ -18,6 +19,7 @@ _ROOM, _ROOM_ON_REQUEST = 200, 1000
 
 
 class Outline:
+    @building()
     def __init__(self, subject: Subject, depth: int | None = None) -> None:
         if depth is not None and not (isinstance(depth, Integral) and depth >= 0):
             raise InputError(
@@ -53,6 +55,8 @@ class Outline:
 
     def count_text(self, group: Group) -> str:
         total = self.totals[group]
+        if total.inner and not total.blocks:
+            return counted(total.inner, "inner block")
         text = counted(total.blocks, "block")
         if self.is_functional and total.on_path < total.blocks:
             text += f", {total.blocks - total.on_path:,} off the path"

@@ -112,6 +112,8 @@ class Totals:
     on_path: int = 0
     kept: int = 0
     roles: frozenset[Role] = frozenset()
+    inner: int = 0
+    """The blocks inside blocks, which are not among `blocks`."""
 
     def __add__(self, other: Totals) -> Totals:
         return Totals(
@@ -119,6 +121,7 @@ class Totals:
             self.on_path + other.on_path,
             self.kept + other.kept,
             self.roles | other.roles,
+            self.inner + other.inner,
         )
 
 
@@ -130,6 +133,7 @@ def totals(root: Group) -> dict[Node | Group, Totals]:
             if isinstance(node, Node):
                 blocks = [member.look.role for member in node.members if member.index >= 0]
                 roles = frozenset([node.look.role])
-                found[node] = Totals(len(blocks), blocks.count(Role.PATH), node.kept, roles)
+                inner = len(node.members) - len(blocks) if node.look.operation else 0
+                found[node] = Totals(len(blocks), blocks.count(Role.PATH), node.kept, roles, inner)
         found[group] = sum((found[child] for child in group.children), Totals())
     return found

@@ -55,7 +55,7 @@ def block_label(block: Any) -> str:
         return name
     if (name := client_label(block)) is not None:
         return name
-    if type(block).__str__ is not object.__str__:
+    if any("__str__" in vars(kind) for kind in type(block).__mro__[:-1]):
         text = str(block)
         if 0 < len(text) <= 30 and text.isprintable():
             return text
@@ -67,18 +67,15 @@ def node_label(graph: Graph, node: int) -> str:
 
 
 def form_of(variable: Any) -> Form:
-    if (spec := getattr(variable, "spec", None)) is not None:
-        shape: tuple[int, ...] = spec.shape
-        return shape
-    output = getattr(variable, "output", None)
-    shape = getattr(output, "shape", () if isinstance(output, float) else None)  # type: ignore[arg-type]
+    holder = getattr(variable, "spec", None) or variable.output
+    shape = getattr(holder, "shape", () if isinstance(holder, float) else None)
     if isinstance(shape, tuple) and all(isinstance(n, int) for n in shape):
         return shape
-    return type(output).__name__
+    return type(holder).__name__
 
 
 def shape_text(form: Form) -> str:
-    return readable(form) if isinstance(form, str) else "×".join(map(str, form)) or "scalar"
+    return readable(form) if isinstance(form, str) else str(form) if form else "scalar"
 
 
 def shapes_text(forms: Iterable[Form]) -> str:

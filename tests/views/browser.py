@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 from playwright.sync_api import sync_playwright
 
 NODES = "tf-graph-scene g.node[data-name]:not([data-name*='~~'])"
-PATIENCE = 180
+PATIENCE = 60
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -53,6 +53,12 @@ class Board:
     def __init__(self, logdir, address, browser):
         self.logdir, self.address, self.browser = logdir, address, browser
 
+    def export(self, viewed):
+        """Returns the run that this made."""
+        before = set(self.logdir.iterdir())
+        (run,) = set(viewed.visualise(self.logdir).iterdir()) - before
+        return run.name
+
     def runs(self):
         return json.loads(fetch(f"{self.address}/data/plugin/graphs/info"))
 
@@ -65,19 +71,26 @@ class Board:
             assert time.monotonic() < deadline, "TensorBoard did not load the log"
             time.sleep(0.2)
 
-    @contextmanager
-    def graph(self, run, width=1400, height=900):
-        self.wait_until(lambda: run in self.runs())
-        with self.browser.new_page(viewport={"width": width, "height": height}) as page:
-            page.set_default_timeout(1000 * PATIENCE)
-            page.goto(f"{self.address}/#graphs&run={quote(run)}")
-            page.wait_for_selector(NODES, state="attached")
-            yield Graph(page)
+    def open(self, runs, width=1400, height=900):
+        self.wait_until(lambda: set(runs) <= self.runs().keys())
+        page = self.browser.new_page(viewport={"width": width, "height": height})
+        page.set_default_timeout(1000 * PATIENCE)
+        page.goto(f"{self.address}/#graphs")
+        page.wait_for_selector(NODES, state="attached")
+        return Graph(page)
 
 
 class Graph:
     def __init__(self, page):
         self.page = page
+
+    def show(self, run, node):
+        """Choose a run, and wait for one of its nodes."""
+        items = self.page.locator("tf-graph-controls .runs-row paper-item")
+        runs = [text.strip() for text in items.all_text_contents()]
+        items.nth(runs.index(run)).dispatch_event("click")
+        self._shape(node).wait_for(state="attached")
+        return self
 
     def names(self):
         """The paths of the nodes and scopes in sight."""
@@ -87,7 +100,7 @@ class Graph:
         return self.page.locator(NODES).evaluate_all("all => all.map(n => n.dataset.name)")
 
     def _shape(self, name):
-        exact = next(found for found in self._names() if plain(found) == name)
+        exact = name.replace(" ", "\N{NO-BREAK SPACE}")
         return self.page.locator(f'tf-graph-scene g.node[data-name="{exact}"] > g.nodeshape').first
 
     def expand(self, name):
@@ -99,8 +112,8 @@ class Graph:
         """What TensorBoard says about a node that is clicked."""
         self._shape(name).dispatch_event("click")
         card = self.page.locator("tf-node-info")
-        card.get_by_text(name.rpartition("/")[2].strip()).first.wait_for()
-        return plain(card.inner_text())
+        card.get_by_text("Attributes").wait_for()
+        return plain(" ".join(" ".join(card.locator("div").all_inner_texts()).split()))
 
     def colour_by(self, what):
         self.page.get_by_role("radio", name=what, exact=True).click()
@@ -112,11 +125,20 @@ class Graph:
             const fill = getComputedStyle(shape.querySelector('.nodecolortarget')).fill;
             if (!fill.startsWith('url')) return fill;
             const gradient = shape.getRootNode().getElementById(fill.match(/#(.*)"/)[1]);
-            return [...new Set([...gradient.children].map(s => s.getAttribute('stop-color')))].join();
+            const colours = [...gradient.children].map(stop => stop.getAttribute('stop-color'));
+            return [...new Set(colours)].join();
         }""")
 
+    def edge_labels(self):
+        return self.page.locator("tf-graph-scene textPath").all_text_contents()
+
+    def counts(self):
+        """The nodes that TensorBoard has read, and the edges between those that it has joined."""
+        return self.page.locator("tf-graph-board").evaluate("""board =>
+            [Object.keys(board.graph.nodes).length, board.graph.edges.length]""")
+
     def legend(self):
-        return plain(self.page.locator("tf-graph-controls").inner_text())
+        return " ".join(self.page.locator("tf-graph-controls .legend-holder").all_inner_texts())
 
     def tags(self):
         items = self.page.locator("tf-graph-controls .tags-row paper-item")

@@ -150,9 +150,9 @@ def test_a_block_shows_its_operation_shapes_and_line(exported, drawn):
     assert list(nodes["flux/total"].input) == ["flux/sum"]
     assert nodes["flux/sum"].attr["source"].placeholder == where
     assert [d.size for d in nodes["pressure"].attr["_output_shapes"].list.shape[0].dim] == [3, 4]
-    assert re.search(rf"sum +3×4 → 4 +{where}", tape.summary())
-    assert re.search(r"pressure +3×4 +96 B", tape.summary())
-    assert {"flux", "sum", f"4 · {where}", "pressure", "total"} <= set(drawn(tape))
+    assert re.search(rf"sum +\(3, 4\) → \(4,\) +{where}", tape.summary())
+    assert re.search(r"pressure +\(3, 4\) +96 B", tape.summary())
+    assert {"flux", "sum", f"(4,) · {where}", "pressure", "total"} <= set(drawn(tape))
 
 
 def test_a_functional_marks_each_role(exported, drawn):
@@ -213,7 +213,7 @@ def test_a_block_may_offer_its_parts(parts, exported):
         np.cos(np.sin(tk.array(1.0, name="strain")))
     nodes = exported(functional(lambda x: cube(x, Nested), 2.0))
     assert list(nodes["Nested/Nested"].input) == ["m", "Nested/law/elastic/cos"]
-    assert list(nodes["Nested/law/elastic/sin"].input) == ["Nested/law/elastic/strain"]
+    assert list(nodes["Nested/law/elastic/sin"].input) == ["Nested/strain"]
 
 
 def test_parts_nest_and_a_block_may_offer_only_itself(exported):
@@ -327,7 +327,7 @@ def test_sub_tapes_optimised_tapes_and_pyadjoints_tapes_show_their_own_blocks(ex
         pyadjoint.continue_annotation()
         a = tk.AdjFloat(2.0)
         assert "multiply" in exported(tk.ReducedFunctional(a * a, tk.Control(a)))
-    assert exported(tk.Tape()) == {} and "0 blocks" in tk.Tape().summary()
+    assert exported(tk.Tape()).keys() == {"empty tape"} and "0 blocks" in tk.Tape().summary()
 
 
 def test_the_summary_counts_the_bytes_kept_and_shows_the_schedule():

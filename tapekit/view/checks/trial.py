@@ -58,7 +58,7 @@ class Product:
 
 
 class Trial:
-    """Expects the node's inputs and outputs in the store, and leaves other values in their place."""
+    """Expects the node's inputs and outputs in the store."""
 
     def __init__(self, store: Store, path: Plan, node: int) -> None:
         graph, self.store, self.node = store.graph, store, node

@@ -44,7 +44,7 @@ def check(
         walk.run(sorted(nodes), saved, progress)
     report = Report()
     report += walk.faults.in_order()
-    report.blocks, report.tested = len(plan.nodes), walk.tested
+    report.blocks, report.tested = (_with_helpers(plan, ns) for ns in (plan.nodes, walk.tested))
     for slot, why in unused_controls(plan).items():
         name = value_name(store.graph.variables[slot])
         label = plan.inputs.index(slot) if name is None else f"'{readable(name)}'"
@@ -58,6 +58,13 @@ def check(
     return report
 
 
+def _with_helpers(plan: Plan, nodes: Collection[int]) -> int:
+    """How many blocks these are, as the pictures count those on the path."""
+    helpers = {helper for node in nodes for helper in helpers_of(plan.graph, node)}
+    inputs = plan.graph.wiring.inputs
+    return len(nodes) + sum(not plan.active.isdisjoint(inputs[helper]) for helper in helpers)
+
+
 class _Walk:
     def __init__(self, store: Store, plan: Plan, suspects: set[int]) -> None:
         self.store, self.graph, self.plan, self.suspects = store, store.graph, plan, suspects
@@ -66,7 +73,8 @@ class _Walk:
         self.flaws: dict[int, str] = {}
         """By slot, for the values that are not finite."""
         self.last_flawed_adjoint: int | None = None
-        self.tested, self.lacks_recording = 0, False
+        self.tested: list[int] = []
+        self.lacks_recording = False
 
     def _is_users(self, node: int) -> bool:
         return self.graph.ops[node] is None or isinstance(self.graph.ops[node], Custom)
@@ -156,7 +164,7 @@ class _Walk:
                         self.faults.add(node, problem, detail)
                     elif self._is_users(node):
                         self.doubts.add(node, problem, detail)
-                self.tested += 1
+                self.tested.append(node)
         except OpaqueError as error:
             self.doubts.add(node, UNCERTAIN, f"Its derivatives are unknown, since {error}.")
         except Exception as error:

@@ -1,0 +1,105 @@
+"""The views: what an export costs, how it grows, and what source lines cost a recording."""
+
+import io
+import shutil
+import sys
+import tempfile
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pyadjoint
+
+import tapekit as tk
+from benchmarks import workloads
+from benchmarks.harness import Row, best_of, milliseconds, peak_bytes
+from tapekit.graph.place import current_source
+
+
+def record(model, point, steps=False):
+    with tk.push_tape() as tape:
+        m = tk.array(point)
+        J = model(m, tape.timestepper) if steps else model(m)
+    return tk.ReducedFunctional(J, tk.Control(m))
+
+
+def record_with_pyadjoint(blocks):
+    model, point = workloads.chain(blocks // 4)
+    with pyadjoint.set_working_tape(pyadjoint.Tape()) as tape, pyadjoint.stop_annotating():
+        pyadjoint.continue_annotation()
+        model(pyadjoint.AdjFloat(point))
+    return tape
+
+
+def exporter(f, name):
+    def export():
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+            f.visualise(Path(folder) / name)
+
+    return export
+
+
+def against_pyadjoint(work, f, name):
+    ours, theirs = best_of(exporter(f, name), lambda: record_with_pyadjoint(100_000), repeats=3)
+    detail = milliseconds(export=ours, pyadjoint=theirs)
+    return Row(work, ours / theirs, "× pyadjoint recording 100,000", at_most=1, detail=detail)
+
+
+def source_lines():
+    model, point = workloads.lorenz96(500)
+
+    def without():
+        with ExitStack() as stack:
+            for name, module in list(sys.modules.items()):
+                if (
+                    name.startswith("tapekit")
+                    and vars(module).get("current_source") is current_source
+                ):
+                    stack.enter_context(mock.patch.object(module, "current_source", type(None)))
+            return record(model, point, steps=True)
+
+    assert ".py:" not in without().summary()
+    ours, bare = best_of(lambda: record(model, point, steps=True), without, repeats=9)
+    detail = milliseconds(with_lines=ours, without=bare)
+    return Row(
+        "`lorenz96`: recording with source lines", ours / bare, "× without", 1.15, None, detail
+    )
+
+
+def in_scopes(count):
+    def model(y):
+        for i in range(count):
+            with tk.get_working_tape().name_scope(f"scope {i}"):
+                y = np.sin(y) * y
+        return y
+
+    return record(model, 0.5)
+
+
+GROWING = {
+    "blocks": lambda scale: record(*workloads.chain(2000 * scale)),
+    "scopes": lambda scale: in_scopes(2000 * scale),
+    "steps": lambda scale: record(*workloads.wave(8, 200 * scale), steps=True),
+}
+
+
+def growth():
+    for what, make in GROWING.items():
+        small, large = (exporter(make(scale), "log") for scale in (1, 10))
+        work = f"Ten times the {what}: TensorBoard export"
+        short, long = best_of(small, large, repeats=3)
+        yield Row(work, long / short, "× the time", 13, None, milliseconds(small=short, large=long))
+        yield Row(work, peak_bytes(large) / peak_bytes(small), "× the memory", at_most=13)
+
+
+def rows():
+    yield source_lines()
+    yield against_pyadjoint(
+        "TensorBoard export of 100,000 blocks", record(*workloads.chain()), "log"
+    )
+    if shutil.which("dot"):
+        f = record(*workloads.wave(16, 5000), steps=True)
+        yield against_pyadjoint("SVG of `wave` with 5,000 steps (130,000 blocks)", f, "wave.svg")
+        del f
+    yield from growth()
