@@ -52,9 +52,9 @@ Source = tuple[CodeType, int]
 
 _PACKAGE = Path(__file__).parent.parent
 _PYADJOINT = Path(pyadjoint.__file__).parent
-_CLIENTS = _PYADJOINT.with_name("firedrake"), _PYADJOINT.with_name("dolfinx_adjoint")
+_OTHERS = map(_PYADJOINT.with_name, ("scipy", "skfem", "firedrake", "dolfinx_adjoint"))
 _LIBRARIES = tuple(
-    f"{folder}{sep}" for folder in (_PACKAGE, _PYADJOINT, Path(numpy.__file__).parent, *_CLIENTS)
+    f"{folder}{sep}" for folder in (_PACKAGE, _PYADJOINT, Path(numpy.__file__).parent, *_OTHERS)
 )
 
 
@@ -68,7 +68,7 @@ _IS_LIBRARY = _IsLibrary()
 
 
 def current_source() -> Source:
-    """The innermost running line that is not tapekit's, pyadjoint's or NumPy's."""
+    """The innermost running line that is the user's, and not a library's."""
     frame = sys._getframe(2)
     while _IS_LIBRARY[frame.f_code.co_filename] and (caller := frame.f_back):
         frame = caller

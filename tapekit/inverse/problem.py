@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,14 +100,14 @@ def _box(bounds: Any, layout: Layout) -> Value:
 
 
 def _side(given: Any, absent: float, layout: Layout) -> Value:
-    if given is None or np.isscalar(given):
+    if given is None or isinstance(given, Real):
         return np.full(layout.size, absent if given is None else float(given))
     if len(layout.shapes) == 1 and isinstance(given, list | tuple) and len(given) == 1:
         given = given[0]
     parts = []
     each = one_each(given, layout.variables, "control in a bound")
     for part, variable, shape in zip(each, layout.variables, layout.shapes):
-        if part is None or np.isscalar(part):
+        if part is None or isinstance(part, Real):
             parts.append(np.full(shape, absent if part is None else float(part)).ravel())
         else:
             part = variable.as_derivative(part, "bound") if variable.spec else part

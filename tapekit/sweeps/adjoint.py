@@ -51,7 +51,7 @@ def _steps(plan: Plan, keep: Keep) -> Steps:
 def pull_step(kind: Kind, keep: bool) -> Step:
     """Moves the output's adjoint on to the operands. With `keep`, the output's stays as well."""
     if op := kind.plain_elementwise:
-        return (small if kind.small else large).adjoint_step(op, kind, keep)
+        return (small.adjoint_step if kind.small else large.adjoint_step)(op, kind, keep)
     if isinstance(kind.op, Gather):
         return _gather_step(kind.op, keep)
     assert kind.op is not None

@@ -79,7 +79,7 @@ class Runner:
 
     @contextmanager
     def refusing_kinks(self) -> Iterator[None]:
-        """Around a forward sweep. Only an adjoint can tell if the outputs feel a kink that it met."""
+        """Around a forward sweep. If that met a kink, an adjoint tells if the outputs feel it."""
         with kinks.watched() as met:
             yield
         if met:

@@ -61,7 +61,8 @@ def _steps(plan: Plan, keep: Keep) -> Steps:
 def _push_step(kind: Kind, spent: tuple[int, ...]) -> Step:
     """Computes the output's tangent, and drops those of the operands at the `spent` positions."""
     if elementwise := kind.plain_elementwise:
-        return (small if kind.small else large).tangent_step(elementwise, kind, spent)
+        build = small.tangent_step if kind.small else large.tangent_step
+        return build(elementwise, kind, spent)
     op = kind.op
     assert op is not None
 

@@ -1,4 +1,4 @@
-"""`minimize`: known optima, mesh independence, constraints, and what happens when it cannot go on."""
+"""`minimize`: known optima, mesh independence, constraints, and what it does when it is stuck."""
 
 import numpy as np
 import pyadjoint

@@ -66,8 +66,9 @@ class Usage:
             s for s, variable in enumerate(graph.variables) if kept[s] and variable is not None
         ]
         inputs = self._bytes(s for s in slots if graph.wiring.producer[s] == LEAF)
-        self.kept = self._bytes(slots) + inputs
-        """What no schedule drops, and the derivatives of the inputs."""
+        self.kept = self._bytes(slots)
+        self.derivatives = inputs + self._bytes(timeline.lasting)
+        """One derivative of each input and long-lived value."""
         needs = [self._dropped(slots) for slots in timeline.needs]
         self.all_needs = self._dropped({slot for slots in timeline.needs for slot in slots})
         pairs = zip(timeline.handed_on, timeline.expiring)
@@ -104,7 +105,7 @@ class Usage:
 
     def snapshots_within(self, budget: int, constants: int, lanes: int) -> int | None:
         """None if no step has to be computed again. Each lane is one more copy of everything."""
-        needed = constants + lanes * (self.kept + self.step)
+        needed = constants + self.kept + (2 * lanes - 1) * self.derivatives + lanes * self.step
         if needed > budget:
             raise too_small(budget, needed, constants)
         room = (budget - needed) // lanes

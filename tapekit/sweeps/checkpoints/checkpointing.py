@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -117,7 +117,7 @@ class Checkpointing:
     ) -> CheckpointedRunner:
         return CheckpointedRunner(store, plan, progress, keep, self, self.timeline(store, outputs))
 
-    def timeline(self, store: Store, outputs: Collection[int] | None) -> Timeline:
+    def timeline(self, store: Store, outputs: Slots | None) -> Timeline:
         count = self._count(store)
         key = Timeline, count, outputs, self._always, frozenset(store.held)
         return store.planned(key, lambda: Timeline(store, count, outputs, self._always))
@@ -188,7 +188,7 @@ class Checkpointing:
             f"  snapshots: {in_ram:,} in RAM and {on_disk:,} on disk, of up to "
             f"{in_words(usage.snapshot)} each; a running step takes {in_words(usage.step)}",
             f"  never dropped: {in_words(store.constants.nbytes)} of plain arrays, and "
-            f"{in_words(usage.kept)} of inputs, their derivatives and long-lived values",
+            f"{in_words(usage.kept)} of inputs and long-lived values",
             f"  replay and gradient run {actions.forward_steps:,} forward steps, "
             f"{actions.forward_steps / timeline.count:.2f} for each",
         ]

@@ -43,6 +43,8 @@ class Timeline:
         self.last_read: dict[int, int] = {}
         """For each value that snapshots may hold, the last step that reads it."""
         lasting, set_up = self._find_lifetimes(graph.wiring.written_by(nodes) - store.held.keys())
+        self.lasting = lasting
+        """Values that pass between steps, but are kept."""
         self.set_up = graph.wiring.upstream(set_up, store.held)
         """Nodes of the first step that run once at each point."""
         self._set_up_slots = graph.wiring.written_by(self.set_up)
@@ -143,13 +145,13 @@ def _check_repeatable(graph: Graph, nodes: Iterable[int]) -> None:
 
 
 def _read_by_derivatives(graph: Graph, nodes: Iterable[int]) -> set[int]:
-    wiring, variables, specs, slots = graph.wiring, graph.variables, graph.specs, set[int]()
+    wiring, variables, slots = graph.wiring, graph.variables, set[int]()
     for node in nodes:
         op, ins, outs = graph.ops[node], wiring.inputs[node], wiring.outputs[node]
         if op is None:
             slots.update(ins + outs)
         else:
-            active = [variables[s] is not None and specs[s].continuous for s in ins]  # type: ignore[union-attr]
+            active = [variables[s] is not None and graph.spec(s).continuous for s in ins]
             slots.update(outs[0] if i == OUTPUT else ins[i] for i in op.kept(tuple(active)))
     return slots
 
