@@ -119,6 +119,15 @@ def test_bad_scaling_is_not_taken_for_singularity(seed):
     assert_close(columns * linalg.splu(A).solve(A @ (LOAD / columns)), LOAD, 1e-6)
 
 
+def test_a_saddle_point_in_the_units_of_a_glacier():
+    rows = np.where(np.arange(stokes().shape[0]) < G.shape[0], 1e10, 1e-10)
+    A = scipy.sparse.diags_array(rows) @ stokes() @ scipy.sparse.diags_array(rows)
+    x = np.random.default_rng(0).uniform(1, 2, (len(rows), 2))
+    for trans in "NT":
+        found = linalg.splu(A).solve(A @ (x / rows[:, None]), trans)
+        assert_close(rows[:, None] * found, x, 1e-9)
+
+
 def test_a_diagonal_that_fails_as_pivots_is_noticed(monkeypatch):
     monkeypatch.setattr(direct, "_WEAK_DIAGONAL", 0)
     monkeypatch.setattr(direct, "_PIVOT_THRESHOLD", 0)

@@ -19,6 +19,7 @@ from tapekit.solvers.protocol import Prepared
 _WEAK_DIAGONAL = 0.02
 """Below this share of its row, a diagonal entry is unlikely to serve as a pivot."""
 _PIVOT_THRESHOLD = 0.01
+_UNEVEN_COLUMNS = 1e-4
 _BACKWARD_ERROR = 1e-12
 _SUSPECT_GROWTH = 1e9
 _NO_DIGITS = 0.03
@@ -100,7 +101,7 @@ class _Analysis:
                 self.rank = structural_rank(marks.copy())
 
 
-def factorise(pattern: Pattern, data: Value) -> Prepared:
+def factorise(pattern: Pattern, data: Value, rescale: bool = True) -> Prepared:
     if _Analysis not in pattern.notes:
         pattern.notes[_Analysis] = _Analysis(pattern)
     analysis: _Analysis = pattern.notes[_Analysis]
@@ -115,6 +116,8 @@ def factorise(pattern: Pattern, data: Value) -> Prepared:
         fast = analysis.ordering.factorise(data)
         if trial.is_stable(fast) and not trial.is_noise(fast):
             return fast
+    if rescale and (scales := _column_scales(pattern, trial)) is not None:
+        return _Scaled(factorise(pattern, data * scales[pattern.columns], False), scales)
     lu: Prepared
     if analysis.band is None:
         lu = _LU(_superlu(pattern.matrix(np.ascontiguousarray(data), True)), data.itemsize)
@@ -123,6 +126,29 @@ def factorise(pattern: Pattern, data: Value) -> Prepared:
     if trial.is_noise(lu):
         raise singular("rounding errors decide its solutions")
     return lu
+
+
+def _column_scales(pattern: Pattern, trial: _Trial) -> Value:
+    """Powers of two for unknowns in very different units, which would mislead the pivoting."""
+    sizes = pattern.matrix(trial.magnitudes.data, True) @ (1 / trial.row_sums)
+    if sizes.min(initial=1) > _UNEVEN_COLUMNS * sizes.max(initial=0):
+        return None
+    if not sizes.all():
+        raise singular(f"its column {np.argmin(sizes)} is zero")
+    return np.ldexp(1.0, -np.frexp(sizes)[1])
+
+
+class _Scaled:
+    """Solves with `A`, from the factors of `A @ diag(scales)`."""
+
+    def __init__(self, lu: Any, scales: Value) -> None:
+        self._lu, self._scales, self.nbytes = lu, scales, lu.nbytes + scales.nbytes
+
+    def solve(self, b: Value) -> Value:
+        return (self._scales * self._lu.solve(b).T).T
+
+    def solve_transposed(self, b: Value) -> Value:
+        return self._lu.solve_transposed((self._scales * b.T).T)
 
 
 def _superlu(matrix: Matrix, *args: Any, **kwargs: Any) -> Any:
