@@ -54,7 +54,7 @@ class Vector(OverloadedType):
         return float(np.vdot(self._current(), _plain(other)).real)
 
     def _ad_dim(self) -> int:
-        return self.size
+        return prod(self.shape)
 
     @staticmethod
     def _ad_assign_numpy(dst: Any, src: Any, offset: int) -> tuple[Any, int]:

@@ -148,3 +148,16 @@ def test_with_checkpoints_and_a_primitive():
     assert f(point) == pytest.approx(model(point))
     slopes = [(model(point + h) - model(point - h)) / 2e-6 for h in 1e-6 * np.eye(2)]
     assert f.derivative() == pytest.approx(slopes)
+
+
+def test_each_recording_of_a_compiled_trace_is_compiled():
+    def model(x):
+        for _ in tk.get_working_tape().timestepper(range(4)):
+            x = 0.5 * x if x[0] > 0 else -3 * x
+        return x @ x
+
+    f = tk.trace(model, np.array([1.0, 2.0]))
+    assert f.compile() is f
+    assert f([-8.0, 0.0]) == 9
+    assert f.derivative().tolist() == [-2.25, 0]
+    assert "Compiled" in f.summary()
