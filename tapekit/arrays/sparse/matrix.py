@@ -111,6 +111,8 @@ class SparseMatrix:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "block_variable":
+            raise _Untaped("A sparse matrix cannot be a control. Use A.data, or what A is made of.")
         if name == "matvec":  # SciPy's test for a LinearOperator, which it would pass over.
             raise UnsupportedError(
                 "This function of SciPy has no taped version. Solve with spsolve, cg, bicgstab or "
