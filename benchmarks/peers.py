@@ -1,5 +1,7 @@
 """The time-dependent workloads for autograd and JAX, which have no writes into arrays."""
 
+from functools import partial
+
 import numpy as np
 
 from benchmarks.workloads import wave_survey
@@ -61,8 +63,9 @@ def jax_in_double_precision():
     return jax
 
 
-def wave_for_jax(n=256, n_steps=500):
+def wave_for_jax(n=256, n_steps=500, scan=None):
     jax = jax_in_double_precision()
+    scan = scan or jax.lax.scan
     step, zeros = wave_step(jax.numpy, n), np.zeros((n, n))
 
     def model(c):
@@ -72,16 +75,32 @@ def wave_for_jax(n=256, n_steps=500):
             new, term = step(k, *state, *survey)
             return (state[1], new), term
 
-        return jax.lax.scan(body, (zeros, zeros), wave_survey(n, n_steps))[1].sum()
+        return scan(body, (zeros, zeros), wave_survey(n, n_steps))[1].sum()
 
     return model
 
 
-def lorenz96_for_jax(n_steps=2000):
+def lorenz96_for_jax(n_steps=2000, scan=None):
     jax = jax_in_double_precision()
+    scan = scan or jax.lax.scan
 
     def model(x):
-        x, _ = jax.lax.scan(lambda x, _: (lorenz96_step(jax.numpy, x), None), x, length=n_steps)
+        x, _ = scan(lambda x, _: (lorenz96_step(jax.numpy, x), None), x, np.arange(n_steps))
         return (x * x).sum()
 
     return model
+
+
+def jax_scans():
+    """The ways to run a time loop that JAX users try. Which is fastest depends on the model."""
+    jax = jax_in_double_precision()
+
+    def scan(body, state, xs, recompute, unroll):
+        body = jax.checkpoint(body, prevent_cse=False) if recompute else body
+        return jax.lax.scan(body, state, xs, unroll=unroll)
+
+    return {
+        "scan": partial(scan, recompute=False, unroll=1),
+        "scan with checkpoint": partial(scan, recompute=True, unroll=1),
+        "scan unrolled twice": partial(scan, recompute=False, unroll=2),
+    }

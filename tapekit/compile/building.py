@@ -1,4 +1,4 @@
-"""Builds the machine for a plan: finds the nodes that its replay runs, with or without a schedule."""
+"""Finds the nodes that a plan's replay runs, with or without a schedule, and builds its machine."""
 
 from __future__ import annotations
 

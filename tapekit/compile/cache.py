@@ -100,7 +100,8 @@ def _processor() -> tuple[str, str]:
 def _versions() -> str:
     """All that decides the machine code, beside the source."""
     here = Path(__file__)
-    own = [path.read_text("utf-8") for path in (here, here.with_name("intrinsics.py"))]
+    names = "cache.py", "intrinsics.py", "exponentials.py"
+    own = [here.with_name(name).read_text("utf-8") for name in names]
     settings = [numba.config.OPT, numba.config.LOOP_VECTORIZE, numba.config.CPU_NAME]
     libraries = numba.__version__, llvmlite.__version__
     return repr([*own, *settings, *libraries, binding.get_process_triple(), *_processor()])

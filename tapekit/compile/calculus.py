@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 from tapekit.compile.symbols import partial_term, traced
-from tapekit.compile.terms import Term, Terms, selection_suits
-from tapekit.compile.windows import Window, broadcasting
-from tapekit.ops.base import Shape
+from tapekit.compile.terms import Kind, Term, Terms, selection_suits
+from tapekit.compile.windows import Window, broadcasting, keeping
+from tapekit.ops.base import Shape, Value
 from tapekit.ops.elementwise import Partial, Rule
 
 Place = Window | Term
@@ -55,6 +56,14 @@ class Flow:
         self._made: dict[Hashable, Variable] = {}
         self.alarm = self.earlier_alarm = self.terms.input(())
         """Counts the entries at which a check has failed, here and in earlier segments."""
+        self.tables: dict[Term, Value] = {}
+        """Constant arrays that belong to operations, and have no slot."""
+
+    def table(self, values: Value) -> Term:
+        known = (term for term, table in self.tables.items() if table is values)
+        term = next(known, None) or self.terms.input(values.shape)
+        self.tables[term] = values
+        return term
 
     def watch(self, failed: Term) -> None:
         self.alarm = self.terms.update(self.alarm, failed, broadcasting((), failed.shape), True)
@@ -76,7 +85,7 @@ class Flow:
         active = any(operands[i].active for i in rule.first)
         return self._made.setdefault((rule, operands), Variable(term, active, operands, rule))
 
-    def _linear(
+    def linear(
         self,
         operands: tuple[Variable, ...],
         push: Callable[..., Term],
@@ -90,16 +99,14 @@ class Flow:
     def read(self, x: Variable, place: Place) -> Variable:
         if isinstance(place, Window) and place.is_identity:
             return x
-        return self._linear(
-            (x,), lambda t: self._read(t, place), lambda g: [Share(g, place)], place
-        )
+        return self.linear((x,), lambda t: self._read(t, place), lambda g: [Share(g, place)], place)
 
     def broadcast(self, x: Variable, shape: Shape) -> Variable:
         return self.read(x, broadcasting(x.shape, shape))
 
     def reshape(self, x: Variable, shape: Shape) -> Variable:
         reshape = self.terms.reshape
-        return self._linear(
+        return self.linear(
             (x,), lambda t: reshape(t, shape), lambda g: [Share(reshape(g, x.shape))], shape, None
         )
 
@@ -117,7 +124,10 @@ class Flow:
             )
             return Share(rest), Share(self._read(g, place))
 
-        return self._linear((base, x), push, pull, place, adds)
+        return self.linear((base, x), push, pull, place, adds)
+
+    def sum(self, x: Variable, shape: Shape, kept: Sequence[int]) -> Variable:
+        return self.update(self.constant(shape, 0), x, keeping(shape, x.shape, kept), True)
 
     def join(self, parts: Sequence[Variable], windows: Sequence[Window]) -> Variable:
         """An array that the windows tile. A few ghost cells around one large part fuse."""
@@ -132,7 +142,7 @@ class Flow:
         def pull(g: Term) -> Sequence[Share]:
             return [Share(terms.read(g, window)) for window in windows]
 
-        return self._linear(tuple(parts), push, pull, tuple(windows), None, None)
+        return self.linear(tuple(parts), push, pull, tuple(windows), None, None)
 
     def _read(self, x: Term, place: Place) -> Term:
         return self.terms.read(x, place) if isinstance(place, Window) else self.terms.take(x, place)
@@ -145,11 +155,30 @@ class Flow:
         return self.terms.scatter(base, x, place, adds)
 
     def _times(self, t: Term, partial: Partial, y: Variable) -> Term:
-        terms = self.terms
-        factor = partial_term(terms, partial, y.term, [x.term for x in y.operands])
+        factor = partial_term(self.terms, partial, y.term, [x.term for x in y.operands])
+        value, mask = _unmasked(t)
         if y.rule is not None and y.rule.selects and partial.positions:
-            return terms.apply("where", factor, t, terms.fill(t.shape, 0))
-        return terms.apply("multiply", t, factor)
+            return self._masked(value, mask, factor)
+        return self._masked(self.terms.apply("multiply", value, factor), mask)
+
+    def _masked(self, value: Term, *masks: Term | None) -> Term:
+        """A selection moves outward through a derivative, and so also discards the NaN that a
+        later factor would make of its zeros, as in `where(b > 0, a / b, 0)`."""
+        given = [mask for mask in dict.fromkeys(masks) if mask is not None]
+        if not given:
+            return value
+        mask = reduce(lambda a, b: self.terms.apply("logical_and", a, b), given)
+        return self.terms.apply("where", mask, value, self.terms.fill(value.shape, 0))
+
+    def _plus(self, a: Term | None, b: Term) -> Term:
+        if a is None:
+            return b
+        (x, first), (y, second) = _unmasked(a), _unmasked(b)
+        if first is None or second is None:
+            return self.terms.add(a, b)
+        if first is second:
+            return self._masked(self.terms.add(x, y), first)
+        return self._masked(self.terms.add(a, b), self.terms.apply("logical_or", first, second))
 
     def tangents(self, seeds: Derivatives) -> Derivatives:
         """The tangent of each active variable, from those of the active inputs."""
@@ -162,7 +191,7 @@ class Flow:
                 for i, partial in y.rule.first.items():
                     if y.operands[i].active:
                         term = self._times(found[y.operands[i]], partial, y)
-                        found[y] = self.terms.add(found.get(y), term)
+                        found[y] = self._plus(found.get(y), term)
         return found
 
     def adjoints(
@@ -191,8 +220,9 @@ class Flow:
                 adjoints, tangents = first_order
                 for (i, j), partial in y.rule.second.items():
                     if y.operands[i].active and y.operands[j].active:
-                        bend = self._times(adjoints[y], partial, y)
-                        term = self.terms.apply("multiply", bend, tangents[y.operands[j]])
+                        bend, mask = _unmasked(self._times(adjoints[y], partial, y))
+                        t, other = _unmasked(tangents[y.operands[j]])
+                        term = self._masked(self.terms.apply("multiply", bend, t), mask, other)
                         shares[y.operands[i]].append(Share(term))
         return found
 
@@ -200,12 +230,18 @@ class Flow:
         """What covers most of the array comes first, and fuses. The rest is patched on to that."""
         by_place: dict[Place | None, Term] = {}
         for term, place in shares:
-            by_place[place] = self.terms.add(by_place.get(place), term)
+            by_place[place] = self._plus(by_place.get(place), term)
         total = by_place.pop(None, None) or self.terms.fill(shape, 0)
         for place in sorted(by_place, key=_is_patched):
             assert place is not None
             total = self._update(total, by_place[place], place, True)
         return total
+
+
+def _unmasked(term: Term) -> tuple[Term, Term | None]:
+    if term.kind is Kind.APPLY and term.data == "where" and term.operands[2].is_fill(0):
+        return term.operands[1], term.operands[0]
+    return term, None
 
 
 def _is_patched(place: Place | None) -> bool:

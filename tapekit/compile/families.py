@@ -1,7 +1,7 @@
 """Groups segments that can share their code, and makes a template for each group.
 
 What is the same in all of a group's segments goes into the code, if it shapes the loops: offsets,
-arrays of zeros, simple exponents. All else is data.
+arrays of zeros, exponents. All else is data.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import numpy as np
 
 from tapekit.compile.layout import Layout, Structure, Unit
 from tapekit.compile.templates import Input, Statement, Template
-from tapekit.compile.terms import is_simple_exponent
 from tapekit.compile.windows import Parameter
 from tapekit.ops.base import Value
 
@@ -181,9 +180,7 @@ class TemplateMaker:
         value = self.values[column[0]]
         if np.ndim(value):
             return 0.0 if all(map(self._is_zero, slots)) else None
-        return (
-            float(value) if is_exponent and len(slots) == 1 and is_simple_exponent(value) else None
-        )
+        return float(value) if is_exponent and len(slots) == 1 else None
 
     def _find_zero(self, slot: int) -> bool:
         value = self.values[slot]
@@ -196,7 +193,15 @@ class TemplateMaker:
         # It is rough, so that the code does not depend on the number of steps.
         share = 0.0 if not made or readers > 8 else 0.25 if readers > 3 else 1.0
         later = any(map(layout.outlives, column, units))
-        return Input(layout.graph.spec(column[0]).shape, active, share, active and later)
+        shape = layout.graph.spec(column[0]).shape
+        return Input(shape, active, share, active and later, self._memory_order(column))
+
+    def _memory_order(self, column: Sequence[int]) -> tuple[int, ...] | None:
+        if not all(map(self.layout.is_constant, column)):
+            return None
+        strides = self.values[column[0]].strides
+        order = tuple(sorted(range(len(strides)), key=lambda k: -strides[k]))
+        return None if 0 in strides or order == tuple(sorted(order)) else order
 
 
 def _numbered(items: Iterable[T]) -> dict[T, int]:

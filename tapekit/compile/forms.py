@@ -2,45 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tapekit.compile.calculus import Flow, Variable
+from tapekit.compile.form import Form, Starts
+from tapekit.compile.functions import FUNCTIONS, MASK
+from tapekit.compile.products import PRODUCTS
 from tapekit.compile.symbols import can_trace
-from tapekit.compile.windows import Axis, Parameter, Window, keeping, window
+from tapekit.compile.terms import NEUTRAL, Term, Terms
+from tapekit.compile.windows import Axis, Window, keeping, window
 from tapekit.graph.graph import Spec
 from tapekit.ops import discrete, indexing, moves
 from tapekit.ops.base import Op, Shape
 from tapekit.ops.elementwise import Elementwise, Rule
-from tapekit.ops.matmul import MatMul
 from tapekit.ops.sums import Sum
-from tapekit.ops.ufuncs import RULES
 
-_SMALL_PRODUCT = 2**14
-"""Beyond so many multiplications, a product of two matrices is left to BLAS."""
-
+_NO_LOOP_FORM = "it has no loop form"
+_EXTREMES: dict[Any, str] = {np.argmax: "maximum", np.argmin: "minimum"}
 _MOST_OPERANDS = 64
 
-_OF_MASKS = frozenset(
-    ["less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isfinite", "isinf", "isnan", "signbit", "where", "logical_and", "logical_or", "logical_xor", "logical_not", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "maximum", "minimum", "multiply"]
+_OF_MASKS = {name for name, function in FUNCTIONS.items() if function.result == MASK}.union(
+    ("isfinite", "isinf", "isnan", "signbit", "where", "maximum", "minimum", "multiply"),
+    ("bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
 )
 """The rules that give a mask, and do so too if their operands are taken as reals."""
-
-Starts = Sequence[int | Parameter]
-
-
-class Form(NamedTuple):
-    """`build(flow, operands, shape, starts, *details)` gives the output.
-
-    Nodes with equal `build`, `details` and shapes share their code, whatever their `starts`.
-    """
-
-    build: Callable[..., Variable]
-    details: tuple[Hashable, ...] = ()
-    starts: tuple[int, ...] = ()
 
 
 def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> Form | str:
@@ -48,9 +37,13 @@ def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> For
     translate = _FORMS.get(type(op))
     specs = [spec for spec in (*operands, output) if spec is not None]
     if translate is None or output is None or len(specs) <= len(operands):
-        return "it has no loop form"
+        return _NO_LOOP_FORM
     if any(spec.dtype.kind == "c" for spec in specs):
         return "its values are complex"
+    if isinstance(op, discrete.Query) and specs[0].size and specs[0].dtype in (np.float64, bool):
+        return translate(op, specs)
+    if isinstance(op, discrete.Query):
+        return _NO_LOOP_FORM
     if output.dtype not in (np.float64, np.bool_) or any(
         spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8 for spec in specs
     ):
@@ -61,9 +54,7 @@ def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> For
         return "it has very many operands"
     if output.dtype == bool and not isinstance(op, Elementwise | discrete.Guard):
         data = operands[: 2 if op.in_place else 1 if isinstance(op, indexing.Take) else None]
-        if isinstance(op, Sum | MatMul | indexing.AddAt) or any(
-            x and x.dtype != bool for x in data
-        ):
+        if type(op) in (Sum, indexing.AddAt, *PRODUCTS) or any(x and x.dtype != bool for x in data):
             return "it converts to a mask"
     return translate(op, specs)
 
@@ -158,39 +149,55 @@ def _join(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, axis: in
     return flow.join(xs, windows)
 
 
-def _summed(flow: Flow, x: Variable, shape: Shape, sources: Sequence[int]) -> Variable:
-    return flow.update(flow.constant(shape, 0), x, keeping(shape, x.shape, sources), True)
-
-
 def _sum(op: Sum, specs: Sequence[Spec]) -> Form:
     rank = len(op.operand_shape)
     return Form(_reduce, tuple(k for k in range(rank) if op.keepdims or k - rank not in op.axes))
 
 
 def _reduce(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, *kept: int) -> Variable:
-    return _summed(flow, xs[0], shape, kept)
+    return flow.sum(xs[0], shape, kept)
 
 
-def _matmul(op: MatMul, specs: Sequence[Spec]) -> Form | str:
-    left, right = op.shapes
-    if len(left) > 2 or len(right) > 2:
-        return "it multiplies stacks of matrices"
-    if len(left) == len(right) == 2 and prod(left) * right[1] > _SMALL_PRODUCT:
-        return "BLAS is faster"
-    return Form(_contract, ("ij"[-len(left) :], "jk"[: len(right)]))
+def _stack(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, axis: int) -> Variable:
+    k = axis % len(shape)
+    parts = [flow.reshape(x, (*shape[:k], 1, *shape[k + 1 :])) for x in xs]
+    return _join(flow, parts, shape, starts, axis)
 
 
-def _contract(
-    flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, *labels: str
+def _query(op: discrete.Query, specs: Sequence[Spec]) -> Form | str:
+    """`max` and `min` are recorded as a search for positions, which are then read."""
+    everywhere = tuple(range(len(specs[0].shape)))
+    if op.function in (np.any, np.all) and not op.options:
+        return Form(_any_or_all, ("maximum" if op.function is np.any else "minimum",))
+    if op.function in _EXTREMES and not op.options and specs[0].dtype == np.float64:
+        return Form(_locate, (_EXTREMES[op.function], everywhere))
+    if op.options.keys() == {"find", "axes"} and specs[0].dtype == np.float64:
+        return Form(_locate, (_EXTREMES[op.options["find"]], op.options["axes"]))
+    return _NO_LOOP_FORM
+
+
+def _extreme(terms: Terms, x: Term, extreme: str, along: Window) -> Term:
+    return terms.reduce(terms.fill(along.array, NEUTRAL[extreme]), x, along, extreme)
+
+
+def _any_or_all(
+    flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, extreme: str
 ) -> Variable:
-    lengths = {label: n for x, own in zip(xs, labels) for label, n in zip(own, x.shape)}
-    order, wide = list(lengths), tuple(lengths.values())
-    factors = [
-        flow.read(x, keeping(x.shape, wide, [order.index(label) for label in own]))
-        for x, own in zip(xs, labels)
-    ]
-    product = flow.elementwise(RULES[np.multiply], wide, *factors)
-    return _summed(flow, product, shape, [k for k, label in enumerate(order) if label != "j"])
+    terms, x = flow.terms, xs[0].term
+    holds = terms.apply("not_equal", x, terms.fill(x.shape, 0))
+    return Variable(_extreme(terms, holds, extreme, keeping((), x.shape, ())))
+
+
+def _locate(
+    flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, extreme: str, axes: Shape
+) -> Variable:
+    """As in NumPy, the first of equal entries is the one found, and a NaN beats all."""
+    terms, x = flow.terms, xs[0].term
+    along = keeping(shape, x.shape, [k for k in range(len(x.shape)) if k not in axes])
+    is_best = terms.apply("equal", x, terms.read(_extreme(terms, x, extreme, along), along))
+    found = terms.apply("logical_or", is_best, terms.apply("not_equal", x, x))
+    positions = terms.apply("where", found, terms.positions(x.shape), terms.fill(x.shape, x.size))
+    return Variable(_extreme(terms, positions, "minimum", along))
 
 
 def _guard(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts) -> Variable:
@@ -213,7 +220,9 @@ _FORMS: dict[type, Callable[[Any, Sequence[Spec]], Form | str]] = {
     moves.Roll: _roll,
     moves.Concatenate: lambda op, specs: Form(_join, (op.axis,)),
     Sum: _sum,
-    MatMul: _matmul,
+    moves.Stack: lambda op, specs: Form(_stack, (op.axis,)),
+    discrete.Query: _query,
+    **PRODUCTS,
     discrete.StopGradient: lambda op, specs: Form(_stopped),
     discrete.Guard: lambda op, specs: Form(_guard),
 }

@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from math import prod
 
 from tapekit.compile.functions import FUNCTIONS
+from tapekit.compile.ordering import AxisOrders, Order, Reads
 from tapekit.compile.scalars import Entry, Scalars, entry_in_part
 from tapekit.compile.terms import Kind, Term, ancestors
 from tapekit.ops.base import Shape
@@ -25,21 +26,17 @@ _MOST_REPEATED_CODE = 120
 _DEEPEST = 60
 _SHORTEST_SHARED = 8
 
-Reads = set[tuple[Term, Entry | None]]
-"""Stored terms, each with an entry that is read. None may be any entry."""
-
 
 def domain(term: Term) -> Shape:
     """The shape of the loop that computes a stored term."""
     return term.operands[1].shape if term.kind is Kind.PATCH else term.shape
 
 
-def shared_axis(term: Term) -> int | None:
-    """An axis of its loop that threads can divide, since no two then write to one entry."""
-    shape = domain(term)
-    axes = [k for k, length in enumerate(shape) if length >= _SHORTEST_SHARED]
-    if term.kind is Kind.PATCH:
-        sources = {axis.source for axis in term.window.axes} if term.window else set()
+def shared_axis(shape: Shape, order: Order, patch: Term | None = None) -> int | None:
+    """An axis of a loop that threads can divide, since no two then write to one entry."""
+    axes = [k for k in order if shape[k] >= _SHORTEST_SHARED]
+    if patch is not None:
+        sources = {axis.source for axis in patch.window.axes} if patch.window else set()
         axes = [k for k in axes if k in sources]
     return axes[0] if axes and prod(shape) >= SHARED else None
 
@@ -54,6 +51,8 @@ class Fusion:
         self._patches: dict[Term, list[Term]] = defaultdict(list)
         self.stored = {*wanted, *self._needing_memory()} - self.known
         self.reads: dict[Term, Reads] = {}
+        self._wanted = wanted
+        self.axes = AxisOrders({}, (), {})
         # Whether a term is computed twice depends on the loops, and the loops on what is stored.
         self._store_repeated({})
         self._store_repeated({term: i for i, loop in enumerate(self._schedule()) for term in loop})
@@ -123,11 +122,18 @@ class Fusion:
                     if at is not None:
                         uses[x].add((loop_key, shape, at))
         self.reads = {term: self._reads(term) for term in self.terms if term in self.stored}
+        domains = {term: domain(term) for term in self.reads}
+        self.axes = AxisOrders(self.reads, self._wanted, domains)
+
+    def nest_of(self, root: Term) -> tuple[Shape, Order, int | None]:
+        """The shape of a stored term's loop, the order of its axes, and the one for threads."""
+        shape, order = domain(root), self.axes.of_loop[root]
+        return shape, order, shared_axis(shape, order, root if root.kind is Kind.PATCH else None)
 
     def _is_worth_storing(
         self, term: Term, cost: int, uses: Collection[tuple[Hashable, Shape, Entry]]
     ) -> bool:
-        if term.kind is Kind.FILL:
+        if not term.operands:
             return False
         if term.kind is Kind.READ and term.window is not None:
             return self._is_in_the_way(term, len(uses))
@@ -138,7 +144,7 @@ class Fusion:
         return evaluations * cost > term.size * (cost + storing)
 
     def _is_in_the_way(self, read: Term, uses: int) -> bool:
-        """A small part of an array that is then patched is copied, so that the array need not be."""
+        """A small part of an array that is then patched is copied, and so the array is not."""
         (array,), window = read.operands, read.window
         if window is None or window.share > 0.5 or array not in self._patches:
             return False
@@ -203,11 +209,11 @@ class Fusion:
             # Small loops go first: by the turn of a large one, more may be ready to join it.
             ready = (term for term in waiting if needs[term] <= done)
             first = min(ready, key=lambda term: (would_copy(term), prod(domain(term))))
-            key = domain(first), shared_axis(first)
+            key = self.nest_of(first)
             loop: list[Term] = []
             for term in waiting:
                 if term is first or (
-                    (domain(term), shared_axis(term)) == key
+                    self.nest_of(term) == key
                     and not would_copy(term)
                     and all(self._can_follow(term, x, loop) for x in needs[term] - done)
                 ):

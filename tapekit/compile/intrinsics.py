@@ -11,6 +11,9 @@ from numba import types
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic, models, register_model
 
+from tapekit.compile.exponentials import EXPONENTIALS
+from tapekit.compile.functions import DEAR, FUNCTIONS
+
 _DOUBLE, _LONG = ir.DoubleType(), ir.IntType(64)
 _REAL, _INDEX, _MASK = types.float64, types.int64, types.boolean
 _TABLE = types.CPointer(_INDEX)
@@ -56,14 +59,12 @@ def _load(context: Any, buffer: Any, offset: Any) -> Any:
     return _REAL(buffer, _INDEX), emit
 
 
-def _writer(adds: bool) -> Any:
+def _writer(combine: Callable[..., Any] | None) -> Any:
     def write(context: Any, buffer: Any, offset: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             entry, new = _entry(builder, *values[:2]), values[2]
-            if adds:
-                # Sums alone may be reordered. All else rounds as NumPy does, so ties stay ties.
-                old = _tagged(builder, builder.load(entry), buffer)
-                new = builder.fadd(old, new, flags=["reassoc", "nsz"])
+            if combine is not None:
+                new = combine(builder, _tagged(builder, builder.load(entry), buffer), new)
             _tagged(builder, builder.store(new, entry), buffer)
 
         return types.void(buffer, _INDEX, _REAL), emit
@@ -71,8 +72,9 @@ def _writer(adds: bool) -> Any:
     return intrinsic(write)
 
 
-NAMES.update(array=intrinsic(prefer_literal=True)(_array), load=intrinsic(_load))
-NAMES.update(store=_writer(False), add_to=_writer(True))
+def _sum(builder: Any, old: Any, new: Any) -> Any:
+    """Sums alone may be reordered. All other arithmetic rounds as NumPy's, so ties stay ties."""
+    return builder.fadd(old, new, flags=["reassoc", "nsz"])
 
 
 def _define(name: str, signature: Any, build: Callable[..., Any]) -> None:
@@ -142,19 +144,18 @@ def _claim(builder: Any, address: Any, turn: Any) -> Any:
     return builder.icmp_signed("<", earlier, turn)
 
 
-for _name in ["exp2", "expm1", "exp", "log", "log2", "log10", "log1p", "cbrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf", "erfc"]:
-    _define(_name, _REAL(_REAL), _calling(_name))
-for _name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]:
-    _define(f"arc{_name}", _REAL(_REAL), _calling(f"a{_name}"))
-for _name in ["floor", "ceil", "trunc", "rint", "sqrt"]:
+NAMES.update(array=intrinsic(prefer_literal=True)(_array), load=intrinsic(_load))
+NAMES.update(store=_writer(None), store_add=_writer(_sum))
+for _name in ("maximum", "minimum"):
+    NAMES[f"store_{_name}"] = _writer(_calling(f"llvm.{_name}.f64"))
+for _name, _function in FUNCTIONS.items():
+    if _function.cost >= DEAR:
+        _symbol = "pow" if _name == "power" else _name.replace("arc", "a")
+        _build = EXPONENTIALS.get(_name) or _calling(_symbol)
+        _define(_name, _REAL(*[_REAL] * len(_function.operands)), _build)
+for _name in ("floor", "ceil", "trunc", "rint", "sqrt"):
     _define(_name, _REAL(_REAL), _calling(f"llvm.{_name}.f64"))
-for _name, _symbol in {
-    "power": "pow",
-    "arctan2": "atan2",
-    "hypot": "hypot",
-    "fmod": "fmod",
-}.items():
-    _define(_name, _REAL(_REAL, _REAL), _calling(_symbol))
+_define("from_index", _REAL(_INDEX), lambda builder, index: builder.sitofp(index, _DOUBLE))
 _define("absolute", _REAL(_REAL), _calling("llvm.fabs.f64"))
 _define("copysign", _REAL(_REAL, _REAL), _calling("llvm.copysign.f64"))
 _define("maximum", _REAL(_REAL, _REAL), _extreme(">"))

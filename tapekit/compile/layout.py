@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
@@ -11,12 +11,15 @@ from typing import NamedTuple
 import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
 
-from tapekit.compile.forms import Form, form_of
+from tapekit.compile.form import Form
+from tapekit.compile.forms import form_of
 from tapekit.compile.rolling import Roller
 from tapekit.compile.templates import Template
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
+from tapekit.ops.sparse_products import ConstantProduct
 
+_FEWEST_USES = 4
 _FEWEST_NODES = 3
 """A shorter run between interpreted nodes costs more in copies than a kernel saves."""
 
@@ -78,6 +81,7 @@ class Layout:
         graph, specs, wiring = self.graph, self.graph.specs, self.graph.wiring
         known: dict[Hashable, tuple[Form | str, int]] = {}
         numbers: dict[Hashable, int] = {}
+        uses = Counter(map(graph.ops.__getitem__, self.nodes))
         for position, node in enumerate(self.nodes):
             op, slots = graph.ops[node], wiring.inputs[node] + wiring.outputs[node]
             key = op, *[id(specs[slot]) for slot in slots]
@@ -86,6 +90,8 @@ class Layout:
                 form: Form | str = "it is a foreign block"
                 if isinstance(graph.blocks[node], AdjFloatExprBlock):
                     form = "AdjFloat follows Python's arithmetic; tapekit.array(0.5) compiles"
+                elif type(op) is ConstantProduct and uses[op] < _FEWEST_USES:
+                    form = "its matrix is used too seldom to repay a copy for kernels"
                 elif op is not None:
                     form = form_of(op, operands, output)
                 shapes = [spec and (spec.shape, spec.continuous) for spec in (*operands, output)]

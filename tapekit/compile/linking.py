@@ -107,7 +107,7 @@ def _to_dict(values: dict[int, Value], places: Places, specs: Sequence[Any]) -> 
 
 class Linker:
     """With `keep`, tangents move forward beside the values. Going back, it takes as many orders
-    of adjoints as there are `states`. `external` has the blocks of values from the store."""
+    of adjoints as there are `states`. `external` has the blocks that are filled from the store."""
 
     def __init__(
         self,
@@ -184,7 +184,11 @@ class Linker:
         self.values.retire(unit)
         if template is None:
             return self._replay(unit, self.program.stretches[unit], given, saving)
-        leases = [(given.get(slot) or self.external[slot]).share() for slot in unit.inputs]
+        leases = [
+            given[slot].share() if slot in given else self._from_store(slot, order)
+            for slot, order in zip(unit.inputs, template.orders)
+        ]
+        leases += map(self.script.memory.constant, template.tables)
         del given
         if template.watches:
             leases.insert(0, self._alarm or self.script.zeros(1))
@@ -193,6 +197,11 @@ class Linker:
             self._alarm = results.pop(0)
         self.values.write(unit, zip(unit.outputs, results))
         return dict(enumerate(results[len(unit.outputs) :])) if saving else {}
+
+    def _from_store(self, slot: int, order: tuple[int, ...] | None) -> Lease:
+        if slot in self.external:
+            return self.external[slot].share()
+        return self.script.memory.constant(self.program.store.values[slot], order)
 
     def _replay(self, unit: Unit, stretch: Stretch, given: Leases, saving: bool) -> Leases:
         self.check()

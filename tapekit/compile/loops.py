@@ -12,7 +12,8 @@ from math import prod
 from typing import NamedTuple
 
 from tapekit.compile.functions import REAL
-from tapekit.compile.scalars import Entry, Index, Scalar, Scalars, entry_in_part
+from tapekit.compile.ordering import AxisOrders, Order
+from tapekit.compile.scalars import Entry, Index, Scalar, Scalars, entry_in_part, flat
 from tapekit.compile.terms import Kind, Term
 from tapekit.ops.base import Shape
 
@@ -22,13 +23,15 @@ _LONG = 12
 """A span of this length gets a loop of its own, without tests, which can then be vectorised."""
 
 _MOST_LONG_SPANS = 4
+_WORTH_A_CORE = 0.75
 
 
 class Write(NamedTuple):
     buffer: int
     offset: Scalar
     value: Scalar
-    adds: bool
+    combine: str | None
+    """The function of the old entry and the value that is stored, unless the value itself is."""
 
 
 class Piece(NamedTuple):
@@ -38,12 +41,16 @@ class Piece(NamedTuple):
     """None where there is only one entry."""
     spans: tuple[Span, ...]
     writes: tuple[Write, ...]
+    core: tuple[Write, ...] = ()
+    """The same with fewer tests, for where the outer counters are in the nest's `core`."""
 
 
 @dataclass
 class Nest:
     outer: list[Scalar]
     """The counters around the pieces. Each runs from `low` to `high`."""
+    core: list[Scalar]
+    """The same counters again, with the ranges that keep clear of the boundaries."""
     pieces: list[Piece]
     shared_depth: int | None
     """The depth of a loop whose turns are independent, and many enough for threads."""
@@ -70,23 +77,47 @@ class NestBuilder:
     """One loop over `shape`, which writes each target into a buffer and loads `sources`."""
 
     def __init__(
-        self, shape: Shape, targets: Sequence[tuple[Term, int]], sources: Mapping[Term, int]
+        self,
+        shape: Shape,
+        order: Order,
+        targets: Sequence[tuple[Term, int]],
+        sources: Mapping[Term, int],
+        orders: AxisOrders,
     ) -> None:
-        self.shape, self.targets, self.sources = shape, targets, sources
+        self.shape, self.targets, self.sources, self.orders = shape, targets, sources, orders
         self.scalars = Scalars()
         self._values: dict[tuple[Term, Entry], Scalar] = {}
-        self._axes = [k for k, length in enumerate(shape) if length > 1]
+        self._axes = [k for k in order if shape[k] > 1]
         self._entry = [Index(0)] * len(shape)
         for depth, k in enumerate(self._axes, 1):
             self._entry[k] = self.scalars.counter(depth, 0, shape[k])
 
     def nest(self, shared_axis: int | None) -> Nest:
-        outer = [self._entry[k].parts[0][0] for k in self._axes[:-1]]
+        outer = self._outer_counters()
         pieces = self._pieces() if self._axes else [self._piece((0, 1))]
+        for k, counter in zip(self._axes, outer):
+            ends = [0, *sorted(self.scalars.breaks.get(counter, ())), self.shape[k]]
+            start, stop = max(pairwise(ends), key=lambda span: span[1] - span[0])
+            if 2 * (stop - start) > self.shape[k]:
+                self._entry[k] = self.scalars.counter(counter.depth, start, stop)
+        core = self._outer_counters()
+        if core != outer:
+            pieces = list(map(self._with_core, pieces))
         if shared_axis is None:
-            return Nest(outer, pieces, None, 0, prod(self.shape))
+            return Nest(outer, core, pieces, None, 0, prod(self.shape))
         depth = self._axes.index(shared_axis) + 1
-        return Nest(outer, pieces, depth, self.shape[shared_axis], prod(self.shape))
+        return Nest(outer, core, pieces, depth, self.shape[shared_axis], prod(self.shape))
+
+    def _outer_counters(self) -> list[Scalar]:
+        return [self._entry[k].parts[0][0] for k in self._axes[:-1]]
+
+    def _with_core(self, piece: Piece) -> Piece:
+        (start, stop), *others = piece.spans
+        if others or stop - start < _LONG:
+            return piece
+        core, inner = self._piece((start, stop)).writes, len(self._axes)
+        old, new = (sum(x.depth == inner for x in scalars_of(w)) for w in (piece.writes, core))
+        return piece._replace(core=core) if new <= _WORTH_A_CORE * old else piece
 
     def _pieces(self) -> list[Piece]:
         whole = self._piece((0, self.shape[self._axes[-1]]))
@@ -120,17 +151,22 @@ class NestBuilder:
         writes = tuple(self._write(term, buffer, tuple(indices)) for term, buffer in self.targets)
         return Piece(counter, (span,), writes)
 
+    def _offset(self, array: Term, entry: Entry) -> Scalar:
+        order = self.orders.of_memory(array)
+        shape = tuple(array.shape[k] for k in order)
+        return self.scalars.offset(tuple(entry[k] for k in order), shape)
+
     def _write(self, term: Term, buffer: int, entry: Entry) -> Write:
         scalars = self.scalars
         if term.kind is not Kind.PATCH or term in self.sources:
             value = scalars.typed(self._value(term, entry), REAL)
-            return Write(buffer, scalars.offset(entry, term.shape), value, False)
+            return Write(buffer, self._offset(term, entry), value, None)
         if term.window is None:
             offset = scalars.position(self._value(term.operands[2], entry), term.size)
         else:
-            offset = scalars.offset(scalars.entry_in_array(term.window, entry), term.shape)
+            offset = self._offset(term, scalars.entry_in_array(term.window, entry))
         value = scalars.typed(self._value(term.operands[1], entry), REAL)
-        return Write(buffer, offset, value, term.adds)
+        return Write(buffer, offset, value, term.data or ("add" if term.adds else None))
 
     def _value(self, term: Term, entry: Entry) -> Scalar:
         if (term, entry) not in self._values:
@@ -142,7 +178,9 @@ class NestBuilder:
         if term.kind is Kind.FILL:
             return scalars.number(0.0 if term.data is None else term.data)
         if term in self.sources:
-            return scalars.load(self.sources[term], scalars.offset(entry, term.shape))
+            return scalars.load(self.sources[term], self._offset(term, entry))
+        if term.kind is Kind.POSITION:
+            return scalars.from_index(flat(entry, term.shape))
         if term.kind is Kind.APPLY:
             return scalars.apply(term.data, [self._value(x, entry) for x in term.operands])
         array = term.operands[0]

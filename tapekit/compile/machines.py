@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tapekit.compile.linking import Leases, Linker
 from tapekit.compile.memory import Memory
 from tapekit.compile.program import CompiledProgram
@@ -48,10 +46,8 @@ class Machine(ABC):
         outside = wiring.read_by(layout.nodes).union(layout.results).difference(layout.made_at)
         self._boundary = [slot for slot in outside if not layout.is_constant(slot)]
         self._external: Leases = {
-            slot: self.memory.constant(np.asarray(self.store.values[slot]))
-            if layout.is_constant(slot)
-            else self.memory.fixed(self.store.graph.spec(slot).size)
-            for slot in outside & program.read_by_kernels
+            slot: self.memory.fixed(self.store.graph.spec(slot).size)
+            for slot in program.read_by_kernels.intersection(self._boundary)
         }
 
     def _script(self) -> Script:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,7 @@ class Memory:
         self.ended_cells: list[Cell] = []
         self._idle: dict[int, list[Block]] = defaultdict(list)
         self._chunks: list[Any] = [np.empty(0)]
+        self._constants: dict[Hashable, tuple[Value, Block]] = {}
         self._used = self._address = 0
 
     def block(self, size: int) -> Lease:
@@ -101,14 +103,18 @@ class Memory:
     def fixed(self, size: int) -> Lease:
         return Lease(self._fresh(size), None)
 
-    def constant(self, value: Value) -> Lease:
-        flags = value.flags
-        if value.ndim and value.dtype == np.float64 and flags.c_contiguous and flags.aligned:
-            self._chunks.insert(0, value)
-            return Lease(Block(value.reshape(-1), 0, value.size, value.ctypes.data), None)
-        lease = self.fixed(value.size)
-        lease.place.put(value)
-        return lease
+    def constant(self, value: Value, order: tuple[int, ...] | None = None) -> Lease:
+        """With its axes in `order`. Doubles that lie so already are read where they are."""
+        key = id(value), order
+        if key not in self._constants:
+            data = value if order is None else value.transpose(order)
+            if data.ndim and data.dtype == np.float64 and data.flags.c_contiguous:
+                block = Block(data.reshape(-1), 0, data.size, data.ctypes.data)
+            else:
+                block = self._fresh(data.size)
+                block.put(data)
+            self._constants[key] = value, block
+        return Lease(self._constants[key][1], None)
 
     def _fresh(self, size: int) -> Block:
         # Arrays that all start at one offset in their pages would compete for the same cache sets.

@@ -67,12 +67,21 @@ class _Printer:
             self._open(depth, counter, limits)
             self._define(depth + 1, (scalar for scalar in scalars if scalar.depth == depth))
         depth = len(nest.outer) + 1
+        narrow = [(a, b) for a, b in zip(nest.outer, nest.core) if a is not b]
+        self._names.update({inner: self._names[whole] for whole, inner in narrow})
+        shared, defined = depth == nest.shared_depth, set(scalars)
         for piece in nest.pieces:
-            self._piece(piece, depth, depth == nest.shared_depth)
+            if piece.core:
+                tests = (f"inside({self._names[x]}, {x.low}, {x.high + 1})" for _, x in narrow)
+                self._line(depth, f"if {' & '.join(tests)}:")
+                own = (x for x in scalars_of(piece.core) if x.depth < depth and x not in defined)
+                self._define(depth + 1, own)
+                self._piece(piece._replace(writes=piece.core), depth, depth + 1, shared)
+                self._line(depth, "else:")
+            self._piece(piece, depth, depth + bool(piece.core), shared)
 
-    def _piece(self, piece: Piece, depth: int, shared: bool) -> None:
+    def _piece(self, piece: Piece, depth: int, indent: int, shared: bool) -> None:
         (start, stop), *others = piece.spans
-        indent = depth
         if shared and (others or piece.counter is None):
             self._line(indent, "if first == 0:")
             indent += 1
@@ -86,9 +95,9 @@ class _Printer:
                 self._open(indent, piece.counter, f"{start}, {stop}")
             indent += 1
             self._define(indent, (x for x in scalars_of(piece.writes) if x.depth == depth))
-        for buffer, offset, value, adds in piece.writes:
+        for buffer, offset, value, combine in piece.writes:
             arguments = self._buffer(buffer), self._names[offset], self._names[value]
-            self._line(indent, f"{'add_to' if adds else 'store'}({', '.join(arguments)})")
+            self._line(indent, f"store{f'_{combine}' if combine else ''}({', '.join(arguments)})")
 
     def _scattered(self, indent: int, counter: Scalar, piece: Piece) -> None:
         """One loop over several spans, which jumps over the gaps between them."""

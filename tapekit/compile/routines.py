@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tapekit.compile.fusion import Fusion, domain, shared_axis
+from tapekit.compile.fusion import Fusion, shared_axis
 from tapekit.compile.loops import Nest, NestBuilder
 from tapekit.compile.terms import Kind, Term, Terms
 
@@ -74,7 +74,8 @@ class Routine:
                 if buffer < self._count:
                     self.overwritten.add(buffer)
             targets.append((term, buffer))
-        self._add_nest(NestBuilder(domain(loop[0]), targets, buffers).nest(shared_axis(loop[0])))
+        shape, order, shared = fusion.nest_of(loop[0])
+        self._add_nest(NestBuilder(shape, order, targets, buffers, fusion.axes).nest(shared))
         buffers.update(targets)
         ending += [x for x in loop if self._last_loop.get(x) == number and x not in self._wanted]
         self._idle += [buffers[x] for x in ending if x not in fusion.known]
@@ -86,6 +87,7 @@ class Routine:
             return old is term.operands[0] and alone and fusion.spares_its_base(term)
         return (
             old.shape == term.shape
+            and fusion.axes.of_memory(old) == fusion.axes.of_memory(term)
             and (old in self._spent or old not in fusion.known)
             and not any(other.kind is Kind.PATCH and other.operands[0] is old for other in loop)
             and all(fusion.reads_in_step(other, old) for other in loop)
@@ -101,8 +103,10 @@ class Routine:
 
     def _copy(self, base: Term, buffer: int) -> None:
         if base.kind is not Kind.FILL or base.data is not None:
-            axis = None if base.kind is Kind.PATCH else shared_axis(base)
-            self._add_nest(NestBuilder(base.shape, [(base, buffer)], self._buffers).nest(axis))
+            axes = self._fusion.axes
+            order = axes.of_memory(base)
+            builder = NestBuilder(base.shape, order, [(base, buffer)], self._buffers, axes)
+            self._add_nest(builder.nest(shared_axis(base.shape, order)))
 
     def _add_nest(self, nest: Nest) -> None:
         length, last = len(nest.scalars()), self.kernels[-1] if self.kernels else None

@@ -25,7 +25,7 @@ class Scalar:
     - `wrap`, `clamp`: an index brought into `range(data)`.
     - `inside`: whether an index is in `range(*data)`.
     - `load`: the entry of buffer `data` at a flat index.
-    - `as_real`, `as_mask`, `as_index`: conversions.
+    - `as_real`, `as_mask`, `as_index`, `from_index`: conversions.
     """
 
     serial: int
@@ -191,6 +191,9 @@ class Scalars:
     def position(self, value: Scalar, size: int) -> Scalar:
         index = self._make("as_index", (self.typed(value, REAL),), None, INDEX)
         return self._make("clamp", (index,), size, INDEX)
+
+    def from_index(self, index: Index) -> Scalar:
+        return self._make("from_index", (self.index(index),), None, REAL)
 
     def load(self, buffer: int, offset: Scalar) -> Scalar:
         return self._make("load", (offset,), buffer, REAL)

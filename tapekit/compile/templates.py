@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tapekit.compile.calculus import Derivatives, Flow, Variable
-from tapekit.compile.forms import Form, Starts
+from tapekit.compile.form import Form, Starts
 from tapekit.compile.fusion import Fusion
 from tapekit.compile.routines import Routine
 from tapekit.compile.saving import choose_saved
 from tapekit.compile.terms import Kind, Term, ancestors
+from tapekit.compile.windows import keeping
 from tapekit.ops.base import Shape
 
 
@@ -22,6 +23,8 @@ class Input(NamedTuple):
     """What saving it costs, as a share of its size: it may be there anyway."""
     accumulates: bool
     """Whether it may have an adjoint already, from a later reader."""
+    order: tuple[int, ...] | None
+    """The axes of a constant as they lie in memory, if it is a transpose."""
 
 
 class Statement(NamedTuple):
@@ -37,7 +40,7 @@ class Statement(NamedTuple):
 class Template:
     """The known terms of its routines, and their results, are in these orders:
 
-    - `forward`: the alarm and the inputs give the alarm, the outputs and `saved`.
+    - `forward`: the alarm, the inputs and the `tables` give the alarm, the outputs and `saved`.
     - `tangent`: `saved` and the tangents of active inputs give those of active outputs, and then
       the saved tangents.
     - `adjoint`: `saved`, the adjoints of active outputs, and the adjoints so far of `accumulating`
@@ -54,8 +57,14 @@ class Template:
     ) -> None:
         """`outputs` says for each statement that others read whether they want its derivatives."""
         self._flow = flow = Flow()
-        self._inputs = [Variable(flow.terms.input(x.shape), x.active) for x in inputs]
-        values = [*self._inputs, *(flow.constant(*literal) for literal in literals)]
+        self.orders = [x.order for x in inputs]
+        shapes = (tuple(x.shape[k] for k in x.order) if x.order else x.shape for x in inputs)
+        self._inputs = [Variable(flow.terms.input(s), x.active) for s, x in zip(shapes, inputs)]
+        values = [
+            flow.read(x, keeping(x.shape, given.shape, given.order)) if given.order else x
+            for x, given in zip(self._inputs, inputs)
+        ]
+        values += [flow.constant(*literal) for literal in literals]
         first = len(values)
         for form, operands, shape, starts, continuous in statements:
             made = form.build(flow, [values[k] for k in operands], shape, starts, *form.details)
@@ -63,6 +72,8 @@ class Template:
         self._outputs = [values[first + k] for k in outputs]
         self._last_primal = len(flow.terms)
         self._shares = {x.term: given.share for x, given in zip(self._inputs, inputs)}
+        self._shares.update(dict.fromkeys(flow.tables, 0.0))
+        self.tables = list(flow.tables.values())
         self.watches = flow.alarm is not flow.earlier_alarm
         self.active_inputs = [k for k, x in enumerate(inputs) if x.active]
         wanted = zip(self._outputs, outputs.values())
@@ -96,6 +107,7 @@ class Template:
     def _primal(self) -> tuple[list[Term], list[Term]]:
         flow = self._flow
         known = [flow.earlier_alarm] * self.watches + [x.term for x in self._inputs]
+        known += flow.tables
         return known, [flow.alarm] * self.watches + [y.term for y in self._outputs]
 
     @cached_property

@@ -13,16 +13,23 @@ import numpy as np
 from tapekit.compile.windows import Window, broadcasting, keeping, squeezing
 from tapekit.ops.base import Shape
 
+_LARGEST_EXPONENT = 16
+"""Up to here, a fixed power is made of products and a root, or else of `exp` and `log`."""
+
 _MOST = 0.6
 """An update of this share of an array is cheaper as a selection than as a second loop."""
 
 _LONG_SUM, _LONG_ROW = 4096, 16
+
+NEUTRAL = {None: 0.0, "maximum": -np.inf, "minimum": np.inf}
 
 
 class Kind(Enum):
     INPUT = auto()
     FILL = auto()
     """The number `data` everywhere. With None, entries that will all be overwritten."""
+    POSITION = auto()
+    """Each entry's own flat position."""
     APPLY = auto()
     """The function named `data`, of operands of the term's own shape."""
     READ = auto()
@@ -35,7 +42,10 @@ class Kind(Enum):
 
 @dataclass(eq=False, slots=True)
 class Term:
-    """The operands of an update are its base and its source. It `adds` or it assigns."""
+    """The operands of an update are its base and its source. It `adds` or it assigns.
+
+    A patch whose `data` names a function combines entries with that, in place of adding them.
+    """
 
     serial: int
     kind: Kind
@@ -94,6 +104,9 @@ class Terms:
     def fill(self, shape: Shape, value: float | None) -> Term:
         return self._make(Kind.FILL, shape, data=None if value is None else float(value))
 
+    def positions(self, shape: Shape) -> Term:
+        return self._make(Kind.POSITION, shape)
+
     def apply(self, name: str, *operands: Term) -> Term:
         shape, first, last = operands[0].shape, operands[0], operands[-1]
         if all(operand.kind is Kind.FILL for operand in operands) and hasattr(np, name):
@@ -103,7 +116,7 @@ class Terms:
             return last if first.is_fill(1) else first
         if name == "where" and first.kind is Kind.FILL:
             return operands[1] if first.data else last
-        if name == "power" and last.kind is Kind.FILL and is_simple_exponent(last.data):
+        if name == "power" and last.kind is Kind.FILL and abs(last.data) <= _LARGEST_EXPONENT:
             return self._power(first, last.data)
         # Arithmetic on broadcast scalars is done once.
         varying = [operand for operand in operands if operand.kind is not Kind.FILL]
@@ -113,6 +126,11 @@ class Terms:
         return self._make(Kind.APPLY, shape, operands, name)
 
     def _power(self, x: Term, exponent: float) -> Term:
+        if 2 * exponent % 1:
+            logarithm = self.apply("log", x)
+            return self.apply(
+                "exp", self.apply("multiply", logarithm, self.fill(x.shape, exponent))
+            )
         if exponent < 0:
             return self.apply("divide", self.fill(x.shape, 1), self._power(x, -exponent))
         if exponent < 1:
@@ -162,8 +180,8 @@ class Terms:
             whole = self.read(source, inverse)
             return self.add(base, whole) if adds and not base.is_fill(0) else whole
         if not window.is_injective:
-            return self._sum(base, source, window)
-        if base.kind in (Kind.SELECT, Kind.PATCH) and base.window == window:
+            return self.reduce(base, source, window)
+        if base.kind in (Kind.SELECT, Kind.PATCH) and base.window == window and not base.data:
             # `x[part] += y` and its adjoint come to this.
             earlier, part = base.operands
             if adds:
@@ -181,23 +199,19 @@ class Terms:
         adds = adds and not base.is_fill(0)
         return self._make(kind, base.shape, (base, source), window=window, adds=adds)
 
-    def _sum(self, base: Term, source: Term, window: Window) -> Term:
-        rows, *rest = source.shape
+    def reduce(self, base: Term, source: Term, window: Window, extreme: str | None = None) -> Term:
+        """Adds entries up, or takes their `maximum` or `minimum`."""
+        rows, *rest = source.shape or (1,)
         if base.size == 1 and rows > 1 and prod(rest) >= _LONG_ROW and source.size >= _LONG_SUM:
             # Row by row: threads can share that, and their number does not change the result.
-            by_row = keeping((rows,), source.shape, [0])
-            source = self.update(self.fill((rows,), 0), source, by_row, True)
+            start = self.fill((rows,), NEUTRAL[extreme])
+            source = self.reduce(start, source, keeping((rows,), source.shape, [0]), extreme)
             window = window._replace(part=(rows,))
-        return self._make(Kind.PATCH, base.shape, (base, source), window=window, adds=True)
+        return self._make(Kind.PATCH, base.shape, (base, source), extreme, window, True)
 
 
 def selection_suits(window: Window) -> bool:
     return window.is_box and window.share >= _MOST
-
-
-def is_simple_exponent(exponent: float) -> bool:
-    """Whether a power is better done by products and a square root."""
-    return bool(abs(exponent) <= 8 and 2 * exponent % 1 == 0)
 
 
 def _is_broadcast_scalar(term: Term) -> bool:

@@ -1,7 +1,7 @@
 """Runs generated source as plain Python, and checks each access against its buffer's size.
 
-Numba takes seconds for a program, and this takes milliseconds. So it lets many more programs through
-the same fusion, printing and linking. It also checks the promise that buffers do not overlap.
+Numba takes seconds for a program, and this far less. So it lets many more programs through the
+same fusion, printing and linking. It also checks the promise that buffers do not overlap.
 """
 
 from collections import defaultdict
@@ -26,7 +26,10 @@ class Emulator:
             array=self.array,
             load=self.load,
             store=self.store,
-            add_to=lambda a, i, value: self.store(a, i, self.load(a, i) + value),
+            store_add=self.combining(np.add),
+            store_maximum=self.combining(np.maximum),
+            store_minimum=self.combining(np.minimum),
+            from_index=np.float64,
             where=lambda mask, a, b: np.float64(a if mask else b),
             as_real=np.float64,
             as_index=lambda value: int(value) if np.isfinite(value) else -1,
@@ -49,6 +52,9 @@ class Emulator:
         assert 0 <= index < len(array[1])
         assert len(self.users[array[0]]) == 1
         array[1][index] = value
+
+    def combining(self, ufunc):
+        return lambda array, i, value: self.store(array, i, ufunc(self.load(array, i), value))
 
     def address_of(self, source, origins):
         if source not in self.numbers:
@@ -93,6 +99,7 @@ def emulate(monkeypatch, as_if_large=False):
         monkeypatch.setattr(fusion, "IN_CACHE", 0)
         monkeypatch.setattr("tapekit.compile.saving.IN_CACHE", 0)
         monkeypatch.setattr(loops, "_LONG", 2)
+        monkeypatch.setattr(loops, "_WORTH_A_CORE", 1)
         monkeypatch.setattr(terms, "_LONG_SUM", 4)
         monkeypatch.setattr(terms, "_LONG_ROW", 2)
     return emulator
