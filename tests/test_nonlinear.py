@@ -322,6 +322,7 @@ HARD = {
     "steep at the guess": (lambda u: np.sqrt(u) - 1, 1e-30, 1.0),
     "starts at the root": (lambda u: u * u - 2, 2**0.5, 2**0.5),
     "norm at zero": (lambda u: (1 + np.sqrt(np.sum(u * u))) * u - [18, 24], [0, 0], [3, 4]),
+    "nearly flat at the guess": (lambda u: u**7 + 1e-30 * u - 128, 0.0, 2.0),
     "kink": (lambda u: np.maximum(u, 3 * u) - 3, -2.0, 1.0),
     "mixed scales": (
         lambda u: np.stack([u[0] - 1e9, np.exp(1e3 * u[1]) - 2]),

@@ -16,7 +16,9 @@ from tapekit.errors import SolveError
 from tapekit.ops.base import Matrix, Value
 
 _EPSILON = float(np.finfo(float).eps)
-_SHORTEST_STEP = 2.0**-40
+_HALVINGS, _TRIALS = 30, 150
+_OVERSHOOT = 1e3
+"""A step that raises the residual by this factor is cut faster, and not counted as a halving."""
 _DESCENT = 1e-4
 """The share of the predicted decrease that a step must achieve."""
 _NOISE, _NOISE_AT_ZERO = 1e-6, 1e-12
@@ -148,14 +150,19 @@ class _Run:
 
     def _search(self, old: Point, step: Value, solve: Any, is_tiny: bool) -> Point:
         """A point along `step` where the residual is smaller, or else the next step is shorter."""
-        share = 1.0
-        while share >= _SHORTEST_STEP:
-            if (new := self._trial(old.u + share * step)) is not None:
-                if is_tiny or _norm(new.residual) <= (1 - _DESCENT * share) * self.history[-1]:
+        share, halvings, before = 1.0, 0, self.history[-1]
+        for _ in range(_TRIALS):
+            new = self._trial(old.u + share * step)
+            after = np.inf if new is None else _norm(new.residual)
+            if new is not None:
+                if is_tiny or after < (1 - _DESCENT * share) * before:
                     return new
-                if _norm(solve(new.residual)) <= (1 - share / 2) * _norm(step):
+                if _norm(solve(new.residual)) < (1 - share / 2) * _norm(step):
                     return new
-            share /= 2
+            overshoots = after > _OVERSHOOT * before
+            share, halvings = share / (4 if overshoots else 2), halvings + (not overshoots)
+            if halvings > _HALVINGS:
+                break
         raise _Stuck(
             "No step reduces the residual. There may be no solution near the first guess: start "
             "from the solution of an easier problem."
