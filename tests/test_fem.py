@@ -412,6 +412,38 @@ def test_boundary_conditions(how, taped_matrix):
     assert isinstance(alone, tuple) == (how == "condense")
 
 
+@pytest.mark.parametrize("how", ["condense", "enforce", "penalize"])
+def test_steps_and_loads_share_one_factorisation(how):
+    V = Basis(square(3), P1)
+    loads, x = np.stack([V.ones(), V.doflocs[0]], axis=1), V.doflocs[1]
+
+    def step(lib, K, load):
+        return lib.solve(*getattr(lib, how)(K, load, x=x, D=V.get_dofs()))
+
+    def model(k):
+        K = fem.assemble(conduction, V, k=k)
+        return np.sum(step(fem, K, step(fem, K, loads)) ** 2)
+
+    def plain(k):
+        K = conduction.assemble(V, k=k)
+        return sum(np.sum(step(Plain, K, step(Plain, K, load.copy())) ** 2) for load in loads.T)
+
+    f = check_model(model, plain, V.ones())
+    assert [block.tf_name for block in f.tape.get_blocks(flat=True)].count("factorise") == 1
+
+
+def test_a_condensed_matrix_follows_writes_into_the_full_one_and_not_into_its_siblings():
+    with tk.push_tape():
+        A = fem.assemble(conduction, SCALAR, k=tk.array(1.0))
+        first = fem.condense(A, D=[0], expand=False)
+        first.data[:] = 0
+        A *= 2
+        second = fem.condense(A, D=[0], expand=False)
+        second.setdiag(0)
+        third = fem.condense(A, D=[0], expand=False)
+    assert_allclose(third.value.toarray(), 2 * K.toarray()[1:, 1:], atol=1e-14)
+
+
 def test_overwriting_and_other_forms_of_dofs():
     V = Basis(square(2), P1)
     D = V.get_dofs().flatten()

@@ -5,20 +5,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from tapekit.arrays.array import is_taped
+from tapekit.arrays.array import is_live, is_taped
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.sparse import SparseMatrix
-from tapekit.arrays.sparse.operators import is_sparse
+from tapekit.arrays.sparse import SparseMatrix, matrix_of
+from tapekit.arrays.sparse.operators import is_sparse, part_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem.fields import plain
 from tapekit.ops.base import Value
+from tapekit.ops.sparse_sharing import frozen
 from tapekit.scipy import sparse
 from tapekit.tape.working import record_tape_block
+
+_PLAIN = int, float, np.float64, type(None)
 
 
 def condense(
@@ -36,13 +40,13 @@ def condense(
     system = _System(A, b, x, I, D)
     free = system.free
     with record_tape_block("condense"):
-        parts = [system.A[free][:, free]]
+        parts = [system.restricted(system.A)]
         if is_sparse(system.b):
-            parts.append(system.b.tocsr()[free][:, free])
+            parts.append(system.restricted(system.b))
         elif system.b is not None:
             load = system.b
             if x is not None:
-                load = load - system.A @ system.on_fixed(system.x, 0.0)
+                load = load - like_load(system.A @ np.where(system.is_fixed, system.x, 0.0), load)
             parts.append(load[free])
     if expand:
         parts += [system.x, free]
@@ -61,11 +65,16 @@ def enforce(
     """`A` with its rows `D` cleared but for `diag` on the diagonal, and `b` with `x` there."""
     system = _System(A, b, x, I, D)
     with record_tape_block("enforce"):
-        matrix = system.without_fixed_rows(system.A) + system.on_fixed_diagonal(lift(diag))
+        matrix = system.once(
+            system.A,
+            "enforce",
+            diag,
+            lambda: system.without_fixed_rows(system.A) + system.on_fixed_diagonal(lift(diag)),
+        )
         if is_sparse(system.b):
             load = system.without_fixed_rows(system.b)
         else:
-            load = None if system.b is None else system.on_fixed(system.x, system.b)
+            load = None if system.b is None else system.load_with(system.x)
         return _results(A, b, matrix, load, overwrite)
 
 
@@ -81,15 +90,22 @@ def penalize(
     """`A` with `1 / epsilon` on the diagonal at `D`, and `b` with `x / epsilon` there."""
     system = _System(A, b, x, I, D)
     with record_tape_block("penalize"):
-        old = system.A.diagonal()[system.fixed]
+        diagonal = system.A.diagonal()[system.fixed]
+        chosen = epsilon
         if epsilon is None:
-            epsilon = 1e-10 / np.max(np.abs(old)) if old.size else 1.0
-        penalty = 1 / lift(epsilon)
-        matrix = system.A - system.on_fixed_diagonal(old) + system.on_fixed_diagonal(penalty)
+            chosen = 1e-10 / np.max(np.abs(diagonal)) if diagonal.size else 1.0
+        penalty = 1 / lift(chosen)
+        on_diagonal = system.on_fixed_diagonal
+        matrix = system.once(
+            system.A,
+            "penalize",
+            epsilon,
+            lambda: system.A - on_diagonal(diagonal) + on_diagonal(penalty),
+        )
         if system.b is None or is_sparse(system.b):
             load = None if system.b is None else system.b.copy()
         else:
-            load = system.on_fixed(system.x * penalty, system.b)
+            load = system.load_with(system.x * penalty)
         return _results(A, b, matrix, load, overwrite)
 
 
@@ -115,10 +131,22 @@ class _System:
         elif is_sparse(b) and b.shape != A.shape:
             raise InputError(f"The two matrices have shapes {A.shape} and {b.shape}.")
         else:
-            self.b = b if is_sparse(b) else vector_of(b, self.size, "b")
+            self.b = b if is_sparse(b) else vector_of(b, self.size, "b", columns=True)
 
-    def on_fixed(self, there: Any, elsewhere: Any) -> Any:
-        return np.where(self.is_fixed, there, elsewhere)
+    def once(self, matrix: Any, name: str, option: Any, build: Callable[[], Any]) -> Any:
+        """`build()`, with the same entries each time, so that a loop factorises them only once."""
+        entries = part_of(matrix).entries if isinstance(matrix, SparseMatrix) else None
+        if entries is None or not is_live(entries.data) or type(option) not in _PLAIN:
+            return build()
+        key = name, option, frozen(self.free)
+        return matrix_of(*entries.derived(key, lambda: part_of(build())))
+
+    def restricted(self, matrix: Any) -> Any:
+        return self.once(matrix, "condense", None, lambda: matrix.tocsr()[self.free][:, self.free])
+
+    def load_with(self, values: Any) -> Any:
+        """`b`, with `values` in its fixed rows."""
+        return np.where(like_load(self.is_fixed, self.b), like_load(values, self.b), self.b)
 
     def on_fixed_diagonal(self, values: Any) -> Any:
         values = np.broadcast_to(values, self.fixed.shape)
@@ -146,10 +174,15 @@ def dofs_of(collection: Any, size: int) -> Value:
     return dofs.astype(np.intp) % max(size, 1)
 
 
-def vector_of(value: Any, size: int, name: str) -> Any:
+def like_load(vector: Any, load: Any) -> Any:
+    """`vector`, to broadcast against one load or a column for each."""
+    return vector if load.ndim == 1 else vector[:, None]
+
+
+def vector_of(value: Any, size: int, name: str, columns: bool = False) -> Any:
     """An ndarray unless it is taped."""
     vector = lift(value)
-    if vector.shape != (size,):
+    if vector.shape[:1] != (size,) or vector.ndim > 1 + columns:
         raise InputError(
             f"{name} has shape {vector.shape}. Give it an entry for each of the {size} degrees of "
             f"freedom, free or fixed."

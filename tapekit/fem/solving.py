@@ -19,7 +19,7 @@ from tapekit.arrays.sparse import solving
 from tapekit.arrays.sparse.operators import as_stored, is_sparse, part_of
 from tapekit.errors import InputError
 from tapekit.fem.assembly import assemble, check_basis, interpolate
-from tapekit.fem.constraints import condense, dofs_of, vector_of
+from tapekit.fem.constraints import condense, dofs_of, like_load, vector_of
 from tapekit.fem.fields import plain
 from tapekit.scipy.sparse._eigen import eigsh
 from tapekit.solvers.protocol import Solver
@@ -38,9 +38,10 @@ def solve(
 ) -> Any:
     """The `u` of `A @ u == b` that equals `x`, or zero, at `D` or outside `I`.
 
-    It also takes what `condense`, `enforce`, `penalize` and `skfem.mpc` return. If `b` is a
-    matrix, it gives eigenvalues and eigenvectors of the symmetric pair, and `options` go to
-    `eigsh`: by default the `k=5` that are nearest to `sigma=10`, as in scikit-fem.
+    It also takes what `condense`, `enforce`, `penalize` and `skfem.mpc` return. A dense `b` may
+    have a column for each load. For a sparse `b` it gives eigenvalues and eigenvectors of the
+    symmetric pair, and `options` go to `eigsh`: by default the `k=5` that are nearest to
+    `sigma=10`, as in scikit-fem.
     """
     if not is_sparse(A):
         raise InputError(f"Expected a sparse matrix, and got a {type(A).__name__}.")
@@ -55,7 +56,7 @@ def solve(
             values, vectors = _eigenpairs(A, b, solver, options)
             return values, vectors if I is None else _expanded(vectors, x, I)
         entries, transposed = as_stored(A)
-        u = solving.solve(entries, vector_of(b, A.shape[0], "b"), solver, transposed)
+        u = solving.solve(entries, vector_of(b, A.shape[0], "b", columns=True), solver, transposed)
         return u if I is None else _expanded(u, x, I)
 
 
@@ -77,7 +78,7 @@ def _expanded(u: Any, x: Any, free: Any) -> Any:
         x = np.where(np.bincount(free, minlength=len(x)), 0.0, x)
     placing = csr_array((np.ones(len(free)), (free, np.arange(len(free)))), (len(x), len(free)))
     u = placing @ u
-    return u + (x if u.ndim == 1 else x[:, None]) if is_taped(x) or x.any() else u
+    return u + like_load(x, u) if is_taped(x) or x.any() else u
 
 
 def _eigenpairs(K: Any, M: Any, solver: Solver | None, options: dict[str, Any]) -> Any:
