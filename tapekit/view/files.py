@@ -17,6 +17,8 @@ def write(path: Path, *parts: bytes) -> None:
     """Whatever was at `path` stays until the new file is complete."""
     try:
         path = path.resolve()
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise OSError("it is read-only, or no ordinary file")
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".tapekit-{uuid4().hex}")
         try:

@@ -19,7 +19,7 @@ Passes = tuple[tuple[Group, Group], ...]
 """For each loop around a node, from the outside in: the folded loop, and which pass it is in."""
 
 _DIGITS = re.compile(r"\d+")
-_FEWEST_NODES = 8
+_FEWEST_NODES = 12
 """A shorter stretch of single nodes reads better as it is."""
 
 
@@ -86,7 +86,7 @@ class _Folder:
     def _lay(self, overlay: _Overlay, body: Group, passes: Passes) -> None:
         overlay.bodies += 1
         children, keys = body.children, list(map(self._key, body.children))
-        if looped := _with_loops(children, keys):
+        while looped := _with_loops(children, keys):
             children, keys = looped, list(map(self._key, looped))
         seen: dict[int, int] = {}
         for child, key in zip(children, keys):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.discrete import StopGradient
+from tapekit.ops.discrete import Query, StopGradient
+from tapekit.ops.elementwise import Elementwise
 from tapekit.sweeps.plan import Plan
 from tapekit.view.picture import Role
 from tapekit.view.subject import Subject
@@ -19,14 +20,30 @@ _CONSTANT: Marking = Role.PRUNED, "it depends on no control"
 _REPLAYED: Marking = Role.PRUNED, "replayed, not differentiated"
 
 
-def is_helper(graph: Graph, node: int) -> bool:
-    """A factorisation, say. Its derivative is part of that of the nodes that read it."""
-    return graph.ops[node] is not None and graph.spec(graph.wiring.outputs[node][0]).dtype == object
-
-
 def helpers_of(graph: Graph, node: int) -> list[int]:
-    makers = (graph.wiring.producer[slot] for slot in graph.wiring.inputs[node])
-    return [maker for maker in makers if maker != LEAF and is_helper(graph, maker)]
+    """Factorisations and the like, whose derivative is a part of this node's own."""
+    op, wiring = graph.ops[node], graph.wiring
+    if op is None or isinstance(op, Elementwise) or len(wiring.inputs[node]) < 2:
+        return []
+    helpers = []
+    for slot in wiring.inputs[node]:
+        maker, spec = wiring.producer[slot], graph.specs[slot]
+        if maker == LEAF or spec is None:
+            continue
+        is_factor = isinstance(graph.ops[maker], Query) and spec.continuous
+        if spec.dtype == object or (is_factor and {*wiring.inputs[maker]} < {*wiring.inputs[node]}):
+            helpers.append(maker)
+    return helpers
+
+
+def serves_path(plan: Plan, helper: int) -> bool:
+    """Whether a node is the helper of one on the path, and varies with the controls."""
+    graph, wiring = plan.graph, plan.graph.wiring
+    return not plan.active.isdisjoint(wiring.inputs[helper]) and any(
+        not plan.active.isdisjoint(wiring.outputs[reader]) and helper in helpers_of(graph, reader)
+        for slot in wiring.outputs[helper]
+        for reader in wiring.consumers[slot]
+    )
 
 
 def block_markings(subject: Subject) -> dict[int, Marking]:
@@ -40,7 +57,7 @@ def block_markings(subject: Subject) -> dict[int, Marking]:
         varying = graph.wiring.downstream(plan.inputs, plan.free)
         for node in others:
             op = graph.ops[node]
-            if node in needed and is_helper(graph, node) and _serves(plan, node):
+            if node in needed and serves_path(plan, node):
                 markings[node] = _ON_PATH
             elif node in needed or (op is not None and op.is_guard):
                 markings[node] = _REPLAYED if node in varying else _CONSTANT
@@ -48,15 +65,6 @@ def block_markings(subject: Subject) -> dict[int, Marking]:
                 markings[node] = _DEAD_END
     markings.update({node: _STOP for node in others if type(graph.ops[node]) is StopGradient})
     return markings
-
-
-def _serves(plan: Plan, helper: int) -> bool:
-    wiring = plan.graph.wiring
-    readers = wiring.consumers[wiring.outputs[helper][0]]
-    return not (
-        plan.active.isdisjoint(wiring.inputs[helper])
-        or plan.active.isdisjoint(wiring.written_by(readers))
-    )
 
 
 def value_markings(plan: Plan) -> dict[int, Marking]:

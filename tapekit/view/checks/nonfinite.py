@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 
 import numpy as np
 
@@ -51,18 +50,16 @@ def origins(
 
 
 def gradient_suspects(store: Store, plan: Plan, runner: Callable[[Keep], Runner]) -> set[int]:
-    """The nodes that may be where a gradient stops being finite. None if it is finite."""
+    """The nodes that may be where a gradient stops being finite. Empty if it is finite."""
 
     def is_flawed(slot: int, adjoint: Value) -> bool:
         return adjoint is not None and bool(flaw_of(space_of(store, slot).vector(adjoint)))
 
-    suspects: set[int] = set()
-    with suppress(Exception):  # The test of each block says what is wrong with it.
-        weights = random_seeds(store, plan.outputs, dual=True)
-        if any(map(is_flawed, plan.inputs, runner(Keep.NOTHING).gradient(weights))):
-            suspects, wiring = set(plan.nodes), store.graph.wiring
-            if store.checkpointing is None:
-                (keeping := runner(Keep.EVERYTHING)).gradient(weights)
-                flawed = {slot for slot in plan.active if is_flawed(slot, keeping.state[slot])}
-                suspects = {n for n in suspects if not flawed.isdisjoint(wiring.inputs[n])}
-    return suspects
+    weights = random_seeds(store, plan.outputs, dual=True)
+    if not any(map(is_flawed, plan.inputs, runner(Keep.NOTHING).gradient(weights))):
+        return set()
+    if store.checkpointing is not None:
+        return set(plan.nodes)
+    (keeping := runner(Keep.EVERYTHING)).gradient(weights)
+    flawed = {slot for slot in plan.active if is_flawed(slot, keeping.state[slot])}
+    return {node for node in plan.nodes if not flawed.isdisjoint(store.graph.wiring.inputs[node])}

@@ -11,6 +11,7 @@ import numpy as np
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
 from tapekit.ops.custom import Custom
+from tapekit.ops.eigen import Eigenvalues, Eigenvectors
 from tapekit.sweeps.plan import Keep, Plan
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.runner import Runner
@@ -18,7 +19,7 @@ from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.view.checks import nonfinite, sandbox
 from tapekit.view.checks.report import Findings, Report
 from tapekit.view.checks.trial import UNCERTAIN, Trial, error_text
-from tapekit.view.roles import helpers_of, is_helper, unused_controls
+from tapekit.view.roles import helpers_of, unused_controls
 from tapekit.view.spaces import OpaqueError, Vector, space_of
 from tapekit.view.words import readable, value_name
 
@@ -36,12 +37,17 @@ def check(
     progress: Progress,
 ) -> Report:
     """`ends` are the slots that a replay computes, and `always` the foreign nodes that it runs."""
-    suspects = nonfinite.gradient_suspects(store, plan, runner)
-    walk = _Walk(store, plan, suspects)
+    failure = None
+    try:
+        walk = _Walk(store, plan, nonfinite.gradient_suspects(store, plan, runner), True)
+    except Exception as error:
+        walk, failure = _Walk(store, plan, set(), False), error
     wiring = store.graph.wiring
     nodes = wiring.upstream({*ends, *wiring.read_by(always)}, store.held).union(always)
     with sandbox.sandbox(store) as saved:
         walk.run(sorted(nodes), saved, progress)
+    if failure and not (walk.faults.found or isinstance(failure, OpaqueError)):
+        raise failure  # No block fails by itself, and the sweep's own error says where it did.
     report = Report()
     report += walk.faults.in_order()
     report.blocks, report.tested = (_with_helpers(plan, ns) for ns in (plan.nodes, walk.tested))
@@ -66,7 +72,8 @@ def _with_helpers(plan: Plan, nodes: Collection[int]) -> int:
 
 
 class _Walk:
-    def __init__(self, store: Store, plan: Plan, suspects: set[int]) -> None:
+    def __init__(self, store: Store, plan: Plan, suspects: set[int], has_gradient: bool) -> None:
+        self.has_gradient = has_gradient
         self.store, self.graph, self.plan, self.suspects = store, store.graph, plan, suspects
         self.faults, self.doubts = Findings(self.graph), Findings(self.graph)
         self.chosen = self._chosen()
@@ -79,13 +86,17 @@ class _Walk:
     def _is_users(self, node: int) -> bool:
         return self.graph.ops[node] is None or isinstance(self.graph.ops[node], Custom)
 
+    def _needs_symmetry(self, node: int) -> bool:
+        """Its rules hold only along directions that keep its matrix Hermitian."""
+        return isinstance(self.graph.ops[node], Eigenvalues | Eigenvectors)
+
     def _chosen(self) -> set[int]:
         """Of tapekit's own blocks, some from each line of code, spread evenly."""
         chosen, lines = set(), defaultdict[Hashable, list[int]](list)
         for node in self.plan.nodes:
             if self._is_users(node):
                 chosen.add(node)
-            else:
+            elif not self._needs_symmetry(node):
                 source = self.graph.sources[node]
                 lines[self.graph.op(node).name, source and (id(source[0]), source[1])].append(node)
         is_short = sum(map(len, lines.values())) <= _OWN_TRIALS
@@ -124,8 +135,8 @@ class _Walk:
         """Whether the walk can go on."""
         store, outputs = self.store, self.graph.wiring.outputs[node]
         present = [s for s in outputs if store.values[s] is not None and not store.stale[s]]
-        if present and is_helper(self.graph, node):
-            return True
+        if present and self.graph.ops[node] and self.graph.spec(outputs[0]).dtype == object:
+            return True  # There is no way to compare factorisations.
         before = sandbox.Saved(store, present)
         expected = self._vectors(present)
         try:
@@ -160,7 +171,9 @@ class _Walk:
                 self.last_flawed_adjoint = node
             if node in self.chosen:
                 for problem, detail in trial.problems(can_differ):
-                    if problem != UNCERTAIN:
+                    if problem.startswith("failing") and self._is_too_strict(node):
+                        self.doubts.add(node, UNCERTAIN, detail)
+                    elif problem != UNCERTAIN:
                         self.faults.add(node, problem, detail)
                     elif self._is_users(node):
                         self.doubts.add(node, problem, detail)
@@ -169,6 +182,10 @@ class _Walk:
             self.doubts.add(node, UNCERTAIN, f"Its derivatives are unknown, since {error}.")
         except Exception as error:
             self.faults.add(node, "failing sweep", error_text(error))
+
+    def _is_too_strict(self, node: int) -> bool:
+        """A derivative that does not exist for random weights may do so for the real ones."""
+        return self.has_gradient and not self._is_users(node)
 
     def _can_repeat(self, node: int) -> bool:
         """A Placeholder is read when it is used, and so may differ each time."""
