@@ -1,5 +1,8 @@
 """The tests that both clients pass. They run the same on any number of ranks."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pyadjoint
 import pytest
@@ -21,6 +24,9 @@ from mpi4py import MPI
 
 import tapekit as tk
 from tapekit.mpi import EnsembleFunctional
+from tapekit.sweeps.foreign_values import scaled
+
+MANUAL = Path(__file__).parents[2] / "docs" / "clients.md"
 
 
 def solves(model):
@@ -157,3 +163,37 @@ class SharedTests:
         alone = np.array(numbers(model, functional(model)))
         f = EnsembleFunctional(functional(model, scale=WORLD.rank + 1), WORLD)
         assert_same(numbers(model, f), sum(range(WORLD.size + 1)) * alone)
+
+    def test_check_finds_no_fault_and_profile_times_every_sweep(self, build):
+        model = record(build, group=tk.record_tape_block)
+        f = functional(model)
+        expected = numbers(model, f)
+        report = f.check()
+        assert (list(report), report.tested > 0) == ([], True)
+        assert "No " not in str(f.profile())
+        assert_same([along(model, f.derivative())], expected[1:2])
+
+    def test_check_finds_a_solve_whose_adjoint_is_wrong(self, models):
+        model = record(models.linear, group=tk.record_tape_block)
+        (block,) = solves(model)
+        right = block.evaluate_adj_component
+        block.evaluate_adj_component = lambda *arguments: scaled(right(*arguments), 2.0)
+        found = [(fault.problem, fault.block, fault.scope) for fault in functional(model).check()]
+        assert found == [("wrong adjoint", "solve", "poisson")]
+
+    def test_views_have_readable_labels_and_one_rank_writes_them(self, models, tmp_path):
+        f = functional(record(models.linear, group=tk.record_tape_block))
+        folder = tmp_path / str(WORLD.rank)
+        folder.mkdir()
+        f.visualise(folder / "log"), f.visualise(folder / "tape.dot")
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        assert len(files) == (0 if WORLD.rank else 2)
+        for text in [f.summary().encode(), *(path.read_bytes() for path in files)]:
+            assert all(word in text for word in (b"poisson", b"solve", b"assemble", b"log_k"))
+
+    def test_the_documented_example(self, models, tmp_path, monkeypatch):
+        client = models.__name__.removesuffix("_models")
+        examples = re.findall(r"```py\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+        monkeypatch.chdir(tmp_path)
+        exec(next(example for example in examples if f"{client}.svg" in example), {})
+        assert WORLD.rank or "solve" in Path(f"{client}.svg").read_text()

@@ -72,11 +72,15 @@ class Program:
         self.kinds += kinds
         return step
 
-    def record(self, rng=None):
-        """All values, on the working tape. With `rng`, in random scopes and sub-tapes."""
+    def record(self, rng=None, between=lambda values: None):
+        """All values, on the working tape. With `rng`, in random scopes and sub-tapes.
+
+        `between` is called before each step, with the values so far.
+        """
         values = [make(self.kinds[i], value) for i, value in self.start.items()]
         scopes = []
         for reads, _, taped in self.steps:
+            between(values)
             while rng and scopes and rng.random() < 0.35:
                 scopes.pop().close()
             while rng and rng.random() < 0.35:

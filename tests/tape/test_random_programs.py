@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pyadjoint
 import pytest
+from checkpoint_schedules import Revolve
 from numpy.testing import assert_allclose
 from own_types import Vector, make, plain
 from random_programs import SIZES, Oracle, Program, split
@@ -179,9 +180,46 @@ def test_pruned_sweeps_equal_unpruned_ones(seed, how):
 @pytest.mark.parametrize("tape_type", [tk.Tape, pyadjoint.Tape], ids=["tapekit", "pyadjoint"])
 def test_the_order_of_calls_does_not_matter(seed, tape_type):
     rng, values, first = recorded(seed + 4000, tape_type=tape_type)
+    assert_any_order_of_calls_works(rng, values, first, dict(first.program.start))
+
+
+@every_seed
+@pytest.mark.parametrize("tape_type", [tk.Tape, pyadjoint.Tape], ids=["tapekit", "pyadjoint"])
+def test_the_point_may_move_while_recording_goes_on(seed, tape_type):
+    rng = np.random.default_rng(seed + 6000)
+    program = Program(rng)
+    leaves = dict(program.start)
+
+    def move(values):
+        if len(values) > len(leaves) and rng.random() < 0.3:
+            i = int(rng.integers(len(leaves)))
+            leaves[i] = program.draw(rng, i)
+            f = tk.ReducedFunctional(values[-1], tk.Control(values[i]))
+            result = f(make(program.kinds[i], leaves[i]))
+            assert_close(plain(result), program.evaluate(leaves)[len(values) - 1])
+
+    with tk.push_tape(), tk.set_working_tape(tape_type()):
+        values = program.record(rng, move)
+        first = Case(rng, program, values)
+    assert_any_order_of_calls_works(rng, values, first, leaves)
+
+
+@every_seed
+def test_checkpointing_changes_no_result(seed):
+    rng = np.random.default_rng(seed + 7000)
+    program = Program(rng, steps=16)
+    with tk.push_tape() as tape:
+        tape.enable_checkpointing(Revolve(6, 2))
+        ends = iter(rng.permutation(16) < 5)
+        values = program.record(rng, lambda values: next(ends) and tape.end_timestep())
+        first = Case(rng, program, values)
+    assert_any_order_of_calls_works(rng, values, first, dict(program.start))
+
+
+def assert_any_order_of_calls_works(rng, values, first, leaves):
     program, tape = first.program, first.f.tape
     cases = [first, *(Case(rng, program, values, tape=tape, prune_replay=p) for p in (True, False))]
-    leaves, last_given, own = dict(program.start), {}, [{} for _ in cases]
+    last_given, own = {}, [{} for _ in cases]
     for _ in range(25):
         which, action = rng.integers(len(cases)), rng.integers(7)
         case = cases[which]
@@ -208,7 +246,7 @@ def test_the_order_of_calls_does_not_matter(seed, tape_type):
             assert_close(case.hessian(weights, vector), expected, 1e-6)
         elif action == 5:
             assert_close(case.jacobian(sparse=rng.random() < 0.5), oracle.jacobian())
-        elif action == 6 and rng.random() < 0.3 and tape_type is tk.Tape:
+        elif action == 6 and rng.random() < 0.3 and isinstance(tape, tk.Tape):
             case.f.optimize_tape()
 
 
@@ -222,8 +260,10 @@ def test_pyadjoints_functional_gives_the_same(seed, tape_type):
     with tk.push_tape(), tk.set_working_tape(tape_type()) as tape:
         values = program.record(rng)
     numbers = list(program.start)
+    if tape_type is tk.Tape:
+        numbers.append(int(rng.integers(len(numbers), len(values))))
     f = pyadjoint.ReducedFunctional(
-        values[output], [tk.Control(v) for v in values[: len(numbers)]], tape=tape
+        values[output], [tk.Control(values[i]) for i in numbers], tape=tape
     )
     point, direction = ({i: program.draw(rng, i) for i in numbers} for _ in range(2))
     oracle = Oracle(program, point, numbers, [output])
