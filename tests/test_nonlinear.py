@@ -323,6 +323,7 @@ HARD = {
     "starts at the root": (lambda u: u * u - 2, 2**0.5, 2**0.5),
     "norm at zero": (lambda u: (1 + np.sqrt(np.sum(u * u))) * u - [18, 24], [0, 0], [3, 4]),
     "nearly flat at the guess": (lambda u: u**7 + 1e-30 * u - 128, 0.0, 2.0),
+    "large offset": (lambda u: np.arctan(100 * (u - 1e6)), 1e6 + 0.05, 1e6),
     "kink": (lambda u: np.maximum(u, 3 * u) - 3, -2.0, 1.0),
     "mixed scales": (
         lambda u: np.stack([u[0] - 1e9, np.exp(1e3 * u[1]) - 2]),
@@ -342,6 +343,17 @@ def test_newton_does_not_depend_on_scales_or_a_good_guess(name):
 def test_roots_that_rounding_hides(root):
     found = tk.solve_nonlinear(lambda u: np.exp(u + 0.3) - np.exp(0.3 + root), np.array([0, 1.0]))
     assert_allclose(found, root, atol=1e-15)
+
+
+def test_roots_on_a_kink_that_rounding_hides():
+    rng = np.random.default_rng(0)
+    L = sp.diags_array([-9.0, 18, -9], offsets=[-1, 0, 1], shape=(3, 3))
+    for offset, noise in zip(rng.random((40, 3)), rng.integers(-1, 2, (40, 3))):
+        load = L @ offset * (1 + 2e-16 * noise)
+        u = tk.solve_nonlinear(
+            lambda u, c=offset, b=load: L @ (u + c) + 50 * np.maximum(u, 0) - b, np.zeros(3)
+        )
+        assert_allclose(u, 0, atol=1e-14)
 
 
 def test_an_ill_conditioned_beam_converges():

@@ -110,16 +110,25 @@ class _Run:
         step = -solve(old.residual)
         length, scale = _largest(step), max(_largest(old.u), self.least_scale)
         is_tiny = length <= _NOISE * scale + _NOISE_AT_ZERO
-        new = self.point = self._search(old, step, solve, is_tiny)
+        full = self._trial(old.u + step)
+        if is_tiny and full is not None and self._is_rounding(full, step, jacobian, solve):
+            return full.u
+        new = self._search(old, step, full, solve)
+        if new is None:
+            if length <= self.options.rtol * scale + _NOISE_AT_ZERO:
+                return old.u  # Rounding at a kink, where the system is not linear along any step.
+            raise _Stuck(
+                "No step reduces the residual. There may be no solution near the first guess: "
+                "start from the solution of an easier problem."
+            )
+        self.point = new
         self.history.append(_norm(new.residual))
-        if not self._unsettled(new, step, jacobian).any():
+        if not self._unsettled(new, step, jacobian, np.sqrt(self.options.rtol)).any():
             # The old factorisation is enough to tell how long the next step would be.
             correction = -solve(new.residual)
             allowed = self.options.atol + self.options.rtol * max(_largest(new.u), self.least_scale)
             if _largest(correction) <= min(allowed, length / 2):
                 return new.u + correction
-        if is_tiny and self._is_rounding(new, step, jacobian, solve):
-            return new.u
         return None
 
     def _jacobian(self, point: Point) -> Matrix:
@@ -132,30 +141,32 @@ class _Run:
             raise _Stuck("The Jacobian is not finite. Start elsewhere, or smooth the residual.")
         return jacobian
 
-    def _unsettled(self, point: Point, step: Value, jacobian: Matrix) -> Value:
+    def _unsettled(self, point: Point, step: Value, jacobian: Matrix, rtol: float) -> Value:
         """The rows whose residual is not small beside their own terms."""
         rounding = _SOLVE_ERROR * max(_largest(step), self.least_scale)
-        slack = np.sqrt(self.options.rtol) * np.abs(point.u) + self.options.atol + rounding
+        slack = rtol * np.abs(point.u) + self.options.atol + rounding
         return np.abs(point.residual) > abs(jacobian) @ slack
 
     def _is_rounding(self, new: Point, step: Value, jacobian: Matrix, solve: Any) -> bool:
         """Whether the steps have ceased to shrink although the system is linear along them."""
-        if _largest(solve(new.residual)) < _largest(step) / 2:
+        if _norm(solve(new.residual)) < _norm(step) / 2:
             return False
-        rows = self._unsettled(new, step, jacobian)
+        rows = self._unsettled(new, step, jacobian, self.options.rtol)
         if not rows.any():
             return True
         bend, slope = (abs(j) @ np.abs(step) for j in (new.jacobian() - jacobian, jacobian))
         return bool((bend <= _STRAIGHT * slope)[rows].all())
 
-    def _search(self, old: Point, step: Value, solve: Any, is_tiny: bool) -> Point:
-        """A point along `step` where the residual is smaller, or else the next step is shorter."""
+    def _search(self, old: Point, step: Value, new: Point | None, solve: Any) -> Point | None:
+        """A point along `step` where the residual is smaller, or else the next step is shorter.
+
+        `new` is at the end of `step`.
+        """
         share, halvings, before = 1.0, 0, self.history[-1]
         for _ in range(_TRIALS):
-            new = self._trial(old.u + share * step)
             after = np.inf if new is None else _norm(new.residual)
             if new is not None:
-                if is_tiny or after < (1 - _DESCENT * share) * before:
+                if after < (1 - _DESCENT * share) * before:
                     return new
                 if _norm(solve(new.residual)) < (1 - share / 2) * _norm(step):
                     return new
@@ -163,10 +174,8 @@ class _Run:
             share, halvings = share / (4 if overshoots else 2), halvings + (not overshoots)
             if halvings > _HALVINGS:
                 break
-        raise _Stuck(
-            "No step reduces the residual. There may be no solution near the first guess: start "
-            "from the solution of an easier problem."
-        )
+            new = self._trial(old.u + share * step)
+        return None
 
     def _trial(self, u: Value) -> Point | None:
         """None outside the residual's domain."""
