@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-dolfinx test-firedrake bench-clients
+.PHONY: demo test lint bench test-tensorflow notebooks test-dolfinx test-firedrake bench-clients
 
 demo: .venv/has-tapekit
 	$(BIN)/python -m tapekit demo

@@ -1,0 +1,21 @@
+"""Blocks that stand for others."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class Group:
+    """A block that stands for others. `TapeBlock` is one."""
+
+    members: list[Any]
+
+
+def flattened(blocks: Iterable[Any]) -> list[Any]:
+    leaves, todo = [], list(blocks)[::-1]
+    while todo:
+        block = todo.pop()
+        if isinstance(block, Group):
+            todo += reversed(block.members)
+        else:
+            leaves.append(block)
+    return leaves

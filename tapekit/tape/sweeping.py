@@ -1,0 +1,213 @@
+"""The sweeps of a tape, and the state that they keep on its block variables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tapekit.tape.groups import flattened
+from tapekit.tape.internals import TapeBase, announce_replay, package_data, progress_of
+from tapekit.tape.path import Path
+from tapekit.tape.recorder import Recorder
+from tapekit.tape.relevance import Relevance, flagged
+from tapekit.tape.seeded import SeededSweeps, Slots
+from tapekit.tape.variables import variable_of, variables_of
+
+
+class Sweeping(TapeBase, Relevance):
+    """The part of `Tape` that reads a recording."""
+
+    _recorder: Recorder
+    _top: list[Any]
+    _hidden: list[Any]
+    """What `optimize` took out of sight. Other functionals may still need it."""
+    _marked: tuple[Any, Any] = None, None
+    """The controls and the functional that pyadjoint's drivers have marked."""
+
+    def _variables(self) -> Iterable[Any]:
+        nodes, graph = self._within(), self._recorder.store.graph
+        if nodes is None:
+            return filter(None, graph.variables)
+        slots = graph.wiring.read_by(nodes) | graph.wiring.written_by(nodes)
+        return filter(None, map(graph.variables.__getitem__, slots))
+
+    def _clear(self, name: str) -> None:
+        for variable in self._variables():
+            if getattr(variable, name, None) is not None:
+                setattr(variable, name, None)
+
+    def reset_variables(self, types: Any = None) -> None:
+        types = ("adjoint",) if types is None else (types,) if isinstance(types, str) else types
+        names = {"adjoint": "adj_value", "tlm": "tlm_value", "hessian": "hessian_value"}
+        for kind in {*names, "tlm_matrix"}.intersection(types):
+            self._clear(names.get(kind, kind))
+        graph = self._recorder.store.graph
+        for node in self._foreign_nodes():
+            graph.blocks[node].reset_variables(types)
+
+    def reset_tlm_values(self) -> None:
+        self.reset_variables("tlm")
+
+    def reset_hessian_values(self) -> None:
+        self.reset_variables("hessian")
+
+    def reset_tlm_matrix_values(self) -> None:
+        """Clear every `tlm_matrix`, and nothing else."""
+        self._clear("tlm_matrix")
+
+    def reset_blocks(self) -> None:
+        for node in self._foreign_nodes():
+            self._recorder.store.graph.blocks[node].reset()
+        for data in package_data(self).values():
+            data.reset()
+
+    @contextmanager
+    def save_adj_values(self) -> Iterator[None]:
+        """Set all adjoint values aside, and put them back on exit."""
+        saved = [(variable, variable.adj_value) for variable in self._variables()]
+        notes = self._recorder.notes
+        left = notes.pop("adj_value", {})
+        self._clear("adj_value")
+        try:
+            yield
+        finally:
+            self._clear("adj_value")
+            notes["adj_value"] = left
+            for variable, value in saved:
+                variable.adj_value = value
+
+    def checkpoint_block_vars(self, controls: Any = (), tag: Any = None) -> dict[Any, Any]:
+        """The point: what the tape reads from outside. All else follows from it."""
+        read, _ = self.find_absolute_dependencies_outputs()
+        state: dict[Any, Any] = {v: v.checkpoint for v in (*read, *variables_of(list(controls)))}
+        state["package_data"] = {k: v.checkpoint() for k, v in package_data(self).items()}
+        return state
+
+    def restore_block_vars(self, block_vars: dict[Any, Any]) -> None:
+        for variable, value in block_vars.items():
+            if variable != "package_data":
+                variable.checkpoint = value
+        for key, data in package_data(self).items():
+            data.restore_from_checkpoint(block_vars["package_data"][key])
+
+    @contextmanager
+    def marked_control_dependents(self, controls: Any) -> Iterator[None]:
+        with self._marking((controls, self._marked[1])), self.marked_nodes(controls):
+            yield
+
+    @contextmanager
+    def marked_functional_dependencies(self, functional: Any) -> Iterator[None]:
+        variables, _ = self.find_relevant_dependencies(functional)
+        with self._marking((self._marked[0], functional)):  # noqa: SIM117
+            with flagged(variables, "is_functional_dependency"):
+                yield
+
+    @contextmanager
+    def _marking(self, marked: tuple[Any, Any]) -> Iterator[None]:
+        outer, self._marked = self._marked, marked
+        try:
+            yield
+        finally:
+            self._marked = outer
+
+    # Sweeps
+
+    def recompute(self, markings: bool = False, *, inputs: Any = None, outputs: Any = None) -> None:
+        """Replay at the point. With `inputs` or `outputs`, foreign blocks are pruned too."""
+        sweeps = self._sweeps(markings, inputs, outputs)
+        pruned = sweeps.inputs is not None or sweeps.outputs is not None
+        sweeps.hold_controls()
+        announce_replay(self)
+        path = Path(self._recorder.store, sweeps.sources(), sweeps.outputs, within=sweeps.within)
+        path.replay(() if pruned else self._foreign_nodes(), sweeps.progress)
+
+    def evaluate_adj(
+        self,
+        last_block: int = 0,
+        markings: bool = False,
+        *,
+        inputs: Any = None,
+        outputs: Any = None,
+    ) -> None:
+        """Carry each `adj_value` back, as far as the top-level block number `last_block`."""
+        sweeps = self._sweeps(markings, inputs, outputs)
+        if last_block:
+            sweeps.within = self._recorder.nodes_of(flattened(self._top[last_block:]))
+            if sweeps.inputs is not None:
+                stated, sweeps.inputs = sweeps.inputs, None
+                sweeps.inputs = tuple(dict.fromkeys(stated + sweeps.sources()))
+        sweeps.adjoint()
+
+    def evaluate_tlm(
+        self, markings: bool = False, *, inputs: Any = None, outputs: Any = None
+    ) -> None:
+        """Carry each `tlm_value` forward."""
+        self._sweeps(markings, inputs, outputs).tangent()
+
+    def evaluate_tlm_matrix(
+        self, markings: bool = False, *, inputs: Any = None, outputs: Any = None
+    ) -> None:
+        """Carry each `tlm_matrix` forward. If `inputs` have none, they start from the identity."""
+        self._sweeps(markings, inputs, outputs).matrix()
+
+    def evaluate_hessian(
+        self, markings: bool = False, *, inputs: Any = None, outputs: Any = None
+    ) -> None:
+        """Carry each `hessian_value` back, for the seeds in `adj_value` and `tlm_value`."""
+        sweeps = self._sweeps(markings, inputs, outputs)
+        sweeps.hessian(default_weights=markings and self._marked[1] is not None)
+
+    def _sweeps(self, markings: bool, inputs: Any, outputs: Any) -> SeededSweeps:
+        within = self._within()
+        if markings:
+            inputs = self._marked[0] if inputs is None else inputs
+            outputs = self._marked[1] if outputs is None else outputs
+            if inputs is None:
+                inputs = self._flagged_inputs()
+        recorder, progress = self._recorder, progress_of(self)
+        return SeededSweeps(recorder, self._slots(inputs), self._slots(outputs), within, progress)
+
+    def _slots(self, things: Any) -> Slots | None:
+        if things is None:
+            return None
+        return tuple(dict.fromkeys(map(self._recorder.slot_of, variables_of(things))))
+
+    def _flagged_inputs(self) -> list[Any]:
+        """The variables with `is_control_dependent` that follow no other such variable."""
+        graph = self._recorder.store.graph
+        slots = {s for s, v in enumerate(graph.variables) if v and v.is_control_dependent}
+        inner = graph.wiring.written_by(n for s in slots for n in graph.wiring.consumers[s])
+        return [graph.variables[slot] for slot in sorted(slots - inner)]
+
+    def _within(self) -> frozenset[int] | None:
+        """The nodes of this tape, or None if they are the whole graph."""
+        recorder = self._recorder
+        recorder.settle(final=True)
+        if len(self.leaves) + len(self._hidden) >= len(recorder.store.graph.ops):
+            return None
+        return self._remembered("nodes", lambda: recorder.nodes_of([*self.leaves, *self._hidden]))
+
+    def _foreign_nodes(self) -> Slots:
+        """Those that a replay runs for their side effects."""
+        recorder, graph = self._recorder, self._recorder.store.graph
+        recorder.settle(final=True)
+        if len(self.leaves) >= len(graph.ops):
+            return tuple(graph.foreign)
+        nodes = self._remembered("visible", lambda: recorder.nodes_of(self.leaves))
+        return tuple(node for node in graph.foreign if node in nodes)
+
+    def _remembered(self, what: str, find: Any) -> frozenset[int]:
+        # The list in the entry keeps its id from being used again.
+        key, leaves = (what, id(self.leaves), len(self.leaves)), self.leaves
+        nodes: frozenset[int] = self._recorder.store.planned(key, lambda: (find(), leaves))[0]
+        return nodes
+
+    def _replay_for_pyadjoint(self, functional: Any) -> None:
+        recorder, always = self._recorder, self._foreign_nodes()
+        store, variables = recorder.store, recorder.store.graph.variables
+        candidates = [*recorder.leaves.values(), *store.given]
+        controls = tuple(slot for slot in candidates if variables[slot].is_control)
+        store.hold_given(controls)
+        output = recorder.slot_of(variable_of(functional))
+        Path(store, controls, (output,)).replay(always, progress_of(self))
