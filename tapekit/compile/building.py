@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import partial
+
 from tapekit.compile.layout import Layout
 from tapekit.compile.machines import CheckpointedMachine, Machine, SavingMachine
 from tapekit.compile.program import CompiledProgram
+from tapekit.errors import CheckpointError
+from tapekit.sweeps.checkpoints.schedules import Actions
+from tapekit.sweeps.checkpoints.timeline import Timeline
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.replay import Replay
 from tapekit.sweeps.store import Store
@@ -16,34 +22,24 @@ class Build:
     """`machine` is None where there is nothing to compile. `roots` run on every replay."""
 
     def __init__(self, store: Store, plan: Plan, guards: Slots, always: Slots) -> None:
-        self.machine: Machine | None = None
-        graph, targets, checkpointing = store.graph, plan.outputs + guards, store.checkpointing
+        targets = plan.outputs + guards
         replay = Replay(store, plan.free, targets, always)
-        self.roots, nodes = replay.roots, replay.nodes
-        steps, count, lasting = [0] * len(nodes), 1, set[int]()
-        if checkpointing is not None:
-            timeline = checkpointing.timeline(store, targets)
-            # Of what the controls do not reach, only the set-up may stay in the store.
-            needed = graph.wiring.upstream([*targets, *graph.wiring.read_by(nodes)], plan.free)
-            nodes = sorted((needed - timeline.set_up).union(nodes))
-            count = timeline.count
-            steps = [k for k, (a, b) in enumerate(timeline.ranges(nodes)) for _ in range(a, b)]
-        layout = Layout(graph, nodes, steps, plan.free, plan.outputs)
-        if checkpointing is not None:
-            lasting = {
-                slot
-                for slot, position in layout.made_at.items()
-                if slot not in timeline.last_read
-                and steps[min(layout.last_read.get(slot, 0), len(nodes) - 1)] > steps[position]
-            }
-        self.program = program = CompiledProgram(store, plan, layout, count, lasting)
-        if program.templates and checkpointing is None:
-            self.machine = SavingMachine(program)
-        elif program.templates:
-            self.machine = CheckpointedMachine(
-                program, lambda lanes: checkpointing.executor(store, timeline, lanes).actions
+        self.roots, self._has_dropped = replay.roots, False
+        self.machine: Machine | None = None
+        if store.checkpointing is None:
+            layout = Layout(
+                store.graph, replay.nodes, [0] * len(replay.nodes), plan.free, plan.outputs
             )
-        self._has_dropped = False
+            self.program = CompiledProgram(store, plan, layout, 1, ())
+            if self.program.templates:
+                self.machine = SavingMachine(self.program)
+        else:
+            # Steps that the interpreter runs again need the same side effects.
+            store.checkpointing._always = always
+            timeline = store.checkpointing.timeline(store, targets)
+            self.program = _by_time_steps(store, plan, timeline, replay.nodes, targets)
+            if self.program.templates:
+                self.machine = _within_budget(self.program, timeline)
 
     def drop_stale_values(self) -> None:
         """The machine holds its own, and the interpreter would compute these again anyway."""
@@ -53,3 +49,40 @@ class Build:
             for slot in self.program.layout.made_at:
                 if store.stale[slot]:
                     store.values[slot] = None
+
+
+def _by_time_steps(
+    store: Store, plan: Plan, timeline: Timeline, nodes: list[int], targets: Slots
+) -> CompiledProgram:
+    wiring = store.graph.wiring
+    # Of what the controls do not reach, only the set-up may stay in the store.
+    needed = wiring.upstream([*targets, *wiring.read_by(nodes)], plan.free)
+    nodes = sorted((needed - timeline.set_up).union(nodes))
+    steps = [step for step, span in enumerate(timeline.ranges(nodes)) for _ in range(*span)]
+    layout = Layout(store.graph, nodes, steps, plan.free, plan.outputs)
+    lasting = {
+        slot
+        for slot, position in layout.made_at.items()
+        if slot not in timeline.last_read
+        and steps[min(layout.last_read.get(slot, 0), len(nodes) - 1)] > steps[position]
+    }
+    return CompiledProgram(store, plan, layout, timeline.count, lasting)
+
+
+def _within_budget(program: CompiledProgram, timeline: Timeline) -> Machine | None:
+    """A budget is reckoned with the interpreter's values. Where kernels take more, they get fewer
+    snapshots, and if that is not enough the interpreter runs."""
+    store, budget = program.store, program.store.checkpointing.budget
+    machine = CheckpointedMachine(program, partial(_actions, store, timeline, 1))
+    with suppress(CheckpointError):
+        for factor in (2, 4, 8, None):
+            if budget is None or machine.memory.nbytes + store.constants.nbytes <= budget:
+                return machine
+            if factor is not None:
+                machine = CheckpointedMachine(program, partial(_actions, store, timeline, factor))
+    return None
+
+
+def _actions(store: Store, timeline: Timeline, factor: int, lanes: int) -> Actions:
+    actions: Actions = store.checkpointing.executor(store, timeline, factor * lanes).actions
+    return actions

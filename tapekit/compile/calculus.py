@@ -58,6 +58,8 @@ class Flow:
         """Counts the entries at which a check has failed, here and in earlier segments."""
         self.tables: dict[Term, Value] = {}
         """Constant arrays that belong to operations, and have no slot."""
+        self.below: dict[Term, int] = {}
+        """Inputs that are known to hold positions, each with a bound."""
 
     def table(self, values: Value) -> Term:
         known = (term for term, table in self.tables.items() if table is values)
@@ -71,6 +73,8 @@ class Flow:
     def positions(self, given: Variable, size: int) -> Term:
         """What NumPy would wrap around or refuse sets off the alarm."""
         terms, term = self.terms, given.term
+        if self.below.get(term, size + 1) <= size:
+            return term
         below = terms.apply("less", term, terms.fill(term.shape, 0))
         above = terms.apply("greater_equal", term, terms.fill(term.shape, size))
         self.watch(terms.apply("logical_or", below, above))

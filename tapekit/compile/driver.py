@@ -19,12 +19,19 @@ import numpy as np
 
 from tapekit.compile.cache import address_of
 
-# A call is four words: kernel, table, extent of the shared loop or 0, and one unused.
-# On the board, words 128 bytes apart count the finished shares, and note each share's last claim.
+# A call is three words: its kernel, its table, and the extent of its shared loop or 0. The board
+# counts the finished shares, says whether the caller has started, and then notes for each share
+# the last call in which it was claimed. A helper whose caller never starts gives up.
 _SOURCE = """
 def kernel(table, thread, threads):
     calls, length, board, pause = table[0], table[1], table[2], table[3]
-    due = 0
+    if threads > 1 and thread == 0:
+        count(board + 8)
+    due = spins = 0
+    while thread != 0 and peek(board + 8) == 0:
+        spins += 1
+        if spins > 1000000:
+            return
     for turn in range(1, length + 1):
         row = calls + 24 * (turn - 1)
         function, arguments, extent = peek(row), peek(row + 8), peek(row + 16)

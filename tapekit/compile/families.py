@@ -194,7 +194,16 @@ class TemplateMaker:
         share = 0.0 if not made or readers > 8 else 0.25 if readers > 3 else 1.0
         later = any(map(layout.outlives, column, units))
         shape = layout.graph.spec(column[0]).shape
-        return Input(shape, active, share, active and later, self._memory_order(column))
+        order, below = self._memory_order(column), self._bound(set(column))
+        return Input(shape, active, share, active and later, order, below)
+
+    def _bound(self, slots: Collection[int]) -> int | None:
+        if not all(map(self.layout.is_constant, slots)):
+            return None
+        values = [self.values[slot] for slot in slots]
+        if any(value.dtype.kind not in "iu" or value.min() < 0 for value in values):
+            return None
+        return 1 + max(int(value.max()) for value in values)
 
     def _memory_order(self, column: Sequence[int]) -> tuple[int, ...] | None:
         if not all(map(self.layout.is_constant, column)):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
@@ -67,7 +67,8 @@ class Layout:
         }
         self.last_read = {s: k for k, node in enumerate(self.nodes) for s in wiring.inputs[node]}
         self.last_read.update(dict.fromkeys(self.results, len(self.nodes)))
-        self.forms: list[Form] = []
+        self.forms: list[Any] = [None] * len(self.nodes)
+        """A `Form` for each node that has one."""
         self.tokens: list[int] = []
         self._recognise()
 
@@ -99,25 +100,17 @@ class Layout:
                 known[key] = form, numbers.setdefault(token, len(numbers))
             form, number = known[key]
             if isinstance(form, str):
-                self.reasons[position], form = form, _NO_FORM
-            self.forms.append(form)
+                self.reasons[position] = form
+            else:
+                self.forms[position] = form
             self.tokens.append(number)
 
     def runs(self) -> Iterator[Unit]:
         """The turns of all loops, cut again around each node that cannot be compiled."""
-        graph, count = self.graph, len(self.nodes)
-        numbers: dict[Hashable, int] = {}
-        sources = map(graph.sources.__getitem__, self.nodes)
-        # Hashing a code object is slow.
-        keys = ((at and (id(at[0]), at[1]), form[:1]) for at, form in zip(sources, self.forms))
-        roller = Roller(
-            np.array([numbers.setdefault(k, len(numbers)) for k in keys]), self._crossing()
-        )
-        marks = [
-            (step, graph.places[n].turn, graph.places[n].timestep)
-            for step, n in zip(self.steps, self.nodes)
-        ]
+        count, places = len(self.nodes), map(self.graph.places.__getitem__, self.nodes)
+        marks = [(step, place.turn, place.timestep) for step, place in zip(self.steps, places)]
         marked = [0, *(k for k in range(1, count) if marks[k] != marks[k - 1]), count]
+        roller = Roller(self._sites(), self._crossing())
         cuts = {*marked, *(cut for span in pairwise(marked) for cut in roller.cuts(*span))}
         cuts.update(self.reasons, [position + 1 for position in self.reasons])
         for start, stop in pairwise(sorted(cuts)):
@@ -132,7 +125,16 @@ class Layout:
         before, after = start - 1 in self.reasons, stop in self.reasons
         return (before or after) and (before or not start) and (after or stop == len(self.nodes))
 
-    def _crossing(self) -> np.ndarray:
+    def _sites(self) -> Any:
+        sources, ops, numbers = self.graph.sources, self.graph.ops, dict[Hashable, int]()
+        # Hashing a code object is slow.
+        keys = (
+            ((at := sources[node]) and (id(at[0]), at[1]), (op := ops[node]) and op.name)
+            for node in self.nodes
+        )
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+    def _crossing(self) -> Any:
         specs, changes = self.graph.specs, [0] * (len(self.nodes) + 2)
         for slot, position in self.made_at.items():
             size = spec.size if (spec := specs[slot]) else 1
@@ -143,14 +145,14 @@ class Layout:
     def structure(self, unit: Unit) -> Structure:
         """Also gives the unit its inputs. Each use of a constant is an input of its own, so that
         two which happen to be equal in one turn do not make that turn differ."""
-        wiring, variables, made_at = self.graph.wiring, self.graph.variables, self.made_at
+        wiring, made_at = self.graph.wiring, self.made_at
         start, operands, inputs = unit.start, [], []
         numbers: dict[int, int] = {}
         for node in self.nodes[start : unit.stop]:
             for slot in wiring.inputs[node]:
                 number = made_at.get(slot, -1) - start
                 if number < 0:
-                    if slot not in numbers or variables[slot] is None:
+                    if slot not in numbers or self.is_constant(slot):
                         numbers[slot] = ~len(inputs)
                         inputs.append(slot)
                     number = numbers[slot]
@@ -178,9 +180,3 @@ class Layout:
                 written = (slot for slot in self.written(unit) if slot not in self.free)
                 unit.outputs = [slot for slot in written if self.outlives(slot, unit)]
                 yield unit
-
-
-def _no_form() -> None: ...
-
-
-_NO_FORM = Form(_no_form)  # type: ignore[arg-type]

@@ -5,23 +5,23 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tapekit.compile.linking import Leases, Linker
 from tapekit.compile.memory import Memory
 from tapekit.compile.program import CompiledProgram
+from tapekit.compile.scheduling import Files, LinkingExecutor
 from tapekit.compile.scripts import Kernels, Script
 from tapekit.compile.stretches import new_state
 from tapekit.errors import CheckpointError
 from tapekit.ops.base import Value
+from tapekit.sweeps.checkpoints.schedules import Actions
 from tapekit.sweeps.foreign_values import detached
 from tapekit.sweeps.plan import Keep, State
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import pin
 from tapekit.sweeps.runner import Seeds
-
-if TYPE_CHECKING:
-    from tapekit.sweeps.checkpoints.schedules import Actions
 
 
 class Machine(ABC):
@@ -39,6 +39,7 @@ class Machine(ABC):
         self.outputs_epoch: int | None = None
         self.retries = 0
         """How many sweeps gave a NaN, and so ran again in the interpreter."""
+        self._weights: Seeds = {}
         self._directions: dict[int, Value] = {}
         self._tangents: dict[int, Value] = {}
         self._states: list[State] = [new_state(), new_state()]
@@ -61,6 +62,7 @@ class Machine(ABC):
 
     def _load(self) -> None:
         self.epoch = None
+        self._weigh({})
         pin(self.store, self._boundary)
         for slot in self._boundary:
             if slot in self._external:
@@ -68,8 +70,9 @@ class Machine(ABC):
 
     def replay(self, progress: Progress) -> None:
         self._load()
-        self._forward.run("Evaluating functional", progress)
-        self.epoch = self.outputs_epoch = self.store.epoch
+        with self.store.sweeping():
+            self._forward.run("Evaluating functional", progress)
+            self.epoch = self.outputs_epoch = self.store.epoch
 
     def gradient(self, weights: Seeds, progress: Progress) -> list[Value]:
         if self.epoch != self.store.epoch:
@@ -78,14 +81,26 @@ class Machine(ABC):
 
     def tangent(self, directions: Seeds, progress: Progress) -> list[Value]:
         self._prepare(directions, progress)
-        self._tangent.run("Evaluating TLM", progress)
+        with self.store.sweeping():
+            self._tangent.run("Evaluating TLM", progress)
         return [self._tangents.get(slot) for slot in self.plan.outputs]
 
     def hessian(
         self, weights: Seeds, directions: Seeds, seeds: Seeds, progress: Progress
     ) -> list[Value]:
         self._prepare(directions, progress)
+        self._weigh(weights)
         return self._back(self._hessian, "Evaluating Hessian", progress, [weights, seeds])
+
+    def _weigh(self, weights: Seeds) -> None:
+        """The first-order adjoints that stretches remember hold for one point and one weighting."""
+        old, specs = self._weights, self.store.graph.specs
+        if old.keys() != weights.keys() or not all(
+            specs[slot] and np.array_equal(old[slot], weights[slot]) for slot in old
+        ):
+            for stretch in self.program.stretches.values():
+                stretch.prepared = None
+            self._weights = weights
 
     def _prepare(self, directions: Seeds, progress: Progress) -> None:
         self._directions.clear()
@@ -99,7 +114,8 @@ class Machine(ABC):
             for state, given in zip(self._states, seeds):
                 # The sweep adds into seeds of foreign types.
                 state.update({s: w if specs[s] else detached(w) for s, w in given.items()})
-            script.run(title, progress)
+            with self.store.sweeping():
+                script.run(title, progress)
             return [self._states[len(seeds) - 1][slot] for slot in self.plan.inputs]
         finally:
             for state in self._states:
@@ -171,13 +187,10 @@ class CheckpointedMachine(Machine):
     """
 
     def __init__(self, program: CompiledProgram, actions: Callable[[int], Actions]) -> None:
-        from tapekit.compile.scheduling import Files, LinkingExecutor
-
         super().__init__(program)
         self._actions, self._files = actions, Files()
-        self._executor = lambda linker, lanes: LinkingExecutor(actions(lanes), linker, self._files)
         linker = self._linker(orders=1)
-        executor = self._executor(linker, 1)
+        executor = LinkingExecutor(actions(1), linker, self._files)
         executor.forward(linker, silent, "")
         linker.hand_out(linker.values, self.outputs)
         self._forward, linker.script = _finished(linker), self._script()
@@ -212,7 +225,7 @@ class CheckpointedMachine(Machine):
             linker.advance(step)
 
     def _link_hessian(self, linker: Linker) -> None:
-        executor = self._executor(linker, 2)
+        executor = LinkingExecutor(self._actions(2), linker, self._files)
         executor.forward(linker, silent, "")
         executor.backward(linker, silent, "")
 

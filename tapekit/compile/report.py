@@ -15,6 +15,9 @@ _MOST_LINES = 12
 def describe(build: Build) -> Iterator[str]:
     program, machine = build.program, build.machine
     layout, graph = program.layout, program.store.graph
+    if machine is None and program.templates:
+        yield "Compiled: nothing, since the kernels' buffers would exceed the memory budget"
+        return
     total = len(layout.nodes)
     head = f"Compiled: {total - len(layout.reasons):,} of {_counted(total, 'block')} fused"
     if machine is not None:

@@ -54,7 +54,7 @@ class Roller:
             untried &= ~loop
             narrow = np.flatnonzero(loop & (crossing <= 1.1 * crossing[loop].min()))
             head = min(narrow, key=lambda k: (kinds[k] not in self._heads, last[k]))
-            cuts = [start + int(k) for k in np.flatnonzero(which == head) if k]
+            cuts = self._narrowed(start, [start + int(k) for k in np.flatnonzero(which == head)])
             pieces = Counter(self.sites[a:b].tobytes() for a, b in pairwise([start, *cuts, stop]))
             usual = max(pieces, key=pieces.__getitem__)
             code = sum(map(len, pieces))
@@ -67,6 +67,19 @@ class Roller:
                 self._heads.add(kinds[head])
                 return cuts
         return []
+
+    def _narrowed(self, start: int, cuts: list[int]) -> list[int]:
+        """A turn may begin in a function that it calls several times, before its first own site."""
+        sites, middle = self.sites, len(cuts) // 2
+        before, at = cuts[middle - 1], cuts[middle]
+        back = int(np.argmin(self.crossing[at:before:-1]))
+        if self.crossing[at - back] < 0.9 * self.crossing[at]:
+            lead = sites[at - back : at]
+            cuts = [
+                cut - back if np.array_equal(sites[max(start, cut - back) : cut], lead) else cut
+                for cut in cuts
+            ]
+        return sorted(set(cuts) - {start})
 
     def _halves(self, start: int, stop: int) -> list[int]:
         if stop - start <= _LONGEST:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tapekit.compile.linking import Alarm
 from tapekit.compile.machines import Machine
+from tapekit.ops import kinks
 from tapekit.ops.base import Shape, Value
 from tapekit.sweeps.needless_nan import has_nan
 from tapekit.sweeps.progress import Progress
@@ -52,8 +53,9 @@ class CompiledRunner:
             return self._machine.tangent(directions, self._progress)
 
         can_run = columns is None or self._is_stored_throughout()
-        found = self._each(run, directions, self.plan.outputs) if can_run else None
-        return found or self._interpreter.tangent(directions, columns)
+        with kinks.watched() as met:
+            found = self._each(run, directions, self.plan.outputs) if can_run else None
+        return found if found and not met else self._interpreter.tangent(directions, columns)
 
     def hessian(self, weights: Seeds, directions: Seeds, seeds: Seeds) -> list[Value]:
         def run(directions: Seeds) -> list[Value]:

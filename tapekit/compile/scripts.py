@@ -19,6 +19,8 @@ from tapekit.sweeps.progress import Progress
 _BATCH_WORK = 10**9
 """Scalar operations. Between two batches, Python sees Ctrl-C and moves the progress bar."""
 
+_WORTH_THREADS = 5 * 10**6
+
 
 class _Call(NamedTuple):
     address: int
@@ -58,7 +60,7 @@ class Script:
         self._begin_batch()
 
     def _begin_batch(self) -> None:
-        self._rows, self._tables, self._work, self._shared = array("q"), array("q"), 0, False
+        self._rows, self._tables, self._work, self._shared = array("q"), array("q"), 0, 0
 
     def call(
         self, routine: Routine, leases: list[Lease], parameters: Sequence[int] = ()
@@ -73,7 +75,7 @@ class Script:
             tables.extend([addresses[number] for number in buffers])
             tables.extend([parameters[number] for number in wanted])
             self._work += work
-            self._shared |= extent > 0
+            self._shared += work if extent else 0
         if self._work > _BATCH_WORK:
             self.end_batch()
         results = [leases[number].share() for number in routine.results]
@@ -95,7 +97,7 @@ class Script:
             self._actions.append(partial(_empty, ended[:]))
             ended.clear()
         if self._rows:
-            self._actions.append(Batch(self._rows, self._tables, self._shared))
+            self._actions.append(Batch(self._rows, self._tables, self._shared > _WORTH_THREADS))
             self._begin_batch()
 
     def run(self, title: str, progress: Progress) -> None:

@@ -12,7 +12,9 @@ from typing import Any
 from tapekit.compile.layout import Layout, Unit
 from tapekit.compile.memory import Block, Cell
 from tapekit.ops.base import OUTPUT, Value
+from tapekit.ops.ownership import add_into
 from tapekit.sweeps import adjoint, hessian, tangent
+from tapekit.sweeps.foreign_values import summed
 from tapekit.sweeps.plan import Keep, Plan, State
 from tapekit.sweeps.replay import Program
 from tapekit.sweeps.store import ELSEWHERE, Store
@@ -61,7 +63,11 @@ class Stretch:
         self.plan = part = plan.part(*span, frozenset(unit.outputs).__contains__)
         self.needs = sorted(slot for slot in set(_read_by_rules(part)) if slot in layout.made_at)
         self.program = Program(store, nodes, {*unit.outputs, *self.needs})
-        self.active_written = [slot for slot in self.written if slot in part.active - part.free]
+        computed = part.active - part.free
+        self.active_written = [slot for slot in self.written if slot in computed]
+        self._active_read = part.active.difference(self.active_written)
+        self.prepared: State = None
+        """Its first-order adjoints, which spare further Hessian actions their solves."""
 
     def _fetched(self, places: Places) -> list[tuple[int, Value]]:
         specs: list[Any] = self.store.graph.specs
@@ -90,9 +96,19 @@ class Stretch:
     def pull_twice(self, needs: Places, tangents: Places, states: Sequence[State]) -> None:
         store, plan, (first, second) = self.store, self.plan, states
         with lent(store, self._fetched(needs)):
-            adjoint.run(store, plan, {}, Keep.SECOND_ORDER, state=first)
-            prepared = hessian.prepare(store, plan, first)
+            prepared = self.prepared
+            if prepared is None:
+                prepared = new_state((slot, first.pop(slot, None)) for slot in self.active_written)
+                adjoint.run(store, plan, {}, Keep.SECOND_ORDER, state=prepared)
+                hessian.prepare(store, plan, prepared)
+            # Foreign blocks remember their last adjoint, so theirs cannot be skipped.
+            self.prepared = None if plan.foreign or store.checkpointing else prepared
             hessian.run(store, plan, prepared, new_state(self._fetched(tangents)), {}, state=second)
+        for slot in self._active_read:
+            if prepared[slot] is not None and store.graph.specs[slot] is None:
+                first[slot] = summed(first[slot], prepared[slot])
+            elif prepared[slot] is not None:
+                add_into(first, slot, prepared[slot])
         self._finish(states)
 
     def _finish(self, states: Sequence[State]) -> None:

@@ -25,6 +25,8 @@ class Input(NamedTuple):
     """Whether it may have an adjoint already, from a later reader."""
     order: tuple[int, ...] | None
     """The axes of a constant as they lie in memory, if it is a transpose."""
+    below: int | None
+    """For constants that could be positions: more than the greatest."""
 
 
 class Statement(NamedTuple):
@@ -60,6 +62,7 @@ class Template:
         self.orders = [x.order for x in inputs]
         shapes = (tuple(x.shape[k] for k in x.order) if x.order else x.shape for x in inputs)
         self._inputs = [Variable(flow.terms.input(s), x.active) for s, x in zip(shapes, inputs)]
+        flow.below = {x.term: given.below for x, given in zip(self._inputs, inputs) if given.below}
         values = [
             flow.read(x, keeping(x.shape, given.shape, given.order)) if given.order else x
             for x, given in zip(self._inputs, inputs)

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self, cast
 from weakref import ref
 
+import numpy as np
+
 from tapekit.errors import TapeError
+from tapekit.graph.collector import building
 from tapekit.sweeps.plan import Keep
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.runner import Runner
@@ -37,17 +41,22 @@ class _Builds:
         self._key: Hashable = None
         self._builds: dict[tuple[int, ...], Build] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy builds machines of its own: theirs hold addresses."""
+        return _Builds, (self.whole, self.always)
+
     def get(self, path: Path) -> Build | None:
         from tapekit.compile.building import Build
 
         store = path.store
-        if store.graph.placeholders:
+        if store.graph.placeholders or store.observer is not None:
             return None
         key = self.always, store.checkpointing
         if key != self._key:
             self._key, self._builds, self.last_replayed = key, {}, None
         if path.inputs not in self._builds:
-            self._builds[path.inputs] = Build(store, path.plan(), path.guards(), self.always)
+            with building():
+                self._builds[path.inputs] = Build(store, path.plan(), path.guards(), self.always)
         return self._builds[path.inputs]
 
     def describe(self) -> Iterable[str]:
@@ -75,8 +84,9 @@ class CompiledPath(Path):
             build.drop_stale_values()
             with suppress(Alarm):
                 build.machine.replay(progress)
-                builds.last_replayed = build.machine
-                return
+                if not _would_raise(build.machine.outputs.values()):
+                    builds.last_replayed = build.machine
+                    return
         super().replay(always, progress)
 
     @contextmanager
@@ -132,12 +142,16 @@ class Compiling:
         self._path = CompiledPath(
             **{f.name: getattr(path, f.name) for f in fields(path)}, builds=builds
         )
-        weak = ref(builds)
-        path.store.remarks_by_topic[f"compiled {path.inputs} {path.outputs}"] = lambda: _remarks(
-            weak()
-        )
+        path.store.remarks_by_topic[f"compiled {id(builds)}"] = partial(_remarks, ref(builds))
         return self
 
 
-def _remarks(builds: _Builds | None) -> Iterable[str]:
+def _would_raise(outputs: Iterable[Any]) -> bool:
+    """Whether NumPy may have been asked to raise at what led to these. Kernels never do."""
+    arrays = (value for value in outputs if isinstance(value, np.ndarray | np.generic))
+    return "raise" in np.geterr().values() and not all(np.isfinite(x).all() for x in arrays)
+
+
+def _remarks(weak: ref[_Builds]) -> Iterable[str]:
+    builds = weak()
     return () if builds is None else builds.describe()

@@ -45,7 +45,3 @@ def check(model, x0, checkpointing=None, marked=True, second_order=True):
     assert machine(f).outputs_epoch == f._path.store.epoch, "the interpreter answered"
     assert_close(f(x), model(x.copy(), np, iter))
     return f
-
-
-def remarks(f):
-    return "\n".join(f._path.store.remarks())

@@ -1,0 +1,145 @@
+"""What is fused, and how loops are found. The generated source runs as Python here."""
+
+import re
+
+import numpy as np
+import pytest
+import scipy.sparse
+from comparing import assert_close, assert_same_sweeps, check, functional, machine
+
+import tapekit.scipy.special  # noqa: F401
+from tapekit.compile.symbols import can_trace
+from tapekit.ops.ufuncs import RULES
+
+X0 = np.sin(1.3 * np.arange(1, 13)).reshape(3, 4)
+W = np.cos(np.arange(16.0)).reshape(4, 4)
+SPARSE = scipy.sparse.random_array((12, 12), density=0.2, format="csr", rng=0)
+
+FUSED = {
+    "extremes": lambda x, np: x * np.max(x) + np.min(x, 0) * np.max(x, 1, keepdims=True),
+    "tied extremes": lambda x, np: x * np.max(np.concatenate([x, x])),
+    "sums": lambda x, np: x * np.mean(x, 0) + np.sum(x, 1, keepdims=True) * np.linalg.norm(x),
+    "products": lambda x, np: 0.3 * x @ W + x[0] @ x[1] + x @ (x.T @ x) / 9 + W @ x[2],
+    "einsum": lambda x, np: np.einsum("ij,ik->ij", x, x) + np.outer(x[:, 0], x[0]),
+    "convolve": lambda x, np: x + np.convolve(x.ravel(), x[0, :3], "same").reshape(3, 4),
+    "sparse": lambda x, np: x + (SPARSE @ x.ravel() ** 2).reshape(3, 4),
+    "gathers": lambda x, np: x[[2, 0, 0]] * x[:, [1, 1, 3, 0]],
+    "pads": lambda x, np: np.pad(x, 1, "wrap")[2:, :-2] * np.pad(x, 2, "reflect")[1:-3, 4:],
+    "stacks": lambda x, np: np.stack([x[1] * x[0], x[2], np.ones(4)]) + np.gradient(x, axis=1),
+    "masks": lambda x, np: np.where((x > 0) & ~(x > 0.8) | (x < -0.9), x, 0.1) + (x > 0.2) * x,
+    "powers": lambda x, np: x**3 + (2 + x) ** -1.5 + (2 + x) ** (1 / 3) + (2 + x) ** x + 2**x,
+    "transposed constant": lambda x, np: x * W[:, :3].T + np.clip(x, -0.4, 0.6),
+    "branches": lambda x, np: x * x if np.all(x < 5) and not np.any(x > 4) and x[0, 0] < 9 else x,
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_is_fused_whole(emulated, name):
+    def model(x, np, steps):
+        for _ in range(4):
+            x = np.sin(FUSED[name](x, np))
+        return np.sum(x * x * W[:3])
+
+    assert "not fused" not in check(model, X0).summary()
+
+
+def test_every_rule_that_traces_gives_the_interpreter_s_derivatives(emulated):
+    smooth = [
+        f for f, rule in RULES.items() if can_trace(rule, f.nin) and "d" * f.nin + "->d" in f.types
+    ]
+    assert len(smooth) > 50
+
+    def model(x, np, steps):
+        shifted = {np.arccosh: x + 1}
+        return sum(
+            np.sum(f(shifted.get(f, x), *[x[::-1] + 0.07] * (f.nin - 1)) * x) for f in smooth
+        )
+
+    assert "not fused" not in check(model, np.array([0.2, 0.5, 0.9])).summary()
+
+
+def runs(f):
+    return sorted(int(count) for count in re.findall(r"run (\d+) time", f.summary()))
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_inner_loops_and_irregular_steps_roll(emulated, marked):
+    def build(n_steps):
+        def model(x, np, steps):
+            u, outputs = x * x, []
+            for step in steps(range(n_steps)):
+                p = np.sin(u)
+                for _ in range(20):
+                    p[1:-1] = 0.5 * (p[2:] + p[:-2]) - 0.01 * u[1:-1]
+                u = 0.5 * u if step == 0 else u - 0.1 * p * x
+                if step % 4 == 3:
+                    outputs.append(np.sum(u**2))
+            return sum(outputs) + np.sum(u)
+
+        return model
+
+    f = check(build(12), X0[0], marked=marked)
+    assert runs(f)[-1] >= 12 * 18
+    assert "not fused" not in f.summary()
+    longer = functional(build(24), X0[0], marked=marked).compile()
+    assert len(runs(longer)) <= len(runs(f)) + 1
+
+
+def test_moving_indices_are_data_and_cost_only_their_own_entries(emulated):
+    def model(source, np, steps):
+        u, history = np.ones(4), np.zeros((200, 4))
+        for i in steps(range(200)):
+            u = 0.5 * np.roll(u, i) + source[i] * history[i - 1] + source[i]
+            history[i] = np.sin(u)
+        return np.sum(history**2)
+
+    f = check(model, np.sin(np.arange(800.0)).reshape(200, 4), second_order=False)
+    assert runs(f)[-1] >= 198
+    assert machine(f).memory.nbytes < 20 * 800 * 8
+    routines = machine(f).program.templates[0].forward, machine(f).program.templates[0].adjoint
+    assert max(nest.entries for r in routines for k in r.kernels for nest in k.nests) == 4
+
+
+def test_shapes_that_change_each_step_are_left_to_the_interpreter(emulated):
+    def model(x, np, steps):
+        total = 0.0
+        for i in steps(range(2, 30)):
+            total = total + np.sum(np.sin(x[:i]) * x[:i])
+        return total
+
+    x0 = np.linspace(0, 1, 30)
+    f = functional(model, x0).compile()
+    assert_same_sweeps(f, functional(model, x0), x0 + 1)
+    assert "differ from turn to turn" in f.summary()
+
+
+def test_the_branch_that_where_leaves_out_does_not_spoil_a_kernel(emulated):
+    def model(x, np, steps):
+        jump = np.diff(x)
+        ratio = np.where(abs(jump[1:]) > 1e-9, jump[:-1] / jump[1:], 0.0)
+        return np.sum(ratio**2) + np.sum(np.where(x > 1, np.sqrt(x), 0.0))
+
+    x0 = np.array([0.0, 2, 2, 3, 5, 5, 4])
+    with np.errstate(all="ignore"):
+        f = functional(model, x0).compile()
+        assert_same_sweeps(f, functional(model, x0), 1.1 * x0)
+    assert machine(f).retries == 0
+
+
+def test_any_other_needless_nan_is_left_to_the_interpreter(emulated):
+    f = functional(lambda x, np, steps: np.sum(np.sqrt(x)[1:] * 2), np.array([1.0, 4.0])).compile()
+    f([0.0, 4.0])
+    assert_close(f.derivative(), [0, 0.5])
+    assert "held a NaN" in f.summary()
+
+
+def test_users_text_and_numbers_stay_out_of_the_source(emulated):
+    import tapekit as tk
+
+    with tk.push_tape() as tape:
+        x = tk.array(X0, name="secret")
+        with tape.name_scope("secret"):
+            y = np.sum(x * 0.123456 * x)
+    tk.ReducedFunctional(y, tk.Control(x)).compile()
+    assert emulated.numbers
+    assert not any("secret" in source or "123456" in source for source in emulated.numbers)
