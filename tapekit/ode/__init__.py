@@ -1,0 +1,5 @@
+"""Differential equations in time, as one operation. `tapekit.scipy.integrate` is its face.
+
+SciPy's integrators choose the steps on each replay. The derivatives are those of these steps, held
+fixed, and a step is halved where it is too long for them.
+"""

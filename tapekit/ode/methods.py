@@ -1,0 +1,112 @@
+"""Runge-Kutta methods as tables: SciPy's own, and what is needed to judge their derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy import integrate, linalg
+
+from tapekit.ops.base import Value
+
+
+class NullRules:
+    """Rows of `weights` for a step's slopes, whose sums vanish to as high an order as any can.
+
+    They estimate the error of a tangent or an adjoint without another evaluation. For
+    `y' = z y / h` their norm is about `|z|**order |y|`. One alone would be blind to some `z`.
+    """
+
+    def __init__(self, start: Value, a: Value, c: Value) -> None:
+        known, newest, linear, self.order = start[None], start[None], a @ start, 2
+        while True:
+            newest = np.concatenate([newest * c, newest @ a.T])
+            if not linalg.null_space(wider := np.concatenate([known, newest]), 1e-11).size:
+                break
+            known, linear, self.order = wider, a @ linear, self.order + 1
+        rules = linalg.null_space(known, 1e-11).T
+        self.weights = rules / np.linalg.norm(rules @ linear)
+
+
+class Method:
+    """Stages past those of `b` serve only for output inside a step.
+
+    `inside(θ)` gives the weights of all stages for such fractions of a step. SciPy's estimate of
+    the error is about `error[0] * |z|**error[1]`, and `reach` is the largest `|z|` to be trusted.
+    """
+
+    def __init__(
+        self,
+        solver: Any,
+        tableau: tuple[Value, Value, Value],
+        inside: Callable[[Value], Value],
+        error: tuple[float, int],
+        reach: float,
+    ) -> None:
+        self.solver, (self.a, self.b, self.c), self.inside = solver, tableau, inside
+        self.is_implicit = bool(self.a.diagonal().any())
+        self._error, self._reach, count = error, reach, len(self.b)
+        a, c = self.a[:count, :count], self.c[:count]
+        self.of_tangent = NullRules(np.ones(count), a, c)
+        self.of_adjoint = NullRules(self.b, a.T, c)
+
+    def weights(self, fractions: Value) -> Value:
+        """Of the stages that are needed: a row for each fraction, and then one for the end."""
+        if not len(fractions) or fractions[0] == 1:
+            return np.broadcast_to(self.b, (len(fractions) + 1, len(self.b)))
+        rows = self.inside(np.append(fractions, 1.0)[:, None])
+        rows[-1] = np.pad(self.b, (0, len(self.c) - len(self.b)))
+        return rows
+
+    def tolerance(self, rules: NullRules, rtol: float, leniency: float) -> float:
+        """For steps `leniency` times as long as SciPy would take for a solution that varies so."""
+        z = leniency * (rtol / self._error[0]) ** (1 / self._error[1])
+        return float(min(z, self._reach) ** rules.order)
+
+
+def _with_last_stage(solver: Any, count: int) -> tuple[Value, Value, Value]:
+    """The tableau with the slope at the step's end, and room for `count` stages in all."""
+    a, c, own = np.zeros((count, count)), np.ones(count), solver.n_stages
+    a[:own, : solver.A.shape[1]], a[own, :own], c[:own] = solver.A, solver.B, solver.C
+    return a, solver.B, c
+
+
+def _embedded(solver: Any, error: tuple[float, int], reach: float) -> Method:
+    powers = np.arange(1, solver.P.shape[1] + 1)
+    tableau = _with_last_stage(solver, solver.n_stages + 1)
+    return Method(solver, tableau, lambda theta: theta**powers @ solver.P.T, error, reach)
+
+
+def _dop853() -> Method:
+    solver = integrate.DOP853
+    a, b, c = _with_last_stage(solver, 16)
+    a[13:], c[13:] = solver.A_EXTRA, solver.C_EXTRA
+    whole, (first, last) = a[12], np.eye(16)[[0, 12]]
+    terms = np.vstack([whole, first - whole, 2 * whole - first - last, solver.D])
+
+    def inside(theta: Value) -> Value:
+        return np.cumprod(np.where(np.arange(7) % 2, 1 - theta, theta), axis=1) @ terms
+
+    return Method(solver, (a, b, c), inside, (1e-7, 8), 3.0)
+
+
+def _radau() -> Method:
+    c, powers = np.array([(4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1]), np.arange(1, 4)
+    lagrange = np.linalg.inv(np.vander(c, increasing=True))
+
+    def integrals(theta: Value) -> Value:
+        return theta**powers / powers @ lagrange
+
+    a = integrals(c[:, None])
+    return Method(integrate.Radau, (a, a[-1], c), integrals, (1 / 200, 4), 0.8)
+
+
+@cache
+def method(name: str) -> Method:
+    if name == "RK23":
+        return _embedded(integrate.RK23, (1 / 48, 3), 0.45)
+    if name == "RK45":
+        return _embedded(integrate.RK45, (8e-4, 5), 1.4)
+    return _dop853() if name == "DOP853" else _radau()

@@ -1,0 +1,80 @@
+"""The two nodes of an integration: one runs it, and one carries the derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from weakref import ref
+
+import numpy as np
+
+from tapekit.ode.jumps import refuse_jumps
+from tapekit.ode.right_side import Branch, RightSide, Shares
+from tapekit.ode.sweeps import Sweep
+from tapekit.ode.trajectory import Problem, Trajectory
+from tapekit.ops.base import Active, Discrete, Implicit, Value, Values, batch_of
+from tapekit.sweeps.store import Store
+
+
+def budget_of(store: Store | None) -> int | None:
+    return None if store is None or store.checkpointing is None else store.checkpointing.budget
+
+
+class Integrate(Discrete):
+    """The `Trajectory` from a first state and the parameters, within the memory of `store`."""
+
+    name = "integrate"
+
+    def __init__(self, problem: Problem, branches: list[Branch], store: Store) -> None:
+        self.problem, self.branches, self._store = problem, branches, ref(store)
+        self.inner = branches[0].function.graph
+
+    def apply(self, *xs: Value) -> Value:
+        f = RightSide(self.branches, xs[1:])
+        return Trajectory(self.problem, f, xs[0], budget_of(self._store()))
+
+
+class Solution(Implicit):
+    """A trajectory's outputs, as a function of the first state and the parameters after it."""
+
+    name = "solution"
+
+    def apply(self, *xs: Value) -> Value:
+        return xs[0].outputs
+
+    def reads(self, active: Active) -> Iterable[int]:
+        return (0,)
+
+    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+        refuse_jumps(xs[0], tuple(t is not None for t in ts[2:]))
+        return Sweep(xs[0], ts[2:]).tangent(_first_tangent(xs[0], ts))
+
+    def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
+        return g
+
+    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+        refuse_jumps(xs[0], active[2:])
+        g = g.astype(xs[0].outputs.dtype, copy=False)
+        return _spread(*Sweep(xs[0], None, active[2:]).adjoint(g), active)
+
+    def second_order(
+        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
+    ) -> Values:
+        dtype, sweep = xs[0].outputs.dtype, Sweep(xs[0], ts[2:], active[2:])
+        h = np.broadcast_to(np.zeros((), dtype) if h is None else h.astype(dtype), ty.shape)
+        return _spread(*sweep.second_order(w.astype(dtype), h, _first_tangent(xs[0], ts)), active)
+
+
+def _first_tangent(trajectory: Trajectory, ts: Values) -> Value:
+    outputs = trajectory.outputs
+    if ts[1] is not None:
+        return ts[1].astype(outputs.dtype, copy=False)
+    pairs = zip(ts[2:], trajectory.f.parameters)
+    batch = next(batch_of(t, parameter.shape) for t, parameter in pairs if t is not None)
+    return np.zeros(batch + outputs.shape[1:], outputs.dtype)
+
+
+def _spread(of_state: Value, shares: Shares, active: Active) -> Values:
+    return [None, of_state, *map(shares.get, range(len(active) - 2))]
+
+
+SOLUTION = Solution()

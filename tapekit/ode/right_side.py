@@ -1,0 +1,94 @@
+"""The recorded right-hand side `f(t, y, parameters)`, with a recording for each of its branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tapekit.errors import BranchError
+from tapekit.ops.base import Active, Matrix, Value, Values
+from tapekit.sweeps.function import Evaluation, RecordedFunction
+
+Shares = dict[int, Value]
+"""Adjoints of parameters, by position."""
+
+
+class Branch(NamedTuple):
+    function: RecordedFunction
+    parameters: slice
+    """Which of all parameters are its own."""
+
+
+class Stage:
+    """`f` at one point. Arguments have an entry for each parameter of any branch."""
+
+    __slots__ = ("evaluation", "own", "value")
+
+    def __init__(self, evaluation: Evaluation, own: slice) -> None:
+        self.evaluation, self.own, self.value = evaluation, own, evaluation.value
+
+    def push(self, dy: Value, ts: Values | None) -> Value:
+        """Without `ts`, by the state alone."""
+        own = [None] * (self.own.stop - self.own.start) if ts is None else ts[self.own]
+        slope = self.evaluation.push([None, dy, *own])
+        return np.zeros_like(dy) if slope is None else slope
+
+    def pull(self, g: Value, active: Active | None) -> tuple[Value, Shares]:
+        """Without `active`, to the state alone."""
+        own = (False,) * (self.own.stop - self.own.start) if active is None else active[self.own]
+        return self._split(self.evaluation.pull(g, (False, True, *own)), g)
+
+    def curvature(
+        self, g: Value, dy: Value, ts: Values, active: Active, h: Value
+    ) -> tuple[Value, Shares]:
+        """The derivative of `pull(g)` along `dy` and `ts`, plus `pull(h)`."""
+        directions, wanted = [None, dy, *ts[self.own]], (False, True, *active[self.own])
+        return self._split(self.evaluation.curvature(g, directions, wanted, h), dy)
+
+    def jacobian(self) -> Matrix:
+        """For a solver's iteration, which an infinite slope at one point must not end."""
+        matrix = self.evaluation.jacobian(1).copy()
+        matrix.data[~np.isfinite(matrix.data)] = 0
+        return matrix
+
+    def _split(self, parts: Values, like: Value) -> tuple[Value, Shares]:
+        shares = {i: part for i, part in enumerate(parts[2:], self.own.start) if part is not None}
+        return np.zeros_like(like) if parts[1] is None else parts[1], shares
+
+
+class RightSide:
+    """`f` for given parameters. `discover`, while recording, adds the branch of a point."""
+
+    def __init__(
+        self,
+        branches: list[Branch],
+        parameters: Values,
+        discover: Callable[[float, Value], None] | None = None,
+    ) -> None:
+        self.branches, self.parameters, self.discover = branches, parameters, discover
+        self._last = 0
+
+    def at(self, t: float, y: Value) -> Stage:
+        time = np.float64(t)
+        function, own = self.branches[self._last]
+        if function.guards:
+            self._last = self._branch_of(time, y)
+            function, own = self.branches[self._last]
+        return Stage(function.at([time, y, *self.parameters[own]]), own)
+
+    def _branch_of(self, time: Value, y: Value) -> int:
+        count = len(self.branches)
+        for index in ((self._last + shift) % count for shift in range(count)):
+            function, own = self.branches[index]
+            with suppress(BranchError):
+                function.check_guards([time, y, *self.parameters[own]])
+                return index
+        if self.discover is None:
+            function, own = self.branches[self._last]
+            function.check_guards([time, y, *self.parameters[own]])
+        else:
+            self.discover(float(time), y)
+        return count
