@@ -19,6 +19,7 @@ from pyadjoint.reduced_functional import AbstractReducedFunctional
 from tapekit.arrays.array import Array
 from tapekit.errors import InputError, TapeError
 from tapekit.ops.base import Value
+from tapekit.sweeps.foreign_values import entries_of, with_entries
 from tapekit.tape.functional import ReducedFunctional
 
 __all__ = ["EnsembleFunctional"]
@@ -213,7 +214,7 @@ def _arrays(values: Any) -> Iterator[Value]:
     elif values is not None:
         value = pyadjoint.create_overloaded_object(values)
         try:
-            yield np.asarray(value._ad_to_list(value), float)
+            yield entries_of(value, value)
         except (AttributeError, NotImplementedError) as error:
             raise InputError(
                 f"A {type(value).__name__} cannot be summed over ranks. Give that type "
@@ -245,7 +246,7 @@ def _rebuilt(like: Any, vector: Value, start: int) -> tuple[Any, int]:
         result = float(entries[0])
     else:
         like = pyadjoint.create_overloaded_object(like)
-        result = like._ad_assign_numpy(like._ad_copy(), entries, 0)[0]
+        result = with_entries(like._ad_copy(), entries)
     return result, start + array.size
 
 

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import copy
 from typing import Any
-
-from pyadjoint import get_working_tape
 
 _LABELS = {
     "Project": "project",
@@ -25,13 +21,14 @@ _LABELS = {
 }
 
 
-def _is_from_a_client(thing: Any) -> bool:
-    return type(thing).__module__.partition(".")[0] in ("firedrake", "dolfinx_adjoint")
+def client_of(thing: Any) -> str | None:
+    package = type(thing).__module__.partition(".")[0]
+    return package if package in ("firedrake", "dolfinx_adjoint") else None
 
 
 def client_label(block: Any) -> str | None:
     """What a client's block does, or its tag. Its own text spells whole forms out."""
-    if not _is_from_a_client(block):
+    if not client_of(block):
         return None
     if isinstance(block.tag, str):
         return block.tag
@@ -41,7 +38,11 @@ def client_label(block: Any) -> str | None:
 
 def client_name(value: Any) -> str | None:
     """The name that the user gave to a client's function."""
-    name = getattr(value, "name", None) if _is_from_a_client(value) else None
+    if not client_of(value):
+        return None
+    if type(value).__name__ == "MeshGeometry":
+        return "mesh"
+    name = getattr(value, "name", None)
     name = name() if callable(name) else name
     is_default = not isinstance(name, str) or re.fullmatch(
         r"f|(co)?function_\d+|firedrake_.*", name
@@ -62,9 +63,7 @@ def is_dolfinx_vector(value: Any) -> bool:
 
 def as_adjoint(value: Any) -> Any:
     """A DOLFINx function as a weight stands for its vector."""
-    return (
-        value.x if _is_from_a_client(value) and is_dolfinx_vector(getattr(value, "x", 0)) else value
-    )
+    return value.x if client_of(value) and is_dolfinx_vector(getattr(value, "x", 0)) else value
 
 
 def copy_of_dolfinx_vector(vector: Any) -> Any:
@@ -73,38 +72,13 @@ def copy_of_dolfinx_vector(vector: Any) -> Any:
     return other
 
 
-def announce_point(block: Any, point: object) -> None:
-    """Make a Firedrake solver with a constant Jacobian assemble it once at each point.
-
-    It does so only when the working tape has counted exactly one replay since its last solve. That
-    fails after a replay that skipped it, and in one that a derivative starts.
-    """
-    solvers = getattr(block, "_ad_solvers", None)
-    if solvers is not None:
-        is_new, solvers["tapekit"] = solvers.get("tapekit") != point, point
-        solvers["recompute_count"] = get_working_tape().recompute_count - is_new
+def parts_of(value: Any) -> list[Any]:
+    """A Firedrake function on a mixed space can set its entries only part by part."""
+    is_mixed = client_of(value) and len(getattr(value, "dat", ())) > 1
+    return list(value.subfunctions) if is_mixed else [value]
 
 
-@contextmanager
-def counting_ghosts_once(block: Any) -> Iterator[None]:
-    """Mend the Hessian of a DOLFINx solve on a distributed mesh.
-
-    It assembles several forms into one vector, and each time adds the ghost entries to their
-    owners, also those that are there only as copies of the sum so far.
-    """
-    if type(block).__module__ != "dolfinx_adjoint.blocks.solvers":
-        yield
-        return
-    module: Any = sys.modules[type(block).__module__]
-    assemble = module.assemble_compiled_form
-
-    def onto_owned_entries(form: Any, tensor: Any = None) -> Any:
-        if is_dolfinx_vector(tensor):
-            tensor.array[tensor.index_map.size_local * tensor.block_size :] = 0
-        return assemble(form, tensor)
-
-    module.assemble_compiled_form = onto_owned_entries
-    try:
-        yield
-    finally:
-        module.assemble_compiled_form = assemble
+def borrows_from(variable: Any, source: Any) -> bool:
+    """After Firedrake's `a.assign(b)`, the checkpoint of `a` reads that of `b`."""
+    raw = getattr(variable, "raw", None)
+    return client_of(raw) is not None and vars(raw).get("other") is source

@@ -15,7 +15,7 @@ import numpy as np
 
 from tapekit.errors import MissingRuleError, TapeError
 from tapekit.ops.base import Shape, Value
-from tapekit.sweeps.clients import announce_point, counting_ghosts_once
+from tapekit.sweeps.client_faults import announce_point, mended
 from tapekit.sweeps.foreign_values import detached, zero_like
 from tapekit.sweeps.matrices import from_matrices, to_matrices
 from tapekit.sweeps.plan import Plan, State
@@ -37,7 +37,8 @@ def _call(store: Store, node: int, method: str, component: str, **arguments: Any
     block = store.graph.blocks[node]
     outer, store.running_node = store.running_node, node
     try:
-        getattr(block, method)(**arguments)
+        with mended(block, method):
+            getattr(block, method)(**arguments)
     except NotImplementedError as error:
         if isinstance(error, TapeError):
             raise
@@ -138,7 +139,7 @@ class Foreign:
         adjoint = sweep.adjoint
         if all(state[slot] is None and adjoint[slot] is None for slot in self.outs):
             return
-        with self._lent(), counting_ghosts_once(self.graph.blocks[self.node]):
+        with self._lent():
             self._put("adj_value", self.outs, adjoint)
             self._put("tlm_value", self.ins + self.outs, sweep.tangent)
             self._put("hessian_value", self.outs, state)

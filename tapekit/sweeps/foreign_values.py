@@ -12,7 +12,7 @@ import numpy as np
 from tapekit.errors import MissingRuleError
 from tapekit.graph.graph import Graph
 from tapekit.ops.base import Shape, Value
-from tapekit.sweeps.clients import copy_of_dolfinx_vector, is_dolfinx_vector
+from tapekit.sweeps.clients import copy_of_dolfinx_vector, is_dolfinx_vector, parts_of
 
 
 def detached(value: Value) -> Value:
@@ -75,17 +75,31 @@ def scaled(value: Value, factor: float) -> Value:
     return value
 
 
+def entries_of(like: Any, value: Value) -> Value:
+    """The entries of `value`, from all ranks. The overloaded value `like` knows how to read them."""
+    return np.concatenate(
+        [np.ravel(like._ad_to_list(part)) for part in parts_of(value)], dtype=float
+    )
+
+
+def with_entries(target: Any, vector: Value) -> Value:
+    """`target` holding these entries, or a new value if its type is immutable."""
+    parts, offset = parts_of(target), 0
+    for part in parts:
+        result, offset = target._ad_assign_numpy(part, vector, offset)
+    return result if len(parts) == 1 else target
+
+
 def to_vector(variable: Any, value: Value) -> Value:
     try:
-        return np.array(variable.output._ad_to_list(value), float)
+        return entries_of(variable.output, value)
     except NotImplementedError:
         raise _no_vectors(variable) from None
 
 
 def from_vector(variable: Any, vector: Value) -> Value:
-    output = variable.output
     try:
-        return output._ad_assign_numpy(output._ad_copy(), vector, 0)[0]
+        return with_entries(variable.output._ad_copy(), vector)
     except NotImplementedError:
         raise _no_vectors(variable) from None
 

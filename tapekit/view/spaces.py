@@ -11,8 +11,8 @@ import numpy as np
 
 from tapekit.errors import MissingRuleError, TapeError
 from tapekit.ops.base import Value
-from tapekit.sweeps.clients import as_adjoint
-from tapekit.sweeps.foreign_values import from_vector, to_vector
+from tapekit.sweeps.clients import as_adjoint, borrows_from
+from tapekit.sweeps.foreign_values import from_vector, to_vector, with_entries
 from tapekit.sweeps.store import Store
 
 Vector = np.ndarray[Any, Any]
@@ -100,13 +100,17 @@ class _Entries(Space):
                 zero = output._ad_init_zero(dual=True)
             except NotImplementedError:
                 return as_adjoint(self._value(vector))
-            return output._ad_assign_numpy(zero, vector.copy(), 0)[0]
+            return with_entries(zero, vector.copy())
 
     def get(self) -> Vector:
         with _reading(self.variable):
             return self.vector(self.variable.saved_output)
 
     def shift(self, point: Vector, step: Vector) -> None:
+        graph = self.store.graph
+        for slot in graph.wiring.written_by(graph.wiring.consumers[self.slot]):
+            if borrows_from(copy := graph.variables[slot], self.variable):
+                copy.raw = copy.saved_output._ad_create_checkpoint()  # It is not to move too.
         self.variable.raw = self.tangent(point + step)._ad_create_checkpoint()
 
 

@@ -124,6 +124,27 @@ def scalars(comm, group):
     return Model(misfit(u) * weight**2, [k, weight], point, direction)
 
 
+def spread_scalars(comm, group):
+    V = space(comm)
+    R = fd.FunctionSpace(V.mesh(), "R", 0)
+    controls, *rest = ([fd.Function(R, val=x) for x in pair] for pair in ((1, 1), (2, 3), (1, -2)))
+    with group("poisson"):
+        level = fd.Function(R).assign(controls[1])
+        u = diffusion(V, 1, fd.Function(V).assign(controls[0]), level)
+    return Model(misfit(u), controls, *rest)
+
+
+def overwritten_part(comm, group):
+    V = space(comm)
+    (m,), (constant,), direction = fields(V)
+    pair = fd.Function(V * V)
+    with group("parts"):
+        pair.sub(0).assign(m)
+        pair.sub(1).assign(m)
+        pair.sub(1).assign(constant)
+    return Model(fd.assemble(inner(pair, pair) ** 2 * dx), [m], [constant], direction)
+
+
 def mixed(comm, group):
     V = space(comm)
     (m,), *rest = fields(V)

@@ -67,3 +67,22 @@ def test_checkpointing_changes_no_result():
     tape.enable_checkpointing(Revolve(4, 2))
     model = record(dolfinx_models.heat, tape, tk.record_tape_block)
     assert_same(vectors(model, functional(model)), vectors(whole, functional(whole)))
+
+
+def test_the_hessian_of_a_curved_assign_is_refused():
+    def build(comm, group):
+        V = dolfinx_models.space(comm)
+        (m,), point, direction = dolfinx_models.fields(V)
+        k, product = da.Constant(V.mesh, 2.0), da.Function(V)
+        da.assign(k * m, product)
+        return Model(dolfinx_models.misfit(product), [m, k], [*point, k], [*direction, k])
+
+    model = record(build)
+    with pytest.raises(tk.TapeError, match="Use interpolate"):
+        functional(model).hessian(model.direction)
+    model.controls, model.point, model.direction = (
+        model.controls[:1],
+        model.point[:1],
+        model.direction[:1],
+    )
+    assert_same(numbers(model, functional(model)), by_differences(model, functional(model)), 1e-4)
