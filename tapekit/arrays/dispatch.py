@@ -73,7 +73,7 @@ def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
     ):
         # SciPy's ufuncs dispatch by themselves, and their table loads at the first of them.
         _SOUGHT.add(ufunc)
-        import_module("tapekit.scipy.special")
+        import_module("tapekit.arrays.functions.special")
         return apply_ufunc(ufunc, *operands)
     if ufunc not in RULES:
         return _without_rule(ufunc, tuple(operands), {})
