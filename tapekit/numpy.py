@@ -17,12 +17,14 @@ from tapekit.arrays.dispatch import holds_taped as _holds_taped
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
 from tapekit.arrays.matrices import as_matrix as _as_matrix
+from tapekit.scipy._fallback import lend as _lend
 
 # What programs build their first arrays with, from numbers, lists, masks, indices or files.
 _BUILDERS = """append bincount block choose column_stack concatenate copy diag diagflat dstack eye
     frombuffer fromfile fromfunction fromstring genfromtxt geomspace hstack identity insert interp
     kron linspace load loadtxt logspace meshgrid ones outer pad piecewise repeat resize select
-    stack tile tri tril triu vander vstack where zeros"""
+    stack tile tri tril triu vander vstack where zeros
+    bartlett blackman hamming hanning kaiser"""
 # What programs hand the lists that they have collected.
 _READERS = """amax amin argmax argmin atleast_1d atleast_2d average cross cumsum diff dot max mean
     median min polyval prod std sum trapezoid var"""
@@ -36,6 +38,36 @@ globals().update({name: _buffers.joining(getattr(_np, name)) for name in _READER
 globals().update({own.__name__: ours for own, ours in _buffers.CONSTRUCTORS.items()})
 arange = _buffers.buffering(_np.arange, indices=True)
 indices = _buffers.buffering(_np.indices, indices=True)
+
+
+class _StandsForNdarray(type):
+    """Programs ask for the type to tell a field from a number, and would take the wrong branch."""
+
+    def __instancecheck__(cls, value: _Any) -> bool:
+        if cls is not ndarray:
+            return super().__instancecheck__(value)
+        return bool(value.shape) if isinstance(value, _Array) else isinstance(value, _np.ndarray)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        if cls is not ndarray:
+            return super().__subclasscheck__(other)
+        return issubclass(other, _np.ndarray)
+
+    def __eq__(cls, other: object) -> bool:
+        kinds = _np.ndarray, _Array, _buffers.IndexArray
+        return cls is other or (cls is ndarray and any(other is kind for kind in kinds))
+
+    def __hash__(cls) -> int:
+        return hash(_np.ndarray) if cls is ndarray else super().__hash__()
+
+    def __call__(cls, *args: _Any, **kwargs: _Any) -> _Any:
+        if cls is not ndarray:
+            return super().__call__(*args, **kwargs)
+        return _buffers.as_buffer(_np.ndarray(*args, **kwargs))
+
+
+class ndarray(_np.ndarray[_Any, _Any], metaclass=_StandsForNdarray):
+    """NumPy's. An `Array` with axes counts as an instance too."""
 
 
 def isscalar(element: _Any) -> bool:
@@ -119,14 +151,17 @@ vars(random).update(
     _samplers(_np.random), default_rng=_default_rng, RandomState=_sampling(_np.random.RandomState)
 )
 
-# So that `from tapekit.numpy.fft import rfft` works, as it does for a package.
-for _module in (random, _np.fft, _np.linalg, _np.polynomial):
-    _sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module
+fft = _ModuleType(f"{__name__}.fft", _np.fft.__doc__)
+vars(fft).update({name: getattr(_np.fft, name) for name in _np.fft.__all__})
+vars(fft).update({name: _buffers.buffering(vars(fft)[name]) for name in ("fftfreq", "rfftfreq")})
+
+# So that `from tapekit.numpy.linalg import solve` works, as it does for a package.
+__path__: list[str] = []
+_sys.modules.update({random.__name__: random, fft.__name__: fft})
+_lend(__name__)
 
 
 def __getattr__(name: str) -> _Any:
-    if name == "__path__":
-        raise AttributeError(name)  # With it, NumPy's submodules would be imported a second time.
     value = globals()[name] = getattr(_np, name)
     return value
 

@@ -87,7 +87,9 @@ def joining(function: Any) -> Callable[..., Any]:
             lift(arg) if isinstance(arg, list | tuple) and holds_overloaded(arg) else arg
             for arg in args[:2]
         ]
-        return function(*arrays, *args[2:], **kwargs)
+        result = function(*arrays, *args[2:], **kwargs)
+        is_from_list = args and isinstance(args[0], list | tuple) and len(args) == 1
+        return as_buffer(result) if is_from_list and "out" not in kwargs else result
 
     return call
 

@@ -1,0 +1,36 @@
+"""Lets `import tapekit.scipy.spatial` give SciPy's own module, where tapekit has none."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+
+class _Lender:
+    """A finder and loader for the names below one package, and no others."""
+
+    def __init__(self, package: str) -> None:
+        self.prefix = f"{package}."
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith(self.prefix):
+            return None
+        parent = sys.modules[name.rpartition(".")[0]]
+        if parent.__name__.startswith("tapekit.") and PathFinder.find_spec(name, path):
+            return None
+        loader: Any = self
+        return ModuleSpec(name, loader) if find_spec(name.removeprefix("tapekit.")) else None
+
+    def create_module(self, spec: ModuleSpec) -> None: ...
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(module.__name__.removeprefix("tapekit."))
+
+
+def lend(package: str) -> None:
+    # It comes first, or a submodule of a lent package would be loaded a second time.
+    sys.meta_path.insert(0, _Lender(package))
