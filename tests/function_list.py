@@ -13,13 +13,14 @@ from tapekit.ops.ufuncs import RULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "functions.md"
 MARK = "<!-- Generated from the registry: python tests/function_list.py -->\n"
+SCIPY = "linalg", "fft", "fftpack", "integrate", "ndimage", "signal", "special"
 MODULES = [
     "numpy",
     "numpy.lib.scimath",
     "numpy.lib.stride_tricks",
     "numpy.linalg",
     "numpy.fft",
-    *(f"scipy.{name}" for name in ("linalg", "fft", "ndimage", "signal", "special")),
+    *(f"scipy.{name}" for name in SCIPY),
 ]
 WAYS_OFF = {"item", "to_numpy", "tobytes", "tolist"}
 """Methods that take values off the tape."""

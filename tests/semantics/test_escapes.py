@@ -71,7 +71,7 @@ WAYS_OFF = [
     (lambda x: sp.diags(x), r"scipy\.sparse\.diags .*tapekit\.scipy\.sparse\.diags"),
     (lambda x: sp.csr_matrix(x[None]), r"tapekit\.scipy\.sparse\.csr_matrix"),
     (lambda x: sp.linalg.spsolve(sp.eye(3).tocsc(), x), r"tapekit\.scipy\.sparse\.linalg\.spsolve"),
-    (lambda x: interpolate.CubicSpline([0, 1, 2], x), r"CubicSpline .*tapekit\.primitive"),
+    (lambda x: interpolate.CubicSpline([0, 1, 2], x), r"CubicSpline .*tapekit\.scipy\.interpolate"),
 ]
 
 

@@ -1,0 +1,46 @@
+"""Simpson's rule for samples, of `scipy.integrate`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.integrate as _scipy
+
+from tapekit.arrays.lifting import lift
+from tapekit.errors import InputError
+from tapekit.scipy._mirror import Mirror
+
+_taped = Mirror(_scipy, globals()).taped
+
+
+def _samples(y: Any, x: Any, dx: Any, axis: int) -> tuple[Any, Any]:
+    """The samples and the widths between them, along the last axis."""
+    y = np.moveaxis(lift(y), axis, -1)
+    if not y.shape[-1]:
+        raise InputError("At least one point is required along `axis`.")
+    if x is None:
+        return y, lift(dx) * np.ones(y.shape[-1] - 1)
+    x = lift(x)
+    if x.ndim not in (1, y.ndim) or x.shape[axis if x.ndim > 1 else 0] != y.shape[-1]:
+        raise InputError("x must be a vector or have the axes of y, and be as long along `axis`.")
+    return y, 1.0 * np.diff(x if x.ndim == 1 else np.moveaxis(x, axis, -1))
+
+
+@_taped
+def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
+    y, widths = _samples(y, x, dx, axis)
+    count = y.shape[-1]
+    if count < 3:
+        return np.sum(widths * (y[..., 1:] + y[..., :-1]) / 2.0, -1)
+    end = count - 2 + count % 2
+    a, b = widths[..., 0:end:2], widths[..., 1:end:2]
+    left, middle, right = (y[..., start : end + start - 1 : 2] for start in range(3))
+    means = (2 - b / a) * left + (a + b) ** 2 / (a * b) * middle + (2 - a / b) * right
+    total = np.sum((a + b) / 6 * means, -1)
+    if count % 2:
+        return total
+    # One interval is left. It takes the parabola through the last three points.
+    a, b = widths[..., -2], widths[..., -1]
+    last = (2 * b + 3 * a) / (a + b) * y[..., -1] + (b + 3 * a) / a * y[..., -2]
+    return total + b / 6 * (last - b * b / (a * (a + b)) * y[..., -3])
