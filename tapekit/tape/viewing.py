@@ -13,11 +13,11 @@ from tapekit.graph.graph import Graph
 from tapekit.sweeps.clients import is_first_rank
 from tapekit.sweeps.progress import silent
 from tapekit.tape.internals import announce_replay, progress_of
+from tapekit.tape.path import Path as TapePath
 from tapekit.tape.recorder import Recorder, recorder_of_variable
 from tapekit.view.subject import Subject
 
 if TYPE_CHECKING:
-    from tapekit.tape.path import Path as TapePath
     from tapekit.view.checks.report import Report
     from tapekit.view.profile import Measurements, Profile
 
@@ -107,7 +107,7 @@ class FunctionalViews(_Views):
         """
         from tapekit.view import outline, profile
 
-        path = self._path
+        path = self._interpreted()
 
         def replay() -> None:
             announce_replay(self.tape)
@@ -116,6 +116,8 @@ class FunctionalViews(_Views):
         with stop_annotating():
             self._hold()
             measured = profile.measure(path.store, path.plan(), replay, lambda: path.runner(silent))
+        if path != self._path:
+            measured.notes.append("These are the times without compile(), which fuses blocks.")
         self._measured = measured
         result = profile.Profile(outline.Outline(self._subject()[1], depth), measured)
         _say(result)
@@ -130,7 +132,7 @@ class FunctionalViews(_Views):
         """
         from tapekit.view.checks.walk import check
 
-        path = self._path
+        path = self._interpreted()
         with stop_annotating():
             self._hold()
             plan, runner = path.plan(), partial(path.runner, silent)
@@ -138,6 +140,10 @@ class FunctionalViews(_Views):
             report = check(path.store, plan, ends, self._always(), runner, progress_of(self.tape))
         _say(report)
         return report
+
+    def _interpreted(self) -> TapePath:
+        """Compiled kernels have no blocks to time or to test."""
+        return TapePath(self._path.store, self._path.inputs, self._path.outputs)
 
     def _always(self) -> tuple[int, ...]:
         from tapekit.tape.working import foreign_nodes

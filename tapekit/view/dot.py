@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
 from html import escape
 
 import graphviz
@@ -12,6 +13,8 @@ from tapekit.view.outline import Outline
 from tapekit.view.picture import Group, Kind, Node, Role
 from tapekit.view.words import bytes_text, line_text, shape_text, shapes_text, signature_text
 
+_SHORT, _LONG = 300, 1500
+"""Total lengths of the edges, past which a layout is rougher, and past which scopes close."""
 _FONT = "Helvetica"
 _INK, _FAINT = "#1f2933", "#66727f"
 _COLOURS = {  # Fill and outline.
@@ -38,10 +41,16 @@ _HUB = {"color": _CARRIED, "fontcolor": _CARRIED, "fontsize": "9", "margin": "0.
 
 def render(outline: Outline, ending: str) -> bytes:
     """The contents of a file with that ending: dot, svg, pdf or png."""
-    drawing = _Drawing(outline).graph
+    # Layout takes minutes with many long edges, and nobody could follow them.
+    while (draft := _Drawing(outline)).is_tangled and outline.close_some():
+        pass
+    drawing = draft.graph
     if ending == "dot":
         return str(drawing.source).encode()
     try:
+        with suppress(graphviz.CalledProcessError):
+            return bytes(drawing.pipe(format=ending, quiet=True))
+        drawing.attr(splines="line")  # Its router of curves gives up on some tangles.
         return bytes(drawing.pipe(format=ending, quiet=True))
     except graphviz.ExecutableNotFound:
         raise ExportError(
@@ -74,12 +83,29 @@ class _Drawing:
             edge_attr={"fontname": _FONT, "fontsize": "9", "fontcolor": _FAINT, "arrowsize": "0.7"},
         )
         self.edges: dict[tuple[str, str], dict[str, str]] = {}
+        self.back_edges: list[tuple[str, str]] = []
         self._add_edges()
-        has_loops = self._add_carried()
+        self._add_carried()
         self._add_boxes()
+        length = self._length()
+        self.is_tangled = length > (_LONG if outline.depth is None else 3 * _LONG)
+        if length > _SHORT:
+            self.graph.attr(nslimit="2", splines="line" if self.is_tangled else "true")
         for ends, style in self.edges.items():
+            if length > _SHORT and "label" in style:
+                style["xlabel"] = style.pop("label")  # It takes no row of its own.
             self.graph.edge(*ends, **style)
-        self.graph.attr(label=_legend(outline, has_loops), labelloc="b", fontsize="10")
+        # Drawn from the reader, which so stays above. `dot` often fails on an edge that goes up.
+        for start, reader in self.back_edges:
+            self.graph.edge(reader, start, color=_CARRIED, style="dashed", dir="back")
+        self.graph.attr(label=_legend(outline, bool(self.back_edges)), labelloc="b", fontsize="10")
+
+    def _length(self) -> int:
+        """About how many rows the edges cross, which is what a layout costs."""
+        rows: Counter[str] = Counter()
+        for start, end in self.edges:
+            rows[end] = max(rows[end], rows[start] + 1)
+        return sum(abs(rows[end] - rows[start]) for start, end in (*self.edges, *self.back_edges))
 
     def _add_boxes(self) -> None:
         outline, clusters = self.outline, self.clusters
@@ -112,24 +138,34 @@ class _Drawing:
                 if start is not box and self.edges.get(ends, {}).get("color") != _INK:
                     self.edges[ends] = style
 
-    def _add_carried(self) -> bool:
+    def _add_carried(self) -> None:
         """What many blocks read from an earlier step goes back once, and fans out from there."""
         readers: dict[Node | Group, dict[Node | Group, None]] = defaultdict(dict)
         for node, box in self.boxes.items():
             for maker, _ in node.carried:
                 if self.boxes[maker] is not box or box is node:
                     readers[self.boxes[maker]][box] = None
-        back = {"color": _CARRIED, "style": "dashed", "constraint": "false"}
         for start, boxes in readers.items():
             ends = [self.ids[box] for box in boxes]
             if len(ends) > 2:
                 hub = f"{self.ids[start]}_earlier"
-                self.clusters[self._around([start, *boxes])].node(hub, "earlier step", **_HUB)
+                self.clusters[self._around([start, *boxes])].node(hub, "state", **_HUB)
                 self.edges.update({(hub, end): {"color": _CARRIED} for end in ends})
+                self._start_through(hub, list(boxes))
                 ends = [hub]
-            for end in ends:
-                self.edges.setdefault((self.ids[start], end), back)
-        return bool(readers)
+            self.back_edges += [(self.ids[start], end) for end in ends]
+
+    def _start_through(self, hub: str, readers: list[Node | Group]) -> None:
+        """What the first step reads in place of an earlier step's result goes the same way."""
+        nodes = [reader for reader in readers if isinstance(reader, Node)]
+        if len(nodes) < len(readers):
+            return
+        for maker, _ in nodes[0].inputs:
+            ends = [(self.ids[self.boxes[maker]], self.ids[node]) for node in nodes]
+            is_first_only = all(len(node.inputs) >= len(node.members[-1].inputs) for node in nodes)
+            if is_first_only and all(pair in self.edges for pair in ends):
+                self.edges[ends[0][0], hub] = [self.edges.pop(pair) for pair in ends][-1]
+                return
 
     def _around(self, items: list[Node | Group]) -> Group:
         """The innermost group that holds them all."""

@@ -18,19 +18,18 @@ from tapekit.view.subject import Subject
 from tapekit.view.text import summary
 
 DRAWINGS = ".dot", ".svg", ".pdf", ".png"
+_OTHER_FORMATS = ".eps", ".gif", ".gv", ".html", ".jpeg", ".jpg", ".json", ".ps", ".txt"
+"""Nobody means these as the names of directories."""
 
 
 def as_path(output: Any) -> Path:
-    if (
-        not isinstance(output, str | os.PathLike)
-        or not os.fspath(output)
-        or "\0" in os.fsdecode(output)
-    ):
+    name = os.fsdecode(output) if isinstance(output, str | os.PathLike) else ""
+    if not name or "\0" in name or name.lower().endswith(_OTHER_FORMATS):
         raise InputError(
             f"Cannot write a picture to {output!r}. Give the path of a log directory, or of a "
             f".dot, .svg, .pdf or .png file."
         )
-    return Path(os.fsdecode(output)).expanduser()
+    return Path(name).expanduser()
 
 
 def to_graphviz(subject: Subject, path: Path, depth: int | None, browse: bool = False) -> None:

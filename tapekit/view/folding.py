@@ -147,6 +147,8 @@ def _with_loops(children: list[Node | Group], keys: list[int]) -> list[Node | Gr
 
 
 def _merged(looks: Sequence[Look], bodies: int) -> Look:
+    if len(looks) == bodies == 1:
+        return looks[0]
     counts = Counter(looks)
     role = next(role for role in Role if any(look.role is role for look in counts))
     look = next(look for look, _ in counts.most_common() if look.role is role)

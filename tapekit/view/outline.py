@@ -29,9 +29,16 @@ class Outline:
         self.root = bounded(folded(build(subject)))
         self.totals = totals(self.root)
         self.opened = self._opened(depth)
+        """The open groups, level by level, each with its own level."""
+        self.depth = depth
+
+    def close_some(self) -> bool:
+        """Close the deepest quarter of the open groups, if there are any."""
+        count = len(self.opened)
+        self.opened = dict(list(self.opened.items())[: max(1, 3 * count // 4)])
+        return count > 1
 
     def _opened(self, depth: int | None) -> dict[Group, int]:
-        """Level by level, each with its own."""
         room = (_ROOM if depth is None else _ROOM_ON_REQUEST) - len(self.root.children)
         opened, todo = {self.root: 0}, [self.root]
         for parent in todo:

@@ -33,14 +33,15 @@ def repeats(items: Sequence[Hashable]) -> list[Repeat]:
             period = again - start
             if start + _FEWEST_PASSES * period > size:
                 break
-            if period % best.period or best.passes == 1 or period >= best.period * best.passes:
-                end = again
-                while end < size and items[end] == items[end - period]:
-                    end += 1
-                passes = (end - start) // period
-                if passes >= _FEWEST_PASSES and passes * period > best.passes * best.period:
-                    best = Repeat(start, period, passes)
+            end = again
+            while end < size and items[end] == items[end - period]:
+                end += 1
+            passes = (end - start) // period
+            if passes >= _FEWEST_PASSES and passes * period > best.passes * best.period:
+                best = Repeat(start, period, passes)
             again = following[again]
+            while again < start + best.passes * best.period:  # It may be an inner loop.
+                again = following[again]
         if best.passes > 1:
             found.append(best)
         start += best.passes * best.period

@@ -53,13 +53,13 @@ def block_markings(subject: Subject) -> dict[int, Marking]:
     if plan is not None:
         markings.update(dict.fromkeys(plan.nodes, _ON_PATH))
     if plan is not None and others:
-        needed = graph.wiring.upstream(plan.outputs, plan.free)
+        ends = graph.wiring.written_by(graph.guards).union(plan.outputs)
+        needed = graph.wiring.upstream(ends, plan.free)
         varying = graph.wiring.downstream(plan.inputs, plan.free)
         for node in others:
-            op = graph.ops[node]
             if node in needed and serves_path(plan, node):
                 markings[node] = _ON_PATH
-            elif node in needed or (op is not None and op.is_guard):
+            elif node in needed:
                 markings[node] = _REPLAYED if node in varying else _CONSTANT
             else:
                 markings[node] = _DEAD_END

@@ -246,6 +246,20 @@ def test_kinks_ties_and_extreme_scales_are_no_faults(model):
     assert problems(functional(model, np.zeros(5))) == []
 
 
+def test_dense_factorisations_are_no_faults():
+    def model(x):
+        A = np.outer(x, x) + np.diag([1.0, 2.0, 3.0])
+        values, vectors = np.linalg.eigh(A)
+        return np.linalg.solve(A, x) @ np.linalg.cholesky(A) @ (values * vectors[0] ** 2)
+
+    assert problems(functional(model, [0.3, 0.5, 0.9])) == []
+
+
+def test_a_gradient_that_does_not_exist_is_not_passed():
+    with pytest.raises(tk.TapeError, match="eigenvalue 1 is repeated"):
+        functional(lambda A: np.linalg.eigvalsh(A)[0], np.eye(2)).check()
+
+
 def test_single_precision_inside_a_block_is_no_fault():
     sine = tk.primitive(
         lambda x: np.sin(x.astype(np.float32)).astype(float),

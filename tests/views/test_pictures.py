@@ -128,6 +128,21 @@ def test_the_edges_are_the_dependencies_of_the_tape(seed, exported):
     assert f"{len(blocks)} blocks" in tape.summary().splitlines()[1]
 
 
+@pytest.mark.parametrize("seed", [4, 27])
+def test_a_tangle_can_be_drawn(seed, drawn):
+    assert len(drawn(random_tape(np.random.default_rng(seed)))) > 100
+
+
+def test_scopes_close_until_the_edges_can_be_laid_out(tmp_path):
+    rng = np.random.default_rng(0)
+    with tk.push_tape() as tape:
+        values = [tk.array(1.0)]
+        for _ in range(150):
+            values.append(rng.choice([np.add, np.hypot, np.maximum])(values[-1], values[0]))
+    assert "box3d" in tape.visualise(tmp_path / "a.dot").read_text()
+    assert tape.summary().count("scalar →") > 100
+
+
 def test_the_edges_of_array_operations_are_their_dependencies(exported):
     tape = wave(8, 4).tape
     blocks = tape.get_blocks(flat=True)
@@ -305,6 +320,18 @@ def test_undeclared_loops_fold_and_rare_blocks_say_how_rare():
     assert re.search(r"cos .* in 2 of 20", text) and text.count("sin") == 1
 
 
+def test_undeclared_loops_inside_undeclared_loops_fold():
+    def model(y):
+        for _ in range(100):
+            for _ in range(20):
+                y = np.sin(y)
+            y = np.cos(y)
+        return y
+
+    text = functional(model, 1.0).summary()
+    assert re.findall(r"× \d+|sin|cos", text) == ["× 100", "× 20", "sin", "cos"]
+
+
 def test_depth_closes_scopes(drawn):
     f = poisson()
     for depth, shown, hidden in [(0, "poisson", "assemble"), (1, "assemble", "exp")]:
@@ -389,7 +416,7 @@ def test_an_unwritable_path_is_a_clear_error(name, tmp_path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
-@pytest.mark.parametrize("output", [None, 3, "", "a\0b"])
+@pytest.mark.parametrize("output", [None, 3, "", "a\0b", "tape.jpg"])
 def test_what_is_no_path_is_refused(output):
     with pytest.raises(tk.TapeError, match="Give the path"):
         zero_gradients().visualise(output)

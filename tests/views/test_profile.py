@@ -80,3 +80,12 @@ def test_a_sweep_that_a_block_lacks_is_left_out():
 def test_a_nonlinear_solve_is_profiled():
     rows = {row.name: row for row in minimal_surface().profile(depth=1).rows}
     assert rows["newton"].seconds["replay"] > 0 and rows["solution"].seconds["adjoint"] > 0
+
+
+def test_a_compiled_functional_is_profiled_and_checked_by_block():
+    f = functional(lambda x: np.sum(np.exp(-x)), np.zeros(10)).compile()
+    f(np.ones(10))
+    profile = f.profile()
+    assert all(profile.rows[0].seconds.values()) and "without compile()" in str(profile)
+    assert f.check() == []
+    np.testing.assert_allclose(f.derivative(), -np.exp(-1))

@@ -12,6 +12,7 @@ from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
 from tapekit.ops.custom import Custom
 from tapekit.ops.eigen import Eigenvalues, Eigenvectors
+from tapekit.ops.factorisations import Cholesky
 from tapekit.sweeps.plan import Keep, Plan
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.runner import Runner
@@ -88,7 +89,7 @@ class _Walk:
 
     def _needs_symmetry(self, node: int) -> bool:
         """Its rules hold only along directions that keep its matrix Hermitian."""
-        return isinstance(self.graph.ops[node], Eigenvalues | Eigenvectors)
+        return isinstance(self.graph.ops[node], Cholesky | Eigenvalues | Eigenvectors)
 
     def _chosen(self) -> set[int]:
         """Of tapekit's own blocks, some from each line of code, spread evenly."""
