@@ -35,7 +35,7 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
     def __init__(self, local: Any, comm: Any = MPI.COMM_WORLD) -> None:
         self._comm = comm
         self._parts = list(local) if isinstance(local, list | tuple) else [local]
-        self._weights: Any = 1.0
+        self._last_weights: Any = 1.0
         self.scale = 1.0
         self._together("EnsembleFunctional", self._check_parts)
         first = self._parts[0]
@@ -50,7 +50,7 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
     def derivative(self, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
         """The gradient of the sum, weighted by `adj_input`."""
         result = self._sum("derivative()", lambda part: part.derivative(adj_input, apply_riesz))
-        self._weights = adj_input
+        self._last_weights = adj_input
         return result
 
     def tlm(self, m_dot: Any) -> Any:
@@ -67,7 +67,7 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
         adj_input: Any = None,
     ) -> Any:
         """The Hessian action on `m_dot`. `adj_input` defaults to that of the last `derivative`."""
-        weights = self._weights if adj_input is None else adj_input
+        weights = self._last_weights if adj_input is None else adj_input
 
         def action(part: Any) -> Any:
             arguments = m_dot, hessian_input, evaluate_tlm, apply_riesz

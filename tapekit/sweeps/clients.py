@@ -72,6 +72,20 @@ def copy_of_dolfinx_vector(vector: Any) -> Any:
     return other
 
 
+def add_firedrake_entries(total: Any, term: Any) -> bool:
+    """`total += term` without symbolic algebra, if both are cofunctions on one space."""
+    alike = (
+        type(total) is type(term)
+        and client_of(total) == "firedrake"
+        and type(total).__name__ == "Cofunction"
+    )
+    if not alike or total.function_space() != term.function_space():
+        return False
+    for own, other in zip(total.dat, term.dat):
+        own.data[...] += other.data_ro
+    return True
+
+
 def parts_of(value: Any) -> list[Any]:
     """A Firedrake function on a mixed space can set its entries only part by part."""
     is_mixed = client_of(value) and len(getattr(value, "dat", ())) > 1

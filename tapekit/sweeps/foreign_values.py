@@ -12,7 +12,12 @@ import numpy as np
 from tapekit.errors import MissingRuleError
 from tapekit.graph.graph import Graph
 from tapekit.ops.base import Shape, Value
-from tapekit.sweeps.clients import copy_of_dolfinx_vector, is_dolfinx_vector, parts_of
+from tapekit.sweeps.clients import (
+    add_firedrake_entries,
+    copy_of_dolfinx_vector,
+    is_dolfinx_vector,
+    parts_of,
+)
 
 
 def detached(value: Value) -> Value:
@@ -41,7 +46,8 @@ def summed(old: Value, term: Value) -> Value:
     """`old + term`, where None is zero. `old` belongs to the caller, and `term` does not."""
     if old is None or term is None:
         return detached(term) if old is None else old
-    old += term
+    if not add_firedrake_entries(old, term):
+        old += term
     return old
 
 
@@ -76,7 +82,7 @@ def scaled(value: Value, factor: float) -> Value:
 
 
 def entries_of(like: Any, value: Value) -> Value:
-    """The entries of `value`, from all ranks. The overloaded value `like` knows how to read them."""
+    """The entries of `value`, from all ranks. The overloaded value `like` can read them."""
     return np.concatenate(
         [np.ravel(like._ad_to_list(part)) for part in parts_of(value)], dtype=float
     )

@@ -174,9 +174,17 @@ class ForeignVariable(Variable):
 
     @property
     def checkpoint(self) -> Value:
-        if not (RUNNING and self._computing()) and (place := self._current()):
+        if not (RUNNING and self._is_ready()) and (place := self._current()):
             read(*place)
         return self._checkpoint
+
+    def _is_ready(self) -> bool:
+        """Whether the running block can have the value as it stands. Blocks ask very often."""
+        if self.home is None:
+            return not UNSETTLED
+        store, slot = RUNNING[-1], self.slot
+        is_there = self.home.wiring is store.graph.wiring and store.values[slot] is not None
+        return (is_there and not store.stale[slot]) or self._computing() is not None
 
     @checkpoint.setter
     def checkpoint(self, value: Value) -> None:

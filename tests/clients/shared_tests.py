@@ -158,6 +158,14 @@ class SharedTests:
             results.append([entries(pyadjoint.create_overloaded_object(x)) for x in (mapped, best)])
         assert_same(*results, 1e-6)
 
+    def test_tapekits_own_optimiser(self, models):
+        model = record(lambda comm, group: models.linear(comm, group, n=2))
+        f = functional(model)
+        f(model.point)
+        start = np.linalg.norm(entries(f.derivative()[0]))
+        f(tk.minimize(f, "Newton-CG", tol=1e-2))
+        assert np.linalg.norm(entries(f.derivative()[0])) <= 1e-2 * start
+
     def test_an_ensemble_of_meshes(self, models):
         model = record(models.linear, comm=MPI.COMM_SELF)
         alone = np.array(numbers(model, functional(model)))

@@ -85,6 +85,15 @@ def optimisers():
         assert_same_everywhere([m, s])
 
 
+def tapekits_own_optimiser():
+    f = EnsembleFunctional(functional(SHARE), comm)
+    for method in "L-BFGS-B", "Newton-CG":
+        f([POINT, 1.0])
+        m, s = tk.minimize(f, method, options={"disp": False})
+        assert_allclose(plain(m), np.log(SOURCES.mean(0)), atol=1e-5)
+        assert_same_everywhere([m, s])
+
+
 def a_rank_that_fails():
     with tk.push_tape():
         x = tk.AdjFloat(5.0)

@@ -16,6 +16,7 @@ CHECKS = [
     "another_communicator",
     "own_types_and_weights",
     "optimisers",
+    "tapekits_own_optimiser",
     "a_rank_that_fails",
     "an_exception_that_cannot_be_sent",
     "ranks_that_disagree",
