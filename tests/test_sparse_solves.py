@@ -114,9 +114,9 @@ def test_systems_of_all_kinds(name):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_bad_scaling_is_not_taken_for_singularity(seed):
-    rows, columns = 10.0 ** np.random.default_rng(seed).uniform(-9, 9, (2, N * N))
+    rows, columns = 10.0 ** np.random.default_rng(seed).uniform(-30, 30, (2, N * N))
     A = scipy.sparse.diags_array(rows) @ LAPLACE @ scipy.sparse.diags_array(columns)
-    assert_close(columns * linalg.splu(A).solve(A @ (LOAD / columns)), LOAD, 1e-6)
+    assert_close(columns * linalg.splu(A).solve(A @ (LOAD / columns)), LOAD, 1e-10)
 
 
 def test_a_saddle_point_in_the_units_of_a_glacier():

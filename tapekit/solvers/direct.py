@@ -20,6 +20,7 @@ _WEAK_DIAGONAL = 0.02
 """Below this share of its row, a diagonal entry is unlikely to serve as a pivot."""
 _PIVOT_THRESHOLD = 0.01
 _UNEVEN_COLUMNS = 1e-4
+_BALANCED, _BALANCING_PASSES = 0.8, 500
 _BACKWARD_ERROR = 1e-12
 _SUSPECT_GROWTH = 1e9
 _NO_DIGITS = 0.03
@@ -130,11 +131,18 @@ def factorise(pattern: Pattern, data: Value, rescale: bool = True) -> Prepared:
 
 def _column_scales(pattern: Pattern, trial: _Trial) -> Value:
     """Powers of two for unknowns in very different units, which would mislead the pivoting."""
-    sizes = pattern.matrix(trial.magnitudes.data, True) @ (1 / trial.row_sums)
+    transposed = pattern.matrix(trial.magnitudes.data, True)
+    sizes = transposed @ (1 / trial.row_sums)
     if sizes.min(initial=1) > _UNEVEN_COLUMNS * sizes.max(initial=0):
         return None
     if not sizes.all():
         raise singular(f"its column {np.argmin(sizes)} is zero")
+    # Each pass evens out the rows, and then the columns. A row that one huge unknown dominates
+    # shows its other entries only once that unknown has been scaled.
+    for _ in range(_BALANCING_PASSES):
+        before, sizes = sizes, transposed @ (1 / (trial.magnitudes @ (1 / sizes)))
+        if (sizes > _BALANCED * before).all():
+            break
     return np.ldexp(1.0, -np.frexp(sizes)[1])
 
 
