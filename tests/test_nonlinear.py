@@ -497,3 +497,19 @@ def test_warm_start_is_refused_under_checkpointing():
     with pytest.raises(tk.TapeError):
         f.tape.enable_checkpointing(MultistageCheckpointSchedule(2, 1, 0))
         f(M), f.derivative(M)
+
+
+@pytest.mark.parametrize("size", [1e7, 1e12, 1e16, 1e22])
+def test_a_huge_unknown_does_not_hide_a_small_one(size):
+    def model(m):
+        def residual(z):
+            return np.stack([np.sinh(z[0]) - 4 * m, (z[1] / 3) ** 2 / size - size * m])
+
+        return np.sum(tk.solve_nonlinear(residual, np.outer([0, size], np.ones(3)))[0])
+
+    f = recorded(model, np.ones(3))
+    for m in (M / 7, M, 3 * M):
+        assert f(m) == pytest.approx(np.arcsinh(4 * m).sum(), rel=1e-9)
+        assert_allclose(f.derivative(), 4 / np.sqrt(1 + 16 * m**2), rtol=1e-8)
+    with pytest.raises(SolveError):
+        tk.solve_nonlinear(lambda z: np.stack([z[0] ** 2 + 1, z[1] - size]), [0.7, size / 3])

@@ -25,6 +25,9 @@ _NOISE, _NOISE_AT_ZERO = 1e-6, 1e-12
 """The longest step, relative and absolute, that may be put down to rounding."""
 _SOLVE_ERROR = 1e-13
 """What a linear solve may leave in an entry that should be zero, beside the largest one."""
+_ROW_POWER = 0.8
+"""Rows may lag behind `rtol` by a little, since the last correction is still to come."""
+_ROUNDING = 16 * _EPSILON
 _STRAIGHT = 1e-4
 """By how much a Jacobian may change along such a step."""
 
@@ -78,6 +81,7 @@ class _Run:
         self.options, self.at, self.setup = options, at, setup
         self.point = at(u)
         self.history = [_norm(self.point.residual)]
+        self.peaks = np.abs(self.point.residual)
         # No iterate comes close to a root at zero, relative to itself.
         self.least_scale = _EPSILON * _largest(u)
 
@@ -111,11 +115,13 @@ class _Run:
         length, scale = _largest(step), max(_largest(old.u), self.least_scale)
         is_tiny = length <= _NOISE * scale + _NOISE_AT_ZERO
         full = self._trial(old.u + step)
-        if is_tiny and full is not None and self._is_rounding(full, step, jacobian, solve):
+        if is_tiny and full is not None and self._is_rounding(old, full, step, jacobian, solve):
             return full.u
-        new = self._search(old, step, full, solve)
+        new = self._search(old.u, old.residual, step, full, solve)
+        new = new or self._search_above_rounding(old, jacobian, solve)
         if new is None:
-            if length <= self.options.rtol * scale + _NOISE_AT_ZERO:
+            is_short = length <= self.options.rtol * scale + _NOISE_AT_ZERO
+            if is_short and self._has_fallen(old, jacobian):
                 return old.u  # Rounding at a kink, where the system is not linear along any step.
             raise _Stuck(
                 "No step reduces the residual. There may be no solution near the first guess: "
@@ -123,7 +129,8 @@ class _Run:
             )
         self.point = new
         self.history.append(_norm(new.residual))
-        if not self._unsettled(new, step, jacobian, np.sqrt(self.options.rtol)).any():
+        self.peaks = np.maximum(self.peaks, np.abs(new.residual))
+        if not self._unsettled(old, new, jacobian, self.options.rtol**_ROW_POWER).any():
             # The old factorisation is enough to tell how long the next step would be.
             correction = -solve(new.residual)
             allowed = self.options.atol + self.options.rtol * max(_largest(new.u), self.least_scale)
@@ -141,40 +148,75 @@ class _Run:
             raise _Stuck("The Jacobian is not finite. Start elsewhere, or smooth the residual.")
         return jacobian
 
-    def _unsettled(self, point: Point, step: Value, jacobian: Matrix, rtol: float) -> Value:
+    def _unsettled(self, old: Point, new: Point, jacobian: Matrix, rtol: float) -> Value:
         """The rows whose residual is not small beside their own terms."""
+        step, sizes, left = new.u - old.u, abs(jacobian), np.abs(new.residual)
+        slack = rtol * np.abs(new.u) + self.options.atol
+        rows = left > sizes @ slack
+        if not rows.any():
+            return rows
+        # The linear solve's error excuses a row only if the row was linear along the step. Else
+        # one huge unknown would excuse all the small ones.
         rounding = _SOLVE_ERROR * max(_largest(step), self.least_scale)
-        slack = rtol * np.abs(point.u) + self.options.atol + rounding
-        return np.abs(point.residual) > abs(jacobian) @ slack
+        excused = rows & (left <= sizes @ (slack + rounding))
+        if excused.any():
+            bend = np.abs(new.residual - old.residual - jacobian @ step)
+            excused &= bend <= sizes @ (slack + rtol * np.abs(step))
+        return rows & ~excused
 
-    def _is_rounding(self, new: Point, step: Value, jacobian: Matrix, solve: Any) -> bool:
+    def _has_fallen(self, point: Point, jacobian: Matrix) -> bool:
+        """Whether each row is small, beside its terms or beside what it has been."""
+        slack = _NOISE * np.abs(point.u) + _NOISE_AT_ZERO + self.options.atol
+        return bool((np.abs(point.residual) <= abs(jacobian) @ slack + _NOISE * self.peaks).all())
+
+    def _is_rounding(
+        self, old: Point, new: Point, step: Value, jacobian: Matrix, solve: Any
+    ) -> bool:
         """Whether the steps have ceased to shrink although the system is linear along them."""
         if _norm(solve(new.residual)) < _norm(step) / 2:
             return False
-        rows = self._unsettled(new, step, jacobian, self.options.rtol)
+        rows = self._unsettled(old, new, jacobian, self.options.rtol)
         if not rows.any():
             return True
         bend, slope = (abs(j) @ np.abs(step) for j in (new.jacobian() - jacobian, jacobian))
         return bool((bend <= _STRAIGHT * slope)[rows].all())
 
-    def _search(self, old: Point, step: Value, new: Point | None, solve: Any) -> Point | None:
+    def _search_above_rounding(self, old: Point, jacobian: Matrix, solve: Any) -> Point | None:
+        """The rounding errors of large equations can hide all progress in small ones."""
+        if self._has_fallen(old, jacobian):
+            return None
+        noise = _ROUNDING * (abs(jacobian) @ np.abs(old.u))
+        residual = _above(old.residual, noise)
+        step = -solve(residual)
+        return self._search(old.u, residual, step, self._trial(old.u + step), solve, noise)
+
+    def _search(
+        self,
+        u: Value,
+        residual: Value,
+        step: Value,
+        new: Point | None,
+        solve: Any,
+        noise: Value = None,
+    ) -> Point | None:
         """A point along `step` where the residual is smaller, or else the next step is shorter.
 
         `new` is at the end of `step`.
         """
-        share, halvings, before = 1.0, 0, self.history[-1]
+        share, halvings, before = 1.0, 0, _norm(residual)
         for _ in range(_TRIALS):
-            after = np.inf if new is None else _norm(new.residual)
+            after = np.inf
             if new is not None:
+                after = _norm(left := _above(new.residual, noise))
                 if after < (1 - _DESCENT * share) * before:
                     return new
-                if _norm(solve(new.residual)) < (1 - share / 2) * _norm(step):
+                if _norm(solve(left)) < (1 - share / 2) * _norm(step):
                     return new
             overshoots = after > _OVERSHOOT * before
             share, halvings = share / (4 if overshoots else 2), halvings + (not overshoots)
             if halvings > _HALVINGS:
                 break
-            new = self._trial(old.u + share * step)
+            new = self._trial(u + share * step)
         return None
 
     def _trial(self, u: Value) -> Point | None:
@@ -184,6 +226,10 @@ class _Run:
         except np.linalg.LinAlgError:
             return None
         return point if np.isfinite(_norm(point.residual)) else None
+
+
+def _above(residual: Value, noise: Value) -> Value:
+    return residual if noise is None else np.where(np.abs(residual) > noise, residual, 0.0)
 
 
 def _largest(vector: Value) -> float:
