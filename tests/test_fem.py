@@ -569,3 +569,21 @@ def test_modes_of_a_plate_with_a_density_control(how):
 def test_plain_eigenvalues_are_those_of_scikit_fem():
     system = skfem.condense(K, mass.assemble(SCALAR), D=SCALAR.get_dofs())
     assert_allclose(np.sort(fem.solve(*system)[0]), np.sort(skfem.solve(*system)[0].real))
+
+
+def test_the_helpers_are_changed_only_while_a_tape_needs_them():
+    program = """if True:
+        import gc, numpy as np, skfem, skfem.helpers as helpers, tapekit as tk
+        from tapekit import fem
+
+        def record():
+            V = skfem.Basis(skfem.MeshTri(), skfem.ElementTriP1())
+            with tk.push_tape():
+                assert isinstance(helpers.curl(fem.interpolate(V, tk.array(V.ones()))), tk.Array)
+
+        assert helpers.np is np
+        record()
+        gc.collect()
+        assert helpers.np is np
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -162,3 +162,22 @@ def test_an_inverted_cell_raises(mesh):
 def test_what_cannot_move(basis, points, words):
     with pytest.raises(tk.TapeError, match=words):
         fem.assemble(laplace, basis, points=points)
+
+
+@pytest.mark.parametrize("is_taped", [False, True])
+def test_plain_fields_of_a_closure_do_not_stay_on_the_old_mesh(is_taped):
+    V, W = Basis(TRI, P1), Basis(TRI, skfem.ElementTriRT0(), intorder=2)
+    fields, flux = {"k": V.interpolate(TRI.p[0])}, W.interpolate(W.ones())
+    with tk.push_tape():
+        points = tk.array(2 * TRI.p) if is_taped else 2 * TRI.p
+        for form in (
+            lambda w: grad(fields["k"])[0],
+            lambda w: V.interpolate(TRI.p[0]).grad[0],
+            lambda w: flux[0],
+        ):
+            with pytest.raises(UnsupportedError, match="as a keyword"):
+                fem.assemble(form, V, points=points)
+        mean = fem.assemble(lambda w: fields["k"], V, points=points)
+    assert float(mean) == pytest.approx(2)
+    assert_allclose(fields["k"].grad[0], 1)
+    assert "grad" not in vars(skfem.DiscreteField)

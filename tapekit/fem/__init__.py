@@ -7,11 +7,8 @@ except ModuleNotFoundError as _error:
         "tapekit.fem needs scikit-fem. Install it with: pip install 'tapekit[fem]'", name="skfem"
     ) from _error
 
-from tapekit.fem import helpers as _helpers
 from tapekit.fem.assembly import assemble, interpolate
 from tapekit.fem.constraints import condense, enforce, penalize
 from tapekit.fem.solving import project, solve
 
 __all__ = ["assemble", "condense", "enforce", "interpolate", "penalize", "project", "solve"]
-
-_helpers.install()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import reduce
 from inspect import signature
 from itertools import product
@@ -23,7 +23,6 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem.fields import (
-    MESH_MOVES,
     Field,
     as_operand,
     derivatives_of,
@@ -33,6 +32,8 @@ from tapekit.fem.fields import (
     remembered,
 )
 from tapekit.fem.geometry import Geometry, Moved
+from tapekit.fem.helpers import serve_working_tape
+from tapekit.fem.unmoved import refusing_unmoved
 from tapekit.ops.cells import FromCells
 from tapekit.scipy import sparse
 from tapekit.tape.working import record_tape_block
@@ -47,6 +48,7 @@ def interpolate(basis: Any, coefficients: Any, *, points: Any = None) -> Any:
     `points` is needed only to use a field outside `assemble`, which moves its fields itself.
     """
     check_basis(basis)
+    serve_working_tape()
     with record_tape_block("interpolate"):
         fields = fields_of(basis, coefficients)
         if points is not None:
@@ -67,6 +69,7 @@ def assemble(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -
             f"This form takes one basis{' or two' if rank == 2 else ''}, and got {len(bases)}. "
             f"Pass coefficients as keywords."
         )
+    serve_working_tape()
     name = getattr(function, "__name__", "")
     with record_tape_block(f"assemble({name})" if name.isidentifier() else "assemble"):
         geometries = _Geometries(points)
@@ -75,7 +78,7 @@ def assemble(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -
             indices, chosen = zip(*choice)
             trial, test = geometries[chosen[0]], geometries[chosen[-1]]
             w = _parameters(trial, geometries, {"idx": indices, **parameters})
-            with _moving(points is not None):
+            with nullcontext() if points is None else refusing_unmoved(function):
                 terms.append((_functional, _vector, _matrix)[rank](function, trial, test, w))
         return reduce(add, terms)
 
@@ -98,15 +101,6 @@ def _function_and_rank(form: Any) -> tuple[Callable[..., Any], int]:
         f"assemble takes a BilinearForm, a LinearForm or a Functional, or a function of (u, v, w), "
         f"(v, w) or (w). It got a {type(form).__name__}."
     )
-
-
-@contextmanager
-def _moving(moves: bool) -> Iterator[None]:
-    token = MESH_MOVES.set(moves)
-    try:
-        yield
-    finally:
-        MESH_MOVES.reset(token)
 
 
 class _Geometries:

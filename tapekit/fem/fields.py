@@ -44,10 +44,7 @@ class Field(Array):
             return super().__getattr__(name)
         derivative = self._derivatives.get(name)
         if derivative is not None and MESH_MOVES.get() and not self._is_moved:
-            raise UnsupportedError(
-                f"The form reads the {name} of a field that it closes over, and that has not "
-                f"moved with points=. Pass the field to assemble as a keyword."
-            )
+            raise left_behind(name)
         return derivative
 
     def __getitem__(self, index: Any) -> Any:
@@ -64,6 +61,13 @@ class Field(Array):
     def zeros(self) -> Any:
         parts = {name: np.zeros(part.shape) for name, part in self._derivatives.items()}
         return as_operand(DiscreteField(np.zeros(self.shape), **parts))
+
+
+def left_behind(part: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The form reads the {part} of a field that it closes over, and that has not moved with "
+        f"points=. Pass the field to assemble as a keyword."
+    )
 
 
 def make_field(value: Any, derivatives: Mapping[str, Any], is_new: bool = False) -> Any:

@@ -1,13 +1,22 @@
-"""Lets `skfem.helpers` take taped fields. Three of them call `np.array` on a list of fields."""
+"""Lets `skfem.helpers` take taped fields. Three of them call `np.array` on a list of fields.
+
+NumPy has no hook for that call, so the module's `np` is replaced while a tape needs it. Programs
+use the helpers between assemblies too, as for stresses, so a form's own call would be too short.
+"""
 
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakSet, finalize
 
 import numpy as np
 import skfem.helpers
+from pyadjoint import annotate_tape
 
 from tapekit.arrays.lifting import holds_overloaded, lift
+from tapekit.tape.working import working_tape
+
+_TAPES: WeakSet[Any] = WeakSet()
 
 
 class _NumPy:
@@ -23,5 +32,13 @@ class _NumPy:
         return np.array(values, *args, **kwargs)
 
 
-def install() -> None:
-    skfem.helpers.np = _NumPy()
+def serve_working_tape() -> None:
+    if annotate_tape() and (tape := working_tape()) not in _TAPES:
+        _TAPES.add(tape)
+        finalize(tape, _restore)
+        skfem.helpers.np = _NumPy()
+
+
+def _restore() -> None:
+    if not list(_TAPES):  # Its length may still count the tape that has just gone.
+        skfem.helpers.np = np
