@@ -3,6 +3,10 @@
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
+from tapekit.scipy._fallback import lend as _lend
+
+_lend(__name__)
+
 
 def __getattr__(name: str) -> object:
     """Submodules load at their first use. A name without a taped version is SciPy's own."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from tapekit.sweeps.foreign_values import detached
 from tapekit.sweeps.needless_nan import has_nan, masked_plan
 from tapekit.sweeps.plan import Keep, Plan, State
 from tapekit.sweeps.progress import Progress, silent
+from tapekit.sweeps.steady import further_plans
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Steps, Sweep
 
@@ -127,7 +129,11 @@ class Runner:
         self.state = attempt(self.plan)
         if self._needs_masks(slots):
             weights, directions = map(self._stored, adjoint_seeds), self._stored(tangent_seeds)
-            self.state = attempt(masked_plan(self.store, self.plan, list(weights), directions))
+            masked = partial(masked_plan, self.store, self.plan, list(weights), directions)
+            for plan in further_plans(self.store, self.plan, masked):
+                self.state = attempt(plan)
+                if not self._needs_masks(slots):
+                    break
         return [self.state[slot] for slot in slots]
 
     def _needs_masks(self, slots: Sequence[int]) -> bool:
