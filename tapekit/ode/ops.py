@@ -54,7 +54,7 @@ class Solution(Implicit):
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
         refuse_jumps(xs[0], active[2:])
         g = g.astype(xs[0].outputs.dtype, copy=False)
-        return _spread(*Sweep(xs[0], None, active[2:]).adjoint(g), active)
+        return _spread(*Sweep(xs[0], (), active[2:]).adjoint(g), active)
 
     def second_order(
         self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active

@@ -1,10 +1,4 @@
-"""The derivatives of a trajectory, step by step.
-
-The steps were chosen for the solution, and a derivative may need shorter ones. At a state of rest
-they are arbitrarily long. An explicit method lets rounding errors grow until they reach its
-tolerance, and would let an adjoint grow as much. So each sweep estimates its own error, and halves
-the steps in which that is too large.
-"""
+"""The derivatives of a trajectory, step by step. A step that is too long for them is halved."""
 
 from __future__ import annotations
 
@@ -15,23 +9,20 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ode.methods import NullRules, method
+from tapekit.ode.judge import Judge, norm
+from tapekit.ode.methods import method
 from tapekit.ode.radau import Iteration, NotConverged, RadauStep
 from tapekit.ode.right_side import Shares
 from tapekit.ode.snapshots import Snapshots
-from tapekit.ode.steps import Bend, ExplicitStep, Pulled, Pushed, Step, mix
+from tapekit.ode.steps import Bend, ExplicitStep, Pulled, Pushed, Step
 from tapekit.ode.trajectory import Trajectory
 from tapekit.ops.base import Active, Value, Values
 
 T = TypeVar("T")
 
-_NOISE = 1e-10
-"""A derivative this far below its natural size may be all rounding errors, which have no order."""
 _DEEPEST = 30
 """Halvings. What is not resolved by then is a jump, in an interval too short to matter."""
 _MOST_HALVINGS = 200_000
-_UNCHECKED = 3
-"""Steps in a row, where a check costs another adjoint step and the size was just found good."""
 
 
 class Span(NamedTuple):
@@ -59,44 +50,18 @@ class Costate(NamedTuple):
 class _TooLong(Exception): ...
 
 
-def _norm(x: Value) -> Value:
-    """One for each member of a batch."""
-    return np.sqrt(np.vecdot(x, x).real)
-
-
-def _norm_over_rules(errors: Value) -> Value:
-    return np.sqrt(np.vecdot(errors, errors).real.sum(0))
-
-
 class Sweep:
     """`ts` has the tangents of the parameters, and `active` says whose adjoints are wanted."""
 
-    def __init__(self, trajectory: Trajectory, ts: Values | None = None, active: Active = ()):
+    def __init__(self, trajectory: Trajectory, ts: Values = (), active: Active = ()):
         self.trajectory, self.f, self.ts, self.active = trajectory, trajectory.f, ts, active
         self.times = trajectory.direction * trajectory.times
         self.at_start = self._passed(trajectory.nodes[0])
-        self.rtol = float(np.min(trajectory.problem.options.get("rtol", 1e-3)))
-        self._halvings, self._unchecked, self._good_size = 0, 0, 0.0
+        self.judge, self._halvings = Judge(trajectory, ts, active), 0
 
     @cached_property
     def _iteration(self) -> Iteration:
-        return Iteration(method("Radau"), self.rtol)
-
-    @cached_property
-    def _parameter_sizes(self) -> dict[int, float]:
-        """Of those that vary. One that is zero has no natural size, and counts as infinite."""
-        varying = self.active or [t is not None for t in self.ts or ()]
-        pairs = enumerate(zip(self.f.parameters, varying))
-        return {i: float(np.linalg.norm(np.ravel(p))) or np.inf for i, (p, on) in pairs if on}
-
-    @cached_property
-    def _relative_direction(self) -> Value:
-        total = 0.0
-        for i, t in enumerate(self.ts or ()):
-            if t is not None:
-                batch = t.shape[: t.ndim - self.f.parameters[i].ndim]
-                total = total + _norm(t.reshape(*batch, -1)) / self._parameter_sizes[i]
-        return total
+        return Iteration(method("Radau"), self.trajectory.accuracy)
 
     def _passed(self, t: float) -> int:
         return int(self.times.searchsorted(self.trajectory.direction * t, "right"))
@@ -129,30 +94,11 @@ class Sweep:
         middle, deeper = (span.start + span.stop) / 2, span._replace(depth=span.depth + 1)
         return halves(deeper._replace(stop=middle), deeper._replace(start=middle))
 
-    def _smooths(self, span: Span, step: Step) -> bool:
-        """At rest nothing shows whether what a long step damps would decay or oscillate."""
-        return step.method.is_implicit and span.step >= self.trajectory.resting
-
-    def _tolerance(self, span: Span, step: Step, rules: NullRules, can_grow: bool = True) -> float:
-        """Strict where nothing else holds the error down: at rest, and at the edge of stability."""
-        is_strict = span.step < self.trajectory.resting or (
-            can_grow and not step.method.is_implicit
-        )
-        return step.method.tolerance(rules, self.rtol, 1.5 if is_strict else 4.0)
-
     # Forward
 
     def _pushed(self, span: Span, step: Step, dy: Value) -> Pushed:
-        pushed, rules = step.push(dy, self.ts or ()), step.method.of_tangent
-        errors = mix(rules.weights, pushed.slopes[: len(step.method.b)])
-        if self._smooths(span, step):
-            errors = step.smoothed(errors, False)
-        # The first slope stands in for the end, which an unstable step would make large.
-        size = _norm(dy) + np.minimum(_norm(pushed.ends[-1]), _norm(pushed.slopes[:2]).max(0))
-        noise = _NOISE * _norm(step.y) * self._relative_direction
-        allowed = self._tolerance(span, step, rules) * size + noise
-        # A NaN passes: no step is short enough for it, and the result shows it.
-        if span.depth < _DEEPEST and (_norm_over_rules(errors) > allowed).any():
+        pushed = step.push(dy, self.ts)
+        if span.depth < _DEEPEST and not self.judge.accepts_tangent(span.step, step, dy, pushed):
             raise _TooLong
         return pushed
 
@@ -240,59 +186,26 @@ class Sweep:
         is_inside = self.trajectory.times[due] != span.stop
         step = self._step(span, state.y, due[is_inside])
         points = None if state.dy is None else self._pushed(span, step, state.dy).points
-        earlier, bend, noise = [], None, 0.0
+        earlier, bend, floor = [], None, 0.0
         for own, costate in zip(seeds, later):
             rows = costate.value[None]
             if len(due):
                 rows = np.concatenate([own[is_inside], rows + own[~is_inside].sum(0)])
             pulled = step.pull(rows, self.active, bend)
             incoming = rows[0] if len(rows) == 1 else rows.sum(0)
-            size = np.maximum(_norm(rows).max(0), noise)
+            size = np.maximum(norm(rows).max(0), floor)
             earlier.append(self._joined(costate, incoming, pulled))
-            self._check(span, step, rows, pulled, size, earlier[-1])
+            judged = span.step, step, rows, pulled, size, earlier[-1].sizes
+            if span.depth < _DEEPEST and not self.judge.accepts_adjoint(*judged):
+                raise _TooLong
             if points is not None:
-                bend = Bend(pulled.weights, points, self.ts or ())
-                direction = self._relative_direction + _norm(state.dy) / (_norm(state.y) or np.inf)
-                noise = 1e-3 * size * direction
+                bend = Bend(pulled.weights, points, self.ts)
+                floor = self.judge.second_order_floor(size, state.y, state.dy)
         return earlier
 
     def _joined(self, later: Costate, incoming: Value, pulled: Pulled) -> Costate:
         shares, sizes, batch = dict(later.shares), dict(later.sizes), incoming.shape[:-1]
         for i, parts in pulled.shares.items():
             shares[i] = parts.sum(0) + shares.get(i, 0.0)
-            sizes[i] = _norm(parts.reshape(len(parts), *batch, -1)).sum(0) + sizes.get(i, 0.0)
+            sizes[i] = norm(parts.reshape(len(parts), *batch, -1)).sum(0) + sizes.get(i, 0.0)
         return Costate(incoming + pulled.parts.sum(0), shares, sizes)
-
-    def _check(
-        self, span: Span, step: Step, rows: Value, pulled: Pulled, size: Value, so_far: Costate
-    ) -> None:
-        if span.depth >= _DEEPEST or (
-            len(rows) == 1 and self._is_resolved(span, step, pulled, size, so_far)
-        ):
-            self._unchecked, self._good_size = 0, abs(step.h)
-            return
-        smooths = self._smooths(span, step)
-        if len(rows) == 1 and not smooths:
-            raise _TooLong
-        self._unchecked += 1
-        if smooths or self._unchecked > _UNCHECKED or abs(step.h) > 1.3 * self._good_size:
-            # The estimate holds for seeds at the end, so those inside are moved there.
-            moved = step.smoothed(rows.sum(0), True) if smooths else rows.sum(0)
-            if not self._is_resolved(span, step, step.pull(moved[None], self.active), size, so_far):
-                raise _TooLong
-            self._unchecked, self._good_size = 0, abs(step.h)
-
-    def _is_resolved(
-        self, span: Span, step: Step, pulled: Pulled, size: Value, so_far: Costate
-    ) -> bool:
-        rules, count = step.method.of_adjoint, len(step.method.b)
-        tolerance = self._tolerance(span, step, rules)
-        if (_norm_over_rules(mix(rules.weights, pulled.parts[:count])) > tolerance * size).any():
-            return False
-        tolerance = self._tolerance(span, step, rules, can_grow=False)
-        for i, parts in pulled.shares.items():
-            errors = mix(rules.weights, parts[:count].reshape(count, *size.shape, -1))
-            noise = _NOISE * size * (_norm(step.y) / self._parameter_sizes[i] + abs(step.h) / 100)
-            if (_norm_over_rules(errors) > tolerance * so_far.sizes[i] + noise).any():
-                return False
-        return True

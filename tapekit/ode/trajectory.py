@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ class Trajectory:
 
     def __init__(self, problem: Problem, f: RightSide, y0: Value, budget: int | None) -> None:
         self.problem, self.f = problem, f
+        self.rtol = float(np.min(problem.options.get("rtol", 1e-3)))
         self.direction = -1.0 if problem.span[1] < problem.span[0] else 1.0
         limit = None if budget is None else max(2, int(_BUDGET_SHARE * budget / max(y0.nbytes, 1)))
         self.snapshots = Snapshots[Value](limit)
@@ -89,6 +91,18 @@ class Trajectory:
         states = len(self.snapshots.states) + (self.snapshots.limit or 0) + len(self.outputs)
         step = _MOST_STAGES * self._stage_bytes
         return int(states * self.outputs[:1].nbytes + step + self._inside_bytes)
+
+    @cached_property
+    def accuracy(self) -> float:
+        """The relative one that was asked for, which `atol` may decide."""
+        first, atol = (
+            self.snapshots.states.get(0, self.last),
+            self.problem.options.get("atol", 1e-6),
+        )
+        sizes = np.maximum(abs(first), abs(self.last))
+        sizes = np.maximum(sizes, np.abs(self.outputs).max(0, initial=0))
+        relative = np.min(atol / np.maximum(sizes, np.finfo(float).tiny ** 0.5), initial=1e-3)
+        return max(self.rtol, float(relative))
 
     def _passed(self, t: float) -> int:
         return int(np.count_nonzero(self.direction * (t - self.problem.times) >= 0))
