@@ -1,0 +1,14 @@
+"""TensorFlow on the tape, and functionals in TensorFlow."""
+
+try:
+    import tensorflow as _tensorflow  # noqa: F401
+except ModuleNotFoundError as _error:
+    raise ModuleNotFoundError(
+        "tapekit.tensorflow needs TensorFlow. Install it with: pip install 'tapekit[tensorflow]'",
+        name="tensorflow",
+    ) from _error
+
+from tapekit.tensorflow.calling import call
+from tapekit.tensorflow.exporting import as_function
+
+__all__ = ["as_function", "call"]

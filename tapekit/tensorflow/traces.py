@@ -1,0 +1,215 @@
+"""A TensorFlow graph that is a pure function of its inputs, and the graphs of its derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from hashlib import sha256
+from inspect import getclosurevars, isfunction
+from itertools import compress
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry, ops
+
+from tapekit.errors import MissingRuleError, UnsupportedError
+from tapekit.ops.base import Active, Values
+from tapekit.tensorflow.threads import require_a_thread
+
+Tensors = Sequence[Any]
+
+_CALLBACKS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_HARMLESS = {
+    *("StatefulPartitionedCall", "If", "Case", "While"),  # Their bodies are looked at too.
+    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
+    *("Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"),
+}
+"""Operations that TensorFlow calls stateful, and whose results no earlier run changes."""
+
+_TRACES: WeakValueDictionary[Hashable, Trace] = WeakValueDictionary()
+
+
+def traced(name: str, function: Callable[..., Tensors], values: Values) -> Trace:
+    """`function` as it is now, with all that it closes over.
+
+    Equal graphs, such as those of the steps of a loop, share their derivatives, which take far
+    longer to trace than the function does.
+    """
+    concrete = _concrete(function, [tf.TensorSpec(value.shape, value.dtype) for value in values])
+    definition = concrete.graph.as_graph_def()
+    key = name, _digest(concrete.graph, definition), *map(id, concrete.captured_inputs)
+    trace = _TRACES.get(key)
+    if trace is None:
+        _refuse_impure(name, _operations(definition))
+        trace = _TRACES[key] = Trace(name, concrete)
+    return trace
+
+
+def _digest(graph: Any, definition: Any) -> bytes:
+    """A custom gradient has a new name in each trace. TensorFlow's own, such as that of `tanh`,
+    get a lasting one. A user's may close over something that has changed."""
+    for node in definition.node:
+        if "_gradient_op_type" in node.attr:
+            rule = ops.get_gradient_function(graph.get_operation_by_name(node.name))
+            for wrapped in "tape_grad_fn", "grad_fn":
+                rule = getclosurevars(rule).nonlocals.get(wrapped) if isfunction(rule) else None
+            if getattr(rule, "__module__", "").startswith("tensorflow."):
+                node.attr["_gradient_op_type"].s = rule.__qualname__.encode()
+    return sha256(definition.SerializeToString(deterministic=True)).digest()
+
+
+class Trace:
+    """The rules take and give lists of arrays, in TensorFlow's convention for complex adjoints.
+
+    Derivatives of the inputs are listed for the active ones alone. Those of the outputs are listed
+    for the continuous ones, and None is zero.
+    """
+
+    def __init__(self, name: str, concrete: Any) -> None:
+        self.name, self._forward = name, concrete
+        self.continuous = [t.dtype.is_floating or t.dtype.is_complex for t in concrete.outputs]
+        self.result_types = [t.dtype for t in concrete.outputs]
+        self._inputs = list(concrete.structured_input_signature[0])
+        self._rules: dict[Hashable, Any] = {}
+        self._state: list[Any] = []
+
+    def state(self) -> list[Any]:
+        """The values of the captured variables: the same object for as long as they stay."""
+        now = [variable.numpy() for variable in self._forward.variables]
+        if not _same(now, self._state):
+            self._state = now
+        return self._state
+
+    def check_state(self, recorded: list[Any]) -> None:
+        if recorded and not _same(self.state(), recorded):
+            raise UnsupportedError(
+                f"A tf.Variable that {self.name!r} closes over has changed since it was recorded. "
+                f"Record again, or make it a taped value: an argument, or one of a Keras model's "
+                f"weights=."
+            )
+
+    def apply(self, xs: Values) -> Values:
+        require_a_thread()
+        return _arrays(self._forward(*map(tf.constant, xs)))
+
+    def push(self, xs: Values, active: Active, ts: Values) -> Values:
+        return self._run(self._push, active, xs, [], ts)
+
+    def pull(self, xs: Values, active: Active, gs: Values) -> Values:
+        return self._run(self._pull, active, xs, gs, [])
+
+    def curvature(self, xs: Values, active: Active, gs: Values, ts: Values) -> Values:
+        """`ts` has an entry for each active input, which may be None."""
+        return self._run(self._curvature, active, xs, gs, ts)
+
+    def _run(self, rule: Any, active: Active, xs: Values, gs: Values, ts: Values) -> Values:
+        require_a_thread()
+        adjoint_types = compress(self.result_types, self.continuous)
+        tangent_types = (spec.dtype for spec in compress(self._inputs, active))
+        arguments = list(map(tf.constant, xs)), _cast(gs, adjoint_types), _cast(ts, tangent_types)
+        key = rule.__name__, active, tuple(t is None for t in ts)
+        if key not in self._rules:
+            self._rules[key] = self._traced_rule(rule, active, arguments)
+        return _arrays(self._rules[key](*arguments))
+
+    def _traced_rule(self, rule: Any, active: Active, arguments: Any) -> Any:
+        what = {"_pull": "gradient", "_push": "tangent"}.get(rule.__name__, "Hessian action")
+        try:
+            concrete = _concrete(lambda xs, gs, ts: rule(xs, active, gs, ts), arguments)
+        except LookupError as error:
+            raise MissingRuleError(
+                f"TensorFlow cannot give the {what} of {self.name!r}: {error}"
+            ) from None
+        # The other rules differentiate the gradient, and would see a callback in it as a constant.
+        if what != "gradient" and _operations(concrete.graph.as_graph_def()) & _CALLBACKS:
+            raise MissingRuleError(
+                f"The custom gradient in {self.name!r} calls back into Python, so it has no "
+                f"{what}. Write it in TensorFlow, or use tapekit.primitive."
+            )
+        return concrete
+
+    def _outputs(self, xs: Tensors) -> Tensors:
+        return list(compress(self._forward(*xs), self.continuous))
+
+    def _pull(self, xs: Tensors, active: Active, gs: Tensors, ts: Tensors) -> Tensors:
+        return _pulled(lambda: self._outputs(xs), list(compress(xs, active)), lambda ys: gs)
+
+    def _push(self, xs: Tensors, active: Active, gs: Tensors, ts: Tensors) -> Tensors:
+        # The gradient is linear in its weights, and its transpose is the tangent.
+        with tf.GradientTape(watch_accessed_variables=False) as outer:
+            weights: list[Any] = []
+
+            def watched(ys: Tensors) -> Tensors:
+                weights.extend(map(tf.zeros_like, ys))
+                outer.watch(weights)
+                return weights
+
+            shares = _pulled(lambda: self._outputs(xs), list(compress(xs, active)), watched)
+        return _gradient(outer, shares, weights, ts)
+
+    def _curvature(self, xs: Tensors, active: Active, gs: Tensors, ts: Tensors) -> Tensors:
+        sources = list(compress(xs, active))
+        return _pulled(lambda: self._pull(xs, active, gs, []), sources, lambda shares: ts)
+
+
+def _concrete(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(*arguments)
+
+
+def _pulled(
+    function: Callable[[], Tensors], sources: Tensors, weights: Callable[[Tensors], Tensors]
+) -> Tensors:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(sources)
+        results = function()
+    return _gradient(tape, results, sources, weights(results))
+
+
+def _gradient(tape: Any, results: Tensors, sources: Tensors, weights: Tensors) -> Tensors:
+    pairs = [(y, w) for y, w in zip(results, weights) if y is not None and w is not None]
+    if not pairs:
+        return [None] * len(sources)
+    targets, seeds = map(list, zip(*pairs))
+    # The gradient of a gather comes as slices.
+    return [
+        None if share is None else tf.convert_to_tensor(share)
+        for share in tape.gradient(targets, sources, seeds)
+    ]
+
+
+def _cast(values: Values, dtypes: Any) -> Tensors:
+    return [
+        None if value is None else tf.constant(np.asarray(value, dtype.as_numpy_dtype))
+        for value, dtype in zip(values, dtypes)
+    ]
+
+
+def _arrays(tensors: Tensors) -> Values:
+    return [None if tensor is None else tensor.numpy() for tensor in tensors]
+
+
+def _same(these: Values, those: Values) -> bool:
+    return len(these) == len(those) and all(
+        a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(these, those)
+    )
+
+
+def _operations(definition: Any) -> set[str]:
+    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
+    return {node.op for body in bodies for node in body}
+
+
+def _refuse_impure(name: str, operations: set[str]) -> None:
+    if operations & _CALLBACKS:
+        raise UnsupportedError(
+            f"{name!r} uses tf.numpy_function or tf.py_function, where TensorFlow loses "
+            f"derivatives without a word. Run that part on the tape, or as a tapekit.primitive."
+        )
+    for operation in sorted(operations - _HARMLESS):
+        if getattr(op_def_registry.get(operation), "is_stateful", False):
+            raise UnsupportedError(
+                f"{name!r} draws random numbers or has a state (in {operation}), so a replay would "
+                f"not be the recorded function. Pass such values as arguments, and leave Keras "
+                f"layers in inference mode."
+            )
