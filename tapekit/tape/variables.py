@@ -165,6 +165,14 @@ class ForeignVariable(Variable):
             self.dropped |= value is None and self._checkpoint is not None
             self._checkpoint = value
 
+    def _is_ready(self) -> bool:
+        """Whether the running block can have the value as it stands. Blocks ask very often."""
+        if self.home is None:
+            return not UNSETTLED
+        store, slot = RUNNING[-1], self.slot
+        is_there = self.home.wiring is store.graph.wiring and store.values[slot] is not None
+        return (is_there and not store.stale[slot]) or self._computing() is not None
+
     def finish_replay(self) -> bool:
         """Whether it has its value, now that its block has run. Some types never store one."""
         if self._checkpoint is self.output:
@@ -177,14 +185,6 @@ class ForeignVariable(Variable):
         if not (RUNNING and self._is_ready()) and (place := self._current()):
             read(*place)
         return self._checkpoint
-
-    def _is_ready(self) -> bool:
-        """Whether the running block can have the value as it stands. Blocks ask very often."""
-        if self.home is None:
-            return not UNSETTLED
-        store, slot = RUNNING[-1], self.slot
-        is_there = self.home.wiring is store.graph.wiring and store.values[slot] is not None
-        return (is_there and not store.stale[slot]) or self._computing() is not None
 
     @checkpoint.setter
     def checkpoint(self, value: Value) -> None:

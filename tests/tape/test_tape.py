@@ -7,7 +7,7 @@ import numpy as np
 import pyadjoint
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from own_types import MatrixLayer, Vector, plain, sine
+from own_types import Layer, MatrixLayer, Vector, add_to_tape, plain, sine
 from pytest import approx
 
 import tapekit as tk
@@ -262,3 +262,49 @@ def test_a_cleared_tape_records_afresh(tape):
     assert tk.ReducedFunctional(y * x, tk.Control(x)).derivative() == approx(4)
     with pytest.raises(tk.TapeError, match="cleared"):
         old(1.0)
+
+
+def test_a_block_without_outputs_runs_in_each_replay(tape):
+    seen = []
+
+    class Logger(pyadjoint.Block):
+        def recompute(self, markings=False):
+            seen.append(plain(self.get_dependencies()[0].saved_output).tolist())
+
+    a = tk.array([1.0, 2.0])
+    add_to_tape(Logger(), [a + 1], [])
+    f = tk.ReducedFunctional(np.sum(a * a), tk.Control(a))
+    f([3.0, 4.0]), f.derivative(), tape.recompute()
+    assert seen == [[4, 5], [4, 5]]
+
+
+def test_a_block_may_overwrite_an_array_in_place(tape):
+    a = tk.array([1.0, 2.0])
+    b = a * a
+    block = Layer([[np.eye(2)]], ["array"])
+    block.add_dependency(b)
+    tape.add_block(block)
+    with tk.stop_annotating():
+        b[:] = np.sin(b)
+    block.add_output(b.create_block_variable())
+    f = tk.ReducedFunctional(np.sum(b * b), tk.Control(a))
+    assert_allclose(f.derivative(), np.sin([2, 8]) * [2, 4])
+    assert f([0.5, 1.0]) == approx(np.sum(np.sin([0.25, 1]) ** 2))
+
+
+def test_a_tape_can_be_built_from_the_blocks_of_one_of_pyadjoints():
+    with tk.push_tape(), tk.set_working_tape(pyadjoint.Tape()) as theirs:
+        x = tk.AdjFloat(2.0)
+        J = sine(x * x)[0]
+    pyadjoint.ReducedFunctional(J, tk.Control(x), tape=theirs)(0.5)
+    f = tk.ReducedFunctional(J, tk.Control(x), tape=tk.Tape(theirs.get_blocks()))
+    assert (f.derivative(), f(1.0)) == approx((np.cos(0.25), np.sin(1)))
+
+
+def test_a_scope_opened_on_the_outer_tape_applies_inside_a_sub_tape(tape):
+    x = tk.AdjFloat(1.0)
+    with tape.name_scope("model"), tk.record_tape_block("step") as step:
+        with step.tape.name_scope("left"), tape.name_scope("flux"):
+            y, _ = sine(x, block_type=type("Bare", (Layer,), {"evaluate_adj": fail}))
+    with pytest.raises(tk.TapeError, match="'model/step/left/flux'"):
+        tk.compute_gradient(y, tk.Control(x))
