@@ -38,7 +38,7 @@ def kernel(table, thread, threads):
         if threads == 1:
             call(function, arguments, 0, extent)
             continue
-        shares = threads if extent else 1
+        shares = smaller(threads, extent) if extent else 1
         for attempt in range(shares):
             share = (thread + attempt) % shares
             note = board + 128 * (share + 1)
@@ -78,15 +78,15 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 class Batch:
     """Calls, as rows of a kernel's address, where its table starts, and its extent."""
 
-    def __init__(self, calls: Any, tables: Any, shared: bool) -> None:
+    def __init__(self, calls: Any, tables: Any, most_threads: int) -> None:
         self._tables = np.array(tables, np.int64)
         self._calls = np.array(calls, np.int64).reshape(-1, 3)
         self._calls[:, 1] = self._tables.ctypes.data + 8 * self._calls[:, 1]
         self._head = np.array([self._calls.ctypes.data, len(self._calls), 0, _pause()], np.int64)
-        self._address, self._shared = self._head.ctypes.data, shared
+        self._address, self._most_threads = self._head.ctypes.data, most_threads
 
     def __call__(self) -> None:
-        threads = numba.get_num_threads() if self._shared else 1
+        threads = min(self._most_threads, numba.get_num_threads()) if self._most_threads > 1 else 1
         if threads == 1:
             driver()(self._address, 0, 1)
             return

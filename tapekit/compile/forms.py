@@ -19,11 +19,12 @@ from tapekit.graph.graph import Spec
 from tapekit.ops import discrete, indexing, moves
 from tapekit.ops.base import Op, Shape
 from tapekit.ops.elementwise import Elementwise, Rule
+from tapekit.ops.stencils import Extend, Widths
 from tapekit.ops.sums import Sum
 
 _NO_LOOP_FORM = "it has no loop form"
 _EXTREMES: dict[Any, str] = {np.argmax: "maximum", np.argmin: "minimum"}
-_MOST_OPERANDS = 64
+_MOST_OPERANDS, _WIDEST_MARGIN = 64, 8
 
 _OF_MASKS = {name for name, function in FUNCTIONS.items() if function.result == MASK}.union(
     ("isfinite", "isinf", "isnan", "signbit", "where", "maximum", "minimum", "multiply"),
@@ -44,7 +45,7 @@ def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> For
         return translate(op, specs)
     if isinstance(op, discrete.Query):
         return _NO_LOOP_FORM
-    if output.dtype not in (np.float64, np.bool_) or any(
+    if not (output.dtype in (np.float64, np.bool_) or _counts(op, specs)) or any(
         spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8 for spec in specs
     ):
         return "its values are not doubles or masks"
@@ -57,6 +58,13 @@ def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> For
         if type(op) in (Sum, indexing.AddAt, *PRODUCTS) or any(x and x.dtype != bool for x in data):
             return "it converts to a mask"
     return translate(op, specs)
+
+
+def _counts(op: Op, specs: Sequence[Spec]) -> bool:
+    """`1 - mask` and its like give small integers, which doubles hold exactly."""
+    is_simple = type(op) is Elementwise and op.name in ("add", "subtract", "multiply", "where")
+    small = all(spec.dtype == bool or not spec.shape for spec in specs[:-1])
+    return is_simple and small and specs[-1].dtype == np.int64 and specs[-1].size > 1
 
 
 def _elementwise(op: Elementwise, specs: Sequence[Spec]) -> Form | str:
@@ -74,7 +82,7 @@ def _apply(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, rule: R
 
 def _sliced(shape: Shape, index: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
     """The axes of a basic index, and apart from them their starts."""
-    axes, starts, source = [], [], 0
+    axes, starts, source = list[Axis](), list[int](), 0
     for entry in index:
         if isinstance(entry, slice):
             start, _, step = entry.indices(shape[len(starts)])
@@ -164,6 +172,35 @@ def _stack(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, axis: i
     return _join(flow, parts, shape, starts, axis)
 
 
+def _extension(op: Extend, specs: Sequence[Spec]) -> Form | str:
+    if max(map(max, op.widths), default=0) > _WIDEST_MARGIN:
+        return "its margin is wide"
+    rank, repeated = len(op.widths), {}
+    for outside, source in op.copies:
+        axis = rank + 1 - len(outside)
+        repeated.update({(axis, int(a)): int(b) for a, b in zip(outside[1], source[1])})
+    return Form(_extend, (op.widths, tuple(repeated.items())))
+
+
+def _extend(
+    flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, widths: Widths, copies: Any
+) -> Variable:
+    """`copies` pairs an axis and a layer of the result with the layer that it repeats."""
+    x, repeated = xs[0], dict(copies)
+    for axis, (before, after) in enumerate(widths):
+        thin, layers = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), []
+        for at in (*range(before), *range(shape[axis] - after, shape[axis])):
+            if (axis, at) in repeated:
+                first = repeated[axis, at] - before
+                axes = (Axis(k, first if k == axis else 0) for k in range(len(shape)))
+                layers.append(flow.read(x, window(x.shape, thin, axes)))
+            else:
+                layers.append(flow.constant(thin, 0))
+        wide = (*shape[: axis + 1], *x.shape[axis + 1 :])
+        x = _join(flow, [*layers[:before], x, *layers[before:]], wide, (), axis)
+    return x
+
+
 def _query(op: discrete.Query, specs: Sequence[Spec]) -> Form | str:
     """`max` and `min` are recorded as a search for positions, which are then read."""
     everywhere = tuple(range(len(specs[0].shape)))
@@ -221,6 +258,7 @@ _FORMS: dict[type, Callable[[Any, Sequence[Spec]], Form | str]] = {
     moves.Concatenate: lambda op, specs: Form(_join, (op.axis,)),
     Sum: _sum,
     moves.Stack: lambda op, specs: Form(_stack, (op.axis,)),
+    Extend: _extension,
     discrete.Query: _query,
     **PRODUCTS,
     discrete.StopGradient: lambda op, specs: Form(_stopped),

@@ -55,6 +55,9 @@ class Fusion:
         self.axes = AxisOrders({}, (), {})
         # Whether a term is computed twice depends on the loops, and the loops on what is stored.
         self._store_repeated({})
+        if overlapping := set(self._overlapping_sources()):
+            self.stored |= overlapping
+            self._store_repeated({})
         self._store_repeated({term: i for i, loop in enumerate(self._schedule()) for term in loop})
         self.loops = self._schedule()
 
@@ -70,6 +73,14 @@ class Fusion:
                 yield term.operands[0]
             elif term.kind is Kind.READ and term.window is None:
                 yield term.operands[0]
+
+    def _overlapping_sources(self) -> Iterator[Term]:
+        """As in `x[part] = np.roll(x[part], 1)`. Storing the source is less than copying `x`."""
+        for patch in self.reads:
+            if patch.kind is Kind.PATCH and not self.spares_its_base(patch):
+                source = patch.operands[1]
+                if source.size < patch.size and source not in self.known:
+                    yield source
 
     def _own_entry(self, term: Term) -> Entry:
         return tuple(self._scalars.counter(k + 1, 0, n) for k, n in enumerate(domain(term)))

@@ -20,8 +20,9 @@ from tapekit.graph.wiring import LEAF
 from tapekit.ops.sparse_products import ConstantProduct
 
 _FEWEST_USES = 4
-_FEWEST_NODES = 3
-"""A shorter run between interpreted nodes costs more in copies than a kernel saves."""
+_FEWEST_NODES, _LEAST_GAIN, _ENTRIES_PER_NODE = 3, 9, 4096
+"""A run between interpreted nodes has to repay its copies. Each node gains one, and one more for
+so many entries."""
 
 
 class Structure(NamedTuple):
@@ -71,6 +72,8 @@ class Layout:
         """A `Form` for each node that has one."""
         self.tokens: list[int] = []
         self._recognise()
+        if self.reasons:
+            self._leave_short_runs()
 
     def is_constant(self, slot: int) -> bool:
         return self.graph.variables[slot] is None and self.graph.wiring.producer[slot] == LEAF
@@ -114,16 +117,16 @@ class Layout:
         cuts = {*marked, *(cut for span in pairwise(marked) for cut in roller.cuts(*span))}
         cuts.update(self.reasons, [position + 1 for position in self.reasons])
         for start, stop in pairwise(sorted(cuts)):
-            if start in self.reasons:
-                continue
-            if stop - start < _FEWEST_NODES and self._is_hemmed_in(start, stop):
-                self.leave(Unit(start, stop, 0), "it is too short a run between interpreted blocks")
-            else:
+            if start not in self.reasons:
                 yield Unit(start, stop, self.steps[start])
 
-    def _is_hemmed_in(self, start: int, stop: int) -> bool:
-        before, after = start - 1 in self.reasons, stop in self.reasons
-        return (before or after) and (before or not start) and (after or stop == len(self.nodes))
+    def _leave_short_runs(self) -> None:
+        for before, after in pairwise([-1, *sorted(self.reasons), len(self.nodes)]):
+            unit = Unit(before + 1, after, 0)
+            sizes = [self.graph.spec(slot).size for slot in self.written(unit)]
+            gain = len(sizes) + sum(sizes) / _ENTRIES_PER_NODE
+            if len(sizes) < _FEWEST_NODES or gain < _LEAST_GAIN:
+                self.leave(unit, "it is too short a run between interpreted blocks")
 
     def _sites(self) -> Any:
         sources, ops, numbers = self.graph.sources, self.graph.ops, dict[Hashable, int]()
@@ -146,7 +149,7 @@ class Layout:
         """Also gives the unit its inputs. Each use of a constant is an input of its own, so that
         two which happen to be equal in one turn do not make that turn differ."""
         wiring, made_at = self.graph.wiring, self.made_at
-        start, operands, inputs = unit.start, [], []
+        start, operands, inputs = unit.start, list[int](), list[int]()
         numbers: dict[int, int] = {}
         for node in self.nodes[start : unit.stop]:
             for slot in wiring.inputs[node]:

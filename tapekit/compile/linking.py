@@ -21,6 +21,8 @@ from tapekit.sweeps.plan import Keep, State
 
 Leases = dict[int, Lease]
 
+_MANY = 8
+
 
 class Alarm(Exception):
     """A guard or a range check failed in a kernel. The interpreter can say what that means."""
@@ -63,15 +65,18 @@ class Adjoints:
         self.blocks: Leases = {}
         self.in_state = set(program.plan.outputs)
 
-    def for_kernel(self, script: Script, slot: int, whole: bool) -> Lease:
-        """The block, with the entry of the state added if the `whole` adjoint is wanted."""
-        lease, size = self.blocks.pop(slot, None), self.graph.spec(slot).size
-        if whole and slot in self.in_state:
+    def for_kernel(self, script: Script, slot: int) -> Lease:
+        return self.blocks.pop(slot, None) or script.zeros(self.graph.spec(slot).size)
+
+    def to_blocks(self, script: Script, slots: Iterable[int]) -> None:
+        moves = []
+        for slot in sorted(self.in_state.intersection(slots)):
             self.in_state.remove(slot)
-            adds = lease is not None
-            lease = script.memory.block(size) if lease is None else script.owned(lease)
-            script.python(_into_block, self.state, slot, lease.place, adds)
-        return lease or script.zeros(size)
+            lease, size = self.blocks.pop(slot, None), self.graph.spec(slot).size
+            self.blocks[slot] = script.memory.block(size) if lease is None else script.owned(lease)
+            moves.append((slot, self.blocks[slot].place, lease is not None))
+        if moves:
+            script.python(_into_blocks, self.state, moves)
 
     def to_state(self, script: Script, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -79,12 +84,13 @@ class Adjoints:
                 script.python(_into_state, self.state, slot, lease.place, self.graph.spec(slot))
 
 
-def _into_block(state: State, slot: int, block: Block, adds: bool) -> None:
-    term = state.pop(slot, None)
-    if not adds:
-        block.put(term)
-    elif term is not None:
-        block.data.reshape(term.shape)[...] += term
+def _into_blocks(state: State, moves: Iterable[tuple[int, Block, bool]]) -> None:
+    for slot, block, adds in moves:
+        term = state.pop(slot, None)
+        if not adds:
+            block.put(term)
+        elif term is not None:
+            block.data.reshape(term.shape)[...] += term
 
 
 def _into_state(state: State, slot: int, block: Block, spec: Spec) -> None:
@@ -252,10 +258,11 @@ class Linker:
     def _call_pull(self, unit: Unit, template: Template, needs: list[Lease]) -> None:
         script, leases = self.script, [lease.share() for lease in needs]
         for adjoints in self.adjoints:
+            adjoints.to_blocks(script, [unit.outputs[k] for k in template.active_outputs])
             for k in template.active_outputs:
-                leases.append(adjoints.for_kernel(script, unit.outputs[k], True))
+                leases.append(adjoints.for_kernel(script, unit.outputs[k]))
             for k in template.accumulating:
-                leases.append(adjoints.for_kernel(script, unit.inputs[k], False))
+                leases.append(adjoints.for_kernel(script, unit.inputs[k]))
         routine = template.hessian if len(self.adjoints) > 1 else template.adjoint
         results = iter(script.call(routine, leases, unit.parameters))
         for adjoints in self.adjoints:
@@ -276,3 +283,7 @@ class Linker:
             self.script.python(stretch.pull_twice, _places(saved), _places(tangents), states)
         else:
             self.script.python(stretch.pull, _places(saved), states)
+        # What collects a value from each step would otherwise break up the pass back at each.
+        if len(collected := self.program.made_by_kernels & stretch.plan.active) > _MANY:
+            for adjoints in self.adjoints:
+                adjoints.to_blocks(self.script, collected)

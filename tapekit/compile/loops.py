@@ -22,6 +22,7 @@ Span = tuple[int, int]
 _LONG = 12
 """A span of this length gets a loop of its own, without tests, which can then be vectorised."""
 
+_TESTS = "inside", "wrap", "clamp"
 _MOST_LONG_SPANS = 4
 _WORTH_A_CORE = 0.75
 
@@ -93,6 +94,8 @@ class NestBuilder:
             self._entry[k] = self.scalars.counter(depth, 0, shape[k])
 
     def nest(self, shared_axis: int | None) -> Nest:
+        if (merged := self._merged(shared_axis)) is not None:
+            return merged
         outer = self._outer_counters()
         pieces = self._pieces() if self._axes else [self._piece((0, 1))]
         for k, counter in zip(self._axes, outer):
@@ -107,6 +110,36 @@ class NestBuilder:
             return Nest(outer, core, pieces, None, 0, prod(self.shape))
         depth = self._axes.index(shared_axis) + 1
         return Nest(outer, core, pieces, depth, self.shape[shared_axis], prod(self.shape))
+
+    def _merged(self, shared_axis: int | None) -> Nest | None:
+        """The inner loops as one, if all that they touch lies in a row."""
+        axes, scalars = self._axes, self.scalars
+        if len(axes) < 2:
+            return None
+        writes = self._piece((0, self.shape[axes[-1]])).writes
+        if any(x.depth and x.operation in _TESTS for x in scalars_of(writes)):
+            return None
+        counters = [self._entry[k].parts[0][0] for k in axes]
+        factors = [dict(index.parts) for index in scalars.flat_indices]
+        depth, length = len(axes), self.shape[axes[-1]]
+        while depth > 1 and all(
+            f.get(counters[depth - 2], 0) == length * f.get(counters[-1], 0) for f in factors
+        ):
+            depth -= 1
+            length *= self.shape[axes[depth - 1]]
+        if depth == len(axes):
+            return None
+        for k in axes[depth - 1 : -1]:
+            self._entry[k] = Index(0)
+        self._axes = [*axes[: depth - 1], axes[-1]]
+        # The counter runs past its stated range, which no test depends on.
+        piece = self._piece((0, self.shape[axes[-1]]))._replace(spans=((0, length),))
+        outer = self._outer_counters()
+        if shared_axis is None:
+            return Nest(outer, outer, [piece], None, 0, prod(self.shape))
+        shared = min(depth, axes.index(shared_axis) + 1)
+        extent = length if shared == depth else self.shape[shared_axis]
+        return Nest(outer, outer, [piece], shared, extent, prod(self.shape))
 
     def _outer_counters(self) -> list[Scalar]:
         return [self._entry[k].parts[0][0] for k in self._axes[:-1]]

@@ -19,27 +19,21 @@ _FIRST_CHUNK, _LARGEST_CHUNK = 2**12, 2**23
 class Block:
     """Doubles at a fixed address."""
 
-    __slots__ = ("address", "chunk", "leases", "size", "start")
+    __slots__ = ("address", "data", "leases", "size")
 
-    def __init__(self, chunk: Any, start: int, size: int, address: int) -> None:
-        self.chunk, self.start, self.size, self.address, self.leases = (
-            chunk,
-            start,
-            size,
-            address,
-            0,
-        )
-
-    @property
-    def data(self) -> Any:
-        return self.chunk[self.start : self.start + self.size]
+    def __init__(self, data: Any, address: int) -> None:
+        self.data, self.size, self.address, self.leases = data, data.size, address, 0
 
     def get(self, spec: Spec) -> Value:
-        return self.data.reshape(spec.shape).astype(spec.dtype)[()]
+        if not spec.shape:
+            return spec.dtype.type(self.data[0])
+        return self.data.reshape(spec.shape).astype(spec.dtype)
 
     def put(self, value: Value) -> None:
         """None is zero."""
-        self.data.reshape(np.shape(value) or -1)[...] = 0 if value is None else value
+        shape = getattr(value, "shape", ())
+        data = self.data.reshape(shape) if len(shape) > 1 else self.data
+        data[...] = 0 if value is None else value
 
 
 class Cell:
@@ -88,7 +82,8 @@ class Memory:
         self.nbytes = 0
         self.ended_cells: list[Cell] = []
         self._idle: dict[int, list[Block]] = defaultdict(list)
-        self._chunks: list[Any] = [np.empty(0)]
+        self._chunks: list[Any] = []
+        self._chunk = np.empty(0)
         self._constants: dict[Hashable, tuple[Value, Block]] = {}
         self._used = self._address = 0
 
@@ -109,7 +104,7 @@ class Memory:
         if key not in self._constants:
             data = value if order is None else value.transpose(order)
             if data.ndim and data.dtype == np.float64 and data.flags.c_contiguous:
-                block = Block(data.reshape(-1), 0, data.size, data.ctypes.data)
+                block = Block(data.reshape(-1), data.ctypes.data)
             else:
                 block = self._fresh(data.size)
                 block.put(data)
@@ -119,13 +114,14 @@ class Memory:
     def _fresh(self, size: int) -> Block:
         # Arrays that all start at one offset in their pages would compete for the same cache sets.
         room = size if size < _LINE else size + 2 * _LINE + (size >= _PAGE) * 8 * _LINE
-        if self._used + room > len(self._chunks[-1]):
+        if self._used + room > len(self._chunk):
             wanted = min(max(_FIRST_CHUNK, self.nbytes // 32), _LARGEST_CHUNK)
-            self._chunks.append(np.empty(room * max(1, wanted // room)))
-            self._used, self._address = 0, self._chunks[-1].ctypes.data
+            self._chunk = np.empty(room * max(1, wanted // room))
+            self._chunks.append(self._chunk)
+            self._used, self._address = 0, self._chunk.ctypes.data
         start = self._used
         if size >= _LINE:
             start += -(self._address // 8 + start) % _LINE
         self._used += room
         self.nbytes += 8 * room
-        return Block(self._chunks[-1], start, size, self._address + 8 * start)
+        return Block(self._chunk[start : start + size], self._address + 8 * start)

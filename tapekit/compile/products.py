@@ -20,6 +20,7 @@ from tapekit.ops.contraction import Contraction
 from tapekit.ops.convolution import Convolve
 from tapekit.ops.matmul import MatMul
 from tapekit.ops.sparse_products import ConstantProduct
+from tapekit.ops.stencils import Correlate
 from tapekit.ops.ufuncs import RULES
 
 _SMALL_PRODUCT, _MOST_REUSE = 2**13, 4
@@ -64,15 +65,21 @@ def _convolve(flow: Flow, xs: list[Variable], shape: Shape, _: Starts, start: in
     wide = (length + 2 * (count - 1),)
     inside = window(wide, signal.shape, [Axis(0, count - 1)])
     padded = flow.update(flow.constant(wide, 0), signal, inside, False)
-    terms = [
-        flow.elementwise(
-            RULES[np.multiply],
-            shape,
-            flow.read(taps, window(taps.shape, (), [Axis(None, k)])),
-            flow.read(padded, window(wide, shape, [Axis(0, start + count - 1 - k)])),
-        )
-        for k in range(count)
-    ]
+    reverse = flow.read(taps, window(taps.shape, taps.shape, [Axis(0, count - 1, -1)]))
+    return _correlate(flow, [padded, reverse], shape, (), start)
+
+
+def _correlation(op: Correlate, specs: Sequence[Spec]) -> Form | str:
+    return Form(_correlate, (0,)) if specs[1].size <= 2 * _WIDEST else "its filter is long"
+
+
+def _correlate(flow: Flow, xs: list[Variable], shape: Shape, _: Starts, start: int) -> Variable:
+    x, taps = xs
+    terms = []
+    for tap in np.ndindex(taps.shape):
+        weight = flow.read(taps, window(taps.shape, (), [Axis(None, at) for at in tap]))
+        shifted = window(x.shape, shape, [Axis(k, start + at) for k, at in enumerate(tap)])
+        terms.append(flow.elementwise(RULES[np.multiply], shape, weight, flow.read(x, shifted)))
     return reduce(lambda a, b: flow.elementwise(RULES[np.add], shape, a, b), terms)
 
 
@@ -130,5 +137,6 @@ PRODUCTS: dict[type, Callable[[Any, Sequence[Spec]], Form | str]] = {
     MatMul: _matmul,
     Contraction: lambda op, specs: _contraction(specs, *op.labels, op.output),
     Convolve: _convolution,
+    Correlate: _correlation,
     ConstantProduct: _sparse,
 }

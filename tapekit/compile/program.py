@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from operator import attrgetter
 
 from tapekit.compile.families import TemplateMaker, find_families
 from tapekit.compile.layout import Layout, Unit
@@ -25,12 +25,8 @@ class CompiledProgram:
         segments = [unit for family in self.families for unit in family.units]
         self.stretches = {unit: Stretch(store, layout, unit, plan) for unit in layout.stretches()}
         self.steps: list[list[Unit]] = [[] for _ in range(count)]
-        for unit in sorted([*segments, *self.stretches], key=_start):
+        for unit in sorted([*segments, *self.stretches], key=attrgetter("start")):
             self.steps[unit.step].append(unit)
         self.read_by_kernels = {slot for unit in segments for slot in unit.inputs}
+        self.made_by_kernels = {slot for unit in segments for slot in unit.outputs}
         self.lasting = {*lasting, *layout.results, *plan.inputs}
-        self.watches = any(template.watches for template in self.templates)
-
-
-def _start(unit: Unit) -> Any:
-    return unit.start

@@ -89,6 +89,7 @@ class Scalars:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Scalar] = {}
+        self.flat_indices: set[Index] = set()
         self.breaks: dict[Scalar, set[int]] = {}
         """For each counter, the values at which a test or a wrap changes its outcome."""
 
@@ -186,13 +187,16 @@ class Scalars:
         return tuple(indices)
 
     def offset(self, entry: Entry, shape: Shape) -> Scalar:
-        return self.index(flat(tuple(map(self.clamp, entry, shape)), shape))
+        index = flat(tuple(map(self.clamp, entry, shape)), shape)
+        self.flat_indices.add(index)
+        return self.index(index)
 
     def position(self, value: Scalar, size: int) -> Scalar:
         index = self._make("as_index", (self.typed(value, REAL),), None, INDEX)
         return self._make("clamp", (index,), size, INDEX)
 
     def from_index(self, index: Index) -> Scalar:
+        self.flat_indices.add(index)
         return self._make("from_index", (self.index(index),), None, REAL)
 
     def load(self, buffer: int, offset: Scalar) -> Scalar:

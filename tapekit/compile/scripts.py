@@ -19,7 +19,8 @@ from tapekit.sweeps.progress import Progress
 _BATCH_WORK = 10**9
 """Scalar operations. Between two batches, Python sees Ctrl-C and moves the progress bar."""
 
-_WORTH_THREADS = 5 * 10**6
+_WORTH_THREADS, _SHARE = 5 * 10**6, 10**5
+"""The least work for which other threads are woken, and the least in one call for each."""
 
 
 class _Call(NamedTuple):
@@ -60,7 +61,8 @@ class Script:
         self._begin_batch()
 
     def _begin_batch(self) -> None:
-        self._rows, self._tables, self._work, self._shared = array("q"), array("q"), 0, 0
+        self._rows, self._tables = array("q"), array("q")
+        self._work = self._shared = self._largest = 0
 
     def call(
         self, routine: Routine, leases: list[Lease], parameters: Sequence[int] = ()
@@ -75,7 +77,8 @@ class Script:
             tables.extend([addresses[number] for number in buffers])
             tables.extend([parameters[number] for number in wanted])
             self._work += work
-            self._shared += work if extent else 0
+            if extent:
+                self._shared, self._largest = self._shared + work, max(self._largest, work)
         if self._work > _BATCH_WORK:
             self.end_batch()
         results = [leases[number].share() for number in routine.results]
@@ -97,7 +100,8 @@ class Script:
             self._actions.append(partial(_empty, ended[:]))
             ended.clear()
         if self._rows:
-            self._actions.append(Batch(self._rows, self._tables, self._shared > _WORTH_THREADS))
+            threads = max(1, self._largest // _SHARE) if self._shared > _WORTH_THREADS else 1
+            self._actions.append(Batch(self._rows, self._tables, threads))
             self._begin_batch()
 
     def run(self, title: str, progress: Progress) -> None:

@@ -9,7 +9,7 @@ from collections import defaultdict
 import numpy as np
 import scipy.special
 
-from tapekit.compile import fusion, loops, memory, scripts, terms
+from tapekit.compile import fusion, layout, loops, memory, scripts, terms
 from tapekit.compile.functions import FUNCTIONS
 
 
@@ -65,7 +65,7 @@ class Emulator:
         origins["emulated"] += 1
         return self.numbers[source]
 
-    def batch(self, calls, tables, shared):
+    def batch(self, calls, tables, most_threads):
         def run():
             for number, start, extent in zip(calls[::3], calls[1::3], calls[2::3]):
                 # Shares in reverse order show up a loop whose turns are not independent.
@@ -81,19 +81,24 @@ class Emulator:
 
 def emulate(monkeypatch, as_if_large=False):
     """With `as_if_large`, small arrays are split, shared and computed again as large ones are."""
-    emulator, fresh = Emulator(), memory.Block.__init__
+    emulator, fresh, new = Emulator(), memory.Block.__init__, memory.Memory._fresh
 
-    def noted(block, chunk, start, size, address):
-        fresh(block, chunk, start, size, address)
+    def noted(block, data, address):
+        fresh(block, data, address)
         emulator.blocks[address] = block
-        if chunk.flags.writeable and chunk.base is None:
-            block.data[...] = np.nan
 
+    def poisoned(self, size):
+        block = new(self, size)
+        block.data[...] = np.nan
+        return block
+
+    monkeypatch.setattr(memory.Memory, "_fresh", poisoned)
     monkeypatch.setattr(memory.Block, "__init__", noted)
     monkeypatch.setattr(scripts, "address_of", emulator.address_of)
     monkeypatch.setattr(scripts, "Batch", emulator.batch)
     monkeypatch.setattr(scripts, "driver", lambda: None)
     if as_if_large:
+        monkeypatch.setattr(layout, "_LEAST_GAIN", 0)
         monkeypatch.setattr(fusion, "SHARED", 4)
         monkeypatch.setattr(fusion, "_SHORTEST_SHARED", 2)
         monkeypatch.setattr(fusion, "IN_CACHE", 0)

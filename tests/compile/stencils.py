@@ -74,10 +74,12 @@ def generate(seed, n_statements=5, n_steps=6, scale=1):
                 f"{a}[{moving}] += 0.5 * {field()}[{index(axis, '1')}]",
                 f"{a}[{index(axis, 'step % 2:-1:2')}] *= u[{index(axis, 'step % 2 + 1::2')}]",
                 f"{a} = 0.2 * turned(turned({field()}.T) * {a}.T).T",
+                f"{a}[{index(axis, '2:3')}] = np.roll({a}[{index(axis, '2:3')}], 1, -1)",
                 f"history[step] = {mixed(whole)}",
                 f"u, v, w = v, w, u + 0.1 * {whole()}",
                 f"for _ in range({pick([2, 12])}): u[{inner}] = 0.6 * {mixed(interior)}",
                 f"if step % {pick([2, 3])} == 0: total = total + np.sum({whole()} ** 2)",
+                "total += np.sum(np.stack([u[k % 3] * v[-1] for k in range(70)]) ** 2) / 70",
                 f"if step == 0: {a} = {mixed(whole)}",
             ]
         )

@@ -7,9 +7,11 @@ import pytest
 import scipy.sparse
 from comparing import assert_close, assert_same_sweeps, check, functional, machine
 
-import tapekit.scipy.special  # noqa: F401
+import tapekit as tk
+import tapekit.scipy.special
 from tapekit.compile.symbols import can_trace
 from tapekit.ops.ufuncs import RULES
+from tapekit.scipy import ndimage
 
 X0 = np.sin(1.3 * np.arange(1, 13)).reshape(3, 4)
 W = np.cos(np.arange(16.0)).reshape(4, 4)
@@ -22,11 +24,14 @@ FUSED = {
     "products": lambda x, np: 0.3 * x @ W + x[0] @ x[1] + x @ (x.T @ x) / 9 + W @ x[2],
     "einsum": lambda x, np: np.einsum("ij,ik->ij", x, x) + np.outer(x[:, 0], x[0]),
     "convolve": lambda x, np: x + np.convolve(x.ravel(), x[0, :3], "same").reshape(3, 4),
+    "filters": lambda x, np: ndimage.laplace(x) * ndimage.convolve(x, W[:3, :2], mode="wrap") / 9,
+    "zero margins": lambda x, np: ndimage.correlate(x, x[:2, :3], mode="constant", cval=0.2) / 3,
     "sparse": lambda x, np: x + (SPARSE @ x.ravel() ** 2).reshape(3, 4),
     "gathers": lambda x, np: x[[2, 0, 0]] * x[:, [1, 1, 3, 0]],
     "pads": lambda x, np: np.pad(x, 1, "wrap")[2:, :-2] * np.pad(x, 2, "reflect")[1:-3, 4:],
     "stacks": lambda x, np: np.stack([x[1] * x[0], x[2], np.ones(4)]) + np.gradient(x, axis=1),
     "masks": lambda x, np: np.where((x > 0) & ~(x > 0.8) | (x < -0.9), x, 0.1) + (x > 0.2) * x,
+    "counts": lambda x, np: np.where(x > 0.1, 1, -2) * x + (1 - (x > 0.3)) * x * x,
     "powers": lambda x, np: x**3 + (2 + x) ** -1.5 + (2 + x) ** (1 / 3) + (2 + x) ** x + 2**x,
     "transposed constant": lambda x, np: x * W[:, :3].T + np.clip(x, -0.4, 0.6),
     "branches": lambda x, np: x * x if np.all(x < 5) and not np.any(x > 4) and x[0, 0] < 9 else x,
@@ -134,8 +139,6 @@ def test_any_other_needless_nan_is_left_to_the_interpreter(emulated):
 
 
 def test_users_text_and_numbers_stay_out_of_the_source(emulated):
-    import tapekit as tk
-
     with tk.push_tape() as tape:
         x = tk.array(X0, name="secret")
         with tape.name_scope("secret"):
