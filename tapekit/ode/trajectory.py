@@ -95,12 +95,8 @@ class Trajectory:
     @cached_property
     def accuracy(self) -> float:
         """The relative one that was asked for, which `atol` may decide."""
-        first, atol = (
-            self.snapshots.states.get(0, self.last),
-            self.problem.options.get("atol", 1e-6),
-        )
-        sizes = np.maximum(abs(first), abs(self.last))
-        sizes = np.maximum(sizes, np.abs(self.outputs).max(0, initial=0))
+        atol = self.problem.options.get("atol", 1e-6)
+        sizes = np.abs(np.vstack([self.snapshots.states[0], self.outputs, self.last])).max(0)
         relative = np.min(atol / np.maximum(sizes, np.finfo(float).tiny ** 0.5), initial=1e-3)
         return max(self.rtol, float(relative))
 

@@ -22,6 +22,7 @@ class Mirror:
         namespace.update(
             __all__=list(library.__all__), __getattr__=self._own, __dir__=lambda: library.__all__
         )
+        namespace.setdefault("__path__", [])  # So that the library's submodules can be imported.
 
     def _own(self, name: str) -> Any:
         if name.startswith("_"):

@@ -16,6 +16,7 @@ from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.ode.recording import integrated
 from tapekit.ode.trajectory import METHODS, Problem
 from tapekit.scipy._mirror import Mirror
+from tapekit.scipy._quadrature import simpson as simpson
 from tapekit.scipy.sparse._plain import call_scipy, has_taped
 from tapekit.tape.working import push_tape
 

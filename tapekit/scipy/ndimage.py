@@ -19,6 +19,7 @@ from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import stencils
 from tapekit.scipy._mirror import Mirror
+from tapekit.scipy._resampling import map_coordinates as map_coordinates
 
 _taped = Mirror(_scipy, globals()).taped
 
@@ -188,8 +189,9 @@ def laplace(input: Any, output: Any = None, mode: Any = "reflect", cval: Any = 0
     modes = _each(mode, axes)
     if len(set(modes)) == 1:  # One stencil is then faster than one for each axis.
         cross = _scipy.laplace(np.pad(np.ones([1] * len(axes)), 1), mode="constant")
-        return _delivered(_filtered(x, cross, tuple(sorted(axes)), modes[0], cval, 0, False), output)
-    result = _sum_over_axes(x, axes, lambda i: _along(x, [1, -2, 1], axes[i], modes[i], cval))
+        result = _filtered(x, cross, tuple(sorted(axes)), modes[0], cval, 0, False)
+    else:
+        result = _sum_over_axes(x, axes, lambda i: _along(x, [1, -2, 1], axes[i], modes[i], cval))
     return _delivered(result, output)
 
 

@@ -8,40 +8,16 @@ import numpy as np
 import scipy.special as _scipy
 
 from tapekit.arrays.array import is_live
-from tapekit.arrays.dispatch import apply_rule
 from tapekit.arrays.functions.arithmetic import stop_gradient
+from tapekit.arrays.functions.special import of_an_order
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
-from tapekit.arrays.registry import implements
-from tapekit.errors import UnsupportedError
 from tapekit.ops import special as _rules
-from tapekit.ops.elementwise import Rule
-from tapekit.ops.ufuncs import RULES
 from tapekit.scipy._mirror import Mirror
 
 _taped = Mirror(_scipy, globals()).taped
 
-RULES.update({rule.function: rule for rule in _rules.ROWS})
-
-
-def _of_an_order(rule: Rule, is_degree: bool = False) -> Any:
-    def of_order(n: Any, x: Any) -> Any:
-        n = lift(n)
-        if is_live(n) and (is_degree or n.dtype.kind in "fc"):
-            raise UnsupportedError(
-                f"scipy.special.{rule.name} has no derivative by its first argument. Pass a plain "
-                f"number for it."
-            )
-        if is_degree and np.any((data_of(n) < 0) | (data_of(n) % 1 != 0)):
-            raise UnsupportedError(f"scipy.special.{rule.name} records degrees 0, 1, 2, ... only.")
-        return apply_rule(rule, n, lift(x))
-
-    return of_order
-
-
-for _rule in _rules.FAMILIES + _rules.POLYNOMIALS:
-    implements(_rule.function)(_of_an_order(_rule, _rule in _rules.POLYNOMIALS))
-_taped(_of_an_order(_rules.POLYGAMMA), "polygamma")
+_taped(of_an_order(_rules.POLYGAMMA), "polygamma")
 
 
 def _shift(a: Any, axis: Any) -> Any:

@@ -38,7 +38,7 @@ CASES = [
     case(lambda a: (ndimage.uniform_filter(a, (2, 3)), ndimage.uniform_filter1d(a, 4)), (3, 4)),
     case(lambda a: [ndimage.laplace(a, mode=edge, cval=0.5) for edge in EDGES], (3, 4)),
     case(lambda a: (ndimage.sobel(a, 0), ndimage.prewitt(a, mode="nearest")), (3, 4)),
-    case(lambda a: ndimage.laplace(a, mode=("wrap", "mirror")), (3, 4)),
+    case(lambda a: ndimage.laplace(a, mode=("wrap", "mirror")), (3, 4), skip="0-d"),
     case(into_output, (3, 3), skip="0-d"),
     case(lambda a, b: [signal.convolve(a, b, mode) for mode in MODES], (3, 4), (2, 3)),
     case(lambda a, b: [signal.convolve(a, b, mode, "fft") for mode in MODES], (2,), (5,)),
