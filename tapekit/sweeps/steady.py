@@ -84,7 +84,7 @@ def _steady_zeros(store: Store, plan: Plan) -> dict[int, Value]:
         return {}
     given = {s: read(store, s) for s in wiring.read_by(nodes) - wiring.written_by(nodes)}
     random = np.random.default_rng(0)
-    steps = {slot: _step(given[slot], random) for slot in plan.inputs if slot in given}
+    steps = {slot: _step(np.asarray(given[slot]), random) for slot in plan.inputs if slot in given}
     zeros = dict.fromkeys(watched, np.True_)
     try:
         with np.errstate(all="ignore"):
