@@ -6,6 +6,7 @@ own.
 """
 
 import sys as _sys
+from functools import wraps as _wraps
 from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
@@ -16,7 +17,7 @@ from tapekit.arrays.array import Array as _Array
 from tapekit.arrays.dispatch import holds_taped as _holds_taped
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
-from tapekit.arrays.matrices import as_matrix as _as_matrix
+from tapekit.arrays.stand_ins import matrix, ndarray  # noqa: F401
 from tapekit.scipy._fallback import lend as _lend
 
 # What programs build their first arrays with, from numbers, lists, masks, indices or files.
@@ -40,46 +41,14 @@ arange = _buffers.buffering(_np.arange, indices=True)
 indices = _buffers.buffering(_np.indices, indices=True)
 
 
-class _StandsForNdarray(type):
-    """Programs ask for the type to tell a field from a number, and would take the wrong branch."""
-
-    def __instancecheck__(cls, value: _Any) -> bool:
-        if cls is not ndarray:
-            return super().__instancecheck__(value)
-        return bool(value.shape) if isinstance(value, _Array) else isinstance(value, _np.ndarray)
-
-    def __subclasscheck__(cls, other: type) -> bool:
-        if cls is not ndarray:
-            return super().__subclasscheck__(other)
-        return issubclass(other, _np.ndarray)
-
-    def __eq__(cls, other: object) -> bool:
-        kinds = _np.ndarray, _Array, _buffers.IndexArray
-        return cls is other or (cls is ndarray and any(other is kind for kind in kinds))
-
-    def __hash__(cls) -> int:
-        return hash(_np.ndarray) if cls is ndarray else super().__hash__()
-
-    def __call__(cls, *args: _Any, **kwargs: _Any) -> _Any:
-        if cls is not ndarray:
-            return super().__call__(*args, **kwargs)
-        return _buffers.as_buffer(_np.ndarray(*args, **kwargs))
-
-
-class ndarray(_np.ndarray[_Any, _Any], metaclass=_StandsForNdarray):
-    """NumPy's. An `Array` with axes counts as an instance too."""
-
-
 def isscalar(element: _Any) -> bool:
     """As NumPy's. An `Array` without axes stands where NumPy would have given a scalar."""
     return not element.shape if isinstance(element, _Array) else _np.isscalar(element)
 
 
 def asmatrix(data: _Any, dtype: _Any = None) -> _Any:
-    """As NumPy's, also for a taped value."""
-    if not _holds_taped([data]):
-        return _np.asmatrix(data, dtype)
-    return _as_matrix(_buffers.CONSTRUCTORS[_np.asarray](data, dtype))
+    """As NumPy's, also for a taped value or a buffer."""
+    return matrix(data, dtype, copy=False)
 
 
 class vectorize(_np.vectorize):
@@ -93,7 +62,7 @@ class vectorize(_np.vectorize):
             self.pyfunc(*entries[: len(args)], **dict(zip(kwargs, entries[len(args) :])))
             for entries in zip(*(array.ravel() for array in arrays))
         ]
-        is_tuple = bool(results) and isinstance(results[0], tuple)
+        is_tuple = len(results) > 0 and isinstance(results[0], tuple)
         outputs = [
             _buffers.CONSTRUCTORS[_np.array](column).reshape(arrays[0].shape)
             for column in (zip(*results) if is_tuple else [results])
@@ -133,7 +102,30 @@ def _samplers(owner: _Any) -> dict[str, _Any]:
         # NumPy would swap the rows of any other type through views, and so repeat them.
         owner.shuffle(*(_np.asarray(a) if isinstance(a, _Array) else a for a in args), **kwargs)
 
-    return {"shuffle": shuffle} | {name: _buffers.buffering(getattr(owner, name)) for name in names}
+    samplers = {name: _buffers.buffering(getattr(owner, name)) for name in names}
+    normal, uniform = samplers["normal"], samplers["uniform"]
+    bound = int(isinstance(owner, type))  # Methods get the generator first.
+
+    def scaled(sampler: _Any, names: tuple[str, str], of_unit: _Any) -> _Any:
+        """A sample with taped parameters is a function of the same draws."""
+
+        @_wraps(sampler)
+        def sample(*args: _Any, **kwargs: _Any) -> _Any:
+            if not _holds_taped((args, kwargs)):
+                return sampler(*args, **kwargs)
+            given = dict(zip((*names, "size"), args[bound:])) | kwargs
+            a, b = _lift(given.pop(names[0], 0.0)), _lift(given.pop(names[1], 1.0))
+            if given.get("size") is None:
+                given["size"] = _np.broadcast_shapes(a.shape, b.shape) or None
+            return of_unit(a, b, sampler(*args[:bound], **given))
+
+        return sample
+
+    return samplers | {
+        "shuffle": shuffle,
+        "normal": scaled(normal, ("loc", "scale"), lambda a, b, unit: a + b * unit),
+        "uniform": scaled(uniform, ("low", "high"), lambda a, b, unit: a + (b - a) * unit),
+    }
 
 
 def _sampling(kind: type) -> type:
@@ -162,6 +154,7 @@ _lend(__name__)
 
 
 def __getattr__(name: str) -> _Any:
+    # From here on, NumPy's `bool`, `any` or `round` may hide Python's in this module.
     value = globals()[name] = getattr(_np, name)
     return value
 

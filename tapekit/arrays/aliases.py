@@ -11,10 +11,12 @@ from weakref import WeakValueDictionary
 
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import escapes
+from tapekit.arrays import escapes, recording
 from tapekit.arrays.array import Array, root_of
 from tapekit.ops.discrete import INTEGER
-from tapekit.ops.indexing import Key, Slice
+from tapekit.ops.indexing import Key, Slice, slicing
+
+LONG_CHAIN = 8
 
 
 def pin(view: Array) -> None:
@@ -36,6 +38,26 @@ def pop_watched(root: Array) -> list[Array]:
     """The watched views that are still in use, and that were made since the last write."""
     watched, root._watched = root._watched, None
     return [view for view in watched.values() if view._version == root._version]
+
+
+def shortened(view: Array) -> Array:
+    """The same view with fewer between it and the root, as after `u = u.T` in every step."""
+    chain = [view]
+    while (last := chain[-1])._parent is not None:
+        if last._chosen_by or getattr(last._variable, "owner", None):
+            break  # What is computed from these has to pass through them.
+        chain.append(last._parent)
+    if last._parent is None and (key := key_in_root(view)) is not None:
+        shorter: Array = recording.view(slicing(last.shape, key), last, view.shape, view._writable)
+        return shorter
+    layouts = [last._current()]
+    for each in reversed(chain[:-1]):
+        layouts.append(each._view.forward(layouts[-1]))
+    wanted = layouts[-1].__array_interface__
+    for each, data in zip(reversed(chain), layouts):
+        if data.__array_interface__ == wanted and each._writable == view._writable:
+            return each
+    return view
 
 
 def key_in_root(array: Array, key: Key = ()) -> Key | None:

@@ -79,6 +79,10 @@ class Array(Vector):
     """Of a root: the views that the next write has to settle. See `aliases`."""
     _chosen_by: tuple[Array, ...] = ()
     """Of a view: the taped integers that picked it out."""
+    _depth = 0
+    """Of a view: how many views lie between it and the root, itself included."""
+    _origins: tuple[Any, ...] = ()
+    """Of a root: the inputs that it was computed from off the tape. See `kinship`."""
     _remains: Any = None
     _leaves: Any = None
     """Of a root that was written to off the tape. See `paused`."""
@@ -265,6 +269,7 @@ class Array(Vector):
         variable = recording.exposed_variable(self)
         if isinstance(variable, variables.ArrayVariable):
             variable.owner = ref(self)
+            kinship.note_exposed(variable)
         if self._root is not None:
             aliases.watch(self)
         return variable
@@ -355,6 +360,7 @@ from tapekit.arrays import (  # noqa: E402
     dispatch,
     escapes,
     indexing,
+    kinship,
     lifting,
     methods,
     recording,

@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any
 
 import numpy as np
+from pyadjoint import AdjFloat
 
 from tapekit.arrays import callers, dispatch, recording
 from tapekit.arrays.array import Array, is_taped, wrap
@@ -20,11 +21,33 @@ _OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np
 _CONVERSION = "dtype", "order", "ndmin", "copy"
 
 
+def _keeping_adjfloats(name: str) -> tuple[Any, Any]:
+    """An operator and its reflection. NumPy's own would read an `AdjFloat` as a plain number."""
+
+    def method(name: str) -> Any:
+        own = getattr(np.ndarray, name)
+
+        def operate(self: Any, other: Any) -> Any:
+            if isinstance(other, AdjFloat):
+                return getattr(wrap(np.array(self, float), taped=False), name)(other)
+            return own(self, other)
+
+        return operate
+
+    return method(f"__{name}__"), method(f"__r{name}__")
+
+
 class IndexArray(np.ndarray[Any, Any]):
     """An ndarray of integers or booleans. The floats that a program makes of it are buffers.
 
     Grids start as `np.arange(n) * dx`, and initial states as `1.0 * (x < 0.5)`.
     """
+
+    __add__, __radd__ = _keeping_adjfloats("add")
+    __sub__, __rsub__ = _keeping_adjfloats("sub")
+    __mul__, __rmul__ = _keeping_adjfloats("mul")
+    __truediv__, __rtruediv__ = _keeping_adjfloats("truediv")
+    __pow__, __rpow__ = _keeping_adjfloats("pow")
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         if array is self:  # `a += b`
@@ -44,7 +67,10 @@ class IndexArray(np.ndarray[Any, Any]):
 
 def offspring(array: Any) -> Any:
     """What a method returns for `array`. Libraries get plain arrays, which their C code needs."""
-    return array if callers.is_library(sys._getframe(2)) else as_buffer(array, indices=True)
+    caller = sys._getframe(2)
+    if caller.f_globals is globals() and caller.f_code.co_name == "operate":
+        caller = sys._getframe(3)
+    return array if callers.is_library(caller) else as_buffer(array, indices=True)
 
 
 def as_buffer(result: Any, sources: Any = (), indices: bool = False) -> Any:

@@ -129,6 +129,10 @@ def _callee_text(frame: FrameType) -> str:
 def replacement(name: str) -> str | None:
     """What to call in place of the function `name`, as a sentence."""
     module, _, function = name.rpartition(".")
+    if module.startswith("skfem"):
+        if function == "bmat":
+            return "Use tapekit.scipy.sparse.bmat."
+        return "Use interpolate, assemble, condense, solve and project of tapekit.fem."
     if module in ("math", "cmath"):
         function = re.sub("^a(?=sin|cos|tan)", "arc", _RENAMED.get(function, function))
         if function in np.__all__:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import stop_annotating
 
-from tapekit.arrays import aliases, escapes, recording, writing
+from tapekit.arrays import aliases, escapes, kinship, recording, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
@@ -79,7 +79,8 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
         return get(array, plain)
     if not (taped or is_live(array)):
         recording.note_constants((array,))
-        return recording.wrap_result(array._current()[plain], is_taped(array))
+        part = recording.wrap_result(array._current()[plain], is_taped(array))
+        return kinship.inherit(part, (array,))
     positions = _located(shape, entries)
     result = recording.record(Take(shape, positions.shape), array, positions)
     if key is None or not result.shape or not shape:

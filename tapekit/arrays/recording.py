@@ -8,7 +8,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 from pyadjoint.placeholder import Placeholder
 
-from tapekit.arrays import aliases, lifting, paused
+from tapekit.arrays import aliases, kinship, lifting, paused
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.errors import TapeError, UnsupportedError, locate
@@ -49,7 +49,8 @@ def _unrecorded(op: Op, operands: tuple[Any, ...]) -> Any:
     if type(result) is np.ndarray and any(np.may_share_memory(result, v) for v in values[:1]):
         result = result.copy()
     note_constants(operands)
-    return wrap_result(result, taped)
+    result = wrap_result(result, taped)
+    return kinship.inherit(result, operands) if taped and op.differentiable else result
 
 
 def wrap_result(result: Any, taped: bool) -> Any:
@@ -140,7 +141,10 @@ class Node:
 
 def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) -> Array:
     """`op.forward(parent)`, as an alias: each of the two sees what is written into the other."""
+    if parent._depth >= aliases.LONG_CHAIN:
+        parent = aliases.shortened(parent)
     array = object.__new__(Array)
+    array._depth = parent._depth + 1
     array._parent, array._root, array._view, array._shape = parent, root_of(parent), op, shape
     if not (writable and parent._writable):
         array._writable = False
@@ -191,6 +195,7 @@ def _leaf(array: Array) -> ArrayVariable:
         variable.flaw = Flaw(_READ_AS_CONSTANT, root._read_as_constant)
     if root._leaves is not None:
         root._leaves.add(variable)
+    kinship.note_leaf(array, variable)
     array._remains = None
     return variable
 

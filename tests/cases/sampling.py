@@ -2,6 +2,7 @@ import numpy as np
 from checker import between, case
 
 from tapekit.scipy import fftpack, integrate
+from tapekit.scipy import _structured as built
 from tapekit.scipy._quadrature import simpson
 from tapekit.scipy._resampling import map_coordinates
 
@@ -25,6 +26,18 @@ def transforms(names, *options):
 
 
 CASES = [
+    case(
+        lambda a, b: [built.toeplitz(a), built.toeplitz(a, r=b), built.circulant(a)],
+        (3,),
+        (2,),
+        skip="0-d empty broadcast views",
+    ),
+    case(
+        lambda a, b: [built.hankel(a), built.hankel(a, b), built.block_diag(a, [[1], [2]], b)],
+        (3,),
+        (2,),
+        skip="0-d empty broadcast views",
+    ),
     case(rules, (6, 2), between(0.2, 1, (6,)), skip="0-d empty broadcast"),
     case(lambda y, dx: [rule(y, dx=dx) for rule in RULES], (2, 4), (), skip="empty broadcast"),
     *(
