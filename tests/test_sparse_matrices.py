@@ -337,7 +337,9 @@ def assign(A, index, source):
             "GB",
         ),
         (lambda A, x: sparse.linalg.lsqr(A, START), UnsupportedError, "no taped version"),
-        (lambda A, x: A.max(), UnsupportedError, "toarray"),
+        (lambda A, x: A.max(axis=0), UnsupportedError, "toarray"),
+        (lambda A, x: A.maximum(1), UnsupportedError, "toarray"),
+        (lambda A, x: A.tolil().rows, UnsupportedError, "setdiag"),
         (lambda A, x: A.astype(int), UnsupportedError, "no derivative"),
         (lambda A, x: assign(A, (0, 0), 1j), UnsupportedError, "astype"),
         (lambda A, x: assign(A, 0, x[:2]), InputError, "do not fit"),
@@ -364,3 +366,34 @@ def test_misuse_is_refused_and_loses_nothing(misuse, error, words):
         return A @ x
 
     assert_as_scipy(model)
+
+
+def test_upwinding_with_maximum_and_masks():
+    def model(x, sparse=sparse):
+        A = sparse.csr_matrix(sparse.diags(x) @ sparse.csr_matrix(P - 1))
+        parts = A.maximum(0), A.minimum(A.T), A.maximum(sparse.eye(3)), (A * A).multiply(A != A.T)
+        return np.concatenate([*(B @ x for B in parts), A.max() * A.getnnz(0), A.min() * x])
+
+    with tk.push_tape():
+        x = tk.array(START)
+        f = tk.ReducedFunctional(model(x), tk.Control(x))
+        g = tk.ReducedFunctional((sparse.diags(x) > 0) @ x, tk.Control(x))
+    assert_allclose(f(POINT), model(POINT, scipy.sparse))
+    change = model(POINT + 1e-6 * START, scipy.sparse) - model(POINT - 1e-6 * START, scipy.sparse)
+    assert_allclose(f.tlm(START), change / 2e-6, atol=1e-6)
+    with pytest.raises(BranchError):
+        g(POINT)
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+def test_assignments_between_writes_into_the_data_do_not_assemble(format, monkeypatch):
+    monkeypatch.delattr("tapekit.arrays.sparse.edits.Edits.applied")
+    with tk.push_tape():
+        x = tk.array(START)
+        A = (sparse.diags_array(x) @ sparse.csr_array(P)).asformat(format)
+        for i in range(2):
+            A.data[:] *= 2
+            A[i, :] = 0
+            A[i, i] = x[2]
+        f = tk.ReducedFunctional(A.toarray(), tk.Control(x))
+    assert_allclose(f(POINT), POINT[2] * np.array([[2, 0, 0], [0, 1, 0], 4 * P[2]]))

@@ -326,6 +326,32 @@ def diffusion(solve, extra):
     return f(point), f.derivative(), f.hessian(point)
 
 
+def with_incomplete_factors(has_transpose, A, b):
+    factors = linalg.spilu(A.tocsc())
+    with pytest.raises(UnsupportedError, match="splu"):
+        factors.solve(b)
+    M = linalg.LinearOperator(
+        A.shape, factors.solve, partial(factors.solve, trans="H") if has_transpose else None
+    )
+    return linalg.gmres(A, b, rtol=1e-11, M=M, maxiter=4)[0]
+
+
+def test_a_krylov_method_keeps_its_guess_and_its_absolute_tolerance():
+    def model(m, cg=linalg.cg):
+        u, A = LOAD, EYE + np.exp(m[0]) * 1e-3 * LAPLACE
+        for _ in range(3):
+            u = cg(A, u, x0=u, rtol=0, atol=1e-3)[0]
+        return 1e-9 * (u @ u)
+
+    f = functional(model, np.zeros(1))
+    exact = functional(partial(model, cg=lambda A, b, **_: [linalg.spsolve(A, b)]), np.zeros(1))
+    point = np.array([0.4])
+    assert_allclose(f(point), model(point), rtol=1e-13)
+    assert_allclose(f(point), exact(point), rtol=1e-4)
+    assert_allclose(f.derivative(), exact.derivative(), rtol=1e-3)
+    assert_allclose(f.hessian(point), exact.hessian(point), rtol=1e-3)
+
+
 def solving(solver):
     return partial(linalg.spsolve, solver=solver)
 
@@ -341,7 +367,13 @@ def solving(solver):
         (solving(AMG(hierarchy=pyamg.ruge_stuben_solver)), 40 * DRIFT),
         (solving(Direct()), 40 * DRIFT),
         (lambda A, b: linalg.cg(A, b, rtol=1e-11)[0], EYE),
-        (lambda A, b: linalg.bicgstab(A, b, LOAD, rtol=1e-11, atol=1e-3)[0], 40 * DRIFT),
+        (lambda A, b: linalg.bicgstab(A, b, LOAD, rtol=0, atol=1e-10)[0], 40 * DRIFT),
+        (lambda A, b: linalg.lgmres(A, b, rtol=1e-11)[0], 40 * DRIFT),
+        (lambda A, b: linalg.cgs(A, b, rtol=1e-11)[0], 400 * EYE),
+        (lambda A, b: linalg.minres(A, b, rtol=1e-14)[0], EYE),
+        (lambda A, b: linalg.cg(A, b, rtol=1e-11, M=sparse.diags(1 / A.diagonal()))[0], EYE),
+        (partial(with_incomplete_factors, False), 3000 * DRIFT),
+        (partial(with_incomplete_factors, True), 3000 * DRIFT + 40j * EYE),
     ],
 )
 def test_other_solvers_agree_with_the_direct_one(solve, extra):

@@ -77,6 +77,16 @@ class Pattern:
         owners = np.repeat(np.arange(len(rows)), counts)
         return owners, np.arange(len(owners)) + (starts - np.cumsum(counts) + counts)[owners]
 
+    def in_block(self, rows: Value, columns: Value) -> Value:
+        """The positions of the entries that lie in these rows and in these columns."""
+        chosen = np.zeros(self.shape[1], bool)
+        chosen[columns] = True
+        if len(rows) > len(columns):
+            found = np.flatnonzero(chosen[self.columns])
+            return found[np.isin(self.rows[found], rows)]
+        found = self.in_rows(rows)[1]
+        return found[chosen[self.columns[found]]]
+
     @cached_property
     def _templates(self) -> tuple[Matrix, Matrix]:
         hollow = np.broadcast_to(0.0, self.nnz)

@@ -8,6 +8,7 @@ from tapekit.ops.base import OUTPUT, Active, Discrete, Implicit, Value, Values, 
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.ops.sparse_products import Action, on_columns
 from tapekit.solvers.factor import Factor
+from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver
 
 
@@ -42,7 +43,7 @@ class Solve(Implicit):
 
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
         load = total((ts[2], None if ts[1] is None else self.action.times(ts[1], -y)))
-        return self.apply(xs[0], None, load)
+        return _solved(xs[0], load, self.action.transposed, self.action.ndim)
 
     def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
         return _solved(xs[0], g, not self.action.transposed, self.action.ndim)
@@ -56,8 +57,28 @@ class Solve(Implicit):
     ) -> Values:
         reverse, minus_w = self.action.reverse, -w
         load = total((h, None if ts[1] is None else reverse.times(ts[1], minus_w)))
-        _, to_data, to_b = (None,) * 3 if load is None else self.pull(load, y, xs, active)
+        _, to_data, to_b = (None,) * 3 if load is None else self.pull(load, y, xs, active)[:3]
         return None, total((to_data, reverse.outer(ty, minus_w))) if active[1] else None, to_b
+
+
+class IterativeSolve(Solve):
+    """A `Solve` whose value is SciPy's own iteration, from a guess that may follow `b`."""
+
+    def __init__(self, action: Action, pattern: Pattern, krylov: Krylov) -> None:
+        super().__init__(action)
+        self.name, self.pattern, self.krylov = krylov.method.__name__, pattern, krylov
+
+    def apply(self, *xs: Value) -> Value:
+        # SciPy may hand back the array that it was given.
+        return self.krylov.run(self.pattern.matrix(xs[1]), *(x.copy() for x in xs[2:]))
+
+    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+        return (*super().pull(g, y, xs, active), None)[: len(active)]
+
+    def second_order(
+        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
+    ) -> Values:
+        return (*super().second_order(h, w, ts, ty, y, xs, active), None)[: len(active)]
 
 
 def _solved(factor: Factor, b: Value, transposed: bool, ndim: int) -> Value:

@@ -49,12 +49,7 @@ class Edits:
         pattern = self.base.pattern
         chosen = np.zeros(pattern.shape[1], bool)
         chosen[columns] = True
-        if len(rows) > len(columns):
-            found = np.flatnonzero(chosen[pattern.columns])
-            found = found[np.isin(pattern.rows[found], rows)]
-        else:
-            found = pattern.in_rows(rows)[1]
-            found = found[chosen[pattern.columns[found]]]
+        found = pattern.in_block(rows, columns)
         edited = np.fromiter(self._written, np.intp) if len(rows) > len(self._written) else rows
         for row in (edited if edited is rows else edited[np.isin(edited, rows)]).tolist():
             for column in self._written.get(row, ()):

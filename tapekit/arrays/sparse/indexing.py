@@ -17,6 +17,7 @@ from tapekit.ops.base import Value
 from tapekit.ops.discrete import INTEGER
 
 _WHOLE = slice(None)
+_INTEGERS = int, np.int32, np.int64
 
 
 def plain_indices(indices: Any) -> Value:
@@ -27,6 +28,9 @@ def plain_indices(indices: Any) -> Value:
 
 def _pair(index: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
     """For each axis a slice, or an array of indices that are in range and not negative."""
+    is_entry = type(index) is tuple and len(index) == 2  # As in a loop over entries.
+    if is_entry and all(type(i) in _INTEGERS and -n <= i < n for i, n in zip(index, shape)):
+        return np.intp(index[0] % shape[0]), np.intp(index[1] % shape[1])
     items = list(index) if isinstance(index, tuple) else [index]
     if any(hasattr(item, "tocsr") for item in items):
         if len(items) > 1 or items[0].dtype != bool or items[0].shape != shape:
@@ -131,12 +135,11 @@ def assign(matrix: Any, index: Any, source: Any) -> None:
         source = algebra.to_dense(source.entries)
     _check_type(matrix, source)
     values = _fitted(source, shape)
-    with matrix._storage.editing() as edits:
-        if block is not None and isinstance(source, np.generic) and source == 0:
-            edits.clear(*matrix._as_stored(*block))
-        else:
-            rows, columns = np.broadcast_arrays(rows, columns)
-            edits.write(*matrix._as_stored(rows.ravel(), columns.ravel()), values)
+    if block is not None and isinstance(source, np.generic) and source == 0:
+        matrix._storage.clear(*matrix._as_stored(*block))
+    else:
+        rows, columns = np.broadcast_arrays(rows, columns)
+        matrix._storage.write(*matrix._as_stored(rows.ravel(), columns.ravel()), values)
 
 
 def _fitted(source: Any, shape: tuple[int, ...]) -> Any:

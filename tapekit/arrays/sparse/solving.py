@@ -16,8 +16,9 @@ from tapekit.graph.graph import describe
 from tapekit.graph.place import current_source
 from tapekit.ops.sparse_products import Action
 from tapekit.ops.sparse_sharing import shared
-from tapekit.ops.sparse_solve import Factorise, Solve
+from tapekit.ops.sparse_solve import Factorise, IterativeSolve, Solve
 from tapekit.solvers.factor import Factor
+from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver
 
 _RECENT = 3
@@ -72,11 +73,7 @@ def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
 
 def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -> Any:
     """The `x` of `a @ x == b`, or of `a.T @ x == b`, for a lifted vector or columns."""
-    if b.ndim not in (1, 2) or b.shape[0] != a.shape[0]:
-        raise InputError(
-            f"A matrix of shape {a.shape} cannot be solved with a right-hand side of shape "
-            f"{b.shape}. Give it one row for each row of the matrix."
-        )
+    _check_load(a, b)
     key = Solve, a.pattern, b.shape[1:], transposed
     op = shared(key, lambda: Solve(Action(a.pattern, b.shape[1:], transposed)))
     if is_live(a.data):
@@ -87,3 +84,22 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
     x = op.apply(factor_of(a, solver), None, data_of(b))
     is_plain = a.is_constant and isinstance(b, np.ndarray)
     return x if is_plain else wrap_result(x, not a.is_constant or b._taped)
+
+
+def iterate(a: Entries, b: Any, guess: Any, krylov: Krylov) -> Any:
+    """`solve` by a Krylov method, for a vector. `guess` is None, or has no derivative."""
+    _check_load(a, b)
+    op = shared(
+        (IterativeSolve, a.pattern, krylov),
+        lambda: IterativeSolve(Action(a.pattern, (), False), a.pattern, krylov),
+    )
+    factor = factor_of(a, krylov) if is_live(a.data) else _recorded_factor(a, krylov)
+    return record(op, factor, a.data, b, *(() if guess is None else (guess,)))
+
+
+def _check_load(a: Entries, b: Any) -> None:
+    if b.ndim not in (1, 2) or b.shape[0] != a.shape[0]:
+        raise InputError(
+            f"A matrix of shape {a.shape} cannot be solved with a right-hand side of shape "
+            f"{b.shape}. Give it one row for each row of the matrix."
+        )

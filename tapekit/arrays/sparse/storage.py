@@ -16,6 +16,7 @@ from tapekit.arrays.sparse.edits import Edits
 from tapekit.arrays.sparse.entries import Entries, of_triplets, recording_of
 from tapekit.arrays.variable import Flaw, read_only
 from tapekit.ops.base import Value
+from tapekit.ops.sparse_pattern import Pattern
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.tape.working import working_tape
 
@@ -43,6 +44,12 @@ class Triplets:
             else None
             for indices, length in zip((self.rows, self.columns), self.shape)
         ]
+
+    @cached_property
+    def places(self) -> tuple[Pattern, Value] | None:
+        """The pattern, and where in `data` each of its entries is: None if any repeats."""
+        pattern, positions = Pattern.of_triplets(self.shape, self.rows, self.columns)
+        return (pattern, np.argsort(positions)) if pattern.nnz == len(positions) else None
 
 
 class Storage:
@@ -154,6 +161,25 @@ class Storage:
     def pending(self) -> Edits | None:
         """The assignments that wait, if what is going on now may read them."""
         return self._edits if self._editing_tape is _tape_now() else None
+
+    def write(self, rows: Value, columns: Value, values: Any) -> None:
+        """`A[rows, columns] = values`. Once `.data` is out, stored entries are written there."""
+        if (given := self._triplets) is not None and given.places is not None:
+            pattern, places = given.places
+            if ((found := pattern.find(rows, columns)) >= 0).all():
+                given.data[places[found]] = values
+                return
+        with self.editing() as edits:
+            edits.write(rows, columns, values)
+
+    def clear(self, rows: Value, columns: Value) -> None:
+        """Set the block of these rows and columns to zero."""
+        if (given := self._triplets) is not None and given.places is not None:
+            pattern, places = given.places
+            given.data[places[pattern.in_block(rows, columns)]] = 0.0
+            return
+        with self.editing() as edits:
+            edits.clear(rows, columns)
 
     @contextmanager
     def editing(self) -> Iterator[Edits]:

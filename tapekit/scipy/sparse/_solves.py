@@ -14,7 +14,7 @@ from scipy.sparse import linalg
 from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, wrap_result
-from tapekit.arrays.sparse import algebra, matrix_of, solving
+from tapekit.arrays.sparse import algebra, arithmetic, matrix_of, solving
 from tapekit.arrays.sparse import matrix as matrices
 from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.moving import Kind
@@ -22,7 +22,6 @@ from tapekit.arrays.sparse.operators import as_stored, is_sparse, kind_of, part_
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.scipy.sparse._construct import tril, triu
 from tapekit.scipy.sparse._plain import call_scipy, has_taped, is_recorded, standing_for
-from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver
 
 
@@ -119,25 +118,6 @@ def factorized(A: Any, *, solver: Solver | None = None) -> Callable[..., Any]:
     return Factorisation(A, solver).solve
 
 
-def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A Krylov method as one solve. An absolute tolerance or a guess would not suit an adjoint."""
-
-    def solve(
-        A: Any, b: Any, x0: Any = None, *, atol: Any = 0, callback: Any = None, **options: Any
-    ) -> Any:
-        if callback is not None:
-            raise UnsupportedError(
-                f"{method.__name__} is recorded as one solve: drop the callback."
-            )
-        if isinstance(options.get("M"), matrices.SparseMatrix):
-            options["M"] = options["M"].value  # The solution does not depend on it.
-        if options.get("rtol") == 0:
-            raise InputError(f"A recorded {method.__name__} needs an rtol above 0.")
-        return spsolve(A, b, solver=Krylov(method, options)), 0
-
-    return standing_for(method)(solve)
-
-
 @standing_for(linalg.spsolve_triangular)
 def spsolve_triangular(
     A: Any,
@@ -162,7 +142,7 @@ def inv(A: Any) -> Any:
 
 @standing_for(linalg.matrix_power)
 def matrix_power(A: Any, power: int) -> Any:
-    return matrices.matrix_power(matrix_of(*part_of(A)), power)
+    return arithmetic.matrix_power(matrix_of(*part_of(A)), power)
 
 
 @standing_for(linalg.norm)

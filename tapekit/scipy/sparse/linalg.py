@@ -7,9 +7,10 @@ import scipy.sparse.linalg as _scipy
 
 from tapekit.scipy._mirror import Mirror as _Mirror
 from tapekit.scipy.sparse._eigen import eigsh as eigsh
+from tapekit.scipy.sparse._iterative import iterative as _iterative
+from tapekit.scipy.sparse._iterative import spilu as spilu
 from tapekit.scipy.sparse._solves import factorized as factorized
 from tapekit.scipy.sparse._solves import inv as inv
-from tapekit.scipy.sparse._solves import iterative as _iterative
 from tapekit.scipy.sparse._solves import matrix_power as matrix_power
 from tapekit.scipy.sparse._solves import norm as norm
 from tapekit.scipy.sparse._solves import splu as splu
@@ -17,6 +18,7 @@ from tapekit.scipy.sparse._solves import spsolve as spsolve
 from tapekit.scipy.sparse._solves import spsolve_triangular as spsolve_triangular
 
 bicgstab, cg, gmres = map(_iterative, (_scipy.bicgstab, _scipy.cg, _scipy.gmres))
+cgs, lgmres, minres = map(_iterative, (_scipy.cgs, _scipy.lgmres, _scipy.minres))
 
 __getattr__: _Callable[[str], _Any]
 _Mirror(_scipy, globals())

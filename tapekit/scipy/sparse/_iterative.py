@@ -1,0 +1,106 @@
+"""SciPy's Krylov methods, each recorded as one solve, and a preconditioner for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pyadjoint import annotate_tape, stop_annotating
+from scipy.sparse import linalg
+
+from tapekit.arrays.functions.arithmetic import stop_gradient
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.sparse import SparseMatrix, solving
+from tapekit.arrays.sparse.entries import of_scipy
+from tapekit.arrays.sparse.operators import is_sparse, part_of
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.ops.base import Value
+from tapekit.ops.sparse_sharing import shared
+from tapekit.scipy.sparse._plain import has_taped, is_recorded, standing_for
+from tapekit.solvers.krylov import Krylov
+
+
+def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
+    def solve(A: Any, b: Any, x0: Any = None, *, M: Any = None, **options: Any) -> Any:
+        name = method.__name__
+        if options.pop("callback", None) is not None:
+            raise UnsupportedError(f"{name} is recorded as one solve: drop the callback.")
+        if isinstance(A, linalg.LinearOperator):
+            raise UnsupportedError(f"{name} cannot record a LinearOperator. Pass the matrix.")
+        if options.pop("shift", 0):
+            raise UnsupportedError(f"{name} cannot record shift=. Subtract it from the matrix.")
+        if has_taped(tuple(options.values())):
+            raise UnsupportedError(f"The tolerances of {name} cannot be taped. Pass their .value.")
+        if options.get("rtol") == 0 and not options.get("atol"):
+            raise InputError(f"A recorded {name} needs an rtol or an atol above 0.")
+        b = _vector(b)
+        guess = None if x0 is None else _vector(stop_gradient(x0))
+        if guess is not None and guess.shape != b.shape:
+            raise InputError(f"x0 has shape {guess.shape}, and b has shape {b.shape}.")
+        return solving.iterate(part_of(A).entries, b, guess, _settings(method, options, M)), 0
+
+    return standing_for(method)(solve)
+
+
+def _vector(values: Any) -> Any:
+    vector = lift(values)
+    if vector.ndim != 1 and vector.shape[1:] != (1,):
+        raise InputError(f"A Krylov method takes one vector, and got shape {vector.shape}.")
+    return vector if vector.ndim == 1 else np.ravel(vector)
+
+
+def _settings(method: Callable[..., Any], options: dict[str, Any], M: Any) -> Krylov:
+    """Equal calls give the same object, so that the steps of a loop share one set-up."""
+    if is_sparse(M):  # The solution does not depend on it.
+        M = of_scipy(M.value if isinstance(M, SparseMatrix) else M)
+        apply = M.pattern.matrix(M.data)
+    else:
+        apply = M
+    given = {} if M is None else {"M": _Unrecorded(apply, M)}
+    key = Krylov, method, repr(options), id(M)
+    return shared(key, lambda: Krylov(method, options | given))
+
+
+def _unrecorded(function: Callable[[Value], Any], x: Value) -> Value:
+    with stop_annotating():
+        return np.asarray(function(x))
+
+
+class _Unrecorded(linalg.LinearOperator):
+    """A preconditioner, which may close over taped values. Holding `source` keeps its id taken."""
+
+    def __init__(self, matrix: Any, source: Any) -> None:
+        with stop_annotating():
+            is_dense = has_taped(matrix) or isinstance(matrix, np.ndarray)
+            operator = linalg.aslinearoperator(np.asarray(matrix) if is_dense else matrix)
+        self.operator, self.source = operator, source
+        self._rmatvec = partial(_unrecorded, operator.rmatvec)
+        super().__init__(operator.dtype, operator.shape)
+
+    def _matvec(self, x: Value) -> Value:
+        return _unrecorded(self.operator.matvec, x)
+
+
+class _Incomplete:
+    """Incomplete factors of a taped matrix, as it was when it was recorded."""
+
+    def __init__(self, factors: Any) -> None:
+        self._factors, self.shape, self.nnz = factors, factors.shape, factors.nnz
+
+    def solve(self, rhs: Any, trans: str = "N") -> Value:
+        # A LinearOperator learns its dtype from a vector of zeros.
+        if is_recorded(rhs) or (annotate_tape() and np.any(rhs)):
+            raise UnsupportedError(
+                "Incomplete factors of a taped matrix have no derivative. They serve only in the "
+                "M of a Krylov method. To solve with the matrix, use splu."
+            )
+        return self._factors.solve(np.asarray(rhs), trans)
+
+
+@standing_for(linalg.spilu)
+def spilu(A: Any, *args: Any, **kwargs: Any) -> _Incomplete:
+    with stop_annotating():
+        plain = A.value if isinstance(A, SparseMatrix) else np.asarray(A)
+    return _Incomplete(linalg.spilu(plain, *args, **kwargs))
