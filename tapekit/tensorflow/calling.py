@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from traceback import walk_tb
 from typing import Any
 
@@ -37,7 +38,7 @@ def call(function: Any, *args: Any, weights: Sequence[Any] | None = None) -> Any
         function, args = _stateless(function), (_weights(function, weights, args), args)
     elif weights is not None:
         raise InputError("weights= is for Keras models. Give a function its weights as arguments.")
-    elif signature := getattr(function, "input_signature", None):
+    elif signature := _signature(function):
         function = _with_signature(function, signature)
     flat = _Flat(name, function, args)
     values = list(map(recording.data_of, flat.operands))
@@ -119,13 +120,22 @@ def _is_narrow(value: Any) -> bool:
     return value.dtype.kind in "fc" and value.dtype not in (float, complex)
 
 
-def _with_signature(function: Any, signature: Any) -> Callable[..., Any]:
-    def cast(*args: Any) -> Any:
-        pairs = zip(tf.nest.flatten(args), tf.nest.flatten(signature), strict=True)
-        leaves = [tf.cast(x, spec.dtype) if spec.dtype.is_floating else x for x, spec in pairs]
-        return function(*tf.nest.pack_sequence_as(args, leaves))
+def _signature(function: Any) -> Any:
+    """Of a `tf.function` that was given one, or of a concrete function."""
+    positional, _ = getattr(function, "structured_input_signature", None) or (None, None)
+    return positional or getattr(function, "input_signature", None)
 
-    return cast
+
+def _with_signature(function: Any, signature: Any) -> Callable[..., Any]:
+    def cast(x: Any, spec: Any) -> Any:
+        is_float = isinstance(spec, tf.TensorSpec) and spec.dtype.is_floating
+        return tf.cast(x, spec.dtype) if is_float else x
+
+    def run(*args: Any) -> Any:
+        leaves, specs = tf.nest.flatten(args), chain(tf.nest.flatten(signature), repeat(None))
+        return function(*tf.nest.pack_sequence_as(args, list(map(cast, leaves, specs))))
+
+    return run
 
 
 def _weights(layer: Any, given: Any, args: Any) -> list[Any]:

@@ -11,21 +11,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework import ops
 
 from tapekit.errors import MissingRuleError, UnsupportedError
 from tapekit.ops.base import Active, Values
+from tapekit.tensorflow import audit
 from tapekit.tensorflow.threads import require_a_thread
 
 Tensors = Sequence[Any]
-
-_CALLBACKS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-_HARMLESS = {
-    *("StatefulPartitionedCall", "If", "Case", "While"),  # Their bodies are looked at too.
-    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
-    *("Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"),
-}
-"""Operations that TensorFlow calls stateful, and whose results no earlier run changes."""
 
 _TRACES: WeakValueDictionary[Hashable, Trace] = WeakValueDictionary()
 
@@ -41,7 +34,7 @@ def traced(name: str, function: Callable[..., Tensors], values: Values) -> Trace
     key = name, _digest(concrete.graph, definition), *map(id, concrete.captured_inputs)
     trace = _TRACES.get(key)
     if trace is None:
-        _refuse_impure(name, _operations(definition))
+        audit.check_function(name, definition)
         trace = _TRACES[key] = Trace(name, concrete)
     return trace
 
@@ -121,12 +114,8 @@ class Trace:
             raise MissingRuleError(
                 f"TensorFlow cannot give the {what} of {self.name!r}: {error}"
             ) from None
-        # The other rules differentiate the gradient, and would see a callback in it as a constant.
-        if what != "gradient" and _operations(concrete.graph.as_graph_def()) & _CALLBACKS:
-            raise MissingRuleError(
-                f"The custom gradient in {self.name!r} calls back into Python, so it has no "
-                f"{what}. Write it in TensorFlow, or use tapekit.primitive."
-            )
+        if what != "gradient":
+            audit.check_twice_differentiated(self.name, what, concrete.graph.as_graph_def())
         return concrete
 
     def _outputs(self, xs: Tensors) -> Tensors:
@@ -193,23 +182,3 @@ def _same(these: Values, those: Values) -> bool:
     return len(these) == len(those) and all(
         a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(these, those)
     )
-
-
-def _operations(definition: Any) -> set[str]:
-    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-    return {node.op for body in bodies for node in body}
-
-
-def _refuse_impure(name: str, operations: set[str]) -> None:
-    if operations & _CALLBACKS:
-        raise UnsupportedError(
-            f"{name!r} uses tf.numpy_function or tf.py_function, where TensorFlow loses "
-            f"derivatives without a word. Run that part on the tape, or as a tapekit.primitive."
-        )
-    for operation in sorted(operations - _HARMLESS):
-        if getattr(op_def_registry.get(operation), "is_stateful", False):
-            raise UnsupportedError(
-                f"{name!r} draws random numbers or has a state (in {operation}), so a replay would "
-                f"not be the recorded function. Pass such values as arguments, and leave Keras "
-                f"layers in inference mode."
-            )
