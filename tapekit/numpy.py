@@ -1,8 +1,8 @@
 """NumPy, except that the float and complex arrays that it makes can take in taped values.
 
 Such an array is a constant: it records nothing, and converts to an ndarray freely, until a taped
-value is written into it. Reductions also take lists of taped values. Every other name is NumPy's
-own.
+value is written into it. Common functions also take lists of taped values. Every other name is
+NumPy's own.
 """
 
 import sys as _sys
@@ -17,18 +17,19 @@ from tapekit.arrays.array import Array as _Array
 from tapekit.arrays.dispatch import holds_taped as _holds_taped
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
-from tapekit.arrays.stand_ins import matrix, ndarray  # noqa: F401
+from tapekit.arrays.stand_ins import matrix
 from tapekit.scipy._fallback import lend as _lend
 
 # What programs build their first arrays with, from numbers, lists, masks, indices or files.
 _BUILDERS = """append bincount block choose column_stack concatenate copy diag diagflat dstack eye
     frombuffer fromfile fromfunction fromstring genfromtxt geomspace hstack identity insert interp
-    kron linspace load loadtxt logspace meshgrid ones outer pad piecewise repeat resize select
+    kron linspace load loadtxt logspace meshgrid ones outer pad repeat resize select
     stack tile tri tril triu vander vstack where zeros
     bartlett blackman hamming hanning kaiser"""
 # What programs hand the lists that they have collected.
 _READERS = """amax amin argmax argmin atleast_1d atleast_2d average cross cumsum diff dot max mean
-    median min polyval prod std sum trapezoid var"""
+    median min polyval prod std sum trapezoid var
+    cumprod gradient nanmax nanmean nanmin nansum ndim ptp ravel shape size squeeze transpose"""
 _SAMPLERS = """beta chisquare choice exponential gamma laplace lognormal multivariate_normal normal
     permutation rand randn random random_sample ranf sample standard_normal uniform"""
 
@@ -37,7 +38,8 @@ __all__ = list(_np.__all__)
 globals().update({name: _buffers.buffering(getattr(_np, name)) for name in _BUILDERS.split()})
 globals().update({name: _buffers.joining(getattr(_np, name)) for name in _READERS.split()})
 globals().update({own.__name__: ours for own, ours in _buffers.CONSTRUCTORS.items()})
-arange = _buffers.buffering(_np.arange, indices=True)
+arange = _buffers.arange
+apply_along_axis, piecewise = map(_buffers.calling_back, (_np.apply_along_axis, _np.piecewise))
 indices = _buffers.buffering(_np.indices, indices=True)
 
 
@@ -51,12 +53,25 @@ def asmatrix(data: _Any, dtype: _Any = None) -> _Any:
     return matrix(data, dtype, copy=False)
 
 
+def ndenumerate(arr: _Any) -> _Any:
+    """As NumPy's, also for a taped value."""
+    if not _holds_taped([arr]):
+        return _np.ndenumerate(arr)
+    array = _lift(arr)
+    return ((index, array[index]) for index in _np.ndindex(array.shape))
+
+
 class vectorize(_np.vectorize):
     """As NumPy's. With taped arguments it is a loop over their entries, as NumPy's is inside."""
 
     def __call__(self, *args: _Any, **kwargs: _Any) -> _Any:
-        if not _holds_taped((args, kwargs)) or self.signature or self.excluded:
-            return _buffers.as_buffer(super().__call__(*args, **kwargs))
+        is_loop = not (self.signature or self.excluded)
+        if not (is_loop and _holds_taped((args, kwargs))):
+            try:
+                return _buffers.as_buffer(super().__call__(*args, **kwargs))
+            except (TypeError, ValueError) as error:  # The function may close over taped values.
+                if not (is_loop and _buffers.met_taped_value(error)):
+                    raise
         arrays = _np.broadcast_arrays(*map(_lift, (*args, *kwargs.values())))
         results = [
             self.pyfunc(*entries[: len(args)], **dict(zip(kwargs, entries[len(args) :])))
@@ -149,7 +164,7 @@ vars(fft).update({name: _buffers.buffering(vars(fft)[name]) for name in ("fftfre
 
 # So that `from tapekit.numpy.linalg import solve` works, as it does for a package.
 __path__: list[str] = []
-_sys.modules.update({random.__name__: random, fft.__name__: fft})
+_sys.modules.update({module.__name__: module for module in (random, fft)})
 _lend(__name__)
 
 

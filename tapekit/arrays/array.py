@@ -12,7 +12,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 import numpy as np
@@ -20,7 +20,7 @@ from pyadjoint import annotate_tape, stop_annotating
 
 from tapekit.arrays import callers
 from tapekit.arrays.vector import Vector
-from tapekit.errors import TapeError, UnsupportedError
+from tapekit.errors import TapeError
 from tapekit.ops.base import Shape, Value
 from tapekit.tape.variables import Anchor, Home
 
@@ -52,6 +52,21 @@ def _arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any]) -> tuple[Any, Any, 
     return direct, reflected, augmented
 
 
+class _NotOfScalarsError(TypeError, AttributeError): ...
+
+
+class _WithAxesOnly:
+    """A method that a scalar lacks: programs ask `hasattr(x, "__len__")` to tell the two apart."""
+
+    def __init__(self, method: Any) -> None:
+        self.method = method
+
+    def __get__(self, array: Any, owner: Any = None) -> Any:
+        if array is not None and not array._shape:
+            raise _NotOfScalarsError("An Array without axes has no len() and cannot be iterated.")
+        return self.method.__get__(array, owner)
+
+
 class Array(Vector):
     """An array whose operations are recorded. Make one with `tapekit.array`."""
 
@@ -79,6 +94,7 @@ class Array(Vector):
     """Of a root: the views that the next write has to settle. See `aliases`."""
     _chosen_by: tuple[Array, ...] = ()
     """Of a view: the taped integers that picked it out."""
+    _has_views = False
     _depth = 0
     """Of a view: how many views lie between it and the root, itself included."""
     _origins: tuple[Any, ...] = ()
@@ -131,15 +147,26 @@ class Array(Vector):
     def size(self) -> int:
         return prod(self.shape)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` falls back on. A program must take the branch that it takes when plain.
+
+        Libraries get the truth, since they would go on to read the memory.
+        """
+        if not callers.uses_our_numpy(sys._getframe(1)):
+            return type(self)
+        return np.ndarray if self._shape else self.dtype.type
+
     def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("len() of unsized object")
         if callers.is_in(sys._getframe(1), "scipy.sparse._construct") and is_live(self):
             escapes.to_ndarray(self, None, None)  # `diags` would fail with an error of its own.
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
+
+    if not TYPE_CHECKING:
+        __len__ = _WithAxesOnly(__len__)
 
     def __contains__(self, item: Any) -> bool:
         return bool(np.any(self == item))
@@ -176,7 +203,7 @@ class Array(Vector):
 
     @shape.setter
     def shape(self, shape: Any) -> None:
-        raise UnsupportedError("An Array's shape cannot be set. Write x = x.reshape(shape).")
+        methods.set_shape(self, shape)
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add, operator.add)
     __sub__, __rsub__, __isub__ = _arithmetic(np.subtract, operator.sub)

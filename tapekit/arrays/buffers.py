@@ -15,7 +15,8 @@ from tapekit.arrays import callers, dispatch, recording
 from tapekit.arrays.array import Array, is_taped, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift, working_type
 from tapekit.arrays.matrices import Matrix
-from tapekit.errors import InputError
+from tapekit.arrays.registry import FUNCTIONS
+from tapekit.errors import InputError, UnsupportedError
 
 _OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np.tril, np.triu}
 _CONVERSION = "dtype", "order", "ndmin", "copy"
@@ -28,7 +29,7 @@ def _keeping_adjfloats(name: str) -> tuple[Any, Any]:
         own = getattr(np.ndarray, name)
 
         def operate(self: Any, other: Any) -> Any:
-            if isinstance(other, AdjFloat):
+            if isinstance(other, AdjFloat) or (type(other) is list and holds_overloaded(other)):
                 return getattr(wrap(np.array(self, float), taped=False), name)(other)
             return own(self, other)
 
@@ -53,6 +54,11 @@ class IndexArray(np.ndarray[Any, Any]):
         if array is self:  # `a += b`
             return self
         return array[()] if return_scalar else offspring(np.asarray(array))
+
+    def dot(self, other: Any, out: Any = None) -> Any:
+        if holds_overloaded([other]):
+            return np.dot(np.asarray(self), lift(other), out)
+        return super().dot(other, out)
 
     def astype(self, *arguments: Any, **options: Any) -> Any:
         converted = np.asarray(self).astype(*arguments, **options)
@@ -104,6 +110,42 @@ def buffering(function: Any, indices: bool = False) -> Callable[..., Any]:
     return make
 
 
+def met_taped_value(error: BaseException) -> bool:
+    """Whether NumPy failed to store what a program's function gave it."""
+    return isinstance(error, UnsupportedError) or isinstance(error.__cause__, UnsupportedError)
+
+
+def calling_back(function: Any) -> Callable[..., Any]:
+    """`function`, which is handed functions. These may give taped values for plain arguments."""
+    first = buffering(function)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return first(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            if not met_taped_value(error):
+                raise
+        return FUNCTIONS[function](*args, **kwargs)
+
+    return call
+
+
+@wraps(np.arange)
+def arange(*args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("like", None)
+    if not dispatch.holds_taped((args, kwargs)):
+        return as_buffer(np.arange(*args, **kwargs), indices=True)
+    given = dict(zip(("start", "stop", "step"), args)) | kwargs
+    if "stop" not in given:
+        given["stop"] = given.pop("start")
+    start, stop, step = lift(given.get("start", 0)), lift(given["stop"]), lift(given.get("step", 1))
+    count = int(np.ceil((stop - start) / step))  # A replay checks it.
+    result = start + step * np.arange(count)
+    result = result if given.get("dtype") is None else np.astype(result, given["dtype"])
+    return as_buffer(result, indices=True)
+
+
 def joining(function: Any) -> Callable[..., Any]:
     """`function`, whose first arguments may also be lists of taped values."""
 
@@ -114,8 +156,8 @@ def joining(function: Any) -> Callable[..., Any]:
             for arg in args[:2]
         ]
         result = function(*arrays, *args[2:], **kwargs)
-        is_from_list = args and isinstance(args[0], list | tuple) and len(args) == 1
-        return as_buffer(result) if is_from_list and "out" not in kwargs else result
+        is_from_list = len(args) == 1 and isinstance(args[0], list | tuple) and "out" not in kwargs
+        return as_buffer(result) if is_from_list and type(result) is np.ndarray else result
 
     return call
 

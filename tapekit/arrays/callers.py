@@ -71,8 +71,21 @@ def is_sparse_dot(frame: FrameType) -> bool:
     return frame.f_code.co_name == "dot" and _module(frame) == "scipy.sparse._coo"
 
 
+def uses_our_numpy(frame: FrameType) -> bool:
+    """Whether `frame` is of a program that has `tapekit.numpy` in the place of NumPy."""
+    if frame.f_code.co_name == "__instancecheck__" and frame.f_back is not None:
+        frame = frame.f_back
+    names, ours = frame.f_globals, sys.modules.get("tapekit.numpy")
+    if ours is None or names is vars(ours):
+        return False
+    return names.get("np") is ours or names.get("numpy") is ours or names.get("zeros") is ours.zeros
+
+
 def is_display(frame: FrameType) -> bool:
-    return _module(_library_frames(frame)[1]).partition(".")[0] in DISPLAYS
+    """A plot, or one of NumPy's assertions: nothing comes back from them into the model."""
+    frames, outer = _library_frames(frame)
+    is_assertion = bool(frames) and is_in(frames[-1], "numpy.testing")
+    return is_assertion or _module(outer).partition(".")[0] in DISPLAYS
 
 
 def is_formatting(frame: FrameType) -> bool:
@@ -113,6 +126,8 @@ def called_function(frame: FrameType) -> str | None:
         names = {**user.f_builtins, **user.f_globals, **user.f_locals}
         return public_name(reduce(getattr, rest, names[first]))
     for outer in reversed(frames):
+        if is_in(outer, "tapekit.arrays"):
+            continue
         function = getattr(sys.modules[_module(outer)], outer.f_code.co_name, None)
         if callable(function) and not outer.f_code.co_name.startswith("_"):
             return public_name(function)

@@ -16,6 +16,7 @@ from tapekit.ops.base import Value
 from tapekit.ops.discrete import BRANCH, INTEGER, MASK, Guard
 
 _ON_PURPOSE = "To leave the tape on purpose, use x.value or tapekit.stop_gradient(x)."
+_TESTS: dict[Any, Any] = {f"math.{f.__name__}": f for f in (np.isfinite, np.isinf, np.isnan)}
 
 
 def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, Any]:
@@ -39,9 +40,12 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
 def to_number(array: Array) -> Value:
     caller = sys._getframe(2)
     if is_live(array) and not (callers.is_display(caller) or callers.is_formatting(caller)):
-        if array.dtype.kind in "fc":
+        if array.dtype.kind not in "fc":
+            guarded(array, INTEGER)
+        elif (test := _TESTS.get(callers.called_function(caller))) is not None:
+            guarded(test(array), BRANCH)
+        else:
             raise _refusal(caller, "a Python number")
-        guarded(array, INTEGER)
     return array._current()
 
 

@@ -98,9 +98,9 @@ def note_exposed(variable: ArrayVariable) -> None:
     recorder = variable.home and variable.home.recorder()
     if recorder and variable.flaw is None:
         ops = recorder.store.graph.ops
-        if recorder.home.wiring.producer[variable.slot] == len(ops) - 1:
-            if isinstance(ops[-1], _MOVES):
-                variable.flaw = Flaw(_LATE, _ReadingAround(recorder.home, variable.slot))
+        is_last = recorder.home.wiring.producer[variable.slot] == len(ops) - 1
+        if is_last and isinstance(ops[-1], _MOVES):
+            variable.flaw = Flaw(_LATE, _ReadingAround(recorder.home, variable.slot))
 
 
 def note_leaf(array: Array, leaf: ArrayVariable) -> None:

@@ -104,6 +104,10 @@ def attribute(array: Array, name: str) -> Any:
         return partial(METHODS[name], array)
     if name in ATTRIBUTES:
         return ATTRIBUTES[name](array)
+    if name == "resize":
+        return lambda *shape, refcheck=True: set_shape(
+            array, shape[0] if shape[1:] == () else shape
+        )
     if name in _OF_THE_DATA:
         return getattr(np.asarray(array._current()), name)
     if not name.startswith("_") and hasattr(np.ndarray, name):
@@ -117,6 +121,19 @@ def attribute(array: Array, name: str) -> Any:
 
 class _MissingAttributeError(UnsupportedError, AttributeError):
     """`hasattr` has to keep working."""
+
+
+def set_shape(array: Array, shape: Any) -> None:
+    """The array becomes a view of what it was."""
+    if array._has_views:
+        raise UnsupportedError(
+            "The shape of an Array cannot be set once it was sliced. Write x = x.reshape(shape)."
+        )
+    old = object.__new__(Array)
+    vars(old).update(vars(array))
+    reshaped = np.reshape(old, shape, copy=False)
+    vars(array).clear()
+    vars(array).update(vars(reshaped))
 
 
 def set_part(array: Array, real: Any, imaginary: Any) -> None:

@@ -144,7 +144,7 @@ def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) 
     if parent._depth >= aliases.LONG_CHAIN:
         parent = aliases.shortened(parent)
     array = object.__new__(Array)
-    array._depth = parent._depth + 1
+    array._depth, parent._has_views = parent._depth + 1, True
     array._parent, array._root, array._view, array._shape = parent, root_of(parent), op, shape
     if not (writable and parent._writable):
         array._writable = False

@@ -1,8 +1,8 @@
 import numpy as np
 from checker import between, case
 
-from tapekit.scipy import fftpack, integrate
 from tapekit.scipy import _structured as built
+from tapekit.scipy import fftpack, integrate
 from tapekit.scipy._quadrature import simpson
 from tapekit.scipy._resampling import map_coordinates
 

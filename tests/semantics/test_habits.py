@@ -1,5 +1,7 @@
 """What programs do that were written without a tape in mind."""
 
+import math
+import numbers
 import subprocess
 import sys
 
@@ -66,10 +68,50 @@ def test_a_control_that_was_used_only_before_recording_raises(prepare):
     assert tk.compute_gradient(J, tk.Control(x)) == pytest.approx(2 * X)
 
 
-def test_a_taped_field_takes_the_branch_for_arrays():
+@pytest.mark.parametrize(
+    "test",
+    [
+        "isinstance(v, np.ndarray)",
+        "isinstance(v, (int, float))",
+        "isinstance(v, numbers.Real)",
+        "isinstance(v, np.floating)",
+        "hasattr(v, '__len__')",
+        "np.iterable(v)",
+    ],
+)
+def test_taped_values_take_the_branches_of_plain_ones(test):
     def model(x, np):
-        kinds = isinstance(x, np.ndarray), type(x) == np.ndarray, isinstance(x[0], np.ndarray)  # noqa: E721
-        return x * np.array([*kinds, isinstance(np.arange(2), np.ndarray)])
+        names = {"np": np, "numbers": numbers}
+        return np.array([eval(test, names, {"v": v}) for v in (x, x[0], np.ones(2))]) * x[0]
+
+    agrees(model)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, np: np.transpose([x, x**2]),
+        lambda x, np: np.arange(4).dot(x) + np.arange(2) * [x[0], x[1]],
+        lambda x, np: np.arange(x[1], 3, x[2] + 0.1),
+        lambda x, np: np.vectorize(lambda t: t * x[0] if t > 1 else 0.0)(X),
+        lambda x, np: np.piecewise(X, [X < 2], [lambda t: t * x[0], 1]),
+        lambda x, np: np.apply_along_axis(lambda row: row * x[0], 0, np.ones((2, 2))),
+        lambda x, np: sum(i * value for (i,), value in np.ndenumerate(x)),
+        lambda x, np: 2 * x if math.isfinite(x[0]) else x,
+        lambda x, np: np.testing.assert_allclose(x, x) or 2 * x,
+    ],
+)
+def test_careless_calls(model):
+    agrees(model)
+
+
+def test_a_shape_can_be_set():
+    def model(x, np):
+        u, column = x**2, np.arange(2.0)
+        u.shape = 2, 2
+        column.resize((2, 1))
+        column[0] = x[0]
+        return u * column
 
     agrees(model)
 
@@ -157,8 +199,8 @@ def test_zeros_that_stay_zero_need_no_derivative(model):
     for point in np.array([[0.6, 0.3], [0.3, 0.5]]):
         before, here, after = (float(model(point + h * v)) for h in (-1e-4, 0, 1e-4))
         f(point)
-        assert f.derivative() @ v == pytest.approx((after - before) / 2e-4, rel=1e-5)
-        assert f.tlm(v) == pytest.approx((after - before) / 2e-4, rel=1e-5)
+        slope = float(model(point + 1e-6 * v) - model(point - 1e-6 * v)) / 2e-6
+        assert [f.derivative() @ v, f.tlm(v)] == pytest.approx([slope, slope], rel=1e-6)
         assert f.hessian(v) @ v == pytest.approx((after - 2 * here + before) / 1e-8, rel=1e-4)
 
 
