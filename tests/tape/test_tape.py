@@ -303,8 +303,12 @@ def test_a_tape_can_be_built_from_the_blocks_of_one_of_pyadjoints():
 
 def test_a_scope_opened_on_the_outer_tape_applies_inside_a_sub_tape(tape):
     x = tk.AdjFloat(1.0)
-    with tape.name_scope("model"), tk.record_tape_block("step") as step:
-        with step.tape.name_scope("left"), tape.name_scope("flux"):
-            y, _ = sine(x, block_type=type("Bare", (Layer,), {"evaluate_adj": fail}))
+    with (
+        tape.name_scope("model"),
+        tk.record_tape_block("step") as step,
+        step.tape.name_scope("left"),
+        tape.name_scope("flux"),
+    ):
+        y, _ = sine(x, block_type=type("Bare", (Layer,), {"evaluate_adj": fail}))
     with pytest.raises(tk.TapeError, match="'model/step/left/flux'"):
         tk.compute_gradient(y, tk.Control(x))
