@@ -444,3 +444,37 @@ def test_progress_counts_time_steps():
     f.tape.progress_bar = Bar
     f(X1), f.derivative()
     assert seen == {"Evaluating functional": 9, "Evaluating adjoint": 9}
+
+
+def linear_steps(x, steps):
+    J = 0
+    for _ in steps(range(60)):
+        x = x + 1e-3 * np.roll(x, 1)
+        J = J + np.sum(x[5:9] ** 2)
+    return J
+
+
+def long_set_up(x, steps):
+    for _ in range(25):
+        x = np.sin(x)
+    for _ in steps(range(60)):
+        x = np.sin(x)
+    return np.sum(x)
+
+
+@pytest.mark.parametrize(("model", "megabytes"), [(linear_steps, 6), (long_set_up, 24)])
+def test_a_budget_counts_what_a_hessian_action_adds(model, megabytes):
+    x0 = np.linspace(0, 1, 25_000)
+    assert peak_megabytes(lambda: record(model, x0, memory=megabytes * 1e6).hessian(x0)) < megabytes
+
+
+def test_forcing_that_is_made_before_the_loop_is_in_no_snapshot():
+    def model(x, steps):
+        for force in steps([np.cos(i * x) for i in range(60)]):
+            x = np.sin(x + force)
+        return np.sum(x)
+
+    x0 = np.linspace(0, 0.1, 125)
+    f = record(model, x0, MultistageCheckpointSchedule(60, 3, 0))
+    assert_same(f, record(model, x0), x0 + 0.01, x0)
+    assert "of up to 9 kB each" in f.summary()  # The state, and the forces of eight steps.

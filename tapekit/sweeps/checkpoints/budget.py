@@ -35,11 +35,13 @@ def in_words(amount: float) -> str:
     return f"{amount / 1000**power:.3g} {_PREFIXES[power].upper().replace('K', 'k')}B"
 
 
-def too_small(budget: int, needed: int, constants: int) -> CheckpointError:
+def too_small(budget: int, needed: int, constants: int, objects: int = 0) -> CheckpointError:
+    foreign = f", and {in_words(objects)} of objects that blocks refer to" if objects else ""
     return CheckpointError(
         f"The budget of {in_words(budget)} is below the {in_words(needed)} that one time step "
         f"needs, together with what cannot be computed again ({in_words(constants)} of plain "
-        f"arrays). Enable checkpointing with more memory, or make the time steps smaller."
+        f"arrays{foreign}). Enable checkpointing with more memory, or make the time steps "
+        f"smaller."
     )
 
 
@@ -67,6 +69,14 @@ class Usage:
         ]
         inputs = self._bytes(s for s in slots if graph.wiring.producer[s] == LEAF)
         self.kept = self._bytes(slots)
+        self.objects = self._bytes(
+            {
+                id(variable.output): slot
+                for slot, variable in enumerate(graph.variables)
+                if graph.specs[slot] is None and variable is not None
+            }.values()
+        )
+        """The user's own objects of foreign types, which their block variables keep alive."""
         self.derivatives = inputs + self._bytes(timeline.lasting)
         """One derivative of each input and long-lived value."""
         needs = [self._dropped(slots) for slots in timeline.needs]
@@ -79,6 +89,11 @@ class Usage:
         )
         self.step = max(map(sum, zip(needs, temporaries))) + 2 * self.snapshot
         """A running step, with its incoming values and their adjoints."""
+        self.second_order = max(
+            2 * self._bytes(s for s in slots if graph.wiring.producer[s] != LEAF) - dropped
+            for slots, dropped in zip(timeline.needs, needs)
+        )
+        """What a Hessian adds to a step: adjoints of what it reads, and kept tangents."""
         del self._store
 
     def _bytes(self, slots: Iterable[int]) -> int:
@@ -105,9 +120,10 @@ class Usage:
 
     def snapshots_within(self, budget: int, constants: int, lanes: int) -> int | None:
         """None if no step has to be computed again. Each lane is one more copy of everything."""
-        needed = constants + self.kept + (2 * lanes - 1) * self.derivatives + lanes * self.step
+        needed = constants + self.objects + self.kept + (2 * lanes - 1) * self.derivatives
+        needed += lanes * self.step + (lanes > 1) * self.second_order
         if needed > budget:
-            raise too_small(budget, needed, constants)
+            raise too_small(budget, needed, constants, self.objects)
         room = (budget - needed) // lanes
         # The snapshot of the first step is empty.
         return None if self.all_needs <= room else 1 + room // max(self.snapshot, 1)

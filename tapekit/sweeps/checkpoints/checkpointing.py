@@ -188,7 +188,7 @@ class Checkpointing:
             f"  snapshots: {in_ram:,} in RAM and {on_disk:,} on disk, of up to "
             f"{in_words(usage.snapshot)} each; a running step takes {in_words(usage.step)}",
             f"  never dropped: {in_words(store.constants.nbytes)} of plain arrays, and "
-            f"{in_words(usage.kept)} of inputs and long-lived values",
+            f"{in_words(usage.kept + usage.objects)} of inputs and long-lived values",
             f"  replay and gradient run {actions.forward_steps:,} forward steps, "
             f"{actions.forward_steps / timeline.count:.2f} for each",
         ]

@@ -8,9 +8,11 @@ from tempfile import TemporaryDirectory
 from zipfile import BadZipFile
 
 import numpy as np
+from pyadjoint import OverloadedType
 
 from tapekit.errors import CheckpointError
 from tapekit.ops.base import Value
+from tapekit.ops.ownership import owns
 
 Snapshot = list[dict[int, Value]]
 """By slot: the values, and then each kind of derivative that moves forward with them."""
@@ -26,7 +28,7 @@ class Disk:
         self._numbers = count()
 
     def write(self, snapshot: Snapshot) -> Written:
-        """Only arrays go to the file. Factorisations and foreign values stay in RAM."""
+        """Only arrays go to the file. Factorisations stay in RAM."""
         arrays: dict[str, Value] = {}
         rest: Snapshot = [{} for _ in snapshot]
         for lane, values in enumerate(snapshot):
@@ -34,7 +36,8 @@ class Disk:
                 if type(value) is np.ndarray and not value.dtype.hasobject:
                     arrays[f"{lane} {slot}"] = value
                 else:
-                    rest[lane][slot] = value
+                    rest[lane][slot], own = _emptied(value)
+                    arrays.update({f"{lane} {slot} {name}": array for name, array in own.items()})
         try:
             self._folder = self._folder or TemporaryDirectory(prefix="tapekit-")
             path = Path(self._folder.name, f"{next(self._numbers)}.npz")
@@ -53,6 +56,28 @@ class Disk:
     __del__ = close
 
 
+def _emptied(value: Value) -> tuple[Value, dict[str, Value]]:
+    """An object of a user's type without the arrays that it alone holds, and those by name."""
+    if not isinstance(value, OverloadedType) or hasattr(value, "__del__"):
+        return value, {}
+    state = vars(value)
+    names = [name for name in state if owns(state, name) and not state[name].dtype.hasobject]
+    if not names or (shell := _twin(value)) is None:
+        return value, {}
+    vars(shell).update(dict.fromkeys(names))
+    return shell, {name: state[name] for name in names}
+
+
+def _twin(value: Value) -> Value:
+    """Another object with the same attributes. None if it has state besides, as C types do."""
+    kind = type(value)
+    if kind.__basicsize__ != OverloadedType.__basicsize__:
+        return None
+    twin = object.__new__(kind)
+    vars(twin).update(vars(value))
+    return twin
+
+
 class Written:
     def __init__(self, path: Path, rest: Snapshot) -> None:
         self.path, self.rest = path, rest
@@ -62,8 +87,13 @@ class Written:
         try:
             with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
                 for name, array in arrays.items():
-                    lane, slot = map(int, name.split())
-                    snapshot[lane][slot] = array
+                    lane, slot, *attribute = name.split(" ", 2)
+                    values, key = snapshot[int(lane)], int(slot)
+                    if attribute:
+                        values[key] = _twin(values[key])
+                        vars(values[key])[attribute[0]] = array
+                    else:
+                        values[key] = array
         except (OSError, ValueError, EOFError, BadZipFile) as error:
             raise CheckpointError(
                 f"The snapshot file {self.path} is missing or damaged: {error}. Keep other "

@@ -43,7 +43,7 @@ class Stepper:
         try:
             timeline.program(self.store, step, with_needs).run(self.store)
             self.push(step)
-            return self._capture(needs, self._derivatives(step)) if for_reverse else []
+            return self._capture(needs, self._read_by_hessian(step)) if for_reverse else []
         finally:
             live.difference_update(timeline.expiring[step])
             self.store.drop(slot for slot in needs + timeline.expiring[step] if slot not in live)
@@ -78,6 +78,13 @@ class Stepper:
             return []
         part, passing = self.parts[step], self.timeline.last_read
         return [slot for slot in part.active if slot in passing or slot not in part.outputs]
+
+    def _read_by_hessian(self, step: int) -> list[int]:
+        slots = self._derivatives(step)
+        if len(self.lanes) != 1:  # Masks are made from the taints of all of them.
+            return slots
+        read = self.parts[step].second_order_tangents
+        return [slot for slot in slots if slot in read]
 
     def _clear_lanes(self, slots: Iterable[int]) -> None:
         for slot in slots if self.lanes else ():

@@ -15,8 +15,8 @@ from tapekit.sweeps.replay import Program
 from tapekit.sweeps.store import Store
 
 _LONG = 8
-"""A value that reaches the last step from further back is kept: one snapshot or another would
-hold it all the time, and copying many such references would cost more than the steps."""
+"""A value that passes more steps, from the first or to the last, is kept: one snapshot or another
+would hold it most of the time, and copying many such references would cost more than the steps."""
 
 _SET_UP_READERS = 3
 """A value of the first step that so many others read is set-up, such as a factorisation."""
@@ -72,7 +72,9 @@ class Timeline:
                     self.last_read[slot] = step
                     readers[slot] += 1
         set_up = {
-            s for s, n in readers.items() if n >= _SET_UP_READERS and not self.step_of_slot(s)
+            slot
+            for slot, last in self.last_read.items()
+            if (readers[slot] >= _SET_UP_READERS or last > _LONG) and not self.step_of_slot(slot)
         }
         lasting = set_up.union(
             slot
