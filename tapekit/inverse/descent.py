@@ -6,42 +6,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize
-from scipy.sparse.linalg import LinearOperator
+from numpy.linalg import norm
 
 from tapekit.errors import InputError
+from tapekit.inverse import remainder
+from tapekit.inverse.methods import Method, Units, run_scipy
 from tapekit.inverse.problem import Problem
 from tapekit.ops.base import Value
 
 _TINY = 1e-300
-
-
-class Method(NamedTuple):
-    name: str
-    tolerances: dict[str, float]
-    """SciPy's own tests are absolute. These settings leave the decision to ours."""
-    bounds: bool = False
-    hessian: bool = False
-    constraints: bool = False
-
-
-_METHODS = [
-    Method("L-BFGS-B", {"gtol": 0.0, "ftol": 0.0}, bounds=True),
-    Method("BFGS", {"gtol": 0.0}),
-    Method("CG", {"gtol": 0.0}),
-    Method("Newton-CG", {"xtol": 0.0}, hessian=True),
-    Method("trust-ncg", {"gtol": _TINY, "max_trust_radius": 1e100}, hessian=True),
-    Method("trust-krylov", {"gtol": _TINY, "max_trust_radius": 1e100}, hessian=True),
-    Method("trust-constr", {"xtol": 1e-14}, bounds=True, hessian=True, constraints=True),
-    Method("SLSQP", {"ftol": 1e-10}, bounds=True, constraints=True),
-]
-
-
-def method_named(name: Any) -> Method:
-    for method in _METHODS:
-        if method.name.lower() == str(name).lower():
-            return method
-    raise InputError(f"No method {name!r}. Choose from {', '.join(m.name for m in _METHODS)}.")
+_ATTEMPTS = 40
+_PATIENCE = 15
+"""Trust regions count a rejected step as an iteration, and may reject them for ever."""
 
 
 class Iterate(NamedTuple):
@@ -53,6 +29,10 @@ class Iterate(NamedTuple):
 class Outcome(NamedTuple):
     converged: bool
     reason: str = ""
+
+
+EXHAUSTED = Outcome(False, "it used up its iterations (see options={'maxiter': ...})")
+_ENDLESS = Outcome(False, "it kept going downhill, as where there is no minimum")
 
 
 def is_failed_solve(error: Exception) -> bool:
@@ -99,7 +79,8 @@ class Descent:
     def evaluate(self, y: Value) -> Iterate:
         if not np.array_equal(y, self._last.y):
             try:
-                value, gradient = self.merit(y)
+                with np.errstate(all="ignore"):
+                    value, gradient = self.merit(y)
                 if not (np.isfinite(value) and np.isfinite(gradient).all()):
                     raise FloatingPointError("The functional or its gradient is not finite.")
             except Exception as error:
@@ -116,80 +97,129 @@ class Descent:
         rise = abs(base.gradient @ step) + 1e-12 * abs(base.value) + _TINY
         return base.value + rise, base.gradient + 4 * rise * step / (step @ step)
 
-    def run(self, method: Method, goal: float | None, options: dict[str, Any]) -> Outcome:
-        """Go on until the steepness is at most `goal`. With None, SciPy's own tests decide."""
-        problem, unit = self.problem, 1.0
-        if goal is not None:
-            if self.steepness() <= goal and not (method.constraints and problem.constraints):
+    def run_by_scipys_tests(self, method: Method, options: dict[str, Any]) -> Outcome:
+        result = self._attempt(method, Units(), -1.0, options)
+        return Outcome(bool(result.success), str(result.message))
+
+    def run(self, method: Method, goal: float, tol: float, options: dict[str, Any]) -> Outcome:
+        """Go on until the steepness is at most `goal`, and the minimum is near by `tol`.
+
+        SciPy starts afresh, in the units of the new point, whenever it has stopped too early.
+        """
+        first, aim, length = self.current, goal, _first_length(self.current.y)
+        for _ in range(_ATTEMPTS):
+            before, exhausted = self.current, False
+            if self.steepness() > aim:
+                gradient = self.problem.projected(before.y, before.gradient)
+                units = Units.of(method, length, gradient)
+                result = self._attempt(method, units, aim, {**method.tolerances, **options})
+                exhausted = result.status == method.exhausted
+                if self.current.value > before.value:
+                    self.current = before
+            y, value, gradient = self.current
+            left = remainder.estimate(self.problem, y, gradient, lambda y: self.evaluate(y)[2])
+            distance, steepness = float(norm(left.step)), self.steepness()
+            near = distance <= np.sqrt(tol) * (norm(y) + np.sqrt(tol) * norm(first.y))
+            if steepness <= goal and (near or left.decrease <= tol * abs(value)):
                 return Outcome(True)
-            # SciPy's first steps and inner tolerances take a gradient of size one for granted.
-            norm = 1 if method.name == "Newton-CG" else 2
-            unit = float(np.linalg.norm(self.current.gradient, norm)) or 1.0
-            own = {"gtol": goal / unit} if method.name == "trust-constr" else {}
-            options = {**method.tolerances, **own, **options}
+            if exhausted or self.iterations >= options.get("maxiter", np.inf):
+                return EXHAUSTED
+            if self._is_rounding(left):
+                return Outcome(True)
+            downhill = -self.problem.projected(y, gradient) * (_first_length(y) / steepness)
+            has_stepped = self._search(left.step) or self._search(downhill)
+            if not (has_stepped or self._is_below(self.current, before)):
+                return Outcome(True) if near and steepness <= 1e3 * goal else self._stuck()
+            aim = min(aim, np.sqrt(tol) * self.steepness())
+            length = float(norm(self.current.y - y)) or _first_length(y)
+        return _ENDLESS
 
-        def function(y: Value) -> tuple[float, Value]:
-            _, value, gradient = self.evaluate(y)
-            return value / unit, gradient / unit
+    def run_with_constraints(self, method: Method, tol: float, options: dict[str, Any]) -> Outcome:
+        """SciPy's tests are absolute, so they count only in units that fit the last point."""
+        accepted = None
+        for _ in range(_ATTEMPTS):
+            before = self.current
+            length = _first_length(before.y)
+            force = self._typical_gradient(length)
+            units = Units.of(method, length, force)
+            result = self._attempt(method, units, -1.0, {**method.tolerances, **options})
+            y = self.current.y
+            has_moved = norm(y - before.y) > np.sqrt(tol) * norm(y)
+            if not result.success and accepted is not None and not has_moved:
+                self.current = accepted
+                return Outcome(True)
+            if result.status == method.exhausted:
+                return EXHAUSTED
+            if not result.success:
+                return Outcome(False, str(result.message))
+            if not has_moved or 1e-2 * norm(force) <= norm(self._typical_gradient(length)):
+                return Outcome(True)
+            accepted = self.current
+        return _ENDLESS
 
-        def iterated(intermediate_result: Any) -> None:
-            self.current = self.evaluate(intermediate_result.x)
-            self.iterations += 1
-            self.report(self.current)
-            if goal is not None and not method.constraints and self.steepness() <= goal:
+    def _typical_gradient(self, length: float) -> Value:
+        """At the objective's own minimum, that of a point nearby."""
+        y, _, gradient = self.current
+        step = np.random.default_rng(0).standard_normal(y.size) * (1e-4 * length / np.sqrt(y.size))
+        change = self.evaluate(self.problem.clipped(y + step)).gradient - gradient
+        return max(gradient, 1e3 * change, key=lambda vector: float(norm(vector)))
+
+    def _attempt(self, method: Method, units: Units, aim: float, options: dict[str, Any]) -> Any:
+        idle = 0
+
+        def iterated(y: Value) -> None:
+            nonlocal idle
+            idle = idle + 1 if np.array_equal(y, self.current.y) else 0
+            self._accept(self.evaluate(y) if not idle else self.current)
+            if aim >= 0 and (self.steepness() <= aim or idle >= _PATIENCE):
                 raise StopIteration
 
-        extra: dict[str, Any] = {}
-        if method.hessian:
-            extra["hessp"] = lambda y, direction: self.merit.hessian(y, direction) / unit
-        if problem.bounded:
-            extra["bounds"] = optimize.Bounds(problem.lower, problem.upper)
-        if method.constraints:
-            extra["constraints"] = _for_scipy(problem, method)
-        start = self.current.y.copy()
-        result = optimize.minimize(
-            function,
-            start,
-            jac=True,
-            method=method.name,
-            callback=iterated,
-            options=options,
-            **extra,
+        if "maxiter" in options:
+            options = {**options, "maxiter": max(options["maxiter"] - self.iterations, 1)}
+        start, hessian = self.current.y, self.merit.hessian
+        result = run_scipy(
+            method, self.problem, start, self.evaluate, hessian, iterated, units, options
         )
         if method.constraints and result.success:
             self.current = self.evaluate(result.x)
-        if goal is None or method.constraints:
-            return Outcome(bool(result.success), str(result.message))
-        return self._judged(goal, result)
+        return result
 
-    def _judged(self, goal: float, result: Any) -> Outcome:
-        steepness, (y, value, _) = self.steepness(), self.current
-        # Near a minimum the value changes with the square of the step, so rounding stops a line
-        # search while the gradient is still the square root of the precision.
-        at_rounding = steepness * np.linalg.norm(y) <= 1e-5 * abs(value) or steepness <= 1e3 * goal
-        ran_out = result.status == 1
-        if steepness <= goal or (at_rounding and not ran_out):
-            return Outcome(True)
-        if ran_out:
-            return Outcome(False, "it used up its iterations (see options={'maxiter': ...})")
-        if self.failure is not None:
-            return Outcome(False, f"it found no step past trial points that fail: {self.failure}")
-        return Outcome(False, "it found no step downhill, as with a kink or a wrong gradient")
+    def _accept(self, iterate: Iterate) -> None:
+        self.current = iterate
+        self.iterations += 1
+        self.report(iterate)
 
-
-def _for_scipy(problem: Problem, method: Method) -> list[Any]:
-    def convert(function: Any, lower: Value, upper: Value) -> Any:
-        def jacobian(y: Value) -> Value:
-            return np.array([problem.gradient(function, y, row) for row in np.eye(len(lower))])
-
-        def hessian(y: Value, weights: Value) -> Any:
-            return LinearOperator(
-                (y.size, y.size), lambda v: problem.hessian(function, y, v, weights), dtype=float
-            )
-
-        second = {"hess": hessian} if method.hessian else {}
-        return optimize.NonlinearConstraint(
-            lambda y: problem.value(function, y), lower, upper, jacobian, **second
+    def _is_rounding(self, left: remainder.Remainder) -> bool:
+        """Near a minimum the value changes with the square of the step, so rounding stops a line
+        search while the step is still the square root of the precision."""
+        (y, value, _), precision = self.current, self.problem.precision
+        distance, size = float(norm(left.step)), float(norm(y))
+        return distance <= min(0.05 * left.probe, np.sqrt(precision) * 20 * size) or (
+            left.decrease <= precision**0.6 * abs(value)
+            and distance <= precision**0.2 * (size or 1.0)
         )
 
-    return [convert(*constraint) for constraint in problem.constraints]
+    def _is_below(self, new: Iterate, old: Iterate) -> bool:
+        return new.value < old.value - 100 * self.problem.precision * abs(old.value)
+
+    def _search(self, step: Value) -> bool:
+        """Take the longest of some fractions of `step` that leads downhill, if one does."""
+        for power in range(12):
+            trial = self.evaluate(self.problem.clipped(self.current.y + step / 8**power))
+            if self._is_below(trial, self.current):
+                self._accept(trial)
+                return True
+        return False
+
+    def _stuck(self) -> Outcome:
+        if self.failure is not None:
+            return Outcome(False, f"it found no step past trial points that fail: {self.failure}")
+        return Outcome(
+            False, "it found no step downhill, as with a kink, a noisy value or a wrong gradient"
+        )
+
+
+def _first_length(y: Value) -> float:
+    """One, unless the controls are of quite another size."""
+    size = float(norm(y))
+    return float(np.clip(1.0, 0.01 * size, 10 * size)) or 1.0

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.inverse.descent import Descent, Iterate, Merit, Method, Outcome
-from tapekit.inverse.problem import Constraint, Problem
+from tapekit.inverse.descent import EXHAUSTED, Descent, Iterate, Merit, Outcome
+from tapekit.inverse.methods import Method
+from tapekit.inverse.problem import Problem
 from tapekit.ops.base import Value
 
 _ROUNDS = 40
@@ -22,17 +23,11 @@ class Lagrangian(Merit):
         super().__init__(problem, scale)
         y, constraints = problem.start, problem.constraints
         self.force = float(np.linalg.norm(super().__call__(y)[1])) or 1.0
-        """The size of the objective's first gradient."""
+        """The size of the objective's gradient."""
         self.length = float(np.linalg.norm(y)) or 1.0
-        self.slopes = [self._slope(constraint) for constraint in constraints]
+        self.slopes = [problem.slope(constraint, y) for constraint in constraints]
         self.penalties = [10 * self.force / self.length / slope**2 for slope in self.slopes]
         self.multipliers = [np.zeros(constraint.lower.size) for constraint in constraints]
-
-    def _slope(self, constraint: Constraint) -> float:
-        """How much a typical entry of a constraint changes over a step of length one."""
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], constraint.lower.size)
-        gradient = self.problem.gradient(constraint.function, self.problem.start, signs)
-        return float(np.linalg.norm(gradient) / np.sqrt(signs.size)) or 1.0
 
     def _estimates(self, y: Value) -> list[Value]:
         """The next multipliers."""
@@ -71,6 +66,11 @@ class Lagrangian(Merit):
             np.abs(new - old).max() / penalty / slope for new, old, penalty, slope in rows
         )
         self.multipliers = estimates
+        # A start near the objective's own minimum says nothing of the force that holds it back.
+        force = float(np.linalg.norm(super().__call__(y)[1]))
+        if force > 2 * self.force:
+            self.penalties = [penalty * force / self.force for penalty in self.penalties]
+            self.force = force
         return float(distance) / max(self.length, float(np.linalg.norm(y)))
 
 
@@ -85,13 +85,15 @@ def descend_with_constraints(
     for number in range(_ROUNDS):
         accuracy = max(tolerance, 0.1 ** (number + 1))
         descent = Descent(merit, y, report)
-        outcome = descent.run(method, accuracy * merit.force, {**options, "maxiter": left})
+        outcome = descent.run(
+            method, accuracy * merit.force, accuracy, {**options, "maxiter": left}
+        )
         y, left = descent.current.y, left - descent.iterations
         distance = merit.update(y)
         if distance <= tolerance and accuracy == tolerance:
             return outcome
         if left <= 0:
-            return Outcome(False, "it used up its iterations (see options={'maxiter': ...})")
+            return EXHAUSTED
         if distance > max(before / 4, tolerance):
             merit.penalties = [5 * penalty for penalty in merit.penalties]
         before = distance

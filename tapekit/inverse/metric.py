@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -70,12 +71,16 @@ class Metric:
         self._lu = lu
         self._root = sparse.csr_array(lu.L @ sparse.diags_array(np.sqrt(pivots)))[lu.perm_r]
 
+    @cached_property
+    def _transposed(self) -> Value:
+        return self._root.T
+
     def _solve(self, b: Value) -> Value:
         return self._inverse @ b if self._lu is None else self._lu.solve(b)
 
     def whiten(self, x: Value) -> Value:
         """Lᵀ x."""
-        return self._root.T @ x
+        return self._transposed @ x
 
     def colour(self, y: Value) -> Value:
         """L⁻ᵀ y."""
@@ -83,7 +88,7 @@ class Metric:
 
     def whiten_gradient(self, g: Value) -> Value:
         """L⁻¹ g."""
-        return self._root.T @ self._solve(g)
+        return self._transposed @ self._solve(g)
 
     def inverse_diagonal(self) -> Value:
         """Exact, at the cost of a band: ordered for that, the matrix is block tridiagonal."""

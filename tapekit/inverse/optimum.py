@@ -12,8 +12,9 @@ import numpy as np
 from pyadjoint import stop_annotating
 
 from tapekit.errors import InputError
-from tapekit.inverse.descent import Descent, Iterate, Merit, Method, Outcome, method_named
+from tapekit.inverse.descent import Descent, Iterate, Merit, Outcome
 from tapekit.inverse.lagrangian import Lagrangian, descend_with_constraints
+from tapekit.inverse.methods import Method, method_named
 from tapekit.inverse.monitor import Monitor
 from tapekit.inverse.problem import Problem
 
@@ -26,7 +27,7 @@ def minimize(
     bounds: Any = None,
     constraints: Any = None,
     inner_product: Any = None,
-    tol: float = 1e-8,
+    tol: float | None = None,
     options: Mapping[str, Any] | None = None,
     callback: Callable[[Any], Any] | None = None,
     logdir: str | os.PathLike[str] | None = None,
@@ -36,8 +37,10 @@ def minimize(
     - `bounds` is `[lower, upper]`: numbers, values or None, or lists with one for each control.
     - `constraints` are functionals of the same controls, in SciPy's forms:
       `NonlinearConstraint(g, lower, upper)`, or `{"type": "eq" or "ineq", "fun": g}`.
+      `LinearConstraint` and pyadjoint's constraint classes work too.
     - `inner_product` is a matrix such as the mass matrix, a diagonal, or one for each control.
-    - It stops when the gradient has fallen by the factor `tol`, or as far as rounding allows.
+    - It stops when the gradient has fallen by the factor `tol` (1e-8) and the curvature shows
+      the minimum to be near, or when rounding stops it.
     - `options` go to SciPy. Tolerances among them replace `tol`; `disp=False` hides the progress.
     - `callback` gets the controls, as one flat vector, after each iteration.
     - `logdir` gets the graph and the convergence curves, for TensorBoard.
@@ -45,7 +48,11 @@ def minimize(
     If it does not converge, it warns and returns the best point. After an error or Ctrl-C the
     tape is at the best point.
     """
-    chosen, settings = method_named(method), dict(options or {})
+    chosen, settings = (
+        method_named(method),
+        {k: v for k, v in (options or {}).items() if v is not None},
+    )
+    tol = 1e-8 if tol is None else tol
     if not (0 < tol < 1 and np.isfinite(scale) and scale):
         raise InputError("tol must lie between 0 and 1, and scale must be a number other than 0.")
     with stop_annotating():
@@ -73,25 +80,33 @@ def minimize(
 class _Run:
     def __init__(self, problem: Problem, monitor: Monitor, callback: Any) -> None:
         self.problem, self.monitor, self.callback = problem, monitor, callback
-        self.best = problem.start
+        self.best, self.lowest = problem.start, np.inf
 
     def descend(self, method: Method, scale: float, tol: float, options: dict[str, Any]) -> Outcome:
         problem = self.problem
         descent = Descent(Merit(problem, scale), problem.start, self._iterated)
+        self.lowest = descent.current.value
         self._show(descent.current)
         try:
             if problem.constraints and not method.constraints:
                 merit = Lagrangian(problem, scale)
                 return descend_with_constraints(merit, method, tol, options, self._iterated)
-            by_scipy = any(name.endswith("tol") for name in options)
-            outcome = descent.run(method, None if by_scipy else tol * descent.steepness(), options)
+            if any(name.endswith("tol") for name in options):
+                outcome = descent.run_by_scipys_tests(method, options)
+            elif problem.constraints:
+                outcome = descent.run_with_constraints(method, tol, options)
+            else:
+                outcome = descent.run(method, tol * descent.steepness(), tol, options)
         except _Stop:
             return Outcome(True)
-        self.best = descent.current.y
+        if outcome.converged:
+            self.best = descent.current.y
         return outcome
 
     def _iterated(self, iterate: Iterate) -> None:
-        self.best = iterate.y
+        # Not every method goes downhill all the time. With constraints, the last is the best.
+        if self.problem.constraints or iterate.value <= self.lowest:
+            self.best, self.lowest = iterate.y, iterate.value
         self._show(iterate)
         if self.callback is not None:
             try:

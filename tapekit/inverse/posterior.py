@@ -80,8 +80,13 @@ class Posterior:
     @cached_property
     def _variance(self) -> Value:
         informed = self._prior.colour(self._vectors) ** 2
-        shares = self.eigenvalues / (1 + self.eigenvalues)
-        return np.maximum(self._prior.inverse_diagonal() - informed @ shares, 0.0)
+        # Kept apart, the first part survives where the data outweighs the prior by 16 digits.
+        variance = informed @ (1 / (1 + self.eigenvalues))
+        if len(self.eigenvalues) < len(variance):
+            prior = self._prior.inverse_diagonal()
+            rest = prior - informed.sum(axis=1)
+            variance += np.where(rest > 1e-14 * prior, rest, 0.0)
+        return variance
 
     def variance(self) -> Any:
         """Of each entry of the controls."""

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from pyadjoint.reduced_functional import AbstractReducedFunctional
 from scipy import optimize, sparse
 
 from tapekit.errors import InputError
+from tapekit.inverse.constraints import Constraint, Function, constraints_of
 from tapekit.inverse.metric import Metric, as_matrix
 from tapekit.ops.base import Value
 from tapekit.tape.arguments import one_each
 from tapekit.tape.flat import FlatFunctional, Layout
 
 _ONE = np.ones(1)
-
-
-class Constraint(NamedTuple):
-    """`lower <= function(x) <= upper`, entry by entry."""
-
-    function: FlatFunctional
-    lower: Value
-    upper: Value
+_ABSENT = -np.inf, np.inf
 
 
 class Problem:
@@ -45,14 +38,17 @@ class Problem:
             matrix = sparse.diags_array(matrix.diagonal(), format="csc")
         self.metric = Metric(matrix, "inner_product")
         self.lower, self.upper = map(self.metric.whiten, self._box) if self.bounded else self._box
-        self.constraints = [_constraint(given, layout) for given in _listed(constraints)]
-        self.start = self.metric.whiten(np.clip(self.objective.point(), *self._box))
+        start = np.clip(self.objective.point(), *self._box)
+        self.constraints = constraints_of(constraints, layout, start)
+        self.start = self.metric.whiten(start)
+        specs = (v.spec for v in layout.variables + self.objective.outputs.variables if v.spec)
+        self.precision = max(float(np.finfo(t).eps) for t in [float, *(s.dtype for s in specs)])
         self._values: dict[int, tuple[Value, Value]] = {}
 
     def controls(self, y: Value) -> Value:
         return np.clip(self.metric.colour(y), *self._box)
 
-    def value(self, function: FlatFunctional, y: Value) -> Value:
+    def value(self, function: Function, y: Value) -> Value:
         """Leaves the tape of `function` at `y`. It replays only if something has moved."""
         x, known = self.controls(y), self._values.get(id(function))
         if known is None or not all(np.array_equal(x, p) for p in (known[0], function.point())):
@@ -60,20 +56,29 @@ class Problem:
             known = self._values[id(function)] = x, function(x)
         return known[1]
 
-    def gradient(self, function: FlatFunctional, y: Value, weights: Value = _ONE) -> Value:
+    def gradient(self, function: Function, y: Value, weights: Value = _ONE) -> Value:
         self.value(function, y)
         return self.metric.whiten_gradient(function.gradient(weights))
 
-    def tangent(self, function: FlatFunctional, y: Value, direction: Value) -> Value:
+    def tangent(self, function: Function, y: Value, direction: Value) -> Value:
         self.value(function, y)
         return function.tangent(self.metric.colour(direction))
 
     def hessian(
-        self, function: FlatFunctional, y: Value, direction: Value, weights: Value = _ONE
+        self, function: Function, y: Value, direction: Value, weights: Value = _ONE
     ) -> Value:
         self.value(function, y)
         action = function.hessian(self.metric.colour(np.ravel(direction)), weights)
         return self.metric.whiten_gradient(action)
+
+    def slope(self, constraint: Constraint, y: Value) -> float:
+        """How much a typical entry of a constraint changes over a step of length one."""
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], constraint.lower.size)
+        gradient = self.gradient(constraint.function, y, signs)
+        return float(np.linalg.norm(gradient) / np.sqrt(signs.size)) or 1.0
+
+    def clipped(self, y: Value) -> Value:
+        return np.clip(y, self.lower, self.upper)
 
     def projected(self, y: Value, gradient: Value) -> Value:
         """`gradient`, without the entries that push against a bound."""
@@ -91,9 +96,18 @@ def _box(bounds: Any, layout: Layout) -> Value:
         sides = [np.broadcast_to(side, layout.size) for side in (bounds.lb, bounds.ub)]
     else:
         bounds = (None, None) if bounds is None else bounds
-        if not isinstance(bounds, list | tuple | np.ndarray) or len(bounds) != 2:
-            raise InputError("bounds must be [lower, upper], or a scipy.optimize.Bounds.")
-        sides = [_side(side, absent, layout) for side, absent in zip(bounds, (-np.inf, np.inf))]
+        count = len(bounds) if isinstance(bounds, list | tuple | np.ndarray) else 0
+        if count == 2:
+            sides = [_side(side, absent, layout) for side, absent in zip(bounds, _ABSENT)]
+        elif count == layout.size and all(np.shape(pair) == (2,) for pair in bounds):
+            sides = [
+                np.array([absent if limit is None else limit for limit in side], float)
+                for side, absent in zip(zip(*bounds), _ABSENT)
+            ]
+        else:
+            raise InputError(
+                "bounds must be [lower, upper], a scipy.optimize.Bounds, or a pair for each entry."
+            )
     if not (sides[0] <= sides[1]).all():
         raise InputError("A lower bound is above its upper bound, or one of them is NaN.")
     return np.array(sides, float)
@@ -113,30 +127,3 @@ def _side(given: Any, absent: float, layout: Layout) -> Value:
             part = variable.as_derivative(part, "bound") if variable.spec else part
             parts.append(Layout(variable).flatten(part))
     return np.concatenate(parts)
-
-
-def _listed(constraints: Any) -> list[Any]:
-    if constraints is None:
-        return []
-    return list(constraints) if isinstance(constraints, list | tuple) else [constraints]
-
-
-def _constraint(given: Any, layout: Layout) -> Constraint:
-    function: Any = None
-    if isinstance(given, optimize.NonlinearConstraint):
-        function, limits = given.fun, (given.lb, given.ub)
-    elif isinstance(given, dict) and given.get("type") in ("eq", "ineq"):
-        function, limits = given.get("fun"), (0.0, 0.0 if given["type"] == "eq" else np.inf)
-    if not isinstance(function, AbstractReducedFunctional):
-        raise InputError(
-            "A constraint is a functional g in one of SciPy's forms: NonlinearConstraint(g, lower, "
-            'upper), {"type": "eq", "fun": g} for g = 0, or {"type": "ineq", "fun": g} for g >= 0.'
-        )
-    flat = FlatFunctional(function)
-    if flat.controls.shapes != layout.shapes:
-        raise InputError(
-            f"A constraint has controls of shapes {flat.controls.shapes}. Give it those of the "
-            f"objective, in the same order: {layout.shapes}."
-        )
-    lower, upper = (np.broadcast_to(np.ravel(limit), flat.outputs.size) for limit in limits)
-    return Constraint(flat, lower.astype(float), upper.astype(float))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import signature
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
@@ -70,6 +71,12 @@ class FlatFunctional:
             )
         self.functional = functional
         self.controls, self.outputs = Layout(functional.controls), Layout(functional.functional)
+        self._takes_weights = "adj_input" in signature(functional.hessian).parameters
+        self._varies = np.ones(self.controls.size, bool)
+        """`derivative` leaves out all but the `derivative_components`, so every product does."""
+        if components := getattr(functional, "derivative_components", None):
+            for number, span in enumerate(self.controls.ranges):
+                self._varies[span] = number in components
 
     def point(self) -> Value:
         point = getattr(self.functional, "_point", None)
@@ -80,21 +87,22 @@ class FlatFunctional:
         return self.outputs.flatten(self.functional(self.controls.arguments(x)))
 
     def tangent(self, direction: Value) -> Value:
-        return self.outputs.flatten(self.functional.tlm(self.controls.arguments(direction)))
+        m_dot = self.controls.arguments(direction * self._varies)
+        return self.outputs.flatten(self.functional.tlm(m_dot))
 
     def gradient(self, weights: Value) -> Value:
         with self._same_default_weights():
             return self.controls.flatten(self.functional.derivative(self._weights(weights)))
 
     def hessian(self, direction: Value, weights: Value) -> Value:
-        functional, m_dot = self.functional, self.controls.arguments(direction)
-        if hasattr(functional, "_last_weights"):
+        functional, m_dot = self.functional, self.controls.arguments(direction * self._varies)
+        if self._takes_weights:
             action = functional.hessian(m_dot, adj_input=self._weights(weights))
         else:
             # pyadjoint's Hessian reads what the last gradient left.
             functional.derivative(self._weights(weights))
             action = functional.hessian(m_dot)
-        return self.controls.flatten(action)
+        return np.where(self._varies, self.controls.flatten(action), 0.0)
 
     def _weights(self, weights: Value) -> Any:
         return float(weights[0]) if self.outputs.shapes == [()] else self.outputs.arguments(weights)

@@ -81,3 +81,9 @@ def test_a_bad_prior_is_refused(prior):
 def test_a_point_that_is_no_minimum_is_refused():
     with pytest.raises(tk.TapeError, match="no minimum here"):
         tk.laplace(tk.trace(lambda x: -x @ x, np.zeros(2)), 1.0, 2)
+
+
+def test_a_prior_that_is_all_but_flat_leaves_the_variance_of_the_data():
+    design = B[:, :3]
+    posterior = tk.laplace(tk.trace(lambda x: design @ x, np.zeros(3)), 1e-16, 3)
+    assert_allclose(posterior.variance(), np.diag(np.linalg.inv(design.T @ design)), rtol=1e-10)

@@ -5,7 +5,7 @@ import pyadjoint
 import pytest
 import skfem
 from numpy.testing import assert_allclose
-from scipy.optimize import Bounds, NonlinearConstraint
+from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint
 from skfem.models import laplace, mass
 
 import tapekit as tk
@@ -205,3 +205,63 @@ def test_progress_is_shown_unless_turned_off(capsys):
 def test_bad_arguments(arguments, words):
     with pytest.raises(tk.TapeError, match=words):
         tk.minimize(rosenbrock(), **arguments)
+
+
+UNEVEN = {
+    "a steep start": (lambda x: np.sum(np.exp(x) - 3 * x), [30.0, 1], [np.log(3)] * 2),
+    "mixed units": (
+        lambda x: np.sum((x / np.array([1e6, 1e-3]) - 2) ** 2),
+        [1e6, 1e-3],
+        [2e6, 2e-3],
+    ),
+    "small controls": (lambda x: np.sum(np.cosh(1e10 * x - 2)), [1e-10, 0], [2e-10] * 2),
+    "large controls": (lambda x: np.sum(np.cosh(1e-10 * x - 2)), [1e10, 0], [2e10] * 2),
+}
+
+
+@pytest.mark.parametrize("method", [m for m in METHODS if m != "trust-krylov"])
+@pytest.mark.parametrize(("model", "start", "optimum"), UNEVEN.values(), ids=UNEVEN)
+def test_a_gradient_that_has_fallen_is_not_yet_a_minimum(model, start, optimum, method):
+    assert_allclose(tk.minimize(tk.trace(model, np.array(start)), method), optimum, rtol=2e-4)
+
+
+def test_being_stuck_at_the_origin_is_not_called_converged():
+    f = tk.trace(lambda x: np.sum(x - 3 * tk.stop_gradient(x)), np.zeros(2))
+    with pytest.warns(RuntimeWarning, match="no step downhill"):
+        tk.minimize(f)
+
+
+class Ball(pyadjoint.InequalityConstraint):
+    def function(self, m):
+        return [0.75 - m @ m]
+
+    def jacobian(self, m):
+        return [-2 * m]
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "Newton-CG", "SLSQP"])
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        LinearConstraint(np.ones(3), ub=1.5),
+        {"type": "eq", "fun": lambda x, a: x.sum() - a, "jac": lambda x, a: x**0, "args": [1.5]},
+        Ball(),
+    ],
+)
+def test_constraints_that_bring_their_jacobian_from_the_free_optimum(constraint, method):
+    f = tk.trace(lambda x: np.sum((x - 1) ** 2), np.full(3, 1 + 1e-13))
+    assert_allclose(tk.minimize(f, method, constraints=constraint, tol=None), 0.5, rtol=1e-6)
+
+
+def test_bounds_as_a_pair_for_each_entry():
+    f = tk.trace(lambda x: np.sum((x - 1) ** 2), np.zeros(3))
+    assert_allclose(tk.minimize(f, bounds=[(None, 0.5), (2, None), (0, 3)]), [0.5, 2, 1])
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "Newton-CG"])
+def test_controls_outside_the_derivative_components_stay(method):
+    with tk.push_tape():
+        a, b = tk.array(0.0), tk.array(2.0)
+        J = np.cosh(a - b) + b**2
+    f = tk.ReducedFunctional(J, [tk.Control(a), tk.Control(b)], derivative_components=[0])
+    assert_allclose(tk.minimize(f, method), [2, 2], rtol=1e-6)

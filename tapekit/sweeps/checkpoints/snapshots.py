@@ -73,7 +73,7 @@ def _twin(value: Value) -> Value:
     kind = type(value)
     if kind.__basicsize__ != OverloadedType.__basicsize__:
         return None
-    twin = object.__new__(kind)
+    twin: Value = object.__new__(kind)
     vars(twin).update(vars(value))
     return twin
 
