@@ -164,3 +164,13 @@ def test_an_eigenvalue_needs_no_solve_and_its_vector_one_factor(monkeypatch):
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         functional(lambda x: call(x * laplacian(6, 5))[0], 1.0)
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_units_do_not_matter(unit):
+    def mode(x, unit):
+        return eigsh(unit * laplacian(12, 9), 3, sparse.diags_array(x), sigma=0)[1][17, 2]
+
+    at = RNG.uniform(1, 2, 108)
+    expected, found = (functional(lambda x, u=u: mode(x, u), at).derivative() for u in (1, unit))
+    assert found == pytest.approx(expected, rel=1e-9)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.fft as _scipy
 
+from tapekit.arrays.buffers import buffering
 from tapekit.arrays.functions import fft as _shared
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
@@ -15,6 +16,8 @@ from tapekit.ops.fourier import OPPOSITE_NORM, trigonometric
 from tapekit.scipy._mirror import Mirror
 
 _taped = Mirror(_scipy, globals()).taped
+
+fftfreq, rfftfreq = buffering(_scipy.fftfreq), buffering(_scipy.rfftfreq)
 
 
 # fmt: off

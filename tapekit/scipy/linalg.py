@@ -20,6 +20,7 @@ from tapekit.ops.discrete import Query
 from tapekit.ops.factorisations import LU, row_order
 from tapekit.ops.matrix_functions import MatrixFunction
 from tapekit.scipy._mirror import Mirror
+from tapekit.scipy._structured import block_diag, circulant, hankel, toeplitz  # noqa: F401
 
 _taped = Mirror(_scipy, globals()).taped
 

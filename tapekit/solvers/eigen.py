@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from math import frexp
 from typing import Any
 from weakref import finalize
 
@@ -40,6 +41,12 @@ class Choice:
 
     def positions(self, spectrum: Value) -> Value:
         return self.among(unpack(spectrum)[0], self.k)
+
+
+def _unit(matrix: Matrix) -> float:
+    """A power of two near the size of a typical entry."""
+    sizes = abs(matrix.data[matrix.data != 0])
+    return 2.0 ** frexp(np.median(sizes))[1] if sizes.size else 1.0
 
 
 class SparsePencil(Pencil):
@@ -101,20 +108,23 @@ class SparsePencil(Pencil):
         if self.count + 2 > self.size:
             values, vectors = linalg.eigh(a.toarray(), mass.toarray())
             return values, vectors
-        choice, inverse = self.choice, None
-        if choice.sigma is not None:
+        # ARPACK's test of convergence is absolute for small values, so units would matter to it.
+        of_a, of_mass, inverse = _unit(a), _unit(mass) if has_mass else 1.0, None
+        a, mass, sigma = a / of_a, mass / of_mass, self.choice.sigma
+        if sigma is not None:
+            sigma = sigma * of_mass / of_a
             # A shift onto an eigenvalue, as for a free body, is for SciPy's less wary factors.
             with suppress(SolveError):
-                self._shifted_pattern, data = split(a - choice.sigma * mass)
+                self._shifted_pattern, data = split(a - sigma * mass)
                 solve = Factor(self._shifted_pattern, data).solve
                 inverse = LinearOperator(a.shape, solve, dtype=a.dtype)
         # Only at full accuracy does Lanczos's method find every copy of a repeated eigenvalue.
         values, vectors = eigsh(
-            a.copy(),
+            a,
             self.count,
-            mass.copy() if has_mass else None,
-            choice.sigma,
-            choice.which,
+            mass if has_mass else None,
+            sigma,
+            self.choice.which,
             self._start.astype(a.dtype),
             self.ncv,
             self.maxiter,
@@ -123,7 +133,7 @@ class SparsePencil(Pencil):
         if a.dtype.kind == "c":  # Arnoldi's method leaves these vectors oblique.
             values, turn = linalg.eigh(*(dagger(vectors) @ (m @ vectors) for m in (a, mass)))
             vectors = vectors @ turn
-        return values, vectors
+        return values * of_a / of_mass, vectors / np.sqrt(of_mass)
 
     def _actions(self, position: int, columns: Value) -> list[Action]:
         return [Action(self.patterns[position], columns.shape[-1:], back) for back in (False, True)]
