@@ -1,4 +1,5 @@
 import gc
+import sys
 import tracemalloc
 from functools import partial
 
@@ -345,6 +346,11 @@ def test_roots_that_rounding_hides(root):
     assert_allclose(found, root, atol=1e-15)
 
 
+def test_a_root_at_zero_where_a_term_rounds_away():
+    L = sp.diags_array([-3.0, 6, -3], offsets=[-1, 0, 1], shape=(3, 3))
+    assert_allclose(tk.solve_nonlinear(lambda u: L @ u + (np.exp(u) - 1), M / 9), 0, atol=1e-15)
+
+
 def test_roots_on_a_kink_that_rounding_hides():
     rng = np.random.default_rng(0)
     L = sp.diags_array([-9.0, 18, -9], offsets=[-1, 0, 1], shape=(3, 3))
@@ -441,6 +447,7 @@ def test_replays_do_not_grow():
         for _ in range(8):
             f(m0), f.derivative(), f.hessian(m0)
         gc.collect()
+        sys._clear_type_cache()  # It fills slowly with attribute names.
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[1] - held[0] < 4 * m0.nbytes

@@ -81,7 +81,8 @@ class _Run:
         self.options, self.at, self.setup = options, at, setup
         self.point = at(u)
         self.history = [_norm(self.point.residual)]
-        self.peaks = np.abs(self.point.residual)
+        self.reach = np.abs(u)
+        """How large each unknown has been."""
         # No iterate comes close to a root at zero, relative to itself.
         self.least_scale = _EPSILON * _largest(u)
 
@@ -113,23 +114,25 @@ class _Run:
         solve = self.setup(jacobian).solve
         step = -solve(old.residual)
         length, scale = _largest(step), max(_largest(old.u), self.least_scale)
-        is_tiny = length <= _NOISE * scale + _NOISE_AT_ZERO
+        floor = max(_NOISE_AT_ZERO, self.options.atol)
+        is_tiny = length <= _NOISE * scale + floor
         full = self._trial(old.u + step)
         if is_tiny and full is not None and self._is_rounding(old, full, step, jacobian, solve):
             return full.u
         new = self._search(old.u, old.residual, step, full, solve)
         new = new or self._search_above_rounding(old, jacobian, solve)
         if new is None:
-            is_short = length <= self.options.rtol * scale + _NOISE_AT_ZERO
+            is_short = length <= self.options.rtol * scale + floor
             if is_short and self._has_fallen(old, jacobian):
                 return old.u  # Rounding at a kink, where the system is not linear along any step.
             raise _Stuck(
                 "No step reduces the residual. There may be no solution near the first guess: "
-                "start from the solution of an easier problem."
+                f"start from the solution of an easier problem. If a step of {length:.1g} is mere "
+                "rounding, pass an atol above it."
             )
         self.point = new
         self.history.append(_norm(new.residual))
-        self.peaks = np.maximum(self.peaks, np.abs(new.residual))
+        self.reach = np.maximum(self.reach, np.abs(new.u))
         if not self._unsettled(old, new, jacobian, self.options.rtol**_ROW_POWER).any():
             # The old factorisation is enough to tell how long the next step would be.
             correction = -solve(new.residual)
@@ -159,15 +162,17 @@ class _Run:
         # one huge unknown would excuse all the small ones.
         rounding = _SOLVE_ERROR * max(_largest(step), self.least_scale)
         excused = rows & (left <= sizes @ (slack + rounding))
-        if excused.any():
+        if (excused == rows).all():
             bend = np.abs(new.residual - old.residual - jacobian @ step)
-            excused &= bend <= sizes @ (slack + rtol * np.abs(step))
+            is_linear = bend <= sizes @ (slack + rtol * np.abs(step))
+            if not is_linear[rows].all():  # That may be rounding inside a term.
+                excused &= is_linear | _is_straight(new, step, jacobian)
         return rows & ~excused
 
     def _has_fallen(self, point: Point, jacobian: Matrix) -> bool:
-        """Whether each row is small, beside its terms or beside what it has been."""
-        slack = _NOISE * np.abs(point.u) + _NOISE_AT_ZERO + self.options.atol
-        return bool((np.abs(point.residual) <= abs(jacobian) @ slack + _NOISE * self.peaks).all())
+        """Whether each row is small beside what its terms have been."""
+        slack = _NOISE * self.reach + _NOISE_AT_ZERO + self.options.atol
+        return bool((np.abs(point.residual) <= abs(jacobian) @ slack).all())
 
     def _is_rounding(
         self, old: Point, new: Point, step: Value, jacobian: Matrix, solve: Any
@@ -176,10 +181,7 @@ class _Run:
         if _norm(solve(new.residual)) < _norm(step) / 2:
             return False
         rows = self._unsettled(old, new, jacobian, self.options.rtol)
-        if not rows.any():
-            return True
-        bend, slope = (abs(j) @ np.abs(step) for j in (new.jacobian() - jacobian, jacobian))
-        return bool((bend <= _STRAIGHT * slope)[rows].all())
+        return not rows.any() or bool(_is_straight(new, step, jacobian)[rows].all())
 
     def _search_above_rounding(self, old: Point, jacobian: Matrix, solve: Any) -> Point | None:
         """The rounding errors of large equations can hide all progress in small ones."""
@@ -226,6 +228,12 @@ class _Run:
         except np.linalg.LinAlgError:
             return None
         return point if np.isfinite(_norm(point.residual)) else None
+
+
+def _is_straight(new: Point, step: Value, jacobian: Matrix) -> Value:
+    """The rows of `jacobian` that have hardly changed along the step to `new`."""
+    bend, slope = (abs(j) @ np.abs(step) for j in (new.jacobian() - jacobian, jacobian))
+    return bend <= _STRAIGHT * slope
 
 
 def _above(residual: Value, noise: Value) -> Value:
