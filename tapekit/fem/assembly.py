@@ -156,7 +156,8 @@ def _parameters(trial: Geometry, geometries: _Geometries, given: Mapping[str, An
                 raise InputError(
                     f"{name!r} has values at {value.shape[-1]} points in {value.shape[-2]} cells, "
                     f"and the basis has {basis.X.shape[-1]} in {basis.nelems}. Interpolate it on "
-                    f"basis.with_element(its_element), which has the same quadrature."
+                    f"the basis that you assemble on, or on basis.with_element(its_element), "
+                    f"which has the same quadrature."
                 )
             return geometries.placed(name, value, basis)
         if (is_part or isinstance(value, Number)) and not isinstance(value, AdjFloat):

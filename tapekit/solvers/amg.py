@@ -22,6 +22,7 @@ _METHODS = {
     "gmres": partial(linalg.gmres, restart=30, callback_type="legacy"),
 }
 _ROUNDING = 4 * np.finfo(float).eps
+_GROSS = 1e-2
 _SMOOTHER = "gauss_seidel", {"sweep": "symmetric"}
 
 
@@ -143,6 +144,8 @@ class _Multigrid:
                 f"or rtol, choose another method or hierarchy, or use the direct solver. The "
                 f"matrix may also be singular or indefinite."
             )
+        if np.linalg.norm(b - matrix @ x) > max(_GROSS, settings.rtol) * np.linalg.norm(b):
+            raise singular("rounding errors decide its solutions")
         return x
 
 

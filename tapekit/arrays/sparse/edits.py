@@ -22,7 +22,7 @@ class Edits:
     def __init__(self, base: Entries) -> None:
         self.base = base
         self._sources: list[Any] = [np.zeros(1)]
-        """The vectors that were assigned."""
+        """The vectors that were assigned, and taped scalars."""
         self._written: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
         """By row and column: which source, and which entry of it."""
 
@@ -30,7 +30,8 @@ class Edits:
         """`A[rows, columns] = values`, for vectors. `values` may have one entry, for all."""
         places = np.arange(len(rows)) % max(values.size, 1)
         if is_taped(values):
-            values = np.reshape(values, -1, copy=True) if values.ndim else np.reshape(values, 1)
+            if values.ndim or values._parent is not None:  # A later write could reach it.
+                values = np.reshape(values, -1, copy=True)
             needed = np.ones(len(rows), bool)
         else:
             note_constants([values])
@@ -62,7 +63,8 @@ class Edits:
         if column not in self._written.get(row, ()):
             return picked(self.base, np.intp(row), np.intp(column))
         source, place = self._written[row][column]
-        return self._sources[source][place]
+        values = self._sources[source]
+        return values[place] if values.ndim else values
 
     def read_many(self, rows: Value, columns: Value) -> tuple[Value, Any]:
         """Which of these places have entries, and their values in that order."""
@@ -76,7 +78,8 @@ class Edits:
         for source, pairs in groups.items():
             chosen, places = np.array(pairs).T
             found.append(chosen)
-            values.append((self.base.data if source < 0 else self._sources[source])[places])
+            given = self.base.data if source < 0 else self._sources[source]
+            values.append(given[places] if given.ndim else np.broadcast_to(given, places.shape))
         return np.concatenate(found), np.concatenate(values)
 
     def applied(self) -> Entries:
@@ -88,14 +91,7 @@ class Edits:
         ]
         table = np.array(written, np.intp).reshape(-1, 4)
         rows, columns, sources, places = table.T
-        lengths = np.array([len(source) for source in self._sources])
-        # Constants go first, as one operand.
-        taped = np.array(list(map(is_taped, self._sources)))
-        order = np.argsort(taped, kind="stable")
-        starts = np.empty_like(lengths)
-        starts[order] = np.cumsum(lengths[order]) - lengths[order]
-        constants = np.concatenate([self._sources[i] for i in np.flatnonzero(~taped)])
-        values = np.concatenate([constants, *(self._sources[i] for i in np.flatnonzero(taped))])
+        values, starts = self._joined()
         places = starts[sources] + places
 
         def build() -> Assemble:
@@ -106,3 +102,17 @@ class Edits:
 
         key = "assign", pattern, frozen(table[:, :2]), frozen(places), len(values)
         return assembled(key, build, base.data, values)
+
+    def _joined(self) -> tuple[Any, Value]:
+        """All sources as one vector, and where in it each source starts."""
+        constants, vectors, scalars = groups = list[int](), list[int](), list[int]()
+        for i, source in enumerate(self._sources):
+            (constants if not is_taped(source) else vectors if source.ndim else scalars).append(i)
+        order = [i for group in groups for i in group]
+        lengths = np.array([self._sources[i].size for i in order])
+        starts = np.zeros(len(self._sources), np.intp)
+        starts[order] = np.cumsum(lengths) - lengths
+        parts = [np.concatenate([self._sources[i] for i in constants])]
+        parts += [self._sources[i] for i in vectors]
+        parts += [np.stack([self._sources[i] for i in scalars])] if scalars else []
+        return np.concatenate(parts), starts

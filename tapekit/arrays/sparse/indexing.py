@@ -120,6 +120,10 @@ def _entry_by_entry(matrix: Any, rows: Value, columns: Value) -> Any:
 def assign(matrix: Any, index: Any, source: Any) -> None:
     """`source` is a `Part`, or a lifted dense array."""
     pair = _pair(index, matrix.shape)
+    if all(map(_is_single, pair)) and not isinstance(source, Part) and not source.ndim:
+        _check_type(matrix, source)
+        matrix._storage.write(*matrix._as_stored(pair[0][None], pair[1][None]), source)
+        return
     block = _block(pair, matrix.shape)
     rows, columns = pair if block is None else (block[0][:, None], block[1])
     shape = np.broadcast_shapes(rows.shape, columns.shape)

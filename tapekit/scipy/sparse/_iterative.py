@@ -36,7 +36,7 @@ def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
         if options.get("rtol") == 0 and not options.get("atol"):
             raise InputError(f"A recorded {name} needs an rtol or an atol above 0.")
         b = _vector(b)
-        guess = None if x0 is None else _vector(stop_gradient(x0))
+        guess = None if x0 is None or isinstance(x0, str) else _vector(stop_gradient(x0))
         if guess is not None and guess.shape != b.shape:
             raise InputError(f"x0 has shape {guess.shape}, and b has shape {b.shape}.")
         return solving.iterate(part_of(A).entries, b, guess, _settings(method, options, M)), 0
