@@ -58,6 +58,11 @@ def test_splines(ends):
     agrees(lambda lib, p: lib.CubicSpline(KNOTS, p[0] * closed(TABLE), 1, ends).integrate(-1, 4))
 
 
+@pytest.mark.parametrize(("der", "ext"), [(0, 0), (0, 1), (0, 3), (1, 0), (1, 1), (1, 3)])
+def test_splev(der, ext):
+    agrees(lambda lib, p: lib.splev(p[0] * POINTS, lib.splrep(KNOTS, TABLE[0]), der, ext))
+
+
 def test_ends_of_splines():
     each_way(lambda lib, y, x: lib.CubicSpline(KNOTS, y[0], bc_type=((1, 0), "natural"))(x))
     agrees(lambda lib, p: lib.PchipInterpolator(KNOTS, TABLE[0], extrapolate=False)(p[0] * POINTS))

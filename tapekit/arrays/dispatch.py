@@ -166,7 +166,7 @@ def _store(out: Any, result: Any, function: Any) -> Any:
         raise InputError(f"An output of shape {out.shape} cannot hold a result of {result.shape}.")
     if writing.is_plain_write(out, result):
         plain = recording.data_of(result)
-        writing.plain_data(out)[...] = plain
+        writing.plain_data(out, result)[...] = plain
     else:
         writing.overwrite(out, result, is_temporary=True)
     return out

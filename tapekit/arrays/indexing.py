@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from tapekit.arrays import aliases, escapes, kinship, recording, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
+from tapekit.arrays.variable import Flaw
 from tapekit.ops.base import Op, Shape
+from tapekit.ops.complex_parts import ComplexPart
 from tapekit.ops.discrete import MASK
 from tapekit.ops.indexing import (
     Key,
@@ -24,7 +27,12 @@ from tapekit.ops.indexing import (
     flat_positions,
     slicing,
 )
+from tapekit.ops.ownership import LARGE
 
+_BYPASSED = Flaw(
+    "is a view whose parts were read from the array behind it, before the control was made. Make "
+    "the control first."
+)
 _WHOLE = None, None, None
 
 
@@ -66,9 +74,46 @@ def get(array: Array, index: Any) -> Any:
         recording.note_constants((array,))
         return array._current()[key]
     op = slicing(shape, key)
+    if array._root is not None and array._root._version and _is_worth_bypassing(array, op):
+        return _from_root(array, op)
     if op.shape and shape:
         return recording.view(op, array, op.shape)
     return recording.record(op, array) if shape or op.shape else array
+
+
+def _is_worth_bypassing(view: Array, part: Slice) -> bool:
+    """A loop that writes into an array, and reads little through a large view such as `u.T`, would
+    pay for the whole view in the adjoint of each step."""
+    if view.size < max(LARGE, 16 * prod(part.shape)) or not is_live(view):
+        return False
+    return not any(
+        each._chosen_by or getattr(each._variable, "owner", None) or type(each._view) is ComplexPart
+        for each in _chain(view)
+    )
+
+
+def _chain(view: Array) -> Iterator[Array]:
+    while view._parent is not None:
+        yield view
+        view = view._parent
+
+
+def _from_root(view: Array, part: Slice) -> Any:
+    root = root_of(view)
+    if (key := aliases.key_in_root(view, part.key)) is not None:
+        result = recording.record(slicing(root.shape, key), root)
+    else:
+        positions = writing.root_positions(view)[part.index]
+        result = recording.record(Take(root.shape, part.shape), root, positions)
+    for each in _chain(view):
+        if each._variable is not None:
+            each._variable.flaw = _BYPASSED
+    if not part.shape:
+        return result
+    with stop_annotating():
+        alias = recording.view(part, view, part.shape)
+    alias._variable, alias._tape, alias._version = result._variable, result._tape, root._version
+    return alias
 
 
 def _get_advanced(array: Array, entries: list[Any]) -> Any:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import numpy as np
 from pyadjoint import get_working_tape
@@ -50,10 +50,14 @@ class _Origin:
     def __init__(self, variable: ArrayVariable) -> None:
         self.variable = ref(variable)
         self.offspring: WeakSet[ArrayVariable] = WeakSet()
+        self.buffers: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
     def __contains__(self, home: object) -> bool:
-        is_direct = _is_read(self.variable(), home)
-        return not is_direct and any(_is_read(leaf, home) for leaf in self.offspring)
+        if _is_read(self.variable(), home):
+            return False
+        return any(_is_read(leaf, home) for leaf in self.offspring) or any(
+            home in buffer._read_as_constant for buffer in self.buffers.values()
+        )
 
 
 class _ReadingSources:
@@ -120,6 +124,13 @@ def inherit(result: Any, operands: Iterable[Any]) -> Any:
         found = {o: None for x in operands if is_taped(x) for o in _origins(root_of(x))}
         result._origins = tuple(found)[:_MOST_ORIGINS]
     return result
+
+
+def note_write(root: Array, sources: Iterable[Any]) -> None:
+    """`sources` are written into a constant off the tape, and it stays a constant."""
+    for source in filter(is_taped, sources) if get_working_tape() is None else ():
+        for origin in _origins(root_of(source)):
+            origin.buffers[id(root)] = root
 
 
 def _origins(root: Array) -> tuple[Any, ...]:

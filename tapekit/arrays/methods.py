@@ -130,10 +130,9 @@ def set_shape(array: Array, shape: Any) -> None:
             "The shape of an Array cannot be set once it was sliced. Write x = x.reshape(shape)."
         )
     old = object.__new__(Array)
-    vars(old).update(vars(array))
+    old.__dict__ = dict(vars(array))
     reshaped = np.reshape(old, shape, copy=False)
-    vars(array).clear()
-    vars(array).update(vars(reshaped))
+    array.__dict__ = dict(vars(reshaped))
 
 
 def set_part(array: Array, real: Any, imaginary: Any) -> None:

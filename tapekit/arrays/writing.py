@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import aliases, paused, recording
+from tapekit.arrays import aliases, kinship, paused, recording
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import Flaw, read_only
 from tapekit.errors import InputError, UnsupportedError
@@ -58,6 +58,8 @@ def plain_data(target: Array, *sources: Any, index: Any = ...) -> Value:
             np.put(root._remains.untouched, root_positions(target)[index], False)
         if not owns(vars(root), "_held"):
             root._held = root._held.copy(order="K")
+    else:
+        kinship.note_write(root, sources)
     return target._current()
 
 

@@ -43,11 +43,16 @@ def hollow(shape: Shape) -> Value:
     return np.broadcast_to(False, shape)
 
 
+@lru_cache(maxsize=8)
+def _offsets(length: int, stride: int) -> Value:
+    return np.arange(length) * stride
+
+
 def flat_positions(shape: Shape, index: Any) -> Value:
     """The flat position of each entry of `x[index]`, at a cost that follows the result's size."""
     positions = np.zeros(hollow(shape)[index].shape, np.intp)
     for axis, length in enumerate(shape):
-        offsets = np.arange(length) * prod(shape[axis + 1 :])
+        offsets = _offsets(length, prod(shape[axis + 1 :]))
         column = offsets.reshape((length,) + (1,) * (len(shape) - axis - 1))
         positions += np.broadcast_to(column, shape)[index]
     return positions[()]

@@ -51,7 +51,7 @@ class Piecewise:
             return Piecewise(spline.c, spline.x, spline.extrapolate, spline.axis)
         degree = spline.k
         breaks = np.unique(spline.t[degree : len(spline.t) - degree])
-        c = [spline(breaks[:-1], m) / factorial(m) for m in range(degree, -1, -1)]
+        c = np.array([spline(breaks[:-1], m) / factorial(m) for m in range(degree, -1, -1)])
         return Piecewise(
             np.moveaxis(c, spline.axis + 1, 1), breaks, spline.extrapolate, spline.axis
         )

@@ -248,6 +248,20 @@ def make_interp_spline(*args: Any, **kwargs: Any) -> Any:
     return BSpline.construct_fast(own.t, own.c, own.k, own.extrapolate, own.axis)
 
 
+@wraps(_scipy.splev)
+def splev(x: Any, tck: Any, der: int = 0, ext: int = 0) -> Any:
+    if not is_recorded(x) or is_recorded(tck):
+        return _scipy.splev(x, tck, der, ext)
+    if not isinstance(tck, _scipy.BSpline) and (np.ndim(tck[1]) != 1 or ext not in range(4)):
+        raise UnsupportedError("splev is recorded for a spline of splrep, with ext from 0 to 3.")
+    x, spline = lift(x), Piecewise.of(tck if hasattr(tck, "t") else _scipy.BSpline(*tck))
+    first, last = spline.x[0], spline.x[-1]
+    if ext == 2:
+        _check_bounds((x < first) | (x > last))
+    result = spline(np.clip(x, first, last) if ext == 3 and not der else x, der)
+    return np.where((x < first) | (x > last), 0.0, result) if ext == 1 else result
+
+
 @wraps(_scipy.interpn)
 def interpn(points: Any, values: Any, xi: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_recorded(points, values, xi, *args, *kwargs.values()):

@@ -54,13 +54,21 @@ def test_a_part_that_nothing_reads_has_a_gradient_of_zero():
     assert [g.tolist() for g in tk.compute_gradient(J, controls)] == [[2, 4], [0]]
 
 
+def padded(x):
+    buffer = tnp.zeros(5)
+    buffer[1:-1] = x
+    return buffer
+
+
 @pytest.mark.usefixtures("no_tape")
-@pytest.mark.parametrize("prepare", [np.exp, lambda x: 2 * x[0], lambda x: x[[0, 1]].copy()])
+@pytest.mark.parametrize(
+    "prepare", [np.exp, padded, lambda x: 2 * x[0], lambda x: x[[0, 1]].copy()]
+)
 def test_a_control_that_was_used_only_before_recording_raises(prepare):
     x = tk.array(X)
     prepared = prepare(x)
     with tk.push_tape():
-        J = np.sum(prepared**2)
+        J = np.sum(prepared**2) * tk.array(1.0)
     with pytest.raises(InputError, match="before recording started"):
         tk.ReducedFunctional(J, tk.Control(x))
     with tk.push_tape():  # As data for a misfit, it is a constant on purpose.
@@ -165,6 +173,29 @@ def test_chains_of_views_stay_short(turn):
         return first * u
 
     agrees(model)
+
+
+@pytest.mark.parametrize("turn", [np.transpose, lambda u: u[1:, ::-1], lambda u: u.reshape(-1, 8)])
+def test_small_parts_of_a_large_view_are_read_from_its_array(turn):
+    def model(x, np):
+        view = turn(np.zeros((256, 256)))
+        view[0, :4] = x
+        for i in range(3):
+            row = view[i, :4]
+            view[i + 1, :4] = np.sin(row) * view[i, 1]
+            row *= x
+        return view[:4, :4] + row
+
+    agrees(model)
+    with tk.push_tape():
+        u = tnp.zeros((256, 256))
+        u[:] = tk.array(2.0)
+        early, late = turn(u), turn(u)
+        control = tk.Control(early)
+        J = early[1, 1] ** 2 + late[2, 2]
+    assert tk.compute_gradient(J, control).sum() == 4
+    with pytest.raises(InputError, match="Make the control first"):
+        tk.ReducedFunctional(J, tk.Control(late))
 
 
 def at_rest(speed):
