@@ -18,6 +18,15 @@ lint: .venv/has-test .venv/has-lint
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(TOPICS)
 
+# TensorFlow has an environment of its own, since `make test` shows that nothing needs it.
+TF_BIN := $(CURDIR)/.venv-tensorflow/bin
+
+test-tensorflow: .venv-tensorflow/ready
+	PATH="$(TF_BIN):$$PATH" python -m pytest -q tests/with_tensorflow
+
+notebooks: .venv-tensorflow/ready
+	PATH="$(TF_BIN):$$PATH" python -m pytest -q tests/notebooks
+
 test-dolfinx test-firedrake: test-%:
 	tests/clients/run $*
 
@@ -34,4 +43,9 @@ $(BIN)/python:
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-tensorflow/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-tensorflow
+	"$(TF_BIN)/python" -m pip install --quiet --editable '.[test,tensorflow]'
 	touch $@
