@@ -14,6 +14,9 @@ from tapekit.inverse.methods import Method, Units, run_scipy
 from tapekit.inverse.problem import Problem
 from tapekit.ops.base import Value
 
+DEFAULT_TOL = 1e-8
+"""A looser tolerance asks for an early stop, and not for the minimum itself."""
+
 _TINY = 1e-300
 _ATTEMPTS = 40
 _PATIENCE = 15
@@ -116,13 +119,18 @@ class Descent:
                 exhausted = result.status == method.exhausted
                 if self.current.value > before.value:
                     self.current = before
+            if tol > DEFAULT_TOL and self.steepness() <= goal:
+                return Outcome(True)
+            exhausted |= self.iterations >= options.get("maxiter", np.inf)
+            if exhausted and self.steepness() > goal:
+                return EXHAUSTED
             y, value, gradient = self.current
             left = remainder.estimate(self.problem, y, gradient, lambda y: self.evaluate(y)[2])
             distance, steepness = float(norm(left.step)), self.steepness()
             near = distance <= np.sqrt(tol) * (norm(y) + np.sqrt(tol) * norm(first.y))
             if steepness <= goal and (near or left.decrease <= tol * abs(value)):
                 return Outcome(True)
-            if exhausted or self.iterations >= options.get("maxiter", np.inf):
+            if exhausted:
                 return EXHAUSTED
             if self._is_rounding(left):
                 return Outcome(True)

@@ -12,7 +12,7 @@ import numpy as np
 from pyadjoint import stop_annotating
 
 from tapekit.errors import InputError
-from tapekit.inverse.descent import Descent, Iterate, Merit, Outcome
+from tapekit.inverse.descent import DEFAULT_TOL, Descent, Iterate, Merit, Outcome
 from tapekit.inverse.lagrangian import Lagrangian, descend_with_constraints
 from tapekit.inverse.methods import Method, method_named
 from tapekit.inverse.monitor import Monitor
@@ -39,8 +39,8 @@ def minimize(
       `NonlinearConstraint(g, lower, upper)`, or `{"type": "eq" or "ineq", "fun": g}`.
       `LinearConstraint` and pyadjoint's constraint classes work too.
     - `inner_product` is a matrix such as the mass matrix, a diagonal, or one for each control.
-    - It stops when the gradient has fallen by the factor `tol` (1e-8) and the curvature shows
-      the minimum to be near, or when rounding stops it.
+    - It stops when the gradient has fallen by the factor `tol`, or as far as rounding allows.
+      At the default of 1e-8 and below, the curvature must also show the minimum to be near.
     - `options` go to SciPy. Tolerances among them replace `tol`; `disp=False` hides the progress.
     - `callback` gets the controls, as one flat vector, after each iteration.
     - `logdir` gets the graph and the convergence curves, for TensorBoard.
@@ -52,7 +52,7 @@ def minimize(
         method_named(method),
         {k: v for k, v in (options or {}).items() if v is not None},
     )
-    tol = 1e-8 if tol is None else tol
+    tol = DEFAULT_TOL if tol is None else tol
     if not (0 < tol < 1 and np.isfinite(scale) and scale):
         raise InputError("tol must lie between 0 and 1, and scale must be a number other than 0.")
     with stop_annotating():
