@@ -29,7 +29,7 @@ def screenshots():
     f = models.poisson(64)
     f.profile()
     with tempfile.TemporaryDirectory() as log, board(Path(log), shutil.which("chromium")) as server:
-        graph = server.open([server.export(f)], width=1350, height=900)
+        graph = server.open([server.export(f)], width=1350, height=960)
         for scope in ("poisson", "poisson/solve"):
             graph.expand(scope)
         graph.colour_by("Device")

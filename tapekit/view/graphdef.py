@@ -128,9 +128,9 @@ def _statistics(names: Mapping[Node, str], seconds: Counter[int], sizes: Counter
             node_name=name, all_start_micros=start, all_end_rel_micros=round(clock) - start
         )
         statistics.memory.add(total_bytes=node.kept + sizes[node.index])
-        # Without an output, a node that costs nothing would lose its label.
-        shape = statistics.output.add().tensor_description.shape
+        # A node that costs nothing needs an output to keep its label, and each output an axis.
         for form in node.look.results[:1]:
-            for size in () if isinstance(form, str) else form:
+            shape = statistics.output.add().tensor_description.shape
+            for size in form if form and isinstance(form, tuple) else (1,):
                 shape.dim.add(size=size)
     return metadata

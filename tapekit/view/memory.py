@@ -31,6 +31,6 @@ def kept_bytes(store: Store) -> list[int]:
 def size_of(value: Any) -> int:
     """The bytes of an array, or of the vector of a Firedrake or DOLFINx function. Else zero."""
     for holder in (value, getattr(value, "dat", None), getattr(getattr(value, "x", 0), "array", 0)):
-        if isinstance(size := getattr(holder, "nbytes", None), int):
-            return size
+        if isinstance(size := getattr(holder, "nbytes", None), int | np.integer):
+            return int(size)
     return 8 if isinstance(value, float) else 0

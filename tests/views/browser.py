@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 from playwright.sync_api import sync_playwright
 
 NODES = "tf-graph-scene g.node[data-name]:not([data-name*='~~'])"
-PATIENCE = 60
+PATIENCE = 120
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -119,15 +119,17 @@ class Graph:
         self.page.get_by_role("radio", name=what, exact=True).click()
         self.page.wait_for_timeout(300)
 
-    def colour(self, name):
-        """The fill of a node, with a gradient resolved into its colours."""
-        return self._shape(name).evaluate("""shape => {
-            const fill = getComputedStyle(shape.querySelector('.nodecolortarget')).fill;
-            if (!fill.startsWith('url')) return fill;
-            const gradient = shape.getRootNode().getElementById(fill.match(/#(.*)"/)[1]);
+    def colours(self):
+        """The fill of each node in sight, with a gradient resolved into its colours."""
+        fills = self.page.locator(NODES).evaluate_all("""all => all.map(node => {
+            const shape = node.querySelector(':scope > g.nodeshape .nodecolortarget');
+            const fill = getComputedStyle(shape).fill;
+            if (!fill.startsWith('url')) return [node.dataset.name, fill];
+            const gradient = node.getRootNode().getElementById(fill.match(/#(.*)"/)[1]);
             const colours = [...gradient.children].map(stop => stop.getAttribute('stop-color'));
-            return [...new Set(colours)].join();
-        }""")
+            return [node.dataset.name, [...new Set(colours)].join()];
+        })""")
+        return {plain(name): fill for name, fill in fills}
 
     def edge_labels(self):
         return self.page.locator("tf-graph-scene textPath").all_text_contents()
@@ -146,12 +148,13 @@ class Graph:
 
     def choose_tag(self, tag):
         items = self.page.locator("tf-graph-controls .tags-row paper-item")
-        with self.page.expect_response(lambda response: "run_metadata" in response.url):
-            items.nth(self.tags().index(tag)).dispatch_event("click")
+        old = self.page.wait_for_selector(NODES, state="attached")
+        items.nth(self.tags().index(tag)).dispatch_event("click")
+        self.page.wait_for_function("node => !node.isConnected", arg=old)
         self.page.wait_for_selector("#compute-time-radio-button:not([disabled])")
         self.page.wait_for_selector(NODES, state="attached")
 
     def screenshot(self, path):
         self.page.get_by_text("Fit to screen").click()
-        self.page.wait_for_timeout(1200)
+        self.page.wait_for_timeout(2500)
         self.page.screenshot(path=path)

@@ -8,7 +8,7 @@ from models import Cube, cube, functional, minimal_surface, wave, zero_gradients
 
 import tapekit as tk
 from benchmarks import workloads
-from tapekit.scipy import sparse
+from tapekit.scipy import linalg, sparse
 
 
 class WrongAdjoint(Cube):
@@ -250,6 +250,7 @@ def test_dense_factorisations_are_no_faults():
     def model(x):
         A = np.outer(x, x) + np.diag([1.0, 2.0, 3.0])
         values, vectors = np.linalg.eigh(A)
+        x = linalg.cho_solve(linalg.cho_factor(A), x)
         return np.linalg.solve(A, x) @ np.linalg.cholesky(A) @ (values * vectors[0] ** 2)
 
     assert problems(functional(model, [0.3, 0.5, 0.9])) == []

@@ -68,22 +68,23 @@ def test_awkward_names_keep_every_node_edge_and_colour(show):
     scopes = graph.names() - {"control", "output"}
     assert len(scopes) == len(AWKWARD)
     graph.colour_by("Device")
-    assert len({graph.colour(scope) for scope in scopes}) == 1
+    assert len(set(map(graph.colours().get, scopes))) == 1
 
 
 def test_the_path_and_the_profile_are_colourings(show):
     graph = show("profiled", "k")
     graph.colour_by("Device")
     roles = ["k", "exp", "cos", "stop_gradient", "UNUSED bias", "output"]
-    assert len(set(map(graph.colour, roles))) == len(roles)
-    assert graph.colour("exp") == graph.colour("sum")
-    assert all(role in graph.legend() for role in ("on_path", "pruned", "unused_control"))
+    colours, legend = graph.colours(), graph.legend()
+    assert len({colours[name] for name in roles}) == len(roles)
+    assert colours["exp"] == colours["sum"]
+    assert all(role in legend for role in ("on_path", "pruned", "unused_control"))
     assert graph.tags() == ["Default", "adjoint", "hessian", "replay", "tangent"]
     graph.choose_tag("replay")
     graph.colour_by("Compute time")
-    assert graph.colour("exp") != graph.colour("cos")
+    assert (colours := graph.colours())["exp"] != colours["cos"]
     graph.colour_by("Memory")
-    assert graph.colour("exp") != graph.colour("sum")
+    assert (colours := graph.colours())["exp"] != colours["sum"]
 
 
 def test_the_newer_graph_wins_and_other_tapes_keep_theirs(tensorboard):

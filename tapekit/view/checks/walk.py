@@ -11,6 +11,8 @@ import numpy as np
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
 from tapekit.ops.custom import Custom
+from tapekit.ops.dense_solve import DenseSolve
+from tapekit.ops.dense_systems import Definite
 from tapekit.ops.eigen import Eigenvalues, Eigenvectors
 from tapekit.ops.factorisations import Cholesky
 from tapekit.sweeps.plan import Keep, Plan
@@ -89,7 +91,10 @@ class _Walk:
 
     def _needs_symmetry(self, node: int) -> bool:
         """Its rules hold only along directions that keep its matrix Hermitian."""
-        return isinstance(self.graph.ops[node], Cholesky | Eigenvalues | Eigenvectors)
+        op = self.graph.ops[node]
+        if isinstance(op, DenseSolve):
+            return isinstance(op.system, Definite)
+        return isinstance(op, Cholesky | Eigenvalues | Eigenvectors)
 
     def _chosen(self) -> set[int]:
         """Of tapekit's own blocks, some from each line of code, spread evenly."""
