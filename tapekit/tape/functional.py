@@ -133,7 +133,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             ]
             wanted = [c for c in controls if not any(c is other for other in left_out)]
             slots = tuple(self._recorder.slot_of(variable_of(control)) for control in wanted)
-            frozen = tuple(slot for slot in self._path.inputs if slot not in set(slots))
+            frozen = tuple(sorted(set(self._path.inputs).difference(slots)))
             runner = self._runner(replace(self._path, inputs=slots, frozen=frozen))
             found = dict(zip(map(id, wanted), runner.gradient(weights)))
             self._last_weights = _snapshot(adj_input)
