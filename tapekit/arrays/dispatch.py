@@ -23,6 +23,7 @@ from tapekit.ops.elementwise import Rule, elementwise
 from tapekit.ops.ufuncs import RULES
 
 _DENSE = Array, np.ndarray, float, int, np.float64
+_LEAVES = OverloadedType, np.matrix
 _SOUGHT: set[np.ufunc] = set()
 _HARMLESS = {"casting", "order", "subok"}
 _TOTAL = np.add, np.subtract, np.multiply, np.negative, np.positive
@@ -184,7 +185,7 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
         return buffers.CONSTRUCTORS[function](*args, **kwargs)
     leaves = list(_leaves((args, kwargs)))
     has_taped = any(map(_is_recorded, leaves))
-    if has_taped and any(isinstance(leaf, matrices.MATRICES) for leaf in leaves):
+    if has_taped and any(issubclass(type(leaf), matrices.MATRICES) for leaf in leaves):
         return matrices.mirrored(function, *args, **kwargs)
     if not (has_taped and annotate_tape()):
         return call_plain(function, args, kwargs)
@@ -246,10 +247,10 @@ def _leaves(nest: Any) -> Iterator[Any]:
     if len(items) > 16 and set(map(type, items)) <= {int, float, np.float64, np.int64}:
         return
     for item in items:
-        if isinstance(item, list | tuple) or type(item) is dict:
-            yield from _leaves(item)
-        elif isinstance(item, OverloadedType | np.matrix):
+        if isinstance(item, _LEAVES):
             yield item
+        elif isinstance(item, list | tuple) or type(item) is dict:
+            yield from _leaves(item)
         elif type(item) is np.ndarray and item.dtype.hasobject:
             yield from _leaves(item.ravel())
 
