@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from tapekit.sweeps.clients import is_first_rank
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
+from inspect import signature
 from typing import Any
 
 import numpy as np
 from pyadjoint import stop_annotating
+from scipy.optimize import OptimizeResult
 
 from tapekit.errors import InputError
 from tapekit.inverse.descent import DEFAULT_TOL, Descent, Iterate, Merit, Outcome
@@ -42,7 +44,8 @@ def minimize(
     - It stops when the gradient has fallen by the factor `tol`, or as far as rounding allows.
       At the default of 1e-8 and below, the curvature must also show the minimum to be near.
     - `options` go to SciPy. Tolerances among them replace `tol`; `disp=False` hides the progress.
-    - `callback` gets the controls, as one flat vector, after each iteration.
+    - `callback` gets the controls, as one flat vector, after each iteration. As in SciPy,
+      `callback(intermediate_result)` gets them as `.x`, and the value as `.fun`.
     - `logdir` gets the graph and the convergence curves, for TensorBoard.
 
     If it does not converge, it warns and returns the best point. After an error or Ctrl-C the
@@ -81,6 +84,9 @@ class _Run:
     def __init__(self, problem: Problem, monitor: Monitor, callback: Any) -> None:
         self.problem, self.monitor, self.callback = problem, monitor, callback
         self.best, self.lowest = problem.start, np.inf
+        self._wants_result = False
+        with suppress(TypeError, ValueError):  # None, and some built-ins, have no signature.
+            self._wants_result = list(signature(callback).parameters) == ["intermediate_result"]
 
     def descend(self, method: Method, scale: float, tol: float, options: dict[str, Any]) -> Outcome:
         problem = self.problem
@@ -110,9 +116,17 @@ class _Run:
         self._show(iterate)
         if self.callback is not None:
             try:
-                self.callback(self.problem.controls(iterate.y))
+                self._call_back(iterate.y)
             except StopIteration:
                 raise _Stop from None
+
+    def _call_back(self, y: Any) -> None:
+        problem, x = self.problem, self.problem.controls(y)
+        if self._wants_result:
+            value = float(problem.value(problem.objective, y)[0])
+            self.callback(intermediate_result=OptimizeResult(x=x, fun=value))
+        else:
+            self.callback(x)
 
     def _show(self, iterate: Iterate) -> None:
         problem, y = self.problem, iterate.y

@@ -265,3 +265,9 @@ def test_controls_outside_the_derivative_components_stay(method):
         J = np.cosh(a - b) + b**2
     f = tk.ReducedFunctional(J, [tk.Control(a), tk.Control(b)], derivative_components=[0])
     assert_allclose(tk.minimize(f, method), [2, 2], rtol=1e-6)
+
+
+def test_a_callback_may_ask_for_the_value_as_in_scipy():
+    f, seen = rosenbrock(), []
+    tk.minimize(f, scale=3, callback=lambda intermediate_result: seen.append(intermediate_result))
+    assert_allclose(seen[2].fun, f([seen[2].x]))

@@ -64,7 +64,7 @@ def _emptied(value: Value) -> tuple[Value, dict[str, Value]]:
     names = [name for name in state if owns(state, name) and not state[name].dtype.hasobject]
     if not names or (shell := _twin(value)) is None:
         return value, {}
-    vars(shell).update(dict.fromkeys(names))
+    shell.__dict__.update(dict.fromkeys(names))
     return shell, {name: state[name] for name in names}
 
 
@@ -74,7 +74,7 @@ def _twin(value: Value) -> Value:
     if kind.__basicsize__ != OverloadedType.__basicsize__:
         return None
     twin: Value = object.__new__(kind)
-    vars(twin).update(vars(value))
+    twin.__dict__.update(vars(value))
     return twin
 
 
