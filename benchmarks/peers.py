@@ -1,6 +1,5 @@
 """The time-dependent workloads for autograd and JAX, which have no writes into arrays."""
 
-from functools import partial
 
 import numpy as np
 
@@ -95,12 +94,8 @@ def jax_scans():
     """The ways to run a time loop that JAX users try. Which is fastest depends on the model."""
     jax = jax_in_double_precision()
 
-    def scan(body, state, xs, recompute, unroll):
-        body = jax.checkpoint(body, prevent_cse=False) if recompute else body
-        return jax.lax.scan(body, state, xs, unroll=unroll)
+    def recomputing(body, state, xs):
+        return jax.lax.scan(jax.checkpoint(body, prevent_cse=False), state, xs)
 
-    return {
-        "scan": partial(scan, recompute=False, unroll=1),
-        "scan with checkpoint": partial(scan, recompute=True, unroll=1),
-        "scan unrolled twice": partial(scan, recompute=False, unroll=2),
-    }
+    # Unrolling made each of these models slower.
+    return {"scan": jax.lax.scan, "scan with checkpoint": recomputing}

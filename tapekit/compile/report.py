@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tapekit.compile.building import Build
 from tapekit.graph.graph import Graph
-from tapekit.graph.place import file_and_line
+from tapekit.view.words import counted, line_text
 
 _MOST_LINES = 12
 
@@ -19,20 +19,20 @@ def describe(build: Build) -> Iterator[str]:
         yield "Compiled: nothing, since the kernels' buffers would exceed the memory budget"
         return
     total = len(layout.nodes)
-    head = f"Compiled: {total - len(layout.reasons):,} of {_counted(total, 'block')} fused"
+    head = f"Compiled: {total - len(layout.reasons):,} of {counted(total, 'block')} fused"
     if machine is not None:
         origins = ", ".join(f"{n} {origin}" for origin, n in machine.kernels.origins.items())
         head += f"; kernels: {origins or 'none'}; buffers: {machine.memory.nbytes / 1e6:,.3g} MB"
     yield head
     if machine is not None and machine.retries:
         yield (
-            f"  {_counted(machine.retries, 'derivative')} held a NaN and ran again in the "
+            f"  {counted(machine.retries, 'derivative')} held a NaN and ran again in the "
             f"interpreter. To avoid that, keep both branches of each np.where finite."
         )
     fused = [
-        f"  fused: {_counted(family.length, 'block')}"
+        f"  fused: {counted(family.length, 'block')}"
         f"{_where(graph, layout.nodes[family.units[0].start], 'from')}, "
-        f"run {_counted(len(family.units), 'time')}, in {_counted(template.forward.loops, 'loop')} "
+        f"run {counted(len(family.units), 'time')}, in {counted(template.forward.loops, 'loop')} "
         f"forward and {template.adjoint.loops} back, saving {8 * template.saved_size:,} bytes"
         for family, template in zip(program.families, program.templates)
     ]
@@ -47,19 +47,15 @@ def describe(build: Build) -> Iterator[str]:
     yield from _shortened(
         [
             f"  not fused: {label!r}{_where(graph, first[label, reason], 'at')}, "
-            f"{_counted(count, 'time')}: {reason}"
+            f"{counted(count, 'time')}: {reason}"
             for (label, reason), count in counts.most_common()
         ]
     )
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _where(graph: Graph, node: int, preposition: str) -> str:
     source = graph.sources[node]
-    return "" if source is None else " {} {}:{}".format(preposition, *file_and_line(source))
+    return "" if source is None else f" {preposition} {line_text(source)}"
 
 
 def _shortened(lines: list[str]) -> list[str]:

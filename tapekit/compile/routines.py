@@ -10,6 +10,7 @@ from tapekit.compile.fusion import Fusion, shared_axis
 from tapekit.compile.loops import Nest, NestBuilder
 from tapekit.compile.terms import Kind, Term, Terms
 
+_LOOP_LENGTH = 12
 _KERNEL_LENGTH = 250
 """Loops join a kernel up to so many scalars: the time to compile one grows faster than it does."""
 
@@ -109,7 +110,8 @@ class Routine:
             self._add_nest(builder.nest(shared_axis(base.shape, order)))
 
     def _add_nest(self, nest: Nest) -> None:
-        length, last = len(nest.scalars()), self.kernels[-1] if self.kernels else None
+        length = len(nest.scalars()) + _LOOP_LENGTH * (len(nest.outer) + len(nest.pieces))
+        last = self.kernels[-1] if self.kernels else None
         if last and not (last.extent or nest.extent) and last.length + length <= _KERNEL_LENGTH:
             last.nests.append(nest)
             last.length += length
