@@ -33,7 +33,7 @@ _WORTH_SWITCHING = 30
 """Steps that remain."""
 _BUDGET_SHARE = 1 / 8
 """For the states that a run keeps, and as much again for those of a sweep."""
-_SPARE_BYTES = 2**25
+_SPARE_BYTES = 2**27
 """Without a budget, explicit stages are kept up to this size. Later ones are computed again."""
 _MOST_STAGES, _OBJECT_BYTES = 16, 2000
 

@@ -19,8 +19,14 @@ from tapekit.sweeps.store import Store
 
 
 def has_nan(results: Iterable[Value]) -> bool:
-    # NaN alone differs from itself, and on scalars that test is far faster than np.isnan.
-    return any(r is not None and (np.isnan(r).any() if r.ndim else r != r) for r in results)
+    return any(result is not None and _has_nan(result) for result in results)
+
+
+def _has_nan(result: Value) -> bool:
+    # NaN alone differs from itself, and a sum of squares is NaN only if an entry is.
+    if result.ndim and result.dtype.kind == "f" and result.flags.c_contiguous:
+        result = np.vdot(result, result)
+    return bool(np.isnan(result).any() if result.ndim else result != result)
 
 
 def masked_plan(

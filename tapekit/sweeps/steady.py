@@ -97,6 +97,7 @@ def _steady_zeros(store: Store, plan: Plan) -> dict[int, Value]:
 
 
 def _step(value: Value, random: np.random.Generator) -> Value:
+    value = np.asarray(value)  # That of an AdjFloat is a Python float.
     size = np.where(value == 0, np.max(np.abs(value), initial=0.0) or 1.0, np.abs(value))
     factors = random.uniform(0.5, 1, value.shape) * random.choice((-1, 1), value.shape)
     return (_STEP * size * factors)[()]

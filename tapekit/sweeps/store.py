@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from pyadjoint import set_working_tape, stop_annotating
+from pyadjoint import annotate_tape, continue_annotation, pause_annotation, set_working_tape
 
 from tapekit.errors import TapeError
 from tapekit.graph.collector import building
@@ -224,15 +223,36 @@ class Store:
         self.epoch += 1
         self.last_adjoint = None
 
-    @contextmanager
-    def sweeping(self) -> Iterator[None]:
-        outer_node = self.running_node
-        RUNNING.append(self)
-        try:
-            with stop_annotating(), set_working_tape(self.tape) if self.tape else nullcontext():
-                yield
-        finally:
-            RUNNING.pop()
-            self.running_node = outer_node
-            while self.after_sweep and self not in RUNNING:
-                self.after_sweep.pop(0)()
+    def sweeping(self) -> _Sweeping:
+        return _Sweeping(self)
+
+    def __copy__(self) -> Store:
+        """An operation that runs a recording inside itself makes one for each evaluation."""
+        other = object.__new__(Store)
+        other.__dict__.update(self.__dict__)
+        return other
+
+
+class _Sweeping:
+    """While a sweep runs, nothing is recorded. A class, since a generator costs short sweeps."""
+
+    __slots__ = ("outer_node", "store", "was_recording", "working")
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def __enter__(self) -> None:
+        store = self.store
+        self.outer_node, self.was_recording = store.running_node, annotate_tape()
+        self.working = None if store.tape is None else set_working_tape(store.tape)
+        RUNNING.append(store)
+        pause_annotation()
+
+    def __exit__(self, *error: object) -> None:
+        store = RUNNING.pop()
+        store.running_node = self.outer_node
+        (continue_annotation if self.was_recording else pause_annotation)()
+        if self.working is not None:
+            self.working.__exit__()
+        while store.after_sweep and store not in RUNNING:
+            store.after_sweep.pop(0)()
