@@ -47,7 +47,7 @@ def against_pyadjoint(work, f, name):
 
 
 def source_lines():
-    model, point = workloads.lorenz96(500)
+    model, point = workloads.lorenz96(250)
 
     def without():
         with ExitStack() as stack:
@@ -60,7 +60,7 @@ def source_lines():
             return record(model, point, steps=True)
 
     assert ".py:" not in without().summary()
-    ours, bare = best_of(lambda: record(model, point, steps=True), without, repeats=9)
+    ours, bare = best_of(lambda: record(model, point, steps=True), without, repeats=25)
     detail = milliseconds(with_lines=ours, without=bare)
     return Row(
         "`lorenz96`: recording with source lines", ours / bare, "× without", 1.15, None, detail

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
@@ -53,9 +53,9 @@ class Node:
         and neither have the blocks inside a block."""
         self.kept = kept
         """Bytes."""
-        self.members: list[Node] | tuple[()] = ()
+        self.members: Sequence[Node] = ()
         """In a folded picture: the nodes that it stands for."""
-        self.carried: list[Edge] | tuple[()] = ()
+        self.carried: Sequence[Edge] = ()
         """In a folded picture: what it reads from earlier passes of a loop."""
 
 
