@@ -96,7 +96,7 @@ class _Folder:
                 if not isinstance(image, Node):
                     image = overlay.children[key, count] = Node(child.look, [])
                     image.members = []
-                image.members.append(child)  # type: ignore[union-attr]
+                image.members.append(child)  # type: ignore[attr-defined]
                 self.images[child] = image, passes
                 continue
             if not isinstance(image, _Overlay):
