@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyadjoint
-from mpi4py import MPI
-from mpi4py.run import set_abort_status
 from pyadjoint.reduced_functional import AbstractReducedFunctional
 
 from tapekit.arrays.array import Array
@@ -21,6 +19,14 @@ from tapekit.errors import InputError, TapeError
 from tapekit.ops.base import Value
 from tapekit.sweeps.foreign_values import entries_of, with_entries
 from tapekit.tape.functional import ReducedFunctional
+
+try:
+    from mpi4py import MPI
+    from mpi4py.run import set_abort_status
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "tapekit.mpi needs mpi4py: pip install 'tapekit[mpi]'", name=error.name
+    ) from error
 
 __all__ = ["EnsembleFunctional"]
 
