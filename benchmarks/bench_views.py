@@ -88,7 +88,7 @@ def growth():
     for what, make in GROWING.items():
         small, large = (exporter(make(scale), "log") for scale in (1, 10))
         work = f"Ten times the {what}: TensorBoard export"
-        short, long = best_of(small, large, repeats=3)
+        short, long = best_of(small, large)
         yield Row(work, long / short, "× the time", 13, None, milliseconds(small=short, large=long))
         yield Row(work, peak_bytes(large) / peak_bytes(small), "× the memory", at_most=13)
 
