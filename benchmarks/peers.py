@@ -1,6 +1,5 @@
 """The time-dependent workloads for autograd and JAX, which have no writes into arrays."""
 
-
 import numpy as np
 
 from benchmarks.workloads import wave_survey

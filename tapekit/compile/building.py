@@ -30,7 +30,7 @@ class Build:
             layout = Layout(
                 store.graph, replay.nodes, [0] * len(replay.nodes), plan.free, plan.outputs
             )
-            self.program = CompiledProgram(store, plan, layout, 1, ())
+            self.program = CompiledProgram(store, plan, layout, targets)
             if self.program.templates:
                 self.machine = SavingMachine(self.program)
         else:
@@ -66,7 +66,7 @@ def _by_time_steps(
         if slot not in timeline.last_read
         and steps[min(layout.last_read.get(slot, 0), len(nodes) - 1)] > steps[position]
     }
-    return CompiledProgram(store, plan, layout, timeline.count, lasting)
+    return CompiledProgram(store, plan, layout, targets, timeline.count, lasting)
 
 
 def _within_budget(program: CompiledProgram, timeline: Timeline) -> Machine | None:

@@ -43,12 +43,9 @@ class Machine(ABC):
         self._directions: dict[int, Value] = {}
         self._tangents: dict[int, Value] = {}
         self._states: list[State] = [new_state(), new_state()]
-        layout, wiring = program.layout, self.store.graph.wiring
-        outside = wiring.read_by(layout.nodes).union(layout.results).difference(layout.made_at)
-        self._boundary = [slot for slot in outside if not layout.is_constant(slot)]
         self._external: Leases = {
             slot: self.memory.fixed(self.store.graph.spec(slot).size)
-            for slot in program.read_by_kernels.intersection(self._boundary)
+            for slot in program.read_by_kernels.intersection(program.boundary)
         }
 
     def _script(self) -> Script:
@@ -63,8 +60,8 @@ class Machine(ABC):
     def _load(self) -> None:
         self.epoch = None
         self._weigh({})
-        pin(self.store, self._boundary)
-        for slot in self._boundary:
+        pin(self.store, self.program.boundary)
+        for slot in self.program.boundary:
             if slot in self._external:
                 self._external[slot].place.put(self.store.values[slot])
 

@@ -16,9 +16,18 @@ class CompiledProgram:
     """`steps` holds the units of each time step. `lasting` values are computed once and stay."""
 
     def __init__(
-        self, store: Store, plan: Plan, layout: Layout, count: int, lasting: Collection[int]
+        self,
+        store: Store,
+        plan: Plan,
+        layout: Layout,
+        targets: Collection[int],
+        count: int = 1,
+        lasting: Collection[int] = (),
     ) -> None:
         self.store, self.plan, self.layout = store, plan, layout
+        read = store.graph.wiring.read_by(layout.nodes).union(targets).difference(layout.made_at)
+        self.boundary = [slot for slot in read if not layout.is_constant(slot)]
+        """What the store has to supply, and the guards that only other leaves can flip."""
         self.families = find_families(layout, plan.active)
         maker = TemplateMaker(layout, store.values, self.families)
         self.templates = [maker.make(family) for family in self.families]

@@ -27,7 +27,7 @@ def describe(build: Build) -> Iterator[str]:
     if machine is not None and machine.retries:
         yield (
             f"  {counted(machine.retries, 'derivative')} held a NaN and ran again in the "
-            f"interpreter. To avoid that, keep both branches of each np.where finite."
+            f"interpreter. A root or a quotient at zero is the usual cause: add a small constant."
         )
     fused = [
         f"  fused: {counted(family.length, 'block')}"

@@ -49,7 +49,7 @@ class _Builds:
         from tapekit.compile.building import Build
 
         store = path.store
-        if store.graph.placeholders or store.observer is not None:
+        if store.graph.placeholders:
             return None
         key = self.always, store.checkpointing
         if key != self._key:

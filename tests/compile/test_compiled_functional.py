@@ -234,3 +234,20 @@ def test_adjfloat_and_placeholders_stay_with_the_interpreter():
     link.set_value(tk.AdjFloat(5.0))
     assert f(2.0) == 10
     assert "Placeholder" in f.summary()
+
+
+@pytest.mark.parametrize("checkpointing", SCHEDULES)
+def test_a_branch_on_a_leaf_that_is_no_control_is_still_guarded(checkpointing):
+    gain = tk.array(0.5)
+
+    def model(x, np, steps):
+        for _ in steps(range(5)):
+            x = gain * np.sin(x) if gain > 0 else -x
+        return np.sum(x)
+
+    f = functional(model, X0, checkpointing).compile()
+    f(X0)
+    tk.Control(gain).update(tk.array(-0.5))
+    for call in (f.derivative, lambda: f(X0)):
+        with pytest.raises(tk.TapeError, match="another path"):
+            call()
