@@ -54,6 +54,9 @@ def choose_saved(
 def _is_cheap(term: Term, stored: Collection[Term]) -> bool:
     if term.kind is Kind.INPUT or (term in stored and term.size <= IN_CACHE):
         return False
+    if term.kind is Kind.READ and term.operands[0].kind is Kind.PATCH:
+        # A few sensors must not have the whole field computed again.
+        return 8 * term.size > term.operands[0].size
     if term.kind is Kind.PATCH:
         return term.window is not None and term.window.is_injective
     return term.kind is not Kind.APPLY or FUNCTIONS[term.data].cost < DEAR
