@@ -6,6 +6,7 @@ import signal
 import tempfile
 import tracemalloc
 from collections import Counter
+from typing import ClassVar
 
 import numpy as np
 import pyadjoint
@@ -63,7 +64,7 @@ def fifth_power(x, steps):
 class Sine(tk.Block):
     """A foreign block that counts its replays, and can be told to fail in one."""
 
-    calls = Counter()
+    calls: ClassVar = Counter()
     interrupt_at = None
 
     def recompute_component(self, inputs, block_variable, idx, prepared):
@@ -208,7 +209,8 @@ def test_a_budget_needs_no_count_and_recomputes_only_if_it_has_to():
         for _ in steps(iter(int, 1)):
             u = 0.8 * sine(u)
             if u.value.max() < 1e-3:
-                return np.sum(u * u)
+                break
+        return np.sum(u * u)
 
     x0 = np.full(1000, 0.5)
     replays = []

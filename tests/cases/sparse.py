@@ -162,6 +162,11 @@ def more_linalg(sp, a):
     )
 
 
+def iterations(sp, a, b):
+    A = square(sp, a)
+    return sp.linalg.gmres(A, b, rtol=1e-14)[0], sp.linalg.cg(A.T @ A, b, x0=b / 50, rtol=1e-14)[0]
+
+
 def norms(sp, a):
     A = wide(sp, a)
     return sp.linalg.norm(A), sp.linalg.norm(A, 1), sp.linalg.norm(A, axis=1), abs(A), A.power(1.5)
@@ -185,5 +190,6 @@ CASES = [
     both(solves, (6,), (4, 2)),
     both(solves, (6,), Input((4,), is_complex=True)),
     both(more_linalg, (6,)),
+    both(iterations, (6,), (4,)),
     both(norms, positive((6,))),
 ]

@@ -90,8 +90,12 @@ class Usage:
         self.step = max(map(sum, zip(needs, temporaries))) + 2 * self.snapshot
         """A running step, with its incoming values and their adjoints."""
         self.second_order = max(
-            2 * self._bytes(s for s in slots if graph.wiring.producer[s] != LEAF) - dropped
-            for slots, dropped in zip(timeline.needs, needs)
+            sum(
+                self._derivative_bytes(slot) * (1 + kept[slot])
+                for slot in slots
+                if graph.wiring.producer[slot] != LEAF
+            )
+            for slots in timeline.needs
         )
         """What a Hessian adds to a step: adjoints of what it reads, and kept tangents."""
         del self._store
@@ -106,6 +110,11 @@ class Usage:
             elif (spec := store.graph.specs[slot]) is not None:
                 total += spec.size * spec.dtype.itemsize
         return total
+
+    def _derivative_bytes(self, slot: int) -> int:
+        """A factorisation or a trajectory is far larger than any derivative of it."""
+        spec = self._store.graph.specs[slot]
+        return self._bytes([slot]) if spec is None else spec.size * spec.dtype.itemsize
 
     def _dropped(self, slots: Iterable[int]) -> int:
         return self._bytes(slot for slot in slots if not self._store.kept[slot])
