@@ -164,7 +164,8 @@ def more_linalg(sp, a):
 
 def iterations(sp, a, b):
     A = square(sp, a)
-    return sp.linalg.gmres(A, b, rtol=1e-14)[0], sp.linalg.cg(A.T @ A, b, x0=b / 50, rtol=1e-14)[0]
+    normal = A.conj().T @ A
+    return sp.linalg.gmres(A, b, rtol=1e-14)[0], sp.linalg.cg(normal, b, x0=b / 50, rtol=1e-14)[0]
 
 
 def norms(sp, a):
