@@ -29,8 +29,9 @@ def kernel(table, thread, threads):
         count(board + 8)
     due = spins = 0
     while thread != 0 and peek(board + 8) == 0:
+        give_way(pause)
         spins += 1
-        if spins > 1000000:
+        if spins > 100000:
             return
     for turn in range(1, length + 1):
         row = calls + 24 * (turn - 1)
