@@ -340,5 +340,5 @@ def test_checkpointed_and_compiled_loops(network):
 
     point, oracle = [w + 0.1 for w in model.get_weights()], run(lambda u, w: by_hand(u, *w))
     wanted = [oracle(point), *oracle.derivative(), *oracle.hessian(point)]
-    for f in run(law, "60 kB"), run(law).compile():
+    for f in run(law, "80 kB"), run(law).compile():
         assert all(map(np.allclose, [f(point), *f.derivative(), *f.hessian(point)], wanted))
