@@ -46,6 +46,10 @@ def against_pyadjoint(work, f, name):
     return Row(work, ours / theirs, "× pyadjoint recording 100,000", at_most=1, detail=detail)
 
 
+def no_source(depth=None):
+    return None
+
+
 def source_lines():
     model, point = workloads.lorenz96(250)
 
@@ -56,7 +60,7 @@ def source_lines():
                     name.startswith("tapekit")
                     and vars(module).get("current_source") is current_source
                 ):
-                    stack.enter_context(mock.patch.object(module, "current_source", type(None)))
+                    stack.enter_context(mock.patch.object(module, "current_source", no_source))
             return record(model, point, steps=True)
 
     assert ".py:" not in without().summary()

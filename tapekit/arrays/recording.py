@@ -123,7 +123,7 @@ class Node:
         variable.slot = slot = store.add_slot(variable, spec, kept, len(store.graph.ops))
         block = OpBlock(store.graph.variables, slots, slot)
         block.op = op
-        store.graph.add_node(op, block, slots, (slot,), recorder.place, current_source())
+        store.graph.add_node(op, block, slots, (slot,), recorder.place, current_source(5))
         add_node(self.tape, block)
         for position in op.kept(tuple(self.active)):
             if position == OUTPUT:

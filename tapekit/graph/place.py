@@ -67,9 +67,12 @@ class _IsLibrary(dict[str, bool]):
 _IS_LIBRARY = _IsLibrary()
 
 
-def current_source() -> Source:
-    """The innermost running line that is the user's, and not a library's."""
-    frame = sys._getframe(2)
+def current_source(depth: int = 2) -> Source:
+    """The innermost running line that is the user's, and not a library's.
+
+    The frames within `depth` are known to be tapekit's. Looking at one costs more than all else.
+    """
+    frame = sys._getframe(depth)
     while _IS_LIBRARY[frame.f_code.co_filename] and (caller := frame.f_back):
         frame = caller
     return frame.f_code, frame.f_lasti

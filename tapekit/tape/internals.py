@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import pyadjoint
+from pyadjoint.ordered_set import OrderedSet
 from pyadjoint.tape import TimeStep, TimeStepSequence
 
 from tapekit.sweeps.progress import Progress, silent
@@ -62,6 +64,16 @@ class BlockBase(pyadjoint.Block):
         return [self._variables[self._output_slot]]
 
 
+class _Step(TimeStep):
+    """What pyadjoint's own checkpointing would fill in is made only if someone asks for it."""
+
+    __init__ = list.__init__
+    _revised_adj_deps = False
+    checkpointable_state = cached_property(lambda self: OrderedSet())
+    adjoint_dependencies = cached_property(lambda self: OrderedSet())
+    _checkpoint = cached_property[dict[Any, Any]](lambda self: {})
+
+
 class TapeBase(pyadjoint.Tape):
     """The parent holds the leaves of all sub-tapes, in order and by time step."""
 
@@ -71,6 +83,9 @@ class TapeBase(pyadjoint.Tape):
     @property
     def leaves(self) -> Any:
         return self._blocks
+
+    def _begin_step(self) -> None:
+        self._blocks.steps.append(_Step())
 
     def _keep_only(self, ids: set[int]) -> None:
         steps = [TimeStep(b for b in step if id(b) in ids) for step in self.timesteps]

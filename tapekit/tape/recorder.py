@@ -31,8 +31,9 @@ class Recorder:
         self.place = Place()
         self.leaves: dict[Any, int] = {}
         """The slot of each variable that came from outside."""
-        self.pending: list[tuple[Any, Place, Source | None, Any]] = []
-        """Foreign blocks, with their tapes. A block gets its outputs after it is added."""
+        self.pending: list[Any] = []
+        """Foreign blocks, which get their outputs after they are added. Each is followed by its
+        place, source and tape: a tuple for each would be work for the garbage collector."""
         self.notes: dict[Any, Any] = {}
         """What callers remember from one sweep to the next."""
         self._last_foreign: tuple[int, int] | None = None
@@ -95,11 +96,11 @@ class Recorder:
             if UNSETTLED:
                 settle_all()  # In the order of recording: this block may read what those compute.
             UNSETTLED.add(self)
-        self.pending.append((block, self.place, source, tape))
+        self.pending += block, self.place, source, tape
 
     def pause(self) -> None:
         """Recording has ended for now. Blocks on floats can wait for the first sweep."""
-        if any(type(entry[0]) is not AdjFloatExprBlock for entry in self.pending):
+        if any(type(block) is not AdjFloatExprBlock for block in self.pending[::4]):
             self.settle()
 
     def settle(self, final: bool = False) -> None:
@@ -110,17 +111,18 @@ class Recorder:
             return
         todo, self.pending = self.pending, []
         UNSETTLED.discard(self)
-        if not final and not todo[-1][0].get_outputs():
-            self.pending.append(todo.pop())
+        if not final and not todo[-4].get_outputs():
+            todo, self.pending = todo[:-4], todo[-4:]
         if UNSETTLED:
             settle_all()  # What these blocks read may come from another tape.
         anchor, done = Anchor(), 0
         try:
             with building():
-                for block, place, source, tape in todo:
+                while done < len(todo):
+                    block, place, source, tape = todo[done : done + 4]
                     if anchor.tape is not tape:
                         anchor = Anchor(tape)
-                    done += 1
+                    done += 4
                     self._adopt(block, place, source, anchor)
         finally:
             self.pending[:0] = todo[done:]

@@ -47,12 +47,12 @@ class Tape(TapeViews, Sweeping):
     # Recording
 
     def add_block(self, block: Any) -> int:
-        source = current_source()
+        source, leaves = current_source(), self.leaves
         for leaf in flattened([block]) if isinstance(block, Group) else (block,):
-            if not self.leaves:
+            if not leaves:
                 self._recorder = recorder_of_blocks([leaf], settle=False) or self._recorder
             self._recorder.defer(leaf, source, self)
-            self.leaves.append(leaf)
+            leaves.append(leaf)
         self._top.append(block)
         return len(self._top) - 1
 
@@ -76,8 +76,8 @@ class Tape(TapeViews, Sweeping):
 
     def end_timestep(self) -> None:
         if not self.timesteps:
-            super().end_timestep()  # The first step holds no block, but it is a step.
-        super().end_timestep()
+            self._begin_step()  # The first step holds no block, but it is a step.
+        self._begin_step()
         self._recorder.place = self._recorder.place._replace(timestep=self.latest_timestep)
         if (checkpointing := self._recorder.store.checkpointing) is not None:
             self._recorder.settle()

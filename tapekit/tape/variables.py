@@ -315,7 +315,7 @@ class FloatVariable(StoredVariable):
 
     def will_add_as_dependency(self) -> None:
         # Only a tape of pyadjoint's own has a use for the parent's bookkeeping.
-        if not (self.creation_timestep >= 0 and isinstance(get_working_tape(), TapeBase)):
+        if not (self.last_use >= 0 and isinstance(get_working_tape(), TapeBase)):
             super().will_add_as_dependency()
 
     def wrapped(self, value: Value) -> Value:
@@ -345,9 +345,11 @@ def track(variable: Any) -> Any:
     """Turn a stock block variable into one of these, in place: blocks and controls hold it."""
     kind: Any = type(variable)
     if kind is BlockVariable:
-        variable.__class__ = FloatVariable if type(variable.output) is AdjFloat else ForeignVariable
+        output, checkpoint = variable.output, variable._checkpoint
+        is_float = type(output) is AdjFloat
+        variable.__class__ = FloatVariable if is_float else ForeignVariable
         # An earlier tape of pyadjoint's may have left it at another point.
-        if type(variable.output) is AdjFloat and variable.recorded() != float(variable.output):
+        if is_float and checkpoint is not None and float(checkpoint) != float(output):
             variable.moved = True
     elif not issubclass(kind, Variable | Placeholder):
         variable.__class__ = _tracked_subclass(kind)
