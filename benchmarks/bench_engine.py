@@ -25,16 +25,21 @@ def together(f):
     return f(0.6), f.derivative(), f.hessian(tk.AdjFloat(1.0))
 
 
-def recorded(model, x0, tape, make):
-    with tk.set_working_tape(tape), tk.stop_annotating():
-        tk.continue_annotation()
+def recorded(model, x0, make):
+    with tk.push_tape() as tape:
         return tape, model(make(x0))
+
+
+def recorded_by_pyadjoint(model, x0):
+    with pyadjoint.set_working_tape() as tape, pyadjoint.stop_annotating():
+        pyadjoint.continue_annotation()
+        return tape, model(pyadjoint.AdjFloat(x0))
 
 
 def chain_rows():
     model, x0 = workloads.chain()
-    kinds = (pyadjoint.Tape, tk.AdjFloat), (tk.Tape, tk.array), (tk.Tape, tk.AdjFloat)
-    recordings = [lambda kind=kind: recorded(model, x0, kind[0](), kind[1]) for kind in kinds]
+    recordings = [partial(recorded_by_pyadjoint, model, x0)]
+    recordings += [partial(recorded, model, x0, make) for make in (tk.array, tk.AdjFloat)]
     theirs, *ours = best_of(*recordings, repeats=3)
     for kind, time in zip(("a 0-d `Array`", "`AdjFloat`"), ours):
         detail = milliseconds(tapekit=time, pyadjoint=theirs)

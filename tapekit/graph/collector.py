@@ -15,3 +15,15 @@ def building() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def growing() -> Iterator[None]:
+    """Make full collections rarer while a tape is recorded. Young garbage goes as usual."""
+    young, middle, full = before = gc.get_threshold()
+    gc.set_threshold(*(rarer := (young, middle, max(full, 100))))
+    try:
+        yield
+    finally:
+        if gc.get_threshold() == rarer:
+            gc.set_threshold(*before)

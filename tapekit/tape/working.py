@@ -11,6 +11,7 @@ import pyadjoint
 from pyadjoint.tape import TapePackageData
 
 from tapekit.errors import InputError
+from tapekit.graph.collector import growing
 from tapekit.tape.blocks import Block, OpBlock
 from tapekit.tape.internals import has_stock_checkpointing, package_data
 from tapekit.tape.recorder import Recorder, recorder_of_blocks
@@ -21,7 +22,7 @@ from tapekit.tape.tape import Group, Tape, flattened
 def push_tape() -> Iterator[Tape]:
     """Record on a new tape. The old working tape and recording flag come back on any exit."""
     tape = Tape()
-    with pyadjoint.set_working_tape(tape), pyadjoint.stop_annotating():
+    with pyadjoint.set_working_tape(tape), pyadjoint.stop_annotating(), growing():
         pyadjoint.continue_annotation()
         yield tape
         tape._recorder.pause()

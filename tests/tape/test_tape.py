@@ -1,5 +1,6 @@
 """The tape itself: its contexts, its queries, and the sweeps that work on block variables."""
 
+import gc
 import subprocess
 import sys
 
@@ -312,3 +313,10 @@ def test_a_scope_opened_on_the_outer_tape_applies_inside_a_sub_tape(tape):
         y, _ = sine(x, block_type=type("Bare", (Layer,), {"evaluate_adj": fail}))
     with pytest.raises(tk.TapeError, match="'model/step/left/flux'"):
         tk.compute_gradient(y, tk.Control(x))
+
+
+def test_push_tape_gives_the_garbage_collector_its_settings_back():
+    before = gc.get_threshold()
+    with pytest.raises(ZeroDivisionError), tk.push_tape(), tk.push_tape():
+        raise ZeroDivisionError
+    assert gc.get_threshold() == before
