@@ -48,10 +48,20 @@ def with_lu(a, b):
 
 def with_cholesky(a, b):
     factors = [linalg.cho_factor(regular(a), lower) for lower in (False, True)]
+    # What stands in the other triangle is unspecified, and differs between SciPy's versions.
     return [
-        (c, linalg.cho_solve((c, lower), b), linalg.cho_solve((c * 1.0, lower), b))
+        (
+            np.tril(c if lower else c.T),
+            linalg.cho_solve((c, lower), b),
+            linalg.cho_solve((c * 1.0, lower), b),
+        )
         for c, lower in factors
     ]
+
+
+def least_squares(a, b):
+    x, residues, *rest = linalg.lstsq(regular(a), b)
+    return x, np.real(residues), *rest  # SciPy 1.18 gives this sum of squares a complex type.
 
 
 STRUCTURES = None, "sym", "her", "pos", "diagonal", "tridiagonal", "upper triangular"
@@ -107,7 +117,7 @@ CASES = [
     case(lambda a, m: linalg.eigvalsh(spaced(a), regular(m / 3)), (2, 2, 2), (2, 2)),
     case(lambda a: (triples(linalg.svd(spaced(a))), linalg.svdvals(a), linalg.norm(a)), (2, 2)),
     case(lambda a: (linalg.qr(regular(a), mode="economic"), linalg.pinv(regular(a))), (3, 2)),
-    case(lambda a, b: linalg.lstsq(regular(a), b), (3, 2), (3,)),
+    case(least_squares, (3, 2), (3,)),
     case(lambda a: linalg.expm(a), (2, 2, 2)),
     case(lambda a: linalg.sqrtm(regular(a)), (2, 2)),
     case(lambda a: linalg.logm(regular(a)), (2, 2), skip="complex"),

@@ -45,7 +45,6 @@ CASES = [
     case(lambda a, b: (np.vecdot(a, b), np.matvec(a, b), np.vecmat(b, a.T)), (2, 3), (3,)),
     case(lambda a, b: (np.kron(a, b), np.kron(b, a)), (2, 2), (3,)),
     case(lambda a, b: (np.cross(a, b), np.cross(a.T, b, axisa=0, axisc=0)), (2, 3), (3,)),
-    case(lambda a, b: (np.cross(a, b), np.cross(a, b[:2])), (2, 2), (3,)),
     case(lambda a: (np.trace(a), np.trace(a, 1, 2, 1), np.linalg.trace(a)), (2, 3, 3)),
     case(lambda a, b: [f(a, b) for f in (np.linalg.matmul, np.linalg.outer)], (3,), (3,)),
     case(lambda a, b: (np.linalg.cross(a, b), np.linalg.vecdot(a, b, axis=0)), (2, 3), (2, 3)),
@@ -77,3 +76,6 @@ CASES = [
     case(lambda p: (np.polyder(p, 2), np.polyint(p, 2, [1, 2]), np.vander(p, 3)), (4,)),
     case(lambda x, y: np.polyfit(x, y, 2, w=[1, 2, 1, 3]), (4,), (4, 2), skip="complex"),
 ]
+
+if np.lib.NumpyVersion(np.__version__) < "2.5.0":  # Later ones refuse vectors in the plane.
+    CASES.append(case(lambda a, b: (np.cross(a, b), np.cross(a, b[:2])), (2, 2), (3,)))
