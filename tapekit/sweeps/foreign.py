@@ -73,7 +73,7 @@ def replay(store: Store, node: int) -> None:
 
 
 def has_matrix_method(block: Any) -> bool:
-    return getattr(block, "offers_tlm_matrix", False) is True
+    return getattr(block, "_offers_tlm_matrix", False) is True
 
 
 class Foreign:

@@ -24,7 +24,7 @@ class Block(pyadjoint.Block):
     """
 
     @property
-    def offers_tlm_matrix(self) -> bool:
+    def _offers_tlm_matrix(self) -> bool:
         kind = type(self)
         return (
             kind.evaluate_tlm_matrix_component is not Block.evaluate_tlm_matrix_component

@@ -7,7 +7,7 @@ from typing import Any
 class Group:
     """A block that stands for others. `TapeBlock` is one."""
 
-    members: list[Any]
+    _members: list[Any]
 
 
 def flattened(blocks: Iterable[Any]) -> list[Any]:
@@ -15,7 +15,7 @@ def flattened(blocks: Iterable[Any]) -> list[Any]:
     while todo:
         block = todo.pop()
         if isinstance(block, Group):
-            todo += reversed(block.members)
+            todo += reversed(block._members)
         else:
             leaves.append(block)
     return leaves

@@ -81,7 +81,7 @@ class TapeBase(pyadjoint.Tape):
     _blocks: Any
 
     @property
-    def leaves(self) -> Any:
+    def _leaves(self) -> Any:
         return self._blocks
 
     def _begin_step(self) -> None:

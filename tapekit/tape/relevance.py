@@ -47,22 +47,22 @@ class Relevance:
     """Mixed into `Tape`. Blocks are the leaves, as `get_blocks(flat=True)` gives them."""
 
     @property
-    def leaves(self) -> Any:
+    def _leaves(self) -> Any:
         raise NotImplementedError
 
     def find_relevant_dependencies(self, outputs: Any) -> tuple[set[Any], list[bool]]:
         """The variables that `outputs` depend on, and for each block whether they do on it."""
-        return preceding(self.leaves, variables_of(outputs))
+        return preceding(self._leaves, variables_of(outputs))
 
     def find_relevant_outputs(self, inputs: Any) -> tuple[set[Any], list[bool]]:
         """The variables that depend on `inputs`, and for each block whether it does."""
-        return following(self.leaves, variables_of(inputs))
+        return following(self._leaves, variables_of(inputs))
 
     def find_relevant_nodes(
         self, inputs: Any = None, outputs: Any = None
     ) -> tuple[set[Any], list[Any]]:
         """The variables and the blocks on a path from `inputs` to `outputs`. None means any."""
-        blocks = list(self.leaves)
+        blocks = list(self._leaves)
         read, written = self.find_absolute_dependencies_outputs()
         variables, starts = read | written, [] if inputs is None else variables_of(inputs)
         if inputs is not None:
@@ -76,8 +76,8 @@ class Relevance:
 
     def find_absolute_dependencies_outputs(self) -> tuple[set[Any], set[Any]]:
         """The variables that the tape reads from outside, and those that it produces."""
-        written = {variable for block in self.leaves for variable in block.get_outputs()}
-        read = {variable for block in self.leaves for variable in block.get_dependencies()}
+        written = {variable for block in self._leaves for variable in block.get_outputs()}
+        read = {variable for block in self._leaves for variable in block.get_dependencies()}
         return read - written, written
 
     @contextmanager

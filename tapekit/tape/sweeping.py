@@ -184,22 +184,22 @@ class Sweeping(TapeBase, Relevance):
         """The nodes of this tape, or None if they are the whole graph."""
         recorder = self._recorder
         recorder.settle(final=True)
-        if len(self.leaves) + len(self._hidden) >= len(recorder.store.graph.ops):
+        if len(self._leaves) + len(self._hidden) >= len(recorder.store.graph.ops):
             return None
-        return self._remembered("nodes", lambda: recorder.nodes_of([*self.leaves, *self._hidden]))
+        return self._remembered("nodes", lambda: recorder.nodes_of([*self._leaves, *self._hidden]))
 
     def _foreign_nodes(self) -> Slots:
         """Those that a replay runs for their side effects."""
         recorder, graph = self._recorder, self._recorder.store.graph
         recorder.settle(final=True)
-        if len(self.leaves) >= len(graph.ops):
+        if len(self._leaves) >= len(graph.ops):
             return tuple(graph.foreign)
-        nodes = self._remembered("visible", lambda: recorder.nodes_of(self.leaves))
+        nodes = self._remembered("visible", lambda: recorder.nodes_of(self._leaves))
         return tuple(node for node in graph.foreign if node in nodes)
 
     def _remembered(self, what: str, find: Any) -> frozenset[int]:
         # The list in the entry keeps its id from being used again.
-        key, leaves = (what, id(self.leaves), len(self.leaves)), self.leaves
+        key, leaves = (what, id(self._leaves), len(self._leaves)), self._leaves
         nodes: frozenset[int] = self._recorder.store.planned(key, lambda: (find(), leaves))[0]
         return nodes
 

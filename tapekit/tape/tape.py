@@ -47,7 +47,7 @@ class Tape(TapeViews, Sweeping):
     # Recording
 
     def add_block(self, block: Any) -> int:
-        source, leaves = current_source(), self.leaves
+        source, leaves = current_source(), self._leaves
         for leaf in flattened([block]) if isinstance(block, Group) else (block,):
             if not leaves:
                 self._recorder = recorder_of_blocks([leaf], settle=False) or self._recorder
@@ -58,7 +58,7 @@ class Tape(TapeViews, Sweeping):
 
     def _add_node(self, block: OpBlock) -> None:
         """Add a block that is in the graph already."""
-        self.leaves.append(block)
+        self._leaves.append(block)
         self._top.append(block)
 
     def add_to_checkpointable_state(self, block_var: Any, last_used: int) -> None:
@@ -128,8 +128,8 @@ class Tape(TapeViews, Sweeping):
         A `tag` selects among the leaves.
         """
         if tag is not None:
-            return [block for block in self.leaves if block.tag == tag]
-        blocks: list[Any] = self.leaves if flat else self._top
+            return [block for block in self._leaves if block.tag == tag]
+        blocks: list[Any] = self._leaves if flat else self._top
         return blocks
 
     def clear_tape(self) -> None:
@@ -141,19 +141,19 @@ class Tape(TapeViews, Sweeping):
     def copy(self) -> Tape:
         """Another list of the same blocks. It shares their values."""
         other = type(self)(package_data={k: v.copy() for k, v in package_data(self).items()})
-        other._set_leaves(self.leaves)
+        other._set_leaves(self._leaves)
         other._top, other._hidden = list(self._top), list(self._hidden)
         other._recorder = self._recorder
         return other
 
     def optimize_for_controls(self, controls: Any) -> None:
-        self._hide(following(self.leaves, variables_of(controls))[1])
+        self._hide(following(self._leaves, variables_of(controls))[1])
 
     def optimize_for_functionals(self, functionals: Any) -> None:
-        self._hide(preceding(self.leaves, variables_of(functionals))[1])
+        self._hide(preceding(self._leaves, variables_of(functionals))[1])
 
     def _hide(self, relevant: list[bool]) -> None:
-        visible = {id(block) for block, stays in zip(self.leaves, relevant) if stays}
-        self._hidden += [block for block in self.leaves if id(block) not in visible]
+        visible = {id(block) for block, stays in zip(self._leaves, relevant) if stays}
+        self._hidden += [block for block in self._leaves if id(block) not in visible]
         self._keep_only(visible)
         self._top = [b for b in self._top if not visible.isdisjoint(map(id, flattened([b])))]

@@ -162,7 +162,7 @@ def _visible(tape: Any) -> tuple[Recorder, range | list[int]]:
     from tapekit.tape.working import recorder_of
 
     recorder = recorder_of(tape, final=True)
-    leaves = tape.leaves if isinstance(tape, Tape) else flattened(tape.get_blocks())
+    leaves = tape._leaves if isinstance(tape, Tape) else flattened(tape.get_blocks())
     size = len(recorder.store.graph.ops)
     return recorder, range(size) if len(leaves) >= size else sorted(recorder.nodes_of(leaves))
 

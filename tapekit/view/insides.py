@@ -59,10 +59,10 @@ class Insides:
             if id(block) in self.open:
                 todo += _entries(block, inner or ())[::-1]
                 continue
-            if inner is None and hasattr(block, "members") and self._is_recorded(block):
-                todo += _entries(block, block.members)[::-1]  # Their places name the sub-tape.
+            if inner is None and hasattr(block, "_members") and self._is_recorded(block):
+                todo += _entries(block, block._members)[::-1]  # Their places name the sub-tape.
                 continue
-            origin = None if hasattr(block, "members") else self.origin(block)
+            origin = None if hasattr(block, "_members") else self.origin(block)
             parent = places.group(origin[0].places[origin[1]]) if origin else group
             if inner is None and hasattr(block, "tf_get_blocks"):
                 inner = block.tf_get_blocks()
@@ -71,13 +71,13 @@ class Insides:
                 self._add_parts(scope, block, inner)
             if scope.children:
                 parent.children.append(scope)
-            if not hasattr(block, "members"):
+            if not hasattr(block, "_members"):
                 self._add_block(scope if scope.children else parent, block, origin)
         self.open.remove(id(owner))
 
     def _is_recorded(self, block: Any) -> bool:
-        while getattr(block, "members", None):
-            block = block.members[0]
+        while getattr(block, "_members", None):
+            block = block._members[0]
         return self.origin(block) is not None
 
     def _add_block(self, group: Group, block: Any, origin: tuple[Graph, int] | None) -> None:
