@@ -5,24 +5,23 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks.harness import HEADING, print_rows
+
 TOPICS = sorted(
     path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")
 )
 
 
-def print_rows(topic):
-    for row in import_module(f"benchmarks.bench_{topic}").rows():
-        figure = f"{row.figure:,.0f}" if row.figure >= 100 else f"{row.figure:.3g}"
-        cells = row.work, f"{figure} {row.unit}", row.target, row.verdict, row.detail
-        print(f"| {' | '.join(cells)} |", flush=True)
+def measure(topic):
+    print_rows(import_module(f"benchmarks.bench_{topic}").rows())
 
 
 def main(topics):
     if unknown := set(topics) - set(TOPICS):
         sys.exit(f"No such topic: {', '.join(sorted(unknown))}. Choose from {', '.join(TOPICS)}.")
-    print("| Work | Figure | Target | | Detail |\n|---|---|---|---|---|", flush=True)
+    print(HEADING, flush=True)
     # Each topic has a process of its own, so that none inherits another's heap or threads.
-    program = "import sys, benchmarks.__main__ as main; main.print_rows(sys.argv[1])"
+    program = "import sys, benchmarks.__main__ as main; main.measure(sys.argv[1])"
     runs = [subprocess.run([sys.executable, "-c", program, topic]) for topic in topics or TOPICS]
     sys.exit(any(run.returncode for run in runs))
 

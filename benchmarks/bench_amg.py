@@ -11,8 +11,8 @@ import numpy as np
 import pyamg
 import scipy.sparse
 
-import tapekit as tk
 from benchmarks.harness import Row, best_of, milliseconds
+from benchmarks.recording import on_tapekit
 from benchmarks.workloads import poisson
 from tapekit.scipy import sparse
 from tapekit.solvers import AMG
@@ -33,10 +33,8 @@ def plain_pyamg(matrix, b):
 def measure(n):
     model, start = poisson(n)
     point, values = start + 0.05 * np.cos(np.arange(start.size)), []
-    with tk.push_tape():
-        m = tk.array(start)
-        spsolve = partial(sparse.linalg.spsolve, solver=AMG(rtol=TOLERANCE))
-        f = tk.ReducedFunctional(model(m, solving_with(sparse, spsolve)), tk.Control(m))
+    spsolve = partial(sparse.linalg.spsolve, solver=AMG(rtol=TOLERANCE))
+    f = on_tapekit(lambda m: model(m, solving_with(sparse, spsolve)), start)
     times = best_of(
         lambda: values.append(model(point, solving_with(scipy.sparse, plain_pyamg))),
         lambda: (values.append(f(point)), f.derivative()),

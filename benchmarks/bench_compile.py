@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from checkpoint_schedules import MultistageCheckpointSchedule
 
-from benchmarks import more_models, peers, workloads
+from benchmarks import peers, stencil_models, workloads
 from benchmarks.harness import Row, best_of, milliseconds, seconds
 from benchmarks.recording import on_tapekit
 
@@ -16,7 +16,7 @@ MODELS = [
     ("wave", workloads.wave, peers.wave_for_jax, 1.5),
     ("lorenz96", workloads.lorenz96, peers.lorenz96_for_jax, 1),
     *(
-        (name, getattr(more_models, name), getattr(more_models, f"{name}_for_jax"), 1.5)
+        (name, getattr(stencil_models, name), getattr(stencil_models, f"{name}_for_jax"), 1.5)
         for name in ("reaction_diffusion", "heat_3d", "finite_volumes")
     ),
 ]

@@ -3,12 +3,11 @@
 from functools import partial
 
 import numpy as np
-import pyadjoint
 
 import tapekit as tk
 from benchmarks import workloads
 from benchmarks.harness import Row, best_of, milliseconds, peak_bytes
-from benchmarks.recording import on_pyadjoint, on_tapekit
+from benchmarks.recording import on_pyadjoint, on_tapekit, pyadjoint_tape, tapekit_tape
 
 
 def sweeps(f):
@@ -25,21 +24,10 @@ def together(f):
     return f(0.6), f.derivative(), f.hessian(tk.AdjFloat(1.0))
 
 
-def recorded(model, x0, make):
-    with tk.push_tape() as tape:
-        return tape, model(make(x0))
-
-
-def recorded_by_pyadjoint(model, x0):
-    with pyadjoint.set_working_tape() as tape, pyadjoint.stop_annotating():
-        pyadjoint.continue_annotation()
-        return tape, model(pyadjoint.AdjFloat(x0))
-
-
 def chain_rows():
     model, x0 = workloads.chain()
-    recordings = [partial(recorded_by_pyadjoint, model, x0)]
-    recordings += [partial(recorded, model, x0, make) for make in (tk.array, tk.AdjFloat)]
+    recordings = [partial(pyadjoint_tape, model, x0)]
+    recordings += [partial(tapekit_tape, model, x0, make) for make in (tk.array, tk.AdjFloat)]
     theirs, *ours = best_of(*recordings, repeats=3)
     for kind, time in zip(("a 0-d `Array`", "`AdjFloat`"), ours):
         detail = milliseconds(tapekit=time, pyadjoint=theirs)

@@ -8,13 +8,8 @@ from skfem.helpers import dot, grad
 import tapekit as tk
 from benchmarks import workloads
 from benchmarks.harness import Row, milliseconds, seconds
+from benchmarks.recording import on_tapekit
 from tapekit import fem
-
-
-def recorded(model, point):
-    with tk.push_tape():
-        m = tk.array(point)
-        return tk.ReducedFunctional(model(m), tk.Control(m))
 
 
 def timed(plain, f, point, repeats):
@@ -46,7 +41,7 @@ def bratu():
     def plain(m):
         return np.sum(newton(lambda u: residual(u, m), lambda u: jacobian(u, m), guess) ** 2)
 
-    f = recorded(lambda m: np.sum(tk.solve_nonlinear(lambda u: residual(u, m), guess) ** 2), m0)
+    f = on_tapekit(lambda m: np.sum(tk.solve_nonlinear(lambda u: residual(u, m), guess) ** 2), m0)
     loop, replay, gradient, hessian = timed(plain, f, m0 + 0.01, 5)
     for work, time, bound in (
         ("replay from the same guess", replay, 1.2),
@@ -82,7 +77,7 @@ def conductivity():
         return np.sum((fem.solve(K, load, D=fixed) - 0.03) ** 2)
 
     m0 = 0.1 * np.sin(0.01 * np.arange(Q.N))
-    run, replay, gradient, hessian = timed(plain, recorded(model, m0), m0 + 0.01, 5)
+    run, replay, gradient, hessian = timed(plain, on_tapekit(model, m0), m0 + 0.01, 5)
     for work, time, bound in (
         ("replay and gradient", replay + gradient, 1.2),
         ("each Hessian action", hessian, 0.2),
@@ -121,7 +116,7 @@ def minimal_surface():
         return np.sum(tk.solve_nonlinear(lambda u: residual(fem.assemble, u, m), V.zeros()) ** 2)
 
     m0 = 2.5 + np.sin(5 * V.doflocs[0])
-    loop, replay, gradient, _ = timed(plain, recorded(model, m0), m0 + 0.01, 3)
+    loop, replay, gradient, _ = timed(plain, on_tapekit(model, m0), m0 + 0.01, 3)
     yield Row(
         "minimal surface on 128², Jacobian derived: replay and gradient",
         (replay + gradient) / loop,

@@ -1,11 +1,13 @@
 """The method of lines with 10,000 unknowns, against SciPy's integrators on the plain model."""
 
+from functools import partial
+
 import numpy as np
 import scipy.integrate
 import scipy.sparse
 
-import tapekit as tk
 from benchmarks.harness import Row, best_of, milliseconds, peak_bytes
+from benchmarks.recording import on_tapekit
 from tapekit.scipy import integrate
 
 SIDE = 100
@@ -49,17 +51,10 @@ MODELS = {
 }
 
 
-def recorded(model, at, memory=None):
-    with tk.push_tape() as tape:
-        if memory:
-            tape.enable_checkpointing(memory=memory)
-        x = tk.array(at)
-        return tk.ReducedFunctional(model(integrate.solve_ivp, x), tk.Control(x))
-
-
 def rows():
     for name, (model, at) in MODELS.items():
-        f = recorded(model, at)
+        f = on_tapekit(partial(model, integrate.solve_ivp), at)
+        np.testing.assert_allclose(f(at), model(scipy.integrate.solve_ivp, at), rtol=1e-4)
         plain, both = best_of(
             lambda model=model, at=at: model(scipy.integrate.solve_ivp, at),
             lambda f=f, at=at: (f(at), f.derivative()),
@@ -68,7 +63,7 @@ def rows():
         detail = milliseconds(solve_ivp=plain, replay_and_gradient=both)
         yield Row(f"{name}: replay and gradient", both / plain, "× solve_ivp", 5, detail=detail)
     model, at = MODELS["reaction-diffusion, RK45"]
-    for memory, bound in ((None, None), ("12 MB", 12)):
-        f = recorded(model, at, memory)
+    for which, budget, bound in (("no budget", {}, None), ("a budget", {"memory": "12 MB"}, 12)):
+        f = on_tapekit(partial(model, integrate.solve_ivp), at, **budget)
         peak = peak_bytes(lambda f=f: (f(at), f.derivative())) / 1e6
-        yield Row(f"reaction-diffusion, RK45: peak memory, budget {memory}", peak, "MB", bound)
+        yield Row(f"reaction-diffusion, RK45: peak memory with {which}", peak, "MB", bound)

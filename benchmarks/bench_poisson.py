@@ -2,8 +2,8 @@
 
 import numpy as np
 
-import tapekit as tk
 from benchmarks.harness import Row, best_of, milliseconds
+from benchmarks.recording import on_tapekit
 from benchmarks.workloads import poisson, poisson_by_hand
 from tapekit.scipy import sparse
 
@@ -13,9 +13,7 @@ def rows():
     point, direction = start + 0.05 * np.cos(np.arange(start.size)), np.sin(np.arange(start.size))
 
     def record():
-        with tk.push_tape():
-            m = tk.array(start)
-            f = tk.ReducedFunctional(model(m, sparse), tk.Control(m))
+        f = on_tapekit(lambda m: model(m, sparse), start)
         f.derivative()
         return f
 

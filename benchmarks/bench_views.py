@@ -9,27 +9,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pyadjoint
 
 import tapekit as tk
 from benchmarks import workloads
 from benchmarks.harness import Row, best_of, milliseconds, peak_bytes
+from benchmarks.recording import on_tapekit, pyadjoint_tape
 from tapekit.graph.place import current_source
-
-
-def record(model, point, steps=False):
-    with tk.push_tape() as tape:
-        m = tk.array(point)
-        J = model(m, tape.timestepper) if steps else model(m)
-    return tk.ReducedFunctional(J, tk.Control(m))
-
-
-def record_with_pyadjoint(blocks):
-    model, point = workloads.chain(blocks // 4)
-    with pyadjoint.set_working_tape(pyadjoint.Tape()) as tape, pyadjoint.stop_annotating():
-        pyadjoint.continue_annotation()
-        model(pyadjoint.AdjFloat(point))
-    return tape
 
 
 def exporter(f, name):
@@ -41,7 +26,7 @@ def exporter(f, name):
 
 
 def against_pyadjoint(work, f, name):
-    ours, theirs = best_of(exporter(f, name), lambda: record_with_pyadjoint(100_000), repeats=3)
+    ours, theirs = best_of(exporter(f, name), lambda: pyadjoint_tape(*workloads.chain()), repeats=3)
     detail = milliseconds(export=ours, pyadjoint=theirs)
     return Row(work, ours / theirs, "× pyadjoint recording 100,000", at_most=1, detail=detail)
 
@@ -61,10 +46,10 @@ def source_lines():
                     and vars(module).get("current_source") is current_source
                 ):
                     stack.enter_context(mock.patch.object(module, "current_source", no_source))
-            return record(model, point, steps=True)
+            return on_tapekit(model, point, with_steps=True)
 
     assert ".py:" not in without().summary()
-    ours, bare = best_of(lambda: record(model, point, steps=True), without, repeats=25)
+    ours, bare = best_of(lambda: on_tapekit(model, point, with_steps=True), without, repeats=25)
     detail = milliseconds(with_lines=ours, without=bare)
     return Row(
         "`lorenz96`: recording with source lines", ours / bare, "× without", 1.15, None, detail
@@ -78,13 +63,13 @@ def in_scopes(count):
                 y = np.sin(y) * y
         return y
 
-    return record(model, 0.5)
+    return on_tapekit(model, 0.5)
 
 
 GROWING = {
-    "blocks": lambda scale: record(*workloads.chain(2000 * scale)),
+    "blocks": lambda scale: on_tapekit(*workloads.chain(2000 * scale)),
     "scopes": lambda scale: in_scopes(2000 * scale),
-    "steps": lambda scale: record(*workloads.wave(8, 200 * scale), steps=True),
+    "steps": lambda scale: on_tapekit(*workloads.wave(8, 200 * scale), with_steps=True),
 }
 
 
@@ -100,10 +85,10 @@ def growth():
 def rows():
     yield source_lines()
     yield against_pyadjoint(
-        "TensorBoard export of 100,000 blocks", record(*workloads.chain()), "log"
+        "TensorBoard export of 100,000 blocks", on_tapekit(*workloads.chain()), "log"
     )
     if shutil.which("dot"):
-        f = record(*workloads.wave(16, 5000), steps=True)
+        f = on_tapekit(*workloads.wave(16, 5000), with_steps=True)
         yield against_pyadjoint("SVG of `wave` with 5,000 steps (130,000 blocks)", f, "wave.svg")
         del f
     yield from growth()

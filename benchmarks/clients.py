@@ -8,7 +8,7 @@ import pyadjoint
 from comparisons import functional, record
 
 import tapekit as tk
-from benchmarks.harness import Row, best_of, milliseconds
+from benchmarks.harness import Row, best_of, milliseconds, print_rows
 
 
 def replay_and_gradient(build, library, **options):
@@ -38,6 +38,4 @@ def rows(client):
 
 
 if __name__ == "__main__":
-    for row in rows(sys.argv[1]):
-        cells = row.work, f"{row.figure:.3g} {row.unit}", row.target, row.verdict, row.detail
-        print(f"| {' | '.join(cells)} |", flush=True)
+    print_rows(rows(sys.argv[1]))

@@ -20,16 +20,22 @@ class Row:
     @property
     def target(self):
         if self.at_most is not None:
-            return f"at most {self.at_most:g}"
-        return "" if self.at_least is None else f"at least {self.at_least:g}"
+            bound, met = f"at most {self.at_most:g}", self.figure <= self.at_most
+        elif self.at_least is not None:
+            bound, met = f"at least {self.at_least:g}", self.figure >= self.at_least
+        else:
+            return ""
+        return f"{bound}, {'met' if met else '**missed**'}"
 
-    @property
-    def verdict(self):
-        if self.at_most is not None:
-            return "met" if self.figure <= self.at_most else "MISSED"
-        if self.at_least is not None:
-            return "met" if self.figure >= self.at_least else "MISSED"
-        return ""
+
+HEADING = "| Work | Figure | Target | Detail |\n|---|---|---|---|"
+
+
+def print_rows(rows):
+    """Prints each row as soon as it is measured, as it stands in docs/benchmarks.md."""
+    for row in rows:
+        figure = f"{row.figure:,.0f}" if row.figure >= 100 else f"{row.figure:.3g}"
+        print(f"| {row.work} | {figure} {row.unit} | {row.target} | {row.detail} |", flush=True)
 
 
 def seconds(function):

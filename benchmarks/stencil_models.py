@@ -1,4 +1,4 @@
-"""Three more time-dependent models, each as a NumPy user writes it and as a JAX user does.
+"""Three time-dependent models, each as a NumPy user writes it and as a JAX user does.
 
 A NumPy version gives `(model, control)`. A JAX version takes `scan`, which runs its time loop.
 """
