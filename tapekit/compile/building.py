@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import partial
 
-from tapekit.compile.layout import Layout
-from tapekit.compile.machines import CheckpointedMachine, Machine, SavingMachine
-from tapekit.compile.program import CompiledProgram
+from tapekit.compile.linking.machines import CheckpointedMachine, Machine, SavingMachine
+from tapekit.compile.linking.program import CompiledProgram
+from tapekit.compile.segments.layout import Layout
 from tapekit.errors import CheckpointError
 from tapekit.sweeps.checkpoints.schedules import Actions
 from tapekit.sweeps.checkpoints.timeline import Timeline

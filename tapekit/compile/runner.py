@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.compile.linking import Alarm
-from tapekit.compile.machines import Machine
+from tapekit.compile.linking.linker import Alarm
+from tapekit.compile.linking.machines import Machine
 from tapekit.ops import kinks
 from tapekit.ops.base import Shape, Value
 from tapekit.sweeps.needless_nan import has_nan

@@ -23,7 +23,7 @@ from tapekit.tape.working import foreign_nodes
 
 if TYPE_CHECKING:
     from tapekit.compile.building import Build
-    from tapekit.compile.machines import Machine
+    from tapekit.compile.linking.machines import Machine
 
 _PLACEHOLDERS = "Compiled: nothing, since a Placeholder reads what the last replay left on the tape"
 
@@ -73,7 +73,7 @@ class CompiledPath(Path):
     builds: _Builds = field(kw_only=True, compare=False)
 
     def replay(self, always: tuple[int, ...], progress: Progress) -> None:
-        from tapekit.compile.linking import Alarm
+        from tapekit.compile.linking.linker import Alarm
 
         builds, store = self.builds, self.store
         builds.always, builds.last_replayed = always, None
@@ -91,7 +91,7 @@ class CompiledPath(Path):
 
     @contextmanager
     def showing_outputs(self) -> Iterator[None]:
-        from tapekit.compile.stretches import lent
+        from tapekit.compile.linking.stretches import lent
 
         machine = self.builds.last_replayed
         is_current = machine is not None and machine.outputs_epoch == self.store.epoch

@@ -9,8 +9,11 @@ from collections import defaultdict
 import numpy as np
 import scipy.special
 
-from tapekit.compile import fusion, layout, loops, memory, scripts, terms
-from tapekit.compile.functions import FUNCTIONS
+from tapekit.compile.algebra import terms
+from tapekit.compile.algebra.functions import FUNCTIONS
+from tapekit.compile.linking import memory, scripts
+from tapekit.compile.loops import fusion, nests
+from tapekit.compile.segments import layout, saving
 
 
 class Emulator:
@@ -102,9 +105,9 @@ def emulate(monkeypatch, as_if_large=False):
         monkeypatch.setattr(fusion, "SHARED", 4)
         monkeypatch.setattr(fusion, "_SHORTEST_SHARED", 2)
         monkeypatch.setattr(fusion, "IN_CACHE", 0)
-        monkeypatch.setattr("tapekit.compile.saving.IN_CACHE", 0)
-        monkeypatch.setattr(loops, "_LONG", 2)
-        monkeypatch.setattr(loops, "_WORTH_A_CORE", 1)
+        monkeypatch.setattr(saving, "IN_CACHE", 0)
+        monkeypatch.setattr(nests, "_LONG", 2)
+        monkeypatch.setattr(nests, "_WORTH_A_CORE", 1)
         monkeypatch.setattr(terms, "_LONG_SUM", 4)
         monkeypatch.setattr(terms, "_LONG_ROW", 2)
     return emulator

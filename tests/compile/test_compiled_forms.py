@@ -9,7 +9,7 @@ from comparing import assert_close, assert_same_sweeps, check, functional, machi
 
 import tapekit as tk
 import tapekit.scipy.special
-from tapekit.compile.symbols import can_trace
+from tapekit.compile.algebra.symbols import can_trace
 from tapekit.ops.ufuncs import RULES
 from tapekit.scipy import ndimage
 

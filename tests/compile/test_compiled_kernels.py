@@ -13,8 +13,8 @@ from comparing import assert_close, check, functional
 
 import tapekit as tk
 from benchmarks import workloads
-from tapekit.compile import cache, driver
-from tapekit.compile.functions import FUNCTIONS
+from tapekit.compile.algebra.functions import FUNCTIONS
+from tapekit.compile.native import cache, driver
 
 
 def wave(n, n_steps, **options):
@@ -64,7 +64,7 @@ def test_a_small_system_runs_its_whole_loop_in_one_call():
 def test_every_function_agrees_with_numpy():
     import scipy.special
 
-    from tapekit.compile.printing import _OPERATORS
+    from tapekit.compile.native.printing import _OPERATORS
 
     names = [name for name in FUNCTIONS if name not in _OPERATORS and name != "where"]
     lines = ["def kernel(table, first, last):", "    a, b = array(table, 0), array(table, 1)"]

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
-from tapekit.compile.functions import DEAR, FUNCTIONS
-from tapekit.compile.fusion import IN_CACHE
-from tapekit.compile.terms import Kind, Term, ancestors
+from tapekit.compile.algebra.functions import DEAR, FUNCTIONS
+from tapekit.compile.algebra.terms import Kind, Term, ancestors
+from tapekit.compile.loops.fusion import IN_CACHE
 
 _ENDLESS = 2**30
 

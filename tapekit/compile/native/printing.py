@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from math import isfinite
 from typing import NamedTuple
 
-from tapekit.compile.loops import Nest, Piece, scalars_of
-from tapekit.compile.routines import Kernel
-from tapekit.compile.scalars import Scalar
+from tapekit.compile.loops.nests import Nest, Piece, scalars_of
+from tapekit.compile.loops.routines import Kernel
+from tapekit.compile.loops.scalars import Scalar
 
 _OPERATORS = {
     "add": "{} + {}",

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
 
-from tapekit.compile.form import Form
-from tapekit.compile.forms import form_of
-from tapekit.compile.rolling import Roller
-from tapekit.compile.templates import Template
+from tapekit.compile.algebra.form import Form
+from tapekit.compile.algebra.forms import form_of
+from tapekit.compile.segments.rolling import Roller
+from tapekit.compile.segments.templates import Template
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.sparse_products import ConstantProduct

@@ -11,10 +11,10 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from tapekit.compile.functions import REAL
-from tapekit.compile.ordering import AxisOrders, Order
-from tapekit.compile.scalars import Entry, Index, Scalar, Scalars, entry_in_part, flat
-from tapekit.compile.terms import Kind, Term
+from tapekit.compile.algebra.functions import REAL
+from tapekit.compile.algebra.terms import Kind, Term
+from tapekit.compile.loops.ordering import AxisOrders, Order
+from tapekit.compile.loops.scalars import Entry, Index, Scalar, Scalars, entry_in_part, flat
 from tapekit.ops.base import Shape
 
 Span = tuple[int, int]

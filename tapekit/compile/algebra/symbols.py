@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.compile.functions import FUNCTIONS
-from tapekit.compile.terms import Term, Terms
+from tapekit.compile.algebra.functions import FUNCTIONS
+from tapekit.compile.algebra.terms import Term, Terms
 from tapekit.ops.base import OUTPUT
 from tapekit.ops.elementwise import Partial, Rule
 

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from math import prod
 
-from tapekit.compile.functions import FUNCTIONS
-from tapekit.compile.ordering import AxisOrders, Order, Reads
-from tapekit.compile.scalars import Entry, Scalars, entry_in_part
-from tapekit.compile.terms import Kind, Term, ancestors
+from tapekit.compile.algebra.functions import FUNCTIONS
+from tapekit.compile.algebra.terms import Kind, Term, ancestors
+from tapekit.compile.loops.ordering import AxisOrders, Order, Reads
+from tapekit.compile.loops.scalars import Entry, Scalars, entry_in_part
 from tapekit.ops.base import Shape
 
 IN_CACHE = 4096

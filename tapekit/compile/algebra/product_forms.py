@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tapekit.compile.calculus import Flow, Share, Variable
-from tapekit.compile.form import Form, Starts
-from tapekit.compile.terms import Term
-from tapekit.compile.windows import Axis, keeping, window
+from tapekit.compile.algebra.calculus import Flow, Share, Variable
+from tapekit.compile.algebra.form import Form, Starts
+from tapekit.compile.algebra.terms import Term
+from tapekit.compile.algebra.windows import Axis, keeping, window
 from tapekit.graph.graph import Spec
 from tapekit.ops.base import Matrix, Shape, Value
 from tapekit.ops.contraction import Contraction

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from math import prod
 
-from tapekit.compile.scalars import Entry
-from tapekit.compile.terms import Kind, Term
+from tapekit.compile.algebra.terms import Kind, Term
+from tapekit.compile.loops.scalars import Entry
 from tapekit.ops.base import Shape
 
 Order = tuple[int, ...]

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from types import NoneType
 from typing import Any
 
-from tapekit.compile.layout import Layout, Unit
-from tapekit.compile.memory import Block, Cell
+from tapekit.compile.linking.memory import Block, Cell
+from tapekit.compile.segments.layout import Layout, Unit
 from tapekit.ops.base import OUTPUT, Value
 from tapekit.ops.ownership import add_into
 from tapekit.sweeps import adjoint, hessian, tangent

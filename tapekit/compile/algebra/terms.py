@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.compile.windows import Window, broadcasting, keeping, squeezing
+from tapekit.compile.algebra.windows import Window, broadcasting, keeping, squeezing
 from tapekit.ops.base import Shape
 
 _LARGEST_EXPONENT = 16

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tapekit.compile.layout import Unit
-from tapekit.compile.memory import Block, Lease
-from tapekit.compile.program import CompiledProgram
-from tapekit.compile.scripts import Script
-from tapekit.compile.stretches import Places, Stretch
-from tapekit.compile.templates import Template
+from tapekit.compile.linking.memory import Block, Lease
+from tapekit.compile.linking.program import CompiledProgram
+from tapekit.compile.linking.scripts import Script
+from tapekit.compile.linking.stretches import Places, Stretch
+from tapekit.compile.segments.layout import Unit
+from tapekit.compile.segments.templates import Template
 from tapekit.graph.graph import Spec
 from tapekit.ops.base import Value
 from tapekit.ops.ownership import add_into

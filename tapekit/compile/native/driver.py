@@ -17,7 +17,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from tapekit.compile.cache import address_of
+from tapekit.compile.native.cache import address_of
 
 # A call is three words: its kernel, its table, and the extent of its shared loop or 0. The board
 # counts the finished shares, says whether the caller has started, and then notes for each share

@@ -9,11 +9,11 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tapekit.compile.cache import address_of
-from tapekit.compile.driver import Batch, driver
-from tapekit.compile.memory import Cell, Lease, Memory
-from tapekit.compile.printing import printed
-from tapekit.compile.routines import Routine, copying, zeroing
+from tapekit.compile.linking.memory import Cell, Lease, Memory
+from tapekit.compile.loops.routines import Routine, copying, zeroing
+from tapekit.compile.native.cache import address_of
+from tapekit.compile.native.driver import Batch, driver
+from tapekit.compile.native.printing import printed
 from tapekit.sweeps.progress import Progress
 
 _BATCH_WORK = 10**9

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from tapekit.compile.calculus import Variable
-from tapekit.compile.windows import Parameter
+from tapekit.compile.algebra.calculus import Variable
+from tapekit.compile.algebra.windows import Parameter
 
 Starts = Sequence[int | Parameter]
 

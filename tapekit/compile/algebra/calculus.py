@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
-from tapekit.compile.symbols import partial_term, traced
-from tapekit.compile.terms import Kind, Term, Terms, selection_suits
-from tapekit.compile.windows import Window, broadcasting, keeping
+from tapekit.compile.algebra.symbols import partial_term, traced
+from tapekit.compile.algebra.terms import Kind, Term, Terms, selection_suits
+from tapekit.compile.algebra.windows import Window, broadcasting, keeping
 from tapekit.ops.base import Shape, Value
 from tapekit.ops.elementwise import Partial, Rule
 

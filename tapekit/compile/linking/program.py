@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from operator import attrgetter
 
-from tapekit.compile.families import TemplateMaker, find_families
-from tapekit.compile.layout import Layout, Unit
-from tapekit.compile.stretches import Stretch
+from tapekit.compile.linking.stretches import Stretch
+from tapekit.compile.segments.families import TemplateMaker, find_families
+from tapekit.compile.segments.layout import Layout, Unit
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.store import Store
 

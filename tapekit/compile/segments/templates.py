@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tapekit.compile.calculus import Derivatives, Flow, Variable
-from tapekit.compile.form import Form, Starts
-from tapekit.compile.fusion import Fusion
-from tapekit.compile.routines import Routine
-from tapekit.compile.saving import choose_saved
-from tapekit.compile.terms import Kind, Term, ancestors
-from tapekit.compile.windows import keeping
+from tapekit.compile.algebra.calculus import Derivatives, Flow, Variable
+from tapekit.compile.algebra.form import Form, Starts
+from tapekit.compile.algebra.terms import Kind, Term, ancestors
+from tapekit.compile.algebra.windows import keeping
+from tapekit.compile.loops.fusion import Fusion
+from tapekit.compile.loops.routines import Routine
+from tapekit.compile.segments.saving import choose_saved
 from tapekit.ops.base import Shape
 
 

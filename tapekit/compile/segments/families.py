@@ -15,9 +15,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from tapekit.compile.layout import Layout, Structure, Unit
-from tapekit.compile.templates import Input, Statement, Template
-from tapekit.compile.windows import Parameter
+from tapekit.compile.algebra.windows import Parameter
+from tapekit.compile.segments.layout import Layout, Structure, Unit
+from tapekit.compile.segments.templates import Input, Statement, Template
 from tapekit.ops.base import Value
 
 _MOST_CODE, _MOST_UNREPEATED_CODE, _CODE_OF_A_KERNEL = 2500, 800, 12

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tapekit.compile.fusion import Fusion, shared_axis
-from tapekit.compile.loops import Nest, NestBuilder
-from tapekit.compile.terms import Kind, Term, Terms
+from tapekit.compile.algebra.terms import Kind, Term, Terms
+from tapekit.compile.loops.fusion import Fusion, shared_axis
+from tapekit.compile.loops.nests import Nest, NestBuilder
 
 _LOOP_LENGTH = 12
 _KERNEL_LENGTH = 250

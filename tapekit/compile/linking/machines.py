@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tapekit.compile.linking import Leases, Linker
-from tapekit.compile.memory import Memory
-from tapekit.compile.program import CompiledProgram
-from tapekit.compile.scheduling import Files, LinkingExecutor
-from tapekit.compile.scripts import Kernels, Script
-from tapekit.compile.stretches import new_state
+from tapekit.compile.linking.linker import Leases, Linker
+from tapekit.compile.linking.memory import Memory
+from tapekit.compile.linking.program import CompiledProgram
+from tapekit.compile.linking.scheduling import Files, LinkingExecutor
+from tapekit.compile.linking.scripts import Kernels, Script
+from tapekit.compile.linking.stretches import new_state
 from tapekit.errors import CheckpointError
 from tapekit.ops.base import Value
 from tapekit.sweeps.checkpoints.schedules import Actions

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tapekit.compile.linking import Leases, Linker
-from tapekit.compile.memory import Block, Cell
+from tapekit.compile.linking.linker import Leases, Linker
+from tapekit.compile.linking.memory import Block, Cell
 from tapekit.sweeps.checkpoints.executor import Executor
 from tapekit.sweeps.checkpoints.schedules import Actions
 from tapekit.sweeps.checkpoints.snapshots import Disk, Written

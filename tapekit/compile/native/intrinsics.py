@@ -11,8 +11,8 @@ from numba import types
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic, models, register_model
 
-from tapekit.compile.exponentials import EXPONENTIALS
-from tapekit.compile.functions import DEAR, FUNCTIONS
+from tapekit.compile.algebra.functions import DEAR, FUNCTIONS
+from tapekit.compile.native.exponentials import EXPONENTIALS
 
 _DOUBLE, _LONG = ir.DoubleType(), ir.IntType(64)
 _REAL, _INDEX, _MASK = types.float64, types.int64, types.boolean

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from tapekit.compile.functions import FUNCTIONS, INDEX, MASK, REAL
-from tapekit.compile.windows import Window
+from tapekit.compile.algebra.functions import FUNCTIONS, INDEX, MASK, REAL
+from tapekit.compile.algebra.windows import Window
 from tapekit.ops.base import Shape
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.compile.calculus import Flow, Variable
-from tapekit.compile.form import Form, Starts
-from tapekit.compile.functions import FUNCTIONS, MASK
-from tapekit.compile.products import PRODUCTS
-from tapekit.compile.symbols import can_trace
-from tapekit.compile.terms import NEUTRAL, Term, Terms
-from tapekit.compile.windows import Axis, Window, keeping, window
+from tapekit.compile.algebra.calculus import Flow, Variable
+from tapekit.compile.algebra.form import Form, Starts
+from tapekit.compile.algebra.functions import FUNCTIONS, MASK
+from tapekit.compile.algebra.product_forms import PRODUCTS
+from tapekit.compile.algebra.symbols import can_trace
+from tapekit.compile.algebra.terms import NEUTRAL, Term, Terms
+from tapekit.compile.algebra.windows import Axis, Window, keeping, window
 from tapekit.graph.graph import Spec
 from tapekit.ops import discrete, indexing, moves
 from tapekit.ops.base import Op, Shape

@@ -73,7 +73,7 @@ def _write(name: str, code: bytes) -> None:
 
 
 def _compiled(source: str, name: str) -> bytes:
-    from tapekit.compile.intrinsics import NAMES, SIGNATURE
+    from tapekit.compile.native.intrinsics import NAMES, SIGNATURE
 
     scope = {**NAMES, "__name__": __name__}
     exec(source, scope)
