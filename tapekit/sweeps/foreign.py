@@ -33,7 +33,7 @@ _CLEARED = {
 }
 
 
-def _call(store: Store, node: int, method: str, component: str, **arguments: Any) -> None:
+def _call(store: Store, node: int, method: str, **arguments: Any) -> None:
     block = store.graph.blocks[node]
     outer, store.running_node = store.running_node, node
     try:
@@ -43,9 +43,10 @@ def _call(store: Store, node: int, method: str, component: str, **arguments: Any
         if isinstance(error, TapeError):
             raise
         detail = f" It said: {error}." if error.args and isinstance(error.args[0], str) else ""
+        pruning = ", and pass prune_replay=True" if method == "recompute" else ""
         raise MissingRuleError(
             f"{type(block).__name__} does not implement {method}.{detail} Give it the method "
-            f"{component}, or choose controls and outputs whose path avoids it."
+            f"{method}_component, or choose controls and outputs whose path avoids it{pruning}."
         ) from error
     finally:
         store.running_node = outer
@@ -59,7 +60,7 @@ def replay(store: Store, node: int) -> None:
         for variable in marked:
             variable.is_control = False
         announce_point(store.graph.blocks[node], (id(store), store.epoch))
-        _call(store, node, "recompute", "recompute_component")
+        _call(store, node, "recompute")
     finally:
         for variable in marked:
             variable.is_control = True
@@ -122,7 +123,7 @@ class Foreign:
     def _pull(self, sweep: Sweep, state: State, name: str, method: str) -> None:
         for slot in self.ins:
             setattr(self.variables[slot], name, state[slot])
-        _call(sweep.store, self.node, method, f"{method}_component", markings=True)
+        _call(sweep.store, self.node, method, markings=True)
         for slot in self.ins:
             state[slot] = self._get(name, slot)
         if not self.keep:
@@ -170,7 +171,7 @@ class Foreign:
             return [None] * len(self.outs)
         with self._lent():
             self._put("tlm_value", self.ins, tangents)
-            _call(sweep.store, self.node, "evaluate_tlm", "evaluate_tlm_component", markings=True)
+            _call(sweep.store, self.node, "evaluate_tlm", markings=True)
             return [self._get("tlm_value", slot) for slot in self.outs]
 
     def _push_columns(self, sweep: Sweep, state: State, width: int) -> list[Value]:
@@ -190,9 +191,9 @@ class Foreign:
         return results
 
     def _push_matrices(self, sweep: Sweep, state: State, columns: Sequence[Shape]) -> list[Value]:
-        graph, variables, method = self.graph, self.variables, "evaluate_tlm_matrix"
+        graph, variables = self.graph, self.variables
         with self._lent():
             for slot in self.ins:
                 variables[slot].tlm_matrix = to_matrices(graph, slot, state[slot], columns)
-            _call(sweep.store, self.node, method, f"{method}_component", markings=True)
+            _call(sweep.store, self.node, "evaluate_tlm_matrix", markings=True)
             return [from_matrices(graph, s, variables[s].tlm_matrix, columns) for s in self.outs]

@@ -135,19 +135,28 @@ def _writable_first(store: Store, ins: tuple[int, ...], last_use: bool) -> list[
     return [np.array(values[first], order="C"), *rest]
 
 
-def refresh(store: Store, wanted: Iterable[int] = (), fresh: Iterable[int] = ()) -> None:
-    """Run what it takes for `wanted` to have their values, and for `fresh` not to be stale."""
+def outdated(store: Store, slots: Iterable[int]) -> set[int]:
+    """The nodes that have to run, to compute `slots` again from what the store has."""
     values, stale, wiring = store.values, store.stale, store.graph.wiring
-    results = [slot for slot in wanted if stale[slot] or values[slot] is None]
-    todo = results + [slot for slot in fresh if stale[slot]]
-    nodes: set[int] = set()
+    nodes, todo = set(), list(slots)
     for slot in todo:
         node = wiring.producer[slot]
         if node not in nodes:
             nodes.add(node)
             todo.extend([s for s in wiring.inputs[node] if stale[s] or values[s] is None])
-    if nodes:
-        Program(store, nodes, results).run(store)
+    return nodes
+
+
+def lacking(store: Store, slots: Iterable[int]) -> list[int]:
+    """Those of `slots` whose values are stale or were dropped."""
+    return [slot for slot in slots if store.stale[slot] or store.values[slot] is None]
+
+
+def refresh(store: Store, wanted: Iterable[int] = (), fresh: Iterable[int] = ()) -> None:
+    """Run what it takes for `wanted` to have their values, and for `fresh` not to be stale."""
+    results = lacking(store, wanted)
+    if slots := results + [slot for slot in fresh if store.stale[slot]]:
+        Program(store, outdated(store, slots), results).run(store)
 
 
 def pin(store: Store, slots: Collection[int]) -> None:

@@ -53,6 +53,8 @@ class Store:
         self.given: dict[int, Given] = {}
         self.held: dict[int, Value] = {}
         """The given values that now stand in place of what their nodes would compute."""
+        self.side_effects: tuple[int, ...] = ()
+        """The foreign nodes that every replay runs, since others may read what they leave."""
         self.moved = False
         """Whether the point may differ from the values that the user's arrays have."""
         self.epoch = 0

@@ -251,7 +251,10 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             variable.focus = recorder.home
 
     def _hold(self) -> None:
-        """Let this functional's controls, and no others, stand in place of their blocks."""
+        """Let this functional's controls, and no others, stand in place of their blocks.
+
+        Its choice of the foreign blocks that a replay runs holds from now on too.
+        """
         store, values = self._path.store, {}
         if recorder_of(self.tape, final=True) is not self._recorder:
             raise InputError("The tape of this functional was cleared. Record the model again.")
@@ -261,12 +264,12 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
                 values[slot] = value if own is given else given.value
         if store not in RUNNING:
             store.hold_only(values)
+            store.side_effects = () if self._prune_replay else foreign_nodes(self.tape)
 
     def _replay(self) -> None:
         self._hold()
         announce_replay(self.tape)
-        always = () if self._prune_replay else foreign_nodes(self.tape)
-        self._path.replay(always, progress_of(self.tape))
+        self._path.replay(self._path.store.side_effects, progress_of(self.tape))
 
     def _runner(self, path: Path | None = None) -> Runner:
         return (path or self._path).runner(progress_of(self.tape))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from tapekit.graph.wiring import LEAF
 from tapekit.sweeps.plan import Keep, Plan
 from tapekit.sweeps.progress import Progress
-from tapekit.sweeps.replay import refresh, replay
+from tapekit.sweeps.replay import outdated, refresh, replay
 from tapekit.sweeps.runner import Runner
-from tapekit.sweeps.store import Store
+from tapekit.sweeps.store import RUNNING, Store
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,17 @@ class Path:
             if node < last and node in reached and (self.within is None or node in self.within)
         )
 
+    def _targets(self) -> tuple[int, ...] | None:
+        return None if self.outputs is None else self.outputs + self.guards()
+
     def replay(self, always: tuple[int, ...], progress: Progress) -> None:
         """Run the path, and the foreign nodes in `always`."""
-        outputs = None if self.outputs is None else self.outputs + self.guards()
-        inputs = self.inputs + self.frozen
-        if self.store.checkpointing is None:
-            replay(self.store, inputs, outputs, always, self.within, progress)
+        store, inputs = self.store, self.inputs + self.frozen
+        store.side_effects = always
+        if store.checkpointing is None:
+            replay(store, inputs, self._targets(), always, self.within, progress)
         else:
-            self.store.checkpointing.replay(self.store, inputs, outputs, always, progress)
+            store.checkpointing.replay(store, inputs, self._targets(), progress)
 
     def showing_outputs(self) -> AbstractContextManager[None]:
         """While it is open, the outputs of the last replay can be read from the store."""
@@ -66,13 +69,22 @@ class Path:
 
     def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
         """Bring what is stale on the path up to date, for derivatives at the current point."""
-        plan = self.plan()
-        if self.store.checkpointing is not None:
-            outputs = None if self.outputs is None else self.outputs + self.guards()
-            runner: Runner = self.store.checkpointing.runner(
-                self.store, plan, outputs, progress, keep
+        store, plan = self.store, self.plan()
+        if store.checkpointing is not None:
+            runner: Runner = store.checkpointing.runner(
+                store, plan, self._targets(), progress, keep
             )
             return runner
-        ends = plan.active if self.outputs is None else self.outputs
-        refresh(self.store, fresh=[*ends, *self.guards()])
-        return Runner(self.store, plan, progress, keep)
+        ends = [*(plan.active if self.outputs is None else self.outputs), *self.guards()]
+        if store.side_effects and store not in RUNNING and (always := _side_effects(store, ends)):
+            replay(store, self.inputs + self.frozen, self._targets(), always, self.within, progress)
+        refresh(store, fresh=ends)
+        return Runner(store, plan, progress, keep)
+
+
+def _side_effects(store: Store, ends: list[int]) -> tuple[int, ...]:
+    """Those up to the last foreign node that `ends` wait for, if they wait for only some."""
+    nodes = outdated(store, filter(store.stale.__getitem__, ends))
+    last = max((node for node in nodes if store.graph.ops[node] is None), default=-1)
+    earlier = tuple(node for node in store.side_effects if node <= last)
+    return () if nodes.issuperset(earlier) else earlier

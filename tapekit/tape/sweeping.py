@@ -166,6 +166,7 @@ class Sweeping(TapeBase, Relevance):
             if inputs is None:
                 inputs = self._flagged_inputs()
         recorder, progress = self._recorder, progress_of(self)
+        recorder.store.side_effects = self._foreign_nodes()
         return SeededSweeps(recorder, self._slots(inputs), self._slots(outputs), within, progress)
 
     def _slots(self, things: Any) -> Slots | None:

@@ -52,8 +52,6 @@ class Checkpointing:
         self._sizes: dict[int, int] = {}
         self._actions: dict[tuple[int, int | None], Actions] = {}
         self._usages: WeakKeyDictionary[Timeline, Usage] = WeakKeyDictionary()
-        self._always: Slots = ()
-        """The foreign nodes of the last replay. Steps that run again have the same side effects."""
         self._ready: tuple[Timeline, int, Executor] | None = None
         """The snapshots of the last replay, and the store's epoch then."""
 
@@ -102,12 +100,12 @@ class Checkpointing:
     # Sweeps
 
     def replay(
-        self, store: Store, inputs: Slots, outputs: Slots | None, always: Slots, progress: Progress
+        self, store: Store, inputs: Slots, outputs: Slots | None, progress: Progress
     ) -> None:
-        self._always, self._ready = always, None
+        self._ready = None
         timeline = self.timeline(store, outputs)
         store.invalidate_after(inputs)
-        store.invalidate(set(always).intersection(timeline.foreign))
+        store.invalidate(set(store.side_effects).intersection(timeline.foreign))
         executor = self.executor(store, timeline)
         executor.forward(Stepper(store, timeline), progress, "Evaluating functional")
         self._ready = timeline, store.epoch, executor
@@ -119,8 +117,8 @@ class Checkpointing:
 
     def timeline(self, store: Store, outputs: Slots | None) -> Timeline:
         count = self._count(store)
-        key = Timeline, count, outputs, self._always, frozenset(store.held)
-        return store.planned(key, lambda: Timeline(store, count, outputs, self._always))
+        key = Timeline, count, outputs, store.side_effects, frozenset(store.held)
+        return store.planned(key, lambda: Timeline(store, count, outputs))
 
     def executor(self, store: Store, timeline: Timeline, lanes: int = 1) -> Executor:
         """A new pass, in place of the last replay's. Its snapshots hold `lanes` of each value."""

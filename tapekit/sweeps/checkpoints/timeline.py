@@ -27,12 +27,10 @@ Slots = tuple[int, ...]
 class Timeline:
     """`targets` of None stands for every node. Building one may make the store keep more."""
 
-    def __init__(
-        self, store: Store, count: int, targets: Collection[int] | None, always: Collection[int]
-    ) -> None:
+    def __init__(self, store: Store, count: int, targets: Collection[int] | None) -> None:
         self.graph = graph = store.graph
         self.count = count
-        nodes = _needed(store, targets, always)
+        nodes = _needed(store, targets)
         _check_repeatable(graph, nodes)
         steps = accumulate((place.timestep for place in graph.places), max)
         self._step_of = [min(step, count - 1) for step in steps]
@@ -122,11 +120,11 @@ class Timeline:
         return [part(step, *span) for step, span in enumerate(ranges)]
 
 
-def _needed(store: Store, targets: Collection[int] | None, always: Collection[int]) -> list[int]:
+def _needed(store: Store, targets: Collection[int] | None) -> list[int]:
     wiring, held = store.graph.wiring, store.held
     roots = {
         node
-        for node in (range(len(store.graph.ops)) if targets is None else always)
+        for node in (range(len(store.graph.ops)) if targets is None else store.side_effects)
         if not wiring.outputs[node] or any(slot not in held for slot in wiring.outputs[node])
     }
     return sorted(roots | wiring.upstream([*(targets or ()), *wiring.read_by(roots)], held))
