@@ -52,10 +52,6 @@ class _Point:
         self.values, self.vectors = unpack(xs[0])
         self.clusters = list(clusters_of(np.diff(self.values) == 0))
 
-    def report_kinks(self) -> None:
-        if self.clusters:
-            kinks.report(self.pencil.name)
-
     def mass(self, columns: Value) -> Value:
         if len(self.matrices) == 1:
             return columns
@@ -167,7 +163,8 @@ class Eigenvalues(_OfSpectrum):
 
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
         at = _Point(self.pencil, xs, ts)
-        at.report_kinks()
+        if at.clusters:
+            kinks.report(self)
         rates = column_products(at.vectors, at.load)
         for clusters, parting, _ in at.splits():
             rates[clusters.entries] = parting
@@ -219,7 +216,8 @@ class Eigenvectors(_OfSpectrum):
 
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
         at = _Point(self.pencil, xs, ts)
-        at.report_kinks()
+        if at.clusters:
+            kinks.report(self)
         return at.turning(np.ones(1, bool))
 
     def multiplier(self, g: Value, y: Value, xs: Values) -> Value:

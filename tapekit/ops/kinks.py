@@ -10,19 +10,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_MET: ContextVar[set[str] | None] = ContextVar("kinks", default=None)
+from tapekit.ops.base import Op
+
+_MET: ContextVar[set[Op] | None] = ContextVar("kinks", default=None)
 
 
-def report(name: str) -> None:
-    """The operation `name` is at a kink, and its `pull` raises if the kink reaches the outputs."""
+def report(op: Op) -> None:
+    """`op` is at a kink, and its `pull` raises if the kink reaches the outputs."""
     if (met := _MET.get()) is not None:
-        met.add(name)
+        met.add(op)
 
 
 @contextmanager
-def watched() -> Iterator[set[str]]:
-    """The names that are reported inside the block."""
-    met: set[str] = set()
+def watched() -> Iterator[set[Op]]:
+    """The operations that are reported inside the block."""
+    met: set[Op] = set()
     token = _MET.set(met)
     try:
         yield met
