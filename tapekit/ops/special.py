@@ -89,6 +89,11 @@ def _bessel(function: Any, slope: Callable[..., Any]) -> Rule:
     return Rule(function, None, lambda a, b: slope(a, b, 1), bb=lambda a, b: slope(a, b, 2))
 
 
+def _of_whole_order(function: Any, slope: Callable[..., Any]) -> Rule:
+    """These functions cut a fractional order down, and `slope` would not."""
+    return _bessel(function, lambda a, b, n: slope(np.trunc(a), b, n))
+
+
 def _of_order(function: Any, slope: Callable[..., Any], order: int) -> Rule:
     return Rule(function, lambda a: slope(order, a, 1), aa=lambda a: slope(order, a, 2))
 
@@ -158,7 +163,7 @@ ROWS = [
          aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(a, b * b)),
     Rule(sp.huber, lambda a, b: np.maximum(abs(b) - a, 0), lambda a, b: np.clip(b, -a, a),
          aa=lambda a, b: -1.0 * (abs(b) > a), ab=lambda a, b: np.sign(b) * (abs(b) > a),
-         bb=lambda a, b: 1.0 * (abs(b) <= a)),
+         bb=lambda a, b: 1.0 * ((abs(b) <= a) & (a > 0))),
     Rule(sp.j0, lambda a: -sp.j1(a), aa=lambda a: sp.jvp(0, a, 2)),
     Rule(sp.y0, lambda a: -sp.y1(a), aa=lambda a: sp.yvp(0, a, 2)),
     Rule(sp.i0, lambda a: sp.i1(a), aa=lambda a: sp.ivp(0, a, 2)),
@@ -181,10 +186,10 @@ ROWS = [
 FAMILIES = [
     _bessel(sp.jv, sp.jvp),
     _bessel(sp.yv, sp.yvp),
-    _bessel(sp.yn, sp.yvp),
+    _of_whole_order(sp.yn, sp.yvp),
     _bessel(sp.iv, sp.ivp),
     _bessel(sp.kv, sp.kvp),
-    _bessel(sp.kn, sp.kvp),
+    _of_whole_order(sp.kn, sp.kvp),
     _bessel(sp.hankel1, sp.h1vp),
     _bessel(sp.hankel2, sp.h2vp),
     _incomplete_gamma(sp.gammainc, 1),
