@@ -7,6 +7,7 @@ from math import factorial, perm
 from typing import Any
 
 import numpy as np
+import scipy.interpolate as _scipy
 
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.functions.support import pick
@@ -15,11 +16,6 @@ from tapekit.arrays.recording import data_of
 from tapekit.errors import TooLargeError, UnsupportedError
 
 _MOST_KNOTS = 4000
-
-
-def rows(table: Any, index: Any) -> Any:
-    """`table[index]`, also where only the index is taped."""
-    return pick(table, index)
 
 
 def widened(x: Any, ndim: int) -> Any:
@@ -62,11 +58,11 @@ class Piecewise:
         if extrapolate == "periodic":
             x = first + (x - first) % (last - first)
         piece = interval(self.x, x)
-        offset = widened(x - rows(self.x, piece), extra)
+        offset = widened(x - pick(self.x, piece), extra)
         highest, *lower = self.derivative(nu).c
-        result = rows(highest, piece)
+        result = pick(highest, piece)
         for coefficients in lower:
-            result = result * offset + rows(coefficients, piece)
+            result = result * offset + pick(coefficients, piece)
         if not extrapolate:
             result = np.where(widened((x < first) | (x > last), extra), np.nan, result)
         return placed(result, x.ndim, self.axis)
@@ -98,7 +94,9 @@ class Piecewise:
         return area(b, 0, extrapolate) - area(a, 0, extrapolate) + turns * area(last)
 
 
-def through(build: Callable[[Any, Any], Any], x: Any, y: Any, axis: int, closed: bool) -> Piecewise:
+def _through(
+    build: Callable[[Any, Any], Any], x: Any, y: Any, axis: int, closed: bool
+) -> Piecewise:
     """The spline `build(x, y)`, which is linear in `y`, from those through the unit vectors.
 
     A `closed` one is periodic, and has its first value also as its last.
@@ -119,3 +117,55 @@ def through(build: Callable[[Any, Any], Any], x: Any, y: Any, axis: int, closed:
         y, units[-1, 0] = y[:-1], 1
     basis = Piecewise.of(build(data_of(x), units[:, : len(y)]))
     return Piecewise(np.tensordot(basis.c, y, 1), basis.x, basis.extrapolate, axis % y.ndim)
+
+
+def _is_closed(bc_type: Any) -> bool:
+    """Also refuses the ends that would make a spline other than linear in its data."""
+    ends = [] if bc_type is None or isinstance(bc_type, str) else bc_type
+    for end in ends:
+        if end is not None and not isinstance(end, str):
+            values = np.reshape(lift(end), (-1, 2))[:, 1]
+            if is_taped(values) or np.any(values):
+                raise UnsupportedError(
+                    "A spline through taped values is recorded with derivatives of zero at its "
+                    "ends. Add a plain spline through zeros that has the ends you want."
+                )
+    return isinstance(bc_type, str) and bc_type == "periodic"
+
+
+def _for_columns(end: Any, y: Any) -> Any:
+    """A condition at one end, for data with the axes of `y`."""
+    if end is None or isinstance(end, str):
+        return end
+    if np.ndim(end[0]):
+        return [_for_columns(each, y) for each in end]
+    return end[0], np.zeros(y.shape[1:])
+
+
+def _ends(bc_type: Any, y: Any) -> Any:
+    is_named = bc_type is None or isinstance(bc_type, str)
+    return bc_type if is_named else tuple(_for_columns(end, y) for end in bc_type)
+
+
+def cubic_spline(
+    x: Any, y: Any, axis: int = 0, bc_type: Any = "not-a-knot", extrapolate: Any = None
+) -> Piecewise:
+    def build(x: Any, y: Any) -> Any:
+        return _scipy.CubicSpline(x, y, 0, _ends(bc_type, y), extrapolate)
+
+    return _through(build, x, y, axis, _is_closed(bc_type))
+
+
+# fmt: off
+def b_spline(x: Any, y: Any, k: int = 3, t: Any = None, bc_type: Any = None, axis: int = 0,
+              check_finite: bool = True) -> Piecewise:
+    # fmt: on
+    def build(x: Any, y: Any) -> Any:
+        return _scipy.make_interp_spline(x, y, k, t, _ends(bc_type, y))
+
+    spline = _through(build, x, y, axis, _is_closed(bc_type))
+    if k == 0:  # Its last value holds from the last knot on.
+        last = np.moveaxis(lift(y), axis, 0)[None, -1:]
+        spline.c = np.concatenate([spline.c, last], 1)
+        spline.x = np.append(spline.x, np.nextafter(spline.x[-1], np.inf))
+    return spline
