@@ -110,8 +110,17 @@ def test_what_cannot_be_recorded_is_refused(build):
         lambda lib, p: lib.newton(lambda x, c: x**3 - c, 1.0, args=(p[1],)),
         lambda lib, p: lib.fsolve(lambda x: [x[0] ** 3 + x[1] - p[1], x[1] - x[0] * p[0]], p),
         lambda lib, p: lib.root(lambda x, c: np.exp(x) - 2 * c, [0, 0], p, tol=1e-12).x,
+        lambda lib, p: lib.root(lambda x: (x**3 - p, np.diag(3 * x**2)), [1, 1], jac=True).x,
         lambda lib, p: p * lib.brentq(lambda x: float(x) ** 2 - 2, 0, 2),
     ],
 )
 def test_roots(model):
     agrees(model, optimize, scipy.optimize)
+
+
+def test_a_replay_whose_root_leaves_the_bracket_raises():
+    with tk.push_tape():
+        p = tk.array(1.0)
+        f = tk.ReducedFunctional(optimize.brentq(lambda x: x**3 - p, 0, 2), tk.Control(p))
+    with pytest.raises(BranchError):
+        f(27.0)

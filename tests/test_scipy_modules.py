@@ -119,3 +119,20 @@ def test_a_taped_width_guards_its_radius():
 def test_a_plain_output_is_refused():
     with pytest.raises(UnsupportedError, match="plain ndarray"):
         functional(lambda x: ndimage.laplace(x, output=np.empty(3)), np.ones(3))
+
+
+@pytest.mark.parametrize(
+    "filtered",
+    [
+        lambda x: ndimage.correlate(x, [[1.0, 2.0, 3.0]], mode="constant", cval=np.nan),
+        lambda x: ndimage.map_coordinates(
+            x, [[0.5, -3], [1.5, 1]], None, 1, "grid-constant", np.nan
+        ),
+        lambda x: signal.convolve2d(x, np.ones((2, 2)), fillvalue=np.nan),
+    ],
+)
+def test_a_fill_of_nan_reaches_only_the_edges(filtered):
+    image = RNG.random((3, 5))
+    expected = filtered(image)
+    assert np.isfinite(expected).any()
+    assert functional(filtered, 2 * image)(image) == pytest.approx(expected, nan_ok=True)

@@ -1,17 +1,13 @@
-"""Simpson's rule for samples, of `scipy.integrate`."""
+"""The rules of `scipy.integrate` for samples."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
-import scipy.integrate as _scipy
 
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError
-from tapekit.scipy._mirror import Mirror
-
-_taped = Mirror(_scipy, globals()).taped
 
 
 def _samples(y: Any, x: Any, dx: Any, axis: int) -> tuple[Any, Any]:
@@ -27,12 +23,30 @@ def _samples(y: Any, x: Any, dx: Any, axis: int) -> tuple[Any, Any]:
     return y, 1.0 * np.diff(x if x.ndim == 1 else np.moveaxis(x, axis, -1))
 
 
-@_taped
+def _trapezoids(y: Any, widths: Any) -> Any:
+    return widths * (y[..., 1:] + y[..., :-1]) / 2.0
+
+
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    return np.trapezoid(lift(y), x if x is None else lift(x), dx, axis)
+
+
+def cumulative_trapezoid(
+    y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None
+) -> Any:
+    if initial not in (None, 0):
+        raise InputError("`initial` must be `None` or `0`.")
+    sums = np.cumsum(_trapezoids(*_samples(y, x, dx, axis)), -1)
+    if initial is not None:
+        sums = np.concatenate([np.zeros((*sums.shape[:-1], 1)), sums], -1)
+    return np.moveaxis(sums, -1, axis)
+
+
 def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
     y, widths = _samples(y, x, dx, axis)
     count = y.shape[-1]
     if count < 3:
-        return np.sum(widths * (y[..., 1:] + y[..., :-1]) / 2.0, -1)
+        return np.sum(_trapezoids(y, widths), -1)
     end = count - 2 + count % 2
     a, b = widths[..., 0:end:2], widths[..., 1:end:2]
     left, middle, right = (y[..., start : end + start - 1 : 2] for start in range(3))

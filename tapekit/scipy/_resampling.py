@@ -11,16 +11,13 @@ import scipy.ndimage as _scipy
 from tapekit.arrays.functions.support import take_flat
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.scipy._mirror import Mirror
-
-_taped = Mirror(_scipy, globals()).taped
+from tapekit.scipy._edges import extended
 
 _MODES = "constant grid-constant nearest mirror reflect grid-mirror wrap grid-wrap"
 _MARGIN = 12
 """SciPy pads an image by so much, in the modes for which its spline filter has no exact edge."""
 
 
-@_taped
 def map_coordinates(
     input: Any,
     coordinates: Any,
@@ -39,19 +36,20 @@ def map_coordinates(
         raise InputError("coordinates must hold one array for each axis of the input.")
     if prefilter and order > 1:
         if mode in ("nearest", "grid-constant"):
-            edge = mode == "nearest"
-            image = np.pad(image, _MARGIN, "edge") if edge else np.pad(image - cval, _MARGIN) + cval
+            edge = "edge" if mode == "nearest" else "constant"
+            image = extended(image, [(_MARGIN, _MARGIN)] * image.ndim, edge, cval)
             points = points + _MARGIN
         for length in image.shape:  # Each product moves the first axis to the end.
             image = np.tensordot(image, _spline_filter(length, order, mode), (0, 1))
     if mode == "grid-constant":
-        image = image - cval
+        # Every index outside is then folded onto this frame.
+        image, points = extended(image, [(1, 1)] * image.ndim, "constant", cval), points + 1
     axes = [_stencil(x, length, order, mode) for x, length in zip(points, image.shape)]
     result = _gathered(image, axes, np.int64(0))
     if mode == "constant":
         inside = [(x >= 0) & (x <= length - 1) for x, length in zip(points, image.shape)]
         return np.where(np.all(np.stack(inside), 0), result, cval)
-    return result + cval if mode == "grid-constant" else result
+    return result
 
 
 @lru_cache(maxsize=8)
@@ -79,8 +77,6 @@ def _stencil(x: Any, length: int, order: int, mode: str) -> list[tuple[Any, Any]
         falling = [*((j + 1 - t) * w for j, w in enumerate(weights)), 0.0]
         weights = [(up + down) / degree for up, down in zip(rising, falling)]
     indices = [cell.astype(int) + (j - order // 2) for j in range(order + 1)]
-    if mode == "grid-constant":
-        weights = [w * ((i >= 0) & (i < length)) for i, w in zip(indices, weights)]
     return [(_folded(i, length, mode), w) for i, w in zip(indices, weights)]
 
 

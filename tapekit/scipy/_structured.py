@@ -14,6 +14,10 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import implements
 
 
+def _column_and_row(c: Any, r: Any = None) -> tuple[Any, Any]:
+    return c, np.conjugate(lift(c)) if r is None else r
+
+
 def _placing(own: Callable[..., Any]) -> Callable[..., Any]:
     """`own` only places entries and zeros, so it can run on their numbers."""
 
@@ -28,9 +32,8 @@ def _placing(own: Callable[..., Any]) -> Callable[..., Any]:
             entries.append(np.ravel(given))
             return start + np.arange(given.size).reshape(given.shape)
 
-        if own is _scipy.toeplitz and len(args) + len(kwargs) == 1:
-            column = lift(*args, *kwargs.values())
-            args, kwargs = (column, np.conjugate(column)), {}
+        if own is _scipy.toeplitz:
+            args, kwargs = _column_and_row(*args, **kwargs), {}
         positions = own(*map(numbers, args), **{k: numbers(v) for k, v in kwargs.items()})
         return take_flat(np.concatenate(entries), positions)
 

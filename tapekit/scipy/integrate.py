@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from functools import wraps
 from typing import Any
 
@@ -11,42 +13,24 @@ import scipy.integrate as _scipy
 from pyadjoint import annotate_tape
 from scipy.optimize import OptimizeResult
 
+from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.ode.recording import integrated
 from tapekit.ode.trajectory import METHODS, Problem
+from tapekit.scipy import _quadrature
 from tapekit.scipy._mirror import Mirror
-from tapekit.scipy._quadrature import simpson as simpson
-from tapekit.scipy.sparse._plain import call_scipy, has_taped
+from tapekit.scipy.sparse._plain import call_scipy, has_taped, untaped
 from tapekit.tape.working import push_tape
 
 _taped = Mirror(_scipy, globals()).taped
+trapezoid, simpson = _taped(_quadrature.trapezoid), _taped(_quadrature.simpson)
+cumulative_trapezoid = _taped(_quadrature.cumulative_trapezoid)
 
 _STEP_OPTIONS = "rtol", "atol", "first_step", "max_step"
 _JACOBIAN_HINTS = "jac", "jac_sparsity", "lband", "uband"
 """They have no effect: the recording gives the exact, sparse Jacobian."""
 _ODEINT_TOLERANCE = 1.49012e-8
-
-
-@_taped
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    return np.trapezoid(lift(y), x if x is None else lift(x), dx, axis)
-
-
-@_taped
-def cumulative_trapezoid(
-    y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None
-) -> Any:
-    if initial not in (None, 0):
-        raise InputError("`initial` must be `None` or `0`.")
-    y = np.moveaxis(lift(y), axis, -1)
-    if x is not None:
-        x = lift(x)
-        dx = np.diff(x if x.ndim == 1 else np.moveaxis(x, axis, -1))
-    sums = np.cumsum(dx * (y[..., 1:] + y[..., :-1]) / 2, -1)
-    if initial is not None:
-        sums = np.concatenate([np.zeros((*sums.shape[:-1], 1)), sums], -1)
-    return np.moveaxis(sums, -1, axis)
 
 
 class _MetTapedValue(Exception): ...
@@ -76,14 +60,23 @@ def _plain_unless_taped(original: Any, keyword: str) -> Callable[[Any], Any]:
 
 
 def _watched(function: Callable[..., Any], trial: Any) -> Callable[..., Any]:
+    is_first = True
+
     def call(*args: Any) -> Any:
+        nonlocal is_first
+        slope = None
+        if is_first:
+            is_first = False
+            # An AdjFloat shows only if it meets a buffer. Compiled functions take none.
+            with suppress(Exception):
+                slope = function(*as_buffer(deepcopy(args[:2])), *args[2:])
         try:
-            slope = function(*args)
+            slope = function(*args) if slope is None else slope
         except (TapeError, ValueError):  # Such as a taped value written into np.zeros_like(y).
             raise _MetTapedValue from None
         if has_taped(slope) or trial.get_blocks():
             raise _MetTapedValue
-        return slope
+        return untaped(slope)
 
     return call
 

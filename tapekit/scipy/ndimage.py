@@ -11,17 +11,19 @@ import numpy as np
 import scipy.ndimage as _scipy
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.array import Array
 from tapekit.arrays.escapes import into_plain_array
 from tapekit.arrays.functions.linalg.operands import conjugated, floating
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import data_of, record
+from tapekit.arrays.recording import record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import stencils
+from tapekit.scipy import _resampling
+from tapekit.scipy._edges import extended
 from tapekit.scipy._mirror import Mirror
-from tapekit.scipy._resampling import map_coordinates as map_coordinates
 
 _taped = Mirror(_scipy, globals()).taped
+map_coordinates = _taped(_resampling.map_coordinates)
 
 _PAD_MODES = {
     "reflect": "symmetric",
@@ -88,9 +90,7 @@ def _filtered(
         if not 0 <= before < n:
             raise InputError(f"The origin {shift} lies outside weights of length {n}.")
         shape[axis], widths[axis] = n, (before, n - 1 - before)
-    wide = record(stencils.extend(x.shape, tuple(widths), _PAD_MODES[mode]), x)
-    if _PAD_MODES[mode] == "constant" and (is_live(cval) or data_of(cval) != 0):
-        wide = wide + cval * np.pad(np.zeros(x.shape, bool), widths, constant_values=True)
+    wide = extended(x, widths, _PAD_MODES[mode], cval)
     return record(stencils.correlate(wide.shape, tuple(shape)), wide, np.reshape(weights, shape))
 
 

@@ -15,8 +15,7 @@ import numpy as np
 import scipy.optimize as _scipy
 from pyadjoint import annotate_tape, stop_annotating
 
-from tapekit.arrays.buffers import CONSTRUCTORS
-from tapekit.arrays.lifting import lift
+from tapekit.arrays.buffers import as_buffer
 from tapekit.errors import SolveError, UnsupportedError
 from tapekit.nonlinear import solve_nonlinear
 from tapekit.scipy._mirror import Mirror
@@ -32,7 +31,7 @@ def _on_plain_values(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_buffer(x: Any) -> Any:
-    return CONSTRUCTORS[np.array](x) if np.ndim(x) else x
+    return as_buffer(np.array(x)) if np.ndim(x) else x
 
 
 def _finder(name: str) -> Callable[..., Any]:
@@ -56,7 +55,7 @@ def _finder(name: str) -> Callable[..., Any]:
 
         def residual(x: Any) -> Any:
             values = function(x, *extra)
-            return np.reshape(lift(values[0] if given.get("jac") is True else values), np.shape(x))
+            return values[0] if given.get("jac") is True else values
 
         with push_tape():
             if not has_taped(residual(_as_buffer(root))):

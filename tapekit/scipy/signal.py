@@ -9,7 +9,6 @@ import scipy.signal as _scipy
 from numpy.lib.array_utils import normalize_axis_tuple
 from scipy import fft as _fft
 
-from tapekit.arrays.array import is_live
 from tapekit.arrays.functions.fft import transform
 from tapekit.arrays.functions.linalg.operands import conjugated, floating, is_complex
 from tapekit.arrays.lifting import lift
@@ -17,6 +16,7 @@ from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import stencils
 from tapekit.ops.base import Shape
+from tapekit.scipy._edges import extended, is_filled
 from tapekit.scipy._mirror import Mirror
 
 _taped = Mirror(_scipy, globals()).taped
@@ -66,16 +66,13 @@ def _direct(a: Any, b: Any, part: list[slice], edge: str = "constant", fill: Any
     if not a.size or not b.size:
         raise InputError("An empty array cannot be convolved.")
     fill = lift(fill)
-    is_filled = edge == "constant" and (is_live(fill) or data_of(fill) != 0)
-    if b.size > a.size and edge == "constant" and not is_filled:
+    if b.size > a.size and edge == "constant" and not is_filled(edge, fill):
         a, b = b, a
     widths = [(n - 1 - p.start, p.stop - m) for p, m, n in zip(part, a.shape, b.shape)]
     if any(min(width) < 0 for width in widths):
         a = a[tuple(slice(max(-i, 0), min(j, 0) or None) for i, j in widths)]
         widths = [(max(i, 0), max(j, 0)) for i, j in widths]
-    wide = record(stencils.extend(a.shape, tuple(widths), edge), a) if np.any(widths) else a
-    if is_filled:
-        wide = wide + fill * np.pad(np.zeros(a.shape, bool), widths, constant_values=True)
+    wide = extended(a, widths, edge, fill) if np.any(widths) else a
     return record(stencils.correlate(wide.shape, b.shape), wide, _reversed(b))
 
 

@@ -1,13 +1,10 @@
 import numpy as np
 from checker import between, case
 
-from tapekit.scipy import _structured as built
-from tapekit.scipy import fftpack, integrate
-from tapekit.scipy._quadrature import simpson
-from tapekit.scipy._resampling import map_coordinates
+from tapekit.scipy import fftpack, integrate, linalg, ndimage
 
 MODES = "constant grid-constant nearest mirror reflect wrap grid-wrap"
-RULES = integrate.trapezoid, integrate.cumulative_trapezoid, simpson
+RULES = integrate.trapezoid, integrate.cumulative_trapezoid, integrate.simpson
 
 
 def rules(y, x):
@@ -17,7 +14,8 @@ def rules(y, x):
 
 def resampled(order):
     return lambda image, points: [
-        map_coordinates(image, points, order=order, mode=mode, cval=0.3) for mode in MODES.split()
+        ndimage.map_coordinates(image, points, order=order, mode=mode, cval=0.3)
+        for mode in MODES.split()
     ]
 
 
@@ -27,13 +25,18 @@ def transforms(names, *options):
 
 CASES = [
     case(
-        lambda a, b: [built.toeplitz(a), built.toeplitz(a, r=b), built.circulant(a)],
+        lambda a, b: [
+            linalg.toeplitz(a),
+            linalg.toeplitz(a, None),
+            linalg.toeplitz(a, r=b),
+            linalg.circulant(a),
+        ],
         (3,),
         (2,),
         skip="0-d empty broadcast views",
     ),
     case(
-        lambda a, b: [built.hankel(a), built.hankel(a, b), built.block_diag(a, [[1], [2]], b)],
+        lambda a, b: [linalg.hankel(a), linalg.hankel(a, b), linalg.block_diag(a, [[1], [2]], b)],
         (3,),
         (2,),
         skip="0-d empty broadcast views",
