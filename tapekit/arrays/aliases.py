@@ -19,6 +19,12 @@ from tapekit.ops.indexing import Key, Slice, slicing
 LONG_CHAIN = 8
 
 
+def is_fixed_part(view: Array) -> bool:
+    """False for a view that taped integers chose, or that may be a control. What is computed from
+    such a view has to pass through it, and cannot be read from the array behind it."""
+    return not (view._chosen_by or getattr(view._variable, "owner", None))
+
+
 def pin(view: Array) -> None:
     """Guard the taped integers that chose a view, which from now on is a fixed part."""
     for integer in view._chosen_by:
@@ -43,9 +49,7 @@ def pop_watched(root: Array) -> list[Array]:
 def shortened(view: Array) -> Array:
     """The same view with fewer between it and the root, as after `u = u.T` in every step."""
     chain = [view]
-    while (last := chain[-1])._parent is not None:
-        if last._chosen_by or getattr(last._variable, "owner", None):
-            break  # What is computed from these has to pass through them.
+    while (last := chain[-1])._parent is not None and is_fixed_part(last):
         chain.append(last._parent)
     if last._parent is None and (key := key_in_root(view)) is not None:
         shorter: Array = recording.view(slicing(last.shape, key), last, view.shape, view._writable)

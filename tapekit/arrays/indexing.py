@@ -86,10 +86,7 @@ def _is_worth_bypassing(view: Array, part: Slice) -> bool:
     pay for the whole view in the adjoint of each step."""
     if view.size < max(LARGE, 16 * prod(part.shape)) or not is_live(view):
         return False
-    return not any(
-        each._chosen_by or getattr(each._variable, "owner", None) or type(each._view) is ComplexPart
-        for each in _chain(view)
-    )
+    return all(aliases.is_fixed_part(v) and type(v._view) is not ComplexPart for v in _chain(view))
 
 
 def _chain(view: Array) -> Iterator[Array]:
@@ -204,7 +201,7 @@ def _assign_slice(target: Array, part: Slice, source: Any) -> None:
     if isinstance(source, Array):
         # `x[part] += y` ends by assigning the part to itself.
         same_part = source._parent is target and getattr(source._view, "key", None) == part.key
-        if same_part or (is_whole and source is target):
+        if (same_part and aliases.is_fixed_part(source)) or (is_whole and source is target):
             return
     if is_whole:
         writing.overwrite(target, source)

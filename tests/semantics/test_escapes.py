@@ -219,7 +219,21 @@ def read_a_row_before_a_write(x, np):
     return u
 
 
-@pytest.mark.parametrize("model", [clip_in_parts, move_the_peak, read_a_row_before_a_write])
+def copy_a_row_that_was_in_place_when_recorded(x, np):
+    u = x.reshape(2, 2).copy()
+    u[1] = u[np.argmax(u[:, 0])]
+    return u
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        clip_in_parts,
+        move_the_peak,
+        read_a_row_before_a_write,
+        copy_a_row_that_was_in_place_when_recorded,
+    ],
+)
 def test_selections_are_made_again_without_a_guard(model):
     agrees(model, x1=[1.2, 0.4, -0.3, 0.9])
 

@@ -248,6 +248,16 @@ def test_a_view_stays_a_control_when_it_is_written_to(make):
     assert f.derivative().tolist() == [[0, 36], [54, 72]]
 
 
+def test_a_view_that_is_a_control_can_be_written_back():
+    with tk.push_tape():
+        u = tk.array([1.0, 2.0, 3.0]).copy()
+        control = tk.Control(tail := u[1:])
+        u[1:] = tail
+        f = tk.ReducedFunctional(u @ u + np.sum(tail), control)
+    assert f([4, 5]) == 42 + 9
+    assert f.derivative().tolist() == [9, 11]
+
+
 @pytest.mark.parametrize("use", [lambda d: d, lambda d: d[::-1][::-1], lambda d: d.T, np.copy])
 def test_a_placeholder(use):
     with tk.push_tape():
