@@ -270,6 +270,15 @@ def test_a_placeholder(use):
     assert f.derivative().tolist() == [2, 2]
 
 
+def test_a_placeholder_in_a_squared_length():
+    with tk.push_tape():
+        x, data = tk.array(1.0), tk.array(0.0)
+        placeholder = Placeholder(data)
+        f = tk.ReducedFunctional(np.hypot(x, data) ** 2, tk.Control(x))
+    placeholder.set_value(tk.array(3.0))
+    assert f(2.0) == 13
+
+
 # AdjFloat beside an Array
 
 SYMBOLS = [operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.mod]

@@ -59,6 +59,8 @@ def _as_it_is_now(x: Any) -> Any:
     """What later writes into `x` leave alone. A taped value needs no copy for that."""
     if not is_live(x):
         return np.array(data_of(x))[()]
+    if x._placeholder is not None:
+        return np.copy(x)
     snapshot: Array = wrap(data_of(x))
     snapshot._variable, snapshot._tape = x._variable, x._tape
     return snapshot
