@@ -283,11 +283,19 @@ def call_plain(function: Any, args: Any, kwargs: Any) -> Any:
     plain_args, plain_kwargs = _unwrapped(args), _unwrapped(kwargs)
     if out is not None:
         outs = out if type(out) is tuple else (out,)
-        targets = tuple(writing.plain_data(o) if isinstance(o, Array) else o for o in outs)
+        where = plain_kwargs.get("where") if isinstance(function, np.ufunc) else None
+        targets = tuple(_plain_output(o, arrays, where) for o in outs)
         function(*plain_args, **plain_kwargs, out=targets if type(out) is tuple else targets[0])
         return outs[0] if len(outs) == 1 else out
     result = function(*plain_args, **plain_kwargs)
     return _wrapped(result, arrays, any(map(is_taped, arrays)))
+
+
+def _plain_output(out: Any, sources: list[Array], where: Any) -> Any:
+    if not isinstance(out, Array):
+        return out
+    index = ... if where is None else np.broadcast_to(np.asarray(where, bool), out.shape)
+    return writing.plain_data(out, *sources, index=index)
 
 
 def _wrapped(result: Any, sources: list[Array], taped: bool) -> Any:

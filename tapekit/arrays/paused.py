@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
 from pyadjoint import get_working_tape
 
 from tapekit.arrays import aliases
-from tapekit.arrays.array import Array, wrap
+from tapekit.arrays.array import Array, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.ops.base import Value
 from tapekit.tape.recorder import Recorder
@@ -57,6 +58,18 @@ def leave_tape(root: Array) -> None:
         root._remains = Remains(before, np.ones(root.shape, bool))
     root._variable = root._tape = root._placeholder = None
     root._version += 1
+
+
+def entries_written(target: Array, write: Callable[[Value], None]) -> Any:
+    """An index for the entries of `target` that `write` sets or changes, as `np.put` does."""
+    root = root_of(target)
+    if (root._tape is None and root._remains is None) or target.dtype.kind not in "fc":
+        return ...  # Nothing depends on the answer.
+    changed, blank = target.value.copy(), np.full(target.shape, np.nan, target.dtype)
+    with np.errstate(all="ignore"):
+        write(changed)
+        write(blank)  # An entry may be set to the value that it has.
+    return (changed != target.value) | ~np.isnan(blank)
 
 
 def resumed(root: Array, recorder: Recorder) -> Array | None:

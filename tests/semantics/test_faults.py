@@ -15,6 +15,8 @@ import tapekit as tk
 import tapekit.numpy as tnp
 from tapekit.errors import InputError
 
+X = np.array([1.0, 2.0, 3.0])
+
 
 def gradient(model, x0):
     return np.asarray(record(model, x0).derivative()).tolist()
@@ -224,6 +226,28 @@ def test_a_write_during_a_pause_takes_only_its_entries_off_the_tape():
     f = record(model, [1, 2, 3])
     assert f([7, 5, 7]) == 1 + 2 * (25 + 90)
     assert f.derivative().tolist() == [0, 20, 0]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda u: np.put(u, 0, 1),
+        lambda u: np.put(u[::-1], 2, 5),
+        lambda u: np.add.at(u, [0, 0], 1),
+        lambda u: np.maximum.at(u, [0, 1], 2),
+        lambda u: np.copyto(u, 1, where=X < 2),
+        lambda u: np.putmask(u, X < 2, 0),
+        lambda u: np.add(u, 1, out=u, where=X < 2),
+    ],
+)
+def test_a_function_that_writes_during_a_pause_leaves_the_other_entries_on_the_tape(write):
+    def model(x):
+        u = x * x
+        with tk.stop_annotating():
+            write(u)
+        return np.sum(u + x)
+
+    assert gradient(model, X) == [1, 5, 7]
 
 
 def test_a_buffer_is_a_control_only_if_that_comes_first():

@@ -62,7 +62,15 @@ def padded(x):
 
 @pytest.mark.usefixtures("no_tape")
 @pytest.mark.parametrize(
-    "prepare", [np.exp, padded, lambda x: 2 * x[0], lambda x: x[[0, 1]].copy()]
+    "prepare",
+    [
+        np.exp,
+        padded,
+        lambda x: 2 * x[0],
+        lambda x: x[[0, 1]].copy(),
+        lambda x: np.exp(x, out=tnp.zeros(3)),
+        lambda x: np.copyto(buffer := tnp.zeros(3), x) or buffer,
+    ],
 )
 def test_a_control_that_was_used_only_before_recording_raises(prepare):
     x = tk.array(X)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import escapes, indexing, writing
+from tapekit.arrays import escapes, indexing, paused, writing
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.functions.selections import index_along, within
 from tapekit.arrays.functions.support import cast, fixed, mask_of, pick
@@ -48,10 +48,17 @@ def _writes(function: Any, first: str = "a") -> Callable[[Any], Any]:
                     raise escapes.into_plain_array()
                 taped(target, *rest, **kwargs)
                 return
-            note_constants(sources)
             rest, kwargs = _plain(rest), {name: _plain(value) for name, value in kwargs.items()}
-            data = writing.plain_data(target) if isinstance(target, Array) else target
-            function(data, *rest, **kwargs)
+
+            def write_plainly(data: Value) -> None:
+                function(data, *rest, **kwargs)
+
+            if isinstance(target, Array):
+                index = paused.entries_written(target, write_plainly)
+                write_plainly(writing.plain_data(target, *sources, index=index))
+            else:
+                note_constants(sources)
+                write_plainly(target)
 
         return implements(function, aliasing=True)(write)
 
