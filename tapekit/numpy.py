@@ -78,9 +78,10 @@ class vectorize(_np.vectorize):
             for entries in zip(*(array.ravel() for array in arrays))
         ]
         is_tuple = len(results) > 0 and isinstance(results[0], tuple)
+        columns = list(zip(*results)) if is_tuple else [results]
         outputs = [
-            _buffers.CONSTRUCTORS[_np.array](column).reshape(arrays[0].shape)
-            for column in (zip(*results) if is_tuple else [results])
+            _buffers.CONSTRUCTORS[_np.array](column, dtype).reshape(arrays[0].shape)
+            for column, dtype in zip(columns, self.otypes or [None] * len(columns))
         ]
         return tuple(outputs) if is_tuple else outputs[0]
 
@@ -96,18 +97,24 @@ class _Grid:
 class _Joiner:
     """`r_` and `c_`."""
 
-    def __init__(self, own: _Any, join: _Any) -> None:
-        self._own, self._join = own, join
+    def __init__(self, own: _Any, shaped: _Any) -> None:
+        self._own, self._shaped = own, shaped
 
     def __getitem__(self, key: _Any) -> _Any:
         parts = key if isinstance(key, tuple) else (key,)
         if isinstance(parts[0], str) or not _holds_overloaded(parts):
             return _buffers.as_buffer(self._own[key])
-        return self._join([_np.r_[p] if isinstance(p, slice) else _lift(p) for p in parts])
+        arrays = [_np.r_[p] if isinstance(p, slice) else _lift(p) for p in parts]
+        return _np.concatenate(list(map(self._shaped, arrays)), self._own.axis)
 
 
 mgrid, ogrid = _Grid(_np.mgrid), _Grid(_np.ogrid)
-r_, c_ = _Joiner(_np.r_, _np.hstack), _Joiner(_np.c_, _np.column_stack)
+r_ = _Joiner(_np.r_, _np.atleast_1d)
+c_ = _Joiner(_np.c_, lambda a: a if a.ndim > 1 else _np.reshape(a, (-1, 1)))
+
+
+def _plain(value: _Any) -> _Any:
+    return _np.asarray(value) if isinstance(value, _Array) else value
 
 
 def _samplers(owner: _Any) -> dict[str, _Any]:
@@ -115,7 +122,7 @@ def _samplers(owner: _Any) -> dict[str, _Any]:
 
     def shuffle(*args: _Any, **kwargs: _Any) -> None:
         # NumPy would swap the rows of any other type through views, and so repeat them.
-        owner.shuffle(*(_np.asarray(a) if isinstance(a, _Array) else a for a in args), **kwargs)
+        owner.shuffle(*map(_plain, args), **{name: _plain(a) for name, a in kwargs.items()})
 
     samplers = {name: _buffers.buffering(getattr(owner, name)) for name in names}
     normal, uniform = samplers["normal"], samplers["uniform"]

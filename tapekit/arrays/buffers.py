@@ -136,13 +136,14 @@ def arange(*args: Any, **kwargs: Any) -> Any:
     kwargs.pop("like", None)
     if not dispatch.holds_taped((args, kwargs)):
         return as_buffer(np.arange(*args, **kwargs), indices=True)
-    given = dict(zip(("start", "stop", "step"), args)) | kwargs
+    given = dict(zip(("start", "stop", "step", "dtype"), args)) | kwargs
+    given = {name: value for name, value in given.items() if value is not None}
     if "stop" not in given:
         given["stop"] = given.pop("start")
     start, stop, step = lift(given.get("start", 0)), lift(given["stop"]), lift(given.get("step", 1))
     count = int(np.ceil((stop - start) / step))  # A replay checks it.
     result = start + step * np.arange(count)
-    result = result if given.get("dtype") is None else np.astype(result, given["dtype"])
+    result = np.astype(result, given["dtype"]) if "dtype" in given else result
     return as_buffer(result, indices=True)
 
 
@@ -222,7 +223,7 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **op
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, *rest: Any, **options: Any) -> Any:
     made = CONSTRUCTORS[np.zeros_like](a, dtype, *rest, **options)
     if not made.shape:
-        return made + fill_value
+        return made + np.astype(lift(fill_value), made.dtype)
     made[...] = fill_value
     return made
 

@@ -159,6 +159,12 @@ class Flat:
             return NotImplemented
         return function(*(x.copy() if isinstance(x, Flat) else x for x in args), **kwargs)
 
+    def __eq__(self, other: Any) -> Any:
+        return self[:] == other
+
+    def __ne__(self, other: Any) -> Any:
+        return self[:] != other
+
     def copy(self) -> Any:
         return self[:]
 

@@ -64,7 +64,12 @@ def test_a_buffer_takes_in_taped_values(text):
         lambda x, np: np.sum([x, x**2], 0) * np.max([x[0], x[2]]) + np.dot([1, 2], [x[0], x[1]]),
         lambda x, np: np.array(deque([x, x**2])),
         lambda x, np: np.r_[x[0], x, 0:2],
+        lambda x, np: np.r_[x.reshape(2, 2), np.eye(2)],
+        lambda x, np: np.r_[np.ones((2, 4)), np.eye(4)[:2]] * x,
         lambda x, np: np.c_[x, x**2],
+        lambda x, np: np.c_[x[0], 1, x[1:3][None]],
+        lambda x, np: np.c_[x.reshape(1, 2, 2), np.ones((1, 2, 2))],
+        lambda x, np: np.full_like(x[0], 2.7, dtype=int) * np.full_like(1, 2.7) * x,
         lambda x, np: np.diag([x[0], x[1]]),
         lambda x, np: np.where([True, False], [x[0], x[1]], 0),
         lambda x, np: x if np.isscalar(x[0]) and not np.isscalar(x) else -x,
@@ -115,6 +120,8 @@ def test_shuffling_a_buffer():
     rows, expected = tnp.eye(5), np.eye(5)
     tnp.random.default_rng(0).shuffle(rows)
     np.random.default_rng(0).shuffle(expected)
+    tnp.random.default_rng(1).shuffle(x=rows)
+    np.random.default_rng(1).shuffle(x=expected)
     assert np.array_equal(rows, expected)
 
 
