@@ -94,7 +94,7 @@ class CompiledRunner:
                 rows = [run({slot: seed[k] for slot, seed in seeds.items()}) for k in range(width)]
                 results = [None if each[0] is None else np.stack(each) for each in zip(*rows)]
             stored = (result for slot, result in zip(slots, results) if self._specs[slot])
-            if self.plan.foreign or not has_nan(stored):
+            if not has_nan(stored):
                 return results
             self._machine.retries += 1
         return None

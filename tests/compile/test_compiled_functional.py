@@ -251,3 +251,16 @@ def test_a_branch_on_a_leaf_that_is_no_control_is_still_guarded(checkpointing):
     for call in (f.derivative, lambda: f(X0)):
         with pytest.raises(tk.TapeError, match="another path"):
             call()
+
+
+def test_a_nan_of_the_kernels_own_making_is_retried_beside_foreign_blocks():
+    def model(x, np, steps):
+        x = through_block(x, "array")
+        u = np.floor(x * x)  # Zero, without a tangent. The first turn still shares its code.
+        for _ in steps(range(6)):
+            u = 0.5 * np.sqrt(u) + x * x + 0.1 * np.roll(u, 1)
+        return np.sum(u)
+
+    f = functional(model, X0).compile()
+    assert_same_sweeps(f, functional(model, X0), 1.1 * X0)
+    assert machine(f).retries > 0
