@@ -32,6 +32,7 @@ FUSED = {
     "stacks": lambda x, np: np.stack([x[1] * x[0], x[2], np.ones(4)]) + np.gradient(x, axis=1),
     "masks": lambda x, np: np.where((x > 0) & ~(x > 0.8) | (x < -0.9), x, 0.1) + (x > 0.2) * x,
     "counts": lambda x, np: np.where(x > 0.1, 1, -2) * x + (1 - (x > 0.3)) * x * x,
+    "integer zeros": lambda x, np: np.copysign(x, -1 * (x > 0.3)),
     "powers": lambda x, np: x**3 + (2 + x) ** -1.5 + (2 + x) ** (1 / 3) + (2 + x) ** x + 2**x,
     "transposed constant": lambda x, np: x * W[:, :3].T + np.clip(x, -0.4, 0.6),
     "branches": lambda x, np: x * x if np.all(x < 5) and not np.any(x > 4) and x[0, 0] < 9 else x,

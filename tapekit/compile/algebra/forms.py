@@ -73,11 +73,20 @@ def _elementwise(op: Elementwise, specs: Sequence[Spec]) -> Form | str:
         return "it compares integers"
     if (output.dtype == bool and op.name not in _OF_MASKS) or not can_trace(op.rule, len(operands)):
         return "kernels lack this function, or one in its derivatives"
-    return Form(_apply, (op.rule,))
+    is_integer_product = op.name == "multiply" and output.dtype == np.int64
+    return Form(_integer_product if is_integer_product else _apply, (op.rule,))
 
 
 def _apply(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, rule: Rule) -> Variable:
     return flow.elementwise(rule, shape, *xs)
+
+
+def _integer_product(
+    flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, rule: Rule
+) -> Variable:
+    """Adding zero clears the sign of `-1 * False`, which `copysign` or `arctan2` would see."""
+    product = flow.elementwise(rule, shape, *xs).term
+    return Variable(flow.terms.add(product, flow.terms.fill(shape, 0)))
 
 
 def _sliced(shape: Shape, index: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
