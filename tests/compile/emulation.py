@@ -18,7 +18,7 @@ from tapekit.compile.segments import layout, saving
 
 class Emulator:
     def __init__(self):
-        self.blocks, self.kernels, self.numbers = {}, [], {}
+        self.buffers, self.kernels, self.numbers = {}, [], {}
         self.users = defaultdict(set)
         self.names = {
             name: getattr(np, name, None) or getattr(scipy.special, name) for name in FUNCTIONS
@@ -45,7 +45,7 @@ class Emulator:
 
     def array(self, table, number):
         self.users[table[number]].add(number)
-        return table[number], self.blocks[table[number]].data
+        return table[number], self.buffers[table[number]].data
 
     def load(self, array, index):
         assert 0 <= index < len(array[1])
@@ -84,19 +84,19 @@ class Emulator:
 
 def emulate(monkeypatch, as_if_large=False):
     """With `as_if_large`, small arrays are split, shared and computed again as large ones are."""
-    emulator, fresh, new = Emulator(), memory.Block.__init__, memory.Memory._fresh
+    emulator, fresh, new = Emulator(), memory.Buffer.__init__, memory.Memory._fresh
 
-    def noted(block, data, address):
-        fresh(block, data, address)
-        emulator.blocks[address] = block
+    def noted(buffer, data, address):
+        fresh(buffer, data, address)
+        emulator.buffers[address] = buffer
 
     def poisoned(self, size):
-        block = new(self, size)
-        block.data[...] = np.nan
-        return block
+        buffer = new(self, size)
+        buffer.data[...] = np.nan
+        return buffer
 
     monkeypatch.setattr(memory.Memory, "_fresh", poisoned)
-    monkeypatch.setattr(memory.Block, "__init__", noted)
+    monkeypatch.setattr(memory.Buffer, "__init__", noted)
     monkeypatch.setattr(scripts, "address_of", emulator.address_of)
     monkeypatch.setattr(scripts, "Batch", emulator.batch)
     monkeypatch.setattr(scripts, "driver", lambda: None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tapekit.compile.linking.memory import Block, Lease
+from tapekit.compile.linking.memory import Buffer, Lease
 from tapekit.compile.linking.program import CompiledProgram
 from tapekit.compile.linking.scripts import Script
 from tapekit.compile.linking.stretches import Places, Stretch
@@ -58,46 +58,47 @@ class Lane:
 
 
 class Adjoints:
-    """An adjoint is the sum of a block, which kernels add to, and an entry of `state`."""
+    """An adjoint is the sum of a buffer, which kernels add to, and an entry of `state`."""
 
     def __init__(self, program: CompiledProgram, state: State) -> None:
         self.graph, self.state = program.store.graph, state
-        self.blocks: Leases = {}
+        self.buffers: Leases = {}
         self.in_state = set(program.plan.outputs)
 
     def for_kernel(self, script: Script, slot: int) -> Lease:
-        return self.blocks.pop(slot, None) or script.zeros(self.graph.spec(slot).size)
+        return self.buffers.pop(slot, None) or script.zeros(self.graph.spec(slot).size)
 
-    def to_blocks(self, script: Script, slots: Iterable[int]) -> None:
+    def to_buffers(self, script: Script, slots: Iterable[int]) -> None:
         moves = []
         for slot in sorted(self.in_state.intersection(slots)):
             self.in_state.remove(slot)
-            lease, size = self.blocks.pop(slot, None), self.graph.spec(slot).size
-            self.blocks[slot] = script.memory.block(size) if lease is None else script.owned(lease)
-            moves.append((slot, self.blocks[slot].place, lease is not None))
+            lease, size = self.buffers.pop(slot, None), self.graph.spec(slot).size
+            own = script.memory.buffer(size) if lease is None else script.owned(lease)
+            self.buffers[slot] = own
+            moves.append((slot, own.place, lease is not None))
         if moves:
-            script.python(_into_blocks, self.state, moves)
+            script.python(_into_buffers, self.state, moves)
 
     def to_state(self, script: Script, slots: Iterable[int]) -> None:
         for slot in slots:
-            if (lease := self.blocks.pop(slot, None)) is not None:
+            if (lease := self.buffers.pop(slot, None)) is not None:
                 script.python(_into_state, self.state, slot, lease.place, self.graph.spec(slot))
 
 
-def _into_blocks(state: State, moves: Iterable[tuple[int, Block, bool]]) -> None:
-    for slot, block, adds in moves:
+def _into_buffers(state: State, moves: Iterable[tuple[int, Buffer, bool]]) -> None:
+    for slot, buffer, adds in moves:
         term = state.pop(slot, None)
         if not adds:
-            block.put(term)
+            buffer.put(term)
         elif term is not None:
-            block.data.reshape(term.shape)[...] += term
+            buffer.data.reshape(term.shape)[...] += term
 
 
-def _into_state(state: State, slot: int, block: Block, spec: Spec) -> None:
-    add_into(state, slot, block.get(spec))
+def _into_state(state: State, slot: int, buffer: Buffer, spec: Spec) -> None:
+    add_into(state, slot, buffer.get(spec))
 
 
-def _check(alarm: Block) -> None:
+def _check(alarm: Buffer) -> None:
     if alarm.data[0]:
         raise Alarm
 
@@ -113,7 +114,7 @@ def _to_dict(values: dict[int, Value], places: Places, specs: Sequence[Any]) -> 
 
 class Linker:
     """With `keep`, tangents move forward beside the values. Going back, it takes as many orders
-    of adjoints as there are `states`. `external` has the blocks that are filled from the store."""
+    of adjoints as there are `states`. `external` has the buffers that are filled from the store."""
 
     def __init__(
         self,
@@ -152,7 +153,7 @@ class Linker:
 
     def _new_place(self, slot: int) -> Lease:
         if slot in self.program.read_by_kernels:
-            return self.script.memory.block(self.graph.spec(slot).size)
+            return self.script.memory.buffer(self.graph.spec(slot).size)
         return self.script.memory.cell()
 
     # The stepper. A snapshot of needs has the values and the tangents of each unit in turn.
@@ -258,7 +259,7 @@ class Linker:
     def _call_pull(self, unit: Unit, template: Template, needs: list[Lease]) -> None:
         script, leases = self.script, [lease.share() for lease in needs]
         for adjoints in self.adjoints:
-            adjoints.to_blocks(script, [unit.outputs[k] for k in template.active_outputs])
+            adjoints.to_buffers(script, [unit.outputs[k] for k in template.active_outputs])
             for k in template.active_outputs:
                 leases.append(adjoints.for_kernel(script, unit.outputs[k]))
             for k in template.accumulating:
@@ -269,8 +270,8 @@ class Linker:
             for k in template.reached:
                 slot, lease = unit.inputs[k], next(results)
                 if slot in self.program.plan.active:
-                    assert slot not in adjoints.blocks
-                    adjoints.blocks[slot] = lease
+                    assert slot not in adjoints.buffers
+                    adjoints.buffers[slot] = lease
 
     def _interpret_pull(self, stretch: Stretch, saved: Leases, tangents: Leases) -> None:
         if not stretch.plan.nodes:
@@ -286,4 +287,4 @@ class Linker:
         # What collects a value from each step would otherwise break up the pass back at each.
         if len(collected := self.program.made_by_kernels & stretch.plan.active) > _MANY:
             for adjoints in self.adjoints:
-                adjoints.to_blocks(self.script, collected)
+                adjoints.to_buffers(self.script, collected)

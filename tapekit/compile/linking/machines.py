@@ -195,9 +195,8 @@ class CheckpointedMachine(Machine):
             executor.backward(linker, silent, "")
             linker.hand_out_adjoints()
         except CheckpointError as error:
-            linker.script.python(
-                _raise, str(error)
-            )  # A schedule without a pass back still replays.
+            # A schedule without a pass back still replays.
+            linker.script.python(_raise, str(error))
         self._adjoint = _finished(linker)
 
     def _load(self) -> None:

@@ -16,7 +16,7 @@ _FIRST_CHUNK, _LARGEST_CHUNK = 2**12, 2**23
 """All in doubles."""
 
 
-class Block:
+class Buffer:
     """Doubles at a fixed address."""
 
     __slots__ = ("address", "data", "leases", "size")
@@ -81,13 +81,13 @@ class Memory:
     def __init__(self) -> None:
         self.nbytes = 0
         self.ended_cells: list[Cell] = []
-        self._idle: dict[int, list[Block]] = defaultdict(list)
+        self._idle: dict[int, list[Buffer]] = defaultdict(list)
         self._chunks: list[Any] = []
         self._chunk = np.empty(0)
-        self._constants: dict[Hashable, tuple[Value, Block]] = {}
+        self._constants: dict[Hashable, tuple[Value, Buffer]] = {}
         self._used = self._address = 0
 
-    def block(self, size: int) -> Lease:
+    def buffer(self, size: int) -> Lease:
         """The one that was freed last is the likeliest to be in the cache."""
         idle = self._idle[size]
         return Lease(idle.pop() if idle else self._fresh(size), idle)
@@ -104,14 +104,14 @@ class Memory:
         if key not in self._constants:
             data = value if order is None else value.transpose(order)
             if data.ndim and data.dtype == np.float64 and data.flags.c_contiguous:
-                block = Block(data.reshape(-1), data.ctypes.data)
+                buffer = Buffer(data.reshape(-1), data.ctypes.data)
             else:
-                block = self._fresh(data.size)
-                block.put(data)
-            self._constants[key] = value, block
+                buffer = self._fresh(data.size)
+                buffer.put(data)
+            self._constants[key] = value, buffer
         return Lease(self._constants[key][1], None)
 
-    def _fresh(self, size: int) -> Block:
+    def _fresh(self, size: int) -> Buffer:
         # Arrays that all start at one offset in their pages would compete for the same cache sets.
         room = size if size < _LINE else size + 2 * _LINE + (size >= _PAGE) * 8 * _LINE
         if self._used + room > len(self._chunk):
@@ -124,4 +124,4 @@ class Memory:
             start += -(self._address // 8 + start) % _LINE
         self._used += room
         self.nbytes += 8 * room
-        return Block(self._chunk[start : start + size], self._address + 8 * start)
+        return Buffer(self._chunk[start : start + size], self._address + 8 * start)

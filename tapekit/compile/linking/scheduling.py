@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from tapekit.compile.linking.linker import Leases, Linker
-from tapekit.compile.linking.memory import Block, Cell
+from tapekit.compile.linking.memory import Buffer, Cell
 from tapekit.sweeps.checkpoints.executor import Executor
 from tapekit.sweeps.checkpoints.schedules import Actions
 from tapekit.sweeps.checkpoints.snapshots import Disk, Written
 
-Layout = list[dict[int, Block | Cell]]
+SnapshotPlaces = list[dict[int, Buffer | Cell]]
 
 
 class Files:
@@ -20,15 +20,15 @@ class Files:
         self._disk = Disk()
         self._written: dict[int, Written] = {}
 
-    def write(self, number: int, layout: Layout) -> None:
+    def write(self, number: int, parts: SnapshotPlaces) -> None:
         snapshot = [
-            {key: at.data if isinstance(at, Block) else at.value for key, at in places.items()}
-            for places in layout
+            {key: at.data if isinstance(at, Buffer) else at.value for key, at in places.items()}
+            for places in parts
         ]
         self._written[number] = self._disk.write(snapshot)
 
-    def read(self, number: int, layout: Layout) -> None:
-        for places, values in zip(layout, self._written[number].read()):
+    def read(self, number: int, parts: SnapshotPlaces) -> None:
+        for places, values in zip(parts, self._written[number].read()):
             for key, place in places.items():
                 place.put(values[key])
 
@@ -52,24 +52,24 @@ class _Planned(Written):
             }
             for part in snapshot
         ]
-        self.linker.script.python(self.files.write, self.number, _layout(snapshot))
+        self.linker.script.python(self.files.write, self.number, _places(snapshot))
 
     def read(self) -> list[Leases]:
         snapshot = [{key: self._place(x) for key, x in part.items()} for part in self.entries]
-        self.linker.script.python(self.files.read, self.number, _layout(snapshot))
+        self.linker.script.python(self.files.read, self.number, _places(snapshot))
         return snapshot
 
     def _place(self, entry: Any) -> Any:
         memory = self.linker.script.memory
         if isinstance(entry, int):
-            return memory.block(entry)
+            return memory.buffer(entry)
         return memory.cell() if entry is None else entry
 
     def remove(self) -> None:
         self.linker.script.python(self.files.remove, self.number)
 
 
-def _layout(snapshot: list[Leases]) -> Layout:
+def _places(snapshot: list[Leases]) -> SnapshotPlaces:
     return [{key: x.place for key, x in part.items() if x.home is not None} for part in snapshot]
 
 

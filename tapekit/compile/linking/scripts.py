@@ -70,7 +70,7 @@ class Script:
         """The routine's results. It takes over `leases`, and writes in place where one is sole."""
         for number in routine.overwritten:
             leases[number] = self.owned(leases[number])
-        leases += map(self.memory.block, routine.sizes[len(leases) :])
+        leases += map(self.memory.buffer, routine.sizes[len(leases) :])
         addresses, tables = [lease.place.address for lease in leases], self._tables
         for address, buffers, wanted, extent, work in self.kernels.calls(routine):
             self._rows.extend((address, len(tables), extent))

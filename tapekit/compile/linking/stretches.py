@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import NoneType
 from typing import Any
 
-from tapekit.compile.linking.memory import Block, Cell
+from tapekit.compile.linking.memory import Buffer, Cell
 from tapekit.compile.segments.layout import Layout, Unit
 from tapekit.ops.base import OUTPUT, Value
 from tapekit.ops.ownership import add_into
@@ -19,7 +19,7 @@ from tapekit.sweeps.plan import Keep, Plan, State
 from tapekit.sweeps.replay import Program
 from tapekit.sweeps.store import ELSEWHERE, Store
 
-Places = Sequence[tuple[int, Block | Cell]]
+Places = Sequence[tuple[int, Buffer | Cell]]
 """Where the values, or the tangents, of some slots are."""
 
 
