@@ -6,8 +6,9 @@ from collections.abc import Collection
 from operator import attrgetter
 
 from tapekit.compile.linking.stretches import Stretch
-from tapekit.compile.segments.families import TemplateMaker, find_families
+from tapekit.compile.segments.families import find_families
 from tapekit.compile.segments.layout import Layout, Unit
+from tapekit.compile.segments.specialising import TemplateMaker
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.store import Store
 

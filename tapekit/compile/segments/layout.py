@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -163,6 +163,9 @@ class Layout:
         unit.inputs = inputs
         return Structure(tuple(self.tokens[start : unit.stop]), tuple(operands))
 
+    def starts(self, unit: Unit) -> tuple[int, ...]:
+        return tuple([at for form in self.forms[unit.start : unit.stop] for at in form.starts])
+
     def written(self, unit: Unit) -> list[int]:
         outputs = self.graph.wiring.outputs
         return [slot for node in self.nodes[unit.start : unit.stop] for slot in outputs[node]]
@@ -170,16 +173,17 @@ class Layout:
     def leave(self, unit: Unit, reason: str) -> None:
         self.reasons.update(dict.fromkeys(range(unit.start, unit.stop), reason))
 
-    def stretches(self) -> Iterator[Unit]:
-        by_run = defaultdict(list)
-        for count, position in enumerate(sorted(self.reasons)):
-            by_run[position - count].append(position)
-        for run in by_run.values():
-            for step, group in groupby(run, self.steps.__getitem__):
-                positions = list(group)
-                unit = Unit(positions[0], positions[-1] + 1, step)
-                read = self.graph.wiring.read_by(self.nodes[unit.start : unit.stop])
-                unit.inputs = [s for s in read if self.made_at.get(s, -1) < unit.start]
-                written = (slot for slot in self.written(unit) if slot not in self.free)
-                unit.outputs = [slot for slot in written if self.outlives(slot, unit)]
-                yield unit
+    def stretches(self) -> list[Unit]:
+        """The interpreted nodes, as far as they follow each other within one time step."""
+        units: list[Unit] = []
+        for position in sorted(self.reasons):
+            if units and (units[-1].stop, units[-1].step) == (position, self.steps[position]):
+                units[-1].stop += 1
+            else:
+                units.append(Unit(position, position + 1, self.steps[position]))
+        for unit in units:
+            read = self.graph.wiring.read_by(self.nodes[unit.start : unit.stop])
+            unit.inputs = [s for s in read if self.made_at.get(s, -1) < unit.start]
+            written = (slot for slot in self.written(unit) if slot not in self.free)
+            unit.outputs = [slot for slot in written if self.outlives(slot, unit)]
+        return units
