@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tapekit.compile.building import Build
 from tapekit.graph.graph import Graph
-from tapekit.view.words import counted, line_text
+from tapekit.view.words import bytes_text, counted, line_text
 
 _MOST_LINES = 12
 
@@ -22,7 +22,7 @@ def describe(build: Build) -> Iterator[str]:
     head = f"Compiled: {total - len(layout.reasons):,} of {counted(total, 'block')} fused"
     if machine is not None:
         origins = ", ".join(f"{n} {origin}" for origin, n in machine.kernels.origins.items())
-        head += f"; kernels: {origins or 'none'}; buffers: {machine.memory.nbytes / 1e6:,.3g} MB"
+        head += f"; kernels: {origins or 'none'}; buffers: {bytes_text(machine.memory.nbytes)}"
     yield head
     if machine is not None and machine.retries:
         yield (
@@ -37,20 +37,15 @@ def describe(build: Build) -> Iterator[str]:
         for family, template in zip(program.families, program.templates)
     ]
     yield from _shortened(fused)
-    first: dict[tuple[str, str], int] = {}
-    counts: Counter[tuple[str, str]] = Counter()
+    left = defaultdict(list)
     for position, reason in sorted(layout.reasons.items()):
-        node = layout.nodes[position]
-        key = graph.label(node), reason
-        first.setdefault(key, node)
-        counts[key] += 1
-    yield from _shortened(
-        [
-            f"  not fused: {label!r}{_where(graph, first[label, reason], 'at')}, "
-            f"{counted(count, 'time')}: {reason}"
-            for (label, reason), count in counts.most_common()
-        ]
-    )
+        left[graph.label(layout.nodes[position]), reason].append(layout.nodes[position])
+    not_fused = [
+        f"  not fused: {label!r}{_where(graph, nodes[0], 'at')}, "
+        f"{counted(len(nodes), 'time')}: {reason}"
+        for (label, reason), nodes in sorted(left.items(), key=lambda item: -len(item[1]))
+    ]
+    yield from _shortened(not_fused)
 
 
 def _where(graph: Graph, node: int, preposition: str) -> str:

@@ -41,10 +41,9 @@ def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> For
         return _NO_LOOP_FORM
     if any(spec.dtype.kind == "c" for spec in specs):
         return "its values are complex"
-    if isinstance(op, discrete.Query) and specs[0].size and specs[0].dtype in (np.float64, bool):
-        return translate(op, specs)
     if isinstance(op, discrete.Query):
-        return _NO_LOOP_FORM
+        is_searchable = specs[0].size and specs[0].dtype in (np.float64, bool)
+        return translate(op, specs) if is_searchable else _NO_LOOP_FORM
     if not (output.dtype in (np.float64, np.bool_) or _counts(op, specs)) or any(
         spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8 for spec in specs
     ):
@@ -53,11 +52,17 @@ def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> For
         return "an array is empty"
     if len(operands) > _MOST_OPERANDS:
         return "it has very many operands"
-    if output.dtype == bool and not isinstance(op, Elementwise | discrete.Guard):
-        data = operands[: 2 if op.in_place else 1 if isinstance(op, indexing.Take) else None]
-        if type(op) in (Sum, indexing.AddAt, *PRODUCTS) or any(x and x.dtype != bool for x in data):
-            return "it converts to a mask"
+    if output.dtype == bool and _converts_to_mask(op, specs[:-1]):
+        return "it converts to a mask"
     return translate(op, specs)
+
+
+def _converts_to_mask(op: Op, operands: Sequence[Spec]) -> bool:
+    """Whether a kernel would leave other numbers than 0 and 1 in the output."""
+    if isinstance(op, Elementwise | discrete.Guard):
+        return False
+    moved = operands[: 2 if op.in_place else 1 if isinstance(op, indexing.Take) else None]
+    return type(op) in (Sum, indexing.AddAt, *PRODUCTS) or any(x.dtype != bool for x in moved)
 
 
 def _counts(op: Op, specs: Sequence[Spec]) -> bool:
