@@ -21,9 +21,9 @@ Slots = tuple[int, ...]
 class Build:
     """`machine` is None where there is nothing to compile. `roots` run on every replay."""
 
-    def __init__(self, store: Store, plan: Plan, guards: Slots, always: Slots) -> None:
+    def __init__(self, store: Store, plan: Plan, guards: Slots) -> None:
         targets = plan.outputs + guards
-        replay = Replay(store, plan.free, targets, always)
+        replay = Replay(store, plan.free, targets, store.side_effects)
         self.roots, self._has_dropped = replay.roots, False
         self.machine: Machine | None = None
         if store.checkpointing is None:
@@ -34,8 +34,6 @@ class Build:
             if self.program.templates:
                 self.machine = SavingMachine(self.program)
         else:
-            # Steps that the interpreter runs again need the same side effects.
-            store.checkpointing._always = always
             timeline = store.checkpointing.timeline(store, targets)
             self.program = _by_time_steps(store, plan, timeline, replay.nodes, targets)
             if self.program.templates:

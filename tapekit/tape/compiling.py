@@ -1,4 +1,4 @@
-"""How a functional is compiled."""
+"""`ReducedFunctional.compile`: a path that answers from machine code where it can."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import RUNNING
 from tapekit.tape.path import Path
-from tapekit.tape.working import foreign_nodes
 
 if TYPE_CHECKING:
     from tapekit.compile.building import Build
@@ -35,15 +34,15 @@ class _MissingExtraError(TapeError, ImportError):
 class _Builds:
     """The machines of one functional. They last until what a replay runs changes."""
 
-    def __init__(self, whole: Path, always: tuple[int, ...]) -> None:
-        self.whole, self.always = whole, always
+    def __init__(self, whole: Path) -> None:
+        self.whole = whole
         self.last_replayed: Machine | None = None
         self._key: Hashable = None
         self._builds: dict[tuple[int, ...], Build] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy builds machines of its own: theirs hold addresses."""
-        return _Builds, (self.whole, self.always)
+        return _Builds, (self.whole,)
 
     def get(self, path: Path) -> Build | None:
         from tapekit.compile.building import Build
@@ -51,12 +50,12 @@ class _Builds:
         store = path.store
         if store.graph.placeholders:
             return None
-        key = self.always, store.checkpointing
+        key = store.side_effects, store.checkpointing
         if key != self._key:
             self._key, self._builds, self.last_replayed = key, {}, None
         if path.inputs not in self._builds:
             with building():
-                self._builds[path.inputs] = Build(store, path.plan(), path.guards(), self.always)
+                self._builds[path.inputs] = Build(store, path.plan(), path.guards())
         return self._builds[path.inputs]
 
     def describe(self) -> Iterable[str]:
@@ -76,7 +75,7 @@ class CompiledPath(Path):
         from tapekit.compile.linking.linker import Alarm
 
         builds, store = self.builds, self.store
-        builds.always, builds.last_replayed = always, None
+        store.side_effects, builds.last_replayed = always, None
         store.invalidate_after(self.inputs + self.frozen)
         build = builds.get(self)
         if build is not None and build.machine is not None:
@@ -122,8 +121,9 @@ class Compiling:
     """Mixed into `ReducedFunctional`."""
 
     _path: Path
-    _prune_replay: bool
-    tape: Any
+
+    def _hold(self) -> None:
+        raise NotImplementedError
 
     def compile(self) -> Self:
         """From now on, run the replay and the derivatives as machine code. Returns the functional.
@@ -136,8 +136,8 @@ class Compiling:
         path = self._path
         if isinstance(path, CompiledPath):
             return self
-        cast(Any, self)._hold()
-        builds = _Builds(path, () if self._prune_replay else foreign_nodes(self.tape))
+        self._hold()
+        builds = _Builds(path)
         builds.get(path)
         self._path = CompiledPath(
             **{f.name: getattr(path, f.name) for f in fields(path)}, builds=builds

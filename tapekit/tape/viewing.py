@@ -83,7 +83,6 @@ class FunctionalViews(_Views):
 
     tape: Any
     _path: TapePath
-    _prune_replay: bool
 
     def _hold(self) -> None:
         raise NotImplementedError
@@ -111,7 +110,7 @@ class FunctionalViews(_Views):
 
         def replay() -> None:
             announce_replay(self.tape)
-            path.replay(self._always(), silent)
+            path.replay(path.store.side_effects, silent)
 
         with stop_annotating():
             self._hold()
@@ -137,18 +136,13 @@ class FunctionalViews(_Views):
             self._hold()
             plan, runner = path.plan(), partial(path.runner, silent)
             ends = plan.outputs + path.guards()
-            report = check(path.store, plan, ends, self._always(), runner, progress_of(self.tape))
+            report = check(path.store, plan, ends, runner, progress_of(self.tape))
         _say(report)
         return report
 
     def _interpreted(self) -> TapePath:
         """Compiled kernels have no blocks to time or to test."""
         return TapePath(self._path.store, self._path.inputs, self._path.outputs)
-
-    def _always(self) -> tuple[int, ...]:
-        from tapekit.tape.working import foreign_nodes
-
-        return () if self._prune_replay else foreign_nodes(self.tape)
 
 
 def _say(text: object) -> None:
@@ -158,7 +152,8 @@ def _say(text: object) -> None:
 
 def _visible(tape: Any) -> tuple[Recorder, range | list[int]]:
     """A tape's recorder, and the nodes of the blocks that it lists."""
-    from tapekit.tape.tape import Tape, flattened
+    from tapekit.tape.groups import flattened
+    from tapekit.tape.tape import Tape
     from tapekit.tape.working import recorder_of
 
     recorder = recorder_of(tape, final=True)

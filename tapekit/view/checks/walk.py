@@ -35,12 +35,11 @@ def check(
     store: Store,
     plan: Plan,
     ends: Collection[int],
-    always: Collection[int],
     runner: Callable[[Keep], Runner],
     progress: Progress,
 ) -> Report:
-    """`ends` are the slots that a replay computes, and `always` the foreign nodes that it runs."""
-    failure = None
+    """`ends` are the slots that a replay computes."""
+    failure, always = None, store.side_effects
     try:
         walk = _Walk(store, plan, nonfinite.gradient_suspects(store, plan, runner), True)
     except Exception as error:
