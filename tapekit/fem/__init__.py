@@ -1,4 +1,8 @@
-"""scikit-fem's assembly and boundary conditions, for taped values."""
+"""scikit-fem's assembly and boundary conditions, for taped values.
+
+Begin with `assembly.py`, which calls a form on the `fields` that a `geometry` gives. The result
+goes through `constraints.py` to `solving.py`.
+"""
 
 try:
     import skfem as _skfem  # noqa: F401
@@ -9,6 +13,7 @@ except ModuleNotFoundError as _error:
 
 from tapekit.fem.assembly import assemble, interpolate
 from tapekit.fem.constraints import condense, enforce, penalize
-from tapekit.fem.solving import project, solve
+from tapekit.fem.projection import project
+from tapekit.fem.solving import solve
 
 __all__ = ["assemble", "condense", "enforce", "interpolate", "penalize", "project", "solve"]

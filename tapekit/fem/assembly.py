@@ -20,19 +20,19 @@ from skfem.assembly.form.form import Form, FormExtraParams
 
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem.fields import (
     Field,
+    applied,
     as_operand,
     derivatives_of,
     fields_of,
     make_field,
-    plain,
+    plain_unless_taped,
     remembered,
 )
 from tapekit.fem.geometry import Geometry, Moved
-from tapekit.fem.helpers import serve_working_tape
+from tapekit.fem.skfem_helpers import serve_working_tape
 from tapekit.fem.unmoved import refusing_unmoved
 from tapekit.ops.cells import FromCells
 from tapekit.scipy import sparse
@@ -176,7 +176,7 @@ def _integrals(integrand: Any, dx: Any, is_scalar: bool = True) -> Any:
     """The integral over each cell."""
     if integrand is None:
         raise InputError("The form returned None. Return the integrand.")
-    integrand = lift(integrand)
+    integrand = plain_unless_taped(lift(integrand))
     shape = integrand.shape[:-2] + dx.shape
     fits = all(n in (1, m) for n, m in zip(integrand.shape[::-1], shape[::-1]))
     if not fits or (is_scalar and len(shape) > 2):
@@ -184,8 +184,6 @@ def _integrals(integrand: Any, dx: Any, is_scalar: bool = True) -> Any:
             f"The form gave shape {integrand.shape}. It must give a number at each quadrature "
             f"point of each cell, {dx.shape}: contract vectors with dot, and matrices with ddot."
         )
-    if not is_taped(integrand):
-        integrand = plain(integrand)
     if integrand.shape != shape:
         integrand = np.broadcast_to(integrand, shape)
     return np.einsum("...eq,eq->...e", integrand, dx)
@@ -199,7 +197,7 @@ def _vector(function: Callable[..., Any], trial: Geometry, test: Geometry, w: An
     basis = test.basis
     entries = np.concatenate([_integrals(function(*v, w), test.dx) for v in test.functions])
     op = remembered(basis, FromCells, lambda: FromCells(basis.element_dofs, basis.N))
-    return record(op, entries) if is_taped(entries) else op.forward(entries)
+    return applied(op, entries)
 
 
 def _matrix(function: Callable[..., Any], trial: Geometry, test: Geometry, w: Any) -> Any:

@@ -16,7 +16,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
 from tapekit.arrays.sparse.operators import is_sparse, part_of
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.fem.fields import plain
+from tapekit.fem.fields import plain_unless_taped
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.scipy import sparse
@@ -187,7 +187,7 @@ def vector_of(value: Any, size: int, name: str, columns: bool = False) -> Any:
             f"{name} has shape {vector.shape}. Give it an entry for each of the {size} degrees of "
             f"freedom, free or fixed."
         )
-    return vector if is_taped(vector) else plain(vector)
+    return plain_unless_taped(vector)
 
 
 def _results(A: Any, b: Any, matrix: Any, load: Any, overwrite: bool) -> Any:

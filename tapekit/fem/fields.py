@@ -16,7 +16,7 @@ from tapekit.arrays.array import Array, is_live, is_taped, wrap
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, note_constants, record
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ops.base import Op, Value
 from tapekit.ops.cells import ToCells
 
 T = TypeVar("T")
@@ -121,6 +121,15 @@ def plain(value: Any) -> Value:
     return data_of(value)
 
 
+def plain_unless_taped(value: Any) -> Any:
+    return value if is_taped(value) else plain(value)
+
+
+def applied(op: Op, x: Any) -> Any:
+    """Unlike `record`, it gives an ndarray for a constant."""
+    return record(op, x) if is_taped(x) else op.apply(plain(x))
+
+
 def remembered(basis: Any, key: Hashable, build: Callable[[], T]) -> T:
     """What `build` gives, for as long as `basis` lives. It must not refer to `basis`."""
     known = _BY_BASIS.setdefault(basis, {})
@@ -142,8 +151,7 @@ def fields_of(basis: Any, coefficients: Any) -> tuple[Any, ...]:
         x = x.astype(float)
 
     def evaluated(part: int, name: str) -> Any:
-        op = remembered(basis, (part, name), partial(_evaluation, basis, part, name))
-        return record(op, x) if is_taped(x) else op.forward(plain(x))
+        return applied(remembered(basis, (part, name), partial(_evaluation, basis, part, name)), x)
 
     fields = []
     for part, example in enumerate(basis.basis[0]):

@@ -15,9 +15,8 @@ from skfem.helpers import det
 
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import record
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.fem.fields import as_operand, derivatives_of, make_field, plain, remembered
+from tapekit.fem.fields import applied, as_operand, derivatives_of, make_field, plain, remembered
 from tapekit.ops.cells import Orientation, ToCells
 
 
@@ -50,20 +49,16 @@ class Moved(Geometry):
                 f"of {points.dtype} and has shape {points.shape}."
             )
         self._coordinates = np.ravel(points)
-        self._applied(remembered(basis, Orientation, lambda: _orientation(basis)), points)
+        applied(remembered(basis, Orientation, lambda: _orientation(basis)), points)
         self._is_facet = isinstance(basis, skfem.FacetBasis)
         # On simplices these have one point for each cell, and broadcast.
         self._gradient = self._evaluated("deformation")
         self._cofactor = _cofactor(self._gradient)
         self._determinant = self._gradient[0, 0] if len(points) == 1 else det(self._gradient)
 
-    @staticmethod
-    def _applied(op: Any, x: Any) -> Any:
-        return record(op, x) if is_taped(x) else op.apply(plain(x))
-
     def _evaluated(self, name: str) -> Any:
         op = remembered(self.basis, name, lambda: _position(self.basis, name))
-        return self._applied(op, self._coordinates)
+        return applied(op, self._coordinates)
 
     @cached_property
     def _inverse_transposed(self) -> Any:
