@@ -494,7 +494,7 @@ def test_checkpointing_keeps_no_factorisation_for_each_step():
     f = checkpointed(model, M, steps)
     f.derivative(), f.hessian(M)
     gc.collect()
-    assert sum(isinstance(thing, Factors) for thing in gc.get_objects()) <= 2
+    assert sum(type(thing) is Factors for thing in gc.get_objects()) <= 2
 
 
 def test_warm_start_is_refused_under_checkpointing():

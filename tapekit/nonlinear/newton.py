@@ -32,7 +32,9 @@ _STRAIGHT = 1e-4
 """By how much a Jacobian may change along such a step."""
 
 
-class Point(Protocol):
+class Trial(Protocol):
+    """What the iteration asks of the system at `u`."""
+
     u: Value
 
     @property
@@ -58,7 +60,7 @@ class Newton:
     max_iterations: int
 
     def solve(
-        self, at: Callable[[Value], Point], setup: Callable[[Matrix], Any], u: Value
+        self, at: Callable[[Value], Trial], setup: Callable[[Matrix], Any], u: Value
     ) -> Value:
         """The root of `at(u).residual`. `setup` makes a linear solver of a Jacobian."""
         # Trial points may lie outside the residual's domain.
@@ -74,7 +76,7 @@ class _Run:
     def __init__(
         self,
         options: Newton,
-        at: Callable[[Value], Point],
+        at: Callable[[Value], Trial],
         setup: Callable[[Matrix], Any],
         u: Value,
     ) -> None:
@@ -141,7 +143,7 @@ class _Run:
                 return new.u + correction
         return None
 
-    def _jacobian(self, point: Point) -> Matrix:
+    def _jacobian(self, point: Trial) -> Matrix:
         """Where it is not finite, as that of a norm is at zero, one from nearby will do."""
         jacobian = point.jacobian()
         if not np.isfinite(jacobian.data).all():
@@ -151,7 +153,7 @@ class _Run:
             raise _Stuck("The Jacobian is not finite. Start elsewhere, or smooth the residual.")
         return jacobian
 
-    def _unsettled(self, old: Point, new: Point, jacobian: Matrix, rtol: float) -> Value:
+    def _unsettled(self, old: Trial, new: Trial, jacobian: Matrix, rtol: float) -> Value:
         """The rows whose residual is not small beside their own terms."""
         step, sizes, left = new.u - old.u, abs(jacobian), np.abs(new.residual)
         slack = rtol * np.abs(new.u) + self.options.atol
@@ -169,13 +171,13 @@ class _Run:
                 excused &= is_linear | _is_straight(new, step, jacobian)
         return rows & ~excused
 
-    def _has_fallen(self, point: Point, jacobian: Matrix) -> bool:
+    def _has_fallen(self, point: Trial, jacobian: Matrix) -> bool:
         """Whether each row is small beside what its terms have been."""
         slack = _NOISE * self.reach + _NOISE_AT_ZERO + self.options.atol
         return bool((np.abs(point.residual) <= abs(jacobian) @ slack).all())
 
     def _is_rounding(
-        self, old: Point, new: Point, step: Value, jacobian: Matrix, solve: Any
+        self, old: Trial, new: Trial, step: Value, jacobian: Matrix, solve: Any
     ) -> bool:
         """Whether the steps have ceased to shrink although the system is linear along them."""
         if _norm(solve(new.residual)) < _norm(step) / 2:
@@ -183,7 +185,7 @@ class _Run:
         rows = self._unsettled(old, new, jacobian, self.options.rtol)
         return not rows.any() or bool(_is_straight(new, step, jacobian)[rows].all())
 
-    def _search_above_rounding(self, old: Point, jacobian: Matrix, solve: Any) -> Point | None:
+    def _search_above_rounding(self, old: Trial, jacobian: Matrix, solve: Any) -> Trial | None:
         """The rounding errors of large equations can hide all progress in small ones."""
         if self._has_fallen(old, jacobian):
             return None
@@ -197,10 +199,10 @@ class _Run:
         u: Value,
         residual: Value,
         step: Value,
-        new: Point | None,
+        new: Trial | None,
         solve: Any,
         noise: Value = None,
-    ) -> Point | None:
+    ) -> Trial | None:
         """A point along `step` where the residual is smaller, or else the next step is shorter.
 
         `new` is at the end of `step`.
@@ -221,7 +223,7 @@ class _Run:
             new = self._trial(u + share * step)
         return None
 
-    def _trial(self, u: Value) -> Point | None:
+    def _trial(self, u: Value) -> Trial | None:
         """None outside the residual's domain."""
         try:
             point = self.at(u)
@@ -230,7 +232,7 @@ class _Run:
         return point if np.isfinite(_norm(point.residual)) else None
 
 
-def _is_straight(new: Point, step: Value, jacobian: Matrix) -> Value:
+def _is_straight(new: Trial, step: Value, jacobian: Matrix) -> Value:
     """The rows of `jacobian` that have hardly changed along the step to `new`."""
     bend, slope = (abs(j) @ np.abs(step) for j in (new.jacobian() - jacobian, jacobian))
     return bend <= _STRAIGHT * slope
