@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import io
 from contextlib import redirect_stdout
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.optimize import minimize
 
 import tapekit as tk
 from tapekit.scipy import sparse
@@ -88,39 +88,15 @@ def taylor_rates(f: tk.ReducedFunctional, point: Any, direction: Any) -> tuple[f
         return first, tk.taylor_test(f, point, direction, Hm=curvature)
 
 
-def recover(f: tk.ReducedFunctional, start: Any) -> Any:
+def recover(f: tk.ReducedFunctional) -> Any:
     """Newton's method in a trust region, which needs only the Hessian's action."""
-    point, actions, steps = None, 0, 0
-
-    def value_and_gradient(weights: Any) -> tuple[float, Any]:
-        nonlocal point
-        point = weights.copy()
-        return f(weights), f.derivative()
-
-    def hessian_action(weights: Any, direction: Any) -> Any:
-        nonlocal actions
-        if point is None or not np.array_equal(weights, point):  # After a step that was refused.
-            value_and_gradient(weights)
-        actions += 1
-        return f.hessian(direction)
+    steps = count(1)
 
     def report(intermediate_result: Any) -> None:
-        nonlocal steps
-        steps += 1
-        print(f"{steps:6d} {intermediate_result.fun:10.4f} {actions:17d}", flush=True)
+        print(f"{next(steps):6d} {intermediate_result.fun:10.4f}", flush=True)
 
-    print(f"{'step':>6} {'cost':>10} {'Hessian actions':>17}")
-    print(f"{0:6d} {f(start):10.4f} {0:17d}", flush=True)
-    options = {"gtol": 1e-3, "maxiter": 25, "initial_trust_radius": 2.0}
-    return minimize(
-        value_and_gradient,
-        start,
-        method="trust-ncg",
-        jac=True,
-        hessp=hessian_action,
-        callback=report,
-        options=options,
-    ).x
+    print(f"{'step':>6} {'cost':>10}")
+    return tk.minimize(f, "trust-ncg", tol=1e-5, options={"disp": False}, callback=report)
 
 
 def draw(survey: Survey, true: Any, recovered: Any, path: Path) -> None:
@@ -160,7 +136,7 @@ def run(output: Path, n: int = 48) -> None:
     first, second = taylor_rates(f, start, rng.standard_normal(n * n))
     print(f"Taylor rates: {first:.2f} with the gradient, {second:.2f} with the Hessian.\n")
 
-    recovered = survey.field(recover(f, start))
+    recovered = survey.field(recover(f))
     error = np.linalg.norm(recovered - true) / np.linalg.norm(true)
     print(f"\nThe recovered field is within {error:.1%} of the true one.")
     draw(survey, true, recovered, output / "fields.png")
