@@ -261,6 +261,11 @@ def sparse_map(rows: Value, columns: Value, weights: Value, shape: tuple[int, in
     return csr_array((weights, (rows, columns)), shape=shape)
 
 
+def no_dependence(rows: int, columns: int) -> Matrix:
+    """A Jacobian without entries."""
+    return sparse_map(np.empty(0, int), 0, 0.0, (rows, columns))
+
+
 def numbered(shape: Shape) -> Value:
     """An array of `shape` that holds each entry's own flat position."""
     return np.arange(np.prod(shape, dtype=int)).reshape(shape)

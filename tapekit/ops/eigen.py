@@ -17,9 +17,9 @@ import numpy as np
 
 from tapekit.errors import SolveError
 from tapekit.ops import kinks
-from tapekit.ops.base import Active, Implicit, Matrix, Value, Values, total
+from tapekit.ops.base import Active, Implicit, Matrix, Value, Values, no_dependence, total
 from tapekit.ops.clusters import Clusters, clusters_of
-from tapekit.ops.matrices import column_products, dagger, no_dependence, stacked_jacobian
+from tapekit.ops.matrices import column_products, dagger, stacked_jacobian
 from tapekit.ops.pencils import Pencil, unpack
 
 _TOLERANCE, _NEGLIGIBLE = 1e-7, 1e-12

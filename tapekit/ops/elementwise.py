@@ -19,6 +19,7 @@ from tapekit.ops.base import (
     Values,
     aligned,
     batch_of,
+    no_dependence,
     numbered,
     sparse_map,
     total,
@@ -168,7 +169,7 @@ class Elementwise(Op):
         rows, columns = numbered(self.shape), numbered(self.shapes[position])
         size = rows.size, columns.size
         if position not in self.rule.first:
-            return sparse_map(np.empty(0, int), 0, 0.0, size)
+            return no_dependence(*size)
         return sparse_map(rows, columns, 1.0 * self.rule.first[position].at(y, xs), size)
 
 

@@ -42,10 +42,6 @@ def inverse(a: Value, complaint: str = "Singular matrix") -> Value:
         raise SolveError(complaint) from None
 
 
-def no_dependence(rows: int, columns: int) -> Matrix:
-    return sparse_map(np.empty(0, int), 0, 0.0, (rows, columns))
-
-
 def stacked_jacobian(
     op: Op, position: int, shape: Shape, stack: Shape, y: Value, xs: Values
 ) -> Matrix | None:

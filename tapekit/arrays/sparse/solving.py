@@ -89,10 +89,7 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
 def iterate(a: Entries, b: Any, guess: Any, krylov: Krylov) -> Any:
     """`solve` by a Krylov method, for a vector. `guess` is None, or has no derivative."""
     _check_load(a, b)
-    op = shared(
-        (IterativeSolve, a.pattern, krylov),
-        lambda: IterativeSolve(Action(a.pattern, (), False), a.pattern, krylov),
-    )
+    op = shared((IterativeSolve, a.pattern, krylov), lambda: IterativeSolve(a.pattern, krylov))
     factor = factor_of(a, krylov) if is_live(a.data) else _recorded_factor(a, krylov)
     return record(op, factor, a.data, b, *(() if guess is None else (guess,)))
 

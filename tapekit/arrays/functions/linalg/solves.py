@@ -43,9 +43,8 @@ def solved(system: System, a: Any, b: Any, transposed: bool = False, factor: Any
         return np.moveaxis(np.reshape(x, columns.shape), 0, -2)
     factor = factor_of(system, a) if factor is None else factor
     # The factor is all that a constant matrix has to leave on the tape.
-    return record(
-        dense_solve(system, b.shape, b.ndim == 1, transposed), _live_or_zero(a), b, factor
-    )
+    op = dense_solve(system, b.shape, b.ndim == 1, transposed)
+    return record(op, factor, _live_or_zero(a), b)
 
 
 def _live_or_zero(a: Any) -> Any:
@@ -62,7 +61,7 @@ def solve(a: Any, b: Any) -> Any:
         raise InputError(f"Matrices of {a.shape} cannot be solved with right sides of {b.shape}.")
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = spread(a, stack + a.shape[-2:]), spread(b, stack + core)
-    return record(dense_solve(STACKED, b.shape, len(core) == 1, False), _live_or_zero(a), b, a)
+    return record(dense_solve(STACKED, b.shape, len(core) == 1, False), a, _live_or_zero(a), b)
 
 
 def spread(x: Any, shape: tuple[int, ...]) -> Any:
