@@ -18,6 +18,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -237,6 +238,16 @@ def batch_of(t: Value, shape: Shape) -> Shape:
     return batch
 
 
+def flattened(t: Value, shape: Shape) -> Value:
+    """`t` with one axis for all of `shape`, after its batch axis."""
+    return t.reshape((*batch_of(t, shape), prod(shape)))
+
+
+def along(axis: int, index: Value) -> tuple[Value, ...]:
+    """The index that applies `index` to `axis`, which counts from the end."""
+    return (..., index, *[slice(None)] * (-axis - 1))
+
+
 def aligned(t: Value, shape: Shape, ndim: int) -> Value:
     """`t` with axes inserted after its batch axis, to broadcast against a rank of `ndim`."""
     if len(shape) == ndim or t.ndim == len(shape):
@@ -261,6 +272,12 @@ def sparse_map(rows: Value, columns: Value, weights: Value, shape: tuple[int, in
     return csr_array((weights, (rows, columns)), shape=shape)
 
 
+def gathering(positions: Value, operand_shape: Shape) -> Matrix:
+    """The Jacobian of `x.flat[positions]`."""
+    rows = numbered(np.shape(positions))
+    return sparse_map(rows, positions, 1.0, (rows.size, prod(operand_shape)))
+
+
 def no_dependence(rows: int, columns: int) -> Matrix:
     """A Jacobian without entries."""
     return sparse_map(np.empty(0, int), 0, 0.0, (rows, columns))
@@ -268,4 +285,4 @@ def no_dependence(rows: int, columns: int) -> Matrix:
 
 def numbered(shape: Shape) -> Value:
     """An array of `shape` that holds each entry's own flat position."""
-    return np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    return np.arange(prod(shape)).reshape(shape)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from tapekit.errors import InputError
-from tapekit.ops.base import Discrete, Linear, Matrix, Shape, Value, Values, batch_of
+from tapekit.ops.base import Discrete, Linear, Matrix, Shape, Value, Values, flattened
 from tapekit.ops.sparse_entries import Assemble, Terms
 from tapekit.ops.sparse_pattern import index_type
 
@@ -27,8 +27,7 @@ class _FixedMap(Linear):
         return (self.matrix @ x.T).T.reshape(x.shape[:-1] + self.shape)
 
     def transpose(self, g: Value) -> Value:
-        flat = g.reshape((*batch_of(g, self.shape), prod(self.shape)))
-        return (self._transposed @ flat.T).T
+        return (self._transposed @ flattened(g, self.shape).T).T
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
         return self.matrix

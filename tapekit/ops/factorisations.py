@@ -59,7 +59,7 @@ def row_order(pivots: Value) -> Value:
 
 
 class LU(Op):
-    """Both triangles in one matrix, from a matrix and its factor as `systems.General` packs it."""
+    """Both triangles in one matrix, from a matrix and its factor of `dense_systems.General`."""
 
     name = "lu_factor"
 

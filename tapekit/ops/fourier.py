@@ -8,7 +8,7 @@ from types import ModuleType
 
 import numpy as np
 
-from tapekit.ops.base import Linear, Shape, Value
+from tapekit.ops.base import Linear, Shape, Value, along
 
 OPPOSITE_NORM = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 
@@ -19,10 +19,6 @@ def _bound(
     if len(axes) == 1:  # The functions of one axis start faster.
         return partial(getattr(library, name), n=lengths[0], axis=axes[0], **options)
     return partial(getattr(library, name + "n"), s=lengths, axes=axes, **options)
-
-
-def _along(axis: int, weights: Value) -> Value:
-    return weights.reshape(-1, *[1] * (-axis - 1))
 
 
 class Fourier(Linear):
@@ -39,7 +35,8 @@ class Fourier(Linear):
             self._back = _bound(library, inverse, lengths, axes, norm=OPPOSITE_NORM[norm])
             # An entry of a half spectrum stands for two, unless it is its own mirror image.
             frequencies = np.arange(lengths[-1] // 2 + 1)
-            self._counts = _along(axes[-1], np.where(2 * frequencies % lengths[-1], 2.0, 1.0))
+            counts = np.where(2 * frequencies % lengths[-1], 2.0, 1.0)
+            self._counts = counts.reshape(-1, *[1] * (-axes[-1] - 1))
             self._shares = 1 / self._counts
 
     def forward(self, x: Value) -> Value:
@@ -79,8 +76,7 @@ class Trigonometric(Linear):
         self._back = _bound(fft, "i" + name, lengths, axes, norm=OPPOSITE_NORM[norm], **options)
         inputs, outputs = ([], []) if orthogonal else _ENDS.get((name, kind), ([], []))
         self._halved, self._doubled = (
-            [(..., end, *[slice(None)] * (-axis - 1)) for axis in axes for end in ends]
-            for ends in (inputs, outputs)
+            [along(axis, end) for axis in axes for end in ends] for ends in (inputs, outputs)
         )
 
     def forward(self, x: Value) -> Value:

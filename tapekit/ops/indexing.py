@@ -24,6 +24,8 @@ from tapekit.ops.base import (
     Values,
     aligned,
     batch_of,
+    flattened,
+    gathering,
     numbered,
     sparse_map,
     unbroadcast,
@@ -82,7 +84,7 @@ class Slice(Gather):
         part += g
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
-        return _gathering(flat_positions(self.operand_shape, self.index), self.operand_shape)
+        return gathering(flat_positions(self.operand_shape, self.index), self.operand_shape)
 
 
 class Take(Gather):
@@ -100,13 +102,13 @@ class Take(Gather):
         return (1,)
 
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
-        return _flattened(ts[0], self.operand_shape).take(xs[1], axis=-1)
+        return flattened(ts[0], self.operand_shape).take(xs[1], axis=-1)
 
     def pull_into(self, total: Value, g: Value, xs: Values) -> None:
-        _add_at(_flattened(total, self.operand_shape), xs[1], g)
+        _add_at(flattened(total, self.operand_shape), xs[1], g)
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
-        return _gathering(xs[1], self.operand_shape)
+        return gathering(xs[1], self.operand_shape)
 
 
 class Locate(Discrete):
@@ -210,12 +212,12 @@ class Put(Write):
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
         target, source = self._tangents(ts)
         batch = batch_of(target, self.shape)
-        entries = _flattened(np.broadcast_to(source, batch + self.part_shape), self.part_shape)
-        _flattened(target, self.shape)[..., np.ravel(xs[2])] = entries
+        entries = flattened(np.broadcast_to(source, batch + self.part_shape), self.part_shape)
+        flattened(target, self.shape)[..., np.ravel(xs[2])] = entries
         return target
 
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        flat, share = _flattened(g, self.shape), None
+        flat, share = flattened(g, self.shape), None
         if active[1]:
             part = flat.take(xs[2], axis=-1)
             share = self._to_source(part if self.distinct else np.where(self._wins(xs[2]), part, 0))
@@ -248,13 +250,13 @@ class AddAt(Write):
         target, source = self._tangents(ts)
         if ts[1] is not None:
             entries = np.broadcast_to(source, batch_of(target, self.shape) + self.part_shape)
-            _add_at(_flattened(target, self.shape), xs[2], entries)
+            _add_at(flattened(target, self.shape), xs[2], entries)
         return target
 
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
         if not active[1]:
             return g, None, None
-        return g, self._to_source(_flattened(g, self.shape).take(xs[2], axis=-1)), None
+        return g, self._to_source(flattened(g, self.shape).take(xs[2], axis=-1)), None
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
         return self._placing(position, xs[2] if position else np.empty(0, np.intp))
@@ -264,17 +266,8 @@ slicing = lru_cache(maxsize=8192)(Slice)
 slice_setting = lru_cache(maxsize=8192)(SetSlice)
 
 
-def _flattened(t: Value, shape: Shape) -> Value:
-    return t.reshape((*batch_of(t, shape), prod(shape)))
-
-
 def _add_at(flat: Value, positions: Value, entries: Value) -> None:
     if flat.ndim == 2:
         positions = np.add.outer(np.arange(len(flat)) * flat.shape[1], positions)
     # np.add.at is many times faster when all three arguments have one axis.
     np.add.at(flat.reshape(-1), np.ravel(positions), np.ravel(entries))
-
-
-def _gathering(positions: Value, operand_shape: Shape) -> Matrix:
-    rows = numbered(np.shape(positions))
-    return sparse_map(rows, positions, 1.0, (rows.size, prod(operand_shape)))

@@ -17,7 +17,9 @@ from tapekit.ops.base import (
     Value,
     Values,
     aligned,
+    along,
     batch_of,
+    gathering,
     numbered,
     sparse_map,
     unbroadcast,
@@ -34,9 +36,7 @@ class Move(Linear):
         self.operand_shape = operand_shape
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
-        before = numbered(self.operand_shape)
-        after = self.forward(before)
-        return sparse_map(numbered(after.shape), after, 1.0, (after.size, before.size))
+        return gathering(self.forward(numbered(self.operand_shape)), self.operand_shape)
 
 
 class Copy(Move):
@@ -137,13 +137,8 @@ class Windows(Move):
     def transpose(self, g: Value) -> Value:
         full = np.zeros(batch_of(g, self.shape) + self.operand_shape, g.dtype)
         for offset in range(self.width):
-            full[along(self.axis, offset, offset + self.count)] += g[..., offset]
+            full[along(self.axis, slice(offset, offset + self.count))] += g[..., offset]
         return full
-
-
-def along(axis: int, start: int | None, stop: int | None) -> tuple[Value, ...]:
-    """The index of a range along `axis`, which counts from the end."""
-    return (..., slice(start, stop), *[slice(None)] * (-axis - 1))
 
 
 class Roll(Move):
@@ -155,8 +150,10 @@ class Roll(Move):
         length = operand_shape[axis]
         self.shift = shift % length if length else 0
         cut = length - self.shift
-        self._ahead = along(self.axis, cut, None), along(self.axis, None, cut)
-        self._back = along(self.axis, self.shift, None), along(self.axis, None, self.shift)
+        self._ahead, self._back = (
+            (along(self.axis, slice(at, None)), along(self.axis, slice(at)))
+            for at in (cut, self.shift)
+        )
         self._orders = None
         if len(operand_shape) == 1 and length <= _SHORT:
             self._orders = [np.roll(np.arange(length), n) for n in (self.shift, -self.shift)]
@@ -179,7 +176,7 @@ class Concatenate(Flat):
         self.shapes = tuple(shapes)
         self.axis = axis - len(shapes[0])
         ends = list(accumulate((shape[axis] for shape in shapes), initial=0))
-        self.parts = [along(self.axis, start, stop) for start, stop in pairwise(ends)]
+        self.parts = [along(self.axis, slice(*span)) for span in pairwise(ends)]
         self.shape = (*shapes[0][:axis], ends[-1], *shapes[0][axis + 1 :])
 
     def apply(self, *xs: Value) -> Value:

@@ -19,6 +19,7 @@ from tapekit.ops.base import (
     Shape,
     Value,
     Values,
+    along,
     batch_of,
     numbered,
     sparse_map,
@@ -28,10 +29,6 @@ Widths = tuple[tuple[int, int], ...]
 
 _SMALL_KERNEL = 400
 """ndimage builds a table of the square of a kernel's size."""
-
-
-def _at(axis: int, index: Value) -> tuple[Value, ...]:
-    return (..., index, *[slice(None)] * (-axis - 1))
 
 
 def _zero_padded(x: Value, widths: Widths) -> Value:
@@ -58,9 +55,8 @@ class Extend(Linear):
                 outside = np.flatnonzero(sources != np.arange(len(sources)))
                 while outside.size:  # One round, unless an entry repeats several times.
                     once = np.unique(sources[outside], return_index=True)[1]
-                    self.copies.append(
-                        (_at(axis, outside[once]), _at(axis, sources[outside[once]]))
-                    )
+                    layers = outside[once]
+                    self.copies.append((along(axis, layers), along(axis, sources[layers])))
                     outside = np.delete(outside, once)
 
     def forward(self, x: Value) -> Value:

@@ -1,4 +1,8 @@
-"""What `solver=` takes: the direct solver, Krylov methods with multigrid, or any `Solver`."""
+"""What `solver=` takes: the direct solver, Krylov methods with multigrid, or any `Solver`.
+
+Operations solve through `factor.Factor`, which hides which one it is. `banded` serves `direct`,
+`krylov` runs SciPy's own iterations, and `eigen` serves `eigsh`.
+"""
 
 from tapekit.solvers.amg import AMG
 from tapekit.solvers.direct import Direct

@@ -13,7 +13,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Shape
+from tapekit.ops.base import Shape, along
 from tapekit.ops.fourier import OPPOSITE_NORM, fourier
 
 
@@ -47,7 +47,7 @@ def resized(a: Any, lengths: Shape, axes: Shape) -> Any:
         missing = list(a.shape)
         missing[axis] = length - a.shape[axis]
         if missing[axis] < 0:
-            a = a[(..., slice(length), *[slice(None)] * (-axis - 1))]
+            a = a[along(axis, slice(length))]
         elif missing[axis] > 0:
             a = np.concatenate([a, np.broadcast_to(0.0, missing)], axis)
     return a

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import is_live, root_of
-from tapekit.arrays.lifting import lift
+from tapekit.arrays.lifting import lift, working_type
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import SolveError
 from tapekit.ops.matrices import FromTriangle
@@ -18,7 +18,7 @@ from tapekit.tape.working import recorder_of, working_tape
 def floating(x: Any) -> Any:
     """`x`, lifted and in double precision."""
     x = lift(x)
-    return x if x.dtype.char in "dD" else x.astype(complex if x.dtype.kind == "c" else float)
+    return x if x.dtype.char in "dD" else x.astype(working_type(x.dtype))
 
 
 def matrices(a: Any) -> Any:

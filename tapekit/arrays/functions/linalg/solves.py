@@ -18,8 +18,8 @@ from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, SolveError
 from tapekit.ops.dense_solve import dense_solve
 from tapekit.ops.dense_systems import GENERAL, STACKED, System
+from tapekit.ops.determinants import Determinant, Inverse, LogDeterminant
 from tapekit.ops.discrete import Query
-from tapekit.ops.matrices import Determinant, Inverse, LogDeterminant
 
 SlogdetResult = namedtuple("SlogdetResult", "sign logabsdet")
 
