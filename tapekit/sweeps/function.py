@@ -31,6 +31,11 @@ class RecordedFunction:
         slot = self.outputs[output]
         return Evaluation(self, self._run(inputs, (slot,)), slot)
 
+    def values_at(self, inputs: Values) -> list[Value]:
+        """All outputs at a point, from one run."""
+        values = self._run(inputs, self.outputs).values
+        return [values[slot] for slot in self.outputs]
+
     def check_guards(self, inputs: Values) -> None:
         """Raise `BranchError` if the function would take another path at this point."""
         if self.guards:

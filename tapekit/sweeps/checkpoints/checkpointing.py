@@ -5,10 +5,12 @@ from __future__ import annotations
 import gc
 import itertools
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
+from checkpoint_schedules import SingleMemoryStorageSchedule
 
 from tapekit.errors import CheckpointError
 from tapekit.graph.wiring import LEAF
@@ -23,6 +25,9 @@ from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.store import Store
 
 Slots = tuple[int, ...]
+
+_INNER_SHARE = 1 / 8
+"""Of a budget: for the states that an integration keeps, and as much again for its sweeps."""
 
 
 def _collecting(every: int | None, generation: int) -> Callable[[], None]:
@@ -97,6 +102,19 @@ class Checkpointing:
                 graph.variables[slot].raw = None
         return total
 
+    def inner_snapshots(self, state_bytes: int) -> int | None:
+        """How many states an operation with steps of its own may keep. None is all of them."""
+        if self.budget is not None:
+            return max(2, int(_INNER_SHARE * self.budget / max(state_bytes, 1)))
+        if isinstance(self.schedule, SingleMemoryStorageSchedule):
+            return None
+        return max(4, self._scheduled_in_ram)  # With fewer, steps would be repeated very often.
+
+    @cached_property
+    def _scheduled_in_ram(self) -> int:
+        assert self.schedule is not None
+        return Actions(self.schedule, self.schedule.max_n or 1).most_snapshots()[0]
+
     # Sweeps
 
     def replay(
@@ -141,6 +159,8 @@ class Checkpointing:
         expected = self.schedule and self.schedule.max_n
         if expected is None:
             return count
+        if count == 1 and any(getattr(op, "has_own_steps", False) for op in store.graph.ops):
+            return count  # The schedule is meant for those, whose number no one knows beforehand.
         in_a_loop = any(p.turn and p.timestep == count - 1 for p in places[self._swept_nodes :])
         if count != expected and (count != expected + 1 or in_a_loop):
             raise self._wrong_count(str(count))
@@ -167,7 +187,7 @@ class Checkpointing:
         if (count, snapshots) not in self._actions:
             self._actions[count, snapshots] = (
                 Actions.binomial(count, snapshots)
-                if self.schedule is None
+                if self.schedule is None or self.schedule.max_n not in (None, count)
                 else Actions(self.schedule, count)
             )
         return self._actions[count, snapshots]
