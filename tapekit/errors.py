@@ -3,6 +3,9 @@
 import numpy as np
 import pyadjoint.checkpointing
 
+_CERTAIN_BYTES = 2**26
+"""So much memory is taken to be free without asking."""
+
 
 class TapeError(Exception):
     """Base of every error that tapekit raises itself."""
@@ -42,3 +45,27 @@ def locate(error: BaseException, where: str) -> None:
         error.args = (f"{error.args[0]}\n  in {where}", *error.args[1:])
     else:
         error.add_note(f"tapekit: in {where}")
+
+
+def bytes_text(size: float) -> str:
+    units = ["B", "kB", "MB", "GB", "TB"]
+    while size >= 999.5 and len(units) > 1:
+        size, units = size / 1000, units[1:]
+    return f"{size:,.0f} {units[0]}" if size >= 100 else f"{size:.3g} {units[0]}"
+
+
+def fits_in_memory(needed: int) -> bool:
+    return needed <= _CERTAIN_BYTES or needed <= _free_memory()
+
+
+def require_memory(needed: int, what: str, remedy: str) -> None:
+    """Refuse `what` before it takes more bytes than are free, since that may end the process."""
+    if not fits_in_memory(needed):
+        sizes = f"{bytes_text(needed)}, and {bytes_text(_free_memory())}"
+        raise TooLargeError(f"{what} takes {sizes} are free. {remedy}")
+
+
+def _free_memory() -> int:
+    from psutil import virtual_memory
+
+    return int(virtual_memory().available)

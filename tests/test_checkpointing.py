@@ -480,3 +480,19 @@ def test_forcing_that_is_made_before_the_loop_is_in_no_snapshot():
     f = record(model, x0, MultistageCheckpointSchedule(60, 3, 0))
     assert_same(f, record(model, x0), x0 + 0.01, x0)
     assert "of up to 9 kB each" in f.summary()  # The state, and the forces of eight steps.
+
+
+@pytest.mark.parametrize("seeded", range(4))
+def test_a_hessian_sweep_takes_a_tangent_seed_inside_the_graph(seeded):
+    with tk.push_tape() as tape:
+        tape.enable_checkpointing(Revolve(4, 2))
+        x = tk.array([1.0, 0.0])
+        states = [x]
+        for _ in tape.timestepper(range(4)):
+            states.append(2 * states[-1])
+        J = np.sum(states[-1] ** 3)
+    J.block_variable.adj_value = 1.0
+    states[seeded + 1].block_variable.tlm_value = np.ones(2)
+    tape.evaluate_hessian()
+    # J = sum((16 x)**3), and the seed moves 16 x by 2**(3 - seeded).
+    assert_allclose(x.block_variable.hessian_value, [6 * 16 * 16 * 2 ** (3 - seeded), 0])

@@ -6,6 +6,8 @@ from collections.abc import Container, Iterable
 
 from tapekit.graph.collector import building
 
+Slots = tuple[int, ...]
+
 LEAF = -1
 """The producer of a slot that no node writes."""
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from tapekit.ops.base import Gather, Op, Value, batch_of
+from tapekit.graph.wiring import Slots
+from tapekit.ops.base import Gather, Op, batch_of
 from tapekit.ops.ownership import take
-from tapekit.sweeps import large, small
+from tapekit.sweeps import elementwise_large, elementwise_small
 from tapekit.sweeps.foreign import Foreign
-from tapekit.sweeps.plan import Keep, Kind, Plan, State
+from tapekit.sweeps.plan import Keep, Kind, Plan, Seeds, State
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Step, StepCache, Steps, Sweep, deliver
@@ -19,7 +18,7 @@ from tapekit.sweeps.sweep import Step, StepCache, Steps, Sweep, deliver
 def run(
     store: Store,
     plan: Plan,
-    seeds: Mapping[int, Value],
+    seeds: Seeds,
     keep: Keep = Keep.NOTHING,
     progress: Progress = silent,
     state: State = None,
@@ -51,7 +50,8 @@ def _steps(plan: Plan, keep: Keep) -> Steps:
 def pull_step(kind: Kind, keep: bool) -> Step:
     """Moves the output's adjoint on to the operands. With `keep`, the output's stays as well."""
     if op := kind.plain_elementwise:
-        return (small.adjoint_step if kind.small else large.adjoint_step)(op, kind, keep)
+        build = elementwise_small.adjoint_step if kind.small else elementwise_large.adjoint_step
+        return build(op, kind, keep)
     if isinstance(kind.op, Gather):
         return _gather_step(kind.op, keep)
     assert kind.op is not None
@@ -61,7 +61,7 @@ def pull_step(kind: Kind, keep: bool) -> Step:
 def _general_step(op: Op, kind: Kind, keep: bool) -> Step:
     writes = op.in_place and kind.active[0]
 
-    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+    def step(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         if state[out] is None:
             return
         if writes:
@@ -77,7 +77,7 @@ def _general_step(op: Op, kind: Kind, keep: bool) -> Step:
 
 
 def _gather_step(op: Gather, keep: bool) -> Step:
-    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+    def step(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         g, parent = state[out], ins[0]
         if g is None:
             return

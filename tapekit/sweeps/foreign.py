@@ -17,10 +17,10 @@ from tapekit.errors import MissingRuleError, TapeError
 from tapekit.ops.base import Shape, Value
 from tapekit.sweeps.client_faults import announce_point, mended
 from tapekit.sweeps.foreign_values import detached, zero_like
-from tapekit.sweeps.matrices import from_matrices, to_matrices
 from tapekit.sweeps.plan import Plan, State
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.sweep import Sweep
+from tapekit.sweeps.tlm_matrices import from_matrices, to_matrices
 
 _CLEARED = {
     "adj_value": None,

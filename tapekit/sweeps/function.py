@@ -7,8 +7,8 @@ from copy import copy
 
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Active, Matrix, Value, Values
+from tapekit.sweeps.jacobians.repeated import RepeatedJacobian
 from tapekit.sweeps.plan import Plan
-from tapekit.sweeps.repeated_jacobian import RepeatedJacobian
 from tapekit.sweeps.replay import Program
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from tapekit.ops.base import Implicit, Value
-from tapekit.sweeps import small
+from tapekit.graph.wiring import Slots
+from tapekit.ops.base import Implicit
+from tapekit.sweeps import elementwise_small
 from tapekit.sweeps.adjoint import pull_step
 from tapekit.sweeps.foreign import Foreign
-from tapekit.sweeps.plan import Keep, Kind, Plan, State
+from tapekit.sweeps.plan import Keep, Kind, Plan, Seeds, State
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Step, StepCache, Steps, Sweep, deliver
@@ -24,7 +23,7 @@ def run(
     plan: Plan,
     prepared: State,
     tangent: State,
-    seeds: Mapping[int, Value],
+    seeds: Seeds,
     keep: Keep = Keep.NOTHING,
     progress: Progress = silent,
     state: State = None,
@@ -40,7 +39,7 @@ def run(
 def _solves(plan: Plan) -> Steps:
     graph, wiring = plan.graph, plan.graph.wiring
 
-    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+    def step(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         op, values = graph.ops[wiring.producer[out]], sweep.values
         if state[out] is not None and isinstance(op, Implicit):
             state[out] = op.multiplier(state[out], values[out], [values[slot] for slot in ins])
@@ -71,10 +70,10 @@ def _curved_step(kind: Kind, keep: bool) -> Step:
     pull = pull_step(kind, keep)
     if isinstance(kind.op, Implicit):
         return _implicit_step(kind.op, kind, pull, keep)
-    elementwise = kind.plain_elementwise if kind.small else None
-    bend = small.curvature_step(elementwise, kind) if elementwise else _curvature_step(kind)
+    op = kind.plain_elementwise if kind.small else None
+    bend = elementwise_small.curvature_step(op, kind) if op else _curvature_step(kind)
 
-    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+    def step(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         pull(sweep, state, out, ins)
         bend(sweep, state, out, ins)
 
@@ -85,7 +84,7 @@ def _curvature_step(kind: Kind) -> Step:
     op = kind.op
     assert op is not None
 
-    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+    def step(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         g, ts, values = sweep.adjoint[out], [sweep.tangent[slot] for slot in ins], sweep.values
         if g is not None and any(t is not None for t in ts):
             parts = op.curvature(g, ts, values[out], [values[s] for s in ins], kind.active)
@@ -95,7 +94,7 @@ def _curvature_step(kind: Kind) -> Step:
 
 
 def _implicit_step(op: Implicit, kind: Kind, pull: Step, keep: bool) -> Step:
-    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+    def step(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         w, ty, values = sweep.adjoint[out], sweep.tangent[out], sweep.values
         if w is None or ty is None:
             pull(sweep, state, out, ins)

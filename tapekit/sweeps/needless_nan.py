@@ -1,11 +1,12 @@
-"""A second attempt at a sweep that gave NaN, without the entries that cannot matter.
+"""Further attempts at a sweep that gave NaN, without the entries that cannot matter.
 
-It costs two more sweeps, so the first attempt goes without it. See `ops.masked`.
+Finding those costs two more sweeps, so the first attempt goes without. See `ops.masked`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from tapekit.ops.base import Active, Flat, Multilinear, Op, Value, Values, batch
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.masked import Masked, Tainting
 from tapekit.sweeps import adjoint, tangent
-from tapekit.sweeps.plan import Keep, Kind, Plan, State
+from tapekit.sweeps.plan import Keep, Kind, Plan, Seeds, State
+from tapekit.sweeps.steady_zeros import Zeros, had_zeros, steady_zeros, without
 from tapekit.sweeps.store import Store
 
 
@@ -29,17 +31,35 @@ def _has_nan(result: Value) -> bool:
     return bool(np.isnan(result).any() if result.ndim else result != result)
 
 
-def masked_plan(
-    store: Store,
-    plan: Plan,
-    adjoint_seeds: Sequence[Mapping[int, Value]],
-    tangent_seeds: Mapping[int, Value],
-) -> Plan:
-    """`plan`, with elementwise operations that leave out what these seeds cannot reach."""
-    tainting = tainting_plan(plan)
-    backward = adjoint.run(store, tainting, taints(adjoint_seeds), Keep.EVERYTHING)
-    forward = tangent.run(store, tainting, taints([tangent_seeds]), Keep.EVERYTHING)
-    return masked_by(plan, tainting, backward, forward)
+class Attempt(NamedTuple):
+    """What one run of a sweep leaves out."""
+
+    taints: tuple[Seeds, Seeds] | None = None
+    """Those of the adjoint's seeds and the tangent's, to leave out what these cannot reach."""
+    zeros: Zeros | None = None
+
+    def changed(self, store: Store, plan: Plan) -> Plan:
+        if self.taints:
+            tainting = tainting_plan(plan)
+            backward = adjoint.run(store, tainting, self.taints[0], Keep.EVERYTHING)
+            forward = tangent.run(store, tainting, self.taints[1], Keep.EVERYTHING)
+            plan = masked_by(plan, tainting, backward, forward)
+        return without(self.zeros, plan)
+
+
+PLAIN = Attempt()
+
+
+def further_attempts(
+    store: Store, plan: Plan, weights: Sequence[Seeds], directions: Seeds
+) -> Iterator[Attempt]:
+    """What to try, in turn, while a sweep of `plan` from these seeds gives NaN."""
+    if had_zeros(plan) and (zeros := steady_zeros(store, plan)):
+        yield Attempt(None, zeros)
+    taints = _taints(plan.graph, weights), _taints(plan.graph, [directions])
+    yield Attempt(taints)
+    if zeros := steady_zeros(store, plan):
+        yield Attempt(taints, zeros)
 
 
 def tainting_plan(plan: Plan) -> Plan:
@@ -56,11 +76,12 @@ def masked_by(plan: Plan, tainting: Plan, backward: State, forward: State) -> Pl
     )
 
 
-def taints(seed_sets: Sequence[Mapping[int, Value]]) -> dict[int, Value]:
+def _taints(graph: Graph, seed_sets: Sequence[Seeds]) -> dict[int, Value]:
     found: dict[int, Value] = {}
     for seeds in seed_sets:
         for slot, seed in seeds.items():
-            found[slot] = found.get(slot, 0.0) + np.where(seed == 0, 0 * seed, np.nan)[()]
+            if graph.specs[slot] is not None:
+                found[slot] = found.get(slot, 0.0) + np.where(seed == 0, 0 * seed, np.nan)[()]
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from copy import copy
 from enum import Enum
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tapekit.graph.collector import building
 from tapekit.graph.graph import Graph
-from tapekit.ops.base import Active, Implicit, Op
+from tapekit.ops.base import Active, Implicit, Op, Value
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.ownership import LARGE
 
@@ -20,6 +20,10 @@ T = TypeVar("T")
 
 State = Any
 """One derivative for each slot: a list, or a dict that answers None for a missing slot."""
+
+
+Seeds = Mapping[int, Value]
+"""By slot. All have the same batch axis or none, but weights of a Hessian never have one."""
 
 
 class Keep(Enum):

@@ -66,6 +66,8 @@ class Store:
         self.after_sweep: list[Callable[[], None]] = []
         self.last_adjoint: Any = None
         """The first-order adjoints that further Hessian actions at this point reuse."""
+        self.last_zeros: Any = None
+        """The last result of `steady_zeros`, with its plan and epoch."""
         self.checkpointing: Any = None
         """The executor that bounds the memory of the sweeps, if there is one."""
         self.remarks_by_topic: dict[str, Callable[[], Iterable[str]]] = {}

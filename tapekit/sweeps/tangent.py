@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
-import numpy as np
-
-from tapekit.ops.base import Shape, Value
+from tapekit.graph.wiring import Slots
+from tapekit.ops.base import Shape, total
 from tapekit.ops.ownership import take
-from tapekit.sweeps import large, small
+from tapekit.sweeps import elementwise_large, elementwise_small
 from tapekit.sweeps.foreign import Foreign
 from tapekit.sweeps.foreign_values import summed
-from tapekit.sweeps.plan import Keep, Kind, Plan, State
+from tapekit.sweeps.plan import Keep, Kind, Plan, Seeds, State
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Step, StepCache, Steps, Sweep, as_type
@@ -20,7 +19,7 @@ from tapekit.sweeps.sweep import Step, StepCache, Steps, Sweep, as_type
 def run(
     store: Store,
     plan: Plan,
-    seeds: Mapping[int, Value],
+    seeds: Seeds,
     keep: Keep = Keep.NOTHING,
     progress: Progress = silent,
     columns: Sequence[Shape] | None = None,
@@ -61,12 +60,12 @@ def _steps(plan: Plan, keep: Keep) -> Steps:
 def _push_step(kind: Kind, spent: tuple[int, ...]) -> Step:
     """Computes the output's tangent, and drops those of the operands at the `spent` positions."""
     if elementwise := kind.plain_elementwise:
-        build = small.tangent_step if kind.small else large.tangent_step
+        build = elementwise_small.tangent_step if kind.small else elementwise_large.tangent_step
         return build(elementwise, kind, spent)
     op = kind.op
     assert op is not None
 
-    def step(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+    def step(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         ts = [state[slot] for slot in ins]
         for position in spent:
             state[ins[position]] = None
@@ -81,20 +80,18 @@ def _push_step(kind: Kind, spent: tuple[int, ...]) -> Step:
     return step
 
 
-def _with_inner_seeds(plan: Plan, steps: Steps, seeds: Mapping[int, Value]) -> Steps:
-    def add_seed(sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
+def _with_inner_seeds(plan: Plan, steps: Steps, seeds: Seeds) -> Steps:
+    def add_seed(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         old, seed = state[out], seeds[out]
-        if sweep.columns is not None and plan.graph.specs[out] is None and old is not None:
-            state[out] = [summed(a, b) for a, b in zip(old, seed)]
+        if plan.graph.specs[out] is not None:
+            state[out] = total((old, seed))
+        elif sweep.columns is None or old is None:
+            state[out] = summed(old, seed)
         else:
-            state[out] = summed(old, seed) if plan.graph.specs[out] is None else _sum(old, seed)
+            state[out] = [summed(a, b) for a, b in zip(old, seed)]
 
     outputs, extended = plan.graph.wiring.outputs, []
     for node, step in zip(plan.nodes, steps):
         extended.append(step)
         extended += [(add_seed, slot, ()) for slot in outputs[node] if slot in seeds]
     return extended
-
-
-def _sum(old: Value, seed: Value) -> Value:
-    return seed if old is None else np.add(old, seed)

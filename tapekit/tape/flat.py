@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import signature
-from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
@@ -17,6 +16,7 @@ from pyadjoint.reduced_functional import AbstractReducedFunctional
 from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Shape, Value
 from tapekit.sweeps.foreign_values import from_vector, to_vector
+from tapekit.sweeps.jacobians.dense import spans
 from tapekit.tape.variables import StoredVariable, variables_of
 
 
@@ -30,8 +30,7 @@ class Layout:
             v.spec.shape if isinstance(v, StoredVariable) else to_vector(v, v.output).shape
             for v in self.variables
         ]
-        ends = list(accumulate(map(prod, self.shapes), initial=0))
-        self.ranges, self.size = [slice(*pair) for pair in pairwise(ends)], ends[-1]
+        self.ranges, self.size = spans(self.shapes), sum(map(prod, self.shapes))
 
     def delist(self, values: list[Any]) -> Any:
         return values if self.listed else values[0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +13,8 @@ from pyadjoint.enlisting import Enlist
 
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
-from tapekit.sweeps import jacobian
 from tapekit.sweeps.foreign_values import detached, shape_of
+from tapekit.sweeps.jacobians import dense
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import RUNNING, Given
@@ -191,17 +190,17 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             rows = [shape_of(graph, slot) for slot in self._outputs]
             columns = [shape_of(graph, slot) for slot in path.inputs]
             if sparse:
-                from tapekit.sweeps import sparse_jacobian
+                from tapekit.sweeps.jacobians.sparse import run
 
-                whole = sparse_jacobian.run(self._runner())
+                whole = run(self._runner())
             else:
-                jacobian.require_memory(sum(map(prod, rows)), sum(map(prod, columns)))
-                whole = jacobian.dense(self._runner())
+                dense.require_room(sum(map(prod, rows)), sum(map(prod, columns)))
+                whole = dense.run(self._runner())
         if self.scale != 1:
             whole = whole * float(self.scale)
         results = []
-        for shape, across in zip(rows, _ranges(rows)):
-            parts = [whole[across, down] for down in _ranges(columns)]
+        for shape, across in zip(rows, dense.spans(rows)):
+            parts = [whole[across, down] for down in dense.spans(columns)]
             if not sparse:
                 parts = [part.reshape(shape + other) for part, other in zip(parts, columns)]
                 parts = [part if part.ndim else float(part) for part in parts]
@@ -344,7 +343,3 @@ def _check_types(outputs: Sequence[Any], controls: Sequence[Any]) -> None:
 
 def _snapshot(given: Any) -> Any:
     return list(map(_snapshot, given)) if isinstance(given, list | tuple) else detached(given)
-
-
-def _ranges(shapes: Sequence[tuple[int, ...]]) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(map(prod, shapes), initial=0))]

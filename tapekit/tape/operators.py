@@ -11,7 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from tapekit.errors import InputError
 from tapekit.ops.base import Value
-from tapekit.sweeps.jacobian import batch_width, largest_size
+from tapekit.sweeps.jacobians.dense import batch_width, largest_size
 from tapekit.sweeps.runner import Runner
 from tapekit.tape.arguments import one_each
 from tapekit.tape.flat import FlatFunctional, Layout

@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from tapekit.errors import InputError
+from tapekit.graph.wiring import Slots
 from tapekit.ops.base import Shape, Value
 from tapekit.sweeps.foreign_values import detached, shape_of
-from tapekit.sweeps.jacobian import require_memory, unit_seeds
-from tapekit.sweeps.matrices import from_matrices, to_matrices
+from tapekit.sweeps.jacobians.dense import require_room, unit_seeds
 from tapekit.sweeps.plan import Keep
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.tlm_matrices import from_matrices, to_matrices
 from tapekit.tape.path import Path
 from tapekit.tape.recorder import Recorder
-
-Slots = tuple[int, ...]
 
 
 @dataclass
@@ -73,7 +72,7 @@ class SeededSweeps:
         inputs = () if given else self.inputs or ()
         columns = self._columns(given) if given else [shape_of(graph, slot) for slot in inputs]
         runner, width = self._runner(path), sum(map(prod, columns))
-        require_memory(sum(prod(shape_of(graph, slot)) for slot in runner.plan.active), width)
+        require_room(sum(prod(shape_of(graph, slot)) for slot in runner.plan.active), width)
         seeds = {slot: from_matrices(graph, slot, given[slot], columns) for slot in given}
         runner.tangent(seeds or unit_seeds(graph, inputs, columns, 0, width), columns)
         state = runner.state

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tapekit.graph.wiring import Slots
 from tapekit.tape.groups import flattened
 from tapekit.tape.internals import TapeBase, announce_replay, package_data, progress_of
 from tapekit.tape.path import Path
 from tapekit.tape.recorder import Recorder
 from tapekit.tape.relevance import Relevance, flagged
-from tapekit.tape.seeded import SeededSweeps, Slots
+from tapekit.tape.seeded import SeededSweeps
 from tapekit.tape.variables import variable_of, variables_of
 
 

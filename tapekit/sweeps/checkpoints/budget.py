@@ -10,7 +10,7 @@ from math import isfinite
 from numbers import Real
 from typing import Any
 
-from tapekit.errors import CheckpointError
+from tapekit.errors import CheckpointError, bytes_text
 from tapekit.graph.wiring import LEAF
 from tapekit.sweeps.checkpoints.timeline import Timeline
 from tapekit.sweeps.replay import Program
@@ -30,16 +30,11 @@ def parse_bytes(memory: Any) -> int:
     return int(amount)
 
 
-def in_words(amount: float) -> str:
-    power = min(len(_PREFIXES) - 1, (len(str(int(amount))) - 1) // 3)
-    return f"{amount / 1000**power:.3g} {_PREFIXES[power].upper().replace('K', 'k')}B"
-
-
 def too_small(budget: int, needed: int, constants: int, objects: int = 0) -> CheckpointError:
-    foreign = f", and {in_words(objects)} of objects that blocks refer to" if objects else ""
+    foreign = f", and {bytes_text(objects)} of objects that blocks refer to" if objects else ""
     return CheckpointError(
-        f"The budget of {in_words(budget)} is below the {in_words(needed)} that one time step "
-        f"needs, together with what cannot be computed again ({in_words(constants)} of plain "
+        f"The budget of {bytes_text(budget)} is below the {bytes_text(needed)} that one time step "
+        f"needs, together with what cannot be computed again ({bytes_text(constants)} of plain "
         f"arrays{foreign}). Enable checkpointing with more memory, or make the time steps "
         f"smaller."
     )

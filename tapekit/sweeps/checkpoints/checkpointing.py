@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 from checkpoint_schedules import SingleMemoryStorageSchedule
 
-from tapekit.errors import CheckpointError
-from tapekit.graph.wiring import LEAF
-from tapekit.sweeps.checkpoints.budget import Usage, in_words, measured, parse_bytes, too_small
+from tapekit.errors import CheckpointError, bytes_text
+from tapekit.graph.wiring import LEAF, Slots
+from tapekit.sweeps.checkpoints.budget import Usage, measured, parse_bytes, too_small
 from tapekit.sweeps.checkpoints.executor import Executor
 from tapekit.sweeps.checkpoints.runner import CheckpointedRunner
 from tapekit.sweeps.checkpoints.schedules import Actions, unused_copy
@@ -23,8 +23,6 @@ from tapekit.sweeps.checkpoints.timeline import Timeline
 from tapekit.sweeps.plan import Keep, Plan
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.store import Store
-
-Slots = tuple[int, ...]
 
 _INNER_SHARE = 1 / 8
 """Of a budget: for the states that an integration keeps, and as much again for its sweeps."""
@@ -200,13 +198,15 @@ class Checkpointing:
         except CheckpointError as error:
             return [f"Checkpointing cannot run: {error}"]
         in_ram, on_disk = actions.most_snapshots()
-        budget = "" if self.budget is None else f", chosen for a budget of {in_words(self.budget)}"
+        budget = (
+            "" if self.budget is None else f", chosen for a budget of {bytes_text(self.budget)}"
+        )
         return [
             f"Checkpointing: {actions.name} over {timeline.count:,} steps{budget}",
             f"  snapshots: {in_ram:,} in RAM and {on_disk:,} on disk, of up to "
-            f"{in_words(usage.snapshot)} each; a running step takes {in_words(usage.step)}",
-            f"  never dropped: {in_words(store.constants.nbytes)} of plain arrays, and "
-            f"{in_words(usage.kept + usage.objects)} of inputs and long-lived values",
+            f"{bytes_text(usage.snapshot)} each; a running step takes {bytes_text(usage.step)}",
+            f"  never dropped: {bytes_text(store.constants.nbytes)} of plain arrays, and "
+            f"{bytes_text(usage.kept + usage.objects)} of inputs and long-lived values",
             f"  replay and gradient run {actions.forward_steps:,} forward steps, "
             f"{actions.forward_steps / timeline.count:.2f} for each",
         ]

@@ -11,11 +11,11 @@ from tapekit.ops.base import Shape, Value
 from tapekit.sweeps import adjoint, hessian, tangent
 from tapekit.sweeps.checkpoints.stepper import Stepper
 from tapekit.sweeps.checkpoints.timeline import Timeline
-from tapekit.sweeps.foreign_values import detached
-from tapekit.sweeps.needless_nan import masked_by, tainting_plan, taints
-from tapekit.sweeps.plan import Keep, Plan, State
+from tapekit.sweeps.needless_nan import Attempt, masked_by, tainting_plan
+from tapekit.sweeps.plan import Keep, Plan, Seeds, State
 from tapekit.sweeps.progress import Progress
-from tapekit.sweeps.runner import Runner, Seeds
+from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.steady_zeros import without
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Steps, Sweep
 
@@ -27,24 +27,30 @@ def _state(seeds: Seeds) -> State:
     return defaultdict(NoneType, seeds)
 
 
-class _Masks:
-    """The second attempt of `needless_nan`, whose taints cross the steps beside the derivatives."""
+class _Parts:
+    """The plan of each step in one attempt. Taints cross the steps beside the derivatives."""
 
-    def __init__(self, store: Store, weights: Sequence[Seeds], directions: Seeds) -> None:
-        self.store = store
-        self.backward, self.forward = _state(taints(weights)), _state(taints([directions]))
+    def __init__(self, store: Store, parts: Sequence[Plan], attempt: Attempt) -> None:
+        self.store, self.parts, self.attempt = store, parts, attempt
+        self.backward, self.forward = map(_state, attempt.taints or ({}, {}))
+        self.lanes = [self.forward] if attempt.taints else []
 
-    def pushing(self, part: Plan) -> Plan:
-        tainting = tainting_plan(part)
-        tangent.run(self.store, tainting, {}, Keep.EVERYTHING, state=self.forward)
-        return masked_by(part, tainting, self.backward, self.forward)
+    def pushing(self, step: int) -> Plan:
+        part = self.parts[step]
+        if self.attempt.taints:
+            tainting = tainting_plan(part)
+            tangent.run(self.store, tainting, {}, Keep.EVERYTHING, state=self.forward)
+            part = masked_by(part, tainting, self.backward, self.forward)
+        return without(self.attempt.zeros, part)
 
-    def pulling(self, part: Plan) -> Plan:
-        tainting = tainting_plan(part)
-        adjoint.run(self.store, tainting, {}, Keep.EVERYTHING, state=self.backward)
-        masked = masked_by(part, tainting, self.backward, self.forward)
-        _clear_written(part, self.backward)
-        return masked
+    def pulling(self, step: int) -> Plan:
+        part = self.parts[step]
+        if self.attempt.taints:
+            tainting = tainting_plan(part)
+            adjoint.run(self.store, tainting, {}, Keep.EVERYTHING, state=self.backward)
+            part = masked_by(part, tainting, self.backward, self.forward)
+            _clear_written(part, self.backward)
+        return without(self.attempt.zeros, part)
 
 
 def _clear_written(part: Plan, state: State) -> None:
@@ -72,38 +78,29 @@ class CheckpointedRunner(Runner):
     def gradient(self, weights: Seeds) -> list[Value]:
         store = self.store
 
-        def attempt(masks: _Masks | None) -> State:
-            state = self._weights(weights)
+        def run(attempt: Attempt) -> State:
+            parts, state = _Parts(store, self.parts, attempt), _state(self._own(weights))
 
             def pull(step: int) -> None:
-                part = self.parts[step]
-                adjoint.run(store, masks.pulling(part) if masks else part, {}, state=state)
-                self._release_blocks(part)
+                adjoint.run(store, parts.pulling(step), {}, state=state)
+                self._release_blocks(step)
 
             stepper = Stepper(store, self.timeline, pull=pull)
             executor = self.checkpointing.after_forward(stepper, self.progress)
             executor.backward(stepper, self.progress, "Evaluating adjoint")
             return state
 
-        return self._attempts(attempt, self.plan.inputs, [weights], {})
+        return self._results(run, self.plan.inputs, [weights], {})
 
     def tangent(self, directions: Seeds, columns: Sequence[Shape] | None = None) -> list[Value]:
-        plan, store, inner = self.plan, self.store, defaultdict[int, dict[int, Value]](dict)
-        for slot in plan.active.intersection(directions) - plan.free:
-            inner[self.timeline.step_of_slot(slot)][slot] = directions[slot]
-
-        def attempt(masks: _Masks | None) -> State:
-            state = _state({s: t for s, t in directions.items() if s in plan.free})
-
-            def push(step: int) -> None:
-                part = masks.pushing(self.parts[step]) if masks else self.parts[step]
-                tangent.run(store, part, inner[step], self.keep, columns=columns, state=state)
-
-            self._pass("TLM", push, [state, masks.forward] if masks else [state])
+        def run(attempt: Attempt) -> State:
+            parts = _Parts(self.store, self.parts, attempt)
+            state, push = self._tangent_sweep(parts, directions, self.keep, columns)
+            self._pass("TLM", push, [state, *parts.lanes])
             return state
 
         with self.refusing_kinks():
-            return self._attempts(attempt, plan.outputs, [], directions)
+            return self._results(run, self.plan.outputs, [], directions)
 
     def forward(self, name: str, steps: Steps, state: State) -> State:
         ranges, sweep = self.timeline.ranges(self.plan.nodes), Sweep(self.store)
@@ -114,23 +111,20 @@ class CheckpointedRunner(Runner):
     def hessian(self, weights: Seeds, directions: Seeds, seeds: Seeds) -> list[Value]:
         store, ends = self.store, self.plan.free
 
-        def attempt(masks: _Masks | None) -> State:
-            first, second, tangents = self._weights(weights), _state(seeds), _state(directions)
-
-            def push(step: int) -> None:
-                part = masks.pushing(self.parts[step]) if masks else self.parts[step]
-                tangent.run(store, part, {}, Keep.SECOND_ORDER, state=tangents)
+        def run(attempt: Attempt) -> State:
+            parts = _Parts(store, self.parts, attempt)
+            first, second = _state(self._own(weights)), _state(seeds)
+            tangents, push = self._tangent_sweep(parts, directions, Keep.SECOND_ORDER)
 
             def pull(step: int) -> None:
-                part = masks.pulling(self.parts[step]) if masks else self.parts[step]
+                part = parts.pulling(step)
                 adjoint.run(store, part, {}, Keep.SECOND_ORDER, state=first)
-                hessian.run(
-                    store, part, hessian.prepare(store, part, first), tangents, {}, state=second
-                )
+                prepared = hessian.prepare(store, part, first)
+                hessian.run(store, part, prepared, tangents, {}, state=second)
                 _clear_written(part, first)
-                self._release_blocks(part)
+                self._release_blocks(step)
 
-            lanes = [tangents, masks.forward] if masks else [tangents]
+            lanes = [tangents, *parts.lanes]
             stepper = Stepper(
                 store, self.timeline, push, pull, lanes, self.parts, ends.__contains__
             )
@@ -139,7 +133,23 @@ class CheckpointedRunner(Runner):
             executor.backward(stepper, self.progress, "Evaluating Hessian")
             return second
 
-        return self._attempts(attempt, self.plan.inputs, [weights, seeds], directions)
+        return self._results(run, self.plan.inputs, [weights, seeds], directions)
+
+    def _tangent_sweep(
+        self, parts: _Parts, directions: Seeds, keep: Keep, columns: Sequence[Shape] | None = None
+    ) -> tuple[State, Callable[[int], None]]:
+        """Its state, and what runs one step of it. A seed inside the graph waits for its step."""
+        plan, inner = self.plan, defaultdict[int, dict[int, Value]](dict)
+        for slot in plan.active.intersection(directions) - plan.free:
+            inner[self.timeline.step_of_slot(slot)][slot] = directions[slot]
+        state = _state({slot: t for slot, t in directions.items() if slot in plan.free})
+
+        def push(step: int) -> None:
+            seeds = inner.get(step, {})
+            state.update(dict.fromkeys(seeds))  # An earlier run of the step has added them.
+            tangent.run(self.store, parts.pushing(step), seeds, keep, columns=columns, state=state)
+
+        return state, push
 
     def _pass(self, name: str, push: Callable[[int], object], lanes: list[State]) -> None:
         """Forward once, without snapshots."""
@@ -157,23 +167,6 @@ class CheckpointedRunner(Runner):
         finally:
             stepper.clear()
 
-    def _weights(self, weights: Seeds) -> State:
-        # The sweep adds into seeds of foreign types.
-        return _state({s: w if self._is_stored(s) else detached(w) for s, w in weights.items()})
-
-    def _release_blocks(self, part: Plan) -> None:
-        for node in part.foreign:
+    def _release_blocks(self, step: int) -> None:
+        for node in self.parts[step].foreign:
             self.store.graph.blocks[node].reset_adjoint_state()
-
-    def _attempts(
-        self,
-        attempt: Callable[[_Masks | None], State],
-        slots: Sequence[int],
-        weights: Sequence[Seeds],
-        directions: Seeds,
-    ) -> list[Value]:
-        self.state = attempt(None)
-        if self._needs_masks(slots):
-            stored = [self._stored(seeds) for seeds in weights]
-            self.state = attempt(_Masks(self.store, stored, self._stored(directions)))
-        return [self.state[slot] for slot in slots]

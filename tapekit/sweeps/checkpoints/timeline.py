@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 
 from tapekit.errors import CheckpointError
 from tapekit.graph.graph import Graph
+from tapekit.graph.wiring import Slots
 from tapekit.ops.base import OUTPUT
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.replay import Program
@@ -20,8 +21,6 @@ would hold it most of the time, and copying many such references would cost more
 
 _SET_UP_READERS = 3
 """A value of the first step that so many others read is set-up, such as a factorisation."""
-
-Slots = tuple[int, ...]
 
 
 class Timeline:

@@ -13,17 +13,18 @@ from operator import add, matmul
 from typing import Protocol
 
 import numpy as np
-from psutil import virtual_memory
 from scipy import sparse
 
-from tapekit.errors import TooLargeError
+from tapekit.errors import fits_in_memory, require_memory
 from tapekit.graph.graph import Spec
 from tapekit.ops.base import Matrix, Op, Value, Values
 from tapekit.ops.complex_parts import ComplexPart
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.ownership import take
+from tapekit.ops.sparse_pattern import Pattern, split
 from tapekit.sweeps.foreign_values import shape_of
-from tapekit.sweeps.jacobian import batch_width, column_blocks, require_memory
+from tapekit.sweeps.jacobians.colouring import Colouring
+from tapekit.sweeps.jacobians.dense import batch_width, column_blocks, pushed, require_room
 from tapekit.sweeps.plan import Plan, State
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store
@@ -31,7 +32,6 @@ from tapekit.sweeps.sweep import Steps, Sweep, as_type
 
 _BYTES_AN_ENTRY = 40
 """In a tangent and in the temporary arrays of one step."""
-_CERTAIN_BYTES = 2**26
 
 
 class Shortcut(Protocol):
@@ -43,7 +43,7 @@ class Shortcut(Protocol):
 
 
 def run(runner: Runner, shortcuts: Mapping[int, Shortcut] | None = None) -> Matrix:
-    """One CSR array, laid out as `jacobian.dense` is. `shortcuts` go by node."""
+    """One CSR array, laid out as a dense one is. `shortcuts` go by node."""
     plan, graph = runner.plan, runner.plan.graph
     heights = [prod(shape_of(graph, slot)) for slot in plan.outputs]
     if plan.foreign or None in map(graph.specs.__getitem__, plan.inputs + plan.outputs):
@@ -65,7 +65,24 @@ def run(runner: Runner, shortcuts: Mapping[int, Shortcut] | None = None) -> Matr
     ]
     whole = sparse.vstack(rows, format="csr").copy()
     whole.sum_duplicates()
+    if np.isnan(whole.data).any():
+        _mend_nan(runner, whole)
     return whole
+
+
+def _mend_nan(runner: Runner, whole: Matrix) -> None:
+    """Take the entries that are NaN from dense tangents, which leave out what cannot matter."""
+    pattern, spoilt = split(whole)[0], np.isnan(whole.data)
+    columns = np.zeros(whole.shape[1], bool)
+    columns[whole.indices[spoilt]] = True
+    # A row with a true NaN is past mending, and a long one would take a colour for each entry.
+    rows = ~np.isnan(pushed(runner, columns[None].astype(float))[0])
+    rows &= np.bincount(pattern.rows[spoilt], minlength=len(rows)) > 0
+    chosen = rows[pattern.rows] & columns[whole.indices]
+    if chosen.any():
+        indptr = np.concatenate([[0], np.cumsum(chosen)])[whole.indptr]
+        colouring = Colouring(Pattern(whole.shape, indptr, whole.indices[chosen]), skip_empty=True)
+        whole.data[chosen] = colouring.tangents(runner).take(colouring.positions)
 
 
 def _steps(plan: Plan, shortcuts: Mapping[int, Shortcut]) -> Steps:
@@ -124,7 +141,7 @@ def _product(local: Matrix, t: Matrix, zeros_select: bool) -> Matrix:
     """`local @ t`. With `zeros_select`, a zero in `local` leaves out even a NaN in `t`."""
     if _is_identity(t):
         return local
-    _require_room(local, t)
+    _refuse_fill_in(local, t)
     counts = np.diff(local.indptr)
     if counts.size and counts.max() > 1:
         return _keeping_zeros(matmul, local, t)
@@ -145,20 +162,20 @@ def _is_identity(t: Matrix) -> bool:
     return bool(((t.indices == places) & (t.indptr[:-1] == places) & (t.data == 1)).all())
 
 
-def _require_room(local: Matrix, t: Matrix) -> None:
+def _refuse_fill_in(local: Matrix, t: Matrix) -> None:
     """Refuse a product that fills in, as a sum over all entries does where it is used in each."""
     lengths = np.diff(t.indptr).astype(np.int64)
-    if local.nnz * int(lengths.max(initial=0)) * _BYTES_AN_ENTRY <= _CERTAIN_BYTES:
+    if fits_in_memory(local.nnz * int(lengths.max(initial=0)) * _BYTES_AN_ENTRY):
         return
     # A row of the product is as long as the longest row that it draws on, at least.
     starts = local.indptr[:-1][np.diff(local.indptr) > 0]
     entries = int(np.maximum.reduceat(lengths[local.indices], starts).sum())
-    if entries * _BYTES_AN_ENTRY > (free := virtual_memory().available):
-        raise TooLargeError(
-            f"This Jacobian fills in, to at least {entries:,} entries, and {free / 1e9:,.1f} GB "
-            f"are free. Use its products with vectors. In a residual, make a value that depends "
-            f"on all unknowns an unknown itself, with an equation of its own."
-        )
+    require_memory(
+        entries * _BYTES_AN_ENTRY,
+        f"This Jacobian fills in, to at least {entries:,} entries. That",
+        "Use its products with vectors. In a residual, make a value that depends on all unknowns "
+        "an unknown itself, with an equation of its own.",
+    )
 
 
 def _keeping_zeros(operation: Callable[[Matrix, Matrix], Matrix], a: Matrix, b: Matrix) -> Matrix:
@@ -182,7 +199,7 @@ def _push_densely(op: Op, ts: Values, y: Value, xs: Values, specs: Sequence[Spec
     present = [t for t in ts if t is not None]
     used = np.unique(np.concatenate([t.indices for t in present]))
     size = specs[-1].size
-    require_memory(size, 2 * used.size)
+    require_room(size, 2 * used.size)
     data = np.zeros((size, used.size), specs[-1].dtype)
     width = batch_width(max(spec.size for spec in specs))
     for start in range(0, used.size, width):
@@ -193,8 +210,8 @@ def _push_densely(op: Op, ts: Values, y: Value, xs: Values, specs: Sequence[Spec
         ]
         if op.in_place and batches[0] is not None:
             batches[0] = take(batches, 0)
-        if (pushed := op.push(batches, y, xs)) is not None:
-            pushed = as_type(pushed, data.dtype.kind == "c")
-            data[:, start : start + width] = pushed.reshape(chosen.size, size).T
+        if (batch := op.push(batches, y, xs)) is not None:
+            batch = as_type(batch, data.dtype.kind == "c")
+            data[:, start : start + width] = batch.reshape(chosen.size, size).T
     entries = data.ravel(), np.tile(used, size), np.arange(size + 1) * used.size
     return sparse.csr_array(entries, shape=(size, present[0].shape[1]))

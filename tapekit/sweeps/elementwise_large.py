@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from tapekit.graph.wiring import Slots
 from tapekit.ops.base import Value
 from tapekit.ops.elementwise import Elementwise, Partial
 from tapekit.ops.ownership import owns
 from tapekit.sweeps.plan import Kind, State
 from tapekit.sweeps.sweep import Step, Sweep
 
-Slots = tuple[int, ...]
 _TERM, _SUM = range(2)
 """Positions in a list that is all that refers to two arrays, so that `owns` can judge them."""
 

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tapekit.graph.wiring import Slots
 from tapekit.ops.base import OUTPUT, Value
 from tapekit.ops.elementwise import Elementwise, Partial
 from tapekit.sweeps.plan import Kind, State
 from tapekit.sweeps.sweep import Step, Sweep
 
-Slots = tuple[int, ...]
 Scale = Callable[[Value, list[Value], int, Slots], Value]
 """`scale(t, values, out, ins)` is `t` times a partial."""
 

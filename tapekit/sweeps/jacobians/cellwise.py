@@ -14,13 +14,10 @@ import numpy as np
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Matrix
 from tapekit.ops.cells import FromCells, ToCells
-from tapekit.sweeps.jacobian import largest_size
+from tapekit.sweeps.jacobians.dense import width_in_cache
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store
-
-BATCH_ENTRIES = 2**17
-"""Larger batches of tangents fall out of the processor's cache."""
 
 
 class Assembly:
@@ -44,7 +41,7 @@ class Assembly:
     def _jacobian(self, runner: Runner, ops: dict[int, ToCells]) -> Matrix:
         assert isinstance(self._sum, FromCells)
         source, spec = next(iter(ops.values())), runner.plan.graph.spec(self._entries)
-        count, width = len(source.dofs), batch_width(runner.plan)
+        count, width = len(source.dofs), width_in_cache(runner.plan)
         local = np.zeros((count, spec.size), spec.dtype)
         for start in range(0, count, width):
             chosen = slice(start, start + width)
@@ -53,10 +50,6 @@ class Assembly:
             if batch is not None:
                 local[chosen] = batch
         return self._sum.assembled(local.reshape(count, *self._sum.dofs.shape), source)
-
-
-def batch_width(plan: Plan) -> int:
-    return max(1, BATCH_ENTRIES // max(1, plan.steps(largest_size, lambda: largest_size(plan))))
 
 
 def assemblies(plan: Plan) -> dict[int, Assembly]:

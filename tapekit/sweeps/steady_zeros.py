@@ -7,7 +7,7 @@ replays, a small random step to either side of the point, tell which entries tho
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,15 @@ from tapekit.ops.elementwise import Elementwise, Partial
 from tapekit.ops.masked import Masked
 from tapekit.ops.ownership import take
 from tapekit.sweeps.plan import Plan
-from tapekit.sweeps.replay import read
+from tapekit.sweeps.replay import lacking, outdated, read, refresh
 from tapekit.sweeps.store import Store
 
 _STEP = 1e-6
 _REGULAR = np.divide, np.sin, np.tanh
 """Common functions that are often zero, and have a finite derivative there."""
+
+Zeros = dict[int, Value]
+"""By node: a bit for each entry of its output, so that all steps of a long run have room."""
 
 
 class Steady(Elementwise):
@@ -41,35 +44,37 @@ class Steady(Elementwise):
 class _SteadyMasked(Steady, Masked): ...
 
 
-def further_plans(store: Store, plan: Plan, masked: Callable[[], Plan]) -> Iterator[Plan]:
-    """What to try, in turn, while a sweep of `plan` gives NaN. `masked` is of `needless_nan`."""
-    had_zeros = Steady in plan.shared and plan.shared[Steady][1]
-    if had_zeros and (zeros := _zeros_now(store, plan)):
-        yield _without(zeros, plan)
-    yield (second := masked())
-    if zeros := _zeros_now(store, plan):
-        yield _without(zeros, second)
+def without(zeros: Zeros | None, plan: Plan) -> Plan:
+    """`plan`, with operations that need no derivative at `zeros`."""
+    if not zeros:
+        return plan
 
-
-def _without(zeros: dict[int, Value], plan: Plan) -> Plan:
     def steady(op: Any, node: int) -> Steady:
+        where = np.unpackbits(zeros[node], count=prod(op.shape)).view(bool).reshape(op.shape)
         made = object.__new__(_SteadyMasked if isinstance(op, Masked) else Steady)
-        vars(made).update(vars(op), zeros=zeros[node])
+        vars(made).update(vars(op), zeros=where)
         return made
 
     nodes = zip(plan.nodes, plan.kinds)
     return plan.with_ops(steady(kind.op, n) if n in zeros else kind.op for n, kind in nodes)
 
 
-def _zeros_now(store: Store, plan: Plan) -> dict[int, Value]:
-    if Steady not in plan.shared or plan.shared[Steady][0] != store.epoch:
-        plan.shared[Steady] = store.epoch, _steady_zeros(store, plan)
-    zeros: dict[int, Value] = plan.shared[Steady][1]
+def had_zeros(plan: Plan) -> bool:
+    """Whether the last search of this plan found any, at whatever point."""
+    return bool(plan.shared.get(Steady))
+
+
+def steady_zeros(store: Store, plan: Plan) -> Zeros:
+    """Those at the store's point."""
+    if store.last_zeros is None or store.last_zeros[:2] != (plan, store.epoch):
+        store.last_zeros = plan, store.epoch, _search(store, plan)
+    zeros: Zeros = store.last_zeros[2]
+    plan.shared[Steady] = bool(zeros)
     return zeros
 
 
-def _steady_zeros(store: Store, plan: Plan) -> dict[int, Value]:
-    """By node, for the elementwise ones whose partials may be singular."""
+def _search(store: Store, plan: Plan) -> Zeros:
+    """Among the elementwise nodes whose partials may be singular."""
     graph, wiring = store.graph, store.graph.wiring
     watched = {
         node
@@ -82,10 +87,14 @@ def _steady_zeros(store: Store, plan: Plan) -> dict[int, Value]:
     nodes &= wiring.downstream(plan.inputs, plan.free)
     if not nodes or not all((op := graph.ops[node]) and op.repeatable for node in nodes):
         return {}
+    outside = wiring.read_by(nodes) - wiring.written_by(nodes)
+    refresh(store, outside & plan.free)
+    # What was dropped is computed on the way: all of it at once would break a memory budget.
+    nodes.update(node for node in outdated(store, lacking(store, outside)) if graph.ops[node])
     given = {s: read(store, s) for s in wiring.read_by(nodes) - wiring.written_by(nodes)}
     random = np.random.default_rng(0)
-    steps = {slot: _step(np.asarray(given[slot]), random) for slot in plan.inputs if slot in given}
-    zeros = dict.fromkeys(watched, np.True_)
+    steps = {slot: _step(given[slot], random) for slot in plan.inputs if slot in given}
+    zeros = dict.fromkeys(watched, np.uint8(0xFF))
     try:
         with np.errstate(all="ignore"):
             for sign in (1, -1):
@@ -103,22 +112,21 @@ def _step(value: Value, random: np.random.Generator) -> Value:
     return (_STEP * size * factors)[()]
 
 
-def _narrow(zeros: dict[int, Value], graph: Graph, nodes: list[int], values: Any) -> None:
+def _narrow(zeros: Zeros, graph: Graph, nodes: list[int], values: Any) -> None:
     """Run `nodes` beside the store, and leave in `zeros` only what is zero there too."""
     inputs, outputs = graph.wiring.inputs, graph.wiring.outputs
     last_reader = {slot: node for node in nodes for slot in inputs[node]}
     for node in nodes:
-        op, (out,) = graph.ops[node], outputs[node]
-        assert op is not None
+        op, (out,) = graph.op(node), outputs[node]
         first, rest = inputs[node][0], [values[slot] for slot in inputs[node][1:]]
         if op.in_place and last_reader[first] == node:
             values[out] = op.apply(take(values, first), *rest)
         else:
             values[out] = op.apply(values[first].copy() if op.in_place else values[first], *rest)
-        for slot in inputs[node]:
-            if last_reader[slot] == node:
-                values[slot] = None
         if node in zeros:
-            zeros[node] = zeros[node] & (values[out] == 0)
+            zeros[node] = zeros[node] & np.packbits(np.ravel(values[out] == 0))
             if not zeros[node].any():
                 del zeros[node]
+        for slot in (*inputs[node], out):
+            if last_reader.get(slot, node) == node:
+                values[slot] = None
