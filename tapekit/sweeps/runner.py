@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tapekit.errors import SolveError
 from tapekit.ops import kinks
-from tapekit.ops.base import Shape, Value
+from tapekit.ops.base import Op, Shape, Value
 from tapekit.sweeps import adjoint, hessian, tangent
 from tapekit.sweeps.foreign_values import detached
 from tapekit.sweeps.needless_nan import PLAIN, Attempt, further_attempts, has_nan
@@ -80,16 +81,44 @@ class Runner:
 
     @contextmanager
     def refusing_kinks(self) -> Iterator[None]:
-        """Around a forward sweep. If that met a kink, an adjoint tells if the outputs feel it."""
+        """Around a forward sweep. If that met a kink, an adjoint tells if the outputs feel it.
+
+        Without outputs, the last result stands for them.
+        """
         with kinks.watched() as met:
             yield
         if met:
-            plan, random, state = self.plan, np.random.default_rng(0), self.state
-            ends = plan.outputs or plan.active - plan.graph.wiring.read_by(plan.nodes)
-            specs = {slot: spec for slot in ends if (spec := plan.graph.specs[slot])}
-            weights = {s: random.uniform(1, 2, spec.shape) for s, spec in specs.items()}
-            self.gradient({s: w.astype(specs[s].dtype)[()] for s, w in weights.items()})
+            plan, state = self.plan, self.state
+            self._probe(plan.outputs or plan.graph.wiring.outputs[plan.nodes[-1]])
+            if self.keep is Keep.EVERYTHING:
+                self._blank_kinked(state, met)
             self.state = state
+
+    def _probe(self, slots: Sequence[int]) -> None:
+        """Raise if a kink reaches these slots."""
+        random, specs = np.random.default_rng(0), self.plan.graph.specs
+        self.gradient(
+            {
+                slot: random.uniform(1, 2, spec.shape).astype(spec.dtype)[()]
+                for slot in slots
+                if (spec := specs[slot])
+            }
+        )
+
+    def _blank_kinked(self, tangents: State, met: set[Op]) -> None:
+        """The values on the way that have no derivative get NaN, and not a one-sided one."""
+        graph, kinked = self.plan.graph, set[int]()
+        for node in self.plan.nodes:
+            if graph.ops[node] in met or not kinked.isdisjoint(graph.wiring.inputs[node]):
+                for slot in graph.wiring.outputs[node]:
+                    if tangents[slot] is None or not self._is_stored(slot):
+                        kinked.add(slot)
+                        continue
+                    try:
+                        self._probe([slot])
+                    except SolveError:
+                        kinked.add(slot)
+                        tangents[slot] = np.nan * tangents[slot]
 
     def _first_order(self, plan: Plan, weights: Seeds, again: bool = False) -> State:
         store = self.store
