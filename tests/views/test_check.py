@@ -323,3 +323,32 @@ def test_values_of_a_users_type_are_left_as_they_were():
     for variable, (checkpoint, entries) in zip(variables, before):
         assert variable.checkpoint is checkpoint
         np.testing.assert_array_equal(checkpoint.entries, entries)
+
+
+@pytest.mark.parametrize(
+    ("slope", "expected"), [(0.5, []), (0.6, ["wrong tangent", "wrong adjoint"])]
+)
+def test_a_block_that_raises_beyond_its_domain_is_judged_by_shorter_steps(slope, expected):
+    def root(x):
+        if np.any(x < 1):
+            raise ValueError("below the yield stress")
+        return np.sqrt(x)
+
+    root = tk.primitive(
+        root,
+        vjp=lambda g, y, x: slope * g / y,
+        jvp=lambda t, y, x: slope * t / y,
+        hvp=lambda g, t, y, x: -0.25 * g * t / y**3,
+    )
+    assert problems(functional(lambda x: np.sum(root(x)), [1.0005, 2.0])) == expected
+
+
+@pytest.mark.parametrize(("slope", "expected"), [(1, []), (2, ["wrong adjoint"])])
+def test_a_block_with_many_inputs_is_tested_along_all_at_once(slope, expected):
+    total = tk.primitive(
+        lambda *xs: sum(xs),
+        vjp=lambda g, y, *xs: (g, g, g, g, slope * g),
+        jvp=lambda ts, y, *xs: sum(ts),
+        hvp=lambda g, ts, y, *xs: [0 * g] * 5,
+    )
+    assert problems(functional(lambda x: total(*x), np.arange(1.0, 6))) == expected

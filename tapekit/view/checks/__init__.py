@@ -1,1 +1,6 @@
-"""Finds the block that makes a derivative wrong, by testing each on its own."""
+"""Finds the block that makes a derivative wrong, by testing each on its own.
+
+Begin at `walk`, which runs each block in a `sandbox`. `replays` compares its outputs, and a `trial`
+holds its derivatives against each other and against `differences`. `nonfinite` follows a NaN to
+its origin, and `report` words the findings.
+"""

@@ -41,20 +41,20 @@ def judge(function: Function, direction: Vector, base: Vector, claim: Vector) ->
     for step in _STEPS:
         if (estimate := _estimate(function, direction, base, step)) is not None:
             estimates[step] = estimate
-            slack = _AGREEMENT * _largest(claim) + _ROUNDING * _largest(base) / _STEPS[0] + 1e-290
+            slack = _AGREEMENT * largest(claim) + _ROUNDING * largest(base) / _STEPS[0] + 1e-290
             doubted &= ~(np.abs(estimate.slope - claim) <= slack)
             if not doubted.any():
                 return Verdict()
     steps = sorted(estimates)
     for small, large in pairwise(steps[1:]):
         one, other = estimates[small], estimates[large]
-        scale = max(_largest(claim), _largest(other.slope))
+        scale = max(largest(claim), largest(other.slope))
         error = np.where(np.isfinite(claim), np.abs(other.slope - claim), scale)
         drift = np.abs(one.slope - other.slope)
         doubt = drift + np.median(np.nan_to_num(drift)) + one.bend + other.bend
         wrong = doubted & (error > _MARGIN * doubt + _FAULT * scale)
         # If even the shortest step spans whole waves, slopes grow as steps shrink.
-        rounding = _ROUNDING * _largest(base) / steps[0] + 1e-9 * error
+        rounding = _ROUNDING * largest(base) / steps[0] + 1e-9 * error
         wrong &= np.abs(estimates[steps[0]].slope) <= 2 * np.abs(other.slope) + rounding
         for longer in (estimate for step, estimate in estimates.items() if step > large):
             # A function in single precision, or an iteration, ignores short steps altogether.
@@ -85,5 +85,6 @@ def _nonlinearity(
     return gap
 
 
-def _largest(vector: Vector) -> float:
+def largest(vector: Vector) -> float:
+    """The greatest size among the finite entries."""
     return float(np.abs(vector).max(initial=0, where=np.isfinite(vector)))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store
 from tapekit.view.checks import sandbox
-from tapekit.view.checks.differences import Verdict, judge
+from tapekit.view.checks.differences import Verdict, judge, largest
 from tapekit.view.roles import helpers_of
 from tapekit.view.spaces import OpaqueError, Space, Vector, space_of
 
@@ -23,6 +23,7 @@ Problem = tuple[str, str]
 """Its name, and a sentence about it."""
 
 UNCERTAIN = "not tested"
+_ALL = slice(None)
 _ONE_BY_ONE = 4
 """Up to so many inputs move one at a time, so that a large term cannot hide a small one."""
 
@@ -70,6 +71,9 @@ class Trial:
         self.saved = sandbox.Saved(store, read + written)
         self.inputs, self.outputs = Product(store, inputs), Product(store, outputs)
         self.x, self.y = self.inputs.get(), self.outputs.get()
+        self.parts = self.inputs.parts if len(inputs) <= _ONE_BY_ONE else [_ALL]
+        """The entries that move together."""
+        self.tolerance = 1e-3 if self.helpers else 1e-5  # A solver may iterate.
         self.rng = np.random.default_rng(node)
         self.has_moved = False
 
@@ -90,10 +94,7 @@ class Trial:
         for part in self.inputs.parts:
             sizes[part][sizes[part] == 0] = sizes[part].max(initial=0) or 1
         direction = sizes * self.inputs.random(self.rng)
-        if len(self.inputs.parts) > _ONE_BY_ONE:
-            yield direction
-            return
-        for part in self.inputs.parts:
+        for part in self.parts:
             alone = np.zeros_like(direction)
             alone[part] = direction[part]
             yield alone
@@ -112,7 +113,7 @@ class Trial:
             is_sound = is_sound and not verdict.error
         if a is not None and t is not None and is_sound:
             error = self._transpose_error(g, t, a, v)
-            if error > (1e-3 if self.helpers else 1e-5):  # A solver may iterate.
+            if error > self.tolerance:
                 is_sound = False
                 detail = f"Its adjoint is not the transpose of its tangent: {_off(error)}."
                 failures.append(("wrong adjoint", detail))
@@ -136,17 +137,16 @@ class Trial:
             return failures
         both, passed = self._bend(g, v, h), self.pull(h)
         error = _distance(both, bend + passed, np.abs(bend) + np.abs(passed))
-        if error > (1e-3 if self.helpers else 1e-5):
+        if error > self.tolerance:
             detail = f"It does not pass hessian_inputs on as it does adj_inputs: {_off(error)}."
             failures.append(("wrong second-order term", detail))
         # Each input's share is judged by its own size.
-        for part in self.inputs.parts if len(self.inputs.parts) <= _ONE_BY_ONE else [slice(None)]:
-            if can_differ:
-                verdict = self._judged(lambda p=part: self.pull(g)[p], v, a[part], bend[part])  # type: ignore[misc]
-                if verdict.error and not bend[part].any():
-                    detail = "Its adjoint changes with its inputs, but its Hessian adds nothing."
-                    return [*failures, ("missing second-order term", detail)]
-                failures += _worded(verdict, "wrong second-order term", "That term", "its adjoint")
+        for part in self.parts if can_differ else ():
+            verdict = self._judged(partial(self.pull, g, part), v, a[part], bend[part])
+            if verdict.error and not bend[part].any():
+                detail = "Its adjoint changes with its inputs, but its Hessian adds nothing."
+                return [*failures, ("missing second-order term", detail)]
+            failures += _worded(verdict, "wrong second-order term", "That term", "its adjoint")
         return failures
 
     def _matrix(self, v: Vector, t: Vector) -> list[Problem]:
@@ -173,7 +173,7 @@ class Trial:
             return np.inf if self.store.graph.ops[self.node] is None else 0
         left, right = g * t, np.where(v != 0, a * v, 0)
         size = max(np.abs(left).max(initial=0), np.abs(right).max(initial=0))
-        floor = 1e-9 * np.abs(np.nan_to_num(self.y, posinf=0, neginf=0)).max(initial=0) + 1e-290
+        floor = 1e-9 * largest(self.y) + 1e-290
         if size <= floor:
             return 0
         scale = max(np.linalg.norm(left / size), np.linalg.norm(right / size))
@@ -182,8 +182,8 @@ class Trial:
     def _push(self, v: Vector) -> Vector:
         return self.outputs.vector(self.runner.tangent(self.inputs.seeds(v)))
 
-    def pull(self, g: Vector) -> Vector:
-        return self.inputs.vector(self.runner.gradient(self.outputs.seeds(g, dual=True)))
+    def pull(self, g: Vector, part: slice = _ALL) -> Vector:
+        return self.inputs.vector(self.runner.gradient(self.outputs.seeds(g, dual=True)))[part]
 
     def _bend(self, g: Vector, v: Vector, h: Vector | None = None) -> Vector:
         seeds = {} if h is None else self.outputs.seeds(h, dual=True)
@@ -246,9 +246,8 @@ def error_text(error: Exception) -> str:
 
 def _worded(verdict: Verdict, problem: str, claim: str, source: str) -> list[Problem]:
     if verdict.error:
-        return [
-            (problem, f"{claim} disagrees with differences of {source}: {_off(verdict.error)}.")
-        ]
+        detail = f"{claim} disagrees with differences of {source}: {_off(verdict.error)}."
+        return [(problem, detail)]
     detail = f"Differences of {source} do not settle: it has a kink or is noisy here."
     return [] if verdict.is_certain else [(UNCERTAIN, detail)]
 
@@ -261,7 +260,7 @@ def _pair(adjoint: Vector, tangent: Vector) -> Vector:
     return np.array([np.sum(adjoint * tangent, where=tangent != 0).real])
 
 
-def _distance(one: Vector, other: Vector, scale: Any) -> float:
+def _distance(one: Vector, other: Vector, scale: Vector) -> float:
     finite = np.isfinite(one) & np.isfinite(other)
     size = max(np.abs(part).max(initial=0, where=finite) for part in (one, scale))
     return float(np.abs(one - other).max(initial=0, where=finite) / (size + 1e-290))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
-from contextlib import suppress
 
 import numpy as np
 
+from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Value
+from tapekit.ops.base import Op
 from tapekit.ops.custom import Custom
 from tapekit.ops.dense_solve import DenseSolve
 from tapekit.ops.dense_systems import Definite
@@ -20,15 +20,15 @@ from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.view.checks import nonfinite, sandbox
+from tapekit.view.checks.replays import Replays, vectors
 from tapekit.view.checks.report import Findings, Report
 from tapekit.view.checks.trial import UNCERTAIN, Trial, error_text
 from tapekit.view.roles import helpers_of, unused_controls
-from tapekit.view.spaces import OpaqueError, Vector, space_of
-from tapekit.view.words import readable, value_name
+from tapekit.view.spaces import OpaqueError
+from tapekit.view.words import position, readable, value_name
 
 _OWN_TRIALS = 1000
 """About how many of tapekit's own blocks have their derivatives tested. Users' all do."""
-_REPLAY_TOLERANCE = 1e-7
 
 
 def check(
@@ -39,12 +39,12 @@ def check(
     progress: Progress,
 ) -> Report:
     """`ends` are the slots that a replay computes."""
-    failure, always = None, store.side_effects
     try:
-        walk = _Walk(store, plan, nonfinite.gradient_suspects(store, plan, runner), True)
+        suspects, failure = nonfinite.gradient_suspects(store, plan, runner), None
     except Exception as error:
-        walk, failure = _Walk(store, plan, set(), False), error
-    wiring = store.graph.wiring
+        suspects, failure = set(), error
+    walk = _Walk(store, plan, suspects, has_gradient=failure is None)
+    wiring, always = store.graph.wiring, store.side_effects
     nodes = wiring.upstream({*ends, *wiring.read_by(always)}, store.held).union(always)
     with sandbox.sandbox(store) as saved:
         walk.run(sorted(nodes), saved, progress)
@@ -58,7 +58,7 @@ def check(
         label = plan.inputs.index(slot) if name is None else f"'{readable(name)}'"
         report.notes.append(f"the derivative by control {label} is zero: {why}.")
     report.notes += map(str, walk.doubts.in_order())
-    if walk.lacks_recording:
+    if walk.replays.lacks_recording:
         report.notes.append(
             "the point has moved, so the replay of some blocks was compared only with the last "
             "replay. Call check() straight after recording to compare it with that."
@@ -73,42 +73,43 @@ def _with_helpers(plan: Plan, nodes: Collection[int]) -> int:
     return len(nodes) + sum(not plan.active.isdisjoint(inputs[helper]) for helper in helpers)
 
 
+def _is_users(graph: Graph, node: int) -> bool:
+    return graph.ops[node] is None or isinstance(graph.ops[node], Custom)
+
+
+def _needs_symmetry(op: Op) -> bool:
+    """Its rules hold only along directions that keep its matrix Hermitian."""
+    if isinstance(op, DenseSolve):
+        return isinstance(op.system, Definite)
+    return isinstance(op, Cholesky | Eigenvalues | Eigenvectors)
+
+
+def _chosen(plan: Plan) -> set[int]:
+    """The nodes to try: all the user's, and of tapekit's some from each line, spread evenly."""
+    graph, chosen, lines = plan.graph, set(), defaultdict[Hashable, list[int]](list)
+    for node in plan.nodes:
+        if _is_users(graph, node):
+            chosen.add(node)
+        elif not _needs_symmetry(op := graph.op(node)):
+            lines[op.name, position(graph.sources[node])].append(node)
+    is_short = sum(map(len, lines.values())) <= _OWN_TRIALS
+    for nodes in lines.values():
+        count = len(nodes) if is_short else min(len(nodes), max(3, _OWN_TRIALS // len(lines)))
+        chosen.update(nodes[round(i)] for i in np.linspace(0, len(nodes) - 1, count))
+    return chosen
+
+
 class _Walk:
     def __init__(self, store: Store, plan: Plan, suspects: set[int], has_gradient: bool) -> None:
         self.has_gradient = has_gradient
         self.store, self.graph, self.plan, self.suspects = store, store.graph, plan, suspects
         self.faults, self.doubts = Findings(self.graph), Findings(self.graph)
-        self.chosen = self._chosen()
+        self.chosen = _chosen(plan)
         self.flaws: dict[int, str] = {}
         """By slot, for the values that are not finite."""
         self.last_flawed_adjoint: int | None = None
         self.tested: list[int] = []
-        self.lacks_recording = False
-
-    def _is_users(self, node: int) -> bool:
-        return self.graph.ops[node] is None or isinstance(self.graph.ops[node], Custom)
-
-    def _needs_symmetry(self, node: int) -> bool:
-        """Its rules hold only along directions that keep its matrix Hermitian."""
-        op = self.graph.ops[node]
-        if isinstance(op, DenseSolve):
-            return isinstance(op.system, Definite)
-        return isinstance(op, Cholesky | Eigenvalues | Eigenvectors)
-
-    def _chosen(self) -> set[int]:
-        """Of tapekit's own blocks, some from each line of code, spread evenly."""
-        chosen, lines = set(), defaultdict[Hashable, list[int]](list)
-        for node in self.plan.nodes:
-            if self._is_users(node):
-                chosen.add(node)
-            elif not self._needs_symmetry(node):
-                source = self.graph.sources[node]
-                lines[self.graph.op(node).name, source and (id(source[0]), source[1])].append(node)
-        is_short = sum(map(len, lines.values())) <= _OWN_TRIALS
-        for nodes in lines.values():
-            count = len(nodes) if is_short else min(len(nodes), max(3, _OWN_TRIALS // len(lines)))
-            chosen.update(nodes[round(i)] for i in np.linspace(0, len(nodes) - 1, count))
-        return chosen
+        self.replays = Replays(store)
 
     def run(self, nodes: list[int], saved: sandbox.Saved, progress: Progress) -> None:
         wiring, ends = self.graph.wiring, self.plan.outputs
@@ -143,20 +144,11 @@ class _Walk:
         if present and self.graph.ops[node] and self.graph.spec(outputs[0]).dtype == object:
             return True  # There is no way to compare factorisations.
         before = sandbox.Saved(store, present)
-        expected = self._vectors(present)
         try:
-            differs = self._differs_from_recording(node)
-            sandbox.run(store, node)
-            if differs is None and self._can_repeat(node):
-                if not expected and self._is_users(node):
-                    expected = self._vectors(outputs)
-                    sandbox.run(store, node)
-                differs = _difference(expected, self._vectors(expected))
+            differs = self.replays.run(node, present, twice=_is_users(self.graph, node))
         except Exception as error:
-            is_missing = isinstance(error, NotImplementedError)
-            self.faults.add(
-                node, f"{'missing' if is_missing else 'failing'} replay", error_text(error)
-            )
+            kind = "missing" if isinstance(error, NotImplementedError) else "failing"
+            self.faults.add(node, f"{kind} replay", error_text(error))
             before.restore()
             return len(present) == len(outputs)
         if differs is not None:
@@ -180,7 +172,7 @@ class _Walk:
                         self.doubts.add(node, UNCERTAIN, detail)
                     elif problem != UNCERTAIN:
                         self.faults.add(node, problem, detail)
-                    elif self._is_users(node):
+                    elif _is_users(self.graph, node):
                         self.doubts.add(node, problem, detail)
                 self.tested.append(node)
         except OpaqueError as error:
@@ -190,64 +182,11 @@ class _Walk:
 
     def _is_too_strict(self, node: int) -> bool:
         """A derivative that does not exist for random weights may do so for the real ones."""
-        return self.has_gradient and not self._is_users(node)
-
-    def _can_repeat(self, node: int) -> bool:
-        """A Placeholder is read when it is used, and so may differ each time."""
-        graph = self.graph
-        return not (graph.placeholders and set(graph.wiring.inputs[node]) & {*graph.placeholders})
-
-    def _differs_from_recording(self, node: int) -> float | None:
-        """Once the point has moved, the outputs in the store are themselves from a replay."""
-        store, graph = self.store, self.graph
-        if graph.ops[node] is not None or not store.moved or not self._can_repeat(node):
-            return None
-        ins, outs = graph.wiring.inputs[node], graph.wiring.outputs[node]
-        recorded: dict[int, Value] = dict(zip(ins + outs, store.recorded.get(node, ())))
-        if not recorded or any(
-            value is None or (value is ELSEWHERE and (s in outs or graph.variables[s].moved))
-            for s, value in recorded.items()
-        ):
-            self.lacks_recording = True
-            return None
-        saved = sandbox.Saved(store, ins + outs)
-        try:
-            for slot in ins:
-                store.values[slot] = recorded[slot]
-            sandbox.changed(store)
-            sandbox.run(store, node)
-            expected = {
-                s: space_of(store, s).vector(recorded[s]) for s in outs if s not in store.held
-            }
-            return _difference(expected, self._vectors(expected))
-        finally:
-            saved.restore()
-            sandbox.changed(store)
-
-    def _vectors(self, slots: Collection[int]) -> dict[int, Vector]:
-        vectors = {}
-        for slot in slots:
-            spec = self.graph.specs[slot]
-            if spec is None or spec.dtype != object:
-                with suppress(OpaqueError):
-                    vectors[slot] = space_of(self.store, slot).get()
-        return vectors
+        return self.has_gradient and not _is_users(self.graph, node)
 
     def _note_flaw(self, slot: int) -> None:
         value = self.store.values[slot]
         if value is ELSEWHERE:
-            value = self._vectors([slot]).get(slot)
+            value = vectors(self.store, [slot]).get(slot)
         if flaw := nonfinite.flaw_of(value):
             self.flaws[slot] = flaw
-
-
-def _difference(expected: dict[int, Vector], found: dict[int, Vector]) -> float | None:
-    for slot, one in expected.items():
-        other = found[slot]
-        if not np.array_equal(one, other, equal_nan=True):
-            unequal = (one != other) & ~(np.isnan(one) & np.isnan(other))
-            scale = max(np.abs(v).max(initial=0, where=np.isfinite(v)) for v in (one, other))
-            error = float(np.abs(one - other)[unequal].max() / scale)
-            if not error <= _REPLAY_TOLERANCE:
-                return error
-    return None
