@@ -12,6 +12,7 @@ from pyadjoint import stop_annotating
 from tapekit.graph.graph import Graph
 from tapekit.sweeps.clients import is_first_rank
 from tapekit.sweeps.progress import silent
+from tapekit.tape.groups import flattened
 from tapekit.tape.internals import announce_replay, progress_of
 from tapekit.tape.path import Path as TapePath
 from tapekit.tape.recorder import Recorder, recorder_of_variable
@@ -152,7 +153,7 @@ def _say(text: object) -> None:
 
 def _visible(tape: Any) -> tuple[Recorder, range | list[int]]:
     """A tape's recorder, and the nodes of the blocks that it lists."""
-    from tapekit.tape.groups import flattened
+    # These two import this file, for the methods of `Tape`.
     from tapekit.tape.tape import Tape
     from tapekit.tape.working import recorder_of
 

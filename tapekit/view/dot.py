@@ -197,11 +197,10 @@ def _node(node: Node) -> dict[str, str]:
 
 
 def _closed(outline: Outline, group: Group) -> dict[str, str]:
-    roles, warnings = outline.totals[group].roles, outline.warnings(group)
+    roles = outline.totals[group].roles
     shows = (Role.UNUSED, Role.STOP, Role.PATH, Role.BLOCK, *Role)
     fill, line = _COLOURS[next(role for role in shows if role in roles)]
-    note = ", ".join(filter(None, [group.note, *(f"{role.value} inside" for role in warnings)]))
-    label = _label(group.label, _facts(outline, group), note)
+    label = _label(group.label, _facts(outline, group), outline.note(group))
     return {"label": label, "shape": "box3d", "style": "filled", "fillcolor": fill, "color": line}
 
 

@@ -69,7 +69,8 @@ class Outline:
             text += f", {total.blocks - total.on_path:,} off the path"
         return text
 
-    def warnings(self, group: Group) -> list[Role]:
-        """What must not be lost from sight when a group is closed."""
-        roles = self.totals[group].roles
-        return [role for role in (Role.UNUSED, Role.STOP, Role.CONTROL) if role in roles]
+    def note(self, group: Group) -> str:
+        """Its own, and what must not be lost from sight when it is closed."""
+        hidden = () if group in self.opened else self.totals[group].roles
+        roles = (role for role in (Role.UNUSED, Role.STOP, Role.CONTROL) if role in hidden)
+        return ", ".join(filter(None, [group.note, *(f"{role.value} inside" for role in roles)]))

@@ -81,7 +81,7 @@ class Group:
     children: list[Node | Group] = field(default_factory=list)
     note: str = ""
     number: int = 0
-    """That of a step."""
+    """That of a step, or of a loop's last step."""
 
     def walk(self) -> Iterator[tuple[Node | Group, int]]:
         """All that is inside, in order, with its depth from 0. Scopes may nest to any depth."""

@@ -30,9 +30,7 @@ def summary(outline: Outline, remarks: Iterable[str]) -> Text:
             note = ": ".join(filter(None, [mark if mark != look.label else "", look.note]))
             cells = signature_text(look), size, line_text(look.source), note
         else:
-            hidden = [] if item in outline.opened else outline.warnings(item)
-            notes = [item.note, *(f"{role.value} inside" for role in hidden)]
-            cells = outline.count_text(item), size, "", ", ".join(filter(None, notes))
+            cells = outline.count_text(item), size, "", outline.note(item)
         rows.append((branch + title(item), *cells))
     return Text("\n".join([table(rows, right={2}), *remarks]))
 

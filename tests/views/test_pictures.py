@@ -442,3 +442,11 @@ def test_an_export_never_imports_tensorflow(tmp_path):
         [sys.executable, script], cwd=tmp_path, env={**os.environ, "PYTHONPATH": root}, check=True
     )
     assert os.listdir(tmp_path / "log") == ["my_model"]
+
+
+def test_a_closed_scope_says_that_it_hides_a_stop():
+    with tk.push_tape() as tape, tape.name_scope("hidden"):
+        x = tk.array(1.0)
+        J = x * tk.stop_gradient(x)
+    f = tk.ReducedFunctional(J, tk.Control(x))
+    assert "stop_gradient inside" in f.summary(0) and "inside" not in f.summary()
