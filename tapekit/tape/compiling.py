@@ -40,10 +40,6 @@ class _Builds:
         self._key: Hashable = None
         self._builds: dict[tuple[int, ...], Build] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy builds machines of its own: theirs hold addresses."""
-        return _Builds, (self.whole,)
-
     def get(self, path: Path) -> Build | None:
         from tapekit.compile.building import Build
 
