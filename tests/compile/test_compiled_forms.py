@@ -2,10 +2,13 @@
 
 import re
 
+import checker
 import numpy as np
 import pytest
 import scipy.sparse
+from cases import filters, products, shapes
 from comparing import assert_close, assert_same_sweeps, check, functional, machine
+from emulation import emulate
 
 import tapekit as tk
 import tapekit.scipy.special
@@ -47,6 +50,56 @@ def test_is_fused_whole(emulated, name):
         return np.sum(x * x * W[:3])
 
     assert "not fused" not in check(model, X0).summary()
+
+
+WIDE = np.cos(np.arange(12.0 * 900)).reshape(12, 900) / 30
+UNEVEN = scipy.sparse.csr_array(np.eye(24) + (np.arange(24) == 0))
+
+NOT_FUSED = {
+    "it may assign to an entry twice": lambda x, np: assigned(x, [0, 2, 0]),
+    "its values are not doubles or masks": lambda x, np: x * np.sum(x > 0),
+    "it compares integers": lambda x, np: x * (np.argsort(x) > 1),
+    "it converts to a mask": lambda x, np: x * ((x > 0) @ (W > 0.9)),
+    "an array is empty": lambda x, np: x + np.sum(x[:0]),
+    "kernels lack this function": lambda x, np: np.sinc(x),
+    "its margin is wide": lambda x, np: ndimage.gaussian_filter1d(x, 3),
+    "it multiplies stacks of matrices": lambda x, np: (x[None] @ W[None])[0],
+    "BLAS is faster": lambda x, np: x + (WIDE[:, :90].T @ (x.reshape(12, 1) * WIDE))[:3, :4],
+    "with a dense one": lambda x, np: x + (SPARSE @ np.stack([x.ravel()] * 4, 1))[:3],
+    "very uneven": lambda x, np: x + (UNEVEN @ np.tile(x.ravel(), 2))[:4],
+}
+
+
+def assigned(x, rows):
+    y = x.copy()
+    y[rows] = x * x
+    return y
+
+
+@pytest.mark.parametrize("reason", NOT_FUSED)
+def test_what_kernels_would_get_wrong_or_do_slowly_is_interpreted(emulated, reason):
+    def model(x, np, steps):
+        for _ in range(4):
+            x = np.sin(NOT_FUSED[reason](x, np))
+        return np.sum(x * x * W[:3])
+
+    f = functional(model, X0).compile()
+    assert reason in f.summary()
+    assert_same_sweeps(f, functional(model, X0), 1.1 * X0)
+
+
+@pytest.mark.parametrize("cases", [filters, products, shapes], ids=lambda cases: cases.__name__)
+@pytest.mark.filterwarnings("ignore")
+def test_the_checkers_cases_give_the_same_compiled(monkeypatch, cases):
+    """A loop form says again what its operation does, and has to follow when that changes."""
+    emulate(monkeypatch, as_if_large=True)
+    for case in cases.CASES:
+        model = checker._Model(case)
+        f, reference = model.record()[0].compile(), model.record()[0]
+        value = reference(model.point)
+        assert_close(f(model.point), value)
+        weights = np.cos(np.arange(value.size))
+        assert_close(f.derivative(weights), reference.derivative(weights))
 
 
 def test_every_rule_that_traces_gives_the_interpreter_s_derivatives(emulated):

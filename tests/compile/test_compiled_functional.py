@@ -190,6 +190,21 @@ def test_checkpointing_bounds_the_buffers():
     )
 
 
+def test_kernels_that_would_exceed_a_budget_give_way_to_the_interpreter():
+    def model(x, np, steps):
+        for _ in steps(range(30)):
+            x = x + 0.1 * np.sin(np.roll(x, 1)) * x
+        return np.sum(x)
+
+    x0, outcomes = np.linspace(0, 1, 20), set()
+    for budget in range(3000, 7000, 500):
+        f = functional(model, x0, {"memory": budget}).compile()
+        assert_same_sweeps(f, functional(model, x0), 0.9 * x0, second_order=False)
+        outcomes.add(gives_way := "would exceed the memory budget" in f.summary())
+        assert gives_way or machine(f).memory.nbytes <= budget
+    assert outcomes == {True, False}
+
+
 def test_rounds_take_no_memory_and_the_buffers_go_with_the_functional():
     f = functional(stepping(BETWEEN["solve"]), X0).compile()
 
@@ -264,3 +279,16 @@ def test_a_nan_of_the_kernels_own_making_is_retried_beside_foreign_blocks():
     f = functional(model, X0).compile()
     assert_same_sweeps(f, functional(model, X0), 1.1 * X0)
     assert machine(f).retries > 0
+
+
+def test_a_control_that_is_left_out_needs_no_rule_between_kernels():
+    no_rule = tk.primitive(np.cos)
+    with tk.push_tape():
+        x, p = tk.array(X0), tk.array(X0)
+        u, k = x, no_rule(p)
+        for _ in range(5):
+            u = u + 0.1 * k * u
+        y = np.sum(u)
+    f = tk.ReducedFunctional(y, [tk.Control(x), tk.Control(p)], derivative_components=[0])
+    f.compile()([X0, 2 * X0])
+    assert_close(f.derivative()[0], (1 + 0.1 * np.cos(2 * X0)) ** 5)
