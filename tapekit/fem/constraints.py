@@ -14,7 +14,7 @@ from scipy.sparse import csr_matrix
 from tapekit.arrays.array import is_live, is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
-from tapekit.arrays.sparse.operators import is_sparse, part_of
+from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem.fields import plain_unless_taped
 from tapekit.ops.base import Value

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.sparse import solving
-from tapekit.arrays.sparse.operators import as_stored, is_sparse, part_of
+from tapekit.arrays.sparse.operands import as_stored, is_sparse, part_of
 from tapekit.errors import InputError
 from tapekit.fem.constraints import condense, dofs_of, like_load, vector_of
 from tapekit.scipy.sparse._eigen import eigsh

@@ -11,7 +11,7 @@ from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.capture import capture
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
-from tapekit.arrays.sparse.operators import is_sparse, part_of
+from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.errors import BranchError, InputError
 from tapekit.nonlinear.newton import Newton, NotConvergedError
 from tapekit.nonlinear.system import Point, System

@@ -20,7 +20,7 @@ from tapekit.ode.recording import integrated
 from tapekit.ode.trajectory import METHODS, Problem
 from tapekit.scipy import _quadrature
 from tapekit.scipy._mirror import Mirror
-from tapekit.scipy.sparse._plain import call_scipy, has_taped, untaped
+from tapekit.scipy._plain import call_scipy, has_taped, untaped
 from tapekit.tape.working import push_tape
 
 _taped = Mirror(_scipy, globals()).taped

@@ -13,9 +13,9 @@ from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.errors import UnsupportedError
 from tapekit.scipy._mirror import Mirror
+from tapekit.scipy._plain import call_scipy, has_taped, is_recorded
 from tapekit.scipy._splines import Piecewise, b_spline, cubic_spline
 from tapekit.scipy._tables import Curve, Grid, check_bounds
-from tapekit.scipy.sparse._plain import call_scipy, has_taped, is_recorded
 
 Mirror(_scipy, globals())
 

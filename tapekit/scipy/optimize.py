@@ -19,7 +19,7 @@ from tapekit.arrays.buffers import as_buffer
 from tapekit.errors import SolveError, UnsupportedError
 from tapekit.nonlinear import solve_nonlinear
 from tapekit.scipy._mirror import Mirror
-from tapekit.scipy.sparse._plain import has_taped, untaped
+from tapekit.scipy._plain import has_taped, untaped
 from tapekit.tape.working import push_tape
 
 Mirror(_scipy, globals())

@@ -1,4 +1,9 @@
-"""Sparse matrices with taped entries, and SciPy's own where they meet a taped array."""
+"""Sparse matrices with taped entries, and SciPy's own where they meet a taped array.
+
+Begin with `entries`: a matrix as a value that never changes, on which `algebra`, `moving` and
+`solving` record operations. A `storage` adds what users can change, with `edits` and `layout`.
+`matrix` is what they hold, put together from `base`, `access` and `arithmetic`.
+"""
 
 from tapekit.arrays.sparse.matrix import SparseMatrix, matrix_of
 from tapekit.arrays.sparse.operators import operate

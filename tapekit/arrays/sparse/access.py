@@ -10,9 +10,10 @@ import numpy as np
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.matrices import as_matrix
-from tapekit.arrays.sparse import indexing, operators
+from tapekit.arrays.sparse import indexing
 from tapekit.arrays.sparse.base import MatrixBase
 from tapekit.arrays.sparse.moving import Part
+from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.arrays.sparse.storage import Storage, Triplets
 from tapekit.errors import InputError
 from tapekit.ops.base import Value
@@ -75,9 +76,7 @@ class Access(MatrixBase):
         return found if self._kind.is_array or not found.ndim else as_matrix(found[None])
 
     def __setitem__(self, index: Any, source: Any) -> None:
-        indexing.assign(
-            self, index, operators.part_of(source) if operators.is_sparse(source) else lift(source)
-        )
+        indexing.assign(self, index, part_of(source) if is_sparse(source) else lift(source))
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(self.shape[0]))

@@ -16,6 +16,7 @@ from tapekit.arrays.matrices import as_matrix
 from tapekit.arrays.sparse import algebra, indexing, operators
 from tapekit.arrays.sparse.base import MatrixBase
 from tapekit.arrays.sparse.entries import Entries
+from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError, UnsupportedError
 
@@ -58,7 +59,7 @@ class Arithmetic(MatrixBase):
 
     def _scale(self, function: np.ufunc, other: Any) -> Any:
         """SciPy changes a matrix in place for a scalar, and else makes a new one."""
-        if operators.is_sparse(other) or (other := lift(other)).ndim:
+        if is_sparse(other) or (other := lift(other)).ndim:
             return NotImplemented
         self._storage.scale(function, other)
         return self
@@ -90,7 +91,7 @@ class Arithmetic(MatrixBase):
         return self._mapped(lambda data: data**n)
 
     def dot(self, other: Any) -> Any:
-        return self @ other if operators.is_sparse(other) or lift(other).ndim else self * other
+        return self @ other if is_sparse(other) or lift(other).ndim else self * other
 
     def conjugate(self, copy: bool = True) -> Any:
         return self._mapped(np.conjugate)
@@ -125,12 +126,12 @@ class Arithmetic(MatrixBase):
 
     def _paired(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
         """`function` of both operands' entries, where either has one. It must leave zeros so."""
-        if not operators.is_sparse(other):
+        if not is_sparse(other):
             other = lift(other)
             if is_taped(other) or other.ndim or function(0.0, other) != 0:
                 raise UnsupportedError("This result would not be sparse. Use A.toarray().")
             return self._mapped(lambda data: function(data, other))
-        a, b = self._part().entries, operators.part_of(other).entries
+        a, b = self._part().entries, part_of(other).entries
         union = algebra.add(a, b).pattern
         data = function(*(algebra.picked(x, union.rows, union.columns) for x in (a, b)))
         return self._like(Storage(Entries(union, data)), self._kind)

@@ -18,33 +18,12 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.matrices import MATRICES, as_matrix
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse import matrix as matrices
-from tapekit.arrays.sparse.entries import Entries, of_scipy
-from tapekit.arrays.sparse.moving import Kind, Part, moved
-from tapekit.errors import InputError, UnsupportedError
+from tapekit.arrays.sparse.moving import Kind
+from tapekit.arrays.sparse.operands import as_stored, is_sparse, kind_of, part_of
+from tapekit.errors import UnsupportedError
 
 _DISPATCHERS = "tapekit.arrays", "scipy.sparse"
 _SCALINGS = {bytes((dis.opmap["BINARY_OP"], argument)) for argument in (18, 24)}  # *= and /=
-
-
-def is_sparse(value: Any) -> bool:
-    return isinstance(value, matrices.SparseMatrix) or sparse.issparse(value)
-
-
-def part_of(value: Any) -> Part:
-    """Any matrix: taped or SciPy's, sparse or dense."""
-    if isinstance(value, matrices.SparseMatrix):
-        return value._part()
-    if sparse.issparse(value):
-        return Part(of_scipy(value), Kind.of(value))
-    dense = lift(value)
-    if dense.ndim > 2:
-        raise InputError(f"A sparse matrix has two axes, and this array has shape {dense.shape}.")
-    dense = dense if dense.ndim == 2 else np.reshape(dense, (1, dense.size))
-    if is_live(dense):
-        entries = moved("sparse", (), sparse.coo_array, dense).entries
-    else:
-        entries = of_scipy(call_plain(sparse.csr_array, (dense,), {}))
-    return Part(entries, Kind("coo", False))
 
 
 def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
@@ -84,10 +63,6 @@ def _needs_tapekit(value: Any) -> bool:
     if sparse.issparse(value):
         return annotate_tape() and isinstance(getattr(value, "data", None), Array)
     return isinstance(value, matrices.SparseMatrix) or is_live(value)
-
-
-def kind_of(matrix: Any) -> Kind:
-    return matrix._kind if isinstance(matrix, matrices.SparseMatrix) else Kind.of(matrix)
 
 
 def _between_matrices(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
@@ -140,15 +115,6 @@ def _unsupported(symbol: Callable[..., Any]) -> UnsupportedError:
         f"The operator {symbol.__name__!r} cannot be recorded for these sparse operands. "
         f"Apply it to A.data or to A.toarray()."
     )
-
-
-def as_stored(matrix: Any) -> tuple[Entries, bool]:
-    """Entries, and whether the matrix is their transpose. So `A.T` shares the factor of `A`."""
-    if isinstance(matrix, matrices.SparseMatrix):
-        return matrix._storage.entries(), matrix._is_transposed
-    if sparse.issparse(matrix) and matrix.format == "csc" and isinstance(matrix.data, np.ndarray):
-        return of_scipy(matrix.T), True
-    return part_of(matrix).entries, False
 
 
 def _times(matrix: Any, x: Any) -> Any:

@@ -13,10 +13,11 @@ from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
 from tapekit.arrays.sparse.indexing import plain_indices
 from tapekit.arrays.sparse.moving import Kind, moved
-from tapekit.arrays.sparse.operators import is_sparse, part_of
+from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError
-from tapekit.scipy.sparse._plain import as_buffer, call_scipy, is_recorded
+from tapekit.scipy._plain import call_scipy, is_recorded
+from tapekit.scipy.sparse._buffers import as_buffer
 
 
 class _StandIn(ABCMeta):

@@ -12,9 +12,10 @@ from scipy import sparse
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse import SparseMatrix, algebra, matrix_of
 from tapekit.arrays.sparse.moving import Kind, moved
-from tapekit.arrays.sparse.operators import is_sparse, kind_of, part_of
+from tapekit.arrays.sparse.operands import is_sparse, kind_of, part_of
 from tapekit.errors import InputError
-from tapekit.scipy.sparse._plain import standing_for, untaped
+from tapekit.scipy._plain import untaped
+from tapekit.scipy.sparse._buffers import constructing
 
 
 def _finished(part: Any, format: str | None, dtype: Any = None) -> Any:
@@ -42,19 +43,19 @@ def _from_diagonals(
     return _finished(moved("diags", options, build, *parts), format, dtype)
 
 
-diags = standing_for(sparse.diags)(partial(_from_diagonals, sparse.diags))
-diags_array = standing_for(sparse.diags_array)(partial(_from_diagonals, sparse.diags_array))
+diags = constructing(sparse.diags)(partial(_from_diagonals, sparse.diags))
+diags_array = constructing(sparse.diags_array)(partial(_from_diagonals, sparse.diags_array))
 
 
 def _identity(function: Callable[..., Any]) -> Callable[..., Any]:
     """It has no taped argument, but `format="lil"` may be given taped entries later."""
-    return standing_for(function)(function)
+    return constructing(function)(function)
 
 
 eye, eye_array, identity = map(_identity, (sparse.eye, sparse.eye_array, sparse.identity))
 
 
-@standing_for(sparse.spdiags)
+@constructing(sparse.spdiags)
 def spdiags(data: Any, diags: Any, m: Any = None, n: Any = None, format: str | None = None) -> Any:
     options = untaped(diags), m, n
     return _finished(
@@ -68,13 +69,13 @@ def _joining(function: Callable[..., Any]) -> Callable[..., Any]:
         part = moved(name, (), lambda *numbered: function(numbered), *map(part_of, blocks))
         return _finished(part, format, dtype)
 
-    return standing_for(function)(join)
+    return constructing(function)(join)
 
 
 hstack, vstack = _joining(sparse.hstack), _joining(sparse.vstack)
 
 
-@standing_for(sparse.block_diag)
+@constructing(sparse.block_diag)
 def block_diag(mats: Any, format: str | None = None, dtype: Any = None) -> Any:
     part = moved(
         "block_diag", (), lambda *numbered: sparse.block_diag(numbered), *map(part_of, mats)
@@ -98,15 +99,15 @@ def _from_blocks(
     return _finished(moved(function.__name__, present, build, *parts), format, dtype)
 
 
-bmat = standing_for(sparse.bmat)(partial(_from_blocks, sparse.bmat))
-block_array = standing_for(sparse.block_array)(partial(_from_blocks, sparse.block_array))
+bmat = constructing(sparse.bmat)(partial(_from_blocks, sparse.bmat))
+block_array = constructing(sparse.block_array)(partial(_from_blocks, sparse.block_array))
 
 
 def _triangle(function: Callable[..., Any]) -> Callable[..., Any]:
     def take(A: Any, k: int = 0, format: str | None = None) -> Any:
         return _finished(moved(function.__name__, k, partial(function, k=k), part_of(A)), format)
 
-    return standing_for(function)(take)
+    return constructing(function)(take)
 
 
 tril, triu = _triangle(sparse.tril), _triangle(sparse.triu)
@@ -116,13 +117,13 @@ def _is_array(*operands: Any) -> bool:
     return any(is_sparse(operand) and kind_of(operand).is_array for operand in operands)
 
 
-@standing_for(sparse.kron)
+@constructing(sparse.kron)
 def kron(A: Any, B: Any, format: str | None = None) -> Any:
     entries = algebra.kron(part_of(A).entries, part_of(B).entries)
     return _finished((entries, Kind("coo", _is_array(A, B))), format)
 
 
-@standing_for(sparse.kronsum)
+@constructing(sparse.kronsum)
 def kronsum(A: Any, B: Any, format: str | None = None) -> Any:
     a, b = (matrix_of(part_of(x).entries, Kind("coo", _is_array(A, B))) for x in (A, B))
     if a.shape[0] != a.shape[1] or b.shape[0] != b.shape[1]:
@@ -130,7 +131,7 @@ def kronsum(A: Any, B: Any, format: str | None = None) -> Any:
     return (kron(sparse.eye(b.shape[0]), a) + kron(b, sparse.eye(a.shape[0]))).asformat(format)
 
 
-@standing_for(sparse.find)
+@constructing(sparse.find)
 def find(A: Any) -> Any:
     entries = part_of(A).entries
     rows, columns = matrix_of(entries, Kind("csr", True)).nonzero()

@@ -10,10 +10,10 @@ from scipy.sparse import linalg
 
 from tapekit.arrays.functions.linalg.spectra import eigenpairs, steady
 from tapekit.arrays.recording import record
-from tapekit.arrays.sparse.operators import part_of
+from tapekit.arrays.sparse.operands import part_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.discrete import Query
-from tapekit.scipy.sparse._plain import has_taped, standing_for
+from tapekit.scipy._plain import has_taped, standing_for
 from tapekit.solvers.eigen import Choice, SparsePencil
 
 

@@ -14,11 +14,11 @@ from tapekit.arrays.functions.arithmetic import stop_gradient
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse import SparseMatrix, solving
 from tapekit.arrays.sparse.entries import of_scipy
-from tapekit.arrays.sparse.operators import is_sparse, part_of
+from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_sharing import shared
-from tapekit.scipy.sparse._plain import has_taped, is_recorded, standing_for
+from tapekit.scipy._plain import has_taped, is_recorded, standing_for
 from tapekit.solvers.krylov import Krylov
 
 

@@ -18,10 +18,10 @@ from tapekit.arrays.sparse import algebra, arithmetic, matrix_of, solving
 from tapekit.arrays.sparse import matrix as matrices
 from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.moving import Kind
-from tapekit.arrays.sparse.operators import as_stored, is_sparse, kind_of, part_of
+from tapekit.arrays.sparse.operands import as_stored, is_sparse, kind_of, part_of
 from tapekit.errors import InputError, UnsupportedError
+from tapekit.scipy._plain import call_scipy, has_taped, is_recorded, standing_for
 from tapekit.scipy.sparse._construct import tril, triu
-from tapekit.scipy.sparse._plain import call_scipy, has_taped, is_recorded, standing_for
 from tapekit.solvers.protocol import Solver
 
 
