@@ -91,14 +91,14 @@ class Array(Vector):
     _lent = False
     """Whether the data of this constant was handed out as a plain array."""
     _watched: Any = None
-    """Of a root: the views that the next write has to settle. See `aliases`."""
+    """Of a root: the views that the next write has to settle. See `views`."""
     _chosen_by: tuple[Array, ...] = ()
     """Of a view: the taped integers that picked it out."""
     _has_views = False
     _depth = 0
     """Of a view: how many views lie between it and the root, itself included."""
     _origins: tuple[Any, ...] = ()
-    """Of a root: the inputs that it was computed from off the tape. See `kinship`."""
+    """Of a root: the inputs that it was computed from off the tape. See `unread_controls`."""
     _remains: Any = None
     _leaves: Any = None
     """Of a root that was written to off the tape. See `paused`."""
@@ -296,9 +296,9 @@ class Array(Vector):
         variable = recording.exposed_variable(self)
         if isinstance(variable, variables.ArrayVariable):
             variable.owner = ref(self)
-            kinship.note_exposed(variable)
+            unread_controls.note_exposed(variable)
         if self._root is not None:
-            aliases.watch(self)
+            views.watch(self)
         return variable
 
     @block_variable.setter
@@ -382,14 +382,14 @@ def is_live(value: Any) -> bool:
 
 
 from tapekit.arrays import (  # noqa: E402
-    aliases,
     buffers,
     dispatch,
     escapes,
     indexing,
-    kinship,
     lifting,
     methods,
     recording,
+    unread_controls,
+    views,
 )
 from tapekit.arrays import variable as variables  # noqa: E402

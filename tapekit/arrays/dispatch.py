@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import AdjFloat, OverloadedType, adjfloat, annotate_tape
 
-from tapekit.arrays import callers, escapes, kinship, matrices, recording, writing
+from tapekit.arrays import callers, escapes, matrices, recording, unread_controls, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import ALIASING, FUNCTIONS, with_out_as_keyword
@@ -304,7 +304,7 @@ def _wrapped(result: Any, sources: list[Array], taped: bool) -> Any:
         return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
     wrapped = recording.wrap_result(result, taped)
     if taped:
-        kinship.inherit(wrapped, sources)
+        unread_controls.inherit(wrapped, sources)
     if isinstance(wrapped, Array) and wrapped.shape:
         for source in map(root_of, sources):
             if not source._taped and (result is source._held or result.base is not None):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
 import numpy as np
 from pyadjoint import stop_annotating
 
-from tapekit.arrays import aliases, escapes, kinship, recording, writing
+from tapekit.arrays import escapes, recording, unread_controls, views, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
@@ -86,23 +86,19 @@ def _is_worth_bypassing(view: Array, part: Slice) -> bool:
     pay for the whole view in the adjoint of each step."""
     if view.size < max(LARGE, 16 * prod(part.shape)) or not is_live(view):
         return False
-    return all(aliases.is_fixed_part(v) and type(v._view) is not ComplexPart for v in _chain(view))
-
-
-def _chain(view: Array) -> Iterator[Array]:
-    while view._parent is not None:
-        yield view
-        view = view._parent
+    return all(
+        views.is_fixed_part(v) and type(v._view) is not ComplexPart for v in views.chain(view)
+    )
 
 
 def _from_root(view: Array, part: Slice) -> Any:
     root = root_of(view)
-    if (key := aliases.key_in_root(view, part.key)) is not None:
+    if (key := views.key_in_root(view, part.key)) is not None:
         result = recording.record(slicing(root.shape, key), root)
     else:
-        positions = writing.root_positions(view)[part.index]
+        positions = views.root_positions(view)[part.index]
         result = recording.record(Take(root.shape, part.shape), root, positions)
-    for each in _chain(view):
+    for each in views.chain(view):
         if each._variable is not None:
             each._variable.flaw = _BYPASSED
     if not part.shape:
@@ -122,7 +118,7 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
     if not (taped or is_live(array)):
         recording.note_constants((array,))
         part = recording.wrap_result(array._current()[plain], is_taped(array))
-        return kinship.inherit(part, (array,))
+        return unread_controls.inherit(part, (array,))
     positions = _located(shape, entries)
     result = recording.record(Take(shape, positions.shape), array, positions)
     if key is None or not result.shape or not shape:
@@ -135,7 +131,7 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
         view._variable, view._tape = result._variable, result._tape
         view._version = root_of(array)._version
     else:
-        aliases.pin(view)
+        views.pin(view)
     return view
 
 
@@ -201,7 +197,7 @@ def _assign_slice(target: Array, part: Slice, source: Any) -> None:
     if isinstance(source, Array):
         # `x[part] += y` ends by assigning the part to itself.
         same_part = source._parent is target and getattr(source._view, "key", None) == part.key
-        if (same_part and aliases.is_fixed_part(source)) or (is_whole and source is target):
+        if (same_part and views.is_fixed_part(source)) or (is_whole and source is target):
             return
     if is_whole:
         writing.overwrite(target, source)
@@ -243,7 +239,7 @@ def write_at(
     root, positions = root_of(target), _located(target.shape, entries)
     if target is not root:
         take = Take(target.shape, positions.shape)
-        positions = recording.record(take, writing.root_positions(target), positions)
+        positions = recording.record(take, views.root_positions(target), positions)
     source = writing.fitted(source, positions.shape, target)
     shapes = root.shape, positions.shape, source.shape
     op = Put(*shapes, False) if build is None else build(*shapes)

@@ -9,7 +9,7 @@ from weakref import WeakSet
 import numpy as np
 from pyadjoint import get_working_tape
 
-from tapekit.arrays import aliases
+from tapekit.arrays import views
 from tapekit.arrays.array import Array, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.ops.base import Value
@@ -42,8 +42,8 @@ class _Successors:
 def leave_tape(root: Array) -> None:
     """Before a write, the array gives up its variable."""
     old = root._variable
-    views = [] if root._watched is None else aliases.pop_watched(root)
-    for variable in (old, *(view._variable for view in views)):
+    watched = [] if root._watched is None else views.pop_watched(root)
+    for variable in (old, *(view._variable for view in watched)):
         if isinstance(variable, ArrayVariable) and variable.owner and variable.home is None:
             if root._leaves is None:
                 root._leaves = WeakSet()

@@ -8,7 +8,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 from pyadjoint.placeholder import Placeholder
 
-from tapekit.arrays import aliases, kinship, lifting, paused
+from tapekit.arrays import lifting, paused, unread_controls, views
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.errors import TapeError, UnsupportedError, locate
@@ -50,7 +50,7 @@ def _unrecorded(op: Op, operands: tuple[Any, ...]) -> Any:
         result = result.copy()
     note_constants(operands)
     result = wrap_result(result, taped)
-    return kinship.inherit(result, operands) if taped and op.differentiable else result
+    return unread_controls.inherit(result, operands) if taped and op.differentiable else result
 
 
 def wrap_result(result: Any, taped: bool) -> Any:
@@ -141,8 +141,8 @@ class Node:
 
 def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) -> Array:
     """`op.forward(parent)`, as an alias: each of the two sees what is written into the other."""
-    if parent._depth >= aliases.LONG_CHAIN:
-        parent = aliases.shortened(parent)
+    if parent._depth >= views.LONG_CHAIN:
+        parent = views.shortened(parent)
     array = object.__new__(Array)
     array._depth, parent._has_views = parent._depth + 1, True
     array._parent, array._root, array._view, array._shape = parent, root_of(parent), op, shape
@@ -155,7 +155,7 @@ def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) 
 
 def _record_view(array: Array, tape: Any) -> None:
     if array._chosen_by:
-        aliases.pin(array)
+        views.pin(array)
     node = Node([array._parent], tape)
     array._variable = node.variable(array._view, array._view.forward(node.values[0]))
     array._tape, array._version = node.tape, root_of(array)._version
@@ -195,7 +195,7 @@ def _leaf(array: Array) -> ArrayVariable:
         variable.flaw = Flaw(_READ_AS_CONSTANT, root._read_as_constant)
     if root._leaves is not None:
         root._leaves.add(variable)
-    kinship.note_leaf(array, variable)
+    unread_controls.note_leaf(array, variable)
     array._remains = None
     return variable
 

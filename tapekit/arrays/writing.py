@@ -5,18 +5,17 @@ from __future__ import annotations
 import gc
 import warnings
 from collections.abc import Callable
-from functools import lru_cache
 from sys import getrefcount
 from typing import Any
 
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import aliases, kinship, paused, recording
+from tapekit.arrays import paused, recording, unread_controls, views
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
-from tapekit.arrays.variable import Flaw, read_only
+from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Op, Shape, Value, numbered
+from tapekit.ops.base import Op, Shape, Value
 from tapekit.ops.complex_parts import IMAGINARY, REAL, ComplexPart
 from tapekit.ops.indexing import Put, Slice, slice_setting, slicing
 from tapekit.ops.moves import Copy
@@ -35,11 +34,9 @@ def check_writable(target: Array) -> None:
         raise UnsupportedError("A taped scalar cannot be written into. Give the name a new value.")
     if not target._writable:
         raise InputError("This view is read-only. Write into a copy, or into the array behind it.")
-    view = target
-    while view._parent is not None:
+    for view in views.chain(target):
         if view._chosen_by:
-            aliases.pin(view)
-        view = view._parent
+            views.pin(view)
 
 
 def is_plain_write(target: Array, *sources: Any) -> bool:
@@ -55,11 +52,11 @@ def plain_data(target: Array, *sources: Any, index: Any = ...) -> Value:
     if root._taped:
         paused.leave_tape(root)
         if root._remains is not None:
-            np.put(root._remains.untouched, root_positions(target)[index], False)
+            np.put(root._remains.untouched, views.root_positions(target)[index], False)
         if not owns(vars(root), "_held"):
             root._held = root._held.copy(order="K")
     else:
-        kinship.note_write(root, sources)
+        unread_controls.note_write(root, sources)
     return target._current()
 
 
@@ -137,9 +134,9 @@ def _check_unshared(root: Array) -> None:
 
 
 def _settle(root: Array) -> None:
-    """Before a write: see `aliases`."""
+    """Before a write: see `views`."""
     controls = []
-    for view in aliases.pop_watched(root):
+    for view in views.pop_watched(root):
         if view._writable and getattr(view._variable, "owner", None):
             carrier = wrap(view._current().copy())
             carrier._variable = view._variable
@@ -151,7 +148,7 @@ def _settle(root: Array) -> None:
 def assign_slice(target: Array, part: Slice, source: Any) -> None:
     """`target[part] = source`, while recording."""
     root = root_of(target)
-    key = part.key if target is root else aliases.key_in_root(target, part.key)
+    key = part.key if target is root else views.key_in_root(target, part.key)
     if key is None:
         scatter(target, part.index, source, distinct=True)
     else:
@@ -183,32 +180,18 @@ def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
         _become(root, data, source._variable, source._tape)
 
 
-def root_positions(array: Array) -> Value:
-    """For each entry of `array`, its flat position in the root."""
-    if array._parent is None:
-        return _numbered(array.shape)
-    positions = root_positions(array._parent)
-    return positions if isinstance(array._view, ComplexPart) else array._view.forward(positions)
-
-
 def write_through(target: Array, op: Op, *operands: Any) -> None:
     """`write` on the root of `target`, or on its real or imaginary part if `target` lies in one."""
-    root, part = root_of(target), target
-    while part._parent is not None and not isinstance(part._view, ComplexPart):
-        part = part._parent
-    if part is root:
+    root = root_of(target)
+    parts = [view._view for view in views.chain(target) if isinstance(view._view, ComplexPart)]
+    if not parts:
         write(root, op, *operands)
         return
     real, imaginary = (
-        recording.record(op, old, *operands) if view is part._view else old
-        for view, old in ((REAL, root.real), (IMAGINARY, root.imag))
+        recording.record(op, old, *operands) if part is parts[0] else old
+        for part, old in ((REAL, root.real), (IMAGINARY, root.imag))
     )
     overwrite(root, real + 1j * imaginary, is_temporary=True)
-
-
-@lru_cache(maxsize=4)
-def _numbered(shape: Shape) -> Value:
-    return read_only(numbered(shape))
 
 
 def scatter(
@@ -220,7 +203,7 @@ def scatter(
 ) -> None:
     """Write at a plain index, with `build(root shape, part shape, source shape)` or by `Put`."""
     check_writable(target)
-    root, positions = root_of(target), root_positions(target)[index]
+    root, positions = root_of(target), views.root_positions(target)[index]
     source = fitted(source, positions.shape, target)
     if build is None:
         distinct = distinct or np.unique(positions).size == positions.size

@@ -1,11 +1,14 @@
-"""Views that are more than a fixed part of their root.
+"""Where a view lies in its root, and the views that are more than a fixed part of it.
 
 After a write, each view is picked out of its root again. That would forget that a view was made a
-control, and would fix for good the row that a taped index happened to choose.
+control, so a write first stores such *watched* views in the root. It would also fix for good the
+row that a taped index happened to choose, so such a view is *pinned* by a guard.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,10 +16,20 @@ from pyadjoint import annotate_tape
 
 from tapekit.arrays import escapes, recording
 from tapekit.arrays.array import Array, root_of
+from tapekit.arrays.variable import read_only
+from tapekit.ops.base import Shape, Value, numbered
+from tapekit.ops.complex_parts import ComplexPart
 from tapekit.ops.discrete import INTEGER
 from tapekit.ops.indexing import Key, Slice, slicing
 
 LONG_CHAIN = 8
+
+
+def chain(view: Array) -> Iterator[Array]:
+    """The view, its parent, and so on. The root is left out."""
+    while view._parent is not None:
+        yield view
+        view = view._parent
 
 
 def is_fixed_part(view: Array) -> bool:
@@ -48,17 +61,17 @@ def pop_watched(root: Array) -> list[Array]:
 
 def shortened(view: Array) -> Array:
     """The same view with fewer between it and the root, as after `u = u.T` in every step."""
-    chain = [view]
-    while (last := chain[-1])._parent is not None and is_fixed_part(last):
-        chain.append(last._parent)
+    links = [view]
+    while (last := links[-1])._parent is not None and is_fixed_part(last):
+        links.append(last._parent)
     if last._parent is None and (key := key_in_root(view)) is not None:
         shorter: Array = recording.view(slicing(last.shape, key), last, view.shape, view._writable)
         return shorter
     layouts = [last._current()]
-    for each in reversed(chain[:-1]):
+    for each in reversed(links[:-1]):
         layouts.append(each._view.forward(layouts[-1]))
     wanted = layouts[-1].__array_interface__
-    for each, data in zip(reversed(chain), layouts):
+    for each, data in zip(reversed(links), layouts):
         if data.__array_interface__ == wanted and each._writable == view._writable:
             return each
     return view
@@ -86,3 +99,16 @@ def _bounds(kept: range) -> tuple[int, int | None, int]:
     if not kept:
         return 0, 0, 1
     return kept.start, kept.stop if kept.stop >= 0 else None, kept.step
+
+
+def root_positions(array: Array) -> Value:
+    """For each entry of `array`, its flat position in the root."""
+    if array._parent is None:
+        return _numbered(array.shape)
+    positions = root_positions(array._parent)
+    return positions if isinstance(array._view, ComplexPart) else array._view.forward(positions)
+
+
+@lru_cache(maxsize=4)
+def _numbered(shape: Shape) -> Value:
+    return read_only(numbered(shape))

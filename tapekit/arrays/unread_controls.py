@@ -1,6 +1,7 @@
 """Controls that a tape never read, although it read their source or what was made of them.
 
 The gradient would be zero, where the user's program plainly computes its output from those numbers.
+So a variable gets a `Flaw`, whose `homes` says for a recording whether that has happened there.
 """
 
 from __future__ import annotations
