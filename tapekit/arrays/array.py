@@ -13,14 +13,12 @@ import sys
 from collections.abc import Callable, Iterator
 from math import prod
 from typing import TYPE_CHECKING, Any
-from weakref import ref
 
 import numpy as np
 from pyadjoint import annotate_tape, stop_annotating
 
 from tapekit.arrays import callers
 from tapekit.arrays.vector import Vector
-from tapekit.errors import TapeError
 from tapekit.ops.base import Shape, Value
 from tapekit.tape.variables import Anchor, Home
 
@@ -81,17 +79,20 @@ class Array(Vector):
     _parent: Array | None = None
     _root: Array | None = None
     _view: Any = None
+    """Of a view: the operation that picks it out of its parent."""
     _writable = True
     _variable: Any = None
+    """Its block variable, which is made when it is first needed."""
     _tape: Any = None
     """The tape that computed it, which must live as long as it does."""
     _is_input = False
     """Whether `tapekit.array` made it."""
     _read_as_constant: tuple[Home, ...] = ()
+    """Of a root: the recordings that took its values as constants."""
     _lent = False
     """Whether the data of this constant was handed out as a plain array."""
     _watched: Any = None
-    """Of a root: the views that the next write has to settle. See `views`."""
+    """Of a root: the views that the next write has to store in it. See `views`."""
     _chosen_by: tuple[Array, ...] = ()
     """Of a view: the taped integers that picked it out."""
     _has_views = False
@@ -100,8 +101,9 @@ class Array(Vector):
     _origins: tuple[Any, ...] = ()
     """Of a root: the inputs that it was computed from off the tape. See `unread_controls`."""
     _remains: Any = None
+    """Of a root: what a paused tape still knows of it after a write. See `paused`."""
     _leaves: Any = None
-    """Of a root that was written to off the tape. See `paused`."""
+    """Of a root: its variables since a write off the tape outdated a control. See `paused`."""
     _placeholder: Any = None
     """Of a root: pyadjoint's `Placeholder`, through which it is read until it is written to."""
     _name: str | None = None
@@ -121,7 +123,7 @@ class Array(Vector):
     def value(self) -> np.ndarray[Any, Any]:
         """The value at recording time. It is read-only, and later writes do not change it."""
         data = self._current()
-        return variables.read_only(data if is_taped(self) else data.copy())
+        return read_only(data if is_taped(self) else data.copy())
 
     @property
     def tf_name(self) -> str | None:
@@ -293,13 +295,7 @@ class Array(Vector):
 
     @property
     def block_variable(self) -> Any:
-        variable = recording.exposed_variable(self)
-        if isinstance(variable, variables.ArrayVariable):
-            variable.owner = ref(self)
-            unread_controls.note_exposed(variable)
-        if self._root is not None:
-            views.watch(self)
-        return variable
+        return recording.hand_out(self)
 
     @block_variable.setter
     def block_variable(self, variable: Any) -> None:
@@ -325,38 +321,6 @@ class Array(Vector):
                 self.__dict__.update(_held=other._held, _variable=None)
 
 
-class Shell(Array):
-    """A block variable's `output`: it has shape, dtype and name, but no data."""
-
-    @staticmethod
-    def of(variable: Any) -> Shell:
-        shell = object.__new__(Shell)
-        shell.__dict__.update(
-            _shape=variable.spec.shape, _name=variable.tf_name, _variable=variable
-        )
-        return shell
-
-    @property
-    def _held(self) -> Value:
-        raise TapeError("A block variable's output holds no data. Read its saved_output.")
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = self._variable.spec.dtype
-        return dtype
-
-    block_variable = property(lambda self: self._variable)
-
-    def _ad_copy(self) -> Array:
-        copy: Array = self._variable.saved_output._ad_copy()
-        return copy
-
-    def __repr__(self) -> str:
-        return f"Array(shape={self.shape}, dtype={self.dtype}, name={self.tf_name!r})"
-
-    __str__ = __repr__
-
-
 def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
     """A root that holds `data` itself, and that no tape knows yet."""
     array = object.__new__(Array)
@@ -365,6 +329,13 @@ def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
         array._taped = False
     if name is not None:
         array._name = name
+    return array
+
+
+def carrier(variable: Any, data: Value) -> Array:
+    """A root through which an operation reads `variable`, whose value is `data`."""
+    array = object.__new__(Array)
+    array._held, array._shape, array._variable = data, data.shape, variable
     return array
 
 
@@ -381,15 +352,6 @@ def is_live(value: Any) -> bool:
     return is_taped(value) and bool(annotate_tape())
 
 
-from tapekit.arrays import (  # noqa: E402
-    buffers,
-    dispatch,
-    escapes,
-    indexing,
-    lifting,
-    methods,
-    recording,
-    unread_controls,
-    views,
-)
-from tapekit.arrays import variable as variables  # noqa: E402
+# The methods above call these modules, which in turn need the class.
+from tapekit.arrays import buffers, dispatch, escapes, indexing, lifting, methods, recording  # noqa: E402, I001
+from tapekit.arrays.variable import read_only  # noqa: E402

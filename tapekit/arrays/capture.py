@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyadjoint
 
-from tapekit.arrays.array import Array, root_of, wrap
+from tapekit.arrays.array import Array, carrier, root_of, wrap
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node
 from tapekit.arrays.variable import ArrayVariable
@@ -97,8 +97,7 @@ class _InnerRecorder(Recorder):
             if home is not None and home.wiring.refusal and home not in self.homes:
                 raise UnsupportedError(home.wiring.refusal)
             slot = self.leaves[variable] = self.store.add_slot(variable, variable.spec, value)
-            self._closed_over[slot] = carrier = object.__new__(Array)
-            carrier._held, carrier._shape, carrier._variable = value, variable.spec.shape, variable
+            self._closed_over[slot] = carrier(variable, value)
         return slot
 
     def close(self) -> None:

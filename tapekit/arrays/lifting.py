@@ -11,7 +11,7 @@ import pyadjoint
 from pyadjoint import AdjFloat, OverloadedType, annotate_tape
 
 from tapekit.arrays import matrices, recording
-from tapekit.arrays.array import Array, is_live, wrap
+from tapekit.arrays.array import Array, carrier, is_live, wrap
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
 from tapekit.ops.moves import Copy
@@ -39,8 +39,7 @@ def lift(value: Any) -> Any:
     if isinstance(value, Fraction | Decimal):
         return np.float64(float(value))
     if isinstance(value, list | tuple) and holds_overloaded(value):
-        parts = [lift(part) for part in value]
-        return np.stack(parts)
+        return np.stack([lift(part) for part in value])
     if isinstance(value, np.ma.MaskedArray):
         raise UnsupportedError("A masked array cannot be recorded. Use np.where with its mask.")
     plain = np.asarray(value, float if kind is int and abs(value) >= 2**63 else None)
@@ -74,14 +73,13 @@ def _from_overloaded(value: Any) -> Any:
             f"A {type(value).__name__} cannot meet an Array in one operation, because its own "
             f"derivative would be lost. Convert it in a Block whose output is a tapekit.array."
         )
+    number = np.float64(float(value))
     if not annotate_tape():
-        return wrap(np.float64(float(value)))
+        return wrap(number)
     variable = track(value.block_variable)
     if not isinstance(variable, FloatVariable):
-        return converted(value, np.float64(float(value)))
-    carrier = wrap(np.float64(float(value)))
-    carrier._variable = variable
-    return recording.record(_FROM_FLOAT, carrier)
+        return converted(value, number)
+    return recording.record(_FROM_FLOAT, carrier(variable, number))
 
 
 def converted(source: Any, data: Value) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from pyadjoint import get_working_tape
 
 from tapekit.arrays import views
-from tapekit.arrays.array import Array, root_of, wrap
+from tapekit.arrays.array import Array, carrier, root_of
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.ops.base import Value
 from tapekit.tape.recorder import Recorder
@@ -53,9 +53,7 @@ def leave_tape(root: Array) -> None:
         homes = (*root._read_as_constant, *(home for home, _ in readers))
         root._read_as_constant = tuple(home for home in homes if home.recorder())
     if getattr(old, "home", None) is not None and get_working_tape() is not None:
-        before = wrap(root._held)
-        before._variable = old
-        root._remains = Remains(before, np.ones(root.shape, bool))
+        root._remains = Remains(carrier(old, root._held), np.ones(root.shape, bool))
     root._variable = root._tape = root._placeholder = None
     root._version += 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import ref
 
 import numpy as np
 from pyadjoint import annotate_tape
@@ -200,8 +201,19 @@ def _leaf(array: Array) -> ArrayVariable:
     return variable
 
 
-def exposed_variable(array: Array) -> Any:
-    """The variable of an array as it is now, for a control, a functional or a foreign block."""
+def hand_out(array: Array) -> Any:
+    """The block variable, for a control, a functional or a foreign block."""
+    variable = current_variable(array)
+    if isinstance(variable, ArrayVariable):
+        variable.owner = ref(array)
+        unread_controls.note_handed_out(variable)
+    if array._root is not None:
+        views.watch(array)
+    return variable
+
+
+def current_variable(array: Array) -> Any:
+    """The variable of an array as it is now, with its value. It is made if there is none."""
     root = root_of(array)
     if not root._taped:
         start_taping(root)
@@ -222,9 +234,12 @@ def exposed_variable(array: Array) -> Any:
 
 def start_taping(root: Array) -> None:
     """Make a constant taped. It gets data of its own, since plain arrays may share the old."""
-    data = root._held
-    root._held = data.astype(np.result_type(data, float) if data.dtype.kind in "fc" else data.dtype)
-    root._taped = True
+    root._held, root._taped = root._held.astype(taped_type(root.dtype)), True
+
+
+def taped_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that a constant takes when it becomes taped: narrow floats widen."""
+    return np.promote_types(dtype, float) if dtype.kind in "fc" else dtype
 
 
 def rebind(array: Array, variable: Any) -> None:

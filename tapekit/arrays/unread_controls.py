@@ -98,7 +98,7 @@ def _overlap(part: Any, other: Any) -> bool:
     return bool(marks[other.index].any())
 
 
-def note_exposed(variable: ArrayVariable) -> None:
+def note_handed_out(variable: ArrayVariable) -> None:
     """A variable is handed out. If it was recorded just now, it was made to be a control."""
     recorder = variable.home and variable.home.recorder()
     if recorder and variable.flaw is None:
@@ -137,7 +137,7 @@ def note_write(root: Array, sources: Iterable[Any]) -> None:
 def _origins(root: Array) -> tuple[Any, ...]:
     if not root._is_input or root._placeholder is not None:
         return root._origins
-    variable = recording.exposed_variable(root)
+    variable = recording.current_variable(root)
     if not isinstance(variable, ArrayVariable) or variable.home is not None:
         return ()
     if variable.flaw is None:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.arrays import array as arrays
+from tapekit.arrays.array import Array, wrap
+from tapekit.errors import TapeError
 from tapekit.graph.graph import Spec
 from tapekit.ops.base import Value
 from tapekit.tape.variables import Anchor, Home, StoredVariable
@@ -35,7 +36,7 @@ class ArrayVariable(StoredVariable):
 
     @property
     def output(self) -> Any:
-        return arrays.Shell.of(self)
+        return Shell.of(self)
 
     @property
     def label(self) -> str:
@@ -50,7 +51,7 @@ class ArrayVariable(StoredVariable):
         return self._checkpoint
 
     def wrapped(self, value: Value) -> Value:
-        return arrays.wrap(value, name=self.tf_name)
+        return wrap(value, name=self.tf_name)
 
     def result(self, value: Value) -> Value:
         return np.array(value) if self.spec.shape else value.item()
@@ -70,6 +71,38 @@ class ArrayVariable(StoredVariable):
     def will_add_as_dependency(self) -> None: ...
 
     def will_add_as_output(self) -> None: ...
+
+
+class Shell(Array):
+    """A block variable's `output`: it has shape, dtype and name, but no data."""
+
+    @staticmethod
+    def of(variable: Any) -> Shell:
+        shell = object.__new__(Shell)
+        shell.__dict__.update(
+            _shape=variable.spec.shape, _name=variable.tf_name, _variable=variable
+        )
+        return shell
+
+    @property
+    def _held(self) -> Value:
+        raise TapeError("A block variable's output holds no data. Read its saved_output.")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self._variable.spec.dtype
+        return dtype
+
+    block_variable = property(lambda self: self._variable)
+
+    def _ad_copy(self) -> Array:
+        copy: Array = self._variable.saved_output._ad_copy()
+        return copy
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype}, name={self.tf_name!r})"
+
+    __str__ = __repr__
 
 
 def read_only(value: Value) -> np.ndarray[Any, Any]:

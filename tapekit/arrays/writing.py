@@ -12,7 +12,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 
 from tapekit.arrays import paused, recording, unread_controls, views
-from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
+from tapekit.arrays.array import Array, carrier, is_live, is_taped, root_of
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Op, Shape, Value
@@ -86,11 +86,10 @@ def fitted(source: Any, shape: Shape, target: Array) -> Any:
 def write(root: Array, op: Op, *operands: Any) -> None:
     """Record `op`, which changes its first operand in place, on a root."""
     if root._watched is not None:
-        _settle(root)
+        _store_watched(root)
     if not root._taped:
         _check_unshared(root)
-        if root._held.dtype.kind in "fc":
-            root._held = root._held.astype(np.result_type(root._held, float), copy=False)
+        root._held = root._held.astype(recording.taped_type(root.dtype), copy=False)
     node = recording.Node((root, *operands))
     values = node.values
     values[0] = None
@@ -98,10 +97,7 @@ def write(root: Array, op: Op, *operands: Any) -> None:
         if getattr(values[position], "base", None) is root._held:
             values[position] = values[position].copy()
     values[0] = root._held if owns(vars(root), "_held") else root._held.copy(order="K")
-    _change(root, node.apply(op), node, op)
-
-
-def _change(root: Array, data: Value, node: recording.Node, op: Op) -> None:
+    data = node.apply(op)
     _become(root, data, node.variable(op, data), node.tape)
 
 
@@ -133,16 +129,15 @@ def _check_unshared(root: Array) -> None:
             )
 
 
-def _settle(root: Array) -> None:
-    """Before a write: see `views`."""
-    controls = []
-    for view in views.pop_watched(root):
-        if view._writable and getattr(view._variable, "owner", None):
-            carrier = wrap(view._current().copy())
-            carrier._variable = view._variable
-            controls.append((view, carrier))
-    for view, carrier in controls:
-        overwrite(view, carrier)
+def _store_watched(root: Array) -> None:
+    """A view that may be a control is written into its root, which from then on depends on it."""
+    controls = [
+        (view, carrier(view._variable, view._current().copy()))
+        for view in views.pop_watched(root)
+        if view._writable and getattr(view._variable, "owner", None)
+    ]
+    for view, control in controls:
+        overwrite(view, control)
 
 
 def assign_slice(target: Array, part: Slice, source: Any) -> None:
@@ -163,21 +158,20 @@ def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
     root = root_of(target)
     if target is not root or source.shape != root.shape or not is_taped(source):
         assign_slice(target, slicing(target.shape, ((None, None, None),) * target.ndim), source)
-    else:
-        if root._watched is not None:
-            _settle(root)
-        if not root._taped:
-            _check_unshared(root)
-        old = root._held
-        dtype = np.result_type(old, float) if old.dtype.kind in "fc" else old.dtype
-        if not (is_temporary and source._root is None and source.dtype == dtype):
-            source = recording.record(Copy(source.shape, dtype, name="assign"), source)
-        data = source._held
-        if data.strides != old.strides:
-            # The layout decides whether a later reshape is a view.
-            data = np.empty_like(old, dtype)
-            data[...] = source._held
-        _become(root, data, source._variable, source._tape)
+        return
+    if root._watched is not None:
+        _store_watched(root)
+    if not root._taped:
+        _check_unshared(root)
+    old, dtype = root._held, recording.taped_type(root._held.dtype)
+    if not (is_temporary and source._root is None and source.dtype == dtype):
+        source = recording.record(Copy(source.shape, dtype, name="assign"), source)
+    data = source._held
+    if data.strides != old.strides:
+        # The layout decides whether a later reshape is a view.
+        data = np.empty_like(old, dtype)
+        data[...] = source._held
+    _become(root, data, source._variable, source._tape)
 
 
 def write_through(target: Array, op: Op, *operands: Any) -> None:

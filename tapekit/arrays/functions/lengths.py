@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapekit.arrays.array import Array, is_live, wrap
+from tapekit.arrays.array import carrier, is_live
 from tapekit.arrays.dispatch import apply_rule
 from tapekit.arrays.functions.support import as_lines, axes_of, reduced_shape, reshaped
 from tapekit.arrays.lifting import lift
@@ -61,8 +61,8 @@ def _as_it_is_now(x: Any) -> Any:
         return np.array(data_of(x))[()]
     if x._placeholder is not None:
         return np.copy(x)
-    snapshot: Array = wrap(data_of(x))
-    snapshot._variable, snapshot._tape = x._variable, x._tape
+    snapshot = carrier(x._variable, data_of(x))
+    snapshot._tape = x._tape
     return snapshot
 
 
