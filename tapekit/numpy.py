@@ -14,9 +14,9 @@ import numpy as _np
 
 from tapekit.arrays import buffers as _buffers
 from tapekit.arrays.array import Array as _Array
-from tapekit.arrays.dispatch import holds_taped as _holds_taped
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
+from tapekit.arrays.nests import holds_taped as _holds_taped
 from tapekit.arrays.stand_ins import matrix
 from tapekit.scipy._fallback import lend as _lend
 

@@ -24,12 +24,12 @@ from tapekit.tape.variables import Anchor, Home
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Array], Any]:
-    return lambda self: dispatch.apply_ufunc(ufunc, self)
+    return lambda self: ufuncs.apply_ufunc(ufunc, self)
 
 
 def _comparison(ufunc: np.ufunc, symbol: Callable[..., Any]) -> Callable[[Array, Any], Any]:
     def compare(self: Array, other: Any) -> Any:
-        result = dispatch.operate(ufunc, symbol, self, other, other)
+        result = ufuncs.operate(ufunc, symbol, self, other, other)
         return buffers.offspring(result) if type(result) is np.ndarray else result
 
     return compare
@@ -39,13 +39,13 @@ def _arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any]) -> tuple[Any, Any, 
     """An operator, its reflection, and its augmented assignment."""
 
     def direct(self: Array, other: Any) -> Any:
-        return dispatch.operate(ufunc, symbol, self, other, other)
+        return ufuncs.operate(ufunc, symbol, self, other, other)
 
     def reflected(self: Array, other: Any) -> Any:
-        return dispatch.operate(ufunc, symbol, other, self, other)
+        return ufuncs.operate(ufunc, symbol, other, self, other)
 
     def augmented(self: Array, other: Any) -> Any:
-        return dispatch.operate_in_place(ufunc, symbol, self, other)
+        return ufuncs.operate_in_place(ufunc, symbol, self, other)
 
     return direct, reflected, augmented
 
@@ -241,7 +241,7 @@ class Array(Vector):
         return int(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return dispatch.array_ufunc(ufunc, method, inputs, options)
+        return ufuncs.array_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if callers.is_in(sys._getframe(1), callers.DISPLAYS):
@@ -353,5 +353,5 @@ def is_live(value: Any) -> bool:
 
 
 # The methods above call these modules, which in turn need the class.
-from tapekit.arrays import buffers, dispatch, escapes, indexing, lifting, methods, recording  # noqa: E402, I001
+from tapekit.arrays import buffers, dispatch, escapes, indexing, lifting, methods, recording, ufuncs  # noqa: E402, I001
 from tapekit.arrays.variable import read_only  # noqa: E402

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import AdjFloat
 
-from tapekit.arrays import callers, dispatch, recording
+from tapekit.arrays import callers, dispatch, nests, recording
 from tapekit.arrays.array import Array, is_taped, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift, working_type
 from tapekit.arrays.matrices import Matrix
@@ -134,7 +134,7 @@ def calling_back(function: Any) -> Callable[..., Any]:
 @wraps(np.arange)
 def arange(*args: Any, **kwargs: Any) -> Any:
     kwargs.pop("like", None)
-    if not dispatch.holds_taped((args, kwargs)):
+    if not nests.holds_taped((args, kwargs)):
         return as_buffer(np.arange(*args, **kwargs), indices=True)
     given = dict(zip(("start", "stop", "step", "dtype"), args)) | kwargs
     given = {name: value for name, value in given.items() if value is not None}
@@ -174,7 +174,7 @@ def _converting(function: Any, copies: bool, order: str | None = None, ndmin: in
         source = given.get("a", given.get("object"))
         if isinstance(source, deque):
             source = list(source)
-        if not dispatch.holds_taped([source]) and not _stays_array(source, given):
+        if not nests.holds_taped([source]) and not _stays_array(source, given):
             return as_buffer(function(*args, **kwargs), [source])
         if isinstance(source, Matrix) and given.get("subok", function is np.asanyarray):
             return Matrix(_converted(source, *map(given.get, _CONVERSION)))
@@ -213,7 +213,7 @@ def _converted(source: Any, dtype: Any, order: Any, ndmin: Any, copy: Any) -> An
 @wraps(np.full)
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **options: Any) -> Any:
     options.pop("like", None)
-    if not dispatch.holds_taped([fill_value]):
+    if not nests.holds_taped([fill_value]):
         return as_buffer(np.full(shape, fill_value, dtype, order, **options))
     filling = _converted(fill_value, dtype, None, 0, None)
     return np.copy(np.broadcast_to(filling, shape), order)
@@ -233,7 +233,7 @@ def _like(function: Any) -> Callable[..., Any]:
     def make(a: Any, *arguments: Any, **options: Any) -> Any:
         # An empty array's leftovers would make each one a constant of its own.
         filled = np.zeros_like if function is np.empty_like else function
-        return as_buffer(filled(lift(a) if dispatch.holds_taped([a]) else a, *arguments, **options))
+        return as_buffer(filled(lift(a) if nests.holds_taped([a]) else a, *arguments, **options))
 
     return make
 

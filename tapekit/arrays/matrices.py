@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import AdjFloat, OverloadedType
 
-from tapekit.arrays import callers, escapes
+from tapekit.arrays import callers, escapes, nests
 from tapekit.arrays.array import Array, is_taped
 from tapekit.errors import UnsupportedError
 
@@ -187,8 +187,7 @@ def _quietly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _conformed(result: Any, expected: Any) -> Any:
     if isinstance(expected, tuple | list) and isinstance(result, tuple | list):
-        parts = list(map(_conformed, result, expected))
-        return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
+        return nests.rebuilt(result, list(map(_conformed, result, expected)))
     if not isinstance(result, Array | np.ndarray):
         return result
     if result.size != np.size(expected):
@@ -209,14 +208,6 @@ def _refusal() -> UnsupportedError:
     )
 
 
-def _mapped(convert: Callable[[Any], Any], nest: Any) -> Any:
-    if type(nest) in (list, tuple):
-        return type(nest)(_mapped(convert, item) for item in nest)
-    if type(nest) is dict:
-        return {key: _mapped(convert, item) for key, item in nest.items()}
-    return convert(nest)
-
-
 def _array_of(value: Any) -> Any:
     if isinstance(value, Matrix):
         return value.array
@@ -231,5 +222,5 @@ def _copy_of(value: Any) -> Any:
     return float(value) if isinstance(value, AdjFloat) else value
 
 
-stripped = partial(_mapped, _array_of)
-_plain = partial(_mapped, _copy_of)
+stripped = partial(nests.mapped, _array_of)
+_plain = partial(nests.mapped, _copy_of)

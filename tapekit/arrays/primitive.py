@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import OverloadedType, annotate_tape
 
-from tapekit.arrays import recording
+from tapekit.arrays import nests, recording
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.errors import InputError, UnsupportedError
@@ -147,16 +147,16 @@ def _setting(name: str, freeze: Callable[[Any], Any], value: Any) -> Any:
 
 def _with_arrays(convert: Any, value: Any, others: Any = lambda value: value) -> Any:
     """`value`, with `convert` applied to its arrays, also in containers and SciPy matrices."""
-    if type(value) is np.ndarray:
-        return convert(value)
-    if type(value) in (list, tuple):
-        return type(value)(_with_arrays(convert, item, others) for item in value)
-    if type(value) is dict:
-        return {key: _with_arrays(convert, item, others) for key, item in value.items()}
-    if type(value).__module__.startswith("scipy.sparse._") and hasattr(value, "format"):
-        if value.format in ("lil", "dok"):
-            return value.copy()
-        clone = copy(value)
-        vars(clone).update(_with_arrays(convert, vars(value), others))
+
+    def leaf(item: Any) -> Any:
+        if type(item) is np.ndarray:
+            return convert(item)
+        if not (type(item).__module__.startswith("scipy.sparse._") and hasattr(item, "format")):
+            return others(item)
+        if item.format in ("lil", "dok"):
+            return item.copy()
+        clone = copy(item)
+        vars(clone).update(nests.mapped(leaf, vars(item)))
         return clone
-    return others(value)
+
+    return nests.mapped(leaf, value)

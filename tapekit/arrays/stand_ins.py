@@ -8,8 +8,8 @@ import numpy as np
 
 from tapekit.arrays.array import Array
 from tapekit.arrays.buffers import CONSTRUCTORS
-from tapekit.arrays.dispatch import holds_taped
 from tapekit.arrays.matrices import MATRICES, Matrix
+from tapekit.arrays.nests import holds_taped
 
 
 class _StandIn(type):

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import gc
+import sys
 import warnings
 from collections.abc import Callable
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import paused, recording, unread_controls, views
+from tapekit.arrays import callers, escapes, paused, recording, unread_controls, views
 from tapekit.arrays.array import Array, carrier, is_live, is_taped, root_of
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError, UnsupportedError
@@ -21,7 +21,7 @@ from tapekit.ops.indexing import Put, Slice, slice_setting, slicing
 from tapekit.ops.moves import Copy
 from tapekit.ops.ownership import owns
 
-_SOLE = getrefcount([np.empty(0)][0]) + 1
+_SOLE = sys.getrefcount([np.empty(0)][0]) + 1
 """The reference count of an array that has one holder."""
 _WRITTEN = Flaw(
     "was written to before the control was made, so it no longer stands for the input. Make the "
@@ -110,13 +110,13 @@ def _become(root: Array, data: Value, variable: Any, tape: Any) -> None:
 
 def _is_shared(root: Array) -> bool:
     holder = vars(root)
-    if getrefcount(holder["_held"]) > _SOLE:
+    if sys.getrefcount(holder["_held"]) > _SOLE:
         return True
     if holder["_held"].base is None:
         return False
     if not isinstance(holder["_held"].base, np.ndarray) or holder["_held"].base.base is not None:
         return True
-    return getrefcount(holder["_held"].base) > _SOLE
+    return sys.getrefcount(holder["_held"].base) > _SOLE
 
 
 def _check_unshared(root: Array) -> None:
@@ -172,6 +172,28 @@ def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
         data = np.empty_like(old, dtype)
         data[...] = source._held
     _become(root, data, source._variable, source._tape)
+
+
+def store_result(out: Any, result: Any, function: Any) -> Any:
+    """Put a new result of `function` into its argument `out`."""
+    if not isinstance(out, Array):
+        has_derivative = is_live(result) and result.dtype.kind in "fc"
+        if has_derivative and not callers.is_display(sys._getframe()):
+            raise escapes.into_plain_array()
+        np.copyto(out, np.asarray(result))
+        return out
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise UnsupportedError(
+            f"Cannot cast {function.__name__!r} output from {result.dtype} to {out.dtype}"
+        )
+    if result.shape != out.shape and np.broadcast_shapes(result.shape, out.shape) != out.shape:
+        raise InputError(f"An output of shape {out.shape} cannot hold a result of {result.shape}.")
+    if is_plain_write(out, result):
+        plain = recording.data_of(result)
+        plain_data(out, result)[...] = plain
+    else:
+        overwrite(out, result, is_temporary=True)
+    return out
 
 
 def write_through(target: Array, op: Op, *operands: Any) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import Array, wrap
-from tapekit.arrays.dispatch import apply_rule
 from tapekit.arrays.functions import lengths
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record, view
 from tapekit.arrays.registry import implements
+from tapekit.arrays.ufuncs import apply_rule
 from tapekit.ops.complex_parts import CONJUGATE, IMAGINARY, REAL
 from tapekit.ops.discrete import STOP_GRADIENT, Query
 from tapekit.ops.ufuncs import RULES, SINC

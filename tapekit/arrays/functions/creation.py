@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import Array, is_live, wrap
-from tapekit.arrays.dispatch import apply_rule, call_plain
+from tapekit.arrays.dispatch import call_plain
 from tapekit.arrays.functions.support import along_one_axis, cast
 from tapekit.arrays.lifting import lift, working_type
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
+from tapekit.arrays.ufuncs import apply_rule
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import moves
 from tapekit.ops.discrete import Query

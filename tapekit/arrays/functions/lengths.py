@@ -14,11 +14,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tapekit.arrays.array import carrier, is_live
-from tapekit.arrays.dispatch import apply_rule
 from tapekit.arrays.functions.support import as_lines, axes_of, reduced_shape, reshaped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
 from tapekit.arrays.registry import implements
+from tapekit.arrays.ufuncs import apply_rule
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError
 from tapekit.ops.ufuncs import LENGTH, RULES

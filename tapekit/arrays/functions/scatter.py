@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import escapes, indexing, paused, writing
+from tapekit.arrays import escapes, indexing, nests, paused, writing
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.functions.selections import index_along, within
 from tapekit.arrays.functions.support import cast, fixed, mask_of, pick
-from tapekit.arrays.lifting import holds_overloaded, lift
+from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, note_constants, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
@@ -23,18 +23,6 @@ from tapekit.ops.indexing import AddAt
 COMBINING = np.multiply, np.divide, np.maximum, np.minimum
 
 
-def _arrays_in(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [a for item in value for a in _arrays_in(item)] if holds_overloaded(value) else []
-    return [lift(value)] if holds_overloaded([value]) else []
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple) and holds_overloaded(value):
-        return type(value)(map(_plain, value))
-    return data_of(value)
-
-
 def _writes(function: Any, first: str = "a") -> Callable[[Any], Any]:
     """Registers a function that changes its first argument. It runs only if that is recorded."""
 
@@ -42,13 +30,13 @@ def _writes(function: Any, first: str = "a") -> Callable[[Any], Any]:
         @wraps(taped)
         def write(*args: Any, **kwargs: Any) -> None:
             target, *rest = args or [kwargs.pop(first)]
-            sources = _arrays_in([*rest, *kwargs.values()])
+            sources = [lift(x) for x in nests.leaves((rest, kwargs))]
             if is_live(target) or any(map(is_live, sources)):
                 if not isinstance(target, Array):
                     raise escapes.into_plain_array()
                 taped(target, *rest, **kwargs)
                 return
-            rest, kwargs = _plain(rest), {name: _plain(value) for name, value in kwargs.items()}
+            rest, kwargs = nests.mapped(data_of, (rest, kwargs))
 
             def write_plainly(data: Value) -> None:
                 function(data, *rest, **kwargs)

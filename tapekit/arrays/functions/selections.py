@@ -8,7 +8,6 @@ import numpy as np
 from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 from numpy.lib.array_utils import normalize_axis_index
 
-from tapekit.arrays.dispatch import apply_rule
 from tapekit.arrays.functions.support import (
     along_one_axis,
     cast,
@@ -21,6 +20,7 @@ from tapekit.arrays.functions.support import (
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
+from tapekit.arrays.ufuncs import apply_rule
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.discrete import Query
 from tapekit.ops.ufuncs import WHERE

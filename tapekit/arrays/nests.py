@@ -1,0 +1,50 @@
+"""Looks through nests of lists, tuples and dictionaries, such as the arguments of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from pyadjoint import OverloadedType
+
+from tapekit.arrays.array import Array, is_taped
+
+_LEAVES = OverloadedType, np.matrix
+
+
+def leaves(nest: Any) -> Iterator[Any]:
+    """The values of pyadjoint's types, and the `np.matrix` objects."""
+    items = nest.values() if type(nest) is dict else nest
+    if len(items) > 16 and set(map(type, items)) <= {int, float, np.float64, np.int64}:
+        return
+    for item in items:
+        if isinstance(item, _LEAVES):
+            yield item
+        elif isinstance(item, list | tuple) or type(item) is dict:
+            yield from leaves(item)
+        elif type(item) is np.ndarray and item.dtype.hasobject:
+            yield from leaves(item.ravel())
+
+
+def is_recorded(leaf: Any) -> bool:
+    """Whether it is a taped value of any type. A constant `Array` is not."""
+    return is_taped(leaf) if isinstance(leaf, Array) else isinstance(leaf, OverloadedType)
+
+
+def holds_taped(nest: Any) -> bool:
+    return any(map(is_recorded, leaves(nest)))
+
+
+def mapped(convert: Callable[[Any], Any], nest: Any) -> Any:
+    """The same nest, with `convert` applied to all that it holds."""
+    if type(nest) in (list, tuple):
+        return type(nest)([mapped(convert, item) for item in nest])
+    if type(nest) is dict:
+        return {key: mapped(convert, item) for key, item in nest.items()}
+    return convert(nest)
+
+
+def rebuilt(results: Any, parts: list[Any]) -> Any:
+    """`parts`, in the type of the list, tuple or named tuple `results`."""
+    return getattr(results, "_make", type(results))(parts)

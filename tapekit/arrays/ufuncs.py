@@ -1,0 +1,146 @@
+"""Sends operators and ufuncs to their rules in `ops/ufuncs.py`, or to their taped versions."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from itertools import starmap, zip_longest
+from typing import Any
+
+import numpy as np
+from pyadjoint import AdjFloat, adjfloat, annotate_tape
+
+from tapekit.arrays import (
+    dispatch,
+    matrices,
+    nests,
+    recording,
+    writing,
+)
+from tapekit.arrays.array import Array, is_taped
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.registry import FUNCTIONS
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.ops.elementwise import Rule, elementwise
+from tapekit.ops.ufuncs import RULES
+
+_DENSE = Array, np.ndarray, float, int, np.float64
+_IGNORED_KEYWORDS = {"casting", "order", "subok"}
+_DEFINED_EVERYWHERE = np.add, np.subtract, np.multiply, np.negative, np.positive
+
+
+def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, other: Any) -> Any:
+    """A binary operator. `other` is the operand that need not be an `Array`."""
+    if type(other) not in _DENSE:
+        if other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", 0) is None:
+            return NotImplemented
+        if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(other):
+            return import_module("tapekit.arrays.sparse").operate(symbol, left, right)
+        if symbol is operator.mul and isinstance(other, list | tuple):
+            count = right if other is left else left
+            if not count.shape and count.dtype.kind in "iu":
+                return other * int(count)
+        if isinstance(other, matrices.MATRICES):
+            return matrices.operate(symbol, left, right)
+    return apply_ufunc(ufunc, left, right)
+
+
+def operate_in_place(ufunc: np.ufunc, symbol: Callable[..., Any], target: Array, other: Any) -> Any:
+    if target._shape and isinstance(other, matrices.MATRICES):
+        other = lift(other)
+    result = operate(ufunc, symbol, target, other, other)
+    if not target._shape or result is NotImplemented:
+        return result
+    writing.store_result(target, result, ufunc)
+    return target
+
+
+def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
+    operands = list(map(lift, inputs))
+    if not (annotate_tape() and any(map(is_taped, operands))):
+        # Python's numbers stay as they are: they leave the type of a float32 array alone.
+        weak = (x if type(x) in (int, float, complex) else y for x, y in zip(inputs, operands))
+        return dispatch.call_plain(ufunc, tuple(weak), {})
+    if not (ufunc in RULES or ufunc in FUNCTIONS or getattr(np, ufunc.__name__, None) is ufunc):
+        # SciPy's ufuncs dispatch by themselves, and their table loads at the first of them.
+        import_module("tapekit.arrays.functions.special")
+    if ufunc in FUNCTIONS:
+        return FUNCTIONS[ufunc](*operands)
+    if ufunc in RULES:
+        return apply_rule(RULES[ufunc], *operands)
+    return dispatch.call_without_rule(ufunc, tuple(operands), {})
+
+
+def apply_rule(rule: Rule, *operands: Any) -> Any:
+    """An elementwise rule, on lifted operands."""
+    if rule.real and any(operand.dtype.kind == "c" for operand in operands):
+        raise UnsupportedError(
+            f"np.{rule.name} has no derivative for complex values. Apply it to .real or abs()."
+        )
+    try:
+        op = elementwise(rule, tuple([operand.shape for operand in operands]))
+    except ValueError:
+        shapes = " ".join(str(operand.shape) for operand in operands)
+        raise InputError(f"operands could not be broadcast together with shapes {shapes}") from None
+    return recording.record(op, *operands)
+
+
+def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: Any) -> Any:
+    for operand in inputs:
+        if type(operand) is float:
+            inputs = _with_adjfloats(ufunc, inputs)
+        elif isinstance(operand, matrices.MATRICES):
+            function = ufunc if method == "__call__" else getattr(ufunc, method)
+            return matrices.mirrored(function, *inputs, **options)
+    if method != "__call__":
+        if "out" in options:
+            (options["out"],) = options["out"]
+        return dispatch.array_function(getattr(ufunc, method), inputs, options)
+    if not options:
+        return apply_ufunc(ufunc, *inputs)
+    if not (annotate_tape() and nests.holds_taped((inputs, options))):
+        return dispatch.call_plain(ufunc, inputs, options)
+    return _with_keywords(ufunc, list(map(lift, inputs)), **options)
+
+
+def _with_keywords(
+    ufunc: np.ufunc,
+    operands: list[Any],
+    out: Any = (),
+    where: Any = True,
+    dtype: Any = None,
+    **options: Any,
+) -> Any:
+    if options.keys() - _IGNORED_KEYWORDS or (where is not True and not out):
+        raise UnsupportedError(
+            f"np.{ufunc.__name__} cannot be recorded with these keywords. It takes out=, "
+            f"where= together with out=, and dtype=."
+        )
+    if dtype is not None and np.dtype(dtype).kind != "b":
+        operands = [np.astype(operand, dtype, copy=False) for operand in operands]
+    if where is not True and ufunc.signature is None and ufunc not in _DEFINED_EVERYWHERE:
+        # The entries that are left out are those that would divide by zero, or leave the domain.
+        operands = [np.where(where, operand, operand.dtype.type(1)) for operand in operands]
+    result = apply_ufunc(ufunc, *operands)
+
+    def stored(part: Any, target: Any) -> Any:
+        if target is None:
+            return part
+        part = part if where is True else np.where(where, part, target)
+        return writing.store_result(target, part, ufunc)
+
+    parts = tuple(starmap(stored, zip_longest(result if ufunc.nout > 1 else [result], out)))
+    return parts if ufunc.nout > 1 else parts[0]
+
+
+def _with_adjfloats(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An `AdjFloat` that comes first in a ufunc strips itself. Its caller still has it."""
+    frame = sys._getframe(3)
+    if frame.f_code.co_filename != adjfloat.__file__:
+        return inputs
+    given = frame.f_locals.get("inputs") or frame.f_locals.get("args") or ()
+    if len(given) != len(inputs):
+        raise UnsupportedError(f"np.{ufunc.__name__} lost an AdjFloat. Pass tapekit.array(it).")
+    return tuple(old if isinstance(old, AdjFloat) else new for old, new in zip(given, inputs))
