@@ -14,10 +14,12 @@ import numpy as _np
 
 from tapekit.arrays import buffers as _buffers
 from tapekit.arrays.array import Array as _Array
+from tapekit.arrays.constructors import CONSTRUCTORS as _CONSTRUCTORS
+from tapekit.arrays.constructors import matrix
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
+from tapekit.arrays.matrices import MATRICES as _MATRICES
 from tapekit.arrays.nests import holds_taped as _holds_taped
-from tapekit.arrays.stand_ins import matrix
 from tapekit.scipy._fallback import lend as _lend
 
 # What programs build their first arrays with, from numbers, lists, masks, indices or files.
@@ -36,9 +38,8 @@ _SAMPLERS = """beta chisquare choice exponential gamma laplace lognormal multiva
 __all__ = list(_np.__all__)
 
 globals().update({name: _buffers.buffering(getattr(_np, name)) for name in _BUILDERS.split()})
-globals().update({name: _buffers.joining(getattr(_np, name)) for name in _READERS.split()})
-globals().update({own.__name__: ours for own, ours in _buffers.CONSTRUCTORS.items()})
-arange = _buffers.arange
+globals().update({name: _buffers.taking_lists(getattr(_np, name)) for name in _READERS.split()})
+globals().update({own.__name__: ours for own, ours in _CONSTRUCTORS.items()})
 apply_along_axis, piecewise = map(_buffers.calling_back, (_np.apply_along_axis, _np.piecewise))
 indices = _buffers.buffering(_np.indices, indices=True)
 
@@ -80,7 +81,7 @@ class vectorize(_np.vectorize):
         is_tuple = len(results) > 0 and isinstance(results[0], tuple)
         columns = list(zip(*results)) if is_tuple else [results]
         outputs = [
-            _buffers.CONSTRUCTORS[_np.array](column, dtype).reshape(arrays[0].shape)
+            _CONSTRUCTORS[_np.array](column, dtype).reshape(arrays[0].shape)
             for column, dtype in zip(columns, self.otypes or [None] * len(columns))
         ]
         return tuple(outputs) if is_tuple else outputs[0]
@@ -104,8 +105,12 @@ class _Joiner:
         parts = key if isinstance(key, tuple) else (key,)
         if isinstance(parts[0], str) or not _holds_overloaded(parts):
             return _buffers.as_buffer(self._own[key])
-        arrays = [_np.r_[p] if isinstance(p, slice) else _lift(p) for p in parts]
-        return _np.concatenate(list(map(self._shaped, arrays)), self._own.axis)
+        return _np.concatenate(list(map(self._piece, parts)), self._own.axis)
+
+    def _piece(self, part: _Any) -> _Any:
+        if isinstance(part, _MATRICES):
+            return part
+        return self._shaped(_np.r_[part] if isinstance(part, slice) else _lift(part))
 
 
 mgrid, ogrid = _Grid(_np.mgrid), _Grid(_np.ogrid)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -11,15 +10,13 @@ from typing import Any
 import numpy as np
 from pyadjoint import AdjFloat
 
-from tapekit.arrays import callers, dispatch, nests, recording
-from tapekit.arrays.array import Array, is_taped, wrap
-from tapekit.arrays.lifting import holds_overloaded, lift, working_type
-from tapekit.arrays.matrices import Matrix
+from tapekit.arrays import callers, dispatch
+from tapekit.arrays.array import Array, wrap
+from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.registry import FUNCTIONS
-from tapekit.errors import InputError, UnsupportedError
+from tapekit.errors import UnsupportedError
 
 _OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np.tril, np.triu}
-_CONVERSION = "dtype", "order", "ndmin", "copy"
 
 
 def _keeping_adjfloats(name: str) -> tuple[Any, Any]:
@@ -131,23 +128,7 @@ def calling_back(function: Any) -> Callable[..., Any]:
     return call
 
 
-@wraps(np.arange)
-def arange(*args: Any, **kwargs: Any) -> Any:
-    kwargs.pop("like", None)
-    if not nests.holds_taped((args, kwargs)):
-        return as_buffer(np.arange(*args, **kwargs), indices=True)
-    given = dict(zip(("start", "stop", "step", "dtype"), args)) | kwargs
-    given = {name: value for name, value in given.items() if value is not None}
-    if "stop" not in given:
-        given["stop"] = given.pop("start")
-    start, stop, step = lift(given.get("start", 0)), lift(given["stop"]), lift(given.get("step", 1))
-    count = int(np.ceil((stop - start) / step))  # A replay checks it.
-    result = start + step * np.arange(count)
-    result = np.astype(result, given["dtype"]) if "dtype" in given else result
-    return as_buffer(result, indices=True)
-
-
-def joining(function: Any) -> Callable[..., Any]:
+def taking_lists(function: Any) -> Callable[..., Any]:
     """`function`, whose first arguments may also be lists of taped values."""
 
     @wraps(function)
@@ -161,108 +142,3 @@ def joining(function: Any) -> Callable[..., Any]:
         return as_buffer(result) if is_from_list and type(result) is np.ndarray else result
 
     return call
-
-
-def _converting(function: Any, copies: bool, order: str | None = None, ndmin: int = 0) -> Any:
-    """`np.array`, or one of its kin, which differ in these defaults."""
-    defaults = {"order": order, "ndmin": ndmin, "copy": True if copies else None}
-
-    @wraps(function)
-    def convert(*args: Any, **kwargs: Any) -> Any:
-        kwargs.pop("like", None)
-        given = {**defaults, **dict(zip(("a", "dtype", "order"), args)), **kwargs}
-        source = given.get("a", given.get("object"))
-        if isinstance(source, deque):
-            source = list(source)
-        if not nests.holds_taped([source]) and not _stays_array(source, given):
-            return as_buffer(function(*args, **kwargs), [source])
-        if isinstance(source, Matrix) and given.get("subok", function is np.asanyarray):
-            return Matrix(_converted(source, *map(given.get, _CONVERSION)))
-        return _converted(source, *map(given.get, _CONVERSION))
-
-    return convert
-
-
-def _stays_array(source: Any, given: dict[str, Any]) -> bool:
-    """A constant that NumPy would not copy has to remain the same `Array`, or a view of it."""
-    dtype = given.get("dtype")
-    return isinstance(source, Array) and (dtype is None or np.dtype(dtype) == source.dtype)
-
-
-def _converted(source: Any, dtype: Any, order: Any, ndmin: Any, copy: Any) -> Any:
-    array = lift(source)
-    if not isinstance(array, Array):
-        return as_buffer(np.array(array, dtype, order=order or "K", ndmin=ndmin))
-    wanted = array.dtype if dtype is None or np.dtype(dtype).kind == "O" else np.dtype(dtype)
-    if is_taped(array) and wanted.kind in "fc":
-        wanted = working_type(wanted)
-    flags = np.asarray(recording.data_of(array)).flags
-    fits = {"C": flags.c_contiguous, "F": flags.f_contiguous}.get(order, True)
-    is_new = isinstance(source, list | tuple)
-    if copy is False and (is_new or wanted != array.dtype or not fits):
-        raise InputError("Unable to avoid copy while creating an array as requested.")
-    if wanted != array.dtype:
-        array, is_new = np.astype(array, wanted), True
-    if not fits or (copy and not is_new):
-        array = np.copy(array, order or "K")
-    if array.ndim < ndmin:
-        array = np.reshape(array, (1,) * (ndmin - array.ndim) + array.shape)
-    return array
-
-
-@wraps(np.full)
-def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **options: Any) -> Any:
-    options.pop("like", None)
-    if not nests.holds_taped([fill_value]):
-        return as_buffer(np.full(shape, fill_value, dtype, order, **options))
-    filling = _converted(fill_value, dtype, None, 0, None)
-    return np.copy(np.broadcast_to(filling, shape), order)
-
-
-@wraps(np.full_like)
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, *rest: Any, **options: Any) -> Any:
-    made = CONSTRUCTORS[np.zeros_like](a, dtype, *rest, **options)
-    if not made.shape:
-        return made + np.astype(lift(fill_value), made.dtype)
-    made[...] = fill_value
-    return made
-
-
-def _like(function: Any) -> Callable[..., Any]:
-    @wraps(function)
-    def make(a: Any, *arguments: Any, **options: Any) -> Any:
-        # An empty array's leftovers would make each one a constant of its own.
-        filled = np.zeros_like if function is np.empty_like else function
-        return as_buffer(filled(lift(a) if nests.holds_taped([a]) else a, *arguments, **options))
-
-    return make
-
-
-@wraps(np.empty)
-def _empty(*arguments: Any, **options: Any) -> Any:
-    options.pop("like", None)
-    made = np.empty(*arguments, **options)
-    return as_buffer(np.zeros_like(made) if made.dtype.kind in "fc" else made)
-
-
-@wraps(np.fromiter)
-def _fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Any:
-    items = [item for item, _ in zip(iter, range(count))] if count >= 0 else list(iter)
-    if holds_overloaded(items):
-        return _converted(items, dtype, None, 0, None)
-    return as_buffer(np.fromiter(items, dtype, count))
-
-
-CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
-    np.array: _converting(np.array, copies=True),
-    np.asarray: _converting(np.asarray, copies=False),
-    np.asanyarray: _converting(np.asanyarray, copies=False),
-    np.ascontiguousarray: _converting(np.ascontiguousarray, False, "C", ndmin=1),
-    np.asfortranarray: _converting(np.asfortranarray, False, "F", ndmin=1),
-    np.empty: _empty,
-    np.fromiter: _fromiter,
-    np.full: _full,
-    np.full_like: _full_like,
-    **{function: _like(function) for function in (np.zeros_like, np.ones_like, np.empty_like)},
-}
-"""By NumPy's own function: those that need more than `buffering`."""

@@ -13,8 +13,8 @@ import numpy as np
 from pyadjoint import AdjFloat, annotate_tape
 
 from tapekit.arrays import (
-    buffers,
     callers,
+    constructors,
     escapes,
     matrices,
     nests,
@@ -39,8 +39,8 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
     taped = FUNCTIONS.get(function)
     if function in ALIASING:
         return FUNCTIONS[function](*args, **kwargs)
-    if taped is None and function in buffers.CONSTRUCTORS:  # It came here by `like=`.
-        return buffers.CONSTRUCTORS[function](*args, **kwargs)
+    if taped is None and function in constructors.CONSTRUCTORS:  # It came here by `like=`.
+        return constructors.CONSTRUCTORS[function](*args, **kwargs)
     leaves = list(nests.leaves((args, kwargs)))
     has_taped = any(map(nests.is_recorded, leaves))
     if has_taped and any(issubclass(type(leaf), matrices.MATRICES) for leaf in leaves):
