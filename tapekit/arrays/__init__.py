@@ -1,4 +1,23 @@
-"""The taped array types, with NumPy's dispatch, views and writes."""
+"""The taped array types, with NumPy's dispatch, views and writes.
+
+Begin with `array`, the class. An operation on it passes through these:
+
+- `ufuncs`, `dispatch`, `indexing` and `methods` receive NumPy's calls. They find the taped versions
+  of `functions/` in the `registry`, and taped values among the arguments with `nests`.
+- `lifting` turns each operand into an `Array` or a plain value.
+- `recording` applies the operation and adds its node. `variable` is what pyadjoint sees of the
+  result, and `vector` what its optimisers do with one.
+- `writing` changes an array, and `views` lets its views follow.
+
+These keep a derivative from being lost unseen:
+
+- `escapes` guards or refuses each conversion to a plain value. `callers` tells it who is asking.
+- `paused` follows writes while recording is off, and `unread_controls` finds controls that a model
+  has bypassed.
+
+The rest builds on those: `buffers` and `constructors` for `tapekit.numpy`, `matrices` for
+`np.matrix`, `sparse/`, a user's `primitive`, and the `capture` of a function that a solver calls.
+"""
 
 # `array` comes first: its methods call the other modules, which all need its class.
 from tapekit.arrays import array, functions

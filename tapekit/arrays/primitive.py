@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from functools import partial, wraps
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tapekit.arrays import nests, recording
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.custom import OPERAND, Call, Custom, Rules
+from tapekit.ops.custom import OPERAND, Call, Custom, Outputs, Rules
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.working import push_tape, recorder_of, working_tape
 
@@ -58,13 +59,13 @@ def primitive(
 
 
 def _call(rules: Rules, args: tuple[Any, ...], settings: dict[str, Any]) -> Any:
-    lifted = [lift(arg) if _is_operand(arg) else OPERAND for arg in args]
-    operands = [operand for operand in lifted if operand is not OPERAND]
+    are_operands = list(map(_is_operand, args))
+    operands = list(map(lift, compress(args, are_operands)))
     is_recorded = any(map(is_live, operands))
     # The tape keeps each array as it is now, and equal ones once.
     freeze = recorder_of(working_tape()).store.constants.frozen if is_recorded else np.asarray
     keep = partial(_setting, rules.name, freeze)
-    template = [keep(arg) if new is OPERAND else OPERAND for arg, new in zip(args, lifted)]
+    template = [OPERAND if is_operand else keep(arg) for arg, is_operand in zip(args, are_operands)]
     call = Call(template, keep(settings), partial(_with_arrays, np.copy))
     values = list(map(recording.data_of, operands))
     if not is_recorded:
@@ -75,9 +76,7 @@ def _call(rules: Rules, args: tuple[Any, ...], settings: dict[str, Any]) -> Any:
             return _as_buffers(call(rules.function, values))
     op = Custom(rules, call, values, _first_result(rules, call, values))
     packed = recording.record(op, *operands)
-    if not op.outputs.is_tuple:
-        return packed
-    return tuple(_unpacked(packed[part], *spec) for part, spec in op.outputs.parts())
+    return tuple(unpacked(packed, op.outputs)) if op.outputs.is_tuple else packed
 
 
 def _as_buffers(result: Any) -> Any:
@@ -103,6 +102,11 @@ def _first_result(rules: Rules, call: Call, values: list[Any]) -> Any:
     return result
 
 
+def unpacked(packed: Any, outputs: Outputs) -> list[Any]:
+    """The outputs that lie flat in the taped result of one operation."""
+    return [_unpacked(packed[part], *kind) for part, kind in outputs.parts()]
+
+
 def _unpacked(entries: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     if entries.dtype.kind == "c" and dtype.kind != "c":
         entries = np.real(entries)
@@ -111,16 +115,18 @@ def _unpacked(entries: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any
 
 def _is_operand(arg: Any) -> bool:
     if isinstance(arg, list | tuple):
-        is_numbers = isinstance(arg, list) and bool(arg) and _is_numbers(arg)
-        return is_numbers or holds_overloaded(arg)
+        is_numeric_list = isinstance(arg, list) and bool(arg) and holds_only_numbers(arg)
+        return is_numeric_list or holds_overloaded(arg)
     if isinstance(arg, np.ndarray | np.generic):
         return arg.dtype.kind in "biufc"
     return isinstance(arg, OverloadedType | float | complex)
 
 
-def _is_numbers(items: list[Any]) -> bool:
+def holds_only_numbers(items: list[Any]) -> bool:
     return all(
-        _is_numbers(item) if isinstance(item, list) else isinstance(item, int | float | np.number)
+        holds_only_numbers(item)
+        if isinstance(item, list)
+        else isinstance(item, int | float | np.number)
         for item in items
     )
 

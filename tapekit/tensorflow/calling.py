@@ -14,7 +14,7 @@ from pyadjoint import OverloadedType
 
 from tapekit.arrays import recording
 from tapekit.arrays.lifting import holds_overloaded, lift
-from tapekit.arrays.primitive import _is_numbers, _unpacked
+from tapekit.arrays.primitive import holds_only_numbers, unpacked
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.tape.working import record_tape_block
 from tapekit.tensorflow.operation import TensorFlowOp
@@ -47,7 +47,7 @@ def call(function: Any, *args: Any, weights: Sequence[Any] | None = None) -> Any
         return flat.nested([recording.record(op, *flat.operands)])
     with record_tape_block(name):
         packed = recording.record(op, *flat.operands)
-        return flat.nested([_unpacked(packed[part], *kind) for part, kind in op.outputs.parts()])
+        return flat.nested(unpacked(packed, op.outputs))
 
 
 class _Flat:
@@ -99,7 +99,7 @@ def _is_operand(leaf: Any) -> bool:
 
 def _with_arrays(value: Any) -> Any:
     """Nested arguments, with their numbers lifted. Integers and the like are settings."""
-    if isinstance(value, list) and _is_numbers(value) and not holds_overloaded(value):
+    if isinstance(value, list) and holds_only_numbers(value) and not holds_overloaded(value):
         is_setting = all(isinstance(item, int) for item in tf.nest.flatten(value))
         value = value if is_setting else np.array(value)
     if isinstance(value, dict):

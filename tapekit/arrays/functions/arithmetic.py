@@ -58,11 +58,6 @@ def conjugate(x: Any) -> Any:
     return record(CONJUGATE, x) if x.dtype.kind == "c" else np.copy(x)
 
 
-def conjugated(x: Any) -> Any:
-    """For a value that is only read, and so needs no copy."""
-    return np.conjugate(x) if x.dtype.kind == "c" else x
-
-
 @implements(np.absolute)
 def absolute(x: Any) -> Any:
     if x.dtype.kind == "c":

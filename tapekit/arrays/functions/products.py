@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapekit.arrays.functions.arithmetic import conjugated
 from tapekit.arrays.functions.einsum import contract
-from tapekit.arrays.functions.support import reshaped
+from tapekit.arrays.functions.support import conjugated, reshaped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements

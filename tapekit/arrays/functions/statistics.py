@@ -6,13 +6,14 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from tapekit.arrays.functions import lengths
-from tapekit.arrays.functions.arithmetic import conjugated
 from tapekit.arrays.functions.reductions import total
 from tapekit.arrays.functions.support import (
     axes_of,
     cast,
+    conjugated,
     mask_of,
     reshaped,
 )
@@ -75,7 +76,7 @@ def average(
         if weights.shape != a.shape:
             if axis is None:
                 raise TypeError("Axis must be specified when shapes of a and weights differ.")
-            axes = np.lib.array_utils.normalize_axis_tuple(axis, a.ndim)
+            axes = normalize_axis_tuple(axis, a.ndim)
             if weights.shape != tuple(a.shape[i] for i in axes):
                 raise InputError("The shape of weights must be that of a along the given axis.")
             shape = tuple(n if i in axes else 1 for i, n in enumerate(a.shape))

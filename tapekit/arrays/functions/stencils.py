@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tapekit.arrays.functions.arithmetic import conjugated
-from tapekit.arrays.functions.support import part, reduced_shape, reshaped, take_flat
+from tapekit.arrays.functions.support import conjugated, part, reduced_shape, reshaped, take_flat
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements

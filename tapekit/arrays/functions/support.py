@@ -25,6 +25,11 @@ def cast(a: Any, dtype: Any) -> Any:
     return a if dtype is None else np.astype(a, dtype, copy=False)
 
 
+def conjugated(x: Any) -> Any:
+    """For a value that is only read, and so needs no copy."""
+    return np.conjugate(x) if x.dtype.kind == "c" else x
+
+
 def mask_of(condition: Any) -> Any:
     condition = lift(condition)
     return condition if condition.dtype == bool else condition != 0
