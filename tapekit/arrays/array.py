@@ -353,5 +353,14 @@ def is_live(value: Any) -> bool:
 
 
 # The methods above call these modules, which in turn need the class.
-from tapekit.arrays import buffers, dispatch, escapes, indexing, lifting, methods, recording, ufuncs  # noqa: E402, I001
+from tapekit.arrays import (  # noqa: E402
+    buffers,
+    dispatch,
+    escapes,
+    indexing,
+    lifting,
+    methods,
+    recording,
+    ufuncs,
+)
 from tapekit.arrays.variable import read_only  # noqa: E402

@@ -1,4 +1,5 @@
-"""Who is asking an array for its data. Only the calling frames can tell."""
+"""Who is asking an array for its data, which only the calling frames can tell, and what to call
+instead."""
 
 from __future__ import annotations
 
@@ -58,6 +59,7 @@ def _sparse_calls(frame: FrameType) -> list[str]:
 
 
 def is_sparse_operator(frame: FrameType) -> bool:
+    """Whether a SciPy matrix is converting the other operand of `@`, `*` or `/`."""
     if not _module(frame).startswith("scipy.sparse"):
         return False
     name = frame.f_code.co_name
@@ -102,6 +104,7 @@ def is_storing(frame: FrameType) -> bool:
 
 
 def public_name(function: Any) -> str:
+    """The name under which users know a function, as in "np.linalg.eig"."""
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc):
         return f"{public_name(owner)}.{function.__name__}"
@@ -157,15 +160,12 @@ def replacement(name: str) -> str | None:
         return f"Use np.{function}, or make the plain array with tapekit.numpy."
     if module == "np" and function.startswith(("float", "complex", "double")):
         return "Leave it out: taped values are in double precision already."
-    ours = "tapekit." + re.sub(r"^np\b", "numpy", module)
     if module != "np" and not module.startswith("scipy."):
         return None
+    own = "numpy" if module == "np" else module
     with suppress(ImportError, AttributeError):
-        if getattr(import_module(ours), function) is not _own(module, function):
+        ours, theirs = (getattr(import_module(m), function) for m in (f"tapekit.{own}", own))
+        if ours is not theirs:
             stack = " To join taped values, np.stack works too." if module == "np" else ""
-            return f"Use {ours}.{function}.{stack}"
+            return f"Use tapekit.{own}.{function}.{stack}"
     return None
-
-
-def _own(module: str, function: str) -> Any:
-    return getattr(import_module(re.sub(r"^np\b", "numpy", module)), function)

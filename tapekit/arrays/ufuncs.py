@@ -12,13 +12,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import AdjFloat, adjfloat, annotate_tape
 
-from tapekit.arrays import (
-    dispatch,
-    matrices,
-    nests,
-    recording,
-    writing,
-)
+from tapekit.arrays import dispatch, matrices, nests, recording, writing
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import FUNCTIONS
