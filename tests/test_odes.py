@@ -6,6 +6,7 @@ import pytest
 import scipy.integrate
 import scipy.linalg
 import scipy.sparse
+from checkpoint_schedules import Revolve, SingleDiskStorageSchedule
 
 import tapekit as tk
 from tapekit.errors import BranchError, InputError, SolveError, UnsupportedError
@@ -17,10 +18,10 @@ TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 TIGHTEST = {"rtol": 1e-12, "atol": 1e-13}
 
 
-def functional(function, at, memory=None):
+def functional(function, at, **checkpointing):
     with tk.push_tape() as tape:
-        if memory:
-            tape.enable_checkpointing(memory=memory)
+        if checkpointing:
+            tape.enable_checkpointing(**checkpointing)
         x = tk.array(at)
         return tk.ReducedFunctional(function(x), tk.Control(x))
 
@@ -197,6 +198,14 @@ def test_a_branch_that_was_never_recorded_raises():
         lambda t, y, x: np.where(t < x, 1.0, 0.0),
         lambda t, y, x: x * (2 + np.sign(y - 0.5)),
         lambda t, y, x: x if y[0] < 0.5 else 3 * x,
+        lambda t, y, x: t % x,
+        lambda t, y, x: np.fmod(t, x),
+        lambda t, y, x: np.round(t / x, 1),
+        lambda t, y, x: np.heaviside(t - x, 0.5),
+        lambda t, y, x: np.arctan2(t - x, -1.0),
+        lambda t, y, x: 2 + np.copysign(x, y - 0.5),
+        lambda t, y, x: 2 + x * (y - 0.5) / abs(y - 0.5),
+        lambda t, y, x: 2 + x * (y - 0.5) / np.linalg.norm(y - 0.5),
     ],
 )
 def test_a_jump_that_the_controls_move_raises(slope):
@@ -206,14 +215,63 @@ def test_a_jump_that_the_controls_move_raises(slope):
             sweep()
 
 
-def test_a_kink_does_not():
+@pytest.mark.parametrize("checkpointing", [{}, {"schedule": SingleDiskStorageSchedule()}])
+@pytest.mark.parametrize("time", [0.005, 0.13, 0.95])
+def test_a_jump_is_found_in_any_step_and_among_kinks(time, checkpointing):
+    def slope(t, y, x):
+        waves = np.sin(40 * t + np.arange(30) + 1e-3 * y[0])
+        return np.sum(np.where(waves > 0, waves, 0)) + np.where(t < x, 1.0, 0.0)
+
+    def model(x):
+        return solve_ivp(slope, (0, 1), [1e3], args=(x,), first_step=0.01, max_step=0.01).y[0, -1]
+
+    with pytest.raises(SolveError, match=f"jumps near t = {time}"):
+        functional(model, time, **checkpointing).derivative()
+
+
+def test_a_first_state_on_a_switch_and_a_jump_at_a_fixed_time_are_fine():
     def model(x):
         def slope(t, y):
-            return x * np.where(y < 1, 1.0, y)
+            return x * (2 + np.sign(y - 1)) + t % 0.4
 
-        return solve_ivp(slope, (0, 1), [0], **TIGHT).y[0, -1]
+        return solve_ivp(slope, (0, 1), [1.0], **TIGHT).y[0, -1]
 
-    assert functional(model, 2.0).derivative() == pytest.approx(np.e, rel=1e-4)
+    assert functional(model, 0.7).derivative() == pytest.approx(3, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "kinked",
+    [
+        lambda y: np.where(y < 1, 1.0, y),
+        lambda y: np.maximum(y, 1),
+        lambda y: (1 + y + abs(y - 1)) / 2,
+        lambda y: np.interp(y, [0, 1, 9], [1, 1, 9]),
+    ],
+)
+def test_a_kink_that_the_controls_move_has_a_gradient_and_no_hessian_action(kinked):
+    def model(x):
+        return solve_ivp(lambda t, y: x * kinked(y), (0, 1), [0], **TIGHT).y[0, -1]
+
+    f = functional(model, 2.0)
+    assert (f.derivative(), f.tlm(1.0)) == pytest.approx((np.e, np.e), rel=1e-4)
+    with pytest.raises(SolveError, match=r"kink near t = 0\.5"):
+        f.hessian(1.0)
+    assert (f(0.5), f.hessian(1.0)) == pytest.approx((0.5, 0))
+
+
+@pytest.mark.parametrize("method", ["RK45", "Radau"])
+def test_switches_that_change_no_slope_that_matters_leave_the_hessian_action(method):
+    def model(x):
+        def slope(t, y):
+            through_zero = t - x
+            return [
+                -60 * x * np.maximum(y[0], 0) - 9 * y[0],
+                through_zero * abs(through_zero) + x**2 * np.interp(t, [0, 0.5, 1], [0, 1, 0]),
+            ]
+
+        return np.sum(solve_ivp(slope, (0, 1), [1, 0], method, rtol=1e-7).y[:, -1])
+
+    assert functional(model, 0.3).hessian(1.0) == pytest.approx(2 * 0.4 + 1, rel=1e-3)
 
 
 def test_buffers_columns_and_calls_in_a_row():
@@ -251,14 +309,15 @@ def test_snapshots_give_each_state_within_their_limit(count, limit):
     assert len(calls) <= {None: 0, 2: 10, 3: 6, 10: 2}[limit] * count
 
 
-def test_a_budget_bounds_the_memory_and_keeps_the_results():
+@pytest.mark.parametrize("checkpointing", [{"memory": "4 MB"}, {"schedule": Revolve(100, 15)}])
+def test_checkpointing_bounds_the_memory_and_keeps_the_results(checkpointing):
     at = np.linspace(0.5, 1, 4000)
 
     def model(x):
         steps = {"max_step": 1 / 130, "t_eval": [0.5, 1]}
         return np.sum(solve_ivp(lambda t, u: -x * u * u, (0, 1), at, "RK23", **steps).y ** 2)
 
-    free, bounded = functional(model, at), functional(model, at, memory="4 MB")
+    free, bounded = functional(model, at), functional(model, at, **checkpointing)
     tracemalloc.start()
     bounded(2 * at)
     gradient, peak = bounded.derivative(), tracemalloc.get_traced_memory()[1]
@@ -267,6 +326,35 @@ def test_a_budget_bounds_the_memory_and_keeps_the_results():
     free(2 * at)
     assert gradient == pytest.approx(free.derivative(), rel=1e-12)
     assert bounded.hessian(at) == pytest.approx(free.hessian(at), rel=1e-12)
+
+
+def test_integrations_inside_the_steps_of_a_schedule():
+    def model(x):
+        y = np.ones(1)
+        for _ in tk.get_working_tape().timestepper(range(4)):
+            y = solve_ivp(lambda t, y: -x * y * y, (0, 1), y, t_eval=[1], **TIGHT).y[:, 0]
+        return y[0]
+
+    f = functional(model, 1.0, schedule=Revolve(4, 2))
+    expected = 1 / 3, -4 / 9, 32 / 27
+    assert (f(0.5), f.derivative(), f.hessian(1.0)) == pytest.approx(expected, rel=1e-6)
+
+
+def test_an_adjfloat_in_the_closure_meets_a_taped_state():
+    with tk.push_tape():
+        rate = tk.AdjFloat(0.5)
+        ends = (
+            solve_ivp(lambda t, y: rate * y, (0, 1), [1.0], **TIGHT).y[0, -1],
+            odeint(lambda y, t: y * rate, [1.0], [0, 1])[-1, 0],
+        )
+    for end in ends:
+        assert tk.compute_gradient(end, tk.Control(rate)) == pytest.approx(np.exp(0.5))
+
+
+def test_a_function_that_takes_only_ndarrays_runs_plainly():
+    with tk.push_tape():
+        found = odeint(lambda y, t: -np.frombuffer(y), [1.0], [0, 1])
+    assert type(found) is np.ndarray and found[-1] == pytest.approx(np.exp(-1))
 
 
 def test_a_failed_replay_raises_and_the_next_is_right():

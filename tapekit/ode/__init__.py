@@ -2,4 +2,7 @@
 
 SciPy's integrators choose the steps on each replay. The derivatives are those of these steps, held
 fixed, and a step is halved where it is too long for them.
+
+Begin with `recording.py`, which puts the two `ops` on the tape. A `trajectory` is the forward run,
+and `sweeps.py` goes over its `steps` with derivatives. `judge.py` and `jumps.py` check those.
 """

@@ -17,9 +17,9 @@ import numpy as np
 from tapekit.ode.methods import NullRules
 from tapekit.ode.right_side import Shares
 from tapekit.ode.steps import Pulled, Pushed, Step, mix
+from tapekit.ode.switches import may_switch
 from tapekit.ode.trajectory import Trajectory
-from tapekit.ops.base import Active, Op, Value, Values
-from tapekit.ops.elementwise import Elementwise
+from tapekit.ops.base import Active, Value, Values
 
 _NOISE = 1e-10
 """A derivative this far below its natural size may be all rounding errors, which have no order."""
@@ -43,11 +43,6 @@ def _norm_over_rules(errors: Value) -> Value:
     return np.sqrt(np.vecdot(errors, errors).real.sum(0))
 
 
-def _is_kinked(op: Op) -> bool:
-    is_choice = isinstance(op, Elementwise) and (op.rule.selects or op.name in ("absolute", "fabs"))
-    return is_choice or not op.differentiable
-
-
 class Judge:
     """Of one sweep. `index` says which step of the trajectory a step is, or is a part of."""
 
@@ -55,7 +50,7 @@ class Judge:
         self.trajectory, self.ts, self.active = trajectory, ts, active
         self._unchecked, self._good_size = 0, 0.0
         graphs = [branch.function.graph for branch in trajectory.f.branches]
-        self._has_kinks = any(_is_kinked(op) for graph in graphs for op in graph.ops if op)
+        self._has_kinks = any(may_switch(op) for graph in graphs for op in graph.ops if op)
 
     @cached_property
     def _parameter_sizes(self) -> dict[int, float]:

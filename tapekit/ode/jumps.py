@@ -1,79 +1,125 @@
-"""Looks for a jump of the right-hand side whose time depends on the controls.
+"""Looks for a jump of the right-hand side, or of its slope, whose time depends on the controls.
 
-Moving such a jump changes the solution at first order, and no derivative of a step sees that.
+Moving a jump changes the solution at first order, and moving a kink at second. No derivative of a
+step sees that.
 """
 
 from __future__ import annotations
 
-from functools import cache
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ode.right_side import Branch
+from tapekit.ode.switches import Switches
 from tapekit.ode.trajectory import Trajectory
-from tapekit.ops.base import Active, Value
-from tapekit.sweeps.function import RecordedFunction
-from tapekit.sweeps.plan import Plan
+from tapekit.ops.base import Active, Value, Values
 
-_STEP_FUNCTIONS = {"sign", "heaviside", "floor", "ceil", "trunc", "rint", "floor_divide"}
-_CROSSINGS, _BISECTIONS = 6, 30
-"""Upwinding switches in every step, without a jump. So only some crossings are looked into."""
+_BISECTIONS = 30
 _JUMP = 1e-5
+"""Beside the right-hand side itself."""
+_KINK = 1e-3
+"""Beside the rate at which the tangent would reach its largest size within the whole interval."""
+_REMEDY = (
+    "Smooth the switch, as with np.tanh. To ignore it, write it with np.where, and put "
+    "tapekit.stop_gradient around what that compares."
+)
 
 
-def _switches(branch: Branch, active: Active) -> RecordedFunction:
-    """The masks, indices and step functions of the state or of the active parameters."""
-    function, graph = branch.function, branch.function.graph
-    varies = False, True, *active[branch.parameters]
-
-    def build() -> RecordedFunction:
-        inputs = [slot for slot, wanted in zip(function.inputs, varies) if wanted]
-        wiring, varying = graph.wiring, Plan(graph, inputs, None).active
-        slots = [
-            wiring.outputs[node][0]
-            for node in sorted(wiring.upstream(function.outputs + function.guards))
-            if not varying.isdisjoint(wiring.inputs[node])
-            if graph.spec(wiring.outputs[node][0]).dtype.kind in "biu"
-            or graph.op(node).name in _STEP_FUNCTIONS
-        ]
-        return RecordedFunction(function.store, function.inputs, slots)
-
-    return function.store.planned((_switches, varies), build)
+class _Point(NamedTuple):
+    t: float
+    y: Value
 
 
-def refuse_jumps(trajectory: Trajectory, active: Active) -> None:
-    f = trajectory.f
-    switches = [(_switches(branch, active), branch.parameters) for branch in f.branches]
-    if active in trajectory.free_of_jumps or not any(function.outputs for function, _ in switches):
-        return
+class _Crossings:
+    """Follows a solution from step to step, and finds where it crosses the switches of a branch.
 
-    def sides(t: float, y: Value) -> int:
-        with np.errstate(all="ignore"):
-            found = (
-                function.at([np.float64(t), y, *f.parameters[own]], output).value.tobytes()
-                for function, own in switches
-                for output in range(len(function.outputs))
-            )
-            return hash(tuple(found))
+    Upwinding switches in every step, without a jump. So of each switch only the crossings 1, 2, 4,
+    8 and so on are looked into.
+    """
 
-    points = [(trajectory.nodes[step], y) for step, y in trajectory.snapshots.states.items()]
-    points.append((trajectory.nodes[-1], trajectory.last))
-    side_of = cache(lambda i: sides(*points[i]))
-    # A first state may well lie on a switch, and then only leaves it.
-    crossings = [(i, j) for i, j in pairwise(range(1, len(points))) if side_of(i) != side_of(j)]
-    for i, j in crossings[:: -(-len(crossings) // _CROSSINGS) or 1]:
-        before, after = points[i], points[j]
-        size = abs(f.at(*before).value) + abs(f.at(*after).value)
+    def __init__(self, switches: Switches, parameters: Values, start: _Point) -> None:
+        self.switches, self.parameters, self.start = switches, parameters, start
+        self._last, self._sides = start, switches.sides(self._inputs(start))
+        self._counts = [0] * len(switches)
+
+    def _inputs(self, point: _Point) -> Values:
+        return [np.float64(point.t), point.y, *self.parameters]
+
+    def up_to(self, end: _Point) -> Iterator[tuple[_Point, _Point]]:
+        """For crossings since the last call: a point just before each, and one just after."""
+        start, old = self._last, self._sides
+        self._last, self._sides = end, self.switches.sides(self._inputs(end))
+        for index, side in enumerate(old):
+            if side == self._sides[index]:
+                continue
+            self._counts[index] += 1
+            if self._counts[index].bit_count() == 1:
+                before, after = self._bisected(index, side, start, end)
+                # A first state may well lie on a switch, and then only leaves it.
+                if start is not self.start or (before.t - start.t) / (end.t - start.t) > 0.01:
+                    yield before, after
+
+    def _bisected(
+        self, index: int, side: int, before: _Point, after: _Point
+    ) -> tuple[_Point, _Point]:
         for _ in range(_BISECTIONS):
-            middle = (before[0] + after[0]) / 2, (before[1] + after[1]) / 2
-            before, after = (middle, after) if sides(*middle) == side_of(i) else (before, middle)
-        jump = abs(f.at(*after).value - f.at(*before).value)
-        if np.any(jump > _JUMP * (size + 1e-3 * size.max())):
-            raise SolveError(
-                f"The right-hand side jumps near t = {before[0]:.4g}, at a time that depends on "
-                f"the controls, and the derivative would miss that. Smooth the switch, as with "
-                f"np.tanh. To ignore it, put tapekit.stop_gradient around what it compares."
-            )
-    trajectory.free_of_jumps.add(active)
+            middle = _Point((before.t + after.t) / 2, (before.y + after.y) / 2)
+            is_before = self.switches.side(index, self._inputs(middle)) == side
+            before, after = (middle, after) if is_before else (before, middle)
+        return before, after
+
+
+def _watching(trajectory: Trajectory, varying: Active, with_kinks: bool) -> list[_Crossings]:
+    f, found = trajectory.f, []
+    for function, own in f.branches:
+        key = (False, True, *varying[own]), with_kinks
+        if switches := function.store.planned((Switches, *key), partial(Switches, function, *key)):
+            start = _Point(trajectory.nodes[0], trajectory.snapshots.states[0])
+            found.append(_Crossings(switches, f.parameters[own], start))
+    return found
+
+
+def refuse_jumps(trajectory: Trajectory, varying: Active, states: Iterable[Value]) -> None:
+    """`states` are those at the ends of the steps. They are read only if there is a switch."""
+    if varying in trajectory.free_of_jumps or not trajectory.methods:
+        return
+    f, watched = trajectory.f, _watching(trajectory, varying, with_kinks=False)
+    start = _Point(trajectory.nodes[0], trajectory.snapshots.states[0])
+    for end in map(_Point, trajectory.nodes[1:], states) if watched else ():
+        for before, after in (pair for crossings in watched for pair in crossings.up_to(end)):
+            size = abs(f.at(*start).value) + abs(f.at(*end).value)
+            jump = abs(f.at(*after).value - f.at(*before).value)
+            if np.any(jump > _JUMP * (size + 1e-3 * size.max())):
+                raise SolveError(
+                    f"The right-hand side jumps near t = {before.t:.4g}, at a time that depends on "
+                    f"the controls, and the derivative would miss that. {_REMEDY}"
+                )
+        start = end
+    trajectory.free_of_jumps.add(varying)
+
+
+class KinkSearch:
+    """For one Hessian action, in which the parameters have the tangents `ts`."""
+
+    def __init__(self, trajectory: Trajectory, ts: Values) -> None:
+        self.f, self.ts, self.duration = trajectory.f, ts, np.ptp(trajectory.nodes)
+        varying = tuple(t is not None for t in ts)
+        self._watched = _watching(trajectory, varying, True) if trajectory.methods else []
+        self._peak: Value = 0.0
+
+    def refuse_up_to(self, t: float, y: Value, dy: Value) -> None:
+        """To be called at the end of each step, with the state and its tangent."""
+        for crossings in self._watched:
+            self._peak = peak = np.maximum(self._peak, abs(dy))
+            for before, after in crossings.up_to(_Point(t, y)):
+                kink = self.f.at(*after).push(dy, self.ts) - self.f.at(*before).push(dy, self.ts)
+                size = peak + 1e-2 * peak.max(-1, keepdims=True)
+                if np.any(abs(kink) * self.duration > _KINK * size):
+                    raise SolveError(
+                        f"The right-hand side has a kink near t = {before.t:.4g}, at a time that "
+                        f"depends on the controls. Gradients and Gauss-Newton products are right, "
+                        f"but a Hessian action would miss that. {_REMEDY}"
+                    )

@@ -7,7 +7,6 @@ from weakref import ref
 
 import numpy as np
 
-from tapekit.ode.jumps import refuse_jumps
 from tapekit.ode.right_side import Branch, RightSide, Shares
 from tapekit.ode.sweeps import Sweep
 from tapekit.ode.trajectory import Problem, Trajectory
@@ -15,14 +14,17 @@ from tapekit.ops.base import Active, Discrete, Implicit, Value, Values, batch_of
 from tapekit.sweeps.store import Store
 
 
-def budget_of(store: Store | None) -> int | None:
-    return None if store is None or store.checkpointing is None else store.checkpointing.budget
+def most_states(store: Store | None, y: Value) -> int | None:
+    """How many states like `y` the checkpointing of `store` lets a trajectory keep."""
+    checkpointing = None if store is None else store.checkpointing
+    return None if checkpointing is None else checkpointing.inner_snapshots(y.nbytes)
 
 
 class Integrate(Discrete):
     """The `Trajectory` from a first state and the parameters, within the memory of `store`."""
 
     name = "integrate"
+    has_own_steps = True
 
     def __init__(self, problem: Problem, branches: list[Branch], store: Store) -> None:
         self.problem, self.branches, self._store = problem, branches, ref(store)
@@ -30,7 +32,7 @@ class Integrate(Discrete):
 
     def apply(self, *xs: Value) -> Value:
         f = RightSide(self.branches, xs[1:])
-        return Trajectory(self.problem, f, xs[0], budget_of(self._store()))
+        return Trajectory(self.problem, f, xs[0], most_states(self._store(), xs[0]))
 
 
 class Solution(Implicit):
@@ -45,23 +47,23 @@ class Solution(Implicit):
         return (0,)
 
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
-        refuse_jumps(xs[0], tuple(t is not None for t in ts[2:]))
         return Sweep(xs[0], ts[2:]).tangent(_first_tangent(xs[0], ts))
 
     def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
         return g
 
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        refuse_jumps(xs[0], active[2:])
         g = g.astype(xs[0].outputs.dtype, copy=False)
-        return _spread(*Sweep(xs[0], (), active[2:]).adjoint(g), active)
+        return _by_operand(*Sweep(xs[0], (), active[2:]).adjoint(g), active)
 
     def second_order(
         self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
     ) -> Values:
         dtype, sweep = xs[0].outputs.dtype, Sweep(xs[0], ts[2:], active[2:])
         h = np.broadcast_to(np.zeros((), dtype) if h is None else h.astype(dtype), ty.shape)
-        return _spread(*sweep.second_order(w.astype(dtype), h, _first_tangent(xs[0], ts)), active)
+        return _by_operand(
+            *sweep.second_order(w.astype(dtype), h, _first_tangent(xs[0], ts)), active
+        )
 
 
 def _first_tangent(trajectory: Trajectory, ts: Values) -> Value:
@@ -73,7 +75,7 @@ def _first_tangent(trajectory: Trajectory, ts: Values) -> Value:
     return np.zeros(batch + outputs.shape[1:], outputs.dtype)
 
 
-def _spread(of_state: Value, shares: Shares, active: Active) -> Values:
+def _by_operand(of_state: Value, shares: Shares, active: Active) -> Values:
     return [None, of_state, *map(shares.get, range(len(active) - 2))]
 
 

@@ -14,7 +14,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node, data_of, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ode.methods import method
-from tapekit.ode.ops import SOLUTION, Integrate, budget_of
+from tapekit.ode.ops import SOLUTION, Integrate, most_states
 from tapekit.ode.right_side import Branch, RightSide
 from tapekit.ode.trajectory import METHODS, Problem, Trajectory
 from tapekit.ops.base import Value
@@ -86,8 +86,9 @@ def _recorded(
     start, recorder = np.array(data_of(y0)), recorder_of(working_tape())
     store = recorder.homes[-1].recorder().store  # type: ignore[union-attr]
     discover(problem.span[0], start)
-    trajectory = Trajectory(problem, RightSide(branches, values, discover), start, budget_of(store))
-    trajectory.f.discover = None
+    f = RightSide(branches, values, discover)
+    trajectory = Trajectory(problem, f, start, most_states(store, start))
+    f.discover = None
     if not (parameters or is_taped(y0)):
         return trajectory.outputs, trajectory
     op = Integrate(replace(problem, times=trajectory.times), branches, store)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from tapekit.errors import SolveError
 from tapekit.ode.judge import Judge, norm
+from tapekit.ode.jumps import KinkSearch, refuse_jumps
 from tapekit.ode.methods import method
 from tapekit.ode.radau import Iteration, NotConverged, RadauStep
 from tapekit.ode.right_side import Shares
@@ -57,6 +58,7 @@ class Sweep:
         self.trajectory, self.f, self.ts, self.active = trajectory, trajectory.f, ts, active
         self.times = trajectory.direction * trajectory.times
         self.at_start = self._passed(trajectory.nodes[0])
+        self._steps = range(len(trajectory.methods))
         self.judge, self._halvings = Judge(trajectory, ts, active), 0
 
     @cached_property
@@ -124,24 +126,28 @@ class Sweep:
         state = self._advanced(self._span(step), state, outputs)
         return state._replace(y=self.trajectory.snapshots.states.get(step + 1, state.y))
 
-    def _forward(self, dy: Value, snapshots: Snapshots[State] | None, outputs: Value) -> None:
-        state = State(self.trajectory.snapshots.states.get(0), dy)
-        for step in range(len(self.trajectory.methods)):
-            if snapshots is not None:
-                snapshots.offer(step, state)
-            state = self._next(step, state, outputs)
+    def _states(self) -> Iterator[Value]:
+        """At the end of each step. Those that the trajectory has not kept are computed again."""
+        kept = {**self.trajectory.snapshots.states, len(self._steps): self.trajectory.last}
+        y = kept[0]
+        for step in self._steps:
+            yield (y := kept[step + 1] if step + 1 in kept else self._next(step, State(y)).y)
 
     def tangent(self, dy: Value) -> Value:
         """Of the outputs, from that of the first state."""
+        refuse_jumps(self.trajectory, tuple(t is not None for t in self.ts), self._states())
         outputs = np.empty((len(self.times), *dy.shape), dy.dtype)
         outputs[: self.at_start] = dy
-        self._forward(dy, None, outputs)
+        state = State(self.trajectory.snapshots.states.get(0), dy)
+        for step in self._steps:
+            state = self._next(step, state, outputs)
         return np.moveaxis(outputs, 0, -2)
 
     # Backward
 
     def adjoint(self, g: Value) -> tuple[Value, Shares]:
         """Of the first state and of the parameters."""
+        refuse_jumps(self.trajectory, self.active, self._states())
         snapshots = Snapshots[State](self.trajectory.snapshots.limit)
         snapshots.states = {i: State(y) for i, y in self.trajectory.snapshots.states.items()}
         return self._backward(snapshots, [g])
@@ -150,7 +156,12 @@ class Sweep:
         """The derivative of `adjoint(g)` along the tangents, plus `adjoint(h)`."""
         limit = self.trajectory.snapshots.limit
         snapshots = Snapshots[State](limit and max(2, limit // (1 + dy[..., :1].size)))
-        self._forward(dy, snapshots, None)
+        state = State(self.trajectory.snapshots.states.get(0), dy)
+        kinks = KinkSearch(self.trajectory, self.ts)
+        for step in self._steps:
+            snapshots.offer(step, state)
+            state = self._next(step, state)
+            kinks.refuse_up_to(self.trajectory.nodes[step + 1], *state)
         return self._backward(snapshots, [g, h])
 
     def _backward(self, snapshots: Snapshots[State], seeds: list[Value]) -> tuple[Value, Shares]:

@@ -31,10 +31,8 @@ _STIFF = 3.5
 """The step size times the spectral radius, where stability holds DOP853 back."""
 _WORTH_SWITCHING = 30
 """Steps that remain."""
-_BUDGET_SHARE = 1 / 8
-"""For the states that a run keeps, and as much again for those of a sweep."""
 _SPARE_BYTES = 2**27
-"""Without a budget, explicit stages are kept up to this size. Later ones are computed again."""
+"""Without a limit, explicit stages are kept up to this size. Later ones are computed again."""
 _MOST_STAGES, _OBJECT_BYTES = 16, 2000
 
 
@@ -51,23 +49,22 @@ class Problem:
 class Trajectory:
     """A tape stores it as a value, so it has a shape, a dtype and a size in bytes.
 
-    With a `budget` in bytes, it keeps the states of only some steps.
+    With a `limit`, it keeps the states of only so many steps, and none of their stages.
     """
 
     dtype = np.dtype(object)
     shape = (1,)
 
-    def __init__(self, problem: Problem, f: RightSide, y0: Value, budget: int | None) -> None:
+    def __init__(self, problem: Problem, f: RightSide, y0: Value, limit: int | None) -> None:
         self.problem, self.f = problem, f
         self.rtol = float(np.min(problem.options.get("rtol", 1e-3)))
         self.direction = -1.0 if problem.span[1] < problem.span[0] else 1.0
-        limit = None if budget is None else max(2, int(_BUDGET_SHARE * budget / max(y0.nbytes, 1)))
         self.snapshots = Snapshots[Value](limit)
         self.nodes, self.last = [problem.span[0]], y0
         self.methods: list[Method] = []
         self.insides: dict[int, Value] = {}
         """What spares a step from being computed again: its stages, or their states if implicit."""
-        self._inside_bytes, self._room = 0, _SPARE_BYTES if budget is None else 0
+        self._inside_bytes, self._room = 0, _SPARE_BYTES if limit is None else 0
         self._recent: deque[Stage] = deque(maxlen=_MOST_STAGES)
         self._stage_bytes = f.at(self.nodes[0], y0).evaluation.nbytes + y0.nbytes + _OBJECT_BYTES
         self.resting = 0
