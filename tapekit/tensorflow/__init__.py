@@ -1,4 +1,8 @@
-"""TensorFlow on the tape, and functionals in TensorFlow."""
+"""TensorFlow on the tape, and functionals in TensorFlow.
+
+`call` begins in `calling.py`, which makes an `operation` of one of the `traces`. `as_function` is
+in `exporting.py`.
+"""
 
 try:
     import tensorflow as _tensorflow  # noqa: F401

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 from tapekit.errors import MissingRuleError, UnsupportedError
 
@@ -32,19 +31,21 @@ _GRADIENTS_SEEN_AS_CONSTANT = {
 }
 
 
-def check_function(name: str, definition: Any) -> None:
-    operations = _operations(definition)
-    if operations & _CALLBACKS:
+def check_function(name: str, graph: Any, definition: Any) -> None:
+    if _operations(definition) & _CALLBACKS:
         raise UnsupportedError(
             f"{name!r} uses tf.numpy_function or tf.py_function, where TensorFlow loses "
             f"derivatives without a word. Run that part on the tape, or as a tapekit.primitive."
         )
-    for operation in sorted(operations - _HARMLESS):
-        if getattr(op_def_registry.get(operation), "is_stateful", False):
+    meta = tf.compat.v1.train.export_meta_graph(
+        graph_def=definition, graph=graph, collection_list=[]
+    )
+    for operation in meta.meta_info_def.stripped_op_list.op:
+        if operation.is_stateful and operation.name not in _HARMLESS:
             raise UnsupportedError(
-                f"{name!r} draws random numbers or has a state (in {operation}), so a replay would "
-                f"not be the recorded function. Pass such values as arguments, and leave Keras "
-                f"layers in inference mode."
+                f"{name!r} draws random numbers or has a state (in {operation.name}), so a replay "
+                f"would not be the recorded function. Pass such values as arguments, and leave "
+                f"Keras layers in inference mode."
             )
     for body in _bodies(definition):
         for node in body:

@@ -34,8 +34,9 @@ def as_function(functional: Any) -> Callable[..., Any]:
     on_rows, shapes = _differentiable(flat), flat.controls.shapes
 
     def function(*values: Any) -> Any:
-        tensors = list(map(_tensor, _one_each(values, flat)))
-        typed = [t.dtype for t, v in zip(tensors, _one_each(values, flat)) if _has_float_type(v)]
+        values = _one_each(values, flat)
+        tensors = list(map(_tensor, values))
+        typed = [t.dtype for t, v in zip(tensors, values) if _has_float_type(v)]
         dtype = max(typed, key=lambda dtype: dtype.size, default=tf.float64)
         rows, batch, known = _as_rows(tensors, shapes)
         joined, results = on_rows(rows), []

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import ops  # Nothing public finds the rule of an operation.
 
 from tapekit.errors import MissingRuleError, UnsupportedError
 from tapekit.ops.base import Active, Values
@@ -34,7 +34,7 @@ def traced(name: str, function: Callable[..., Tensors], values: Values) -> Trace
     key = name, _digest(concrete.graph, definition), *map(id, concrete.captured_inputs)
     trace = _TRACES.get(key)
     if trace is None:
-        audit.check_function(name, definition)
+        audit.check_function(name, concrete.graph, definition)
         trace = _TRACES[key] = Trace(name, concrete)
     return trace
 
