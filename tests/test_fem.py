@@ -518,6 +518,12 @@ BAD = {
     "integers below": lambda k: fem.solve(K, k, D=[SCALAR.N]),
     "free or fixed": lambda k: fem.solve(K, k, x=k[:2], D=[0, 1]),
     "Name those with D": lambda k: fem.solve(K, k, x=k),
+    "square sparse matrix": lambda k: fem.condense(K[1:], k, D=[0]),
+    "two matrices have shapes": lambda k: fem.condense(K, K[1:], D=[0]),
+    "cannot depend on taped": lambda k: fem.condense(K, k, D=k > 0),
+    "Expected a sparse matrix": lambda k: fem.solve(K.toarray(), k),
+    "has no option 'k'": lambda k: fem.solve(K, k, k=3),
+    "returned None": lambda k: fem.assemble(lambda w: None, SCALAR, k=k),
     "singular": lambda k: fem.solve(K, k),
     "needs values of shapes": lambda k: fem.project(SCALAR, k),
 }

@@ -103,6 +103,11 @@ def test_every_sweep_has_the_closed_form():
     assert_allclose(f.hessian(M, adj_input=np.ones(3)), -0.25 * M * m**-1.5, rtol=1e-13)
 
 
+def test_a_linear_residual_has_no_curvature():
+    f = recorded(lambda m: np.sum(tk.solve_nonlinear(lambda u: 2 * u - m, np.zeros(3))), M)
+    assert_allclose([f.derivative(), f.hessian(M)], [[0.5] * 3, [0] * 3])
+
+
 def test_bratu_by_multigrid():
     residual, _, m0 = workloads.bratu(20)
 

@@ -11,7 +11,7 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
-from tapekit.errors import InputError, TooLargeError
+from tapekit.errors import InputError, require_memory
 from tapekit.ops.base import Value
 from tapekit.tape.flat import Layout
 
@@ -98,7 +98,11 @@ class Metric:
         banded, size = sparse.csr_array(self.matrix[order][:, order]), len(order)
         entries = banded.tocoo()
         width = max(_SMALLEST_BLOCK, int(np.abs(entries.row - entries.col).max()))
-        _require_band(size, width)
+        require_memory(
+            8 * (size + 3 * min(width, size)) * min(width, size),
+            "The exact variance of this prior",
+            "Estimate it from samples: sample(n).var(axis=0).",
+        )
         blocks = [slice(*ends) for ends in pairwise([*range(0, size, width), size])]
         inverses: list[Value] = []  # Of the Schur complements, from the top.
         for i, block in enumerate(blocks):
@@ -115,14 +119,3 @@ class Metric:
                 inverse += gain.T @ below @ gain
             diagonal[order[blocks[i]]], below = inverse.diagonal(), inverse
         return diagonal
-
-
-def _require_band(size: int, width: int) -> None:
-    from psutil import virtual_memory
-
-    needed = 8 * (size + 3 * min(width, size)) * min(width, size)
-    if needed > (free := virtual_memory().available):
-        raise TooLargeError(
-            f"The exact variance of this prior takes {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} "
-            f"GB are free. Estimate it from samples: sample(n).var(axis=0)."
-        )

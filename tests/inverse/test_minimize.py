@@ -161,6 +161,39 @@ def test_without_convergence_it_warns_and_returns_the_best_point():
     assert f(found) < 0.9 * f([[-1.2, 1]])
 
 
+@pytest.mark.parametrize("method", ["SLSQP", "trust-constr", "L-BFGS-B"])
+def test_iterations_are_limited_with_constraints_too(method):
+    inside = LinearConstraint([[1, 1]], -np.inf, 1)
+    with pytest.warns(RuntimeWarning, match="used up its iterations"):
+        tk.minimize(rosenbrock(), method, constraints=inside, options={"maxiter": 2})
+
+
+def test_scipys_tolerances_replace_tol():
+    (rough,), (fine,) = (tk.minimize(rosenbrock(), "BFGS", options={"gtol": g}) for g in (5, 1e-7))
+    assert abs(rough - 1).max() > 0.1
+    assert_allclose(fine, [1, 1], atol=1e-6)
+
+
+def test_a_callback_may_stop_it():
+    iterates = []
+
+    def callback(x):
+        iterates.append(x)
+        if len(iterates) == 3:
+            raise StopIteration
+
+    assert_allclose(tk.minimize(rosenbrock(), callback=callback)[0], iterates[2])
+
+
+@np.errstate(invalid="ignore")
+def test_a_value_that_is_not_finite_shortens_the_step_and_is_no_start():
+    f = tk.trace(lambda x: np.sum(30 * x - np.log(x)), np.array([0.5]))
+    assert_allclose(tk.minimize(f), 1 / 30, rtol=1e-6)
+    f(np.array([-1.0]))
+    with pytest.raises(tk.TapeError, match="not finite at the first point"):
+        tk.minimize(f)
+
+
 def test_a_wrong_gradient_is_not_called_converged():
     f = tk.trace(lambda x: np.sum(x + 3 * tk.stop_gradient(x) ** 2), [[-1.0]])
     with pytest.warns(RuntimeWarning, match="no step downhill"):
