@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,9 +32,8 @@ class Recorder:
         self.place = Place()
         self.leaves: dict[Any, int] = {}
         """The slot of each variable that came from outside."""
-        self.pending: list[Any] = []
-        """Foreign blocks, which get their outputs after they are added. Each is followed by its
-        place, source and tape: a tuple for each would be work for the garbage collector."""
+        self.pending: deque[tuple[Any, Place, Source | None, Any]] = deque()
+        """Foreign blocks, which get their outputs after they are added, each with its tape."""
         self.notes: dict[Any, Any] = {}
         """What callers remember from one sweep to the next."""
         self._last_foreign: tuple[int, int] | None = None
@@ -96,11 +96,11 @@ class Recorder:
             if UNSETTLED:
                 settle_all()  # In the order of recording: this block may read what those compute.
             UNSETTLED.add(self)
-        self.pending += block, self.place, source, tape
+        self.pending.append((block, self.place, source, tape))
 
     def pause(self) -> None:
         """Recording has ended for now. Blocks on floats can wait for the first sweep."""
-        if any(type(block) is not AdjFloatExprBlock for block in self.pending[::4]):
+        if any(type(block) is not AdjFloatExprBlock for block, *_ in self.pending):
             self.settle()
 
     def settle(self, final: bool = False) -> None:
@@ -109,23 +109,22 @@ class Recorder:
             self._check_unchanged(*self._last_foreign)
         if not self.pending:
             return
-        todo, self.pending = self.pending, []
+        todo, self.pending = self.pending, deque()
         UNSETTLED.discard(self)
-        if not final and not todo[-4].get_outputs():
-            todo, self.pending = todo[:-4], todo[-4:]
+        if not final and not todo[-1][0].get_outputs():
+            self.pending.append(todo.pop())
         if UNSETTLED:
             settle_all()  # What these blocks read may come from another tape.
-        anchor, done = Anchor(), 0
+        anchor = Anchor()
         try:
             with building():
-                while done < len(todo):
-                    block, place, source, tape = todo[done : done + 4]
+                while todo:
+                    block, place, source, tape = todo.popleft()
                     if anchor.tape is not tape:
                         anchor = Anchor(tape)
-                    done += 4
                     self._adopt(block, place, source, anchor)
         finally:
-            self.pending[:0] = todo[done:]
+            self.pending = todo + self.pending
             if self.pending:
                 UNSETTLED.add(self)
 
