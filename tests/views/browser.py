@@ -112,7 +112,8 @@ class Graph:
         """What TensorBoard says about a node that is clicked."""
         self._shape(name).dispatch_event("click")
         card = self.page.locator("tf-node-info")
-        card.get_by_text("Attributes").wait_for()
+        # The card of a scope that was expanded before may still be up. Only a node's says this.
+        card.get_by_text("Operation:").wait_for()
         return plain(" ".join(" ".join(card.locator("div").all_inner_texts()).split()))
 
     def colour_by(self, what):
