@@ -9,13 +9,12 @@ from tapekit.compile.linking.machines import CheckpointedMachine, Machine, Savin
 from tapekit.compile.linking.program import CompiledProgram
 from tapekit.compile.segments.layout import Layout
 from tapekit.errors import CheckpointError
+from tapekit.graph.wiring import Slots
 from tapekit.sweeps.checkpoints.schedules import Actions
 from tapekit.sweeps.checkpoints.timeline import Timeline
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.replay import Replay
 from tapekit.sweeps.store import Store
-
-Slots = tuple[int, ...]
 
 
 class Build:

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tapekit.compile.building import Build
+from tapekit.errors import bytes_text
 from tapekit.graph.graph import Graph
-from tapekit.view.words import bytes_text, counted, line_text
+from tapekit.view.words import counted, line_text
 
 _MOST_LINES = 12
 

@@ -14,8 +14,9 @@ from tapekit.compile.linking.machines import Machine
 from tapekit.ops import kinks
 from tapekit.ops.base import Shape, Value
 from tapekit.sweeps.needless_nan import has_nan
+from tapekit.sweeps.plan import Seeds
 from tapekit.sweeps.progress import Progress
-from tapekit.sweeps.runner import Runner, Seeds
+from tapekit.sweeps.runner import Runner
 
 
 class CompiledRunner:

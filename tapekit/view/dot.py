@@ -8,10 +8,11 @@ from html import escape
 
 import graphviz
 
+from tapekit.errors import bytes_text
 from tapekit.view.files import ExportError
 from tapekit.view.outline import Outline
 from tapekit.view.picture import Group, Kind, Node, Role
-from tapekit.view.words import bytes_text, line_text, shape_text, shapes_text, signature_text
+from tapekit.view.words import line_text, shape_text, shapes_text, signature_text
 
 _SHORT, _LONG = 300, 1500
 """Total lengths of the edges, past which a layout is rougher, and past which scopes close."""

@@ -10,9 +10,10 @@ from typing import Any
 
 from tensorboard.compat.proto import config_pb2, event_pb2, graph_pb2, node_def_pb2
 
+from tapekit.errors import bytes_text
 from tapekit.view.picture import Group, Kind, Look, Node, Role
 from tapekit.view.profile import Measurements
-from tapekit.view.words import bytes_text, line_text, shapes_text
+from tapekit.view.words import line_text, shapes_text
 
 _SPACE = "\N{NO-BREAK SPACE}"
 _LOOK_ALIKES = str.maketrans({" ": _SPACE, "–": "-", "…": "..", "×": "x", "/": "∕", ":": "꞉"})

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from tapekit.errors import MissingRuleError
+from tapekit.errors import MissingRuleError, bytes_text
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store
@@ -17,7 +17,7 @@ from tapekit.view.outline import Outline
 from tapekit.view.picture import Group, Node
 from tapekit.view.spaces import OpaqueError, random_seeds
 from tapekit.view.text import table, title
-from tapekit.view.words import bytes_text, line_text, seconds_text
+from tapekit.view.words import line_text, seconds_text
 
 _BAR = 10
 

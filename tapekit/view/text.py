@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from unicodedata import combining, east_asian_width
 
+from tapekit.errors import bytes_text
 from tapekit.view.outline import Outline
 from tapekit.view.picture import Group, Kind, Node, Role
-from tapekit.view.words import Text, bytes_text, line_text, signature_text
+from tapekit.view.words import Text, line_text, signature_text
 
 _MARKS = {
     Role.UNUSED: "UNUSED CONTROL",

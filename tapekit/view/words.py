@@ -118,16 +118,8 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def bytes_text(size: float) -> str:
-    return _scaled(size, ("B", "kB", "MB", "GB", "TB"))
-
-
 def seconds_text(seconds: float) -> str:
-    return _scaled(round(1e6 * seconds, 1), ("µs", "ms", "s"))
-
-
-def _scaled(number: float, units: tuple[str, ...]) -> str:
-    power = 0
-    while number >= 999.5 and power < len(units) - 1:
-        number, power = number / 1000, power + 1
-    return f"{number:,.0f} {units[power]}" if number >= 100 else f"{number:.3g} {units[power]}"
+    time, units = round(1e6 * seconds, 1), ["µs", "ms", "s"]
+    while time >= 999.5 and len(units) > 1:
+        time, units = time / 1000, units[1:]
+    return f"{time:,.0f} {units[0]}" if time >= 100 else f"{time:.3g} {units[0]}"

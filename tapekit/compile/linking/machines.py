@@ -18,10 +18,9 @@ from tapekit.errors import CheckpointError
 from tapekit.ops.base import Value
 from tapekit.sweeps.checkpoints.schedules import Actions
 from tapekit.sweeps.foreign_values import detached
-from tapekit.sweeps.plan import Keep, State
+from tapekit.sweeps.plan import Keep, Seeds, State
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import pin
-from tapekit.sweeps.runner import Seeds
 
 
 class Machine(ABC):
