@@ -397,3 +397,73 @@ def test_assignments_between_writes_into_the_data_do_not_assemble(format, monkey
             A[i, i] = x[2]
         f = tk.ReducedFunctional(A.toarray(), tk.Control(x))
     assert_allclose(f(POINT), POINT[2] * np.array([[2, 0, 0], [0, 1, 0], 4 * P[2]]))
+
+
+def test_data_keeps_its_order_where_scipy_keeps_it():
+    def model(sp, x):
+        C = sp.coo_array((x, ([2, 0, 1], [0, 1, 0])))
+        G = scipy.sparse.csr_array(([1.0, 0, 3, 4], [2, 0, 1, 0], [0, 2, 4]))
+        alike = 2 * C, -C, C.T / x[0], C.real.copy(), x[0] * G, G.T * x[1], (x[2] * G).tocoo()
+        return np.concatenate([np.append(x[0] * A.nnz, A.data) for A in alike])
+
+    assert_as_scipy(model)
+
+
+@pytest.mark.parametrize("format", ["csr", "csc"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_triplets_of_a_compressed_matrix_line_up_with_its_data(format, transposed):
+    def model(sp, x):
+        A = sp.diags_array(x) @ sp.csr_array(P)
+        A = (A.T if transposed else A).asformat(format).sorted_indices()
+        rows = A.tocoo().row
+        A.data[rows == 0] = 0
+        return A
+
+    assert_as_scipy(model)
+
+
+@pytest.mark.parametrize("name", ["csr_array", "csc_matrix"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda A, x: A[[0, 2], 1],
+        lambda A, x: A[2, [0, 2]].toarray(),
+        lambda A, x: A[np.array([[0], [2]]), 2],
+        lambda A, x: A[P > 0],
+        lambda A, x: A[A > 0],
+        lambda A, x: A.count_nonzero(axis=0) * x + A.count_nonzero(),
+        lambda A, x: A.multiply(A >= 0.1),
+        lambda A, x: A[:1].multiply(A[:, :1]),
+        lambda A, x: A[[0]].multiply(P),
+        lambda A, x: (1j * A).conj().T.imag,
+        lambda A, x: sum(row @ x for row in A),
+    ],
+)
+def test_parts_masks_and_broadcasts(name, use):
+    assert_as_scipy(lambda sp, x: use(getattr(sp, name)(x[:, None] * P), x), point=abs(POINT))
+
+
+def test_a_sparse_vector():
+    def model(sp, x):
+        v, A = sp.csr_array(x), sp.csr_array(P) @ sp.diags_array(x)
+        v[1] = x[0] ** 2
+        products = (A @ v).toarray() + (v @ A).toarray() + P @ v + v @ v
+        return np.concatenate([products, v.nonzero()[0] * v[2], sp.linalg.spsolve(A, v)])
+
+    assert_as_scipy(model)
+
+
+def test_assignments_reach_the_data_that_is_held():
+    def model(sp, x):
+        A = sp.csr_array(x * (1 + P * P))
+        data = A.data
+        A[[0, 2], :] = A[[1, 0], :] * x[0]
+        A.sum_duplicates()
+        return data
+
+    assert_as_scipy(model)
+
+
+def test_the_norm_of_a_column_of_zeros_has_a_slope_of_zero():
+    f = functional(lambda sp, x: sp.linalg.norm(sp.diags_array(x), axis=0), np.array([1.0, 0, -2]))
+    assert_allclose(f.jacobian(), np.diag([1, 0, -1]))

@@ -53,30 +53,41 @@ class Access(MatrixBase):
     indices = property(lambda self: self._coordinates("csr", "csc")[self.format == "csr"])
     indptr = property(lambda self: self._triplets("csr", "csc").starts[self._is_by_columns])
 
-    def nonzero(self) -> tuple[Value, Value]:
+    def nonzero(self) -> tuple[Value, ...]:
         entries = self._part().entries
         stays = indexing.plain_indices(entries.data != 0)
-        return entries.pattern.rows[stays], entries.pattern.columns[stays]
+        return (entries.pattern.rows[stays], entries.pattern.columns[stays])[-self.ndim :]
 
-    def count_nonzero(self) -> int:
-        return len(self.nonzero()[0])
+    def _count(self, places: tuple[Value, ...], axis: int | None) -> Any:
+        if axis is None or self.ndim == 1:
+            return len(places[0])
+        return np.bincount(places[::-1][axis], minlength=self.shape[::-1][axis])
+
+    def count_nonzero(self, axis: int | None = None) -> Any:
+        return self._count(self.nonzero(), axis)
 
     def getnnz(self, axis: int | None = None) -> Any:
         if axis is None:
             return self._storage.count()
         pattern = self._part().entries.pattern
-        return np.bincount((pattern.columns, pattern.rows)[axis], minlength=self.shape[::-1][axis])
+        return self._count((pattern.rows, pattern.columns), axis)
+
+    def _as_row(self) -> Any:
+        return self._like(self._storage, self._kind._replace(ndim=2))
 
     def __getitem__(self, index: Any) -> Any:
         if self.ndim == 1:
-            return self._like(self._storage, self._kind._replace(ndim=2))[0, index]
+            return self._as_row()[0, index]
         found = indexing.get(self, index)
         if isinstance(found, Part):
             return self._like(Storage(found.entries), found.kind)
         return found if self._kind.is_array or not found.ndim else as_matrix(found[None])
 
     def __setitem__(self, index: Any, source: Any) -> None:
-        indexing.assign(self, index, part_of(source) if is_sparse(source) else lift(source))
+        if self.ndim == 1:
+            self._as_row()[0, index] = source
+        else:
+            indexing.assign(self, index, part_of(source) if is_sparse(source) else lift(source))
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(self.shape[0]))

@@ -55,6 +55,7 @@ class Arithmetic(MatrixBase):
     multiply = _arithmetic(np.multiply)[0]
     __eq__ = _arithmetic(operator.eq)[0]
     __ne__, __lt__, __gt__ = map(_comparison, (operator.ne, operator.lt, operator.gt))
+    __le__, __ge__ = map(_comparison, (operator.le, operator.ge))
     __hash__ = None  # type: ignore[assignment]
 
     def _scale(self, function: np.ufunc, other: Any) -> Any:
@@ -126,11 +127,11 @@ class Arithmetic(MatrixBase):
 
     def _paired(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
         """`function` of both operands' entries, where either has one. It must leave zeros so."""
+        unstored = np.float64(0) if is_sparse(other) else lift(other)
+        if is_taped(unstored) or unstored.ndim or function(0.0, unstored) != 0:
+            raise UnsupportedError("This result would not be sparse. Use A.toarray().")
         if not is_sparse(other):
-            other = lift(other)
-            if is_taped(other) or other.ndim or function(0.0, other) != 0:
-                raise UnsupportedError("This result would not be sparse. Use A.toarray().")
-            return self._mapped(lambda data: function(data, other))
+            return self._mapped(lambda data: function(data, unstored))
         a, b = self._part().entries, part_of(other).entries
         union = algebra.add(a, b).pattern
         data = function(*(algebra.picked(x, union.rows, union.columns) for x in (a, b)))

@@ -12,6 +12,7 @@ from pyadjoint import annotate_tape
 
 from tapekit.arrays import callers
 from tapekit.arrays.recording import data_of
+from tapekit.arrays.sparse.entries import entries_from
 from tapekit.arrays.sparse.moving import Kind, Part
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import UnsupportedError
@@ -40,8 +41,8 @@ class MatrixBase:
 
     def _mapped(self, function: Callable[[Any], Any]) -> Any:
         entries = self._storage.entries()
-        storage = Storage(entries.with_data(function(entries.data)))
-        return self._like(storage, self._kind, self._is_transposed)
+        entries = entries_from(entries.pattern, function(entries.data))
+        return self._like(Storage(entries, self._storage.layout), self._kind, self._is_transposed)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -18,6 +18,8 @@ from tapekit.ops.discrete import INTEGER
 
 _WHOLE = slice(None)
 _INTEGERS = int, np.int32, np.int64
+_SMALL_BLOCK = 1024
+"""Up to this size, reading a block between assignments leaves them waiting."""
 
 
 def plain_indices(indices: Any) -> Value:
@@ -68,8 +70,10 @@ def _block(pair: tuple[Any, Any], shape: tuple[int, int]) -> tuple[Value, Value]
             np.arange(*i.indices(n)) if isinstance(i, slice) else i.ravel()
             for i, n in zip(pair, shape)
         )
-    elif not (rows.shape[1:] == (1,) and columns.shape[:-1] in ((), (1,))):
-        return None
+    else:
+        is_line = rows.ndim + columns.ndim == 1
+        if not (is_line or (rows.shape[1:] == (1,) and columns.shape[:-1] in ((), (1,)))):
+            return None
     return rows.ravel(), columns.ravel()
 
 
@@ -89,7 +93,8 @@ def get(matrix: Any, index: Any) -> Any:
             return algebra.picked(matrix._storage.entries(), *matrix._as_stored(rows, columns))
     else:
         rows, columns = block[0][:, None], block[1]
-    is_vector = kind.is_array and (any(map(_is_single, pair)) or rows.ndim == 1)
+    axes = [1 if isinstance(item, slice) else item.ndim for item in pair]
+    is_vector = kind.is_array and (sum(axes) == 1 or rows.ndim == 1)
     if block is None or (pending is not None and 0 < rows.size * columns.size <= _SMALL_BLOCK):
         entries = _entry_by_entry(matrix, *map(np.atleast_2d, np.broadcast_arrays(rows, columns)))
     else:
@@ -99,10 +104,6 @@ def get(matrix: Any, index: Any) -> Any:
     if is_vector and entries.shape[0] != 1:
         entries = entries.transposed()
     return Part(entries, kind._replace(ndim=1 if is_vector else 2))
-
-
-_SMALL_BLOCK = 1024
-"""Up to this size, reading a block between assignments leaves them waiting."""
 
 
 def _entry_by_entry(matrix: Any, rows: Value, columns: Value) -> Any:

@@ -12,6 +12,7 @@ from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse.access import Access
 from tapekit.arrays.sparse.arithmetic import Arithmetic
 from tapekit.arrays.sparse.entries import Entries
+from tapekit.arrays.sparse.layout import Layout
 from tapekit.arrays.sparse.moving import Kind, moved
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError, UnsupportedError
@@ -47,7 +48,10 @@ class SparseMatrix(Arithmetic, Access):
             raise InputError(f"Format {format} is unknown.")
         if format in (None, self.format):
             return self.copy() if copy else self
-        storage = self._storage.copy(keep_order=format == "coo")
+        if format == "coo":
+            storage = self._storage.copy(by_columns=self._is_by_columns)
+        else:
+            storage = self._storage.copy(keep_order=False)
         return SparseMatrix(storage, self._kind._replace(format=format), self._is_transposed)
 
     tobsr, tocoo, tocsc, tocsr, todia, todok, tolil = map(_conversion, FORMATS)
@@ -102,5 +106,5 @@ class SparseMatrix(Arithmetic, Access):
     prune = eliminate_zeros
 
 
-def matrix_of(entries: Entries, kind: Kind) -> SparseMatrix:
-    return SparseMatrix(Storage(entries), kind)
+def matrix_of(entries: Entries, kind: Kind, layout: Layout | None = None) -> SparseMatrix:
+    return SparseMatrix(Storage(entries, layout), kind)

@@ -18,6 +18,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.matrices import MATRICES, as_matrix
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse import matrix as matrices
+from tapekit.arrays.sparse.layout import layout_of
 from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.operands import as_stored, is_sparse, kind_of, part_of
 from tapekit.errors import UnsupportedError
@@ -90,13 +91,11 @@ def _computed(kind: Kind) -> Kind:
 def _with_dense(symbol: Callable[..., Any], matrix: Any, dense: Any, is_left: bool) -> Any:
     if symbol is operator.matmul:
         return _times(matrix, dense) if is_left else _times_from_left(dense, matrix)
-    entries, kind = part_of(matrix)
     if symbol in (operator.mul, np.multiply) or (symbol is operator.truediv and is_left):
-        function = np.divide if symbol is operator.truediv else np.multiply
-        kind = kind._replace(format="coo", ndim=max(kind.ndim, dense.ndim)) if dense.ndim else kind
-        return matrices.matrix_of(algebra.with_dense(entries, function, dense), kind)
+        return _scaled(matrix, np.divide if symbol is operator.truediv else np.multiply, dense)
     if symbol not in (operator.add, operator.sub):
         raise _unsupported(symbol)
+    entries, kind = part_of(matrix)
     if dense.ndim:
         full = algebra.to_dense(entries)
         full = full if kind.ndim == 2 else full[0]
@@ -108,6 +107,16 @@ def _with_dense(symbol: Callable[..., Any], matrix: Any, dense: Any, is_left: bo
         )
     is_negated = symbol is operator.sub and not is_left
     return matrices.matrix_of(entries.with_data(-entries.data) if is_negated else entries, kind)
+
+
+def _scaled(matrix: Any, function: np.ufunc, dense: Any) -> Any:
+    if not dense.ndim and isinstance(matrix, matrices.SparseMatrix):
+        return matrix._mapped(lambda data: function(data, dense))
+    entries, kind = part_of(matrix)
+    entries = algebra.with_dense(entries, function, dense)
+    if not dense.ndim:
+        return matrices.matrix_of(entries, kind, layout_of(matrix))
+    return matrices.matrix_of(entries, kind._replace(format="coo", ndim=max(kind.ndim, dense.ndim)))
 
 
 def _unsupported(symbol: Callable[..., Any]) -> UnsupportedError:

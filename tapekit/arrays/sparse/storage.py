@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from pyadjoint import annotate_tape, continue_annotation, set_working_tape, stop_annotating
 
 from tapekit.arrays.array import Array, root_of, wrap
-from tapekit.arrays.sparse.algebra import with_dense
+from tapekit.arrays.sparse.algebra import picked, with_dense
 from tapekit.arrays.sparse.edits import Edits
 from tapekit.arrays.sparse.entries import Entries, of_triplets, recording_of
+from tapekit.arrays.sparse.layout import Layout, places_of
 from tapekit.arrays.variable import Flaw, read_only
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_pattern import Pattern
@@ -55,9 +56,11 @@ class Triplets:
 class Storage:
     """A matrix shares its storage with its transpose, as in SciPy."""
 
-    def __init__(self, entries: Entries, triplets: Triplets | None = None) -> None:
+    def __init__(
+        self, entries: Entries, layout: Layout | None = None, triplets: Triplets | None = None
+    ) -> None:
         self.shape = entries.shape
-        self._entries, self._triplets = entries, triplets
+        self._entries, self._layout, self._triplets = entries, layout, triplets
         self._version = 0 if triplets is None else root_of(triplets.data)._version
         self._valid_in: Any = _ALWAYS
         self._is_used = False
@@ -67,9 +70,16 @@ class Storage:
     @staticmethod
     def sharing(shape: tuple[int, int], rows: Value, columns: Value, data: Array) -> Storage:
         """It follows later writes into `data`."""
-        return Storage(
-            of_triplets(shape, rows, columns, data), Triplets(shape, rows, columns, data)
-        )
+        entries = of_triplets(shape, rows, columns, data)
+        return Storage(entries, triplets=Triplets(shape, rows, columns, data))
+
+    @property
+    def layout(self) -> Layout | None:
+        """For a matrix that is to list its entries as this one does."""
+        if self._triplets is None:
+            return self._layout
+        places = self._triplets.rows, self._triplets.columns
+        return lambda: places
 
     def entries(self) -> Entries:
         """The matrix as it is now."""
@@ -98,10 +108,10 @@ class Storage:
             return old
         with self._staying_connected():
             entries = self._current()
-            pattern = entries.pattern
-            order = np.argsort(pattern.columns if by_columns else pattern.rows, kind="stable")
-            data = wrap(entries.data[order]) if entries.is_constant else entries.data[order]
-        self._triplets = Triplets(self.shape, pattern.rows[order], pattern.columns[order], data)
+            places = places_of(entries.pattern, self._layout, bool(by_columns))
+            data = picked(entries, *places)
+            data = data if isinstance(data, Array) else wrap(data)
+        self._layout, self._triplets = None, Triplets(self.shape, *places, data)
         self._version = -1  # From now on the matrix reads `data`, which may become a control.
         if self._is_used and data._variable is not None:
             data._variable.flaw = _TAKEN_LATE
@@ -130,20 +140,24 @@ class Storage:
             self._triplets, self._version = old, -1
         self._entries, self._valid_in = entries, _ALWAYS
 
-    def copy(self, keep_order: bool = True) -> Storage:
-        """With `keep_order`, its `.data` is laid out as this one's."""
+    def copy(self, keep_order: bool = True, by_columns: bool = False) -> Storage:
+        """With `keep_order`, its `.data` is laid out as this one's is, or would be."""
         entries = self.entries()
         if keep_order and self._triplets is not None:
             given = self._triplets
             return Storage.sharing(self.shape, given.rows, given.columns, given.data.copy())
         if not (annotate_tape() or entries.is_constant):
             entries = entries.with_data(np.copy(entries.data))
-        return Storage(entries)
+        layout = self._layout if keep_order else None
+        if by_columns and layout is None:
+            layout = partial(places_of, entries.pattern, None, True)
+        return Storage(entries, layout)
 
     def make_canonical(self) -> None:
         """Sort `.data`, and sum its repeated entries."""
         with self._staying_connected():
             entries, triplets = self._current(), self._triplets
+        self._layout = None
         if triplets is not None:
             positions = entries.pattern.find(triplets.rows, triplets.columns)
             if not np.array_equal(positions, np.arange(entries.pattern.nnz)):
@@ -151,7 +165,11 @@ class Storage:
 
     def count(self) -> int:
         self._apply_edits()
-        return self._entries.pattern.nnz if self._triplets is None else len(self._triplets.rows)
+        if self._triplets is not None:
+            return len(self._triplets.rows)
+        if self._layout is None:
+            return self._entries.pattern.nnz
+        return len(places_of(self._entries.pattern, self._layout, False)[0])
 
     @property
     def dtype(self) -> Any:

@@ -120,7 +120,8 @@ def _is_array(*operands: Any) -> bool:
 @constructing(sparse.kron)
 def kron(A: Any, B: Any, format: str | None = None) -> Any:
     entries = algebra.kron(part_of(A).entries, part_of(B).entries)
-    return _finished((entries, Kind("coo", _is_array(A, B))), format)
+    ndim = 1 if is_sparse(A) and is_sparse(B) and A.ndim == B.ndim == 1 else 2
+    return _finished((entries, Kind("coo", _is_array(A, B), ndim)), format)
 
 
 @constructing(sparse.kronsum)

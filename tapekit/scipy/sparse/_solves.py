@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.sparse import linalg
 
 from tapekit.arrays.array import Array
+from tapekit.arrays.functions.lengths import root
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, wrap_result
 from tapekit.arrays.sparse import algebra, arithmetic, matrix_of, solving
@@ -70,6 +71,7 @@ class Factorisation:
         self._entries, self._transposed = _system(A, solver)
         self._solver = solver
         self._factor = solving.factor_of(self._entries, solver)
+        """Held, because the factor of a constant is shared only as long as it lives."""
         self.shape = self._entries.shape
 
     def solve(self, rhs: Any, trans: str = "N") -> Any:
@@ -153,6 +155,8 @@ def norm(x: Any, ord: Any = None, axis: int | None = None) -> Any:
     sizes = abs(matrix_of(entries, Kind("csr", True)))
     if axis is None and ord in (1, -1, np.inf, -np.inf):
         return (np.max if ord > 0 else np.min)(sizes.sum(axis=int(abs(ord) != 1)))
-    if axis is not None and (ord is None or 0 < ord < np.inf):
-        return sizes.power(ord or 2).sum(axis) ** (1 / (ord or 2))
+    if axis is not None and ord in (None, 2):
+        return root(sizes.power(2).sum(axis))
+    if axis is not None and 0 < ord < np.inf:
+        return sizes.power(ord).sum(axis) ** (1 / ord)
     raise UnsupportedError(f"The sparse norm of order {ord} cannot be recorded. Use A.toarray().")
