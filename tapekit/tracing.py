@@ -10,7 +10,7 @@ from pyadjoint import Control, OverloadedType, stop_annotating
 from pyadjoint.enlisting import Enlist
 
 from tapekit.arrays import lifting, recording
-from tapekit.arrays.array import Array, is_taped, wrap
+from tapekit.arrays.array import Array, carrier, is_taped
 from tapekit.errors import BranchError, InputError, UnsupportedError
 from tapekit.ops.moves import Copy
 from tapekit.tape.functional import ReducedFunctional
@@ -100,6 +100,7 @@ class _Traced(ReducedFunctional):
         return self
 
     _replay = _recording_again(ReducedFunctional._replay)
+    _refresh = _recording_again(ReducedFunctional._refresh)
     derivative = _recording_again(ReducedFunctional.derivative)
     tlm = _recording_again(ReducedFunctional.tlm)
     hessian = _recording_again(ReducedFunctional.hessian)
@@ -112,9 +113,8 @@ def _argument(control: Control) -> Array:
     An `AdjFloat` becomes an `Array` too, because its own branches leave no guards.
     """
     variable = variable_of(control)
-    carrier = wrap(np.asarray(variable.value()))
-    carrier._variable = variable
-    argument: Array = recording.record(Copy(carrier.shape, carrier.dtype, name="array"), carrier)
+    source = carrier(variable, np.asarray(variable.value())[()])
+    argument: Array = recording.record(Copy(source.shape, source.dtype, name="array"), source)
     return argument
 
 

@@ -13,8 +13,7 @@ from pyadjoint import OverloadedType, create_overloaded_object, set_working_tape
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
 from tapekit.sweeps.clients import as_adjoint
-from tapekit.sweeps.foreign_values import detached, summed, zero_of
-from tapekit.sweeps.foreign_values import scaled as scaled
+from tapekit.sweeps.foreign_values import detached, scaled, summed, zero_of
 from tapekit.tape.variables import StoredVariable
 
 
@@ -87,6 +86,11 @@ def as_weight(variable: Any, value: Any, scale: float) -> Value:
     if variable.spec.shape and not isinstance(value, list | tuple) and np.ndim(value) == 0:
         value = np.full(variable.spec.shape, value)
     return variable.as_derivative(value, "weight") * scale
+
+
+def remembered(given: Any) -> Any:
+    """A copy of an argument, which the user may go on to change."""
+    return list(map(remembered, given)) if isinstance(given, list | tuple) else detached(given)
 
 
 def by_slot(slots: Sequence[int], values: Sequence[Value]) -> dict[int, Value]:

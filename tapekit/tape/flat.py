@@ -62,6 +62,14 @@ class Layout:
         return self.delist(values)
 
 
+def weighted_hessian(functional: Any, weights: Any, *arguments: Any) -> Any:
+    """`functional.hessian(*arguments, adj_input=weights)`, also where it has no such keyword."""
+    if "adj_input" in signature(functional.hessian).parameters:
+        return functional.hessian(*arguments, adj_input=weights)
+    functional.derivative(weights)  # pyadjoint's Hessian reads what the last gradient left.
+    return functional.hessian(*arguments)
+
+
 class FlatFunctional:
     def __init__(self, functional: Any) -> None:
         if not isinstance(functional, AbstractReducedFunctional):
@@ -70,7 +78,6 @@ class FlatFunctional:
             )
         self.functional = functional
         self.controls, self.outputs = Layout(functional.controls), Layout(functional.functional)
-        self._takes_weights = "adj_input" in signature(functional.hessian).parameters
         self._varies = np.ones(self.controls.size, bool)
         """`derivative` leaves out all but the `derivative_components`, so every product does."""
         if components := getattr(functional, "derivative_components", None):
@@ -94,13 +101,8 @@ class FlatFunctional:
             return self.controls.flatten(self.functional.derivative(self._weights(weights)))
 
     def hessian(self, direction: Value, weights: Value) -> Value:
-        functional, m_dot = self.functional, self.controls.arguments(direction * self._varies)
-        if self._takes_weights:
-            action = functional.hessian(m_dot, adj_input=self._weights(weights))
-        else:
-            # pyadjoint's Hessian reads what the last gradient left.
-            functional.derivative(self._weights(weights))
-            action = functional.hessian(m_dot)
+        m_dot = self.controls.arguments(direction * self._varies)
+        action = weighted_hessian(self.functional, self._weights(weights), m_dot)
         return np.where(self._varies, self.controls.flatten(action), 0.0)
 
     def _weights(self, weights: Value) -> Any:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import pyadjoint
 from pyadjoint import stop_annotating
 from pyadjoint.enlisting import Enlist
 
-from tapekit.errors import InputError, UnsupportedError
+from tapekit.errors import InputError
 from tapekit.ops.base import Value
-from tapekit.sweeps.foreign_values import detached, shape_of
+from tapekit.sweeps.foreign_values import detached, scaled, shape_of
 from tapekit.sweeps.jacobians import dense
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.runner import Runner
@@ -70,7 +71,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         prune_replay: bool = False,
     ) -> None:
         self._functionals = Enlist(functional)
-        _check_types(self._functionals, Enlist(controls))
+        validation.check_types(self._functionals, Enlist(controls))
         self._output_variables = [variable_of(output) for output in self._functionals]
         self._control_variables = [variable_of(control) for control in Enlist(controls)]
         tape = validation.find_tape(self._functionals, self._control_variables, tape)
@@ -88,6 +89,8 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             tlm_cb_pre=tlm_cb_pre,
             tlm_cb_post=tlm_cb_post,
         )
+        if derivative_components is not None:
+            derivative_components = tuple(derivative_components)
         self.functional, self.derivative_components = functional, derivative_components
         if not set(derivative_components or ()) <= set(range(len(self.controls))):
             raise InputError(f"derivative_components must be below {len(self.controls)}, from 0.")
@@ -135,7 +138,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             frozen = tuple(sorted(set(self._path.inputs).difference(slots)))
             runner = self._runner(replace(self._path, inputs=slots, frozen=frozen))
             found = dict(zip(map(id, wanted), runner.gradient(weights)))
-            self._last_weights = _snapshot(adj_input)
+            self._last_weights = arguments.remembered(adj_input)
             results = [arguments.control_result(c, found.get(id(c)), apply_riesz) for c in controls]
             if self.derivative_cb_post is not _same_derivatives:
                 results = self.derivative_cb_post(self._values(1.0), results, self._point())
@@ -270,6 +273,11 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         announce_replay(self.tape)
         self._path.replay(self._path.store.side_effects, progress_of(self.tape))
 
+    def _refresh(self) -> None:
+        """Bring the path up to date, for those who run its sweeps themselves."""
+        self._hold()
+        self._runner()
+
     def _runner(self, path: Path | None = None) -> Runner:
         return (path or self._path).runner(progress_of(self.tape))
 
@@ -279,7 +287,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             values = [
                 arguments.stored_result(variable, read(self._path.store, slot), scale)
                 if isinstance(variable, StoredVariable)
-                else arguments.scaled(variable.saved_output, scale)
+                else scaled(variable.saved_output, scale)
                 for variable, slot in zip(self._output_variables, self._outputs)
             ]
         return self._functionals.delist(values)
@@ -309,7 +317,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     def _weights(self, given: Any) -> dict[int, Value]:
         variables = self._output_variables
-        if len(variables) > 1 and isinstance(given, int | float):
+        if len(variables) > 1 and isinstance(given, Real):
             given = [given] * len(variables)
         pairs = zip(variables, arguments.one_each(given, variables, "output"))
         weights = [arguments.as_weight(v, weight, float(self.scale)) for v, weight in pairs]
@@ -323,23 +331,3 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         directions = list(map(arguments.as_direction, variables, each))
         self._last_direction = [d if v.spec else detached(d) for v, d in zip(variables, directions)]
         return arguments.by_slot(self._path.inputs, directions)
-
-
-def _check_types(outputs: Sequence[Any], controls: Sequence[Any]) -> None:
-    if not outputs or not controls:
-        raise InputError("A functional needs at least one output and one control.")
-    for output in outputs:
-        if not isinstance(output, pyadjoint.OverloadedType):
-            raise UnsupportedError(
-                f"The output is a plain {type(output).__name__}, so it was not recorded. Compute "
-                f"it from tapekit.array values inside `with tapekit.push_tape():`."
-            )
-    for control in controls:
-        if not isinstance(control, pyadjoint.Control):
-            raise UnsupportedError(
-                f"Expected a Control and got a {type(control).__name__}. Pass tapekit.Control(x)."
-            )
-
-
-def _snapshot(given: Any) -> Any:
-    return list(map(_snapshot, given)) if isinstance(given, list | tuple) else detached(given)

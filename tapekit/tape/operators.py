@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,7 @@ class Products:
         functional = self.flat.functional
         if not isinstance(functional, ReducedFunctional) or type(functional._path) is not Path:
             return 1
-        functional._hold()
+        functional._refresh()
         plan, store = functional._path.plan(), functional._path.store
         ends = (plan.graph.specs[slot] for slot in plan.inputs + plan.outputs)
         if plan.foreign or None in ends or functional.derivative_components or store.checkpointing:
@@ -138,7 +139,7 @@ def _gradient(runner: Runner, weights: dict[int, Value]) -> Sequence[Value]:
 
 
 def _flat_weights(weights: Any, outputs: Layout) -> Value:
-    if isinstance(weights, int | float):
+    if isinstance(weights, Real):
         return np.full(outputs.size, float(weights))
     each = one_each(weights, outputs.variables, "output")
     filled = [

@@ -15,6 +15,22 @@ from tapekit.tape.variables import settle_all, variable_of
 from tapekit.tape.working import recorder_of
 
 
+def check_types(outputs: Sequence[Any], controls: Sequence[Any]) -> None:
+    if not outputs or not controls:
+        raise InputError("A functional needs at least one output and one control.")
+    for output in outputs:
+        if not isinstance(output, pyadjoint.OverloadedType):
+            raise UnsupportedError(
+                f"The output is a plain {type(output).__name__}, so it was not recorded. Compute "
+                f"it from tapekit.array values inside `with tapekit.push_tape():`."
+            )
+    for control in controls:
+        if not isinstance(control, pyadjoint.Control):
+            raise UnsupportedError(
+                f"Expected a Control and got a {type(control).__name__}. Pass tapekit.Control(x)."
+            )
+
+
 def find_tape(outputs: Sequence[Any], controls: Sequence[Any], tape: Any) -> Any:
     """The tape that recorded `outputs`, which must be `tape` if that is given."""
     settle_all()

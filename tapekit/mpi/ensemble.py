@@ -1,0 +1,107 @@
+"""The sum of the functionals of all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyadjoint
+from mpi4py import MPI
+from pyadjoint.reduced_functional import AbstractReducedFunctional
+
+from tapekit.errors import InputError
+from tapekit.mpi.agreement import Report, fingerprint, together
+from tapekit.mpi.vectors import as_vector, rebuilt, shapes_of
+from tapekit.ops.base import Value
+from tapekit.tape.arguments import remembered
+from tapekit.tape.flat import weighted_hessian
+
+
+class EnsembleFunctional(pyadjoint.ReducedFunctional):
+    """The sum of each rank's `local`, a functional or a list of them, over `comm`.
+
+    All ranks make the same calls with the same arguments, and get the same result or the same
+    exception. The controls of all the functionals stand for the same unknowns, in the same order.
+    """
+
+    def __init__(self, local: Any, comm: Any = MPI.COMM_WORLD) -> None:
+        self._comm = comm
+        self._parts = list(local) if isinstance(local, list | tuple) else [local]
+        self._last_weights: Any = 1.0
+        self.scale = 1.0
+        together(self._comm, "EnsembleFunctional", self._check_parts)
+        first = self._parts[0]
+        self._controls = first.controls
+        self.functional = getattr(first, "functional", None)
+        self.tape = getattr(first, "tape", None)
+
+    def __call__(self, values: Any) -> Any:
+        """Replay every share at `values`."""
+        return self._sum("a call", lambda part: part(values))
+
+    def derivative(self, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
+        """The gradient of the sum, weighted by `adj_input`."""
+        result = self._sum("derivative()", lambda part: part.derivative(adj_input, apply_riesz))
+        self._last_weights = remembered(adj_input)
+        return result
+
+    def tlm(self, m_dot: Any) -> Any:
+        """The sum's derivative along `m_dot`."""
+        return self._sum("tlm()", lambda part: part.tlm(m_dot), m_dot)
+
+    def hessian(
+        self,
+        m_dot: Any,
+        hessian_input: Any = None,
+        evaluate_tlm: bool = True,
+        apply_riesz: bool = False,
+        *,
+        adj_input: Any = None,
+    ) -> Any:
+        """The Hessian action on `m_dot`. `adj_input` defaults to that of the last `derivative`."""
+        weights = self._last_weights if adj_input is None else adj_input
+        arguments = weights, m_dot, hessian_input, evaluate_tlm, apply_riesz
+        return self._sum("hessian()", lambda part: weighted_hessian(part, *arguments), m_dot)
+
+    def optimize_tape(self) -> None:
+        for part in self._parts:
+            part.optimize_tape()
+
+    def _check_parts(self) -> Report:
+        if not self._parts:
+            raise InputError(
+                "A rank has no functional. Use fewer ranks, or give it one whose output is zero."
+            )
+        for part in self._parts:
+            if not isinstance(part, AbstractReducedFunctional):
+                raise InputError(f"Expected a ReducedFunctional, and got a {type(part).__name__}.")
+        shapes = [shapes_of([control.control for control in part.controls]) for part in self._parts]
+        return Report([("the shapes of the controls", layout) for layout in shapes], [])
+
+    def _sum(self, call: str, evaluate: Callable[[Any], Any], direction: Any = None) -> Any:
+        like: Any = None
+        total: Value = 0.0
+
+        def own_share() -> Report:
+            nonlocal like, total
+            report = Report([], [("direction", fingerprint(direction))])
+            for part in self._parts:
+                like = evaluate(part)
+                report.shapes.append(("the shapes of the results", shapes_of(like)))
+                report.numbers.append(("point", fingerprint(_point(part))))
+                if report.shapes[-1] == report.shapes[0]:
+                    total = total + as_vector(like)
+            return report
+
+        with pyadjoint.stop_annotating():
+            together(self._comm, call, own_share)
+            # Allreduce need not round alike on all ranks, and optimisers would then drift apart.
+            result = np.empty_like(total)
+            self._comm.Reduce(total, result, op=MPI.SUM)
+            self._comm.Bcast(result)
+            return rebuilt(like, result * self.scale, 0)[0]
+
+
+def _point(functional: Any) -> list[Any]:
+    return [control.tape_value() for control in functional.controls]
