@@ -27,8 +27,9 @@ from tapekit.tape.drivers import (
 )
 from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.tape import Tape
+from tapekit.tape.tape_block import TapeBlock
 from tapekit.tape.taylor import taylor_test
-from tapekit.tape.working import TapeBlock, push_tape, record_tape_block
+from tapekit.tape.working import push_tape, record_tape_block
 
 if TYPE_CHECKING:
     from tapekit.arrays.primitive import primitive
@@ -76,7 +77,7 @@ _LAZY = {
     "solve_nonlinear": "nonlinear",
     "trace": "tracing",
 }
-_SUBMODULES = {"fem", "mpi", "numpy", "scipy", "tensorflow"}
+_SUBMODULES = {"errors", "fem", "mpi", "numpy", "scipy", "solvers", "tensorflow"}
 
 
 def __dir__() -> list[str]:

@@ -89,7 +89,12 @@ class Runner:
             yield
         if met:
             plan, state = self.plan, self.state
-            self._probe(plan.outputs or plan.graph.wiring.outputs[plan.nodes[-1]])
+            wiring = plan.graph.wiring
+            ends = plan.outputs or wiring.outputs[plan.nodes[-1]]
+            if not all(map(self._is_stored, ends)):
+                # No weights can be made up for a foreign type, so what leads to it stands in.
+                ends += tuple(wiring.read_by(plan.foreign) & plan.active)
+            self._probe(ends)
             if self.keep is Keep.EVERYTHING:
                 self._blank_kinked(state, met)
             self.state = state

@@ -35,7 +35,7 @@ def float_operation(block: Any) -> Elementwise | None:
     for variable in block.get_dependencies() + block.get_outputs():
         if type(variable) is not FloatVariable:
             return None
-    return _operation(float_operator(block)[1])
+    return _operation(float_operator(block))
 
 
 @cache

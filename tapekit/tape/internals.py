@@ -15,9 +15,9 @@ from tapekit.sweeps.progress import Progress, silent
 _NO_BAR = pyadjoint.Tape().progress_bar
 
 
-def float_operator(block: Any) -> tuple[Any, Any]:
-    """The symbolic operator of a block on `AdjFloat`, and the function that replays it."""
-    return block._operator, block._np_operator
+def float_operator(block: Any) -> Any:
+    """The function that replays a block on `AdjFloat`."""
+    return block._np_operator
 
 
 def package_data(tape: Any) -> dict[Any, Any]:

@@ -16,8 +16,6 @@ from tapekit.tape.sweeping import Sweeping
 from tapekit.tape.variables import Anchor, track, variables_of
 from tapekit.tape.viewing import TapeViews
 
-__all__ = ["Group", "Tape", "flattened"]
-
 T = TypeVar("T")
 
 

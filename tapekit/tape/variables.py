@@ -134,6 +134,19 @@ class Variable(BlockVariable):
     def anchor(self, anchor: Anchor) -> None:
         self.output._tapekit_anchor = anchor
 
+    def _added(self, old: Value, term: Value) -> Value:
+        """A block may hand one array to several inputs, so the sum is never `term` itself."""
+        return summed(old, term)
+
+    def add_adj_output(self, val: Value) -> None:
+        self.adj_value: Value = self._added(self.adj_value, val)
+
+    def add_tlm_output(self, val: Value) -> None:
+        self.tlm_value: Value = self._added(self.tlm_value, val)
+
+    def add_hessian_output(self, val: Value) -> None:
+        self.hessian_value: Value = self._added(self.hessian_value, val)
+
     def reset_variables(self, types: Any) -> None:
         types = (types,) if isinstance(types, str) else types
         super().reset_variables(types)
@@ -210,16 +223,6 @@ class ForeignVariable(Variable):
             if self.moved:
                 self._spread(self._checkpoint)
 
-    # A block may hand one array to several inputs, so the first term is copied.
-    def add_adj_output(self, val: Value) -> None:
-        self.adj_value: Value = summed(self.adj_value, val)
-
-    def add_tlm_output(self, val: Value) -> None:
-        self.tlm_value: Value = summed(self.tlm_value, val)
-
-    def add_hessian_output(self, val: Value) -> None:
-        self.hessian_value: Value = summed(self.hessian_value, val)
-
 
 class StoredVariable(Variable):
     """Its value is in the store, which computes it again if it is stale or was dropped."""
@@ -251,9 +254,8 @@ class StoredVariable(Variable):
                 f"The {what} of {self.label} has shape {given.shape}. Give it the shape that "
                 f"was recorded, {self.spec.shape}, or record the model again."
             )
-        return (
-            given.astype(self.spec.dtype)[()] if given.ndim == 0 else given.astype(self.spec.dtype)
-        )
+        copy = given.astype(self.spec.dtype)
+        return copy if copy.ndim else copy[()]
 
     def as_value(self, value: Value) -> Value:
         return self.as_derivative(value, "value")
@@ -294,15 +296,6 @@ class StoredVariable(Variable):
     def _added(self, old: Value, term: Value) -> Value:
         term = self.as_derivative(term)
         return term if old is None else self.as_derivative(old) + term
-
-    def add_adj_output(self, val: Value) -> None:
-        self.adj_value: Value = self._added(self.adj_value, val)
-
-    def add_tlm_output(self, val: Value) -> None:
-        self.tlm_value: Value = self._added(self.tlm_value, val)
-
-    def add_hessian_output(self, val: Value) -> None:
-        self.hessian_value: Value = self._added(self.hessian_value, val)
 
 
 class FloatVariable(StoredVariable):

@@ -16,7 +16,7 @@ from tapekit.sweeps.progress import Progress
 _START, _NEEDS = "start", "needs"
 
 
-class Steps(Protocol):
+class Stepping(Protocol):
     """What an executor drives. `Stepper` is the interpreter's."""
 
     def advance(self, step: int, for_reverse: bool = False) -> Snapshot: ...
@@ -34,10 +34,10 @@ class Executor:
         self._disk = Disk()
         self._held: dict[tuple[str, int, Any], Snapshot | Written] = {}
 
-    def forward(self, stepper: Steps, progress: Progress, title: str) -> None:
+    def forward(self, stepper: Stepping, progress: Progress, title: str) -> None:
         self._run(stepper, self.actions.forward, Forward, progress, title)
 
-    def backward(self, stepper: Steps, progress: Progress, title: str) -> None:
+    def backward(self, stepper: Stepping, progress: Progress, title: str) -> None:
         if not self.actions.backward:
             raise CheckpointError(
                 f"A {self.actions.name} has no pass back. Enable checkpointing with another."
@@ -50,7 +50,7 @@ class Executor:
         self._disk.close()
 
     def _run(
-        self, stepper: Steps, actions: list[Any], counted: type, progress: Progress, title: str
+        self, stepper: Stepping, actions: list[Any], counted: type, progress: Progress, title: str
     ) -> None:
         done = (kind for action in actions for kind in self._do(stepper, action) if kind is counted)
         try:
@@ -62,7 +62,7 @@ class Executor:
         finally:
             stepper.clear()
 
-    def _do(self, stepper: Steps, action: Any) -> Iterator[type]:
+    def _do(self, stepper: Stepping, action: Any) -> Iterator[type]:
         """Yields the kind of the action after each of its time steps."""
         if isinstance(action, Forward):
             if action.write_ics:
@@ -81,7 +81,7 @@ class Executor:
         else:
             self._transfer(stepper, action)
 
-    def _transfer(self, stepper: Steps, action: Any) -> None:
+    def _transfer(self, stepper: Stepping, action: Any) -> None:
         for kind in (_START, _NEEDS):
             if (kind, action.n, action.from_storage) in self._held:
                 snapshot = self._get(kind, action.n, action.from_storage, isinstance(action, Move))
