@@ -82,3 +82,20 @@ def test_each_point_of_a_residual_has_its_own_dry_ground():
     assert_allclose(f.derivative(), [1, 1 / 3])
     assert_allclose(f([6.0, -3.0]), [2, -3])
     assert_allclose(f.derivative(), [1 / 5, 1])
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_solve_on_the_way_is_handed_no_nan(checkpointed):
+    def model(level, steps=iter):
+        for _ in steps(range(4)):
+            matrix = np.diag(1 + 0.01 * level**2) + 0.01
+            level = np.linalg.solve(matrix, np.where(level > 0.4, np.sqrt(level - 0.4), level))
+        return level
+
+    point, v = np.array([0.1, 0.9, 2.0]), np.array([1.0, -2.0, 0.5])
+    f, jacobian = record(model, point, checkpointed), differences(model, point)
+    assert_allclose(f.tlm(v), jacobian @ v, atol=1e-6)
+    assert_allclose(f.derivative(v), v @ jacobian, atol=1e-6)
+    assert_allclose(f.jacobian(sparse=True).toarray(), jacobian, atol=1e-6)
+    ahead, behind = (differences(model, point + h * v, 1e-5) for h in (1e-5, -1e-5))
+    assert_allclose(f.hessian(v), v @ (ahead - behind) / 2e-5, rtol=1e-3, atol=1e-4)

@@ -161,3 +161,9 @@ def test_each_recording_of_a_compiled_trace_is_compiled():
     assert f([-8.0, 0.0]) == 9
     assert f.derivative().tolist() == [-2.25, 0]
     assert "Compiled" in f.summary()
+
+
+def test_an_operator_records_again_after_an_update():
+    f = tk.trace(lambda x: x**2 if x[0] > 0 else 3 * x, np.ones(2))
+    f.controls[0].update(-np.ones(2))
+    assert (f.jacobian_operator() @ np.eye(2)).tolist() == [[3, 0], [0, 3]]

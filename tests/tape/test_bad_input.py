@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from own_types import Layer, MatrixLayer, Vector, add_to_tape, sine
+from pyadjoint.placeholder import Placeholder
 from pytest import approx
 
 import tapekit as tk
@@ -175,3 +176,55 @@ def test_an_output_that_two_blocks_claim():
 def test_a_sweep_between_things_that_are_not_taped(tape):
     with pytest.raises(tk.TapeError, match="Expected a taped value"):
         tape.evaluate_adj(outputs=np.ones(2))
+
+
+def test_controls_and_outputs_that_cannot_serve():
+    x, a = tk.array(2.0), tk.AdjFloat(1.0)
+    z = x * 1j
+    with pytest.raises(tk.TapeError, match="Outputs must be real"):
+        tk.ReducedFunctional(z, tk.Control(x))
+    with pytest.raises(tk.TapeError, match="Controls must be real"):
+        tk.ReducedFunctional(abs(z), tk.Control(z))
+    with pytest.raises(tk.TapeError, match="no Riesz map 'H1'"):
+        tk.compute_gradient(x * x, tk.Control(x, riesz_map="H1"))
+    placeholder = Placeholder(a)
+    assert a.block_variable is placeholder
+    with pytest.raises(tk.TapeError, match="Placeholder cannot be a control"):
+        tk.ReducedFunctional(a * 2, tk.Control(a))
+
+
+@pytest.mark.parametrize("callback", ["derivative_cb_pre", "derivative_cb_post"])
+def test_a_callback_that_returns_nothing(callback):
+    x = tk.array(2.0)
+    f = tk.ReducedFunctional(x * x, tk.Control(x), **{callback: lambda *arguments: None})
+    with pytest.raises(tk.TapeError, match=f"{callback} must return"):
+        f.derivative()
+
+
+def test_a_block_that_grows_after_it_was_read():
+    x = tk.array(2.0)
+    y, block = sine(x, "scalar")
+    J = y * y
+    block.add_dependency(tk.array(1.0))
+    with pytest.raises(tk.TapeError, match="more inputs or outputs"):
+        tk.compute_gradient(J, tk.Control(x))
+
+
+def test_blocks_of_two_tapes_make_no_third(tape):
+    np.sin(tk.array(1.0))
+    with tk.push_tape() as other:
+        np.sin(tk.array(2.0))
+    with pytest.raises(tk.TapeError, match="different tapes"):
+        tk.Tape(tape.get_blocks() + other.get_blocks())
+
+
+def test_a_block_may_not_replay_the_tape_that_runs_it():
+    class Restless(Layer):
+        def prepare_evaluate_adj(self, *arguments):
+            f(1.0)
+
+    x = tk.array(2.0)
+    f = tk.ReducedFunctional(sine(x, "scalar", Restless)[0], tk.Control(x))
+    with pytest.raises(tk.TapeError, match="moved the point of the tape that is running it"):
+        f.derivative()
+    assert f.tlm(1.0) == approx(np.cos(2))

@@ -382,3 +382,20 @@ def test_a_block_with_a_control_among_its_outputs_still_replays_the_others():
     f = functional(once * twice, x, once)
     assert f([0.2, 5.0]) == approx(5 * np.sin(0.4))
     assert f.derivative() == approx([10 * np.cos(0.4), np.sin(0.4)])
+
+
+def test_components_and_weights_may_be_numpys():
+    with tk.push_tape():
+        x, y = tk.array(2.0), tk.array(3.0)
+        outputs = [x * y, x + y]
+    f = tk.ReducedFunctional(outputs, [tk.Control(x), tk.Control(y)], np.array([0]))
+    assert f.derivative(np.int64(2)) == [8, 0]
+    assert_allclose(f.hessian_operator() @ np.ones(2), [0, 0])
+
+
+def test_a_solve_whose_operands_have_no_tangent_still_passes_its_share_back():
+    with tk.push_tape():
+        b, c = tk.array([1.0, 2.0]), tk.array([3.0, 5.0])
+        J = c @ np.linalg.solve(np.diag(b), np.ones(2))
+    f = tk.ReducedFunctional(J, [tk.Control(b), tk.Control(c)])
+    assert_allclose(f.hessian([None, [1.0, 1.0]]), [[-1, -1 / 4], [0, 0]])
