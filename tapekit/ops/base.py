@@ -232,6 +232,12 @@ def replaced(xs: Values, position: int, value: Value) -> Values:
     return [*xs[:position], value, *xs[position + 1 :]]
 
 
+def spread(values: Iterable[Value], present: Iterable[bool]) -> list[Value]:
+    """`values` at the places that are `present`, and None at the others."""
+    given = iter(values)
+    return [next(given) if is_present else None for is_present in present]
+
+
 def batch_of(t: Value, shape: Shape) -> Shape:
     """The batch axes of `t`, a derivative of a value of `shape`: `()` or `(n,)`."""
     batch: Shape = t.shape[: t.ndim - len(shape)]

@@ -130,14 +130,14 @@ class Custom(Op):
             ]
             return [self.outputs.packed(parts, batch)[()]]
 
-        return _over_batch(once, ts, self._batch(ts), self.rules.batched)[0]
+        return over_batch(once, ts, self._batch(ts), self.rules.batched)[0]
 
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
         def once(gs: Values, batch: Shape) -> Values:
             given = self._run("vjp", xs, y, self.outputs.unpacked(gs[0], is_derivative=True))
             return self._shares(given, "vjp", batch, active)
 
-        return _over_batch(once, [g], batch_of(g, self.outputs.shape), self.rules.batched)
+        return over_batch(once, [g], batch_of(g, self.outputs.shape), self.rules.batched)
 
     def curvature(self, g: Value, ts: Values, y: Value, xs: Values, active: Active) -> Values:
         def once(ts: Values, batch: Shape) -> Values:
@@ -145,7 +145,7 @@ class Custom(Op):
             given = self._run("hvp", xs, y, adjoint, self._tangents(ts, batch))
             return self._shares(given, "hvp", batch, active)
 
-        return _over_batch(once, ts, self._batch(ts), False)
+        return over_batch(once, ts, self._batch(ts), False)
 
     def _batch(self, ts: Values) -> Shape:
         return next(batch_of(t, shape) for t, (shape, _) in zip(ts, self.inputs) if t is not None)
@@ -212,7 +212,7 @@ class Custom(Op):
         return np.array(found, dtype).reshape(shape)[()]
 
 
-def _over_batch(
+def over_batch(
     once: Callable[[Values, Shape], Values], derivatives: Values, batch: Shape, is_batched: bool
 ) -> Values:
     """Run a rule that takes one derivative, or a batch, on what may be either."""

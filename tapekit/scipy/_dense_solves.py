@@ -10,7 +10,8 @@ import scipy.linalg as _scipy
 
 from tapekit.arrays.array import Array, wrap
 from tapekit.arrays.functions.linalg import factors, operands, solves
-from tapekit.arrays.functions.linalg.operands import conjugated, flipped, floating, square
+from tapekit.arrays.functions.linalg.operands import flipped, floating, square
+from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.variable import Flaw

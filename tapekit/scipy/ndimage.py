@@ -13,7 +13,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tapekit.arrays.array import Array
 from tapekit.arrays.escapes import into_plain_array
-from tapekit.arrays.functions.linalg.operands import conjugated, floating
+from tapekit.arrays.functions.linalg.operands import floating
+from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.errors import InputError, UnsupportedError

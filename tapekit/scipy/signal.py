@@ -10,7 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from scipy import fft as _fft
 
 from tapekit.arrays.functions.fft import transform
-from tapekit.arrays.functions.linalg.operands import conjugated, floating, is_complex
+from tapekit.arrays.functions.linalg.operands import floating, is_complex
+from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError

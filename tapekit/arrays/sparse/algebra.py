@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from psutil import virtual_memory
 
 from tapekit.arrays.recording import record
 from tapekit.arrays.sparse.entries import Entries, assembled, entries_from
-from tapekit.errors import InputError, TooLargeError
+from tapekit.errors import InputError, require_memory
 from tapekit.ops.base import Value
 from tapekit.ops.indexing import AddAt
 from tapekit.ops.sparse_entries import Assemble, Pairs, Terms
@@ -130,12 +129,8 @@ def _check_aligned(left: Size, right: tuple[int, ...]) -> None:
 
 
 def check_dense_fits(shape: Size) -> None:
-    needed = 8 * shape[0] * shape[1]
-    if needed > 2**28 and needed > (free := virtual_memory().available):
-        raise TooLargeError(
-            f"A dense array of shape {shape} takes {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} "
-            f"GB are free. Keep the matrix sparse, and use products with it, or spsolve."
-        )
+    remedy = "Keep the matrix sparse, and use products with it, or spsolve."
+    require_memory(8 * shape[0] * shape[1], f"A dense array of shape {shape}", remedy)
 
 
 def to_dense(a: Entries) -> Any:

@@ -8,7 +8,7 @@ from weakref import ref
 
 import numpy as np
 
-from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.array import Array, carrier, is_live
 from tapekit.arrays.recording import Node, data_of, note_constants, record, wrap_result
 from tapekit.arrays.sparse.entries import Entries, recorder_for
 from tapekit.errors import InputError, TapeError, locate
@@ -66,9 +66,7 @@ def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
         variable = Node([a.data]).variable(op, factor)
         recorder.notes[key] = variable, ref(factor)
         recorder.notes.setdefault(Factor, deque(maxlen=_RECENT)).append(factor)
-    carrier = object.__new__(Array)
-    carrier._held, carrier._shape, carrier._variable = factor, factor.shape, variable
-    return carrier
+    return carrier(variable, factor)
 
 
 def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -> Any:

@@ -11,6 +11,7 @@ from tapekit.arrays.array import is_live
 from tapekit.arrays.functions.linalg import operands
 from tapekit.arrays.functions.linalg.operands import adjoint, flipped, floating, matrices
 from tapekit.arrays.functions.linalg.solves import solve
+from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, SolveError, UnsupportedError
@@ -111,4 +112,4 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     if rank < n or m <= n:
         return x, np.empty(0), rank, s
     misfit = np.reshape(b - a @ x, (m, -1))
-    return x, np.sum(np.real(misfit * operands.conjugated(misfit)), 0), rank, s
+    return x, np.sum(np.real(misfit * conjugated(misfit)), 0), rank, s

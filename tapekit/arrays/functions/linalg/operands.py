@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import is_live, root_of
+from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.lifting import lift, working_type
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import SolveError
@@ -43,10 +44,6 @@ def is_complex(x: Any) -> bool:
 
 def flipped(a: Any) -> Any:
     return np.swapaxes(a, -1, -2)
-
-
-def conjugated(a: Any) -> Any:
-    return np.conjugate(a) if is_complex(a) else a
 
 
 def adjoint(a: Any) -> Any:
