@@ -156,6 +156,14 @@ EXPRESSIONS = """
     np.add.at(v, [0, 1], [1, 2, 3])
     np.nan_to_num(h, copy=False), h
     np.cumsum(v, out=v), np.max(a, 0, out=t[0, 0, :3]), np.einsum("ij->i", a, out=v[:2]), v, t
+    np.add.reduce(a, out=v[:3]), np.sum(np.ones((2, 3)), 0, out=a[0]), v, a
+    np.add(i, m, dtype=float), np.multiply(a, a, dtype=complex), np.divmod(v, 3, out=(None, v)), v
+    np.less(a, 0, out=np.zeros((2, 3), bool)), np.argmax(a, 0, out=np.zeros(3, int))
+    a + v
+    np.add(a, 1, out=v[:3])
+    np.add(z, 1, out=a)
+    3 in a, 7 in a, v[v[0].astype(int)], v[np.array(1)], v[[i[0, 0], i[1, 0]]], i.tolist()
+    setattr(a, "flat", v), v.__setitem__(slice(2), z[0, :2]), a, v
     np.diagonal(a).fill(0)
     np.broadcast_to(v, (2, 4)).fill(0)
     np.tile(v, 2).fill(0), np.diag(v).fill(0), np.pad(v, 1).fill(0), np.roll(v, 0).fill(0), v
@@ -215,6 +223,10 @@ def test_expression(expression, make):
         ("np.add.at(np.zeros(4), [0], s)", "tapekit.numpy"),
         ("np.copyto(np.zeros(4), v)", "tapekit.numpy"),
         ("np.full_like(np.zeros(4), s)", "tapekit.numpy"),
+        ("np.add(a, 1, where=m)", "together with out="),
+        ("v * np.array(['a'] * 4)", "Expected numbers"),
+        ("np.copyto(s, 1)", "Give the name a new value"),
+        ("(v[1:], setattr(v, 'shape', (2, 2)))", "x.reshape"),
         ("np.unique(a, axis=0)", "cannot be recorded with these arguments"),
     ],
 )

@@ -112,14 +112,17 @@ def call_plain(function: Any, args: Any, kwargs: Any) -> Any:
     arrays = [leaf for leaf in nests.leaves((args, kwargs)) if isinstance(leaf, Array)]
     recording.note_constants(arrays)
     plain_args, plain_kwargs = _unwrapped(args, kwargs, _unwritable)
-    if out is not None:
-        outs = out if type(out) is tuple else (out,)
-        where = plain_kwargs.get("where") if isinstance(function, np.ufunc) else None
-        targets = tuple(_plain_output(o, arrays, where) for o in outs)
-        function(*plain_args, **plain_kwargs, out=targets if type(out) is tuple else targets[0])
-        return outs[0] if len(outs) == 1 else out
-    result = function(*plain_args, **plain_kwargs)
-    return _wrapped(result, arrays, any(map(is_taped, arrays)))
+    taped = any(map(is_taped, arrays))
+    if out is None:
+        return _wrapped(function(*plain_args, **plain_kwargs), arrays, taped)
+    where = plain_kwargs.get("where") if isinstance(function, np.ufunc) else None
+    targets = nests.mapped(lambda each: _plain_output(each, arrays, where), out)
+    results = function(*plain_args, **plain_kwargs, out=targets)
+    if type(out) is not tuple:
+        return out
+    if len(out) == 1:
+        return out[0]
+    return tuple(_wrapped(new, arrays, taped) if o is None else o for new, o in zip(results, out))
 
 
 def _plain_output(out: Any, sources: list[Array], where: Any) -> Any:

@@ -250,6 +250,16 @@ def test_a_function_that_writes_during_a_pause_leaves_the_other_entries_on_the_t
     assert gradient(model, X) == [1, 5, 7]
 
 
+def test_an_output_that_was_written_to_during_a_pause():
+    def model(x):
+        u = x * x
+        with tk.stop_annotating():
+            u[0] = 0
+        return u
+
+    assert gradient(model, X) == [0, 4, 6]
+
+
 def test_a_buffer_is_a_control_only_if_that_comes_first():
     with tk.push_tape():
         early, late = tnp.ones(2), tnp.ones(2)
@@ -270,6 +280,18 @@ def test_a_view_stays_a_control_when_it_is_written_to(make):
         f = tk.ReducedFunctional(np.sum(m**2), control)
     assert f([[1, 2], [3, 4]]) == 9 * 29
     assert f.derivative().tolist() == [[0, 36], [54, 72]]
+
+
+@pytest.mark.parametrize("turn", [lambda u: u.T, lambda u: u[::-1]])
+def test_a_view_stays_a_control_behind_a_long_chain_of_views(turn):
+    with tk.push_tape():
+        view = tk.array(np.ones((3, 2)))[1:]
+        control = tk.Control(view)
+        for _ in range(20):
+            view = turn(view)
+        f = tk.ReducedFunctional(view[0, 1] ** 2, control)
+    assert f([[1, 2], [3, 4]]) == 4
+    assert f.derivative().tolist() == [[0, 4], [0, 0]]
 
 
 def test_a_view_that_is_a_control_can_be_written_back():
@@ -330,6 +352,16 @@ def test_an_adjfloat_on_either_side(function, is_left, make):
     assert f(1.3) == pytest.approx(model(1.3, entries))
     slope = (model(1.3 + 1e-6, entries) - model(1.3 - 1e-6, entries)) / 2e-6
     assert f.derivative() == pytest.approx(slope, rel=1e-6)
+
+
+def test_a_subclass_of_adjfloat_enters_all_sweeps():
+    class Rate(tk.AdjFloat): ...
+
+    with tk.push_tape():
+        s = Rate(1.0)
+        f = tk.ReducedFunctional(np.sum((tk.array(X) * s) ** 3), tk.Control(s))
+    assert f(Rate(2.0)) == 36 * 8
+    assert [f.derivative(), f.tlm(Rate(1.0)), f.hessian(Rate(1.0))] == [36 * 12] * 3
 
 
 def test_an_adjfloat_enters_buffers():

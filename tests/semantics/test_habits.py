@@ -4,6 +4,7 @@ import math
 import numbers
 import subprocess
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pyadjoint
@@ -114,6 +115,9 @@ def test_taped_values_take_the_branches_of_plain_ones(test):
         lambda x, np: np.vectorize(lambda t: 3 * t, otypes=[int])(x) * x,
         lambda x, np: x * (np.eye(2).flat == 0) + 2 * x * (x.flat != 0),
         lambda x, np: np.apply_along_axis(np.multiply, 0, [[1.0, 2.0]], x[0]),
+        lambda x, np: np.arange(3 * x[2]) * x[0] * Fraction(1, 3),
+        lambda x, np: x * np.array(2, np.longdouble) + x[:1] * X.astype(">f8")[:1],
+        lambda x, np: np.array(x, complex).real + np.array(x > 0, float),
         lambda x, np: np.piecewise(X, [X < 2], [lambda t: t * x[0], 1]),
         lambda x, np: np.apply_along_axis(lambda row: row * x[0], 0, np.ones((2, 2))),
         lambda x, np: sum(i * value for (i,), value in np.ndenumerate(x)),
@@ -122,6 +126,15 @@ def test_taped_values_take_the_branches_of_plain_ones(test):
     ],
 )
 def test_careless_calls(model):
+    agrees(model)
+
+
+def test_an_object_array_of_taped_values_stays_taped():
+    def model(x, np):
+        boxes = np.empty(2, object)
+        boxes[0], boxes[1] = x[0], x[1] ** 2
+        return x[2:] * boxes + np.dot(x[:2], boxes)
+
     agrees(model)
 
 

@@ -25,6 +25,7 @@ np.dot(v, P); np.dot(M, v); np.hstack([a, P])[0]; np.concatenate([M, a]) * a; np
 np.linalg.solve(M, a) * a; np.linalg.inv(M) * a; np.linalg.norm(M); np.where(M > 2, M, 0) * a
 S * M; M * S; S @ M * a; (S + a) * a; (a / S.sum(1))[:, 0]; S * (v[None].T / S.sum(1))
 np.asmatrix(v).T * v; np.zeros_like(M)[0] + M[0]; (np.ones((2, 2)) + P) * a
+~(M > 2) * a; np.split(M, 2)[1] * a; np.linalg.qr(M)[1] * a; a if M[:1, :1] > 0 else -a
 np.ones_like(M) * a; np.full_like(P, v[0]) * a; np.r_[M, a] * a; np.c_[v, M[:, 0]] * a
 np.matrix([[v[0], 1], [2, v[1]]]) * a; a * isinstance(M, np.matrix); M * v[:1][None].repeat(2, 0)
 """

@@ -4,6 +4,7 @@ import scipy.sparse as sp
 from plainly import agrees, record
 
 import tapekit as tk
+import tapekit.numpy as tnp
 from tapekit.errors import BranchError, InputError, MissingRuleError, UnsupportedError
 
 CUBE = {
@@ -188,6 +189,20 @@ def test_taped_values_cannot_slip_past_the_arguments():
                 tk.primitive(lambda x, k: x)(x, k=setting)
         with pytest.raises(UnsupportedError, match="positional"):
             tk.primitive(lambda a: a.diagonal())(sparse.diags_array(x))
+
+
+def test_of_buffers_it_gives_buffers():
+    scaled = tk.primitive(lambda x, *, factor: (x, factor * x))
+
+    def model(x):
+        ones = tnp.ones(3)
+        same, double = scaled(ones, factor=tnp.full(3, 2.0))
+        same[0], double[1:] = x[0], x[1:] ** 2
+        return np.sum(ones + same * double)
+
+    f = record(model, X0)
+    assert f(X1) == 3 + 1 + 1 + 4
+    assert f.derivative().tolist() == [2, -2, 4]
 
 
 def test_an_output_that_changes_shape():
