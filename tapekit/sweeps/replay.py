@@ -15,7 +15,7 @@ from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.ownership import LARGE, owns, take
 from tapekit.sweeps import foreign
 from tapekit.sweeps.progress import Progress, silent
-from tapekit.sweeps.store import ELSEWHERE, Store
+from tapekit.sweeps.store import ELSEWHERE, RUNNING, Store
 
 _BINARY, _UNARY, _GENERAL, _REUSING, _IN_PLACE, _FOREIGN = range(6)
 
@@ -170,6 +170,8 @@ def read(store: Store, slot: int) -> Value:
     """A value at the point. A running block sees what follows it as the last replay left it."""
     node = store.graph.wiring.producer[slot]
     if node < store.running_node or (node > store.running_node and store.values[slot] is None):
+        if store.graph.foreign and store.stale[slot] and store not in RUNNING:
+            store.ran_alone.update(n for n in outdated(store, [slot]) if store.graph.ops[n] is None)
         refresh(store, [slot])
     return store.values[slot]
 

@@ -14,8 +14,7 @@ from tapekit.ops.base import Op, Shape, Value
 from tapekit.sweeps import adjoint, hessian, tangent
 from tapekit.sweeps.foreign_values import detached
 from tapekit.sweeps.needless_nan import PLAIN, Attempt, further_attempts, has_nan
-from tapekit.sweeps.plan import Keep, Plan, State
-from tapekit.sweeps.plan import Seeds as Seeds
+from tapekit.sweeps.plan import Keep, Plan, Seeds, State
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Steps, Sweep

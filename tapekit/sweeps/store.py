@@ -55,6 +55,8 @@ class Store:
         """The given values that now stand in place of what their nodes would compute."""
         self.side_effects: tuple[int, ...] = ()
         """The foreign nodes that every replay runs, since others may read what they leave."""
+        self.ran_alone: set[int] = set()
+        """Foreign nodes that ran without those, because a value was read between sweeps."""
         self.moved = False
         """Whether the point may differ from the values that the user's arrays have."""
         self.epoch = 0

@@ -58,6 +58,7 @@ class Path:
         """Run the path, and the foreign nodes in `always`."""
         store, inputs = self.store, self.inputs + self.frozen
         store.side_effects = always
+        store.ran_alone.difference_update(always)
         if store.checkpointing is None:
             replay(store, inputs, self._targets(), always, self.within, progress)
         else:
@@ -76,15 +77,19 @@ class Path:
             )
             return runner
         ends = [*(plan.active if self.outputs is None else self.outputs), *self.guards()]
-        if store.side_effects and store not in RUNNING and (always := _side_effects(store, ends)):
-            replay(store, self.inputs + self.frozen, self._targets(), always, self.within, progress)
+        if store.side_effects and store not in RUNNING:
+            self._repeat_side_effects(ends, progress)
         refresh(store, fresh=ends)
         return Runner(store, plan, progress, keep)
 
-
-def _side_effects(store: Store, ends: list[int]) -> tuple[int, ...]:
-    """Those up to the last foreign node that `ends` wait for, if they wait for only some."""
-    nodes = outdated(store, filter(store.stale.__getitem__, ends))
-    last = max((node for node in nodes if store.graph.ops[node] is None), default=-1)
-    earlier = tuple(node for node in store.side_effects if node <= last)
-    return () if nodes.issuperset(earlier) else earlier
+    def _repeat_side_effects(self, ends: list[int], progress: Progress) -> None:
+        """If `ends` wait for a foreign node, replay with all those that come before it."""
+        store = self.store
+        if store.ran_alone:
+            store.invalidate(store.ran_alone)
+            store.ran_alone.clear()
+        nodes = outdated(store, filter(store.stale.__getitem__, ends))
+        last = max((node for node in nodes if store.graph.ops[node] is None), default=-1)
+        always = tuple(node for node in store.side_effects if node <= last)
+        if not nodes.issuperset(always):
+            replay(store, self.inputs + self.frozen, self._targets(), always, self.within, progress)

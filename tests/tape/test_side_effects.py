@@ -69,6 +69,13 @@ def test_a_derivative_that_has_to_replay_repeats_them(gradient, point, checkpoin
     assert list(gradient(f)) == [x + sum(LOADS) for x in point or [1, 2]]
 
 
+def test_a_value_that_was_read_without_them_is_computed_again():
+    f, _ = record()
+    f.controls[0].update(np.array([3.0, -4.0]))
+    tk.Control(f.functional).tape_value()
+    assert list(f.derivative()) == [3 + sum(LOADS), -4 + sum(LOADS)]
+
+
 def test_they_are_not_repeated_without_need():
     f, setters = record()
     f.derivative()
