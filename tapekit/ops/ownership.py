@@ -30,6 +30,17 @@ def owns(holder: Any, key: int | str) -> bool:
     return type(value) is np.ndarray and value.base is None and value.flags.writeable
 
 
+def is_unshared(holder: Any, key: str) -> bool:
+    """`owns`, or else `holder[key]` is the only view of an array that nothing else refers to."""
+    if owns(holder, key):
+        return True
+    if _references(holder, key) != _SOLE or type(holder[key]) is not np.ndarray:
+        return False
+    base = [holder[key].base]
+    is_root = type(base[0]) is np.ndarray and base[0].base is None
+    return is_root and _references(base, 0) == _SOLE + 1
+
+
 def take(holder: Any, key: int) -> Value:
     """Remove `holder[key]`, and return it or a copy as a C-contiguous array to write into."""
     reusable = owns(holder, key)

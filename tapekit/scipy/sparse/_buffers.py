@@ -1,4 +1,7 @@
-"""Plain matrices that turn into taped ones when a taped value is written into them."""
+"""Plain matrices that turn into taped ones when a taped value is written into them.
+
+While recording, a plain matrix is a *buffer*: of a subclass of SciPy's class, which adds only that.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,15 @@ from scipy import sparse
 
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
 from tapekit.arrays.sparse.entries import of_scipy
+from tapekit.arrays.sparse.layout import layout_of
+from tapekit.arrays.sparse.matrix import FORMATS
 from tapekit.arrays.sparse.moving import Kind
+from tapekit.errors import UnsupportedError
+from tapekit.ops.ownership import is_unshared
 from tapekit.scipy._plain import call_scipy, is_recorded, standing_for
 
-_WRITES = "__setitem__", "setdiag", "__iadd__", "__isub__", "__imul__", "__itruediv__"
-_BUILDERS = sparse.lil_array, sparse.lil_matrix, sparse.dok_array, sparse.dok_matrix
+_SCALINGS = "__imul__", "__itruediv__"
+_WRITES = "__setitem__", "setdiag", *_SCALINGS
 
 
 def constructing(original: Callable[..., Any]) -> Callable[[Any], Callable[..., Any]]:
@@ -29,43 +36,73 @@ def constructing(original: Callable[..., Any]) -> Callable[[Any], Callable[..., 
 
 
 def as_buffer(result: Any) -> Any:
-    """While recording, a matrix in a format for building is made ready for taped entries."""
-    kind: Any = type(result)
-    return _buffer_class(kind)(result) if kind in _BUILDERS and annotate_tape() else result
+    if not (annotate_tape() and sparse.issparse(result)) or isinstance(result, _Buffer):
+        return result
+    return _buffer_class(result.format, isinstance(result, sparse.sparray))(result)
 
 
 class _Buffer:
-    """As the first base, it gives a class the layout of a taped matrix."""
+    """As the first base, it gives a class the memory layout of a taped matrix."""
+
+
+class _TapedDict(SparseMatrix, dict[Any, Any]):  # type: ignore[misc]
+    """Python lets an object change only to a class with the same layout, and dok's are dicts."""
+
+    __module__ = SparseMatrix.__module__
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise UnsupportedError(
+            "A dok matrix with taped entries is no dictionary. Index it, or read it with tocoo()."
+        )
+
+    # The dict's own would find it empty.
+    keys = values = items = get = pop = popitem = setdefault = update = clear = _refuse
+    __len__ = __contains__ = __delitem__ = _refuse
 
 
 @cache
-def _buffer_class(original: Any) -> type:
-    """A SciPy class for building matrices, whose objects turn into taped matrices when a taped
-    value is written into them."""
-    # Python lets an object change only to a class with the same layout, and dok's are dicts.
-    bases = (SparseMatrix, dict) if issubclass(original, dict) else (SparseMatrix,)
-    taped_class = type(SparseMatrix.__name__, bases, {})
-
-    def writing(name: str) -> Any:
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_recorded(*args, *kwargs.values()):
-                return call_scipy(getattr(original, name), (self, *args), kwargs)
-            taped = matrix_of(of_scipy(self), Kind.of(self))
-            vars(self).clear()
-            vars(self).update(vars(taped))
-            self.__class__ = taped_class
-            return getattr(self, name)(*args, **kwargs)
-
-        return method
-
-    def reading(name: str) -> Any:
-        def method(self: Any, *args: Any) -> Any:
-            part = call_scipy(getattr(original, name), (self, *args), {})
-            return type(self)(part) if type(part) is original else part  # For `A[block] += x`.
-
-        return method
-
-    namespace = {name: writing(name) for name in _WRITES}
-    namespace.update({name: reading(name) for name in ("__getitem__", "copy")})
-    namespace["__reduce_ex__"] = lambda self, protocol: (original, (self.tocoo(),))
+def _buffer_class(format: str, is_array: bool) -> type:
+    original = getattr(sparse, Kind(format, is_array).name)
+    namespace: dict[str, Any] = {
+        name: _writing(getattr(original, name), name in _SCALINGS)
+        for name in _WRITES
+        if hasattr(original, name)
+    }
+    for other in FORMATS:
+        # SciPy takes the classes of its results from these, so `(2 * A).tolil()` is a buffer too.
+        namespace[f"_{other}_container"] = property(
+            lambda self, other=other: _buffer_class(other, is_array)  # type: ignore[misc]
+        )
+    namespace["__module__"] = original.__module__
+    namespace["__deepcopy__"] = lambda self, memo: self.copy()
+    namespace["__reduce_ex__"] = lambda self, protocol: (original, (original(self),))
     return type(original.__name__, (_Buffer, original), namespace)
+
+
+def _writing(own: Callable[..., Any], is_scaling: bool) -> Callable[..., Any]:
+    @wraps(own)
+    def write(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_recorded(*args, *kwargs.values()):
+            return call_scipy(own, (self, *args), kwargs)
+        if is_scaling and getattr(args[0], "shape", None):
+            return NotImplemented  # Only a scalar changes a matrix in place.
+        _start_taping(self)
+        return getattr(self, own.__name__)(*args, **kwargs)
+
+    return write
+
+
+def _start_taping(buffer: Any) -> None:
+    if buffer.dtype.kind not in "fc":
+        raise UnsupportedError(
+            f"A matrix of {buffer.dtype} would round a taped value that is written into it. "
+            f"Convert it with A = A.astype(float) first."
+        )
+    if buffer.format not in ("lil", "dok") and not is_unshared(vars(buffer), "data"):
+        raise UnsupportedError(
+            "This plain matrix cannot take in a taped value in place, because another matrix or "
+            "array shares its data and would keep the old entries. Write `A = A.copy()` first."
+        )
+    taped = matrix_of(of_scipy(buffer), Kind.of(buffer), layout_of(buffer))
+    buffer.__class__ = _TapedDict if isinstance(buffer, dict) else SparseMatrix
+    buffer.__dict__ = vars(taped)
