@@ -352,6 +352,23 @@ def test_a_krylov_method_keeps_its_guess_and_its_absolute_tolerance():
     assert_allclose(f.hessian(point), exact.hessian(point), rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda A, b: linalg.cg(A, b, callback=print), "drop the callback"),
+        (lambda A, b: linalg.cg(linalg.aslinearoperator(A), b), "Pass the matrix"),
+        (lambda A, b: linalg.minres(A, b, shift=1.0), "Subtract it"),
+        (lambda A, b: linalg.cg(A, b, atol=b[0]), "cannot be taped"),
+        (lambda A, b: linalg.cg(A, b, rtol=0), "above 0"),
+        (lambda A, b: linalg.cg(A, b, x0=b[:2]), "x0 has shape"),
+        (lambda A, b: linalg.cg(A, np.stack([b, b], 1)), "one vector"),
+    ],
+)
+def test_what_a_krylov_method_cannot_record(call, words):
+    with pytest.raises(tk.TapeError, match=words):
+        functional(partial(call, EYE), LOAD)
+
+
 def solving(solver):
     return partial(linalg.spsolve, solver=solver)
 
