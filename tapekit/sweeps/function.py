@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Active, Matrix, Value, Values
+from tapekit.ops.base import Active, Matrix, Value, Values, spread
 from tapekit.sweeps.jacobians.repeated import RepeatedJacobian
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.replay import Program
@@ -79,12 +79,12 @@ class Evaluation:
         return self._runner(tuple(t is not None for t in ts)).tangent(self._seeds(ts))[0]
 
     def pull(self, g: Value, active: Active) -> list[Value]:
-        return _spread(self._runner(active).gradient({self.slot: g}), active)
+        return spread(self._runner(active).gradient({self.slot: g}), active)
 
     def curvature(self, g: Value, ts: Values, active: Active, h: Value = None) -> list[Value]:
         """The derivative of `pull(g)` along `ts`, plus `pull(h)`. Each of `ts` must be active."""
         seeds = {} if h is None else {self.slot: h}
-        return _spread(self._runner(active).hessian({self.slot: g}, self._seeds(ts), seeds), active)
+        return spread(self._runner(active).hessian({self.slot: g}, self._seeds(ts), seeds), active)
 
     def jacobian(self, position: int) -> Matrix:
         """The derivative by one input, as a CSR array whose indices may be read-only."""
@@ -96,8 +96,3 @@ class Evaluation:
 
     def _seeds(self, ts: Values) -> dict[int, Value]:
         return {slot: t for slot, t in zip(self.function.inputs, ts) if t is not None}
-
-
-def _spread(results: Values, active: Active) -> list[Value]:
-    found = iter(results)
-    return [next(found) if wanted else None for wanted in active]
