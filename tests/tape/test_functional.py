@@ -1,6 +1,7 @@
 """What a functional means: its point, its controls, its results and its options."""
 
 import gc
+import sys
 import tracemalloc
 
 import numpy as np
@@ -129,6 +130,7 @@ def test_repeated_use_grows_neither_the_tape_nor_memory(tape, rounds):
             else:
                 f([np.full(2000, float(i)), 0.5]), f.derivative(), f.hessian([np.ones(2000), 1.0])
         block.calls.clear()
+        sys._clear_type_cache()  # It holds on to names that SciPy makes in each call.
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
