@@ -15,6 +15,7 @@ from pyadjoint import OverloadedType
 from tapekit.arrays import recording
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.primitive import holds_only_numbers, unpacked
+from tapekit.arrays.sparse import SparseMatrix
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.tape.working import record_tape_block
 from tapekit.tensorflow.operation import TensorFlowOp
@@ -108,7 +109,7 @@ def _with_arrays(value: Any) -> Any:
         return getattr(value, "_make", type(value))([_with_arrays(item) for item in value])
     if isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
         value = value.numpy()
-    if type(value).__module__.startswith("tapekit.arrays.sparse."):
+    if isinstance(value, SparseMatrix):
         raise UnsupportedError("TensorFlow cannot take a taped sparse matrix. Pass its .data.")
     if not (_is_operand(value) or isinstance(value, float | complex)):
         return value

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from tapekit.errors import BranchError
-from tapekit.ops.base import Active, Matrix, Op, Shape, Value, Values, batch_of
-from tapekit.ops.custom import Outputs
+from tapekit.ops.base import Active, Matrix, Op, Shape, Value, Values, batch_of, spread
+from tapekit.ops.custom import Outputs, over_batch
 from tapekit.tensorflow.pointwise import pointwise_jacobian
 from tapekit.tensorflow.traces import Trace
 
@@ -87,7 +87,7 @@ class TensorFlowOp(Op):
         """One for each output."""
         active = tuple(t is not None for t in ts)
         found = self._trace.push(xs, active, list(compress(ts, active)))
-        return _spread(_widened(found), self._trace.continuous)
+        return spread(_widened(found), self._trace.continuous)
 
     def _adjoints(self, g: Value) -> Values:
         parts = self.outputs.unpacked(g, is_derivative=True) if self.outputs.is_tuple else [g]
@@ -98,20 +98,12 @@ class TensorFlowOp(Op):
     ) -> Values:
         self._trace.check_state(self._state)
         batch = next(batch_of(d, shape) for d, shape in zip(derivatives, shapes) if d is not None)
-        if not batch:
-            return once(derivatives)
-        rows = [once([None if d is None else d[i] for d in derivatives]) for i in range(batch[0])]
-        return [None if column[0] is None else np.stack(column) for column in zip(*rows)]
+        return over_batch(lambda each, _: once(each), derivatives, batch, is_batched=False)
 
 
 def _shares(found: Values, active: Active) -> Values:
     """TensorFlow's adjoints are the conjugates of the tape's."""
-    return _spread([None if share is None else share.conj() for share in _widened(found)], active)
-
-
-def _spread(values: Values, present: Iterable[bool]) -> Values:
-    given = iter(values)
-    return [next(given) if is_present else None for is_present in present]
+    return spread([None if share is None else share.conj() for share in _widened(found)], active)
 
 
 def _widened(values: Values) -> Values:
