@@ -153,6 +153,31 @@ def test_dense_operands_as_scipy_takes_them():
     assert_as_scipy(lambda sp, x: sp.csr_array(P[0]) @ x + sp.coo_array(x) @ P)
 
 
+@pytest.mark.parametrize("name", ["csr_array", "csc_matrix"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda A: np.abs(A).sum(1),
+        lambda A: np.sqrt(np.abs(np.negative(A))),
+        lambda A: np.tanh(np.conj(A)),
+        lambda A: np.float64(2) * A + (P - A) + (P + A) + P @ A,
+        lambda A: P * A,
+        lambda A: A.multiply(np.float64(0) < A),
+    ],
+)
+def test_numpys_functions_and_operators_on_a_taped_matrix(name, use):
+    def model(sp, x):
+        return use(getattr(sp, name)(sp.diags_array(x) @ sp.csr_array(P)))
+
+    assert_as_scipy(model, start=2 * POINT)
+
+
+@pytest.mark.parametrize("use", [np.exp, lambda A: np.add(A, A), lambda A: np.sqrt(A, out=P + 0)])
+def test_other_ufuncs_name_the_remedy(use):
+    with tk.push_tape(), pytest.raises(UnsupportedError, match=r"A\.data or A\.toarray"):
+        use(sparse.diags_array(tk.array(START)))
+
+
 def test_an_adjfloat_scales_a_taped_matrix():
     with tk.push_tape():
         a, x = tk.AdjFloat(2.0), tk.array(START)

@@ -154,9 +154,15 @@ def _as_matrix(data: Any) -> Any:
     return data.view(np.matrix)  # Its constructor would warn that the class is discouraged.
 
 
+def takes_operators(operand: Any) -> bool:
+    """Whether an array has to leave an operator to it, as it does to a taped sparse matrix."""
+    kind = type(operand)
+    return getattr(kind, "__array_ufunc__", 0) is None or hasattr(kind, "_takes_operators")
+
+
 def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     """A binary operator with a matrix on one side or both."""
-    if any(getattr(side, "__array_ufunc__", 0) is None for side in (left, right)):
+    if takes_operators(left) or takes_operators(right):
         return NotImplemented
     expected = _quietly(symbol, _plain(left), _plain(right))
     a, b = stripped(left), stripped(right)

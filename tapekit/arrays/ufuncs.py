@@ -28,7 +28,7 @@ _DEFINED_EVERYWHERE = np.add, np.subtract, np.multiply, np.negative, np.positive
 def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, other: Any) -> Any:
     """A binary operator. `other` is the operand that need not be an `Array`."""
     if type(other) not in _DENSE:
-        if other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", 0) is None:
+        if other is None or isinstance(other, str) or matrices.takes_operators(other):
             return NotImplemented
         if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(other):
             return import_module("tapekit.arrays.sparse").operate(symbol, left, right)

@@ -20,6 +20,22 @@ from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError, UnsupportedError
 
+_ENTRYWISE = np.sqrt, np.expm1, np.log1p, np.sin, np.tanh
+_UNARY = *_ENTRYWISE, np.absolute, np.negative, np.conjugate
+_REFLECTED = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.matmul: "__rmatmul__",
+    np.equal: "__eq__",
+    np.not_equal: "__ne__",
+    np.less: "__gt__",
+    np.greater: "__lt__",
+    np.less_equal: "__ge__",
+    np.greater_equal: "__le__",
+}
+
 
 def _arithmetic(symbol: Callable[..., Any]) -> tuple[Any, Any]:
     return (
@@ -57,6 +73,18 @@ class Arithmetic(MatrixBase):
     __ne__, __lt__, __gt__ = map(_comparison, (operator.ne, operator.lt, operator.gt))
     __le__, __ge__ = map(_comparison, (operator.le, operator.ge))
     __hash__ = None  # type: ignore[assignment]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and not options:
+            if ufunc in _UNARY:
+                return self._mapped(ufunc)
+            if ufunc in _REFLECTED and isinstance(inputs[0], np.ndarray | np.generic):
+                # NumPy's own operators arrive here.
+                return getattr(self, _REFLECTED[ufunc])(inputs[0])
+        raise UnsupportedError(
+            f"np.{ufunc.__name__} cannot be recorded for a sparse matrix in this way. Use an "
+            f"operator or a method of the matrix, or apply it to A.data or A.toarray()."
+        )
 
     def _scale(self, function: np.ufunc, other: Any) -> Any:
         """SciPy changes a matrix in place for a scalar, and else makes a new one."""
@@ -98,7 +126,7 @@ class Arithmetic(MatrixBase):
         return self._mapped(np.conjugate)
 
     conj = conjugate
-    sqrt, expm1, log1p, sin, tanh = map(_entrywise, (np.sqrt, np.expm1, np.log1p, np.sin, np.tanh))
+    sqrt, expm1, log1p, sin, tanh = map(_entrywise, _ENTRYWISE)
     real = property(lambda self: self._mapped(np.real))
     imag = property(lambda self: self._mapped(np.imag))
 

@@ -22,8 +22,8 @@ from tapekit.ops.base import Value
 class MatrixBase:
     """A storage, seen as one of SciPy's kinds, and perhaps transposed."""
 
-    __array_ufunc__ = None
     __array_priority__ = 101.0
+    _takes_operators = True
 
     def __init__(self, storage: Storage, kind: Kind, is_transposed: bool = False) -> None:
         self._storage, self._kind, self._is_transposed = storage, kind, is_transposed
