@@ -103,7 +103,7 @@ def record(case):
     """The tape of a case, without any check."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _Model(case).record()[0].tape
+        return Model(case).record()[0].tape
 
 
 def _only(case, position):
@@ -131,7 +131,7 @@ def _other_inputs(inputs):
 
 
 def _is_accepted(case):
-    model = _Model(case)
+    model = Model(case)
     with warnings.catch_warnings():
         warnings.simplefilter("error", np.exceptions.ComplexWarning)
         try:
@@ -140,7 +140,7 @@ def _is_accepted(case):
             return False
 
 
-class _Model:
+class Model:
     """A case as a function from one real vector to another."""
 
     def __init__(self, case):
@@ -234,7 +234,7 @@ def _differences(function, z, step):
 
 
 def _check_one(case):
-    model = _Model(case)
+    model = Model(case)
     f, operands, results = model.record()
     _check_results("recording", model, operands, results)
     with tk.stop_annotating():

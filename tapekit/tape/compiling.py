@@ -67,11 +67,11 @@ class _Builds:
 class CompiledPath(Path):
     builds: _Builds = field(kw_only=True, compare=False)
 
-    def replay(self, always: tuple[int, ...], progress: Progress) -> None:
+    def replay(self, progress: Progress) -> None:
         from tapekit.compile.linking.linker import Alarm
 
         builds, store = self.builds, self.store
-        store.side_effects, builds.last_replayed = always, None
+        builds.last_replayed = None
         store.invalidate_after(self.inputs + self.frozen)
         build = builds.get(self)
         if build is not None and build.machine is not None:
@@ -82,7 +82,7 @@ class CompiledPath(Path):
                 if not _would_raise(build.machine.outputs.values()):
                     builds.last_replayed = build.machine
                     return
-        super().replay(always, progress)
+        super().replay(progress)
 
     @contextmanager
     def showing_outputs(self) -> Iterator[None]:

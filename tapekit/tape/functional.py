@@ -271,7 +271,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def _replay(self) -> None:
         self._hold()
         announce_replay(self.tape)
-        self._path.replay(self._path.store.side_effects, progress_of(self.tape))
+        self._path.replay(progress_of(self.tape))
 
     def _refresh(self) -> None:
         """Bring the path up to date, for those who run its sweeps themselves."""

@@ -54,10 +54,9 @@ class Path:
     def _targets(self) -> tuple[int, ...] | None:
         return None if self.outputs is None else self.outputs + self.guards()
 
-    def replay(self, always: tuple[int, ...], progress: Progress) -> None:
-        """Run the path, and the foreign nodes in `always`."""
-        store, inputs = self.store, self.inputs + self.frozen
-        store.side_effects = always
+    def replay(self, progress: Progress) -> None:
+        """Run the path, and the store's side effects."""
+        store, inputs, always = self.store, self.inputs + self.frozen, self.store.side_effects
         store.ran_alone.difference_update(always)
         if store.checkpointing is None:
             replay(store, inputs, self._targets(), always, self.within, progress)

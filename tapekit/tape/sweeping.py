@@ -121,7 +121,9 @@ class Sweeping(TapeBase, Relevance):
         sweeps.hold_controls()
         announce_replay(self)
         path = Path(self._recorder.store, sweeps.sources(), sweeps.outputs, within=sweeps.within)
-        path.replay(() if pruned else self._foreign_nodes(), sweeps.progress)
+        if pruned:
+            path.store.side_effects = ()
+        path.replay(sweeps.progress)
 
     def evaluate_adj(
         self,
@@ -206,10 +208,11 @@ class Sweeping(TapeBase, Relevance):
         return nodes
 
     def _replay_for_pyadjoint(self, functional: Any) -> None:
-        recorder, always = self._recorder, self._foreign_nodes()
+        recorder = self._recorder
+        recorder.store.side_effects = self._foreign_nodes()
         store, variables = recorder.store, recorder.store.graph.variables
         candidates = [*recorder.leaves.values(), *store.given]
         controls = tuple(slot for slot in candidates if variables[slot].is_control)
         store.hold_given(controls)
         output = recorder.slot_of(variable_of(functional))
-        Path(store, controls, (output,)).replay(always, progress_of(self))
+        Path(store, controls, (output,)).replay(progress_of(self))

@@ -111,7 +111,7 @@ class FunctionalViews(_Views):
 
         def replay() -> None:
             announce_replay(self.tape)
-            path.replay(path.store.side_effects, silent)
+            path.replay(silent)
 
         with stop_annotating():
             self._hold()

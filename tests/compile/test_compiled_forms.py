@@ -94,7 +94,7 @@ def test_the_checkers_cases_give_the_same_compiled(monkeypatch, cases):
     """A loop form says again what its operation does, and has to follow when that changes."""
     emulate(monkeypatch, as_if_large=True)
     for case in cases.CASES:
-        model = checker._Model(case)
+        model = checker.Model(case)
         f, reference = model.record()[0].compile(), model.record()[0]
         value = reference(model.point)
         assert_close(f(model.point), value)
