@@ -3,10 +3,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.fft
 import scipy.integrate
 import scipy.linalg
 import scipy.sparse
 from checkpoint_schedules import Revolve, SingleDiskStorageSchedule
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import tapekit as tk
 from tapekit.errors import BranchError, InputError, SolveError, UnsupportedError
@@ -78,6 +80,29 @@ def test_a_stiff_reaction_diffusion_system(method):
     f = functional(lambda x: np.sum(fisher(x, method, **options) ** 2), np.ones(120))
     plain = lambda x: np.sum(fisher(x, "LSODA", **reference) ** 2)  # noqa: E731
     assert_like_differences(f, plain, rate, np.cos(3 * GRID) + 1, 1e-5)
+
+
+def test_heat_on_a_square_needs_fewer_factors_than_scipy_and_leaves_blas_as_it_was():
+    n, options = 40, {"method": "Radau", "t_eval": [0.05], "rtol": 1e-6, "atol": 1e-9}
+    line = scipy.sparse.diags_array([1.0, -2, 1], offsets=[-1, 0, 1], shape=(n, n)) * n**2
+    square, u0 = scipy.sparse.kronsum(line, line), np.outer(*[np.hanning(n) ** 6] * 2)
+
+    def heat(k):
+        return solve_ivp(lambda t, u: k * (square @ u), (0, 0.05), u0.ravel(), **options)
+
+    options["jac"] = square
+    with tk.push_tape(), threadpool_limits(2, "blas"):
+        k, pools = tk.array(1.0), threadpool_info()
+        solution = heat(k)
+        f = tk.ReducedFunctional(np.sum(solution.y**2), tk.Control(k))
+        assert threadpool_info() == pools
+    assert 0 < solution.nlu < 0.7 * heat(1.0).nlu
+
+    own = -4 * n**2 * np.sin(np.pi / 2 * np.arange(1, n + 1) / (n + 1)) ** 2
+    rates = 2 * 0.05 * np.add.outer(own, own)
+    modes = scipy.fft.dstn(u0, type=1, norm="ortho") ** 2 * np.exp(0.6 * rates)
+    found = f(0.6), f.derivative(), f.hessian(1.0)
+    assert found == pytest.approx([np.sum(rates**order * modes) for order in range(3)], rel=1e-6)
 
 
 def test_odeint_switches_to_the_stiff_method():

@@ -40,19 +40,6 @@ def is_dense(jacobian: Matrix) -> bool:
     return bool(jacobian.shape[0] <= 100 or jacobian.nnz > 0.2 * jacobian.shape[0] ** 2)
 
 
-def factorise_faster(solver: Any) -> None:
-    """Give SciPy's sparse Radau solver factors whose ordering is found once, with less fill."""
-    patterns = set()  # An ordering lives as long as its pattern.
-
-    def factorise(matrix: Matrix) -> Factor:
-        solver.nlu += 1
-        pattern, data = split(matrix)
-        patterns.add(pattern)
-        return Factor(pattern, data)
-
-    solver.lu = factorise
-
-
 class Iteration:
     """What the steps of one sweep share. `A⁻¹` has a real eigenvalue and a complex pair."""
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from tapekit.errors import SolveError
 from tapekit.ode.methods import Method, method
-from tapekit.ode.radau import factorise_faster, is_dense
+from tapekit.ode.radau import is_dense
 from tapekit.ode.right_side import RightSide, Stage
 from tapekit.ode.snapshots import Snapshots
+from tapekit.ode.sparse_radau import SparseRadau
 from tapekit.ops.base import Active, Value
 
 METHODS = {
@@ -123,12 +124,12 @@ class Trajectory:
         f, t = self.f, self.nodes[-1]
         if not np.isfinite(y).all() or not np.isfinite(f.at(t, y).value).all():
             raise SolveError(f"The state or its slope is not finite at t = {t:g}.")
+        kind = chosen.solver
         if chosen.is_implicit:
-            form = "toarray" if is_dense(f.at(t, y).jacobian()) else "tocsc"
+            dense = is_dense(f.at(t, y).jacobian())
+            kind, form = (kind, "toarray") if dense else (SparseRadau, "tocsc")
             options = {**options, "jac": lambda t, y: getattr(f.at(t, y).jacobian(), form)()}
-        solver = chosen.solver(self._slope, t, y, self.problem.span[1], **options)
-        if chosen.is_implicit and form == "tocsc":
-            factorise_faster(solver)
+        solver = kind(self._slope, t, y, self.problem.span[1], **options)
         self._first = f.at(t, y)
         return solver
 
