@@ -58,7 +58,7 @@ def rows():
         plain, both = best_of(
             lambda model=model, at=at: model(scipy.integrate.solve_ivp, at),
             lambda f=f, at=at: (f(at), f.derivative()),
-            repeats=3 if "RK45" in name else 1,
+            repeats=15 if "RK45" in name else 3,
         )
         detail = milliseconds(solve_ivp=plain, replay_and_gradient=both)
         yield Row(f"{name}: replay and gradient", both / plain, "× solve_ivp", 5, detail=detail)

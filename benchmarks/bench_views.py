@@ -12,7 +12,7 @@ import numpy as np
 
 import tapekit as tk
 from benchmarks import workloads
-from benchmarks.harness import Row, best_of, milliseconds, peak_bytes
+from benchmarks.harness import Row, best_of, median_pair, milliseconds, peak_bytes
 from benchmarks.recording import on_tapekit, pyadjoint_tape
 from tapekit.graph.place import current_source
 
@@ -49,7 +49,7 @@ def source_lines():
             return on_tapekit(model, point, with_steps=True)
 
     assert ".py:" not in without().summary()
-    ours, bare = best_of(lambda: on_tapekit(model, point, with_steps=True), without, repeats=25)
+    ours, bare = median_pair(lambda: on_tapekit(model, point, with_steps=True), without, 51)
     detail = milliseconds(with_lines=ours, without=bare)
     return Row(
         "`lorenz96`: recording with source lines", ours / bare, "× without", 1.15, None, detail

@@ -8,7 +8,7 @@ import pyadjoint
 from comparisons import functional, record
 
 import tapekit as tk
-from benchmarks.harness import Row, best_of, milliseconds, print_rows
+from benchmarks.harness import Row, median_pair, milliseconds, print_rows
 
 
 def replay_and_gradient(build, library, **options):
@@ -31,7 +31,7 @@ def rows(client):
         ("one of two solves", partial(models.two_solves, n=64), {"prune_replay": True}, None),
     ]:
         works = replay_and_gradient(build, tk, **options), replay_and_gradient(build, pyadjoint)
-        ours, theirs = best_of(*works, repeats=15)
+        ours, theirs = median_pair(*works, repeats=51)
         work = f"{client}, {name}: replay and gradient"
         detail = milliseconds(tapekit=ours, pyadjoint=theirs)
         yield Row(work, ours / theirs, "× pyadjoint", at_most, detail=detail)

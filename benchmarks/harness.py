@@ -53,6 +53,15 @@ def best_of(*functions, repeats=5):
     return [min(times) for times in zip(*rounds)]
 
 
+def median_pair(ours, theirs, repeats):
+    """The times of the turn with the median ratio, for a target of a few percent.
+
+    The machine's speed drifts by more than that, so one lucky turn would decide `best_of`.
+    """
+    turns = [(seconds(ours), seconds(theirs)) for _ in range(repeats)]
+    return sorted(turns, key=lambda turn: turn[0] / turn[1])[repeats // 2]
+
+
 def peak_bytes(function):
     """The most that Python and NumPy held at once, of what they allocated during the call."""
     gc.collect()
