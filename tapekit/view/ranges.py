@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import groupby
+from itertools import groupby, islice, takewhile
 
 from tapekit.view.picture import Group, Kind, Node
 from tapekit.view.places import steps_label
@@ -25,14 +25,15 @@ def bounded(root: Group) -> Group:
 
 def _in_ranges(children: Children) -> Children:
     """Scopes, and the values at either end, stay in sight if there is room for them."""
-    blocks = [i for i, child in enumerate(children) if not _is_value(child)] or [-1, len(children)]
-    ends = [not blocks[0] <= i <= blocks[-1] for i in range(len(children))]
+    ends = [False] * len(children)
+    if not all(map(_is_value, children)):
+        for inwards in (range(len(children)), range(len(children))[::-1]):
+            for i in takewhile(lambda i: _is_value(children[i]), inwards):
+                ends[i] = True
     scopes = [at_end or isinstance(child, Group) for at_end, child in zip(ends, children)]
     for stays in (scopes, ends, [False] * len(children)):
-        runs = [
-            (staying, [child for _, child in run])
-            for staying, run in groupby(zip(stays, children), key=lambda pair: pair[0])
-        ]
+        rest = iter(children)
+        runs = [(staying, list(islice(rest, len(list(run))))) for staying, run in groupby(stays)]
         if sum(len(run) if staying else 1 for staying, run in runs) <= MOST_CHILDREN - 10:
             break
     size = 10
