@@ -3,7 +3,7 @@
 from checkpoint_schedules import MultistageCheckpointSchedule
 
 from benchmarks import workloads
-from benchmarks.harness import Row, best_of, milliseconds, peak_bytes, seconds
+from benchmarks.harness import Row, best_of, milliseconds, peak_bytes
 from benchmarks.recording import on_tapekit
 
 STEPS = 5000
@@ -25,9 +25,10 @@ def rows():
         f"{work}: peak memory of recording and gradient", peak / 1e6, "MB", round(allowed / 1e6)
     )
     (f,) = recorded
-    plain, gradient = best_of(lambda: model(c), lambda: (f(c), f.derivative()), repeats=2)
+    plain, gradient, action = best_of(
+        lambda: model(c), lambda: (f(c), f.derivative()), lambda: f.hessian(c), repeats=3
+    )
     detail = milliseconds(tapekit=gradient, plain=plain)
     yield Row(f"{work}: replay and gradient", gradient / plain, "× plain", 9, detail=detail)
-    action = seconds(lambda: f.hessian(c))
     detail = milliseconds(tapekit=action)
     yield Row(f"{work}: Hessian action", action / gradient, "× that", 3, detail=detail)

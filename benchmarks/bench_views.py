@@ -77,7 +77,7 @@ def growth():
     for what, make in GROWING.items():
         small, large = (exporter(make(scale), "log") for scale in (1, 10))
         work = f"Ten times the {what}: TensorBoard export"
-        short, long = best_of(small, large)
+        long, short = median_pair(large, small, 11)
         yield Row(work, long / short, "× the time", 13, None, milliseconds(small=short, large=long))
         yield Row(work, peak_bytes(large) / peak_bytes(small), "× the memory", at_most=13)
 

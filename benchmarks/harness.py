@@ -54,9 +54,10 @@ def best_of(*functions, repeats=5):
 
 
 def median_pair(ours, theirs, repeats):
-    """The times of the turn with the median ratio, for a target of a few percent.
+    """The times of the turn with the median ratio, for a target with little room.
 
-    The machine's speed drifts by more than that, so one lucky turn would decide `best_of`.
+    The machine's speed drifts, so one lucky turn would decide `best_of`. A short run is lucky
+    more often than a long one.
     """
     turns = [(seconds(ours), seconds(theirs)) for _ in range(repeats)]
     return sorted(turns, key=lambda turn: turn[0] / turn[1])[repeats // 2]
