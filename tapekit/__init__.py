@@ -27,9 +27,9 @@ from tapekit.tape.drivers import (
 )
 from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.tape import Tape
-from tapekit.tape.tape_block import TapeBlock
+from tapekit.tape.tape_block import TapeBlock, record_tape_block
 from tapekit.tape.taylor import taylor_test
-from tapekit.tape.working import push_tape, record_tape_block
+from tapekit.tape.working import push_tape
 
 if TYPE_CHECKING:
     from tapekit.arrays.primitive import primitive

@@ -36,7 +36,7 @@ from tapekit.fem.skfem_helpers import serve_working_tape
 from tapekit.fem.unmoved import refusing_unmoved
 from tapekit.ops.cells import FromCells
 from tapekit.scipy import sparse
-from tapekit.tape.working import record_tape_block
+from tapekit.tape.tape_block import record_tape_block
 
 _FORMS = skfem.Functional, skfem.LinearForm, skfem.BilinearForm
 """By their rank: the number of basis functions that they take."""

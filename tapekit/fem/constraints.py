@@ -20,7 +20,7 @@ from tapekit.fem.fields import plain_unless_taped
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.scipy import sparse
-from tapekit.tape.working import record_tape_block
+from tapekit.tape.tape_block import record_tape_block
 
 _PLAIN = int, float, np.float64, type(None)
 

@@ -18,7 +18,7 @@ from tapekit.fem.assembly import assemble, check_basis, interpolate
 from tapekit.fem.constraints import condense
 from tapekit.fem.fields import plain_unless_taped
 from tapekit.fem.solving import solve
-from tapekit.tape.working import record_tape_block
+from tapekit.tape.tape_block import record_tape_block
 
 
 def project(*args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from tapekit.errors import InputError
 from tapekit.fem.constraints import condense, dofs_of, like_load, vector_of
 from tapekit.scipy.sparse._eigen import eigsh
 from tapekit.solvers.protocol import Solver
-from tapekit.tape.working import record_tape_block
+from tapekit.tape.tape_block import record_tape_block
 
 
 def solve(

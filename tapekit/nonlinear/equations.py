@@ -18,7 +18,7 @@ from tapekit.nonlinear.system import Point, System
 from tapekit.ops.base import Shape, Value
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.solvers.protocol import Solver
-from tapekit.tape.working import record_tape_block
+from tapekit.tape.tape_block import record_tape_block
 
 _RECORDINGS = 20
 """How often a residual is recorded, when each solution lies on another of its branches."""

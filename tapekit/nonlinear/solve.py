@@ -19,7 +19,8 @@ from tapekit.nonlinear.equations import Equations, OtherBranchError
 from tapekit.nonlinear.newton import Newton, NotConvergedError
 from tapekit.nonlinear.ops import ROOT, Iterate, WarmIterate, refuse_checkpointing
 from tapekit.solvers.protocol import Solver, check_solver
-from tapekit.tape.working import push_tape, record_tape_block, recorder_of, working_tape
+from tapekit.tape.tape_block import record_tape_block
+from tapekit.tape.working import push_tape, recorder_of, working_tape
 
 
 def solve_nonlinear(

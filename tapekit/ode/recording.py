@@ -18,7 +18,8 @@ from tapekit.ode.ops import SOLUTION, Integrate, most_states
 from tapekit.ode.right_side import Branch, RightSide
 from tapekit.ode.trajectory import METHODS, Problem, Trajectory
 from tapekit.ops.base import Value
-from tapekit.tape.working import record_tape_block, recorder_of, working_tape
+from tapekit.tape.tape_block import record_tape_block
+from tapekit.tape.working import recorder_of, working_tape
 
 _MOST_BRANCHES = 32
 

@@ -1,13 +1,18 @@
-"""A sub-tape as a block. `working.record_tape_block` makes one."""
+"""A sub-tape as a block. `record_tape_block` makes one."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
+
+import pyadjoint
 
 from tapekit.tape.blocks import Block
 from tapekit.tape.groups import Group, flattened
 from tapekit.tape.tape import Tape
+from tapekit.tape.working import recorder_of, working_tape
 
 
 class TapeBlock(Group, Block):
@@ -64,3 +69,24 @@ class TapeBlock(Group, Block):
     def evaluate_hessian(self, markings: bool = False) -> None:
         for block in reversed(flattened(self._members)):
             block.evaluate_hessian(markings=markings)
+
+
+@contextmanager
+def record_tape_block(name: Any = None) -> Iterator[TapeBlock]:
+    """Record on the working tape, and on exit group what was recorded into one `TapeBlock`."""
+    group = TapeBlock(name)
+    if not pyadjoint.annotate_tape():
+        yield group
+        return
+    tape = working_tape()
+    recorder, start = recorder_of(tape), len(tape.get_blocks())
+    group.tape._recorder = recorder
+    try:
+        with recorder.scope(group.tf_name, is_sub_tape=True):
+            yield group
+    finally:
+        blocks = tape.get_blocks()
+        group._members = blocks[start:]
+        del group.tape
+        if group._members and isinstance(tape, Tape):
+            blocks[start:] = [group]

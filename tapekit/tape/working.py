@@ -1,4 +1,4 @@
-"""The working tape: pushing a new one, grouping its blocks, and finding its recorder."""
+"""The working tape: pushing a new one, and finding its recorder."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from tapekit.tape.guest import Guest
 from tapekit.tape.internals import package_data
 from tapekit.tape.recorder import Recorder
 from tapekit.tape.tape import Tape
-from tapekit.tape.tape_block import TapeBlock
 
 
 @contextmanager
@@ -26,27 +25,6 @@ def push_tape() -> Iterator[Tape]:
         pyadjoint.continue_annotation()
         yield tape
         tape._recorder.pause()
-
-
-@contextmanager
-def record_tape_block(name: Any = None) -> Iterator[TapeBlock]:
-    """Record on the working tape, and on exit group what was recorded into one `TapeBlock`."""
-    group = TapeBlock(name)
-    if not pyadjoint.annotate_tape():
-        yield group
-        return
-    tape = working_tape()
-    recorder, start = recorder_of(tape), len(tape.get_blocks())
-    group.tape._recorder = recorder
-    try:
-        with recorder.scope(group.tf_name, is_sub_tape=True):
-            yield group
-    finally:
-        blocks = tape.get_blocks()
-        group._members = blocks[start:]
-        del group.tape
-        if group._members and isinstance(tape, Tape):
-            blocks[start:] = [group]
 
 
 def working_tape() -> Any:

@@ -17,7 +17,7 @@ from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.primitive import holds_only_numbers, unpacked
 from tapekit.arrays.sparse import SparseMatrix
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.tape.working import record_tape_block
+from tapekit.tape.tape_block import record_tape_block
 from tapekit.tensorflow.operation import TensorFlowOp
 from tapekit.tensorflow.traces import traced
 
