@@ -9,6 +9,9 @@ class Group:
 
     _members: list[Any]
 
+    def _join(self, tape: Any, recorder: Any) -> None:
+        """It is being added to `tape`, whose recorder must know its members from now on."""
+
 
 def flattened(blocks: Iterable[Any]) -> list[Any]:
     leaves, todo = [], list(blocks)[::-1]

@@ -7,7 +7,7 @@ from typing import Any
 from pyadjoint.tape import TapePackageData
 
 from tapekit.errors import InputError
-from tapekit.tape.groups import flattened
+from tapekit.tape.groups import Group, flattened
 from tapekit.tape.internals import has_stock_checkpointing
 from tapekit.tape.recorder import Recorder, recorder_of_blocks
 
@@ -29,15 +29,19 @@ class Guest(TapePackageData):
         if blocks is not self.blocks:
             self.blocks, self.seen = blocks, 0
         if self.recorder is None:
-            self.recorder = recorder_of_blocks(flattened(blocks)) or Recorder()
+            own = [block for block in blocks if getattr(block, "_wrapped", None) is None]
+            self.recorder = recorder_of_blocks(flattened(own)) or Recorder()
         if self.seen < len(blocks):
             graph = self.recorder.store.graph
             known = set() if self.seen else set(map(id, graph.blocks))
-            for block in flattened(blocks[self.seen :]):
-                if id(block) not in known:
-                    self.recorder.store.moved = True  # Nothing says which point it was left at.
-                    self.recorder.defer(block, None, tape)
-            self.seen = len(blocks)
+            for top in blocks[self.seen :]:
+                if isinstance(top, Group):
+                    top._join(tape, self.recorder)
+                for block in flattened([top]):
+                    if id(block) not in known:
+                        self.recorder.store.moved = True  # Nothing says which point it was left at.
+                        self.recorder.defer(block, None, tape)
+                self.seen += 1
         return self.recorder
 
     def clear(self) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
+
+import numpy as np
 
 from tapekit.graph.wiring import Slots
 from tapekit.tape.groups import flattened
@@ -14,6 +17,24 @@ from tapekit.tape.recorder import Recorder
 from tapekit.tape.relevance import Relevance, flagged
 from tapekit.tape.seeded import SeededSweeps
 from tapekit.tape.variables import variable_of, variables_of
+
+Method = Callable[..., None]
+
+
+def _or_by_position(*names: str) -> Callable[[Method], Method]:
+    """pyadjoint's sweeps take `names` by position. They are flags and numbers, as no input is."""
+
+    def decorate(sweep: Method) -> Method:
+        @wraps(sweep)
+        def either(self: Sweeping, *given: Any, **named: Any) -> None:
+            if 0 < len(given) <= len(names) and isinstance(given[0], int | np.integer | np.bool_):
+                sweep(self, **dict(zip(names, given)), **named)
+            else:
+                sweep(self, *given, **named)
+
+        return either
+
+    return decorate
 
 
 class Sweeping(TapeBase, Relevance):
@@ -114,7 +135,8 @@ class Sweeping(TapeBase, Relevance):
 
     # Sweeps
 
-    def recompute(self, markings: bool = False, *, inputs: Any = None, outputs: Any = None) -> None:
+    @_or_by_position("markings")
+    def recompute(self, inputs: Any = None, outputs: Any = None, markings: bool = False) -> None:
         """Replay at the point. With `inputs` or `outputs`, foreign blocks are pruned too."""
         sweeps = self._sweeps(markings, inputs, outputs)
         pruned = sweeps.inputs is not None or sweeps.outputs is not None
@@ -125,13 +147,14 @@ class Sweeping(TapeBase, Relevance):
             path.store.side_effects = ()
         path.replay(sweeps.progress)
 
+    @_or_by_position("last_block", "markings")
     def evaluate_adj(
         self,
-        last_block: int = 0,
-        markings: bool = False,
-        *,
         inputs: Any = None,
         outputs: Any = None,
+        markings: bool = False,
+        *,
+        last_block: int = 0,
     ) -> None:
         """Carry each `adj_value` back, as far as the top-level block number `last_block`."""
         sweeps = self._sweeps(markings, inputs, outputs)
@@ -142,20 +165,21 @@ class Sweeping(TapeBase, Relevance):
                 sweeps.inputs = tuple(dict.fromkeys(stated + sweeps.sources()))
         sweeps.adjoint()
 
-    def evaluate_tlm(
-        self, markings: bool = False, *, inputs: Any = None, outputs: Any = None
-    ) -> None:
+    @_or_by_position("markings")
+    def evaluate_tlm(self, inputs: Any = None, outputs: Any = None, markings: bool = False) -> None:
         """Carry each `tlm_value` forward."""
         self._sweeps(markings, inputs, outputs).tangent()
 
+    @_or_by_position("markings")
     def evaluate_tlm_matrix(
-        self, markings: bool = False, *, inputs: Any = None, outputs: Any = None
+        self, inputs: Any = None, outputs: Any = None, markings: bool = False
     ) -> None:
         """Carry each `tlm_matrix` forward. If `inputs` have none, they start from the identity."""
         self._sweeps(markings, inputs, outputs).matrix()
 
+    @_or_by_position("markings")
     def evaluate_hessian(
-        self, markings: bool = False, *, inputs: Any = None, outputs: Any = None
+        self, inputs: Any = None, outputs: Any = None, markings: bool = False
     ) -> None:
         """Carry each `hessian_value` back, for the seeds in `adj_value` and `tlm_value`."""
         sweeps = self._sweeps(markings, inputs, outputs)

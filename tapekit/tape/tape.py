@@ -22,8 +22,9 @@ T = TypeVar("T")
 class Tape(TapeViews, Sweeping):
     """A `pyadjoint.Tape` with sub-tapes, pruned sweeps and Jacobians.
 
-    Each sweep takes `inputs=` and `outputs=`: one or a list of controls, taped values or block
-    variables. It then runs only the blocks between them.
+    Each sweep takes `inputs` and `outputs`: one or a list of controls, taped values or block
+    variables. It then runs only the blocks between them. pyadjoint's own positional arguments,
+    `last_block` and `markings`, are told from those by their types.
     """
 
     def __init__(self, blocks: Any = None, package_data: Any = None) -> None:
@@ -46,7 +47,9 @@ class Tape(TapeViews, Sweeping):
 
     def add_block(self, block: Any) -> int:
         source, leaves = current_source(), self._leaves
-        for leaf in flattened([block]) if isinstance(block, Group) else (block,):
+        if is_group := isinstance(block, Group):
+            block._join(self, self._recorder)
+        for leaf in flattened([block]) if is_group else (block,):
             if not leaves:
                 self._recorder = recorder_of_blocks([leaf], settle=False) or self._recorder
             self._recorder.defer(leaf, source, self)

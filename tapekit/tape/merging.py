@@ -1,0 +1,95 @@
+"""Moves a whole recording to the end of another, for a tape that becomes a block of that one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tapekit.errors import InputError
+from tapekit.graph.place import Place, Scope, Turn
+from tapekit.graph.wiring import LEAF
+from tapekit.tape.internals import BlockBase
+from tapekit.tape.recorder import Recorder
+from tapekit.tape.variables import Anchor
+
+
+def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
+    """Give `outer`, the recorder of `tape`, all nodes of `inner`, in a scope called `name`."""
+    _check(inner, outer)
+    old, new, anchor = inner.store, outer.store, Anchor(tape)
+    graph, places = old.graph, _Places(outer.place, name)
+    new.moved |= old.moved
+    slots = {
+        slot: _leaf(inner, outer, slot)
+        for slot, node in enumerate(graph.wiring.producer)
+        if node == LEAF
+    }
+    for node, (op, block) in enumerate(zip(graph.ops, graph.blocks)):
+        number, written = len(new.graph.ops), graph.wiring.outputs[node]
+        for slot in written:
+            variable, value = graph.variables[slot], old.values[slot] if old.kept[slot] else None
+            slots[slot] = new.add_slot(variable, graph.specs[slot], value, number)
+            variable.home, variable.slot = outer.home, slots[slot]
+            variable.anchor(anchor)
+            for reader, leaf in variable.readers:
+                reader.wiring.imports[leaf] = outer.home.wiring, variable.slot
+        ins = tuple([slots[slot] for slot in graph.wiring.inputs[node]])
+        outs = tuple([slots[slot] for slot in written])
+        if isinstance(block, BlockBase):
+            BlockBase.__init__(block, new.graph.variables, ins, outs[0])
+        new.graph.add_node(op, block, ins, outs, places.of(graph.places[node]), graph.sources[node])
+        if op is None:
+            new.tape = tape
+        if node in old.recorded and new.checkpointing is None:
+            new.recorded[number] = old.recorded[node]
+    outer.homes += inner.homes
+
+
+def _check(inner: Recorder, outer: Recorder) -> None:
+    if inner.store.checkpointing is not None:
+        raise InputError(
+            "A tape with checkpointing cannot become a block. Enable it on the outer tape instead."
+        )
+    variables, wiring = inner.store.graph.variables, inner.home.wiring
+    if any(variables[slot] in outer.leaves for outs in wiring.outputs for slot in outs):
+        raise InputError(
+            "This tape has already read a result of the TapeBlock, as a constant. Add the block "
+            "before you use what it computed."
+        )
+
+
+def _leaf(inner: Recorder, outer: Recorder, slot: int) -> int:
+    """The slot in `outer` of what `inner` read from outside. `outer` may have computed it."""
+    variable, value = inner.store.graph.variables[slot], inner.store.values[slot]
+    if variable is None:
+        return outer.store.constant(value)
+    recorded = None if inner.store.moved else value
+    there = outer.slot_of(variable, recorded)
+    if not outer.store.kept[there]:
+        outer.keep(there, recorded)
+    if hasattr(variable, "readers"):
+        variable.readers = tuple(r for r in variable.readers if r[0] is not inner.home)
+    return there
+
+
+class _Places:
+    """The places of the inner recording, as seen from the outer one."""
+
+    def __init__(self, outer: Place, name: str) -> None:
+        self.timestep = outer.timestep
+        self.scopes: dict[Scope | None, Scope] = {None: Scope(name, outer.scope, is_sub_tape=True)}
+        self.turns: dict[Turn | None, Turn | None] = {None: outer.turn}
+
+    def of(self, place: Place) -> Place:
+        return Place(self._scope(place.scope), self._turn(place.turn), self.timestep)
+
+    def _scope(self, scope: Scope | None) -> Scope:
+        if scope is not None and scope not in self.scopes:
+            for step in scope.path():
+                moved = Scope(step.name, self.scopes[step.parent], step.is_sub_tape)
+                self.scopes.setdefault(step, moved)
+        return self.scopes[scope]
+
+    def _turn(self, turn: Turn | None) -> Turn | None:
+        if turn is not None and turn not in self.turns:
+            self.turns[turn] = Turn(turn.number, self._scope(turn.scope), self._turn(turn.outer))
+        return self.turns[turn]
