@@ -6,8 +6,8 @@ state there, calls the block, collects what it left, and puts back what was ther
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Any
 
@@ -52,7 +52,9 @@ def _call(store: Store, node: int, method: str, **arguments: Any) -> None:
         store.running_node = outer
 
 
-def replay(store: Store, node: int) -> None:
+@contextmanager
+def _recomputed(store: Store, node: int) -> Iterator[None]:
+    """Run a block. Until the exit, even the outputs that are controls hold what it computed."""
     outputs = store.graph.wiring.outputs[node]
     # A block skips all its outputs if one is marked as a control.
     marked = [v for slot in outputs if (v := store.graph.variables[slot]).is_control]
@@ -61,12 +63,19 @@ def replay(store: Store, node: int) -> None:
             variable.is_control = False
         announce_point(store.graph.blocks[node], (id(store), store.epoch))
         _call(store, node, "recompute")
+        yield
     finally:
         for variable in marked:
             variable.is_control = True
         for slot in outputs:
             if slot in store.held:
                 store.restore_held(slot)
+
+
+def replay(store: Store, node: int) -> None:
+    outputs = store.graph.wiring.outputs[node]
+    with _recomputed(store, node):
+        pass
     for slot in outputs:
         if store.graph.specs[slot] is None and store.graph.variables[slot].finish_replay():
             store.values[slot] = ELSEWHERE
@@ -80,17 +89,19 @@ def has_matrix_method(block: Any) -> bool:
 class Foreign:
     """The steps of one foreign node of a plan."""
 
-    def __init__(self, plan: Plan, node: int, keep: bool = False, spent: Sequence[int] = ()):
+    def __init__(self, plan: Plan, node: int, keep: bool = False, spent: Iterable[int] = ()):
         self.graph, self.node, self.keep = plan.graph, node, keep
         ins, outs = self.graph.wiring.inputs[node], self.graph.wiring.outputs[node]
         self.variables = {slot: self.graph.variables[slot] for slot in ins + outs}
         self.ins = [slot for slot in dict.fromkeys(ins) if slot in plan.active]
         self.outs = [slot for slot, active in zip(outs, plan.active_outputs(node)) if active]
         self.controls = plan.free.intersection(ins)
-        self.spent = [ins[position] for position in spent]
+        self.cut = [slot for slot in outs if slot in plan.free]
+        """Outputs that are controls. To the block itself they are still what it computes."""
+        self.spent = tuple(spent)
 
     @contextmanager
-    def _lent(self) -> Iterator[None]:
+    def _lent(self, store: Store) -> Iterator[None]:
         """The block's variables, cleared of other sweeps' state and flagged for this one."""
         variables = self.variables.values()
         before = [[getattr(variable, name, None) for name in _CLEARED] for variable in variables]
@@ -98,11 +109,13 @@ class Foreign:
             for variable in variables:
                 for name, value in _CLEARED.items():
                     setattr(variable, name, value)
-            for slot in self.ins + self.outs:
+            for slot in self.ins + self.outs + self.cut:
                 self.variables[slot].is_control_dependent = True
             for slot in self.controls:
                 self.variables[slot].is_control = True
-            yield
+            is_overruled = not store.held.keys().isdisjoint(self.cut)
+            with _recomputed(store, self.node) if is_overruled else nullcontext():
+                yield
         finally:
             for variable, values in zip(variables, before):
                 for name, value in zip(_CLEARED, values):
@@ -132,7 +145,7 @@ class Foreign:
 
     def adjoint(self, sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
         if any(state[slot] is not None for slot in self.outs):
-            with self._lent():
+            with self._lent(sweep.store):
                 self._put("adj_value", self.outs, state)
                 self._pull(sweep, state, "adj_value", "evaluate_adj")
 
@@ -140,7 +153,11 @@ class Foreign:
         adjoint = sweep.adjoint
         if all(state[slot] is None and adjoint[slot] is None for slot in self.outs):
             return
-        with self._lent():
+        with self._lent(sweep.store):
+            if self.cut:
+                # The sweep's tangents of those are the controls' directions, and not the block's.
+                self._put("tlm_value", self.ins, sweep.tangent)
+                _call(sweep.store, self.node, "evaluate_tlm", markings=True)
             self._put("adj_value", self.outs, adjoint)
             self._put("tlm_value", self.ins + self.outs, sweep.tangent)
             self._put("hessian_value", self.outs, state)
@@ -169,7 +186,7 @@ class Foreign:
     def _push(self, sweep: Sweep, tangents: State) -> list[Value]:
         if all(tangents[slot] is None for slot in self.ins):
             return [None] * len(self.outs)
-        with self._lent():
+        with self._lent(sweep.store):
             self._put("tlm_value", self.ins, tangents)
             _call(sweep.store, self.node, "evaluate_tlm", markings=True)
             return [self._get("tlm_value", slot) for slot in self.outs]
@@ -192,7 +209,7 @@ class Foreign:
 
     def _push_matrices(self, sweep: Sweep, state: State, columns: Sequence[Shape]) -> list[Value]:
         graph, variables = self.graph, self.variables
-        with self._lent():
+        with self._lent(sweep.store):
             for slot in self.ins:
                 variables[slot].tlm_matrix = to_matrices(graph, slot, state[slot], columns)
             _call(sweep.store, self.node, "evaluate_tlm_matrix", markings=True)

@@ -100,15 +100,16 @@ class Plan:
         return nodes, active
 
     def _useful(self, outputs: Collection[int]) -> tuple[list[int], set[int]]:
-        wiring = self.graph.wiring
-        nodes, wanted = [], set(outputs) - self.free
+        """A node keeps all its outputs: a foreign block may read the tangent of any of them."""
+        wiring, active = self.graph.wiring, self.active - self.free
+        nodes, wanted = [], active.intersection(outputs)
         for node in reversed(self.nodes):
             if not wanted.isdisjoint(wiring.outputs[node]):
                 nodes.append(node)
-                for slot in wiring.inputs[node]:
-                    if slot not in self.free:
+                for slot in wiring.inputs[node] + wiring.outputs[node]:
+                    if slot in active:
                         wanted.add(slot)
-        return nodes[::-1], (self.active & wanted).union(self.inputs)
+        return nodes[::-1], wanted.union(self.inputs)
 
     def _kinds(self) -> list[Kind]:
         graph, wiring, is_active = self.graph, self.graph.wiring, self.active.__contains__

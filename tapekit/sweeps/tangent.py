@@ -50,9 +50,12 @@ def _steps(plan: Plan, keep: Keep) -> Steps:
     steps = []
     for node, kind in zip(reversed(plan.nodes), reversed(plan.kinds)):
         ins = wiring.inputs[node]
-        spent = tuple([i for i, slot in enumerate(ins) if slot in alive])
+        step: Step
+        if kind.op is None:
+            step = Foreign(plan, node, spent=alive.intersection(ins + wiring.outputs[node])).tangent
+        else:
+            step = cache[kind, tuple([i for i, slot in enumerate(ins) if slot in alive])]
         alive.difference_update(ins)
-        step = Foreign(plan, node, spent=spent).tangent if kind.op is None else cache[kind, spent]
         steps.append((step, wiring.outputs[node][0], ins))
     return steps[::-1]
 

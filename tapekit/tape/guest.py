@@ -10,6 +10,7 @@ from tapekit.errors import InputError
 from tapekit.tape.groups import Group, flattened
 from tapekit.tape.internals import has_stock_checkpointing
 from tapekit.tape.recorder import Recorder, recorder_of_blocks
+from tapekit.tape.stock import has_moved
 
 
 class Guest(TapePackageData):
@@ -39,7 +40,7 @@ class Guest(TapePackageData):
                     top._join(tape, self.recorder)
                 for block in flattened([top]):
                     if id(block) not in known:
-                        self.recorder.store.moved = True  # Nothing says which point it was left at.
+                        self.recorder.store.moved |= tape.recompute_count > 0 or has_moved(block)
                         self.recorder.defer(block, None, tape)
                 self.seen += 1
         return self.recorder

@@ -12,6 +12,7 @@ from tapekit.tape.groups import Group, flattened
 from tapekit.tape.internals import package_data
 from tapekit.tape.recorder import Recorder, recorder_of_blocks
 from tapekit.tape.relevance import following, preceding
+from tapekit.tape.stock import has_moved
 from tapekit.tape.sweeping import Sweeping
 from tapekit.tape.variables import Anchor, track, variables_of
 from tapekit.tape.viewing import TapeViews
@@ -39,7 +40,7 @@ class Tape(TapeViews, Sweeping):
         recorder = recorder_of_blocks(leaves) if leaves else None
         self._recorder = recorder or Recorder()
         if recorder is None and leaves:
-            self._recorder.store.moved = True  # Nothing says which point they were left at.
+            self._recorder.store.moved = any(map(has_moved, leaves))
             for block in leaves:
                 self._recorder.defer(block, None, self)
 
