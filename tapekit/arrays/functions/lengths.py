@@ -69,7 +69,7 @@ def _as_it_is_now(x: Any) -> Any:
 @implements(np.hypot)
 def hypot(a: Any, b: Any) -> Any:
     length = apply_rule(RULES[np.hypot], a, b)
-    first, second = (_as_it_is_now(x if x.dtype.kind == "f" else 1.0 * x) for x in (a, b))
+    first, second = (_as_it_is_now(x if x.dtype == float else np.astype(x, float)) for x in (a, b))
     return _with_square(length, lambda: np.square(first) + np.square(second))
 
 
@@ -94,7 +94,7 @@ def _vector_norm(x: Any, ord: Any, axis: int) -> Any:
     if ord == 0:
         return np.sum(x != 0, axis, float)
     if ord == np.inf:
-        return np.max(np.abs(x), axis, initial=0.0)
+        return np.max(np.abs(x), axis, initial=None if x.size else 0.0)
     if ord == -np.inf:
         return np.min(np.abs(x), axis)
     return np.sum(np.abs(x), axis) if ord == 1 else np.sum(np.abs(x) ** ord, axis) ** (1 / ord)
@@ -110,7 +110,7 @@ def _matrix_norm(x: Any, ord: Any, axes: tuple[int, ...]) -> Any:
         raise InputError("Invalid norm order for matrices.")
     if ord == "nuc":
         return np.sum(sizes, -1)
-    return np.max(sizes, -1, initial=0.0) if ord > 0 else np.min(sizes, -1)
+    return np.max(sizes, -1, initial=None if sizes.size else 0.0) if ord > 0 else np.min(sizes, -1)
 
 
 @implements(np.linalg.vector_norm)

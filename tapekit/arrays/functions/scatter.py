@@ -66,15 +66,16 @@ def subtract_at(a: Array, indices: Any, b: Any, /) -> None:
 def _combining(ufunc: np.ufunc) -> None:
     @_writes(ufunc.at)
     def at(a: Array, indices: Any, b: Any, /) -> None:
-        """Round n takes the n-th mention of each position."""
+        """Positions that are mentioned equally often are reduced together."""
         positions = fixed(indexing.locate(a.shape, indices))
         entries = np.ravel(np.copy(np.broadcast_to(lift(b), positions.shape)))
         order = np.argsort(positions, axis=None, kind="stable")
-        ordered = np.ravel(positions)[order]
-        mention = np.arange(order.size) - np.searchsorted(ordered, ordered)
-        for n in range(mention.max(initial=-1) + 1):
-            index = np.unravel_index(ordered[mention == n], a.shape)
-            a[index] = ufunc(a[index], entries[order[mention == n]])
+        targets, counts = np.unique(positions, return_counts=True)
+        starts = np.cumsum(counts) - counts
+        for n in np.unique(counts):
+            index = np.unravel_index(targets[counts == n], a.shape)
+            mentions = entries[order[starts[counts == n, None] + np.arange(n)]]
+            a[index] = ufunc.reduce(np.concatenate([a[index][:, None], mentions], 1), 1)
 
 
 for _ufunc in COMBINING:

@@ -17,6 +17,7 @@ from tapekit.arrays.functions.support import (
     pick,
     rearranged,
 )
+from tapekit.arrays.functions.ties import clipped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
@@ -48,8 +49,7 @@ def clip(
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if low is None and high is None:
         return cast(np.copy(a), dtype)
-    a = a if low is None else np.maximum(lift(a), low)
-    return cast(a if high is None else np.minimum(lift(a), high), dtype)
+    return cast(clipped(a, low, high), dtype)
 
 
 @implements(np.select)
