@@ -4,8 +4,9 @@ import dolfinx
 import dolfinx_adjoint as da
 import numpy as np
 import pyadjoint
+import ufl
 from comparisons import Model
-from ufl import TestFunction, TrialFunction, dx, exp, grad, inner
+from ufl import TestFunction, TrialFunction, div, dx, exp, grad, inner
 
 DIRECT = {"ksp_type": "preonly", "pc_type": "lu", "pc_factor_mat_solver_type": "mumps"}
 OPTIONS = {"adjoint_petsc_options": DIRECT, "tlm_petsc_options": DIRECT}
@@ -93,6 +94,29 @@ def boundary(comm, group):
     return Model(misfit(u), [g], *rest, [problem])
 
 
+def stokes(comm, group):
+    """The misfit ignores the pressure, whose tangent the solve needs for its curvature."""
+    Q = space(comm, 4)
+    V = dolfinx.fem.functionspace(Q.mesh, ("Lagrange", 2, (2,)))
+    (m,), *rest = fields(Q, "log_viscosity")
+    W, x = ufl.MixedFunctionSpace(V, Q), ufl.SpatialCoordinate(Q.mesh)
+    (w, p), (v, q) = ufl.TrialFunctions(W), ufl.TestFunctions(W)
+    a = (exp(m) * inner(grad(w), grad(v)) - p * div(v) - q * div(w)) * dx(degree=4)
+    L = (20 * x[0] * v[1] + 0.1 * q) * dx
+    velocity, pressure = da.Function(V), da.Function(Q)
+    with group("stokes"):
+        problem = da.LinearProblem(
+            ufl.extract_blocks(a),
+            ufl.extract_blocks(L),
+            u=[velocity, pressure],
+            bcs=[fixed(V)],
+            petsc_options=DIRECT,
+            **OPTIONS,
+        )
+        problem.solve()
+    return Model(da.assemble_scalar(inner(velocity, velocity) * dx), [m], *rest, [problem])
+
+
 def assigned(comm, group):
     V = space(comm)
     (m,), *rest = fields(V)
@@ -131,4 +155,4 @@ def two_solves(comm, group, n=6):
     return Model(misfit(u), [m], *rest, [first, second])
 
 
-MODELS = [linear, nonlinear, heat, boundary, assigned, interpolated, scalars]
+MODELS = [linear, nonlinear, heat, boundary, stokes, assigned, interpolated, scalars]
