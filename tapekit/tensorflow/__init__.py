@@ -1,7 +1,7 @@
 """TensorFlow on the tape, and functionals in TensorFlow.
 
-`call` begins in `calling.py`, which makes an `operation` of one of the `traces`. `as_function` is
-in `exporting.py`.
+`call` begins in `calling.py`, which makes an `operation` of one of the `traces`. The `audit`
+refuses what `lost_paths` finds and `rules` cannot mend. `as_function` is in `exporting.py`.
 """
 
 try:

@@ -1,12 +1,15 @@
-"""Finds what a replay could not repeat, and where TensorFlow takes a derivative for zero."""
+"""Refuses what a replay could not repeat, and a derivative that TensorFlow takes for zero."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from tapekit.errors import MissingRuleError, UnsupportedError
+from tapekit.tensorflow.lost_paths import lost_at
+from tapekit.tensorflow.rules import centres_a_variance
 
 _CALLBACKS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _HARMLESS = {
@@ -15,20 +18,6 @@ _HARMLESS = {
     *("Assert", "CheckNumerics", "CheckNumericsV2", "PrintV2"),
 }
 """Operations that TensorFlow calls stateful, and whose results no earlier run changes."""
-
-_SEEN_AS_CONSTANT = {
-    "Range": ("Tidx", slice(None)),
-    "LinSpace": ("T", slice(2)),
-    "OneHot": ("T", slice(2, None)),
-    "SparseConcat": ("T", slice(None)),
-}
-"""The attribute with the type of the result, and the inputs with which that varies."""
-
-_GRADIENTS_SEEN_AS_CONSTANT = {
-    *_CALLBACKS,
-    *("ResizeBilinearGrad", "SparseAddGrad", "FakeQuantWithMinMaxArgsGradient"),
-    *("FakeQuantWithMinMaxVarsGradient", "FakeQuantWithMinMaxVarsPerChannelGradient"),
-}
 
 
 def check_function(name: str, graph: Any, definition: Any) -> None:
@@ -47,50 +36,45 @@ def check_function(name: str, graph: Any, definition: Any) -> None:
                 f"would not be the recorded function. Pass such values as arguments, and leave "
                 f"Keras layers in inference mode."
             )
-    for body in _bodies(definition):
-        for node in body:
-            if node.op in _SEEN_AS_CONSTANT and _varies(node, body):
-                raise UnsupportedError(
-                    f"{name!r} passes floats that may vary to {node.op}, whose result TensorFlow "
-                    f"takes for a constant. Give it constants, and multiply or add afterwards."
-                )
 
 
-def check_twice_differentiated(name: str, what: str, definition: Any) -> None:
-    """Tangents and Hessian actions are derivatives of the gradient."""
-    if found := sorted(_operations(definition) & _GRADIENTS_SEEN_AS_CONSTANT):
+def check_recorded(name: str, graph: Any, taped: Iterable[bool]) -> None:
+    if op := lost_at(graph, taped, order=0):
+        raise UnsupportedError(f"{name!r} {_loss(op)}")
+
+
+def check_derivative(name: str, what: str, graph: Any, varying: Iterable[bool]) -> None:
+    if op := lost_at(graph, varying, order=1):
+        raise MissingRuleError(f"{name!r} has no {what}: it {_loss(op)}")
+
+
+def check_twice_differentiated(
+    name: str, what: str, gradient: Any, varying: Iterable[bool]
+) -> None:
+    """Tangents and Hessian actions are derivatives of the graph `gradient`."""
+    found = sorted(_operations(gradient.as_graph_def()) & _CALLBACKS)
+    if not found and (op := lost_at(gradient, varying, order=2)):
+        found = ["tf.nn.moments in a nested function" if centres_a_variance(op) else op.type]
+    if found:
         raise MissingRuleError(
             f"{name!r} has no {what}: its gradient uses {found[0]}, which TensorFlow cannot "
             f"differentiate. Write that part with other operations, or use tapekit.primitive."
         )
 
 
-def _bodies(definition: Any) -> list[Any]:
-    return [definition.node, *(function.node_def for function in definition.library.function)]
+def _loss(op: Any) -> str:
+    if op.type == "IdentityN":
+        return (
+            "has a tf.custom_gradient that closes over a tensor that varies, which TensorFlow "
+            "takes for a constant. Make that tensor an argument of the custom gradient."
+        )
+    return (
+        f"passes a float that varies to {op.type} ({op.name}), at an input that TensorFlow takes "
+        f"for a constant. Give it a constant there, and multiply or add afterwards, or write a "
+        f"tf.custom_gradient. If a constant is meant, say so with tf.stop_gradient."
+    )
 
 
 def _operations(definition: Any) -> set[str]:
-    return {node.op for body in _bodies(definition) for node in body}
-
-
-def _is_whole(node: Any, attribute: str) -> bool:
-    dtype = tf.as_dtype(node.attr[attribute].type)
-    return bool(dtype.is_integer or dtype.is_bool)
-
-
-def _varies(last: Any, body: Any) -> bool:
-    """Whether floats lead from an argument of `body` to the inputs of `last` that matter."""
-    attribute, positions = _SEEN_AS_CONSTANT[last.op]
-    if _is_whole(last, attribute):
-        return False
-    nodes, seen, todo = {node.name: node for node in body}, set(), list(last.input[positions])
-    for reference in todo:
-        if reference in seen or reference.startswith("^"):
-            continue
-        seen.add(reference)
-        node = nodes.get(reference.partition(":")[0])
-        if node is None or node.op == "Placeholder":
-            return True
-        if not (node.op == "Cast" and _is_whole(node, "SrcT")):
-            todo += node.input
-    return False
+    bodies = definition.node, *(function.node_def for function in definition.library.function)
+    return {node.op for body in bodies for node in body}

@@ -13,6 +13,7 @@ import tensorflow as tf
 from pyadjoint import OverloadedType
 
 from tapekit.arrays import recording
+from tapekit.arrays.array import is_live
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.primitive import holds_only_numbers, unpacked
 from tapekit.arrays.sparse import SparseMatrix
@@ -43,7 +44,8 @@ def call(function: Any, *args: Any, weights: Sequence[Any] | None = None) -> Any
         function = _with_signature(function, signature)
     flat = _Flat(name, function, args)
     values = list(map(recording.data_of, flat.operands))
-    op = TensorFlowOp(traced(name, flat.run, values), values)
+    taped = tuple(map(is_live, flat.operands))
+    op = TensorFlowOp(traced(name, flat.run, values, taped), values)
     if not op.outputs.is_tuple:
         return flat.nested([recording.record(op, *flat.operands)])
     with record_tape_block(name):

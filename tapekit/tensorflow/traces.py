@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from hashlib import sha256
-from inspect import getclosurevars, isfunction
 from itertools import compress
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import ops  # Nothing public finds the rule of an operation.
 
 from tapekit.errors import MissingRuleError, UnsupportedError
 from tapekit.ops.base import Active, Values
 from tapekit.tensorflow import audit
+from tapekit.tensorflow.rules import complete_rules, custom_gradient_of
 from tapekit.tensorflow.threads import require_a_thread
 
 Tensors = Sequence[Any]
@@ -23,19 +22,27 @@ Tensors = Sequence[Any]
 _TRACES: WeakValueDictionary[Hashable, Trace] = WeakValueDictionary()
 
 
-def traced(name: str, function: Callable[..., Tensors], values: Values) -> Trace:
+def traced(name: str, function: Callable[..., Tensors], values: Values, taped: Active) -> Trace:
     """`function` as it is now, with all that it closes over.
 
     Equal graphs, such as those of the steps of a loop, share their derivatives, which take far
     longer to trace than the function does.
     """
-    concrete = _concrete(function, [tf.TensorSpec(value.shape, value.dtype) for value in values])
+
+    def with_rules(*tensors: Any) -> Tensors:
+        with complete_rules():
+            return function(*tensors)
+
+    concrete = _concrete(with_rules, [tf.TensorSpec(value.shape, value.dtype) for value in values])
     definition = concrete.graph.as_graph_def()
     key = name, _digest(concrete.graph, definition), *map(id, concrete.captured_inputs)
     trace = _TRACES.get(key)
     if trace is None:
         audit.check_function(name, concrete.graph, definition)
         trace = _TRACES[key] = Trace(name, concrete)
+    if taped not in trace.audited:
+        audit.check_recorded(name, concrete.graph, taped)
+        trace.audited.add(taped)
     return trace
 
 
@@ -44,10 +51,8 @@ def _digest(graph: Any, definition: Any) -> bytes:
     get a lasting one. A user's may close over something that has changed."""
     for node in definition.node:
         if "_gradient_op_type" in node.attr:
-            rule = ops.get_gradient_function(graph.get_operation_by_name(node.name))
-            for wrapped in "tape_grad_fn", "grad_fn":
-                rule = getclosurevars(rule).nonlocals.get(wrapped) if isfunction(rule) else None
-            if getattr(rule, "__module__", "").startswith("tensorflow."):
+            rule = custom_gradient_of(graph.get_operation_by_name(node.name)).get("grad_fn")
+            if rule and getattr(rule, "__module__", "").startswith("tensorflow."):
                 node.attr["_gradient_op_type"].s = rule.__qualname__.encode()
     return sha256(definition.SerializeToString(deterministic=True)).digest()
 
@@ -63,7 +68,10 @@ class Trace:
         self.name, self._forward = name, concrete
         self.continuous = [t.dtype.is_floating or t.dtype.is_complex for t in concrete.outputs]
         self.result_types = [t.dtype for t in concrete.outputs]
+        self.audited: set[Active] = set()
+        """The choices of taped operands that are known to be safe to record."""
         self._inputs = list(concrete.structured_input_signature[0])
+        self._results = [tf.TensorSpec(t.shape, t.dtype) for t in concrete.outputs]
         self._rules: dict[Hashable, Any] = {}
         self._state: list[Any] = []
 
@@ -114,8 +122,15 @@ class Trace:
             raise MissingRuleError(
                 f"TensorFlow cannot give the {what} of {self.name!r}: {error}"
             ) from None
+        audit.check_derivative(self.name, what, self._forward.graph, active)
         if what != "gradient":
-            audit.check_twice_differentiated(self.name, what, concrete.graph.as_graph_def())
+            # A tangent is the gradient's derivative by its weights, and the other by its point.
+            weights = list(compress(self._results, self.continuous))
+            gradient = _concrete(
+                lambda xs, gs: self._pull(xs, active, gs, []), [self._inputs, weights]
+            )
+            varying = [False] * len(active) + [True] * len(weights) if what == "tangent" else active
+            audit.check_twice_differentiated(self.name, what, gradient.graph, varying)
         return concrete
 
     def _outputs(self, xs: Tensors) -> Tensors:
