@@ -31,11 +31,7 @@ def derivatives(function, point):
     ("function", "point", "gradient"),
     [
         (np.abs, [0], [1]),
-        (lambda x: np.maximum(x[0], x[1]), [1, 1], [1, 0]),
-        (lambda x: np.minimum(x[0], x[1]), [1, 1], [1, 0]),
         (lambda x: np.clip(x, 0, 1), [-1, 0, 1, 2], [0, 1, 1, 0]),
-        (np.max, [1, 2, 2], [0, 1, 0]),
-        (np.min, [1, 1, 2], [1, 0, 0]),
         (lambda x: np.sort(x) * [1, 2, 3], [5, 5, 0], [2, 3, 1]),
         (lambda x: np.interp(x, [0, 1, 2], [0, 1, 4]), [-1, 0, 1, 2, 3], [0, 1, 3, 3, 0]),
         (np.linalg.norm, [0, 0], [0, 0]),

@@ -10,7 +10,9 @@ names: the others may have been dropped. So an operation is built with the shape
 - A rule never writes into its arguments, unless the operation is `in_place`. It may return them,
   or views of them.
 - Complex numbers are pairs of reals, paired by `Re(sum(g * t))`. So `pull` is the transpose
-  without conjugation. The sweeps convert results to each value's own type.
+  without conjugation.
+- A derivative has its value's type. Where real and complex values meet, the sweeps convert the
+  results. Elsewhere a rule that gets real derivatives has to give real ones.
 """
 
 from __future__ import annotations
@@ -271,11 +273,11 @@ def unbroadcast(g: Value, wide: Shape, shape: Shape) -> Value:
 
 
 def sparse_map(rows: Value, columns: Value, weights: Value, shape: tuple[int, int]) -> Matrix:
-    """A CSR array from triplets that broadcast against each other. Zeros stay stored."""
+    """A CSR array in double precision, from triplets that broadcast. Zeros stay stored."""
     from scipy.sparse import csr_array
 
     rows, columns, weights = (a.ravel() for a in np.broadcast_arrays(rows, columns, weights))
-    return csr_array((weights, (rows, columns)), shape=shape)
+    return csr_array((weights, (rows, columns)), shape, np.result_type(weights, float))
 
 
 def gathering(positions: Value, operand_shape: Shape) -> Matrix:

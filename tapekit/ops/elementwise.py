@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -27,12 +27,18 @@ from tapekit.ops.base import (
 )
 
 _POSITIONS = {"a": 0, "b": 1, "c": 2, "y": OUTPUT}
+ONE = np.float64(1)
+"""Unlike Python's, it makes a double of whatever it meets, and does not raise at `ONE / 0.0`."""
 
-Written = float | str | Callable[..., Any] | None
+Formula = Callable[..., Any]
+Written = float | str | Formula | tuple[Formula, Formula] | None
 """A partial as a table writes it: a number, the name of a value, or a function of values.
 
 The operands are `a`, `b` and `c`, and the output is `y`. A function's parameter names say which
 values it reads, and so which ones the tape keeps. None is zero.
+
+A second partial may be two factors with the same parameters, one for the adjoint and one for the
+tangent. `-1 / a**2` underflows long before the Hessian of `log(sum(exp(x)))` does.
 """
 
 
@@ -41,18 +47,30 @@ class Partial:
     """`formula(*values at positions)`; without a formula that one value, or else `constant`."""
 
     positions: tuple[int, ...] = ()
-    formula: Callable[..., Any] | None = None
+    formula: Formula | None = None
     constant: float = 1.0
+    splits: bool = False
+    """It is a mask that counts half where the two operands are equal."""
+    cofactor: Formula | None = None
+    """The tangent's factor, in a second partial that has two."""
 
     @staticmethod
-    def parse(written: float | str | Callable[..., Any]) -> Partial:
+    def parse(written: Written, widens: bool) -> Partial:
         if isinstance(written, str):
             return Partial((_POSITIONS[written],))
+        if isinstance(written, tuple):
+            own, other = (Partial.parse(factor, widens) for factor in written)
+            return replace(own, cofactor=other.formula)
         if callable(written):
             code = written.__code__
-            names = code.co_varnames[: code.co_argcount]
-            return Partial(tuple(_POSITIONS[name] for name in names), written)
-        return Partial(constant=float(written))
+            positions = tuple(_POSITIONS[name] for name in code.co_varnames[: code.co_argcount])
+            return Partial(positions, _in_doubles(written) if widens else written)
+        return Partial(constant=float(written or 0))
+
+    @property
+    def of_tangent(self) -> Partial:
+        """What a second partial multiplies the tangent by."""
+        return _UNIT if self.cofactor is None else Partial(self.positions, self.cofactor)
 
     def at(self, y: Value, xs: Values) -> Value:
         if not self.positions:
@@ -61,12 +79,26 @@ class Partial:
         return values[0] if self.formula is None else self.formula(*values)
 
 
+_UNIT = Partial()
+
+
+def _in_doubles(formula: Formula) -> Formula:
+    """A constant keeps its own type on the tape, in which a formula would wrap around or round."""
+
+    def widened(x: Value) -> Value:
+        dtype = getattr(x, "dtype", None)  # The compiler's symbols have none.
+        return x if dtype is None or dtype.char in "dD" else x * ONE
+
+    return lambda *values: formula(*map(widened, values))
+
+
 class Rule:
     """One row of a table: a function, its first partials, and its second ones by pairs of names.
 
     `on_scalars` is the same function where Python has a faster way to call it on scalars. With
-    `selects`, the partials are masks, and what they leave out cannot spread a NaN. With `real`,
-    the formulas hold for real operands only.
+    `selects`, the partials are masks, and what they leave out cannot spread a NaN. With `splits`,
+    both masks hold a tie, and each gets half. With `real`, the operands must be real.
+    Formulas get doubles, unless they are `promoting`: right for any type, and quicker so.
     """
 
     def __init__(
@@ -76,7 +108,9 @@ class Rule:
         name: str | None = None,
         on_scalars: Callable[..., Any] | None = None,
         selects: bool = False,
+        splits: bool = False,
         real: bool = False,
+        promoting: bool = False,
         **second: Written,
     ) -> None:
         self.function = function
@@ -84,11 +118,14 @@ class Rule:
         self.on_scalars = on_scalars or function
         self.selects = selects
         self.real = real
+        widens = len(first) > 1 and not (selects or promoting)  # A sole operand varies.
         self.first: Mapping[int, Partial] = {
-            i: Partial.parse(written) for i, written in enumerate(first) if written is not None
+            i: replace(Partial.parse(written, widens), splits=splits)
+            for i, written in enumerate(first)
+            if written is not None
         }
         self.second: Mapping[tuple[int, int], Partial] = {
-            (_POSITIONS[i], _POSITIONS[j]): Partial.parse(written)
+            (_POSITIONS[i], _POSITIONS[j]): Partial.parse(written, widens)
             for pair, written in second.items()
             for i, j in (tuple(pair), tuple(reversed(pair)))
             if written is not None
@@ -127,9 +164,16 @@ class Elementwise(Op):
         """`t` times a partial derivative."""
         if not partial.positions:
             return t if partial.constant == 1 else t * partial.constant
-        if self.rule.selects:
-            return np.where(partial.at(y, xs), t, 0.0)[()]
-        return t * partial.at(y, xs)
+        if not self.rule.selects:
+            return t * partial.at(y, xs)
+        chosen = np.where(partial.at(y, xs), t, 0.0)
+        if partial.splits and np.count_nonzero(ties := xs[0] == xs[1]):
+            np.multiply(chosen, 0.5, out=chosen, where=ties)
+        return chosen[()]
+
+    def bent(self, g: Value, t: Value, partial: Partial, y: Value, xs: Values) -> Value:
+        """`g` times a second partial times `t`."""
+        return self.times(g, partial, y, xs) * self.times(t, partial.of_tangent, y, xs)
 
     def widened(self, t: Value, position: int) -> Value:
         """An operand's tangent, broadcast as the operand is."""
@@ -161,7 +205,7 @@ class Elementwise(Op):
         parts = [None] * len(active)
         for i, j, partial in self.second(active):
             if ts[j] is not None:
-                term = self.times(g, partial, y, xs) * self.widened(ts[j], j)
+                term = self.bent(g, self.widened(ts[j], j), partial, y, xs)
                 parts[i] = total((parts[i], unbroadcast(term, self.shape, self.shapes[i])))
         return parts
 
@@ -170,7 +214,8 @@ class Elementwise(Op):
         size = rows.size, columns.size
         if position not in self.rule.first:
             return no_dependence(*size)
-        return sparse_map(rows, columns, 1.0 * self.rule.first[position].at(y, xs), size)
+        slopes = self.times(ONE, self.rule.first[position], y, xs)
+        return sparse_map(rows, columns, slopes, size)
 
 
 @lru_cache(maxsize=4096)

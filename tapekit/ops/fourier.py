@@ -24,11 +24,19 @@ def _bound(
 class Fourier(Linear):
     """`fft`, `ifft`, `rfft` or `irfft`, from NumPy's or SciPy's module, without padding.
 
-    `lengths` are those of the signal, not of a half spectrum.
+    `lengths` are those of the signal, not of a half spectrum. `is_complex` is said of the operand.
     """
 
-    def __init__(self, library: ModuleType, name: str, lengths: Shape, axes: Shape, norm: str):
-        self.name = name
+    def __init__(
+        self,
+        library: ModuleType,
+        name: str,
+        lengths: Shape,
+        axes: Shape,
+        norm: str,
+        is_complex: bool,
+    ) -> None:
+        self.name, self.is_complex = name, is_complex
         self._forward = self._back = _bound(library, name, lengths, axes, norm=norm)
         if "r" in name:
             inverse = "irfft" if name == "rfft" else "rfft"
@@ -48,7 +56,7 @@ class Fourier(Linear):
         if self.name == "irfft":
             spectrum = self._back(g)
             spectrum *= self._counts
-            return np.conjugate(spectrum, out=spectrum)
+            return np.conjugate(spectrum, out=spectrum) if self.is_complex else spectrum.real
         return self._back(g)
 
 

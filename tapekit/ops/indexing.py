@@ -105,7 +105,7 @@ class Take(Gather):
         return flattened(ts[0], self.operand_shape).take(xs[1], axis=-1)
 
     def pull_into(self, total: Value, g: Value, xs: Values) -> None:
-        _add_at(flattened(total, self.operand_shape), xs[1], g)
+        add_at(flattened(total, self.operand_shape), xs[1], g)
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
         return gathering(xs[1], self.operand_shape)
@@ -238,7 +238,7 @@ class AddAt(Write):
     def apply(self, *xs: Value) -> Value:
         target, source, positions = xs
         if target.flags.c_contiguous:
-            _add_at(target.reshape(-1), positions, np.broadcast_to(source, self.part_shape))
+            add_at(target.reshape(-1), positions, np.broadcast_to(source, self.part_shape))
         else:
             np.add.at(target, np.unravel_index(positions, self.shape), source)
         return target
@@ -250,7 +250,7 @@ class AddAt(Write):
         target, source = self._tangents(ts)
         if ts[1] is not None:
             entries = np.broadcast_to(source, batch_of(target, self.shape) + self.part_shape)
-            _add_at(flattened(target, self.shape), xs[2], entries)
+            add_at(flattened(target, self.shape), xs[2], entries)
         return target
 
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
@@ -266,7 +266,7 @@ slicing = lru_cache(maxsize=8192)(Slice)
 slice_setting = lru_cache(maxsize=8192)(SetSlice)
 
 
-def _add_at(flat: Value, positions: Value, entries: Value) -> None:
+def add_at(flat: Value, positions: Value, entries: Value) -> None:
     if flat.ndim == 2:
         positions = np.add.outer(np.arange(len(flat)) * flat.shape[1], positions)
     # np.add.at is many times faster when all three arguments have one axis.

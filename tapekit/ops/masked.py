@@ -58,7 +58,7 @@ class Masked(Elementwise):
         parts = [None] * len(active)
         for i, j, partial in self.second(active):
             if ts[j] is not None:
-                term = self.times(g, partial, y, xs) * self.widened(ts[j], j)
+                term = self.bent(g, self.widened(ts[j], j), partial, y, xs)
                 for taint in (self.g_taint, self._t_taint(j)):
                     term = self._cleared(term, taint, partial, y, xs)
                 parts[i] = total((parts[i], unbroadcast(term, self.shape, self.shapes[i])))

@@ -13,7 +13,8 @@ from tapekit.ops.elementwise import Rule
 from tapekit.ops.ufuncs import RULES
 
 _ROOT_PI, _LN10 = sqrt(pi), log(10)
-_FAR, _TERMS = 12.0, 14
+_FAR, _TERMS, _LARGE_SHAPE = 12.0, 14, 1e4
+_PSI_SERIES = 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132
 
 
 def _gaussian(a: Value) -> Value:
@@ -68,19 +69,46 @@ def _ratio(a: Value, b: Value) -> Value:
     return a / np.where(a == 0, 1.0, b)[()]
 
 
-def _log_beta_slope(a: Value, b: Value) -> Value:
-    return sp.psi(a) - sp.psi(a + b)
+def _log_ratio(a: Value, b: Value) -> Value:
+    ratio = a / b
+    return np.where((ratio > 1e-300) & (ratio < 1e300), np.log(ratio), np.log(a) - np.log(b))[()]
 
 
-def _gamma_density(a: Value, b: Value, order: int = 0) -> Value:
-    """`b**(a - 1 - order) exp(-b) / Γ(a)`."""
-    return np.exp(sp.xlogy(a - 1.0 - order, b) - b - sp.gammaln(a))
+def _psi_fall(a: Value, b: Value, order: int = 0) -> Value:
+    """`ψ(a) - ψ(a + b)`, or its derivative. It keeps its digits where `b` is small beside `a`.
+
+    The recurrence leads to where the asymptotic series holds, and no term is a difference.
+    """
+
+    def fall(x: Value, power: int) -> Value:
+        """The derivative of `x**-power - (x + b)**-power`."""
+        n = power + order
+        return -((-power) ** order) * x**-n * np.expm1(-n * np.log1p(b / x))
+
+    far = a + _TERMS
+    series = fall(far, 1) / 2 + sum(c * fall(far, 2 * k + 2) for k, c in enumerate(_PSI_SERIES))
+    logs = b / far / (far + b) if order else -np.log1p(b / far)
+    whole = logs - series - sum(fall(a + k, 1) for k in range(_TERMS))
+    plain = sp.polygamma(order, a) - sp.polygamma(order, a + b)
+    return np.where((a > 0) & (a + b > 0), whole, plain)[()]
+
+
+def _beta_bend(a: Value, b: Value, y: Value) -> Value:
+    return y * (_psi_fall(a, b) ** 2 + _psi_fall(a, b, 1))
+
+
+def _gamma_density(a: Value, b: Value) -> Value:
+    """`b**(a - 1) exp(-b) / Γ(a)`. For a large `a` its logarithm cancels, unless by Stirling."""
+    n = np.maximum(a - 1, _LARGE_SHAPE)
+    excess = (b - n) / n
+    far = n * (np.log1p(excess) - excess) - np.log(2 * pi * n) / 2 - 1 / (12 * n)
+    return np.exp(np.where(a - 1 > _LARGE_SHAPE, far, sp.xlogy(a - 1, b) - b - sp.gammaln(a)))
 
 
 def _incomplete_gamma(function: Any, sign: int) -> Rule:
     def bend(a: Value, b: Value) -> Value:
-        rise = np.where(a == 1, 0.0, (a - 1) * _gamma_density(a, b, 1))
-        return sign * (rise - _gamma_density(a, b))
+        at_zero = np.where(a == 1, -1.0, (a - 1) * sp.rgamma(a) * b ** (a - 2))
+        return sign * np.where(b == 0, at_zero, _gamma_density(a, b) * (a - 1 - b) / b)
 
     return Rule(function, None, lambda a, b: sign * _gamma_density(a, b), bb=bend)
 
@@ -144,23 +172,21 @@ ROWS = [
     Rule(sp.gammaln, lambda a: sp.psi(a), aa=_trigamma),
     Rule(sp.loggamma, lambda a: sp.psi(a), aa=_trigamma, real=True),
     Rule(sp.psi, _trigamma, aa=lambda a: _polygamma(2, a), real=True),
-    Rule(sp.betaln, _log_beta_slope, lambda a, b: _log_beta_slope(b, a),
-         aa=lambda a, b: _trigamma(a) - _trigamma(a + b), ab=lambda a, b: -_trigamma(a + b),
-         bb=lambda a, b: _trigamma(b) - _trigamma(a + b)),
-    Rule(sp.beta, lambda a, b, y: y * _log_beta_slope(a, b),
-         lambda a, b, y: y * _log_beta_slope(b, a),
-         aa=lambda a, b, y: y * (_log_beta_slope(a, b) ** 2 + _trigamma(a) - _trigamma(a + b)),
-         ab=lambda a, b, y: y * (_log_beta_slope(a, b) * _log_beta_slope(b, a) - _trigamma(a + b)),
-         bb=lambda a, b, y: y * (_log_beta_slope(b, a) ** 2 + _trigamma(b) - _trigamma(a + b))),
+    Rule(sp.betaln, lambda a, b: _psi_fall(a, b), lambda a, b: _psi_fall(b, a),
+         aa=lambda a, b: _psi_fall(a, b, 1), ab=lambda a, b: -_trigamma(a + b),
+         bb=lambda a, b: _psi_fall(b, a, 1)),
+    Rule(sp.beta, lambda a, b, y: y * _psi_fall(a, b), lambda a, b, y: y * _psi_fall(b, a),
+         aa=_beta_bend, bb=lambda a, b, y: _beta_bend(b, a, y),
+         ab=lambda a, b, y: y * (_psi_fall(a, b) * _psi_fall(b, a) - _trigamma(a + b))),
     Rule(sp.xlogy, lambda b: np.log(b), _ratio, ab=lambda b: 1 / b,
-         bb=lambda a, b: -_ratio(a, b * b)),
+         bb=lambda a, b: -_ratio(_ratio(a, b), b)),
     Rule(sp.xlog1py, lambda b: np.log1p(b), lambda a, b: _ratio(a, 1 + b), ab=lambda b: 1 / (1 + b),
-         bb=lambda a, b: -_ratio(a, (1 + b) ** 2)),
+         bb=lambda a, b: -_ratio(_ratio(a, 1 + b), 1 + b)),
     Rule(sp.entr, lambda a: -1 - np.log(a), aa=lambda a: -1 / a),
-    Rule(sp.rel_entr, lambda a, b: np.log(a / b) + 1, lambda a, b: -_ratio(a, b),
-         aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(a, b * b)),
-    Rule(sp.kl_div, lambda a, b: np.log(a / b), lambda a, b: 1 - _ratio(a, b),
-         aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(a, b * b)),
+    Rule(sp.rel_entr, lambda a, b: _log_ratio(a, b) + 1, lambda a, b: -_ratio(a, b),
+         aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(_ratio(a, b), b)),
+    Rule(sp.kl_div, _log_ratio, lambda a, b: 1 - _ratio(a, b),
+         aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(_ratio(a, b), b)),
     Rule(sp.huber, lambda a, b: np.maximum(abs(b) - a, 0), lambda a, b: np.clip(b, -a, a),
          aa=lambda a, b: -1.0 * (abs(b) > a), ab=lambda a, b: np.sign(b) * (abs(b) > a),
          bb=lambda a, b: 1.0 * ((abs(b) <= a) & (a > 0))),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.ops.base import Value
-from tapekit.ops.elementwise import Rule
+from tapekit.ops.elementwise import ONE, Rule, Written
 
 _LN2, _LN10 = log(2), log(10)
 _SINC_SERIES = [0 if n % 2 else (-1) ** (n // 2) / factorial(n + 1) for n in range(18, -1, -1)]
@@ -28,38 +28,71 @@ def _where(a: Value, b: Value, c: Value) -> Value:
     return chosen[()]
 
 
-def _log_sum(function: np.ufunc, base: float) -> Rule:
-    """`log(base**a + base**b)`, in that base."""
+def _log_sum(function: np.ufunc, rate: float) -> Rule:
+    """`log(exp(rate * a) + exp(rate * b)) / rate`. Large terms leave no digits in `a - y`."""
 
-    def bend(a: Value, b: Value, y: Value) -> Value:
-        return log(base) * base ** ((a - y) + (b - y))
+    def share(a: Value, b: Value) -> Value:
+        return 1 / (1 + np.exp(rate * np.where(a == b, 0.0, b - a)))  # Infinities may be equal.
+
+    def bend(a: Value, b: Value) -> Value:
+        return rate * share(a, b) * share(b, a)
 
     return Rule(
         function,
-        lambda a, y: base ** (a - y),
-        lambda b, y: base ** (b - y),
+        share,
+        lambda a, b: share(b, a),
         aa=bend,
         bb=bend,
-        ab=lambda a, b, y: -bend(a, b, y),
+        ab=lambda a, b: -bend(a, b),
         real=True,
     )
 
 
-def _power(function: np.ufunc, on_scalars: Any = None) -> Rule:
+def _power(function: np.ufunc, on_scalars: Any = None, aa: Written = None) -> Rule:
     return Rule(
         function,
         lambda a, b: _power_term(b, a, b - 1.0),
         lambda a, y: _times_log(y, a),
-        aa=lambda a, b: _power_term(b * (b - 1.0), a, b - 2.0),
+        aa=aa or (lambda a, b: _power_term(b * (b - 1.0), a, b - 2.0)),
         ab=lambda a, b: a ** (b - 1.0) + b * _times_log(a ** (b - 1.0), a),
         bb=lambda a, y: _times_log(_times_log(y, a), a),
         on_scalars=on_scalars,
     )
 
 
-def _choice(function: np.ufunc, takes_second: Any) -> Rule:
-    """At a tie, the first operand is the one chosen."""
-    return Rule(function, lambda a, b: ~takes_second(a, b), takes_second, selects=True, real=True)
+def _logarithm(function: np.ufunc, scale: float) -> Rule:
+    return Rule(function, lambda a: scale / a, aa=(lambda a: -scale / a, lambda a: ONE / a))
+
+
+def _over_square(x: Value, a: Value, b: Value) -> Value:
+    """`x / (a**2 + b**2)`, which is in range where the squares are not."""
+    size = np.maximum(abs(a), abs(b))
+    return x / size / ((a / size) ** 2 + (b / size) ** 2) / size
+
+
+def _angle_bend(a: Value, b: Value) -> Value:
+    return 2 * _over_square(a, a, b) * _over_square(b, a, b)
+
+
+def _arcsinh_slope(a: Value) -> Value:
+    shrink = 1 / np.maximum(abs(a), 1.0)
+    return shrink / np.sqrt(shrink**2 + (shrink * a) ** 2)
+
+
+def _choice(function: np.ufunc, side: int = 0) -> Rule:
+    """`maximum` and its kin. A tie counts as if `a - b` had the sign of `side`, or is split."""
+    is_maximum, skips_nan = function in (np.maximum, np.fmax), function in (np.fmax, np.fmin)
+    beaten, reached = (np.less, np.less_equal) if is_maximum else (np.greater, np.greater_equal)
+    favour = side if is_maximum else -side
+    loses, wins = reached if favour < 0 else beaten, beaten if favour > 0 else reached
+    return Rule(
+        function,
+        lambda a, b: ~(loses(a, b) | np.isnan(a if skips_nan else b)),
+        lambda a, b: wins(a, b) | np.isnan(a if skips_nan else b),
+        selects=True,
+        splits=not side,
+        real=True,
+    )
 
 
 def _sinc_derivative(order: int, a: Value) -> Value:
@@ -78,8 +111,16 @@ def _rounding(narrow: type, wide: type) -> Rule:
 
 
 WHERE = Rule(_where, None, "a", lambda a: ~a, name="where", selects=True)
+CHOICES = np.maximum, np.minimum, np.fmax, np.fmin
+CARRY = Rule(lambda a, b: +a, None, 1, name="carry")
+"""The value of `a`, with the derivatives of `b`."""
 SINC = Rule(np.sinc, lambda a: _sinc_derivative(1, a), aa=lambda a: _sinc_derivative(2, a))
-LENGTH = Rule(np.sqrt, lambda y: 0.5 * (y != 0) / (y + (y == 0)), aa=lambda y: -0.25 / (y * y * y))
+ROOT = _power(
+    np.power, operator.pow, (lambda a, b: b * (b - 1.0) * a ** (b - 1.0), lambda a, b: ONE / a)
+)
+"""A power whose exponent is below one, and not zero."""
+_SQRT_BEND = lambda y: -0.25 / y, lambda y: ONE / y / y
+LENGTH = Rule(np.sqrt, lambda y: 0.5 * (y != 0) / (y + (y == 0)), aa=_SQRT_BEND)
 """The root of a sum of squares. At the tip of the cone, its slope is taken as zero."""
 ROUNDINGS = {
     np.dtype(narrow): _rounding(narrow, wide)
@@ -91,25 +132,27 @@ _ROWS = [
     Rule(np.add, 1, 1, on_scalars=operator.add),
     Rule(np.subtract, 1, -1, on_scalars=operator.sub),
     Rule(np.multiply, "b", "a", ab=1, on_scalars=operator.mul),
-    Rule(np.divide, lambda b: 1 / b, lambda b, y: -y / b, ab=lambda b: -1 / b / b,
-         bb=lambda b, y: 2 * y / b / b, on_scalars=operator.truediv),
+    Rule(np.divide, lambda b: ONE / b, lambda b, y: -y / b,
+         ab=(lambda b: -ONE / b, lambda b: ONE / b),
+         bb=(lambda b, y: 2 * y / b, lambda b, y: ONE / b),
+         on_scalars=operator.truediv, promoting=True),
     Rule(np.negative, -1, on_scalars=operator.neg),
     Rule(np.positive, 1, on_scalars=operator.pos),
     _power(np.power, operator.pow),
     _power(np.float_power),
     Rule(np.square, lambda a: 2 * a, aa=2),
-    Rule(np.reciprocal, lambda y: -y * y, aa=lambda y: 2 * y * y * y),
-    Rule(np.sqrt, lambda y: 0.5 / y, aa=lambda y: -0.25 / (y * y * y)),
+    Rule(np.reciprocal, lambda y: -y * y, aa=(lambda y: 2 * y * y, lambda y: y)),
+    Rule(np.sqrt, lambda y: 0.5 / y, aa=_SQRT_BEND),
     Rule(np.cbrt, lambda y: 1 / (3 * y * y), aa=lambda y: -2 / (9 * y**5)),
     Rule(np.exp, "y", aa="y"),
     Rule(np.exp2, lambda y: _LN2 * y, aa=lambda y: _LN2**2 * y),
     Rule(np.expm1, lambda a: np.exp(a), aa=lambda a: np.exp(a)),
-    Rule(np.log, lambda a: 1 / a, aa=lambda a: -1 / a / a),
-    Rule(np.log2, lambda a: 1 / _LN2 / a, aa=lambda a: -1 / _LN2 / a / a),
-    Rule(np.log10, lambda a: 1 / _LN10 / a, aa=lambda a: -1 / _LN10 / a / a),
-    Rule(np.log1p, lambda a: 1 / (1 + a), aa=lambda a: -1 / (1 + a) ** 2),
-    _log_sum(np.logaddexp, np.e),
-    _log_sum(np.logaddexp2, 2.0),
+    _logarithm(np.log, 1.0),
+    _logarithm(np.log2, 1 / _LN2),
+    _logarithm(np.log10, 1 / _LN10),
+    Rule(np.log1p, lambda a: 1 / (1 + a), aa=(lambda a: -1 / (1 + a), lambda a: ONE / (1 + a))),
+    _log_sum(np.logaddexp, 1.0),
+    _log_sum(np.logaddexp2, _LN2),
     Rule(np.sin, lambda a: np.cos(a), aa=lambda a: -np.sin(a)),
     Rule(np.cos, lambda a: -np.sin(a), aa=lambda a: -np.cos(a)),
     Rule(np.tan, lambda y: 1 + y * y, aa=lambda y: 2 * y * (1 + y * y)),
@@ -117,21 +160,21 @@ _ROWS = [
          aa=lambda a: a * ((1 - a) * (1 + a)) ** -1.5),
     Rule(np.arccos, lambda a: -(((1 - a) * (1 + a)) ** -0.5),
          aa=lambda a: -a * ((1 - a) * (1 + a)) ** -1.5),
-    Rule(np.arctan, lambda a: 1 / (1 + a * a), aa=lambda a: -2 * a / (1 + a * a) ** 2),
+    Rule(np.arctan, lambda a: 1 / (1 + a * a), aa=lambda a: -2 * a / (1 + a * a) / (1 + a * a)),
     Rule(np.sinh, lambda a: np.cosh(a), aa=lambda a: np.sinh(a)),
     Rule(np.cosh, lambda a: np.sinh(a), aa=lambda a: np.cosh(a)),
     # 1 - y**2 would lose every digit in the tails.
     Rule(np.tanh, lambda a: (1 / np.cosh(a)) ** 2,
          aa=lambda a: -2 * np.tanh(a) * (1 / np.cosh(a)) ** 2),
-    Rule(np.arcsinh, lambda a: (1 + a * a) ** -0.5, aa=lambda a: -a * (1 + a * a) ** -1.5),
+    Rule(np.arcsinh, _arcsinh_slope,
+         aa=(lambda a: -a * _arcsinh_slope(a) * _arcsinh_slope(a), _arcsinh_slope)),
     Rule(np.arccosh, lambda a: 1 / (np.sqrt(a - 1) * np.sqrt(a + 1)),
-         aa=lambda a: -a / (np.sqrt(a - 1) * np.sqrt(a + 1)) ** 3),
+         aa=(lambda a: -a / (a - 1) / (a + 1), lambda a: ONE / (np.sqrt(a - 1) * np.sqrt(a + 1)))),
     Rule(np.arctanh, lambda a: 1 / ((1 - a) * (1 + a)),
          aa=lambda a: 2 * a / ((1 - a) * (1 + a)) ** 2),
-    Rule(np.arctan2, lambda a, b: b / (a * a + b * b), lambda a, b: -1.0 * a / (a * a + b * b),
-         aa=lambda a, b: -2 * a * b / (a * a + b * b) ** 2,
-         ab=lambda a, b: (a * a - b * b) / (a * a + b * b) ** 2,
-         bb=lambda a, b: 2 * a * b / (a * a + b * b) ** 2),
+    Rule(np.arctan2, lambda a, b: _over_square(b, a, b), lambda a, b: -_over_square(a, a, b),
+         aa=lambda a, b: -_angle_bend(a, b), bb=_angle_bend,
+         ab=lambda a, b: _over_square(a - b, a, b) * _over_square(a + b, a, b)),
     Rule(np.hypot, lambda a, y: a / (y + (y == 0)), lambda b, y: b / (y + (y == 0)),
          aa=lambda b, y: (b / y) ** 2 / y,
          ab=lambda a, b, y: -(a / y) * (b / y) / y, bb=lambda a, y: (a / y) ** 2 / y),
@@ -145,13 +188,10 @@ _ROWS = [
     Rule(np.copysign, lambda a, b: np.copysign(1.0, b) * (1.0 - 2.0 * (a < 0)), None),
     Rule(np.remainder, 1, lambda a, b: -np.floor_divide(a, b)),
     Rule(np.fmod, 1, lambda a, b, y: -np.rint((a - y) / b)),
-    Rule(np.ldexp, lambda b: np.ldexp(1.0, b), None),
+    Rule(np.ldexp, lambda b: np.exp2(b), None),
     Rule(np.nextafter, 1, None),
     Rule(np.heaviside, None, lambda a: a == 0, selects=True),
-    _choice(np.maximum, lambda a, b: np.less(a, b) | np.isnan(b)),
-    _choice(np.minimum, lambda a, b: np.greater(a, b) | np.isnan(b)),
-    _choice(np.fmax, lambda a, b: np.less(a, b) | np.isnan(a)),
-    _choice(np.fmin, lambda a, b: np.greater(a, b) | np.isnan(a)),
+    *map(_choice, CHOICES),
     Rule(np.sign, real=True),
 ]
 
@@ -166,3 +206,10 @@ _PIECEWISE_CONSTANT = [
 # fmt: on
 
 RULES: dict[Any, Rule] = {rule.function: rule for rule in (*_ROWS, *map(Rule, _PIECEWISE_CONSTANT))}
+
+ONE_SIDED: dict[tuple[Any, int], Rule] = {
+    **{(f, side): _choice(f, side) for f in CHOICES for side in (1, -1)},
+    **{(f, 1): RULES[f] for f in (np.absolute, np.fabs)},
+    **{(f, -1): Rule(f, lambda a: 2.0 * (a > 0) - 1.0) for f in (np.absolute, np.fabs)},
+}
+"""By function, and by the sign that a tie is given: that of `a`, or of `a - b`."""

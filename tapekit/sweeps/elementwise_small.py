@@ -74,14 +74,16 @@ def tangent_step(op: Elementwise, kind: Kind, spent: tuple[int, ...]) -> Step:
 
 
 def curvature_step(op: Elementwise, kind: Kind) -> Step:
-    terms = [(i, j, _scale(partial)) for i, j, partial in op.second(kind.active)]
+    terms = [(i, j, _scale(p), _scale(p.of_tangent)) for i, j, p in op.second(kind.active)]
 
     def step(sweep: Sweep, state: State, out: int, ins: Slots) -> None:
         g, tangent = sweep.adjoint[out], sweep.tangent
         if g is not None:
-            for i, j, scale in terms:
+            for i, j, scale, coscale in terms:
                 t = tangent[ins[j]]
                 if t is not None:
+                    if coscale is not None:
+                        t = coscale(t, sweep.values, out, ins)
                     part = (g if scale is None else scale(g, sweep.values, out, ins)) * t
                     slot = ins[i]
                     old = state[slot]

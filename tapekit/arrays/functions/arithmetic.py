@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import Array, wrap
-from tapekit.arrays.functions import lengths
+from tapekit.arrays.functions import lengths, ties
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record, view
 from tapekit.arrays.registry import implements
 from tapekit.arrays.ufuncs import apply_rule
 from tapekit.ops.complex_parts import CONJUGATE, IMAGINARY, REAL
 from tapekit.ops.discrete import STOP_GRADIENT, Query
-from tapekit.ops.ufuncs import RULES, SINC
+from tapekit.ops.ufuncs import ROOT, RULES, SINC
 
 
 def stop_gradient(x: Any) -> Any:
@@ -25,8 +25,10 @@ def stop_gradient(x: Any) -> Any:
 
 @implements(np.power)
 def power(a: Any, b: Any) -> Any:
-    if isinstance(b, np.integer | np.floating) and b >= 2 and a.dtype.kind in "fc":
-        if (squared := lengths.square_of(a)) is not None:
+    if isinstance(b, np.integer | np.floating) and a.dtype.kind in "fc":
+        if b < 1 and b != 0:
+            return apply_rule(ROOT, a, b)
+        if b >= 2 and (squared := lengths.square_of(a)) is not None:
             return squared if b == 2 else power(squared, b / 2)
         if b == 2:
             return apply_rule(RULES[np.square], a)
@@ -62,7 +64,7 @@ def conjugate(x: Any) -> Any:
 def absolute(x: Any) -> Any:
     if x.dtype.kind == "c":
         return lengths.hypot(np.real(x), np.imag(x))
-    return apply_rule(RULES[np.absolute], x)
+    return ties.kink(np.absolute, x)
 
 
 @implements(np.sign)

@@ -66,7 +66,8 @@ def transform(library: ModuleType, name: str, a: Any, s: Any, axes: Any, norm: A
     if not axes:
         return np.copy(a)
     given = (*lengths[:-1], lengths[-1] // 2 + 1) if name == "irfft" else lengths
-    return record(fourier(library, name, lengths, axes, norm), resized(a, given, axes))
+    op = fourier(library, name, lengths, axes, norm, a.dtype.kind == "c")
+    return record(op, resized(a, given, axes))
 
 
 def _register(name: str) -> None:

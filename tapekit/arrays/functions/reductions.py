@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from tapekit.arrays.functions.arithmetic import stop_gradient
 from tapekit.arrays.functions.support import (
     along_one_axis,
     as_lines,
@@ -16,17 +18,15 @@ from tapekit.arrays.functions.support import (
     part,
     reduced_shape,
     reshaped,
-    take_flat,
 )
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
+from tapekit.arrays.ufuncs import apply_rule
 from tapekit.errors import InputError
-from tapekit.ops import sums
-from tapekit.ops.base import Value, numbered
+from tapekit.ops import extremes, sums
 from tapekit.ops.discrete import Query
-
-_FIRST = {np.maximum: Query(np.argmax), np.minimum: Query(np.argmin)}
+from tapekit.ops.ufuncs import CARRY, CHOICES
 
 
 def _filled(a: Any, where: Any, neutral: Any) -> Any:
@@ -65,9 +65,9 @@ def fold(ufunc: np.ufunc, a: Any, axis: Any, keepdims: Any, initial: Any, where:
         )
     if is_empty:
         return total(a, axes, keepdims=keepdims, initial=neutral if initial is None else initial)
-    a = _filled(a, where, neutral)
-    result = _extreme(ufunc, a, axes) if ufunc in _FIRST else _in_pairs(ufunc, as_lines(a, axes))
-    result = reshaped(result, shape)
+    if ufunc in CHOICES:
+        return reshaped(_extreme(ufunc, a, axes, initial, where), shape)
+    result = reshaped(_in_pairs(ufunc, as_lines(_filled(a, where, neutral), axes)), shape)
     return result if initial is None else ufunc(result, initial)
 
 
@@ -81,26 +81,15 @@ def _in_pairs(ufunc: np.ufunc, lines: Any) -> Any:
     return lines
 
 
-def _extreme(ufunc: Any, a: Any, axes: tuple[int, ...]) -> Any:
-    """The tape keeps only where the extremes are."""
-    if len(axes) == a.ndim:
-        return take_flat(a, record(_FIRST[ufunc], a))
-    find = _FIRST[ufunc].function
-    return take_flat(a, record(Query(_positions, find.__name__, find=find, axes=axes), a))
-
-
-def _positions(x: Value, find: Any, axes: tuple[int, ...]) -> Value:
-    """The flat position of the entry that `find` chooses in each slice along `axes`."""
-    others = [i for i in range(x.ndim) if i not in axes]
-    strides = [prod(x.shape[i + 1 :]) for i in range(x.ndim)]
-
-    def offsets(chosen: Any) -> Value:
-        grid = np.indices([x.shape[i] for i in chosen], sparse=True)
-        return sum((index * strides[i] for index, i in zip(grid, chosen)), numbered(()))
-
-    inner = offsets(axes).ravel()
-    lines = x.transpose(*others, *axes).reshape(*(x.shape[i] for i in others), inner.size)
-    return offsets(others) + inner[find(lines, -1)]
+def _extreme(ufunc: np.ufunc, a: Any, axes: tuple[int, ...], initial: Any, where: Any) -> Any:
+    """The tape keeps only where the extremes are. In a tie, `initial` is one entry more."""
+    if initial is not None:
+        worst = -np.inf if ufunc in (np.maximum, np.fmax) else np.inf
+        lines = as_lines(_filled(a, where, worst if a.dtype.kind == "f" else initial), axes)
+        first = np.broadcast_to(cast(initial, a.dtype), (*lines.shape[:-1], 1))
+        a, axes = np.concatenate([first, lines], -1), (lines.ndim - 1,)
+    op = extremes.extreme(ufunc, a.shape, axes)
+    return record(op, a, record(op.search, a))
 
 
 def _extremum(ufunc: np.ufunc, *functions: Any) -> None:
@@ -139,14 +128,34 @@ def product(
 
 
 def scan(ufunc: np.ufunc, a: Any, axis: int) -> Any:
-    """`ufunc.accumulate` for an associative function, in linear work and logarithmic depth."""
+    """`ufunc.accumulate` for an associative function."""
+    shares_ties = ufunc in CHOICES and a.dtype.kind == "f"
+    return (_running_extreme if shares_ties else _scanned)(ufunc, a, axis)
+
+
+def _running_extreme(ufunc: np.ufunc, a: Any, axis: int) -> Any:
+    """Its derivative is the mean of those of the entries that have reached it so far."""
+    best = record(Query(ufunc.accumulate, ufunc.__name__, axis=axis), a)
+    reaches = (a == best) | np.isnan(best)
+    is_summed = np.reshape([False, True, True], (3,) + (1,) * a.ndim)
+
+    def merged(earlier: Any, later: Any) -> Any:
+        return later + np.where((earlier[0] == later[0]) & is_summed, earlier, 0.0)
+
+    tallies = np.stack([best, np.where(reaches, a, 0.0), reaches])
+    _, summed, count = _scanned(merged, tallies, axis + 1)
+    return apply_rule(CARRY, best, summed / stop_gradient(count))
+
+
+def _scanned(merge: Callable[[Any, Any], Any], a: Any, axis: int) -> Any:
+    """In linear work and logarithmic depth."""
     if a.shape[axis] < 2:
         return np.copy(a)
-    odd = scan(ufunc, ufunc(part(a, axis, 0, -1, 2), part(a, axis, 1, None, 2)), axis)
+    odd = _scanned(merge, merge(part(a, axis, 0, -1, 2), part(a, axis, 1, None, 2)), axis)
     even = part(a, axis, 2, None, 2)
     result, before = np.copy(a), (slice(None),) * axis
     result[(*before, slice(1, None, 2))] = odd
-    result[(*before, slice(2, None, 2))] = ufunc(part(odd, axis, 0, even.shape[axis]), even)
+    result[(*before, slice(2, None, 2))] = merge(part(odd, axis, 0, even.shape[axis]), even)
     return result
 
 

@@ -95,8 +95,10 @@ class Flow:
         push: Callable[..., Term],
         pull: Callable[[Term], Sequence[Share]],
         *key: Hashable,
+        value: Term | None = None,
     ) -> Variable:
-        term, active = push(*[x.term for x in operands]), any(x.active for x in operands)
+        """With a `value`, it is linear only near the point."""
+        term, active = value or push(*[x.term for x in operands]), any(x.active for x in operands)
         made = Variable(term, active, operands, None, push, pull)
         return self._made.setdefault((operands, *key), made)
 
@@ -161,6 +163,12 @@ class Flow:
     def _times(self, t: Term, partial: Partial, y: Variable) -> Term:
         factor = partial_term(self.terms, partial, y.term, [x.term for x in y.operands])
         value, mask = _unmasked(t)
+        if partial.splits:
+            is_tie = self.terms.apply("equal", *[x.term for x in y.operands])
+            share = self.terms.apply(
+                "where", is_tie, *[self.terms.fill(t.shape, s) for s in (0.5, 1)]
+            )
+            value = self.terms.apply("multiply", value, share)
         if y.rule is not None and y.rule.selects and partial.positions:
             return self._masked(value, mask, factor)
         return self._masked(self.terms.apply("multiply", value, factor), mask)
@@ -225,7 +233,9 @@ class Flow:
                 for (i, j), partial in y.rule.second.items():
                     if y.operands[i].active and y.operands[j].active:
                         bend, mask = _unmasked(self._times(adjoints[y], partial, y))
-                        t, other = _unmasked(tangents[y.operands[j]])
+                        t, other = _unmasked(
+                            self._times(tangents[y.operands[j]], partial.of_tangent, y)
+                        )
                         term = self._masked(self.terms.apply("multiply", bend, t), mask, other)
                         shares[y.operands[i]].append(Share(term))
         return found

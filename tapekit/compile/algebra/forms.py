@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.compile.algebra.calculus import Flow, Variable
+from tapekit.compile.algebra.calculus import Flow, Share, Variable
 from tapekit.compile.algebra.form import Form, Starts
 from tapekit.compile.algebra.functions import FUNCTIONS, MASK
 from tapekit.compile.algebra.product_forms import PRODUCTS
@@ -16,7 +16,7 @@ from tapekit.compile.algebra.symbols import can_trace
 from tapekit.compile.algebra.terms import NEUTRAL, Term, Terms
 from tapekit.compile.algebra.windows import Axis, Window, keeping, window
 from tapekit.graph.graph import Spec
-from tapekit.ops import discrete, indexing, moves
+from tapekit.ops import discrete, extremes, indexing, moves
 from tapekit.ops.base import Op, Shape
 from tapekit.ops.elementwise import Elementwise, Rule
 from tapekit.ops.stencils import Extend, Widths
@@ -216,14 +216,12 @@ def _extend(
 
 
 def _query(op: discrete.Query, specs: Sequence[Spec]) -> Form | str:
-    """`max` and `min` are recorded as a search for positions, which are then read."""
-    everywhere = tuple(range(len(specs[0].shape)))
     if op.function in (np.any, np.all) and not op.options:
         return Form(_any_or_all, ("maximum" if op.function is np.any else "minimum",))
     if op.function in _EXTREMES and not op.options and specs[0].dtype == np.float64:
-        return Form(_locate, (_EXTREMES[op.function], everywhere))
-    if op.options.keys() == {"find", "axes"} and specs[0].dtype == np.float64:
-        return Form(_locate, (_EXTREMES[op.options["find"]], op.options["axes"]))
+        return Form(_locate, (_EXTREMES[op.function],))
+    if op.function is extremes.reaching:
+        return _along_axes(_reaching, **op.options)
     return _NO_LOOP_FORM
 
 
@@ -239,14 +237,55 @@ def _any_or_all(
     return Variable(_extreme(terms, holds, extreme, keeping((), x.shape, ())))
 
 
-def _locate(
+def _along_axes(build: Callable[..., Variable], ufunc: np.ufunc, axes: Shape) -> Form | str:
+    return Form(build, (ufunc.__name__, axes)) if ufunc.__name__ in NEUTRAL else _NO_LOOP_FORM
+
+
+def _reducing(shape: Shape, axes: Shape) -> Window:
+    kept = [k for k in range(len(shape)) if k not in axes]
+    return keeping(tuple(shape[k] for k in kept), shape, kept)
+
+
+def _reaching(
     flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, extreme: str, axes: Shape
 ) -> Variable:
-    """As in NumPy, the first of equal entries is the one found, and a NaN beats all."""
+    return Variable(_is_best(flow.terms, xs[0].term, extreme, _reducing(shape, axes)))
+
+
+def _is_best(terms: Terms, x: Term, extreme: str, along: Window) -> Term:
+    """As in NumPy, a NaN beats all."""
+    is_equal = terms.apply("equal", x, terms.read(_extreme(terms, x, extreme, along), along))
+    return terms.apply("logical_or", is_equal, terms.apply("not_equal", x, x))
+
+
+def _shared_extreme(
+    flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, extreme: str, axes: Shape
+) -> Variable:
+    terms, (x, reached) = flow.terms, xs
+    along = _reducing(x.shape, axes)
+
+    def summed(t: Term) -> Term:
+        return terms.update(terms.fill(shape, 0), t, along, True)
+
+    def chosen(t: Term) -> Term:
+        return terms.apply("where", reached.term, t, terms.fill(x.shape, 0))
+
+    count = summed(reached.term)
+    return flow.linear(
+        (x,),
+        lambda t: terms.apply("divide", summed(chosen(t)), count),
+        lambda g: [Share(chosen(terms.read(terms.apply("divide", g, count), along)))],
+        extreme,
+        axes,
+        value=_extreme(terms, x.term, extreme, along),
+    )
+
+
+def _locate(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, extreme: str) -> Variable:
+    """The first of equal entries is the one found."""
     terms, x = flow.terms, xs[0].term
-    along = keeping(shape, x.shape, [k for k in range(len(x.shape)) if k not in axes])
-    is_best = terms.apply("equal", x, terms.read(_extreme(terms, x, extreme, along), along))
-    found = terms.apply("logical_or", is_best, terms.apply("not_equal", x, x))
+    along = keeping((), x.shape, ())
+    found = _is_best(terms, x, extreme, along)
     positions = terms.apply("where", found, terms.positions(x.shape), terms.fill(x.shape, x.size))
     return Variable(_extreme(terms, positions, "minimum", along))
 
@@ -274,6 +313,7 @@ _FORMS: dict[type, Callable[[Any, Sequence[Spec]], Form | str]] = {
     moves.Stack: lambda op, specs: Form(_stack, (op.axis,)),
     Extend: _extension,
     discrete.Query: _query,
+    extremes.Extreme: lambda op, specs: _along_axes(_shared_extreme, op.ufunc, op.axes),
     **PRODUCTS,
     discrete.StopGradient: lambda op, specs: Form(_stopped),
     discrete.Guard: lambda op, specs: Form(_guard),

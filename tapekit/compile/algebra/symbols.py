@@ -124,7 +124,8 @@ def can_trace(rule: Rule, count: int) -> bool:
     try:
         y = traced(terms, rule.function, xs)
         for partial in (*rule.first.values(), *rule.second.values()):
-            partial_term(terms, partial, y, xs)
+            for factor in (partial, partial.of_tangent):
+                partial_term(terms, factor, y, xs)
     except (TypeError, AttributeError, ValueError):
         return False
     return True

@@ -1,0 +1,74 @@
+"""The largest or smallest entry along some axes. Entries that tie share its derivative evenly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from tapekit.ops.base import (
+    Active,
+    Gather,
+    Matrix,
+    Shape,
+    Value,
+    Values,
+    batch_of,
+    flattened,
+    numbered,
+    sparse_map,
+)
+from tapekit.ops.discrete import Query
+from tapekit.ops.indexing import add_at
+
+
+def reaching(x: Value, ufunc: np.ufunc, axes: Shape) -> Value:
+    """Which entries are equal to their extreme."""
+    best = ufunc.reduce(x, axes, keepdims=True)
+    is_nan = best != best
+    return (x == best) | (is_nan & (x != x)) if np.count_nonzero(is_nan) else x == best
+
+
+class Extreme(Gather):
+    """`ufunc.reduce` of its first operand. The second is the mask that `search` gives."""
+
+    def __init__(self, ufunc: np.ufunc, operand_shape: Shape, axes: Shape) -> None:
+        self.name = "max" if ufunc in (np.maximum, np.fmax) else "min"
+        self.ufunc, self.operand_shape, self.axes = ufunc, operand_shape, axes
+        self.shape = tuple(n for i, n in enumerate(operand_shape) if i not in axes)
+        self.search = Query(reaching, f"arg{self.name}", ufunc=ufunc, axes=axes)
+
+    def apply(self, *xs: Value) -> Value:
+        return self.ufunc.reduce(xs[0], self.axes)
+
+    def reads(self, active: Active) -> Iterable[int]:
+        return (1,)
+
+    def _entries(self, mask: Value) -> tuple[Value, Value, Value]:
+        """Those of the Jacobian: rows, columns and weights."""
+        columns = mask.ravel().nonzero()[0]
+        if not self.shape:
+            return 0 * columns, columns, 1 / columns.size
+        spread = np.expand_dims(numbered(self.shape), self.axes)
+        rows = np.broadcast_to(spread, self.operand_shape)[mask]
+        return rows, columns, 1 / np.bincount(rows)[rows]
+
+    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+        rows, columns, weights = self._entries(xs[1])
+        batch = batch_of(ts[0], self.operand_shape)
+        result = np.zeros((*batch, prod(self.shape)), ts[0].dtype)
+        add_at(result, rows, flattened(ts[0], self.operand_shape).take(columns, -1) * weights)
+        return result.reshape(batch + self.shape)[()]
+
+    def pull_into(self, total: Value, g: Value, xs: Values) -> None:
+        rows, columns, weights = self._entries(xs[1])
+        shares = flattened(g, self.shape).take(rows, -1) * weights
+        add_at(flattened(total, self.operand_shape), columns, shares)
+
+    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+        return sparse_map(*self._entries(xs[1]), (prod(self.shape), prod(self.operand_shape)))
+
+
+extreme = lru_cache(maxsize=1024)(Extreme)

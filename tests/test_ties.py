@@ -1,0 +1,139 @@
+"""Derivatives at ties, where users start: at zero, or at a constant."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from pyadjoint import AdjFloat
+
+import tapekit as tk
+from tapekit.scipy import sparse
+
+
+def recorded(function, point):
+    with tk.push_tape():
+        x = tk.array(point)
+        return tk.ReducedFunctional(np.sum(function(x)), tk.Control(x))
+
+
+def gradient(function, point):
+    """At `point`, recorded elsewhere. All sweeps have to agree."""
+    point = np.asarray(point, float)
+    f = recorded(function, point + np.linspace(0.3, 0.7, point.size).reshape(point.shape))
+    f(point)
+    found, units = f.derivative(), np.eye(point.size).reshape(-1, *point.shape)
+    assert_allclose([f.tlm(unit) for unit in units], np.ravel(found), atol=1e-15)
+    assert_allclose(f.jacobian(sparse=True).toarray()[0], np.ravel(found), atol=1e-15)
+    return found
+
+
+def scattered(x):
+    largest = 1 * x[:2]
+    np.maximum.at(largest, [0, 0, 1], x[2:])
+    return largest
+
+
+THIRD = 1 / 3
+
+
+@pytest.mark.parametrize(
+    ("function", "point", "expected"),
+    [
+        *[
+            (lambda x, f=f: f(x[0], x[1]), [1, 1], [0.5, 0.5])
+            for f in (np.maximum, np.minimum, np.fmax, np.fmin)
+        ],
+        (lambda x: np.maximum(0, x), [-1, 0, 1], [0, 0.5, 1]),
+        (lambda x: np.minimum(x[0], [-1, 0, 1]), [0], [1.5]),
+        (lambda x: np.fmax(x, [np.nan, 0]), [0, 0], [1, 0.5]),
+        (lambda x: np.clip(x, 0, None), [-1, 0, 1], [0, 0.5, 1]),
+        (lambda x: x.clip(max=0), [-1, 0, 1], [1, 0.5, 0]),
+        (lambda x: np.clip(x, 0, np.inf), [0], [0.5]),
+        (lambda x: np.clip(x, 0, 1), [-1, 0, 1, 2], [0, 1, 1, 0]),
+        (lambda x: np.clip(x[0], x[1], x[2]), [0, 0, 1], [1, 0, 0]),
+        *[
+            (f, [2, 2, 2], [THIRD] * 3)
+            for f in (np.max, np.min, np.nanmax, np.nanmin, np.maximum.reduce, np.fmin.reduce)
+        ],
+        (np.max, [1, 2, 2], [0, 0.5, 0.5]),
+        (lambda x: x.min(0) * [1, 2], [[1, 0], [1, 3]], [[0.5, 2], [0.5, 0]]),
+        (lambda x: np.nanmax(x * [1, np.nan, 1]), [1, 1, 1], [0.5, 0, 0.5]),
+        (lambda x: np.max(x, initial=0), [0, 0], [THIRD, THIRD]),
+        (lambda x: np.max(x, initial=0, where=[True, False]), [0, 0], [0.5, 0]),
+        (np.ptp, [1, 1, 2], [-0.5, -0.5, 1]),
+        (lambda x: np.linalg.norm(x, np.inf), [-1, 1, 0], [-0.5, 0.5, 0]),
+        (lambda x: np.maximum.accumulate(x)[3], [1, 1, 0, 1, 1], [THIRD, THIRD, 0, THIRD, 0]),
+        (np.minimum.accumulate, [1, 1, 0, 0], [1.5, 0.5, 1.5, 0.5]),
+        (lambda x: np.maximum.reduceat(x, [0, 3]), [1] * 5, [THIRD] * 3 + [0.5] * 2),
+        (scattered, [1] * 5, [THIRD, 0.5, THIRD, THIRD, 0.5]),
+        (lambda x: sparse.diags_array(x).tocsr().max(), [1, 1], [0.5, 0.5]),
+        (lambda x: sparse.diags_array(x).tocsr().maximum(0).sum(), [0, 1], [0.5, 1]),
+    ],
+)
+def test_a_tie_is_split_evenly(function, point, expected):
+    assert_allclose(gradient(function, point), expected, atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "identity",
+    [
+        lambda x: np.maximum(x, 0) + np.minimum(x, 0),
+        lambda x: np.maximum(0, x) - np.maximum(-x, 0),
+        lambda x: np.clip(x, 0, None) + np.clip(x, -np.inf, 0),
+        lambda x: np.max(x) + np.min(x),
+        lambda x: 2 * np.maximum(x, 0) - abs(x),
+        lambda x: np.fabs(-x) + 2 * np.minimum(0.0, x),
+        lambda x: (x + abs(x)) / 2 - (abs(-x) - x) / 2,
+        lambda x: 2 * np.maximum(x[0], x[1]) - abs(x[1] - x[0]),
+        lambda x: 2 * np.minimum(x[0], x[1]) + abs(x[1] - x[0]),
+        lambda x: abs(x / np.array([-2.0, -4.0])) * [2, 4] - 2 * np.maximum(-x, 0),
+        lambda x: np.sort(x)[0] + np.sort(x)[1],
+        lambda x: 2 * np.median(x),
+    ],
+)
+def test_a_smooth_function_of_kinks_has_its_gradient(identity):
+    assert_allclose(gradient(identity, [0, 0]), [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("function", "slope", "bend"),
+    [
+        (lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))), 0.5, 0.25),
+        (lambda x: np.log1p(np.exp(-abs(3 * x))) - 3 * np.minimum(0, -x), 1.5, 2.25),
+        (lambda x: np.where(x >= 0, 1, np.exp(-abs(x))) / (1 + np.exp(-abs(x))), 0.25, 0),
+        (lambda x: np.minimum(abs(x), 1) ** 2 + abs(x) * abs(-x), 0, 4),
+        (lambda x: (np.maximum(x, 0) - np.maximum(-x, 0)) ** 2, 0, 2),
+    ],
+)
+def test_stable_forms_of_smooth_functions_at_zero(function, slope, bend):
+    f = recorded(function, 0.0)
+    assert_allclose([f.derivative(), f.hessian(1.0)], [slope, bend], atol=1e-15)
+
+
+def test_a_kink_of_another_quantity_is_still_split():
+    assert_allclose(gradient(lambda x: np.maximum(x[0], 0) + abs(x[1]), [0, 0]), [0.5, 1])
+
+
+def test_the_maximum_of_adjfloats():
+    with tk.push_tape():
+        a, b = AdjFloat(1.0), AdjFloat(1.0)
+        f = tk.ReducedFunctional(np.maximum(a, b), [tk.Control(a), tk.Control(b)])
+    assert f.derivative() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_upwinding_at_rest_has_the_mean_of_its_one_sided_slopes(checkpointed):
+    x = np.arange(20) / 20
+
+    def misfit(c, steps=iter):
+        u = np.sin(2 * np.pi * x)
+        for _ in steps(range(6)):
+            behind, ahead = u - np.roll(u, 1), np.roll(u, -1) - u
+            u = u - 0.1 * (np.maximum(c, 0) * behind + np.minimum(0, c) * ahead)
+        return np.sum((u - np.sin(2 * np.pi * (x - 0.05))) ** 2)
+
+    with tk.push_tape() as tape:
+        if checkpointed:
+            tape.enable_checkpointing(memory="3 kB")
+        c = tk.array(0.0)
+        f = tk.ReducedFunctional(misfit(c, tape.timestepper), tk.Control(c))
+    assert_allclose([f.derivative(), f.tlm(1.0)], (misfit(1e-7) - misfit(-1e-7)) / 2e-7, rtol=1e-6)
