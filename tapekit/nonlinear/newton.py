@@ -86,7 +86,7 @@ class _Run:
         self.reach = np.abs(u)
         """How large each unknown has been."""
         # No iterate comes close to a root at zero, relative to itself.
-        self.least_scale = _EPSILON * _largest(u)
+        self.least_scale = _EPSILON * largest(u)
 
     def finish(self) -> Value:
         if not np.isfinite(self.point.residual).all():
@@ -115,7 +115,7 @@ class _Run:
         jacobian = self._jacobian(old)
         solve = self.setup(jacobian).solve
         step = -solve(old.residual)
-        length, scale = _largest(step), max(_largest(old.u), self.least_scale)
+        length, scale = largest(step), max(largest(old.u), self.least_scale)
         floor = max(_NOISE_AT_ZERO, self.options.atol)
         is_tiny = length <= _NOISE * scale + floor
         full = self._trial(old.u + step)
@@ -138,8 +138,8 @@ class _Run:
         if not self._unsettled(old, new, jacobian, self.options.rtol**_ROW_POWER).any():
             # The old factorisation is enough to tell how long the next step would be.
             correction = -solve(new.residual)
-            allowed = self.options.atol + self.options.rtol * max(_largest(new.u), self.least_scale)
-            if _largest(correction) <= min(allowed, length / 2):
+            allowed = self.options.atol + self.options.rtol * max(largest(new.u), self.least_scale)
+            if largest(correction) <= min(allowed, length / 2):
                 return new.u + correction
         return None
 
@@ -148,7 +148,7 @@ class _Run:
         jacobian = point.jacobian()
         if not np.isfinite(jacobian.data).all():
             nudge = np.random.default_rng(0).uniform(0, _NOISE, point.u.shape)
-            jacobian = self.at(point.u + nudge * (_largest(point.u) or 1)).jacobian()
+            jacobian = self.at(point.u + nudge * (largest(point.u) or 1)).jacobian()
         if not np.isfinite(jacobian.data).all():
             raise _Stuck("The Jacobian is not finite. Start elsewhere, or smooth the residual.")
         return jacobian
@@ -162,7 +162,7 @@ class _Run:
             return rows
         # The linear solve's error excuses a row only if the row was linear along the step. Else
         # one huge unknown would excuse all the small ones.
-        rounding = _SOLVE_ERROR * max(_largest(step), self.least_scale)
+        rounding = _SOLVE_ERROR * max(largest(step), self.least_scale)
         excused = rows & (left <= sizes @ (slack + rounding))
         if (excused == rows).all():
             bend = np.abs(new.residual - old.residual - jacobian @ step)
@@ -242,7 +242,7 @@ def _above(residual: Value, noise: Value) -> Value:
     return residual if noise is None else np.where(np.abs(residual) > noise, residual, 0.0)
 
 
-def _largest(vector: Value) -> float:
+def largest(vector: Value) -> float:
     return float(np.abs(vector).max(initial=0.0))
 
 

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from tapekit.errors import InputError
-from tapekit.nonlinear.system import Point, System
+import numpy as np
+
+from tapekit.arrays.recording import Node, record
+from tapekit.errors import InputError, SolveError
+from tapekit.nonlinear.system import Solution
 from tapekit.ops.base import Active, Discrete, Implicit, Value, Values, total
+from tapekit.ops.discrete import Guard, Query
 from tapekit.sweeps.store import Store
+
+Search = Callable[[Values], Solution]
+"""A root finder on recorded functions, from the values of their parameters and of its start."""
 
 
 class Iterate(Discrete):
-    """The `Point` that solves a system, from a guess and the parameters."""
+    """Runs a search again. `found` is what it gave when it was recorded."""
 
-    name = "newton"
-
-    def __init__(self, system: System) -> None:
-        self.system, self.inner = system, system.function.graph
+    def __init__(self, name: str, search: Search, found: Solution) -> None:
+        self.name, self.search, self.inner = name, search, found.point.system.function.graph
 
     def apply(self, *xs: Value) -> Value:
-        point = self.system.root(xs[0], xs[1:])
-        point.check_guards()
-        point.check_jacobian()
-        return point
+        return self.search(xs)
 
 
 class WarmIterate(Iterate):
@@ -30,14 +33,31 @@ class WarmIterate(Iterate):
 
     repeatable = False
 
-    def __init__(self, system: System, last: Value) -> None:
-        super().__init__(system)
-        self._last = last
+    def __init__(self, name: str, search: Search, found: Solution) -> None:
+        super().__init__(name, search, found)
+        self._last = found.u
 
     def apply(self, *xs: Value) -> Value:
-        point = super().apply(self._last, *xs[1:])
-        self._last = point.u
-        return point
+        found = self.search([self._last, *xs[1:]])
+        self._last = found.u
+        return found
+
+
+def guard_failure(name: str, search: Search, operands: list[Any]) -> None:
+    """The program may catch a failure, and go on in another way. A replay must fail there too."""
+
+    def fails(*xs: Value) -> bool:
+        try:
+            search(xs)
+        except SolveError:
+            return True
+        return False
+
+    failed = Node(operands).result(Query(fails, name), np.True_)
+    record(_FAILURE, failed, np.True_)
+
+
+_FAILURE = Guard("the failure of a root finder")
 
 
 def refuse_checkpointing(store: Store) -> None:
@@ -49,7 +69,7 @@ def refuse_checkpointing(store: Store) -> None:
 
 
 class Root(Implicit):
-    """The `u` of a solved `Point`, as a function of the parameters, which follow it.
+    """The `u` of a `Solution`, as a function of the operands of its search, which follow it.
 
     With `F(u, p) = 0`, the tangent solves `F_u u' = -F_p p'`, and the multiplier `F_u.T w = -g`.
     """
@@ -63,26 +83,50 @@ class Root(Implicit):
         return (0,)
 
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
-        point: Point = xs[0]
-        load = point.evaluation.push(ts)
+        own = _own(ts, xs[0])
+        if all(t is None for t in own):
+            return None
+        point = xs[0].linearised
+        load = point.evaluation.push([None, *own])
         return None if load is None else -point.factor.solve(load.T).T
 
     def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
-        return -xs[0].factor.solve_transposed(g.T).T
+        return -xs[0].linearised.factor.solve_transposed(g.T).T
 
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        point: Point = xs[0]
-        return point.evaluation.pull(self.multiplier(g, y, xs), active)
+        own = _own(active, xs[0])
+        if not any(own):
+            return [None] * len(xs)
+        _, *shares = xs[0].linearised.evaluation.pull(self.multiplier(g, y, xs), (False, *own))
+        return _among_all(shares, xs)
 
     def second_order(
         self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
     ) -> Values:
-        point: Point = xs[0]
-        bend, *bends = point.evaluation.curvature(w, [ty, *ts[1:]], (True, *active[1:]))
-        load = total((h, bend))
+        bend, *bends = xs[0].linearised.evaluation.curvature(
+            w, [ty, *_own(ts, xs[0])], (True, *_own(active, xs[0]))
+        )
+        load, bends = total((h, bend)), _among_all(bends, xs)
         if load is None:
-            return [None, *bends]
-        return [None, *map(total, zip(bends, self.pull(load, y, xs, active)[1:]))]
+            return bends
+        return list(map(total, zip(bends, self.pull(load, y, xs, active))))
+
+
+def _own(operands: Values, solution: Solution) -> Values:
+    """Those that the solution's own branch closes over."""
+    return operands[1:][solution.point.system.span]
+
+
+def _among_all(shares: Values, xs: Values) -> list[Value]:
+    placed: list[Value] = [None] * (len(xs) - 1)
+    placed[xs[0].point.system.span] = shares
+    return [None, *placed]
 
 
 ROOT = Root()
+
+
+def record_root(op: Iterate, found: Solution, operands: list[Any]) -> tuple[Any, Any]:
+    """Put a search that has been run on the tape. Gives its `Solution` and its `u`, taped."""
+    solution = Node(operands).result(op, found)
+    return solution, record(ROOT, solution, *operands)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,16 +12,32 @@ from pyadjoint import annotate_tape
 
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import Node, data_of, note_constants, record, wrap_result
-from tapekit.errors import InputError, locate
+from tapekit.arrays.recording import data_of, note_constants, wrap_result
+from tapekit.errors import BranchError, InputError, locate
 from tapekit.graph.graph import describe
 from tapekit.graph.place import current_source
-from tapekit.nonlinear.equations import Equations, OtherBranchError
+from tapekit.nonlinear.branches import Branches
+from tapekit.nonlinear.equations import Equations, Unknown
 from tapekit.nonlinear.newton import Newton, NotConvergedError
-from tapekit.nonlinear.ops import ROOT, Iterate, WarmIterate, refuse_checkpointing
+from tapekit.nonlinear.ops import (
+    Iterate,
+    WarmIterate,
+    guard_failure,
+    record_root,
+    refuse_checkpointing,
+)
+from tapekit.nonlinear.system import Point, Solution, System
+from tapekit.ops.base import Value, Values
 from tapekit.solvers.protocol import Solver, check_solver
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.tape.working import push_tape, recorder_of, working_tape
+
+_NAME = "newton"
+_BRANCHES = 20
+"""How many branches are tried, when each solution lies on another."""
+
+
+class OtherBranchError(BranchError): ...
 
 
 def solve_nonlinear(
@@ -47,15 +64,16 @@ def solve_nonlinear(
     check_solver(solver)
     newton = _checked_options(rtol, atol, max_iterations)
     guess = lift(u0)
-    equations = Equations(residual, jacobian, guess.shape, guess.dtype.kind == "c", newton, solver)
+    equations = Equations(residual, jacobian, Unknown.like(guess), solver)
     if not annotate_tape():
-        start = equations.packed(data_of(guess))
+        parameters = equations.parameters
+        parameters.add([equations.unknown.packed(data_of(guess))])
         with push_tape():
-            point, parameters = equations.solved(start)
-        u = equations.unpacked(point.u.copy())
-        return wrap_result(u, True) if parameters or is_taped(guess) else u
+            found = _Search(equations, newton)(parameters.values)
+        u = equations.unknown.unpacked(found.u.copy())
+        return wrap_result(u, True) if parameters.arrays[1:] or is_taped(guess) else u
     with record_tape_block("solve_nonlinear"):
-        u = _recorded(equations, guess, warm_start)
+        u = _recorded(equations, newton, guess, warm_start)
     # A constant `Array` stays one, since taped values may yet be written into it.
     return wrap_result(u, False) if isinstance(guess, Array) else u
 
@@ -68,7 +86,7 @@ def _checked_options(rtol: Any, atol: Any, max_iterations: Any) -> Newton:
     return Newton(float(rtol), float(atol), int(max_iterations))
 
 
-def _recorded(equations: Equations, guess: Any, warm_start: bool) -> Any:
+def _recorded(equations: Equations, newton: Newton, guess: Any, warm_start: bool) -> Any:
     recorder = recorder_of(working_tape())
     if warm_start:
         for home in recorder.homes:
@@ -76,15 +94,71 @@ def _recorded(equations: Equations, guess: Any, warm_start: bool) -> Any:
     if not is_taped(guess):
         note_constants([guess])
         guess = data_of(guess)
-    start = equations.packed(guess)
+    unknown, parameters, search = (
+        equations.unknown,
+        equations.parameters,
+        _Search(equations, newton),
+    )
+    parameters.add([unknown.packed(guess)])
+    start, operands = parameters.values[0], parameters.arrays
     try:
-        point, parameters = equations.solved(np.array(data_of(start)))
+        found = search(parameters.values)
     except (NotConvergedError, OtherBranchError) as error:
-        locate(error, describe(Iterate.name, recorder.place, current_source()))
+        locate(error, describe(_NAME, recorder.place, current_source()))
+        if isinstance(error, NotConvergedError) and any(map(is_taped, operands)):
+            search.branches.close(error.last - start)
+            guard_failure(_NAME, search, operands)
         raise
-    if not (parameters or is_taped(start)):
-        return equations.unpacked(point.u.copy())
-    system = point.system
-    op = WarmIterate(system, point.u) if warm_start else Iterate(system)
-    solved = Node([start, *parameters]).result(op, point)
-    return equations.unpacked(record(ROOT, solved, *parameters))
+    if not any(map(is_taped, operands)):
+        return unknown.unpacked(found.u.copy())
+    search.branches.close(found.u - start)
+    op = (WarmIterate if warm_start else Iterate)(_NAME, search, found)
+    return unknown.unpacked(record_root(op, found, operands)[1])
+
+
+class _Search:
+    """Solves on the branch of the guess, and then on that of each solution until one stays.
+
+    A replay takes the same way, so of several solutions it finds the one that the program would.
+    """
+
+    def __init__(self, equations: Equations, newton: Newton) -> None:
+        self.branches, self.newton = Branches(equations.record), newton
+
+    def __call__(self, parameters: Values) -> Solution:
+        guess = at = np.array(parameters[0])
+        for _ in range(_BRANCHES):
+            system = self.branches.at(at, parameters, exactly=at is not guess).system
+            try:
+                point = self._root_on(system, guess, at, parameters)
+            except NotConvergedError as error:
+                point = Point(system, error.last, parameters)
+                if at is not guess or point.keeps_branches():
+                    raise
+            if point.keeps_branches():
+                point.check_jacobian()
+                return Solution(point)
+            at = point.u
+        raise OtherBranchError(
+            f"Each of {_BRANCHES} solutions lay on another branch or mask of the residual than it "
+            f"was found with. Write them with np.where, which chooses at each iterate."
+        )
+
+    def _root_on(self, system: System, guess: Value, at: Value, parameters: Values) -> Point:
+        """From the guess, or else from `at`, which lies on this branch."""
+        if at is not guess:
+            with suppress(NotConvergedError):
+                point = self._root_from(system, guess, parameters)
+                if point.keeps_branches():
+                    return point
+        return self._root_from(system, at, parameters)
+
+    def _root_from(self, system: System, start: Value, parameters: Values) -> Point:
+        try:
+            u = self.newton.solve(lambda u: Point(system, u, parameters), system.factor, start)
+        except NotConvergedError as error:
+            last = Point(system, error.last, parameters)
+            if last.keeps_branches():
+                last.check_jacobian()
+            raise
+        return Point(system, u, parameters)

@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from tapekit.errors import BranchError, InputError, SolveError
-from tapekit.nonlinear.newton import Newton, NotConvergedError
+from tapekit.nonlinear.regularity import is_simple
 from tapekit.ops.base import Matrix, Value, Values
+from tapekit.ops.discrete import STOP_GRADIENT
 from tapekit.ops.sparse_pattern import Pattern, split
 from tapekit.solvers.factor import Factor
 from tapekit.solvers.protocol import Solver
@@ -20,42 +21,22 @@ _AGREEMENT = 1e-8
 
 
 class System:
-    """`function` maps a vector to a vector. With `pattern`, its second output is the data of the
-    user's Jacobian."""
+    """One path through a function from a vector to a vector.
+
+    `span` picks what it closed over from the parameters of its solve. With `pattern`, its second
+    output is the data of the user's Jacobian.
+    """
 
     def __init__(
         self,
         function: RecordedFunction,
-        pattern: Pattern | None,
-        newton: Newton,
-        solver: Solver | None,
-        anchor: Value = None,
+        span: slice,
+        pattern: Pattern | None = None,
+        solver: Solver | None = None,
     ) -> None:
-        self.anchor = anchor
-        """Where the function was recorded, if the first guess lay on another branch."""
-        self.function, self.pattern, self.newton, self.solver = function, pattern, newton, solver
+        self.function, self.span, self.pattern, self.solver = function, span, pattern, solver
         self._last_pattern: Pattern | None = None
         """A pattern, with the solver's ordering, is shared for as long as something holds it."""
-
-    def root(self, guess: Value, parameters: Values) -> Point:
-        """A solution, on the recorded branches if one is found there."""
-        if self.anchor is None:
-            return self._root_from(guess, parameters)
-        with suppress(NotConvergedError):
-            point = self._root_from(guess, parameters)
-            if point.keeps_branches():
-                return point
-        return self._root_from(self.anchor, parameters)
-
-    def _root_from(self, guess: Value, parameters: Values) -> Point:
-        try:
-            u = self.newton.solve(lambda u: Point(self, u, parameters), self.factor, guess)
-        except NotConvergedError as error:
-            last = Point(self, error.last, parameters)
-            if last.keeps_branches():
-                last.check_jacobian()
-            raise
-        return Point(self, u, parameters)
 
     def factor(self, jacobian: Matrix) -> Factor:
         self._last_pattern, data = split(jacobian)
@@ -63,16 +44,11 @@ class System:
 
 
 class Point:
-    """The system at `u`. Each part is computed at its first use.
-
-    A tape stores a solution as a value, so that checkpointing drops its factorisation with it.
-    """
-
-    dtype = np.dtype(object)
+    """The system at `u`. Each part is computed at its first use."""
 
     def __init__(self, system: System, u: Value, parameters: Values) -> None:
         self.system, self.u, self.shape = system, u, u.shape
-        self.inputs = [u, *parameters]
+        self.inputs = [u, *parameters[system.span]]
 
     @property
     def nbytes(self) -> int:
@@ -101,6 +77,17 @@ class Point:
             raise SolveError(
                 f"The solution has no derivative: its Jacobian cannot be solved with. {error}"
             ) from None
+
+    def check_simple(self) -> None:
+        function = self.system.function
+        if STOP_GRADIENT in function.graph.ops:
+            return  # The Jacobian is not meant to follow the residual.
+        if not is_simple(self, lambda u: function.at([u, *self.inputs[1:]]), self.factor.solve):
+            raise SolveError(
+                "The solution has no derivative: the residual is not linear around it, as at a "
+                "double root, a fold or a jump. Move away from that point, or at a fold solve for "
+                "the parameter too. If the root is simple, find it to a tighter tolerance."
+            )
 
     def check_guards(self) -> None:
         self.system.function.check_guards(self.inputs)
@@ -132,3 +119,23 @@ class Point:
                 f"{found[row]:.9g} and the residual {expected[row]:.9g}. Derivatives would be "
                 f"wrong with an approximate Jacobian: correct it, or leave it out."
             )
+
+
+class Solution:
+    """What a root finder found. A tape stores it as a value, so that checkpointing drops its
+    factorisation with it."""
+
+    dtype = np.dtype(object)
+
+    def __init__(self, point: Point) -> None:
+        self.point, self.u, self.shape = point, point.u, point.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.point.nbytes
+
+    @cached_property
+    def linearised(self) -> Point:
+        """Where derivatives are taken. It raises if there are none."""
+        self.point.check_simple()
+        return self.point
