@@ -1,13 +1,22 @@
-"""Groups of equal eigenvalues, in a stack of ascending spectra."""
+"""Groups of equal or close eigenvalues, in a stack of ascending spectra."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tapekit.ops.base import Value
+from tapekit.ops.matrices import dagger
+
+_ROUNDING = 1e-13
+_BLURRED_GAP = 5e-7
+"""Below this relative gap, terms that cancel leave a Hessian less than three digits."""
+_STEEPEST = 1e3
+"""Up to this relative slope, weights count as a smooth function of the eigenvalues."""
 
 
 class Clusters(NamedTuple):
@@ -32,6 +41,51 @@ def clusters_of(is_joined: Value) -> Iterator[Clusters]:
         columns = starts[sizes == size, None] + np.arange(size)
         blocks = (..., *[m[..., None] for m in members], columns[:, :, None], columns[:, None, :])
         yield Clusters(size, (..., *members, columns), blocks)
+
+
+class Overlaps(NamedTuple):
+    """Products of vectors with their adjoints. If Hermitian, the basis does not matter."""
+
+    products: Value
+    sizes: Value
+    """Those of the terms in each product, which set its rounding error."""
+
+    def are_hermitian(self, tolerance: Value) -> Value:
+        return abs(self.products - dagger(self.products)) <= tolerance * (
+            self.sizes + self.sizes.mT
+        )
+
+
+def _close_neighbours(values: Value, closeness: float) -> Value:
+    return np.diff(values) <= closeness * abs(values).max(-1, keepdims=True)
+
+
+def is_close(values: Value, closeness: float) -> bool:
+    """Whether any two are close, but not equal."""
+    return bool(np.any(_close_neighbours(values, closeness) & (np.diff(values) > 0)))
+
+
+def joined(values: Value, closeness: float, overlaps: Sequence[Overlaps]) -> Value:
+    """For each pair: are they equal, or in a run of close ones whose basis does not matter?"""
+    are_equal = values[..., None, :] == values[..., None]
+    are_free = are_equal | reduce(and_, [each.are_hermitian(_ROUNDING) for each in overlaps])
+    is_apart = ~(_close_neighbours(values, closeness) & are_free.diagonal(1, -2, -1))
+    runs = np.cumulative_sum(is_apart, axis=-1, include_initial=True)
+    together = runs[..., None, :] == runs[..., None]
+    is_bound = np.any(together & ~are_free, -1)
+    return np.where(np.any(together & is_bound[..., None, :], -1)[..., None], are_equal, together)
+
+
+def is_blurred(values: Value, together: Value, overlaps: Sequence[Overlaps]) -> Value:
+    """For each two neighbours: whether their basis matters about as little as they differ.
+
+    So it is in `V * f(values) @ V.T`, where large terms cancel against those of the eigenvalues.
+    """
+    sizes = abs(values[..., None, :]) + abs(values[..., None])
+    gaps = 2 * abs(values[..., None, :] - values[..., None]) / np.where(sizes, sizes, 1.0)
+    are_alike = reduce(and_, [each.are_hermitian(_STEEPEST * gaps) for each in overlaps])
+    are_used = overlaps[0].sizes + overlaps[0].sizes.mT > 0
+    return (~together & (gaps < _BLURRED_GAP) & are_alike & are_used).diagonal(1, -2, -1)
 
 
 def settle(values: Value, vectors: Value, is_joined: Value) -> None:

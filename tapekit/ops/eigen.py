@@ -3,6 +3,8 @@
 A cluster is treated as one invariant subspace: `A V = M V Λ` with a block diagonal Λ. That is
 smooth, and so is any function that does not care for the order of a cluster's eigenvalues or for
 the basis of its vectors. The adjoint shows whether a function is such a one, and raises if not.
+Close eigenvalues join a cluster where the adjoint shows that their basis does not matter: apart,
+their terms would cancel, and leave a Hessian the rounding error over the square of their gap.
 
 Both operations take the spectrum and then the matrices. Their formulas pair by `Re tr(Gᴴ T)`, so
 adjoints are conjugated on the way in and out.
@@ -11,6 +13,7 @@ adjoints are conjugated on the way in and out.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -18,11 +21,13 @@ import numpy as np
 from tapekit.errors import SolveError
 from tapekit.ops import kinks
 from tapekit.ops.base import Active, Implicit, Matrix, Value, Values, no_dependence, total
-from tapekit.ops.clusters import Clusters, clusters_of
+from tapekit.ops.clusters import Clusters, Overlaps, clusters_of, is_blurred, is_close, joined
 from tapekit.ops.matrices import column_products, dagger, stacked_jacobian
 from tapekit.ops.pencils import Pencil, unpack
 
 _TOLERANCE, _NEGLIGIBLE = 1e-7, 1e-12
+_VERY_CLOSE, _CLOSE = 1e-8, 1e-4
+"""The relative gaps below which rounding takes half the digits of a gradient, and of a Hessian."""
 _SYMMETRIC_FUNCTIONS = (
     "Only functions that treat all of them alike have a derivative there, such as their sum. Use "
     "the whole cluster, or break the symmetry that causes it."
@@ -31,6 +36,11 @@ _PROJECTORS = (
     "Its vectors are then any basis of their space, and only functions of that space have a "
     "derivative, such as V @ V.T of the whole cluster. For a function of a matrix, use expm, logm "
     "or sqrtm of tapekit.scipy.linalg."
+)
+_BLURRED = (
+    "Rounding leaves no digits of this Hessian: two of the {} are close to {:.9g}, and their "
+    "vectors enter almost alike. For a function of a matrix, use expm, logm or sqrtm of "
+    "tapekit.scipy.linalg."
 )
 _BESIDE_VECTORS = (
     "The Hessian of a nonlinear function of them cannot be found while the same call's vectors "
@@ -51,6 +61,24 @@ class _Point:
         self.ts = (*ts[1 : 1 + count], None)
         self.values, self.vectors = unpack(xs[0])
         self.clusters = list(clusters_of(np.diff(self.values) == 0))
+        self.together = _each_column(self.values) == self.values[..., None]
+        """Which pairs of eigenvalues are in one cluster."""
+        self.is_widened = False
+
+    def widened(self, closeness: float, *overlaps: Overlaps) -> _Point:
+        """With close eigenvalues in the clusters too, if they leave `overlaps` Hermitian."""
+        other = copy(self)
+        other.together, other.is_widened = joined(self.values, closeness, overlaps), True
+        return other
+
+    def overlaps(self, *pairs: tuple[Value, Value]) -> Overlaps:
+        """The sum of `leftᴴ right` over the pairs. A right of None is zero."""
+        given = [(left, right) for left, right in pairs if right is not None]
+        lengths = [[np.linalg.norm(x, axis=-2) for x in pair] for pair in given]
+        return Overlaps(
+            sum(dagger(left) @ right for left, right in given),
+            sum(left[..., None] * _each_column(right) for left, right in lengths),
+        )
 
     def mass(self, columns: Value) -> Value:
         if len(self.matrices) == 1:
@@ -66,11 +94,20 @@ class _Point:
         return self.changed(0, columns) - self.changed(1, columns) * _each_column(self.values)
 
     def resolve(self, loads: Value) -> Value:
-        return self.pencil.resolve(self.spectrum, self.matrices, loads)
+        """Close eigenvalues are dealt with here, since their terms drown the others."""
+        pencil, values, vectors = self.pencil, self.values, self.vectors
+        if not self.is_widened and (pencil.resolves_by_gaps or not is_close(values, _CLOSE)):
+            return pencil.resolve(self.spectrum, self.matrices, loads)
+        gaps, largest = _each_column(values) - values[..., None], abs(values).max(-1)
+        near = self.together | (abs(gaps) <= _CLOSE * largest[..., None, None])
+        own = dagger(vectors) @ loads * near
+        rest = pencil.resolve(self.spectrum, self.matrices, loads - self.mass(vectors @ own))
+        stray = dagger(vectors) @ self.mass(rest) * near
+        return rest + vectors @ (own / np.where(self.together, np.inf, gaps) - stray)
 
     def blocks(self, left: Value, right: Value) -> Value:
         """`leftᴴ right` within each cluster."""
-        return (dagger(left) @ right) * (_each_column(self.values) == self.values[..., None])
+        return (dagger(left) @ right) * self.together
 
     @cached_property
     def load(self) -> Value:
@@ -221,11 +258,16 @@ class Eigenvectors(_OfSpectrum):
         return at.turning(np.ones(1, bool))
 
     def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
-        at = _Point(self.pencil, xs)
-        return at.resolve(g.conj()), at.require_invariant(g.conj())
+        at, g = _Point(self.pencil, xs), g.conj()
+        return at.resolve(g), at.require_invariant(g), g
 
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        at, (z, s) = _Point(self.pencil, xs), self.multiplier(g, y, xs)
+        at, g = _Point(self.pencil, xs), g.conj()
+        s = at.require_invariant(g)
+        if is_close(at.values, _VERY_CLOSE):
+            at = at.widened(_VERY_CLOSE, at.overlaps((at.vectors, g)))
+            s = at.blocks(at.vectors, g)
+        z = at.resolve(g)
         of_mass = -z * _each_column(at.values) - at.vectors @ s / 2 if any(active[2:-1]) else None
         is_used = np.zeros((*g.shape[:-2], 2, g.shape[-1]))
         is_used[..., 1, :] = 1
@@ -234,18 +276,34 @@ class Eigenvectors(_OfSpectrum):
     def second_order(
         self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
     ) -> Values:
-        at, (z, s) = _Point(self.pencil, xs, ts), w
-        vectors, values = at.vectors, _each_column(at.values)
-        parts = [at.residual(z), -at.mass(z @ at.splitting + ty @ s) - at.changed(1, vectors @ s)]
-        parts += [] if h is None else [h.conj()]
+        exact, (z, s, g), h = _Point(self.pencil, xs, ts), w, None if h is None else h.conj()
+        at, vectors, values = exact, exact.vectors, _each_column(exact.values)
+        splitting = exact.splitting
+        if is_close(at.values, _CLOSE):
+            at = self._widened(exact, g, h, ty)
+            z, s = at.resolve(g), at.blocks(vectors, g)
+        parts = [at.residual(z), -at.mass(z @ splitting + ty @ s) - at.changed(1, vectors @ s)]
+        parts += [] if h is None else [h]
         loads = sum(parts)
         inside = at.blocks(ty, at.mass(z))
         if at.ts[1] is not None:
             inside = inside + at.blocks(vectors, at.changed(1, z))
-        dz, ds = at.resolve(loads) - vectors @ inside, at.require_invariant(loads, *parts)
-        of_mass = -dz * values - z @ at.splitting - (ty @ s + vectors @ ds) / 2
+        dz, ds = at.resolve(loads) - vectors @ inside, exact.require_invariant(loads, *parts)
+        if at.is_widened:
+            ds = at.blocks(ty, g) + (0.0 if h is None else at.blocks(vectors, h))
+        of_mass = -dz * values - z @ splitting - (ty @ s + vectors @ ds) / 2
         terms = (dz, of_mass, vectors), (z, -z * values - vectors @ s / 2, ty)
         return [*at.adjoints(active, *terms), None]
+
+    def _widened(self, at: _Point, g: Value, h: Value, ty: Value) -> _Point:
+        overlaps = at.overlaps((at.vectors, g)), at.overlaps((ty, g), (at.vectors, h))
+        wide = at.widened(_CLOSE, *overlaps)
+        if np.any(lost := is_blurred(at.values, wide.together, overlaps)):
+            value = np.broadcast_to(at.values[..., 1:], lost.shape)[lost][0]
+            is_svd = self.pencil.name == "svd"
+            what = ("singular values", abs(value)) if is_svd else ("eigenvalues", value)
+            raise SolveError(_BLURRED.format(*what))
+        return wide
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
         if position <= len(self.pencil.shapes):

@@ -33,6 +33,8 @@ class Pencil(ABC):
     name: str
     shapes: tuple[Shape, ...]
     """Of the stored matrices."""
+    resolves_by_gaps = False
+    """Whether `resolve` divides by the gaps themselves, or else solves shifted systems."""
 
     @abstractmethod
     def decompose(self, *matrices: Value) -> Value:
@@ -80,7 +82,7 @@ def _is_crowded(values: Value) -> bool:
 
 
 class Dense(Pencil):
-    name = "eigh"
+    name, resolves_by_gaps = "eigh", True
 
     def __init__(self, solver: Callable[..., Any], shapes: tuple[Shape, ...]) -> None:
         self.solver, self.shapes = solver, shapes
@@ -104,7 +106,7 @@ class Dilation(Pencil):
     If A is not square there are more, all zero, which the spectrum leaves out.
     """
 
-    name = "svd"
+    name, resolves_by_gaps = "svd", True
 
     def __init__(self, shape: Shape) -> None:
         self.shapes = (shape,)
