@@ -22,6 +22,10 @@ class OpaqueError(TapeError):
     """A foreign type does not give its entries."""
 
 
+class ComplexDerivativeError(TapeError):
+    """A real value has a complex derivative, which goes wrong at the next complex product."""
+
+
 def space_of(store: Store, slot: int) -> Space:
     if store.graph.specs[slot] is not None:
         return Space(store, slot)
@@ -42,6 +46,8 @@ class Space:
     def vector(self, value: Value) -> Vector:
         """The entries of a value, a tangent or an adjoint. None is zero."""
         kind = complex if self.is_complex else float
+        if kind is float and np.iscomplexobj(value):
+            raise ComplexDerivativeError("A real value has a complex derivative.")
         return np.zeros(self.size, kind) if value is None else np.array(value, kind).ravel()
 
     def tangent(self, vector: Vector) -> Value:

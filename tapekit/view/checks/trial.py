@@ -17,7 +17,7 @@ from tapekit.sweeps.store import Store
 from tapekit.view.checks import sandbox
 from tapekit.view.checks.differences import Verdict, judge, largest
 from tapekit.view.roles import helpers_of
-from tapekit.view.spaces import OpaqueError, Space, Vector, space_of
+from tapekit.view.spaces import ComplexDerivativeError, OpaqueError, Space, Vector, space_of
 
 Problem = tuple[str, str]
 """Its name, and a sentence about it."""
@@ -44,6 +44,14 @@ class Product:
 
     def random(self, rng: np.random.Generator) -> Vector:
         return np.concatenate([space.random(rng) for space in self.spaces])
+
+    def in_proportion(self, point: Vector, rng: np.random.Generator) -> Vector:
+        """A random direction in which the signs and units of the values stay as they are."""
+        sizes = np.nan_to_num(np.abs(point), posinf=0)
+        for part in self.parts:
+            sizes[part][sizes[part] == 0] = sizes[part].max(initial=0) or 1
+        direction: Vector = sizes * self.random(rng)
+        return direction
 
     def split(self, vector: Vector) -> Iterator[tuple[Space, Vector]]:
         for space, part in zip(self.spaces, self.parts):
@@ -89,11 +97,7 @@ class Trial:
         return iter(found.items())
 
     def _directions(self) -> Iterator[Vector]:
-        """In proportion to the values, so that signs and units stay as they are."""
-        sizes = np.nan_to_num(np.abs(self.x), posinf=0)
-        for part in self.inputs.parts:
-            sizes[part][sizes[part] == 0] = sizes[part].max(initial=0) or 1
-        direction = sizes * self.inputs.random(self.rng)
+        direction = self.inputs.in_proportion(self.x, self.rng)
         for part in self.parts:
             alone = np.zeros_like(direction)
             alone[part] = direction[part]
@@ -232,6 +236,9 @@ def _attempt(rule: str, call: Callable[[], Vector], failures: list[Problem]) -> 
         return call()
     except OpaqueError:
         raise
+    except ComplexDerivativeError:
+        failures.append((f"wrong {rule}", f"Its {rule} is complex, and the value is real."))
+        return None
     except Exception as error:
         is_missing = isinstance(error, MissingRuleError)
         failures.append((f"{'missing' if is_missing else 'failing'} {rule}", error_text(error)))

@@ -17,11 +17,13 @@ from tapekit.ops.eigen import Eigenvalues, Eigenvectors
 from tapekit.ops.factorisations import Cholesky
 from tapekit.sweeps.plan import Keep, Plan
 from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.replay import refresh
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.view.checks import nonfinite, sandbox
 from tapekit.view.checks.replays import Replays, vectors
 from tapekit.view.checks.report import Findings, Report
+from tapekit.view.checks.ties import Ties
 from tapekit.view.checks.trial import UNCERTAIN, Trial, error_text
 from tapekit.view.roles import helpers_of, unused_controls
 from tapekit.view.spaces import OpaqueError
@@ -29,6 +31,10 @@ from tapekit.view.words import position, readable, value_name
 
 _OWN_TRIALS = 1000
 """About how many of tapekit's own blocks have their derivatives tested. Users' all do."""
+_AT_A_TIE = (
+    "Its two sides are equal, and the other choice changes the gradient by a relative {:.2g}. "
+    "Start beside the tie, or use np.maximum and np.minimum, which split it."
+)
 
 
 def check(
@@ -43,11 +49,13 @@ def check(
         suspects, failure = nonfinite.gradient_suspects(store, plan, runner), None
     except Exception as error:
         suspects, failure = set(), error
-    walk = _Walk(store, plan, suspects, has_gradient=failure is None)
     wiring, always = store.graph.wiring, store.side_effects
     nodes = wiring.upstream({*ends, *wiring.read_by(always)}, store.held).union(always)
+    walk = _Walk(store, plan, sorted(nodes), suspects, has_gradient=failure is None)
     with sandbox.sandbox(store) as saved:
-        walk.run(sorted(nodes), saved, progress)
+        walk.run(saved, progress)
+    if walk.ties.found and failure is None and not walk.faults.found:
+        walk.try_ties()
     if failure and not (walk.faults.found or isinstance(failure, OpaqueError)):
         raise failure  # No block fails by itself, and the sweep's own error says where it did.
     report = Report()
@@ -100,8 +108,10 @@ def _chosen(plan: Plan) -> set[int]:
 
 
 class _Walk:
-    def __init__(self, store: Store, plan: Plan, suspects: set[int], has_gradient: bool) -> None:
-        self.has_gradient = has_gradient
+    def __init__(
+        self, store: Store, plan: Plan, nodes: list[int], suspects: set[int], has_gradient: bool
+    ) -> None:
+        self.nodes, self.has_gradient = nodes, has_gradient
         self.store, self.graph, self.plan, self.suspects = store, store.graph, plan, suspects
         self.faults, self.doubts = Findings(self.graph), Findings(self.graph)
         self.chosen = _chosen(plan)
@@ -109,10 +119,10 @@ class _Walk:
         """By slot, for the values that are not finite."""
         self.last_flawed_adjoint: int | None = None
         self.tested: list[int] = []
-        self.replays = Replays(store)
+        self.replays, self.ties = Replays(store), Ties(store, plan, nodes)
 
-    def run(self, nodes: list[int], saved: sandbox.Saved, progress: Progress) -> None:
-        wiring, ends = self.graph.wiring, self.plan.outputs
+    def run(self, saved: sandbox.Saved, progress: Progress) -> None:
+        wiring, nodes, ends = self.graph.wiring, self.nodes, self.plan.outputs
         last_reader = {
             slot: node
             for node in nodes
@@ -137,6 +147,19 @@ class _Walk:
             detail = "The value is finite, but the gradient is not: this block has no slope here."
             self.faults.add(self.last_flawed_adjoint, "NaN or infinity in the gradient", detail)
 
+    def try_ties(self) -> None:
+        why = "the run does not fit in memory without its checkpoints"
+        if self.ties.fit_in_memory:
+            refresh(self.store, self.plan.free)
+            try:
+                with sandbox.sandbox(self.store) as saved:
+                    for node, change in sorted(self.ties.faults(saved).items()):
+                        self.faults.add(node, "comparison at a tie", _AT_A_TIE.format(change))
+                return
+            except Exception as error:
+                why = f"the model fails a small step away ({error_text(error)})"
+        self.doubts.add(min(self.ties.found), UNCERTAIN, f"It is at a tie, and {why}.")
+
     def _visit(self, node: int) -> bool:
         """Whether the walk can go on."""
         store, outputs = self.store, self.graph.wiring.outputs[node]
@@ -154,6 +177,7 @@ class _Walk:
         if differs is not None:
             detail = f"From the same inputs it gives another output: relative error {differs:.2g}."
             self.faults.add(node, "replay differs", detail)
+        self.ties.note(node)
         if node in self.chosen or node in self.suspects:
             self._try(node, can_differ=differs is None)
         before.restore()  # What follows is judged on what it was computed from.

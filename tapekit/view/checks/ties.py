@@ -1,0 +1,128 @@
+"""Finds the comparisons that are at a tie, and whose choice there changes the gradient.
+
+Masks may share a tie between them, as `u > 0` and `u <= 0` do, so none is flipped by itself. The
+controls take a small step, and the gradient there is compared with that for the old choices.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+
+import numpy as np
+
+from tapekit.ops.base import Value
+from tapekit.ops.elementwise import Elementwise
+from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.store import Store
+from tapekit.view.checks import sandbox
+from tapekit.view.checks.differences import largest
+from tapekit.view.checks.trial import Product
+from tapekit.view.spaces import Vector, random_seeds
+from tapekit.view.words import position
+
+_COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
+_SIGNS = np.sign, np.signbit, np.heaviside
+_LONG_STEP, _SHORT_STEP, _NEGLIGIBLE = 1e-5, 1e-7, 1e-6
+_ROOM = 2**28
+"""The bytes that a checkpointed run may take without its checkpoints."""
+
+
+class Ties:
+    """`nodes` compute the plan's outputs. Use it inside a sandbox."""
+
+    def __init__(self, store: Store, plan: Plan, nodes: list[int]) -> None:
+        graph, wiring = store.graph, store.graph.wiring
+        self.store, self.plan = store, plan
+        skipped = set(graph.guards).union(wiring.producer[slot] for slot in plan.free)
+        self.nodes = [node for node in nodes if node not in skipped]
+        self._moving = wiring.upstream(plan.outputs) & wiring.downstream(plan.inputs)
+        self.found: dict[int, tuple[Value, Value]] = {}
+        """By node: the flat positions of its ties, and its choices there."""
+
+    def note(self, node: int) -> None:
+        """Look at a node that has its operands and its output."""
+        graph, op, values = self.store.graph, self.store.graph.ops[node], self.store.values
+        if node not in self._moving or not isinstance(op, Elementwise):
+            return
+        operands = graph.wiring.inputs[node]
+        if op.rule.function in _COMPARISONS + _SIGNS and any(
+            graph.spec(slot).continuous and graph.variables[slot] for slot in operands
+        ):
+            other = 0.0 if op.rule.function in _SIGNS else values[operands[1]]
+            tied = np.flatnonzero(np.broadcast_to(values[operands[0]] == other, op.shape))
+            if tied.size:
+                self.found[node] = tied, np.take(values[graph.wiring.outputs[node][0]], tied)
+
+    @property
+    def fit_in_memory(self) -> bool:
+        graph = self.store.graph
+        specs = (graph.specs[slot] for slot in graph.wiring.written_by(self.nodes))
+        return self.store.checkpointing is None or 8 * sum(s.size for s in specs if s) <= _ROOM
+
+    def faults(self, saved: sandbox.Saved) -> dict[int, float]:
+        """The nodes whose choice matters, each with the relative change of the gradient."""
+        probe, lines = _Probe(self, saved), defaultdict[Hashable, list[int]](list)
+        changes: dict[int, float] = {}
+        for node in self.found:
+            lines[position(self.store.graph.sources[node])].append(node)
+        try:
+            for sign in (1, -1):
+                if whole := probe.change(sign, self.found):
+                    each = [(nodes, probe.change(sign, nodes)) for nodes in lines.values()]
+                    for nodes, change in [p for p in each if p[1]] or [(each[0][0], whole)]:
+                        changes.update(dict.fromkeys(nodes, change))
+            return changes
+        finally:
+            if self.store.graph.foreign:  # Their blocks may hold the other point in their state.
+                probe.gradient(0.0)
+
+
+class _Probe:
+    def __init__(self, ties: Ties, saved: sandbox.Saved) -> None:
+        self.ties, self.saved, store, plan = ties, saved, ties.store, ties.plan
+        saved.restore()
+        self.controls = Product(store, plan.inputs)
+        self.point = self.controls.get()
+        self.direction = self.controls.in_proportion(self.point, np.random.default_rng(0))
+        wiring = store.graph.wiring
+        self.last_reader = {slot: node for node in ties.nodes for slot in wiring.inputs[node]}
+        self.free: dict[float, Vector] = {}
+
+    def change(self, sign: int, frozen: Collection[int]) -> float:
+        """Zero if it is negligible, or vanishes with the step as that of a smooth join does."""
+        gaps = []
+        for step in (sign * _SHORT_STEP, sign * _LONG_STEP):
+            if step not in self.free:
+                self.free[step] = self.gradient(step)
+            old, new = self.gradient(step, frozen), self.free[step]
+            gap, size = largest(new - old), max(largest(old), largest(new))
+            if gap <= _NEGLIGIBLE * size:
+                return 0.0
+            gaps.append(gap)
+        return gap / size if 3 * gaps[0] > gaps[1] else 0.0
+
+    def gradient(self, step: float, frozen: Collection[int] = ()) -> Vector:
+        """A step away, where the `frozen` nodes choose at their ties as they do here."""
+        store, plan = self.ties.store, self.ties.plan
+        self.saved.restore()
+        moved = map(self.controls.split, (self.point, step * self.direction))
+        for (space, x), (_, displacement) in zip(*moved):
+            space.shift(x, displacement)
+        sandbox.changed(store)
+        wiring, frozen = store.graph.wiring, set(frozen)
+        for node in self.ties.nodes:
+            sandbox.run(store, node)
+            if node in frozen:
+                output = np.array(store.values[wiring.outputs[node][0]])
+                output.put(*self.ties.found[node])
+                store.values[wiring.outputs[node][0]] = output[()]
+            if store.checkpointing is None:
+                store.drop(s for s in wiring.inputs[node] if self._is_spent(s, node))
+        weights = random_seeds(store, plan.outputs, dual=True)
+        return self.controls.vector(Runner(store, plan).gradient(weights))
+
+    def _is_spent(self, slot: int, node: int) -> bool:
+        plan = self.ties.plan
+        return self.last_reader[slot] == node and slot not in (*plan.inputs, *plan.outputs)
