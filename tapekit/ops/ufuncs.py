@@ -112,8 +112,6 @@ def _rounding(narrow: type, wide: type) -> Rule:
 
 WHERE = Rule(_where, None, "a", lambda a: ~a, name="where", selects=True)
 CHOICES = np.maximum, np.minimum, np.fmax, np.fmin
-CARRY = Rule(lambda a, b: +a, None, 1, name="carry")
-"""The value of `a`, with the derivatives of `b`."""
 SINC = Rule(np.sinc, lambda a: _sinc_derivative(1, a), aa=lambda a: _sinc_derivative(2, a))
 ROOT = _power(
     np.power, operator.pow, (lambda a, b: b * (b - 1.0) * a ** (b - 1.0), lambda a, b: ONE / a)

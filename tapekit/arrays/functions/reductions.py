@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.arrays.functions import ties
 from tapekit.arrays.functions.arithmetic import stop_gradient
 from tapekit.arrays.functions.support import (
     along_one_axis,
@@ -22,11 +23,14 @@ from tapekit.arrays.functions.support import (
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
-from tapekit.arrays.ufuncs import apply_rule
 from tapekit.errors import InputError
 from tapekit.ops import extremes, sums
 from tapekit.ops.discrete import Query
-from tapekit.ops.ufuncs import CARRY, CHOICES
+from tapekit.ops.ufuncs import CHOICES
+
+_EQUAL = Query(np.equal)
+"""Unlike a comparison in the model, it is meant to be at a tie, and `check` leaves it alone."""
+_FIRST: Any = {np.maximum: np.argmax, np.minimum: np.argmin}
 
 
 def _filled(a: Any, where: Any, neutral: Any) -> Any:
@@ -83,11 +87,15 @@ def _in_pairs(ufunc: np.ufunc, lines: Any) -> Any:
 
 def _extreme(ufunc: np.ufunc, a: Any, axes: tuple[int, ...], initial: Any, where: Any) -> Any:
     """The tape keeps only where the extremes are. In a tie, `initial` is one entry more."""
+    is_of_spectrum = ufunc in _FIRST and ties.is_of_spectrum(a)
     if initial is not None:
         worst = -np.inf if ufunc in (np.maximum, np.fmax) else np.inf
         lines = as_lines(_filled(a, where, worst if a.dtype.kind == "f" else initial), axes)
         first = np.broadcast_to(cast(initial, a.dtype), (*lines.shape[:-1], 1))
         a, axes = np.concatenate([first, lines], -1), (lines.ndim - 1,)
+    if is_of_spectrum:  # An even split would hide from them that one is singled out.
+        lines = as_lines(a, axes)
+        return np.take_along_axis(lines, _FIRST[ufunc](lines, -1, keepdims=True), -1)
     op = extremes.extreme(ufunc, a.shape, axes)
     return record(op, a, record(op.search, a))
 
@@ -136,15 +144,16 @@ def scan(ufunc: np.ufunc, a: Any, axis: int) -> Any:
 def _running_extreme(ufunc: np.ufunc, a: Any, axis: int) -> Any:
     """Its derivative is the mean of those of the entries that have reached it so far."""
     best = record(Query(ufunc.accumulate, ufunc.__name__, axis=axis), a)
-    reaches = (a == best) | np.isnan(best)
+    reaches = record(_EQUAL, a, best) & np.isfinite(a)
     is_summed = np.reshape([False, True, True], (3,) + (1,) * a.ndim)
 
     def merged(earlier: Any, later: Any) -> Any:
-        return later + np.where((earlier[0] == later[0]) & is_summed, earlier, 0.0)
+        return later + np.where(record(_EQUAL, earlier[0], later[0]) & is_summed, earlier, 0.0)
 
     tallies = np.stack([best, np.where(reaches, a, 0.0), reaches])
     _, summed, count = _scanned(merged, tallies, axis + 1)
-    return apply_rule(CARRY, best, summed / stop_gradient(count))
+    mean = summed / np.maximum(stop_gradient(count), 1)
+    return best + (mean - stop_gradient(mean))  # The mean itself is rounded.
 
 
 def _scanned(merge: Callable[[Any, Any], Any], a: Any, axis: int) -> Any:

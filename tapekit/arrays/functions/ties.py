@@ -21,6 +21,7 @@ from tapekit.arrays.recording import data_of
 from tapekit.arrays.registry import implements
 from tapekit.arrays.ufuncs import apply_rule
 from tapekit.graph.wiring import LEAF
+from tapekit.ops.eigen import Eigenvalues
 from tapekit.ops.elementwise import Elementwise, elementwise
 from tapekit.ops.ufuncs import CHOICES, ONE_SIDED, RULES
 from tapekit.sweeps.store import Store
@@ -42,6 +43,21 @@ def clipped(a: Any, low: Any, high: Any) -> Any:
 
 def _is_open(bound: Any) -> bool:
     return bound is None or (not is_live(bound := lift(bound)) and np.isinf(data_of(bound)).all())
+
+
+def is_of_spectrum(a: Any) -> bool:
+    """Whether these are eigenvalues or singular values, of which a repeated one has no slope."""
+    if not is_live(a) or a._tape is None or a._variable is None:
+        return False
+    recorder, slot = recorder_of(a._tape), getattr(a._variable, "slot", None)
+    graph = recorder.store.graph
+    for _ in range(2 * _DEPTH if getattr(a._variable, "home", None) is recorder.home else 0):
+        if slot is None or (node := graph.wiring.producer[slot]) == LEAF:
+            break
+        if isinstance(graph.ops[node], Eigenvalues):
+            return True
+        slot = next((s for s in graph.wiring.inputs[node] if graph.variables[s] is not None), None)
+    return False
 
 
 def kink(function: np.ufunc, *operands: Any) -> Any:
