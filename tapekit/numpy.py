@@ -6,6 +6,7 @@ NumPy's own.
 """
 
 import sys as _sys
+from contextlib import suppress as _suppress
 from functools import wraps as _wraps
 from types import ModuleType as _ModuleType
 from typing import Any as _Any
@@ -40,13 +41,9 @@ __all__ = list(_np.__all__)
 globals().update({name: _buffers.buffering(getattr(_np, name)) for name in _BUILDERS.split()})
 globals().update({name: _buffers.taking_lists(getattr(_np, name)) for name in _READERS.split()})
 globals().update({own.__name__: ours for own, ours in _CONSTRUCTORS.items()})
-apply_along_axis, piecewise = map(_buffers.calling_back, (_np.apply_along_axis, _np.piecewise))
+apply_along_axis = _buffers.calling_back(_np.apply_along_axis, "func1d")
+piecewise = _buffers.calling_back(_np.piecewise, "funclist")
 indices = _buffers.buffering(_np.indices, indices=True)
-
-
-def isscalar(element: _Any) -> bool:
-    """As NumPy's. An `Array` without axes stands where NumPy would have given a scalar."""
-    return not element.shape if isinstance(element, _Array) else _np.isscalar(element)
 
 
 def asmatrix(data: _Any, dtype: _Any = None) -> _Any:
@@ -66,13 +63,12 @@ class vectorize(_np.vectorize):
     """As NumPy's. With taped arguments it is a loop over their entries, as NumPy's is inside."""
 
     def __call__(self, *args: _Any, **kwargs: _Any) -> _Any:
-        is_loop = not (self.signature or self.excluded)
-        if not (is_loop and _holds_taped((args, kwargs))):
-            try:
-                return _buffers.as_buffer(super().__call__(*args, **kwargs))
-            except (TypeError, ValueError) as error:  # The function may close over taped values.
-                if not (is_loop and _buffers.met_taped_value(error)):
-                    raise
+        if self.signature or self.excluded or not callable(self.pyfunc):
+            return _buffers.as_buffer(super().__call__(*args, **kwargs))
+        if not _holds_taped((args, kwargs)):
+            plain = _np.vectorize(_buffers.watched(self.pyfunc), self.otypes, cache=self.cache)
+            with _suppress(_buffers.GaveTaped):
+                return _buffers.as_buffer(plain(*args, **kwargs))
         arrays = _np.broadcast_arrays(*map(_lift, (*args, *kwargs.values())))
         results = [
             self.pyfunc(*entries[: len(args)], **dict(zip(kwargs, entries[len(args) :])))

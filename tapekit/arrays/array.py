@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pyadjoint import annotate_tape, stop_annotating
 
-from tapekit.arrays import callers
+from tapekit.arrays import callers, plain_types
 from tapekit.arrays.vector import Vector
 from tapekit.ops.base import Shape, Value
 from tapekit.tape.variables import Anchor, Home
@@ -50,21 +50,6 @@ def _arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any]) -> tuple[Any, Any, 
     return direct, reflected, augmented
 
 
-class _NotOfScalarsError(TypeError, AttributeError): ...
-
-
-class _WithAxesOnly:
-    """A method that a scalar lacks: programs ask `hasattr(x, "__len__")` to tell the two apart."""
-
-    def __init__(self, method: Any) -> None:
-        self.method = method
-
-    def __get__(self, array: Any, owner: Any = None) -> Any:
-        if array is not None and not array._shape:
-            raise _NotOfScalarsError("An Array without axes has no len() and cannot be iterated.")
-        return self.method.__get__(array, owner)
-
-
 class Array(Vector):
     """An array whose operations are recorded. Make one with `tapekit.array`."""
 
@@ -81,6 +66,8 @@ class Array(Vector):
     _view: Any = None
     """Of a view: the operation that picks it out of its parent."""
     _writable = True
+    _is_zero_dimensional = False
+    """Whether it stands for an ndarray without axes, and not for a scalar. See `aliases`."""
     _variable: Any = None
     """Its block variable, which is made when it is first needed."""
     _tape: Any = None
@@ -149,29 +136,23 @@ class Array(Vector):
     def size(self) -> int:
         return prod(self.shape)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """What `isinstance` falls back on. A program must take the branch that it takes when plain.
-
-        Libraries get the truth, since they would go on to read the memory.
-        """
-        if not callers.uses_our_numpy(sys._getframe(1)):
-            return type(self)
-        return np.ndarray if self._shape else self.dtype.type
+    __class__ = property(plain_types.plain_class)
 
     def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("len() of unsized object")
         if callers.is_in(sys._getframe(1), "scipy.sparse._construct") and is_live(self):
             escapes.to_ndarray(self, None, None)  # `diags` would fail with an error of its own.
-        return self.shape[0]
+        return self._shape[0]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    if not TYPE_CHECKING:
-        __len__ = _WithAxesOnly(__len__)
-
     def __contains__(self, item: Any) -> bool:
         return bool(np.any(self == item))
+
+    if not TYPE_CHECKING:
+        __len__, __iter__ = map(plain_types.NotOfScalars, (__len__, __iter__))
 
     def __getitem__(self, index: Any) -> Any:
         part = indexing.get(self, index)
@@ -244,8 +225,8 @@ class Array(Vector):
         return ufuncs.array_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if callers.is_in(sys._getframe(1), callers.DISPLAYS):
-            return dispatch.call_for_display(function, args, kwargs)
+        if callers.is_in(sys._getframe(1), callers.PLOTTERS):
+            return dispatch.call_for_plotter(function, args, kwargs)
         return dispatch.array_function(function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -283,13 +264,14 @@ class Array(Vector):
         return f"Array({text}{name})"
 
     def __copy__(self) -> Any:
-        return np.copy(self)
+        return aliases.copied(self)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return np.copy(self)
+        return aliases.copied(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return wrap, (escapes.to_pickle(self), is_taped(self), self.tf_name)
+        state = {"_is_zero_dimensional": True} if self._is_zero_dimensional else None
+        return wrap, (escapes.to_pickle(self), is_taped(self), self.tf_name), state
 
     # What pyadjoint asks of an overloaded type
 
@@ -315,7 +297,7 @@ class Array(Vector):
     def _replace(self, other: Array) -> None:
         """Take another's values, off the tape, as optimisers do."""
         with stop_annotating():
-            if self.shape:
+            if self.shape or self._root is not None:
                 self[...] = other
             else:
                 self.__dict__.update(_held=other._held, _variable=None)
@@ -354,6 +336,7 @@ def is_live(value: Any) -> bool:
 
 # The methods above call these modules, which in turn need the class.
 from tapekit.arrays import (  # noqa: E402
+    aliases,
     buffers,
     dispatch,
     escapes,

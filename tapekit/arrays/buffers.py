@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
+from inspect import signature
 from typing import Any
 
 import numpy as np
-from pyadjoint import AdjFloat
+from pyadjoint import AdjFloat, annotate_tape
 
-from tapekit.arrays import callers, dispatch
+from tapekit.arrays import aliases, callers, dispatch, nests
 from tapekit.arrays.array import Array, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.registry import FUNCTIONS
-from tapekit.errors import UnsupportedError
 
 _OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np.tril, np.triu}
 
@@ -84,8 +85,11 @@ def as_buffer(result: Any, sources: Any = (), indices: bool = False) -> Any:
         return result
     if result.dtype.kind not in "fc":
         return result.view(IndexArray) if indices and result.dtype.kind in "biu" else result
+    is_shared = any(isinstance(s, np.ndarray) and np.may_share_memory(s, result) for s in sources)
+    if not result.ndim:
+        return aliases.constant(np.asarray(result), is_shared)
     buffer = wrap(np.asarray(result), taped=False)
-    if any(isinstance(s, np.ndarray) and np.may_share_memory(s, result) for s in sources):
+    if is_shared or result.base is not None:  # As that of `frombuffer`, it may be anyone's.
         buffer._lent = True
     return buffer
 
@@ -107,22 +111,37 @@ def buffering(function: Any, indices: bool = False) -> Callable[..., Any]:
     return make
 
 
-def met_taped_value(error: BaseException) -> bool:
-    """Whether NumPy failed to store what a program's function gave it."""
-    return isinstance(error, UnsupportedError) or isinstance(error.__cause__, UnsupportedError)
+class GaveTaped(Exception):
+    """Stops NumPy before it stores a taped value that a program's function gave it."""
 
 
-def calling_back(function: Any) -> Callable[..., Any]:
-    """`function`, which is handed functions. These may give taped values for plain arguments."""
-    first = buffering(function)
+def watched(callback: Any) -> Any:
+    """A function that NumPy calls with plain values. It may close over taped ones."""
+    if not callable(callback):
+        return callback
+
+    @wraps(callback)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = callback(*args, **kwargs)
+        if annotate_tape() and nests.holds_taped([result]):
+            raise GaveTaped
+        return result
+
+    return call
+
+
+def calling_back(function: Any, parameter: str) -> Callable[..., Any]:
+    """`function`, whose `parameter` holds functions that may give taped values for plain ones."""
+    first, position = buffering(function), list(signature(function).parameters).index(parameter)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        try:
+        if nests.holds_taped((args, kwargs)):
             return first(*args, **kwargs)
-        except (TypeError, ValueError) as error:
-            if not met_taped_value(error):
-                raise
+        given = [nests.mapped(watched, a) if i == position else a for i, a in enumerate(args)]
+        named = {k: nests.mapped(watched, a) if k == parameter else a for k, a in kwargs.items()}
+        with suppress(GaveTaped):
+            return first(*given, **named)
         return FUNCTIONS[function](*args, **kwargs)
 
     return call

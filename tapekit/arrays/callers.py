@@ -1,26 +1,42 @@
-"""Who is asking an array for its data, which only the calling frames can tell, and what to call
-instead."""
+"""Who is asking an array for its data or its class, which only the calling frames can tell."""
 
 from __future__ import annotations
 
 import dis
-import linecache
 import re
+import site
 import sys
+import sysconfig
 from contextlib import suppress
-from functools import reduce
+from functools import cache, lru_cache, partial, reduce
 from importlib import import_module
-from itertools import islice, takewhile
-from types import FrameType
+from itertools import accumulate, takewhile
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
 _SPARSE_OPERATORS = {"_matmul_dispatch", "_rmatmul_dispatch"}
 _SPARSE_SCALINGS = {"multiply", "_multiply_2d_with_broadcasting", "_divide"}
-_RENAMED = {"pow": "power", "fsum": "sum", "phase": "angle"}
-_LIBRARIES = "numpy", "scipy", "tapekit", "skfem"
-DISPLAYS = "matplotlib", "mpl_toolkits"
+PLOTTERS = "matplotlib", "mpl_toolkits"
+_LIBRARIES = {"numpy", "scipy", "tapekit", "skfem", *PLOTTERS}
+_GO_BETWEENS = {"abc", "contextlib", "functools", "typing"}
+_ASK_FOR_OTHERS = {*_GO_BETWEENS, "numpy._core.numeric"}  # That of `np.isscalar`.
+_ENTRANCES = {
+    *(f"tapekit.arrays.{name}" for name in ("array", "buffers", "methods", "ufuncs")),
+    "tapekit.scipy._mirror",
+}
+
+_KNOW_ARRAYS = "tapekit.", "pyadjoint.", "scipy.sparse._", "numpy.matrixlib."
+"""These record an `Array`, or leave an operator to it only if it is no ndarray."""
+_CONVERT_ARRAYS = "numpy.ma", *PLOTTERS, "h5py", "jax", "pandas", "tensorflow", "torch", "xarray"
+"""These convert any array but an ndarray, which they hand to compiled code as it is."""
+
+_DRAWN = {"Artist", "Colormap", "LightSource", "_ScalarMappable", "TickHelper", "Widget"}
+"""matplotlib's classes whose methods draw, as do the functions that take one of them first."""
+_SET_UP_DRAWING = {"imsave", "Triangulation.__init__"}
+
+_LOOKUPS = ("hasattr",), ("getattr",)
 _REMAINDERS = {(dis.opmap["BINARY_OP"], argument) for argument in (6, 19)}  # % and %=
 _PRODUCT = dis.opmap["BINARY_OP"], 5
 _STORES = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name in dis.opmap}
@@ -35,10 +51,14 @@ def _instruction(frame: FrameType) -> tuple[int, int]:
     return code[frame.f_lasti], code[frame.f_lasti + 1]
 
 
-def _library_frames(frame: FrameType) -> tuple[list[FrameType], FrameType]:
-    """The frames of numerical libraries from `frame` outwards, and the one that called them."""
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]
+
+
+def library_frames(frame: FrameType) -> tuple[list[FrameType], FrameType]:
+    """The frames of known libraries from `frame` outwards, and the user's, which called them."""
     frames = []
-    while _module(frame).partition(".")[0] in _LIBRARIES and frame.f_back is not None:
+    while (is_library(frame) or _module(frame) in _GO_BETWEENS) and frame.f_back is not None:
         frames.append(frame)
         frame = frame.f_back
     return frames, frame
@@ -49,12 +69,19 @@ def is_in(frame: FrameType, modules: str | tuple[str, ...]) -> bool:
 
 
 def is_library(frame: FrameType) -> bool:
-    return _module(frame).partition(".")[0] in _LIBRARIES + DISPLAYS
+    return _package(frame) in _LIBRARIES
+
+
+def is_user(frame: Any) -> bool:
+    """Whether a call comes from outside, and is no step of one of tapekit's own functions."""
+    while (name := frame.f_globals.get("__name__")) in _ENTRANCES:
+        frame = frame.f_back
+    return not f"{name}.".startswith("tapekit.")
 
 
 def _sparse_calls(frame: FrameType) -> list[str]:
     """The functions of `scipy.sparse` that led to `frame`, innermost first."""
-    frames = takewhile(lambda f: _module(f).startswith("scipy.sparse"), _library_frames(frame)[0])
+    frames = takewhile(lambda f: _module(f).startswith("scipy.sparse"), library_frames(frame)[0])
     return [f.f_code.co_name for f in frames]
 
 
@@ -73,21 +100,48 @@ def is_sparse_dot(frame: FrameType) -> bool:
     return frame.f_code.co_name == "dot" and _module(frame) == "scipy.sparse._coo"
 
 
-def uses_our_numpy(frame: FrameType) -> bool:
-    """Whether `frame` is of a program that has `tapekit.numpy` in the place of NumPy."""
-    if frame.f_code.co_name == "__instancecheck__" and frame.f_back is not None:
+def needs_true_class(frame: FrameType) -> bool:
+    """Whether the code that tests an `Array`'s class must not take it for a plain value."""
+    name = frame.f_globals.get("__name__")
+    while name in _ASK_FOR_OTHERS and frame.f_back is not None:
         frame = frame.f_back
-    names, ours = frame.f_globals, sys.modules.get("tapekit.numpy")
-    if ours is None or names is vars(ours):
-        return False
-    return names.get("np") is ours or names.get("numpy") is ours or names.get("zeros") is ours.zeros
+        name = frame.f_globals.get("__name__")
+    return _needs_true_class(name)
+
+
+@cache
+def _needs_true_class(module: Any) -> bool:
+    return f"{module}.".startswith((*_KNOW_ARRAYS, *(f"{name}." for name in _CONVERT_ARRAYS)))
+
+
+def asks_for_collection(frame: FrameType) -> bool:
+    """Whether `frame` is that of `isinstance(x, collections.abc.Iterable)` or the like."""
+    return _module(frame) == "abc" and first_argument(frame).__module__ == "collections.abc"
 
 
 def is_display(frame: FrameType) -> bool:
-    """A plot, or one of NumPy's assertions: nothing comes back from them into the model."""
-    frames, outer = _library_frames(frame)
-    is_assertion = bool(frames) and is_in(frames[-1], "numpy.testing")
-    return is_assertion or _module(outer).partition(".")[0] in DISPLAYS
+    """A drawing, a text or one of NumPy's assertions: nothing comes back into the model."""
+    frames, user = library_frames(frame)
+    if frames and is_in(frames[-1], "numpy.testing"):
+        return "AssertionError" not in user.f_code.co_names  # One that is caught is a branch.
+    if frames and frames[-1].f_code.co_name.startswith("format_float"):
+        return True
+    return any(_draws(each) for each in reversed(frames) if _package(each) in PLOTTERS)
+
+
+def _draws(frame: FrameType) -> bool:
+    code = frame.f_code
+    if _module(frame) == "matplotlib.pyplot" or code.co_qualname in _SET_UP_DRAWING:
+        return True
+    kinds = {kind.__name__ for kind in type(first_argument(frame)).__mro__}
+    if "Normalize" in kinds:  # Its limits are for colours, and its results may be for anything.
+        return code.co_name in ("__init__", "vmin", "vmax", "autoscale", "autoscale_None")
+    return not kinds.isdisjoint(_DRAWN)
+
+
+def first_argument(frame: FrameType) -> Any:
+    code = frame.f_code
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
 
 def is_formatting(frame: FrameType) -> bool:
@@ -99,73 +153,132 @@ def is_multiplying(frame: FrameType) -> bool:
     return _instruction(frame) == _PRODUCT
 
 
+def is_operating(frame: FrameType) -> bool:
+    return dis.opname[_instruction(frame)[0]] in ("BINARY_OP", "COMPARE_OP")
+
+
 def is_storing(frame: FrameType) -> bool:
-    return _instruction(frame)[0] in _STORES and not _library_frames(frame)[0]
+    return _instruction(frame)[0] in _STORES and not library_frames(frame)[0]
 
 
 def public_name(function: Any) -> str:
     """The name under which users know a function, as in "np.linalg.eig"."""
     owner = getattr(function, "__self__", None)
-    if isinstance(owner, np.ufunc):
-        return f"{public_name(owner)}.{function.__name__}"
+    if isinstance(function, np.vectorize):  # It has the name of the function that it maps.
+        return "np.vectorize"
+    if not hasattr(function, "__name__"):  # An object that is called, such as a spline.
+        return _name_of_object(function)
     name = function.__name__
     if isinstance(owner, np.ndarray):
         return f"ndarray.{name}"
+    if owner is np.random.mtrand._rand:
+        return f"np.random.{name}"
+    if owner is not None and not isinstance(owner, ModuleType):
+        return f"{public_name(owner)}.{name}"
     module = getattr(function, "__module__", None)
     if module is None:
         is_special = hasattr(sys.modules.get("scipy.special"), name)
         return f"scipy.special.{name}" if is_special else str(name)
-    parts = list(takewhile(lambda part: not part.startswith("_"), module.split(".")))
-    if parts == ["builtins"]:
+    if module == "builtins":
         return f"{name}()"
-    return ".".join(["np" if part == "numpy" else part for part in parts] + [name])
+    homes = accumulate(module.split("."), "{}.{}".format)
+    exports = (home for home in homes if vars(sys.modules.get(home, sys)).get(name) is function)
+    return _dotted(next(exports, module), name)
+
+
+def _dotted(module: str, name: str) -> str:
+    parts = re.sub(r"^tapekit\.(?=numpy|scipy)", "", module).split(".")
+    public = takewhile(lambda part: not part.startswith("_"), parts)
+    return ".".join([*("np" if part == "numpy" else part for part in public), name])
+
+
+def _name_of_object(value: Any) -> str:
+    """Its own if its library has one for it, as for `scipy.stats.norm`, or else its class's."""
+    module = type(value).__module__.partition("._")[0]
+    names = (name for name, each in vars(sys.modules.get(module, sys)).items() if each is value)
+    return _dotted(module, next(names, type(value).__name__))
+
+
+def callee(frame: FrameType) -> Any:
+    """What `frame` is calling, if it is written as a name or a dotted one. Otherwise None."""
+    with suppress(AttributeError, KeyError, ValueError):
+        first, *rest = _callee_names(frame.f_code, frame.f_lasti)
+        scope = next((s for s in (frame.f_locals, frame.f_globals) if first in s), frame.f_builtins)
+        return reduce(getattr, rest, scope[first])
+    return None
 
 
 def called_function(frame: FrameType) -> str | None:
     """The name of the function that the user called, and that led to `frame`."""
-    frames, user = _library_frames(frame)
-    with suppress(AttributeError, KeyError):
-        first, *rest = _callee_text(user).split(".")
-        names = {**user.f_builtins, **user.f_globals, **user.f_locals}
-        return public_name(reduce(getattr, rest, names[first]))
+    frames, user = library_frames(frame)
+    function = callee(user)
+    if isinstance(function, partial):
+        function = function.func
+    # One of Python's, such as `list` or `map`, only runs the library's function.
+    is_between = getattr(function, "__module__", None) == "builtins" and is_below_library(frame)
+    if function is not None and not is_between:
+        return public_name(function)
     for outer in reversed(frames):
-        if is_in(outer, "tapekit.arrays"):
+        name, first = outer.f_code.co_name, first_argument(outer)
+        if is_in(outer, "tapekit.arrays") or not is_library(outer):
             continue
-        function = getattr(sys.modules[_module(outer)], outer.f_code.co_name, None)
-        if callable(function) and not outer.f_code.co_name.startswith("_"):
+        if outer.f_code.co_varnames[:1] == ("self",):
+            is_method = name not in ("__init__", "__call__", "wrapper")
+            return public_name(first) + (f".{name}" if is_method else "")
+        function = outer.f_globals.get(name)
+        if callable(function) and not name.startswith("_"):
             return public_name(function)
     return None
 
 
-def _callee_text(frame: FrameType) -> str:
-    line, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    text = linecache.getline(frame.f_code.co_filename, line or 0, frame.f_globals)
-    found = re.match(r"([\w.]+)\(", text.encode()[column or 0 :].decode(errors="ignore"))
-    return found[1] if found else ""
+def outside_packages(frame: FrameType) -> FrameType | None:
+    """The nearest frame whose code is not installed, and so is the user's to edit."""
+    installed = "<frozen", sysconfig.get_path("stdlib"), *site.getsitepackages()
+    found: FrameType | None = frame
+    while found is not None and (
+        found.f_code.co_filename.startswith(installed)
+        or "site-packages" in found.f_code.co_filename
+    ):
+        found = found.f_back
+    return found
 
 
-def replacement(name: str) -> str | None:
-    """What to call in place of the function `name`, as a sentence."""
-    module, _, function = name.rpartition(".")
-    if module.startswith("skfem"):
-        if function == "bmat":
-            return "Use tapekit.scipy.sparse.bmat."
-        return "Use interpolate, assemble, condense, solve and project of tapekit.fem."
-    if module in ("math", "cmath"):
-        function = re.sub("^a(?=sin|cos|tan)", "arc", _RENAMED.get(function, function))
-        if function in np.__all__:
-            return f"Use np.{function}."
-        return "Use the function of NumPy or scipy.special that does the same."
-    if module == "ndarray":
-        return f"Use np.{function}, or make the plain array with tapekit.numpy."
-    if module == "np" and function.startswith(("float", "complex", "double")):
-        return "Leave it out: taped values are in double precision already."
-    if module != "np" and not module.startswith("scipy."):
-        return None
-    own = "numpy" if module == "np" else module
-    with suppress(ImportError, AttributeError):
-        ours, theirs = (getattr(import_module(m), function) for m in (f"tapekit.{own}", own))
-        if ours is not theirs:
-            stack = " To join taped values, np.stack works too." if module == "np" else ""
-            return f"Use tapekit.{own}.{function}.{stack}"
-    return None
+def is_below_library(frame: FrameType) -> bool:
+    """Whether another library's Python code lies between `frame` and the user's."""
+    return any(is_library(f) and _package(f) != "tapekit" for f in library_frames(frame)[0])
+
+
+def _instructions(code: CodeType, offset: int) -> list[dis.Instruction]:
+    """The one that is running at `offset`, and those before it, last first."""
+    every = (i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG")
+    return [i for i in every if i.offset <= offset][::-1]
+
+
+@lru_cache(maxsize=256)
+def _callee_names(code: CodeType, offset: int) -> tuple[str, ...]:
+    def start(instruction: Any) -> tuple[int, int]:
+        return instruction.positions.lineno, instruction.positions.col_offset
+
+    call, *before = _instructions(code, offset)
+    names: list[str] = []
+    # A call starts where its function does, and its arguments start later.
+    for each in before if "CALL" in call.opname and start(call)[1] is not None else ():
+        if start(each) != start(call):
+            continue
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            names.insert(0, each.argval)
+        elif each.opname.startswith(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")):
+            return each.argval, *names
+        elif names or (each.opname.startswith("CALL") and "INTRINSIC" not in each.opname):
+            break
+    return ()
+
+
+def asks_by_name(frame: FrameType, name: str) -> bool:
+    """Whether `frame` is at `hasattr(x, name)` or `getattr(x, name, default)`."""
+    code = frame.f_code
+    return name in code.co_consts and _callee_names(code, frame.f_lasti) in _LOOKUPS
+
+
+def replacement(name: str) -> Any:
+    return import_module("tapekit.arrays.remedies").replacement(name)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import buffers, nests, recording
+from tapekit.arrays import aliases, buffers, nests, recording
 from tapekit.arrays.array import Array, is_taped, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift, working_type
 from tapekit.arrays.matrices import MATRICES, Matrix
+from tapekit.arrays.plain_types import is_scalar
 from tapekit.errors import InputError
 
 _CONVERSION = "dtype", "order", "ndmin", "copy"
@@ -60,8 +61,12 @@ def _converted(source: Any, dtype: Any, order: Any, ndmin: Any, copy: Any) -> An
         array, is_new = np.astype(array, wanted), True
     if not fits or (copy and not is_new):
         array = np.copy(array, order or "K")
+    if not isinstance(array, Array):
+        array = buffers.as_buffer(np.asarray(array))
+    if isinstance(array, Array) and is_scalar(array):
+        array = aliases.as_kind(array, True)
     if array.ndim < ndmin:
-        array = np.reshape(array, (1,) * (ndmin - array.ndim) + array.shape)
+        array = array[(None,) * (ndmin - array.ndim)]
     return array
 
 
@@ -71,7 +76,7 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **op
     if not nests.holds_taped([fill_value]):
         return buffers.as_buffer(np.full(shape, fill_value, dtype, order, **options))
     filling = _converted(fill_value, dtype, None, 0, None)
-    return np.copy(np.broadcast_to(filling, shape), order)
+    return _converted(np.broadcast_to(filling, shape), None, order, 0, True)
 
 
 def _like(function: Any, filling: Any) -> Callable[..., Any]:
@@ -82,6 +87,8 @@ def _like(function: Any, filling: Any) -> Callable[..., Any]:
         like = lift(a)  # As an Array, it leads NumPy to the taped version.
         like = like if isinstance(like, Array) else wrap(like, taped=False)
         made = filling(like, *arguments, **options)
+        if isinstance(made, Array) and is_scalar(made):
+            made = aliases.as_kind(made, True)
         is_matrix = isinstance(a, MATRICES) and made.ndim == 2 and options.get("subok", True)
         return _matrix(made, copy=False) if is_matrix else made
 

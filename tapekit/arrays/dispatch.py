@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from inspect import signature
 from typing import Any
 
@@ -16,6 +15,7 @@ from tapekit.arrays import (
     callers,
     constructors,
     escapes,
+    forms,
     matrices,
     nests,
     recording,
@@ -34,6 +34,22 @@ _READERS |= {np.save, np.savetxt, np.savez, np.savez_compressed}
 def array_function(function: Any, args: Any, kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, recorded if an argument is live."""
     args, kwargs = with_out_as_keyword(function, args, kwargs)
+    if (
+        function in forms.VIEWING
+        and forms.has_one_entry(args)
+        and callers.is_user(sys._getframe(1))
+    ):
+        return forms.viewed(function, args, kwargs, FUNCTIONS[function])
+    is_new = kwargs.get("out") is None
+    result = _dispatched(function, args, kwargs)
+    if function is np.transpose and args and result is args[0]:
+        result._has_views = True  # NumPy's is another object, which keeps its own shape.
+    if is_new and forms.has_choice(result, args) and callers.is_user(sys._getframe(1)):
+        return forms.conformed(result, function, args, kwargs)
+    return result
+
+
+def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("out", 0) is None:
         kwargs = {name: value for name, value in kwargs.items() if name != "out"}
     taped = FUNCTIONS.get(function)
@@ -51,7 +67,7 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
         return call_without_rule(function, args, kwargs)
     out = kwargs.pop("out", None)
     try:
-        _signature(taped).bind(*args, **kwargs)
+        _check_arguments(taped, len(args), *kwargs)
     except TypeError as error:
         raise UnsupportedError(
             f"{callers.public_name(function)} cannot be recorded with these arguments: {error}. "
@@ -80,7 +96,11 @@ def call_without_rule(function: Any, args: Any, kwargs: Any) -> Any:
     return call_plain(function, *_unwrapped(args, kwargs, fixed))
 
 
-@cache
+@lru_cache(maxsize=1024)
+def _check_arguments(function: Callable[..., Any], count: int, *names: str) -> None:
+    _signature(function).bind(*range(count), **dict.fromkeys(names))
+
+
 def _signature(function: Callable[..., Any]) -> Any:
     found = signature(function)
     bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
@@ -100,9 +120,9 @@ def _unwrapped(args: Any, kwargs: Any, read: Callable[[Array], Any]) -> tuple[An
     return nests.mapped(plain, args), nests.mapped(plain, kwargs) if kwargs else {}
 
 
-def call_for_display(function: Any, args: Any, kwargs: Any) -> Any:
-    """A plotting library gets plain results, and leaves nothing on the tape."""
-    args, kwargs = _unwrapped(args, kwargs, operator.attrgetter("value"))
+def call_for_plotter(function: Any, args: Any, kwargs: Any) -> Any:
+    """matplotlib gets plain results. Unless it draws, that is refused for a live argument."""
+    args, kwargs = _unwrapped(args, kwargs, np.array)
     return function(*args, **kwargs)
 
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import numpy as np
+from pyadjoint import annotate_tape
 
-from tapekit.arrays import callers, recording
+from tapekit.arrays import aliases, callers, recording, remedies
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.callers import public_name
+from tapekit.arrays.plain_types import is_scalar
+from tapekit.arrays.remedies import ON_PURPOSE
 from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Value
 from tapekit.ops.discrete import BRANCH, INTEGER, MASK, Guard
 
-_ON_PURPOSE = "To leave the tape on purpose, use x.value or tapekit.stop_gradient(x)."
-_TESTS: dict[Any, Any] = {f"math.{f.__name__}": f for f in (np.isfinite, np.isinf, np.isnan)}
+_TESTS: dict[Any, Any] = {math.isfinite: np.isfinite, math.isinf: np.isinf, math.isnan: np.isnan}
 
 
 def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, Any]:
@@ -28,13 +32,29 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
         return np.empty(0)
     if not is_taped(array) and not callers.is_display(caller):
         recording.note_constants([array])
-        root_of(array)._lent |= not copy
-        return np.array(array._current(), dtype, copy=copy)
+        is_lent = not (copy or is_scalar(array))
+        data = aliases.memory(array) if is_lent else array._current()
+        root_of(array)._lent |= is_lent
+        # SciPy takes an ndarray without a base for its own copy, and overwrites it.
+        return np.array(data.view(), dtype, copy=copy)
     if is_live(array) and not callers.is_display(caller):
         if array.dtype.kind in "fc":
             raise _refusal(caller, "a plain array")
         guarded(array, MASK if array.dtype == bool else INTEGER)
+    elif is_live(array) and caller.f_code.co_qualname == "Triangulation.__init__":
+        mesh = callers.first_argument(caller)
+        mesh.get_trifinder = partial(_find_in_drawn_mesh, mesh)
     return np.array(array.value, dtype, copy=copy)
+
+
+def _find_in_drawn_mesh(mesh: Any) -> Any:
+    """matplotlib's mesh of taped points may be drawn. Its interpolators begin by calling this."""
+    if annotate_tape():
+        raise UnsupportedError(
+            "This Triangulation was made of taped points, and interpolating on it would lose their "
+            "derivative. Give it its rules with tapekit.primitive, or make the mesh of x.value."
+        )
+    return type(mesh).get_trifinder(mesh)
 
 
 def to_number(array: Array) -> Value:
@@ -42,21 +62,31 @@ def to_number(array: Array) -> Value:
     if is_live(array) and not (callers.is_display(caller) or callers.is_formatting(caller)):
         if array.dtype.kind not in "fc":
             guarded(array, INTEGER)
-        elif (test := _TESTS.get(callers.called_function(caller))) is not None:
+        elif (test := _test_called(caller)) is not None:
             guarded(test(array), BRANCH)
         else:
             raise _refusal(caller, "a Python number")
     return array._current()
 
 
+def _test_called(caller: FrameType) -> Any:
+    function = callers.callee(caller)
+    return next((test for own, test in _TESTS.items() if own is function), None)
+
+
 def to_plain(array: Array, how: str) -> Value:
     """The data, for the method `how` whose result cannot be taped."""
-    if is_live(array) and not callers.is_display(sys._getframe(2)):
+    if is_live(array):
+        caller = sys._getframe(2)
+        if callers.is_display(caller):
+            return array._current()
         if array.dtype.kind in "biu":
             return guarded(array, INTEGER)
+        if callers.is_below_library(caller):
+            raise _refusal(caller, "a plain value")
         raise UnsupportedError(
             f"{how} would take a taped value off the tape. Go on with the Array itself, which "
-            f"prints, compares and indexes as a number or a list does. {_ON_PURPOSE}"
+            f"prints, compares and indexes as a number or a list does. {ON_PURPOSE}"
         )
     recording.note_constants([array])
     return array._current()
@@ -90,40 +120,26 @@ def guarded(array: Any, guard: Guard) -> Value:
 
 def unsupported(function: Any) -> UnsupportedError:
     name = public_name(function)
+    called = callers.called_function(sys._getframe(1))
+    if called not in (None, name) and callers.is_below_library(sys._getframe(1)):
+        name = called  # It is only a step of that one.
     return UnsupportedError(
-        f"{name} has no taped version, so it would lose the derivative. Write it with functions "
-        f"that have one, or give it its rules with tapekit.primitive. {_ON_PURPOSE}"
+        f"{name} has no taped version, so it would lose the derivative. "
+        f"{remedies.without_rule(name)} {ON_PURPOSE}"
     )
 
 
 def into_plain_array() -> UnsupportedError:
+    if callers.is_below_library(caller := sys._getframe(1)):
+        return UnsupportedError(remedies.for_conversion(caller, "a plain array"))
     return UnsupportedError(
         "A taped value cannot be written into a plain ndarray. Make that array with "
         "tapekit.numpy (`import tapekit.numpy as np`, where `a = np.array(a)` converts any array) "
-        f"or with np.zeros_like of a taped one, or write `a = a + b` for `a += b`. {_ON_PURPOSE}"
+        f"or with np.zeros_like of a taped one, or write `a = a + b` for `a += b`. {ON_PURPOSE}"
     )
 
 
 def _refusal(caller: FrameType, target: str) -> UnsupportedError:
     if callers.is_storing(caller):
         return into_plain_array()
-    name = callers.called_function(caller)
-    remedy = None if name is None else callers.replacement(name)
-    if remedy is None and target == "a Python number" and not callers.is_library(caller):
-        remedy = "Keep it as an Array, and use NumPy's functions, such as np.sin for math.sin."
-    elif remedy is None and callers.is_in(caller, "scipy.sparse"):
-        remedy = (
-            "SciPy's own matrices and functions cannot take in a taped value. With `from "
-            "tapekit.scipy import sparse`, assign into a copy `sparse.lil_matrix(A)` made while "
-            "recording, and write `sparse.csr_array(A) * x` for A.multiply(x)."
-        )
-    elif remedy is None:
-        remedy = (
-            "Join a list of taped values with np.stack first. Take NumPy's constructors from "
-            "tapekit.numpy and SciPy's functions from tapekit.scipy, or give a function its rules "
-            "with tapekit.primitive."
-        )
-    return UnsupportedError(
-        f"{name or 'This call'} would turn a taped value into {target}, and lose its derivative. "
-        f"{remedy} {_ON_PURPOSE}"
-    )
+    return UnsupportedError(remedies.for_conversion(caller, target))

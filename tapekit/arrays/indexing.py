@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import stop_annotating
 
-from tapekit.arrays import escapes, recording, unread_controls, views, writing
+from tapekit.arrays import aliases, callers, escapes, recording, unread_controls, views, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
@@ -70,15 +71,32 @@ def get(array: Array, index: Any) -> Any:
     key = basic_key(index, len(shape))
     if key is None:
         return _get_advanced(array, _resolved(index))
+    if not shape:
+        return _get_without_axes(array, index, slicing(shape, key))
+    if type(index) is tuple and ... in index:
+        op = slicing(shape, key)
+        if not op.shape and callers.is_user(sys._getframe(1)):
+            return aliases.entry(array, op)
     if not root_of(array)._taped and all(type(entry) is int for entry in key):
         recording.note_constants((array,))
         return array._current()[key]
     op = slicing(shape, key)
     if array._root is not None and array._root._version and _is_worth_bypassing(array, op):
         return _from_root(array, op)
-    if op.shape and shape:
-        return recording.view(op, array, op.shape)
-    return recording.record(op, array) if shape or op.shape else array
+    return recording.view(op, array, op.shape) if op.shape else recording.record(op, array)
+
+
+def _get_without_axes(array: Array, index: Any, part: Slice) -> Any:
+    has_ellipsis = ... in index if type(index) is tuple else index is ...
+    if array._is_zero_dimensional and (part.shape or has_ellipsis):
+        return aliases.reshaped(array, part.shape)
+    if part.shape:
+        return recording.record(part, array)
+    if not is_taped(array):
+        recording.note_constants((array,))
+        return array._current()
+    is_array = has_ellipsis and callers.is_user(sys._getframe(2))
+    return array if is_array == array._is_zero_dimensional else aliases.as_kind(array, is_array)
 
 
 def _is_worth_bypassing(view: Array, part: Slice) -> bool:
@@ -121,6 +139,8 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
         return unread_controls.inherit(part, (array,))
     positions = _located(shape, entries)
     result = recording.record(Take(shape, positions.shape), array, positions)
+    if key is None and len(result.shape) > 1 and callers.is_user(sys._getframe(2)):
+        result._held = array._current()[plain]  # In NumPy's memory order. See `forms`.
     if key is None or not result.shape or not shape:
         return result
     # Integers pick out a view. It is chosen again on each replay, unless a write comes between.

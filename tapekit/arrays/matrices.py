@@ -58,6 +58,10 @@ class Matrix(OverloadedType):
     value = property(lambda self: _as_matrix(self.array.value))
     shape = property(lambda self: self.array.shape)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self) if callers.needs_true_class(sys._getframe(1)) else np.matrix
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.matrix, name):
             raise AttributeError(f"'Matrix' object has no attribute {name!r}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import escapes, indexing, writing
+from tapekit.arrays import aliases, escapes, indexing, writing
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import lift
 from tapekit.errors import UnsupportedError
@@ -37,7 +37,7 @@ def _astype(
     copy: bool = True,
 ) -> Any:
     if not np.can_cast(array.dtype, dtype, casting):
-        raise UnsupportedError(f"Cannot cast {array.dtype} to {dtype} by the rule {casting!r}")
+        raise writing.CastError(f"Cannot cast {array.dtype} to {dtype} by the rule {casting!r}")
     result: Any = np.astype(array, dtype, copy=copy)
     is_laid_out = order in ("K", "A") or result.flags[f"{order}_CONTIGUOUS"]
     return result if is_laid_out else np.copy(result, order)
@@ -75,7 +75,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "compress": lambda array, condition, *rest, **more: np.compress(
         condition, array, *rest, **more
     ),
-    "copy": lambda array, order="C": np.copy(array, order),
+    "copy": lambda array, order="C": aliases.copied(array, order),
     "fill": lambda array, value: array.__setitem__(..., value),
     "flatten": lambda array, order="C": np.copy(np.ravel(array, order)),
     "item": lambda array, *index: escapes.to_plain(array, ".item()").item(*index),
@@ -112,7 +112,8 @@ def attribute(array: Array, name: str) -> Any:
         return getattr(np.asarray(array._current()), name)
     if not name.startswith("_") and hasattr(np.ndarray, name):
         if not is_live(array):
-            return getattr(np.asarray(array), name)
+            plain = np.asarray(array)  # It is a view, and so has a base of its own.
+            return getattr(array._current() if name == "base" else plain, name)
         raise _MissingAttributeError(
             f"ndarray.{name} has no taped version. Off the tape, on purpose, it is x.value.{name}."
         )
@@ -127,7 +128,8 @@ def set_shape(array: Array, shape: Any) -> None:
     """The array becomes a view of what it was."""
     if array._has_views:
         raise UnsupportedError(
-            "The shape of an Array cannot be set once it was sliced. Write x = x.reshape(shape)."
+            "The shape of an Array cannot be set once it was sliced or transposed. "
+            "Write x = x.reshape(shape)."
         )
     old = object.__new__(Array)
     old.__dict__ = dict(vars(array))

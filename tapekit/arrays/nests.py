@@ -11,17 +11,21 @@ from pyadjoint import OverloadedType
 from tapekit.arrays.array import Array, is_taped
 
 _LEAVES = OverloadedType, np.matrix
+_SEQUENCES = list, tuple
+_NUMBERS = {int, float, np.float64, np.int64}
 
 
 def leaves(nest: Any) -> Iterator[Any]:
     """The values of pyadjoint's types, and the `np.matrix` objects."""
     items = nest.values() if type(nest) is dict else nest
-    if len(items) > 16 and set(map(type, items)) <= {int, float, np.float64, np.int64}:
+    if len(items) > 16 and set(map(type, items)) <= _NUMBERS:
         return
     for item in items:
+        if type(item) in _NUMBERS:
+            continue
         if isinstance(item, _LEAVES):
             yield item
-        elif isinstance(item, list | tuple) or type(item) is dict:
+        elif isinstance(item, _SEQUENCES) or (type(item) is dict and item):
             yield from leaves(item)
         elif type(item) is np.ndarray and item.dtype.hasobject:
             yield from leaves(item.ravel())

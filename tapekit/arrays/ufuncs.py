@@ -45,7 +45,7 @@ def operate_in_place(ufunc: np.ufunc, symbol: Callable[..., Any], target: Array,
     if target._shape and isinstance(other, matrices.MATRICES):
         other = lift(other)
     result = operate(ufunc, symbol, target, other, other)
-    if not target._shape or result is NotImplemented:
+    if not (target._shape or target._is_zero_dimensional) or result is NotImplemented:
         return result
     writing.store_result(target, result, ufunc)
     return target
@@ -70,8 +70,10 @@ def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
 def apply_rule(rule: Rule, *operands: Any) -> Any:
     """An elementwise rule, on lifted operands."""
     if rule.real and any(operand.dtype.kind == "c" for operand in operands):
+        library = "np" if hasattr(np, rule.name) else "scipy.special"
         raise UnsupportedError(
-            f"np.{rule.name} has no derivative for complex values. Apply it to .real or abs()."
+            f"{library}.{rule.name} has no derivative for complex values. "
+            f"Apply it to .real or abs()."
         )
     try:
         op = elementwise(rule, tuple([operand.shape for operand in operands]))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import callers, escapes, paused, recording, unread_controls, views
+from tapekit.arrays import aliases, callers, escapes, paused, recording, unread_controls, views
 from tapekit.arrays.array import Array, carrier, is_live, is_taped, root_of
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError, UnsupportedError
@@ -29,9 +29,15 @@ _WRITTEN = Flaw(
 )
 
 
+class CastError(InputError, TypeError):
+    """NumPy raises a `TypeError` here too, so a program that catches it loses nothing."""
+
+
 def check_writable(target: Array) -> None:
-    if not target.shape:
-        raise UnsupportedError("A taped scalar cannot be written into. Give the name a new value.")
+    if not target._shape:
+        if not target._is_zero_dimensional:
+            raise UnsupportedError("A scalar cannot be written into. Give the name a new value.")
+        aliases.make_view(target)
     if not target._writable:
         raise InputError("This view is read-only. Write into a copy, or into the array behind it.")
     for view in views.chain(target):
@@ -57,7 +63,7 @@ def plain_data(target: Array, *sources: Any, index: Any = ...) -> Value:
             root._held = root._held.copy(order="K")
     else:
         unread_controls.note_write(root, sources)
-    return target._current()
+    return aliases.memory(target)
 
 
 def fitted(source: Any, shape: Shape, target: Array) -> Any:
@@ -153,9 +159,13 @@ def assign_slice(target: Array, part: Slice, source: Any) -> None:
 
 def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
     """`target[...] = source`, while recording. A temporary source gives up its data."""
-    check_writable(target)
-    source = fitted(source, target.shape, target)
     root = root_of(target)
+    if not (
+        target is root and root._is_zero_dimensional and is_taped(source)
+    ):  # It only gets another scalar.
+        check_writable(target)
+        root = root_of(target)
+    source = fitted(source, target.shape, target)
     if target is not root or source.shape != root.shape or not is_taped(source):
         assign_slice(target, slicing(target.shape, ((None, None, None),) * target.ndim), source)
         return
@@ -183,7 +193,7 @@ def store_result(out: Any, result: Any, function: Any) -> Any:
         np.copyto(out, np.asarray(result))
         return out
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise UnsupportedError(
+        raise CastError(
             f"Cannot cast {function.__name__!r} output from {result.dtype} to {out.dtype}"
         )
     if result.shape != out.shape and np.broadcast_shapes(result.shape, out.shape) != out.shape:

@@ -1,7 +1,6 @@
 """What programs do that were written without a tape in mind."""
 
 import math
-import numbers
 import subprocess
 import sys
 from fractions import Fraction
@@ -83,25 +82,6 @@ def test_a_control_that_was_used_only_before_recording_raises(prepare):
     with tk.push_tape():  # As data for a misfit, it is a constant on purpose.
         J = np.sum(prepared) + x @ x
     assert tk.compute_gradient(J, tk.Control(x)) == pytest.approx(2 * X)
-
-
-@pytest.mark.parametrize(
-    "test",
-    [
-        "isinstance(v, np.ndarray)",
-        "isinstance(v, (int, float))",
-        "isinstance(v, numbers.Real)",
-        "isinstance(v, np.floating)",
-        "hasattr(v, '__len__')",
-        "np.iterable(v)",
-    ],
-)
-def test_taped_values_take_the_branches_of_plain_ones(test):
-    def model(x, np):
-        names = {"np": np, "numbers": numbers}
-        return np.array([eval(test, names, {"v": v}) for v in (x, x[0], np.ones(2))]) * x[0]
-
-    agrees(model)
 
 
 @pytest.mark.parametrize(

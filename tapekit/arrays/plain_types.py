@@ -1,0 +1,64 @@
+"""What an `Array` answers when asked what it is. A program must branch as it does when plain.
+
+Compiled code tests the true type before it reads an ndarray's memory, and is not misled.
+"""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tapekit.arrays import callers
+
+_OF_COLLECTIONS = "__len__", "__iter__", "__contains__"
+_set_type = vars(object)["__class__"].__set__
+
+
+def is_scalar(array: Any) -> bool:
+    return not (array._shape or array._is_zero_dimensional)
+
+
+def plain_class(array: Any) -> type:
+    """`__class__`, which `isinstance`, `match` and `functools.singledispatch` go by."""
+    caller = sys._getframe(1)
+    if callers.needs_true_class(caller):
+        return type(array)
+    if not is_scalar(array):
+        return np.ndarray
+    if callers.asks_for_collection(caller) and not isinstance(type(array), _NoCollection):
+        true: Any = type(array)
+        _set_type(array, _no_collection(true))  # `collections.abc` asks the true type next.
+    kind: type = array.dtype.type
+    return kind
+
+
+class _NoCollection(type):
+    """Its classes list the methods of a collection as None, which tells `collections.abc` no."""
+
+    __dict__ = property(lambda cls: dict.fromkeys(_OF_COLLECTIONS))  # type: ignore[misc]
+
+
+@cache
+def _no_collection(kind: Any) -> type:
+    return _NoCollection(kind.__name__, (kind,), {"__module__": kind.__module__})
+
+
+class _NotOfScalarsError(TypeError, AttributeError): ...
+
+
+class NotOfScalars:
+    """A method that a scalar lacks: programs ask `hasattr(x, "__len__")` to tell the two apart."""
+
+    def __init__(self, method: Any) -> None:
+        self.method = method
+
+    def __get__(self, array: Any, owner: Any = None) -> Any:
+        if array is not None and not array._shape and is_scalar(array):
+            # Where `iter` finds no `__iter__`, it goes on with `__getitem__` and does not raise.
+            name = self.method.__name__
+            if name != "__iter__" or callers.asks_by_name(sys._getframe(1), name):
+                raise _NotOfScalarsError("A scalar has no len() and cannot be iterated.")
+        return self.method.__get__(array, owner)

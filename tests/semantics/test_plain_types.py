@@ -1,0 +1,136 @@
+"""A program that asks what a value is takes the branch that it takes when plain."""
+
+import functools
+import numbers
+import typing
+from collections import abc
+
+import numpy as np
+import pytest
+import scipy.fft
+import scipy.linalg
+import scipy.sparse
+from numpy import polynomial
+from plainly import agrees, record
+
+import tapekit as tk
+import tapekit.numpy as tnp
+from tapekit.errors import UnsupportedError
+
+
+@functools.singledispatch
+def dispatched(value):
+    return 0
+
+
+dispatched.register(float, lambda value: 1)
+dispatched.register(np.ndarray, lambda value: 2)
+dispatched.register(numbers.Integral, lambda value: 3)
+
+
+def matched(value):
+    match value:
+        case float():
+            return 1
+        case np.ndarray(ndim=0):
+            return 2
+        case np.ndarray():
+            return 3
+    return 0
+
+
+def entries(value):
+    """It names `__iter__`, and also iterates."""
+    try:
+        return hasattr(value, "__iter__") + 2 * len([*value])
+    except TypeError:
+        return -1
+
+
+QUESTIONS = """
+isinstance(v, n.ndarray); isinstance(v, (int, float)); isinstance(v, float | complex)
+isinstance(v, numbers.Real); isinstance(v, numbers.Number); isinstance(v, numbers.Integral)
+isinstance(v, n.floating); isinstance(v, n.generic); isinstance(v, n.matrix); isinstance(v, n.bool_)
+isinstance(v, abc.Iterable); isinstance(v, abc.Sized); isinstance(v, abc.Container)
+isinstance(v, abc.Collection); isinstance(v, abc.Sequence)
+hasattr(v, "__len__"); hasattr(v, "__iter__"); getattr(v, "__iter__", None) is None
+n.isscalar(v); n.iterable(v); n.ndim(v); v.__class__ is n.ndarray; dispatched(v); matched(v)
+entries(v)
+"""
+
+
+@pytest.mark.parametrize("question", QUESTIONS.strip().replace("\n", "; ").split("; "))
+def test_the_answer_does_not_depend_on_the_imports(question):
+    names = {
+        "n": np,
+        "numbers": numbers,
+        "abc": abc,
+    }
+    names |= {function.__name__: function for function in (dispatched, matched, entries)}
+
+    def model(x, xp):
+        sums = scipy.sparse.csr_matrix(np.eye(4)).sum(1)
+        values = x, x[0], x[0] * 1j, x.argmax(), x[0] > 0, x[..., 0], xp.ones(2), xp.array(1.0)
+        answers = [eval(question, names, {"v": v}) for v in (*values, sums + x[:, None])]
+        return np.array(answers) * x[0]
+
+    agrees(model)
+
+
+def test_a_scalar_control_that_was_asked_works_as_any_other():
+    f = record(lambda k: k if isinstance(k, abc.Iterable) else k**3, 2.0)
+    assert (f(tk.array(3.0)), f.derivative(), f.hessian(tk.array(1.0))) == (27, 27, 18)
+    assert isinstance(tk.array([1.0]), typing.Iterable)
+
+
+def test_an_array_is_still_told_by_its_own_class():
+    assert isinstance(tk.array(1.0), tk.Array) and isinstance(tnp.ones(2), tk.Array)
+    assert not isinstance(np.ones(2), tk.Array)
+
+
+@pytest.mark.parametrize(
+    "evaluate",
+    [
+        polynomial.polynomial.polyval,
+        polynomial.polynomial.polyvalfromroots,
+        polynomial.chebyshev.chebval,
+        polynomial.legendre.legval,
+        polynomial.laguerre.lagval,
+        polynomial.hermite.hermval,
+        polynomial.hermite_e.hermeval,
+        lambda x, c: polynomial.legendre.legval(x[:, None] * x, c[0]),
+        lambda x, c: polynomial.chebyshev.chebval(x, c, tensor=False),
+    ],
+)
+def test_a_series_is_evaluated_at_each_point(evaluate):
+    coefficients, points = np.arange(16.0).reshape(4, 4) / 9, [0.1, 0.2, 0.5, 0.9]
+    expected = evaluate(np.array(points), coefficients)
+    for make in (tnp.array, tk.array):
+        assert np.array_equal(evaluate(make(points), coefficients), expected)
+    agrees(lambda x, _: evaluate(x, coefficients))
+
+
+@pytest.mark.parametrize("use", [scipy.linalg.det, scipy.linalg.lu, scipy.fft.fft, scipy.fft.dct])
+def test_scipy_does_not_overwrite_a_constant(use):
+    for dtype in (float, complex):
+        constant = tnp.array([[1, 2], [3, 4]], dtype)
+        use(constant)
+        assert constant.tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("read", "error"),
+    [
+        (memoryview, TypeError),
+        (np.frombuffer, TypeError),
+        (np.ndarray.tobytes, TypeError),
+        (lambda x: float.__add__(x[0], 1.0), TypeError),
+        (lambda x: np.ndarray(2, buffer=x), TypeError),
+        (lambda x: np.ctypeslib.ndpointer().from_param(x), UnsupportedError),
+        (np.ctypeslib.as_ctypes, AttributeError),
+        (lambda x: scipy.linalg.blas.dasum(x), UnsupportedError),
+    ],
+)
+def test_compiled_code_does_not_get_the_memory(read, error):
+    with tk.push_tape(), pytest.raises(error):
+        read(tk.array([1.0, 2.0]))
