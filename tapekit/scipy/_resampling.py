@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.ndimage as _scipy
 
-from tapekit.arrays.functions.support import take_flat
+from tapekit.arrays.functions.support import in_doubles, take_flat
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.scipy._edges import extended
@@ -27,7 +27,7 @@ def map_coordinates(
     cval: Any = 0.0,
     prefilter: bool = True,
 ) -> Any:
-    image, points, cval = lift(input), 1.0 * lift(coordinates), lift(cval)
+    image, points, cval = lift(input), in_doubles(coordinates), lift(cval)
     if output is not None or image.dtype.kind not in "fc":
         raise UnsupportedError("map_coordinates is recorded for float input, without output=.")
     if order not in range(6) or mode not in _MODES.split():

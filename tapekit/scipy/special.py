@@ -43,11 +43,13 @@ def logsumexp(
     else:
         terms = b * np.exp(np.where(b == 0, 0.0, a - shift))
     total = np.sum(terms, axis, keepdims=keepdims)
-    shift = np.reshape(shift, total.shape)
+    # A sum of impossible terms stays so nearby, and needs no 0 / 0.
+    is_void = np.all(np.real(a) == -np.inf, axis, keepdims=keepdims)
+    shift = np.where(is_void, -np.inf, np.reshape(shift, total.shape))
     if not return_sign:
-        return np.log(total) + shift
+        return np.log(total + is_void) + shift
     sign = total / np.abs(total) if total.dtype.kind == "c" else np.sign(total)
-    return np.log(np.abs(total)) + shift, sign
+    return np.log(np.abs(total + is_void)) + shift, sign
 
 
 @_taped

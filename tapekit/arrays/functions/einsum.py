@@ -90,6 +90,9 @@ def _parsed(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[Labels], L
 
 def contract(terms: list[Term], output: Labels) -> Any:
     """The product of labelled arrays, summed over the labels that `output` lacks."""
+    if any(a.dtype.char not in "dD" for a, _ in terms):  # Narrow constants would wrap around.
+        dtype = np.result_type(*(a.dtype for a, _ in terms))
+        terms = [(a if a.dtype.char in "dD" else cast(a, dtype), labels) for a, labels in terms]
     terms = _unbroadcast([_without_repeats(*term) for term in terms])
     terms = [
         _summed(term, _needed(terms[:i] + terms[i + 1 :], output)) for i, term in enumerate(terms)

@@ -88,13 +88,18 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return reshaped(result, reduced_shape(x.shape, axes, keepdims))
 
 
+def _largest(sizes: Any, axis: int) -> Any:
+    """An `initial` would take its share of a tie at zero, so only an empty array gets one."""
+    return np.max(sizes, axis) if sizes.size else np.max(sizes, axis, initial=0.0)
+
+
 def _vector_norm(x: Any, ord: Any, axis: int) -> Any:
     if isinstance(ord, str):
         raise InputError(f"Invalid norm order '{ord}' for vectors")
     if ord == 0:
         return np.sum(x != 0, axis, float)
     if ord == np.inf:
-        return np.max(np.abs(x), axis, initial=None if x.size else 0.0)
+        return _largest(np.abs(x), axis)
     if ord == -np.inf:
         return np.min(np.abs(x), axis)
     return np.sum(np.abs(x), axis) if ord == 1 else np.sum(np.abs(x) ** ord, axis) ** (1 / ord)
@@ -110,7 +115,7 @@ def _matrix_norm(x: Any, ord: Any, axes: tuple[int, ...]) -> Any:
         raise InputError("Invalid norm order for matrices.")
     if ord == "nuc":
         return np.sum(sizes, -1)
-    return np.max(sizes, -1, initial=None if sizes.size else 0.0) if ord > 0 else np.min(sizes, -1)
+    return _largest(sizes, -1) if ord > 0 else np.min(sizes, -1)
 
 
 @implements(np.linalg.vector_norm)

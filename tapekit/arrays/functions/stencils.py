@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tapekit.arrays.functions.support import conjugated, part, reduced_shape, reshaped, take_flat
+from tapekit.arrays.functions.support import (
+    conjugated,
+    in_doubles,
+    part,
+    reduced_shape,
+    reshaped,
+    take_flat,
+)
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
@@ -45,7 +52,7 @@ def _along(vector: Any, axis: int, ndim: int) -> Any:
 
 @implements(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    f = lift(f)
+    f = in_doubles(f)
     axes = tuple(range(f.ndim)) if axis is None else normalize_axis_tuple(axis, f.ndim)
     spacings = [lift(spacing) for spacing in varargs or [1.0]]
     if len(spacings) == 1 and not spacings[0].ndim:
@@ -122,7 +129,7 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
 def interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:
-    x, xp, fp = lift(x), lift(xp), lift(fp)
+    x, xp, fp = map(in_doubles, (x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise InputError("xp and fp must be vectors of one length, with at least one entry.")
     if period is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tapekit.arrays import escapes, indexing
-from tapekit.arrays.lifting import lift
+from tapekit.arrays.lifting import lift, working_type
 from tapekit.arrays.recording import record
 from tapekit.ops import moves
 from tapekit.ops.base import Shape, Value, numbered
@@ -23,6 +23,12 @@ def cast(a: Any, dtype: Any) -> Any:
     """`a`, lifted, and converted if a function's `dtype` was given."""
     a = lift(a)
     return a if dtype is None else np.astype(a, dtype, copy=False)
+
+
+def in_doubles(a: Any) -> Any:
+    """`a`, lifted. Integers would wrap around, and narrow floats round."""
+    a = lift(a)
+    return a if a.dtype.char in "dD" else np.astype(a, working_type(a.dtype))
 
 
 def conjugated(x: Any) -> Any:
