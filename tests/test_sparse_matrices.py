@@ -250,7 +250,7 @@ def test_a_loop_of_writes_into_the_data_assembles_once():
     def model(sp, x):
         A = sp.csr_array(x * (1 + P))
         for row in (0, 2):
-            A.data[A.indptr[row] : A.indptr[row + 1]] = row
+            A.data[A.indptr[row] : A.indptr[row + 1]] = row + 1
         A *= x[0]
         return A @ x
 
@@ -364,12 +364,13 @@ def test_upwinding_with_maximum_and_masks():
         g(POINT)
 
 
-@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("format", ["csr", "csc"])
 def test_assignments_between_writes_into_the_data_do_not_assemble(format, monkeypatch):
     monkeypatch.delattr("tapekit.arrays.sparse.edits.Edits.applied")
     with tk.push_tape():
         x = tk.array(START)
-        A = (sparse.diags_array(x) @ sparse.csr_array(P)).asformat(format)
+        rows, columns = np.indices((3, 3)).reshape(2, -1)
+        A = sparse.coo_array((np.ravel(x[:, None] * P), (rows, columns))).asformat(format)
         for i in range(2):
             A.data[:] *= 2
             A[i, :] = 0

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -10,67 +12,77 @@ import numpy as np
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.matrices import as_matrix
+from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse import indexing
 from tapekit.arrays.sparse.base import MatrixBase
-from tapekit.arrays.sparse.moving import Part
-from tapekit.arrays.sparse.operands import is_sparse, part_of
-from tapekit.arrays.sparse.storage import Storage, Triplets
-from tapekit.errors import InputError
+from tapekit.arrays.sparse.deferred import Indices, is_listed_by
+from tapekit.arrays.sparse.layout import Layout, guard_zeros, nonzeros, seen_as, unknown_parts
+from tapekit.arrays.sparse.moving import Kind, Part
+from tapekit.arrays.sparse.operands import is_sparse, part_of, snapshot_of
+from tapekit.arrays.sparse.storage import Storage
+from tapekit.arrays.variable import read_only
+from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
 
 
 class Access(MatrixBase):
     @property
-    def _is_by_columns(self) -> bool:
-        """Whether the storage's columns are the compressed axis."""
-        return bool(self.format == "csc") != self._is_transposed
-
-    def _triplets(self, *formats: str) -> Triplets:
-        if self.format not in formats:
-            raise AttributeError  # `__getattr__` then gives the remedy.
-        return self._storage.triplets(None if self.format == "coo" else self._is_by_columns)
-
-    def _coordinates(self, *formats: str) -> tuple[Value, Value]:
-        triplets = self._triplets(*formats)
-        return self._as_stored(triplets.rows, triplets.columns)
-
-    @property
     def data(self) -> Array:
-        return self._triplets("csr", "csc", "coo").data
+        if self.format in ("lil", "dok"):
+            raise AttributeError  # `__getattr__` then gives the remedy.
+        return self._storage.data()
 
     @data.setter
     def data(self, values: Any) -> None:
-        old, values = self._triplets("csr", "csc", "coo"), lift(values)
-        if values.shape != old.data.shape:
-            raise InputError(f"This matrix stores {old.data.size} entries, not {values.shape}.")
-        if values is not old.data:
+        if self.format in ("lil", "dok"):
+            raise UnsupportedError(f"Convert a taped {self._kind.name} with tocsr() to set .data.")
+        storage, values = self._storage, lift(values)
+        if is_listed_by(values, storage.layout):
+            if values._origin is not storage:
+                self._storage = values._origin
+            return
+        old = storage.triplets().data
+        if values.shape != old.shape:
+            raise InputError(f"This matrix stores {old.size} entries, not {values.shape}.")
+        if values is not old:
             values = values if is_taped(values) and values.dtype.kind in "fc" else array(values)
-            self._storage = Storage.sharing(old.shape, old.rows, old.columns, values)
+            self._storage = storage.with_data(values)
 
-    row = property(lambda self: self._coordinates("coo")[0])
-    col = property(lambda self: self._coordinates("coo")[1])
-    coords = property(lambda self: self._coordinates("coo")[-self.ndim :])
-    indices = property(lambda self: self._coordinates("csr", "csc")[self.format == "csr"])
-    indptr = property(lambda self: self._triplets("csr", "csc").starts[self._is_by_columns])
+    def _origin_of(self, name: str) -> tuple[Layout, str, int]:
+        """What `deferred.Indices` of that name have as their origin."""
+        is_of_rows = name == "row" or (name, self.format) in (("indptr", "csr"), ("indices", "csc"))
+        return self._storage.layout, name, int(is_of_rows == self._is_transposed)
+
+    def _indices(self, name: str, *formats: str) -> Any:
+        if self.format not in formats:
+            raise AttributeError
+        origin = self._origin_of(name)
+        read = partial(_read_indices, origin[0], name, self._kind, self._is_transposed)
+        is_deferred = origin[0].may_repeat and not self._storage.has_triplets
+        return Indices(origin, read) if is_deferred or not origin[0].is_settled() else read()
+
+    row = property(lambda self: self._indices("row", "coo"))
+    col = property(lambda self: self._indices("col", "coo"))
+    coords = property(lambda self: (self.row, self.col)[-self.ndim :])
+    indices = property(lambda self: self._indices("indices", "csr", "csc"))
+    indptr = property(lambda self: self._indices("indptr", "csr", "csc"))
 
     def nonzero(self) -> tuple[Value, ...]:
-        entries = self._part().entries
-        stays = indexing.plain_indices(entries.data != 0)
-        return (entries.pattern.rows[stays], entries.pattern.columns[stays])[-self.ndim :]
-
-    def _count(self, places: tuple[Value, ...], axis: int | None) -> Any:
-        if axis is None or self.ndim == 1:
-            return len(places[0])
-        return np.bincount(places[::-1][axis], minlength=self.shape[::-1][axis])
+        if self._storage.has_unknown_parts():
+            raise unknown_parts()
+        self._storage.layout.settled()
+        guard_zeros(self._storage.stored_values())
+        places: tuple[Value, ...] = self.value.nonzero()
+        return places
 
     def count_nonzero(self, axis: int | None = None) -> Any:
-        return self._count(self.nonzero(), axis)
+        entries = self._summed()._part().entries
+        kind = self._kind._replace(format="csr")
+        return nonzeros(entries, kind).counted(methodcaller("count_nonzero", axis))
 
     def getnnz(self, axis: int | None = None) -> Any:
-        if axis is None:
-            return self._storage.count()
-        pattern = self._part().entries.pattern
-        return self._count((pattern.rows, pattern.columns), axis)
+        kind, turn = self._kind, self._is_transposed
+        return self._storage.layout.counted(lambda a: seen_as(a, kind, turn)._getnnz(axis))
 
     def _as_row(self) -> Any:
         return self._like(self._storage, self._kind._replace(ndim=2))
@@ -79,24 +91,43 @@ class Access(MatrixBase):
         if self.ndim == 1:
             return self._as_row()[0, index]
         found = indexing.get(self, index)
-        if isinstance(found, Part):
-            return self._like(Storage(found.entries), found.kind)
+        if type(found) is tuple:
+            (entries, kind), layout = found
+            return self._like(Storage(entries, layout), kind)
         return found if self._kind.is_array or not found.ndim else as_matrix(found[None])
 
     def __setitem__(self, index: Any, source: Any) -> None:
+        lifted = part_of(source) if is_sparse(source) else lift(source)
+
+        def note(pair: Any, values: Any) -> None:
+            self._note(
+                _assigned, pair, _source_layout(source, lifted) if values is None else values
+            )
+
         if self.ndim == 1:
-            self._as_row()[0, index] = source
+            indexing.assign(self._as_row(), (0, index), lifted, note)
         else:
-            indexing.assign(self, index, part_of(source) if is_sparse(source) else lift(source))
+            indexing.assign(self, index, lifted, note)
+
+    def _note(self, change: Any, *operands: Any) -> None:
+        """Before an assignment, which SciPy would make by `change(matrix, *operands)`."""
+        storage = self._storage
+        for other in self._relatives():
+            other._layout_when_shared = other._layout_when_shared or storage.layout
+        view = self._kind._replace(ndim=2), self._is_transposed
+        is_compressed = self.format in ("csr", "csc")
+        storage.note((_changed_in, change, *view, *operands), drops_zeros=not is_compressed)
+        if not is_compressed:
+            storage.part_from_data()
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(self.shape[0]))
 
     def getrow(self, i: int) -> Any:
-        return self[[i], :]
+        return self[[i], :].asformat("lil" if self.format == "lil" else "csr")
 
     def getcol(self, j: int) -> Any:
-        return self[:, [j]]
+        return self[:, [j]].asformat("csc" if self.format == "csc" else "csr")
 
     def setdiag(self, values: Any, k: int = 0) -> None:
         if not -self.shape[0] < k < self.shape[1]:
@@ -105,4 +136,41 @@ class Access(MatrixBase):
         if values.ndim:
             values = values[: len(rows)]
             rows, columns = rows[: len(values)], columns[: len(values)]
-        self[rows, columns] = values
+        plain = np.array(data_of(values))
+        indexing.assign(
+            self, (rows, columns), values, lambda *_: self._note(_with_diagonal, plain, k)
+        )
+
+
+def _read_indices(layout: Layout, name: str, kind: Kind, is_transposed: bool) -> Value:
+    plain = layout.settled()
+    if plain.format == "coo" == kind.format:
+        return read_only(plain.col if (name == "col") != is_transposed else plain.row)
+    if (plain.T if is_transposed else plain).format != kind.format:
+        raise UnsupportedError(
+            f"SciPy would hold this matrix in the format {plain.format}. To read its indices, pass "
+            f"format={kind.format!r} where it is made, or convert it to another format."
+        )
+    return read_only(getattr(plain, name))
+
+
+def _source_layout(source: Any, part: Part) -> Layout:
+    layout = snapshot_of(source, part.entries)
+    # In a loop, each block would have all earlier assignments made again.
+    return nonzeros(*part) if layout.is_between_edits else layout
+
+
+def _changed_in(stored: Any, change: Any, kind: Kind, is_transposed: bool, *operands: Any) -> Any:
+    matrix = change(seen_as(stored, kind, is_transposed), *operands)
+    return matrix.T if is_transposed else matrix
+
+
+def _assigned(matrix: Any, pair: Any, values: Any) -> Any:
+    target = matrix if Kind.of(matrix).is_indexed else matrix.tocsr()
+    target[indexing.plain_index(pair)] = abs(values) if values.dtype.kind == "c" else values
+    return target.asformat(matrix.format)
+
+
+def _with_diagonal(matrix: Any, values: Value, k: int) -> Any:
+    matrix.setdiag(abs(values), k)
+    return matrix

@@ -13,9 +13,12 @@ from scipy import sparse
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.matrices import as_matrix
+from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse import algebra, indexing, operators
 from tapekit.arrays.sparse.base import MatrixBase
 from tapekit.arrays.sparse.entries import Entries
+from tapekit.arrays.sparse.layout import Layout
+from tapekit.arrays.sparse.moving import result_format
 from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError, UnsupportedError
@@ -44,8 +47,8 @@ def _arithmetic(symbol: Callable[..., Any]) -> tuple[Any, Any]:
     )
 
 
-def _entrywise(function: np.ufunc) -> Callable[..., Any]:
-    return lambda self: self._mapped(function)
+def _method(function: np.ufunc) -> Callable[..., Any]:
+    return lambda self: self._entrywise(function)
 
 
 def _comparison(symbol: Callable[[Any, Any], Any]) -> Any:
@@ -54,7 +57,7 @@ def _comparison(symbol: Callable[[Any, Any], Any]) -> Any:
     def compare(self: Arithmetic, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
-        entries, kind = self._paired(lambda a, b: 1.0 * symbol(a, b), other)._part()
+        entries, kind = self._paired(lambda a, b: 1.0 * symbol(a, b), symbol, other)._part()
         mask = entries.pattern.matrix(indexing.plain_indices(entries.data != 0)).copy()
         mask.eliminate_zeros()
         return kind.plain(mask)
@@ -77,7 +80,7 @@ class Arithmetic(MatrixBase):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__" and not options:
             if ufunc in _UNARY:
-                return self._mapped(ufunc)
+                return -self if ufunc is np.negative else self._entrywise(ufunc)
             if ufunc in _REFLECTED and isinstance(inputs[0], np.ndarray | np.generic):
                 # NumPy's own operators arrive here.
                 return getattr(self, _REFLECTED[ufunc])(inputs[0])
@@ -90,7 +93,9 @@ class Arithmetic(MatrixBase):
         """SciPy changes a matrix in place for a scalar, and else makes a new one."""
         if is_sparse(other) or (other := lift(other)).ndim:
             return NotImplemented
-        self._storage.scale(function, other)
+        self._storage.map_in_place(lambda data: function(data, other))
+        if self.format == "lil":  # It stores nothing of a product with zero.
+            self._storage.note((operator.mul, data_of(other)), drops_zeros=True)
         return self
 
     def _accumulate(self, symbol: Callable[..., Any], other: Any) -> Any:
@@ -104,11 +109,22 @@ class Arithmetic(MatrixBase):
     __iadd__: Any = partialmethod(_accumulate, operator.add)
     __isub__: Any = partialmethod(_accumulate, operator.sub)
 
+    def _in_format_of(self, function: Callable[[Any], Any]) -> Any:
+        """Itself, in the format in which SciPy gives `function(self)`."""
+        if self.format not in ("lil", "dok"):
+            return self
+        return self.asformat(result_format(function, (self._kind, (2,) * self.ndim)))
+
+    def _entrywise(self, function: Callable[[Any], Any]) -> Any:
+        if function is np.conjugate:
+            return self.conjugate()
+        return self._in_format_of(abs)._summed()._mapped(function, is_linear=False)
+
     def __neg__(self) -> Any:
-        return self._mapped(np.negative)
+        return self._in_format_of(operator.neg)._mapped(np.negative)
 
     def __abs__(self) -> Any:
-        return self._mapped(np.absolute)
+        return self._entrywise(np.absolute)
 
     def __pow__(self, exponent: Any) -> Any:
         return self.power(exponent) if self._kind.is_array else matrix_power(self, exponent)
@@ -117,18 +133,24 @@ class Arithmetic(MatrixBase):
         n = lift(n)
         if n.ndim or not n > 0:
             raise InputError("The power of a sparse matrix's entries must be a positive scalar.")
-        return self._mapped(lambda data: data**n)
+        return self._entrywise(lambda data: data**n)
 
     def dot(self, other: Any) -> Any:
         return self @ other if is_sparse(other) or lift(other).ndim else self * other
 
     def conjugate(self, copy: bool = True) -> Any:
-        return self._mapped(np.conjugate)
+        return self._mapped(np.conjugate) if copy or self.dtype.kind == "c" else self
+
+    def _complex_part(self, part: Callable[[Any], Any]) -> Any:
+        result = self._in_format_of(np.real)._mapped(part)
+        if self.format not in ("lil", "dok") and (part is np.real or self.dtype.kind == "c"):
+            result._storage.shares_with(self._storage)
+        return result
 
     conj = conjugate
-    sqrt, expm1, log1p, sin, tanh = map(_entrywise, _ENTRYWISE)
-    real = property(lambda self: self._mapped(np.real))
-    imag = property(lambda self: self._mapped(np.imag))
+    sqrt, expm1, log1p, sin, tanh = map(_method, _ENTRYWISE)
+    real = property(lambda self: self._complex_part(np.real))
+    imag = property(lambda self: self._complex_part(np.imag))
 
     def sum(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
         if out is not None or (dtype is not None and np.dtype(dtype).kind != self.dtype.kind):
@@ -150,25 +172,31 @@ class Arithmetic(MatrixBase):
     def _extreme(self, function: Callable[[Any], Any], axis: None = None) -> Any:
         if axis is not None:
             raise UnsupportedError("A sparse max or min along an axis needs A.toarray().")
-        data = self._storage.entries().data
+        data = self._summed()._storage.entries().data
         return function(data if data.size == np.prod(self.shape) else np.append(data, 0.0))
 
-    def _paired(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
-        """`function` of both operands' entries, where either has one. It must leave zeros so."""
+    def _paired(self, function: Callable[[Any, Any], Any], like: Any, other: Any) -> Any:
+        """`function` of both operands' entries, where either has one. It must leave zeros so.
+        `like` does that for SciPy's matrices."""
         unstored = np.float64(0) if is_sparse(other) else lift(other)
         if is_taped(unstored) or unstored.ndim or function(0.0, unstored) != 0:
             raise UnsupportedError("This result would not be sparse. Use A.toarray().")
         if not is_sparse(other):
-            return self._mapped(lambda data: function(data, unstored))
+            matrix = self._summed() if self.format in ("csr", "csc") else self.tocsr()
+            entries, layout = matrix._part().entries, Layout(like, self._snapshot(), unstored)
+            data = function(entries.data, unstored)
+            return self._like(
+                Storage(entries.with_data(data), layout.decided_by(data)), matrix._kind
+            )
         a, b = self._part().entries, part_of(other).entries
         union = algebra.add(a, b).pattern
         data = function(*(algebra.picked(x, union.rows, union.columns) for x in (a, b)))
-        return self._like(Storage(Entries(union, data)), self._kind)
+        return operators.computed(like, self, other, Entries(union, data))
 
     max: Any = partialmethod(_extreme, np.max)
     min: Any = partialmethod(_extreme, np.min)
-    maximum: Any = partialmethod(_paired, np.maximum)
-    minimum: Any = partialmethod(_paired, np.minimum)
+    maximum: Any = partialmethod(_paired, np.maximum, lambda a, b: a.maximum(b))
+    minimum: Any = partialmethod(_paired, np.minimum, lambda a, b: a.minimum(b))
 
     def diagonal(self, k: int = 0) -> Any:
         places = self._as_stored(*indexing.diagonal_places(self.shape, k))
@@ -183,4 +211,7 @@ def matrix_power(matrix: Any, power: Any) -> Any:
         raise InputError("A matrix power needs a square matrix, and a whole exponent from 0 up.")
     if power == 0:
         return matrix._kind.plain(sparse.eye_array(matrix.shape[0]))
-    return matrix.copy() if power == 1 else matrix @ matrix_power(matrix, power - 1)
+    if power == 1:
+        return matrix.copy()
+    half = matrix_power(matrix, power // 2)
+    return matrix @ half @ half if power % 2 else half @ half

@@ -5,16 +5,18 @@ from __future__ import annotations
 import sys
 from abc import abstractmethod
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
+from weakref import ref
 
 import numpy as np
 from pyadjoint import annotate_tape
 
 from tapekit.arrays import callers
-from tapekit.arrays.recording import data_of
-from tapekit.arrays.sparse.entries import entries_from
+from tapekit.arrays.sparse.layout import Layout, seen_as
 from tapekit.arrays.sparse.moving import Kind, Part
-from tapekit.arrays.sparse.storage import Storage
+from tapekit.arrays.sparse.sharing import check_still_shared
+from tapekit.arrays.sparse.storage import LISTED, Storage
 from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Value
 
@@ -25,8 +27,23 @@ class MatrixBase:
     __array_priority__ = 101.0
     _takes_operators = True
 
+    _layout_when_shared: Layout | None = None
+    """Set when another matrix that holds the storage has assigned into it."""
+
     def __init__(self, storage: Storage, kind: Kind, is_transposed: bool = False) -> None:
         self._storage, self._kind, self._is_transposed = storage, kind, is_transposed
+
+    @property
+    def _storage(self) -> Storage:
+        if self._layout_when_shared is not None:
+            check_still_shared(self._layout_when_shared, self._held.layout)
+            self._layout_when_shared = None
+        return self._held
+
+    @_storage.setter
+    def _storage(self, storage: Storage) -> None:
+        self._held, self._layout_when_shared = storage, None
+        storage.holders = [*(other for other in storage.holders if other() is not None), ref(self)]
 
     @abstractmethod
     def _like(self, storage: Storage, kind: Kind, is_transposed: bool = False) -> Any:
@@ -39,19 +56,63 @@ class MatrixBase:
     def _as_stored(self, rows: Any, columns: Any) -> tuple[Any, Any]:
         return (columns, rows) if self._is_transposed else (rows, columns)
 
-    def _mapped(self, function: Callable[[Any], Any]) -> Any:
-        entries = self._storage.entries()
-        entries = entries_from(entries.pattern, function(entries.data))
-        return self._like(Storage(entries, self._storage.layout), self._kind, self._is_transposed)
+    def _snapshot(self) -> Layout:
+        """SciPy's matrix in its place, as an operand of another layout."""
+        storage = self._storage
+        snapshot = Layout(seen_as, storage.snapshot(), self._kind, self._is_transposed)
+        snapshot.is_canonical = storage.layout.is_canonical
+        # SciPy drops the zeros of these formats in most of what it does with them.
+        is_dropping = self.format in ("dia", "dok", "lil")
+        return snapshot.decided_by(storage.entries().data) if is_dropping else snapshot
+
+    def _stored(self, function: Callable[[Any], Any]) -> Layout:
+        """The layout of `function(self)`, for a storage that is turned as this one is."""
+        turn = self._is_transposed
+        return Layout(lambda a: function(a).T if turn else function(a), self._snapshot())
+
+    def _after(self, method: str) -> Layout:
+        """Its layout after one of SciPy's methods that work in place."""
+        return self._stored(lambda a: getattr(a, method)() or a)
+
+    def _relatives(self) -> list[Any]:
+        """The other matrices that hold its storage."""
+        others = (holder() for holder in self._storage.holders)
+        return [
+            other
+            for other in others
+            if other is not None and other is not self
+            if other._held is self._held and other.ndim == self.ndim
+        ]
+
+    def _rearrange(self, layout: Layout) -> None:
+        storage = self._storage
+        if self.format == "coo" and self._relatives():  # SciPy gives it arrays of its own.
+            self._storage = storage.copy(layout)
+            self._storage.shares_with(storage)
+        else:
+            storage.rearrange(layout)
+
+    def _summed(self) -> Any:
+        """Many of SciPy's methods first sort a matrix and sum its repeats, in place."""
+        if self.format in (*LISTED, "bsr") and not self._storage.layout.is_canonical:
+            sort = self._rearrange if self.format == "coo" else self._storage.sort_in_place
+            sort(self._after("sum_duplicates").canonical())
+        return self
+
+    def _mapped(self, function: Callable[[Any], Any], is_linear: bool = True) -> Any:
+        self._storage.entries()
+        return self._like(
+            self._storage.mapped(function, is_linear), self._kind, self._is_transposed
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._as_stored(*self._storage.shape)[-self.ndim :]
+        return self._as_stored(*self._held.shape)[-self.ndim :]
 
     ndim = property(lambda self: self._kind.ndim)
     format = property(lambda self: self._kind.format)
-    dtype = property(lambda self: self._storage.dtype)
-    nnz = size = property(lambda self: self._storage.count())
+    dtype = property(lambda self: self._held.dtype)
+    nnz = size = property(lambda self: self._storage.layout.counted(attrgetter("nnz")))
 
     def get_shape(self) -> tuple[int, ...]:
         return self.shape
@@ -59,12 +120,12 @@ class MatrixBase:
     @property
     def value(self) -> Any:
         """A SciPy matrix of the values at recording time."""
-        entries = self._storage.entries()
-        plain = entries.pattern.matrix(data_of(entries.data), self._is_transposed)
-        return self._kind.plain(plain.copy())
+        plain = seen_as(self._storage.plain(), self._kind, self._is_transposed)
+        return plain.asformat(self.format)
 
     def __repr__(self) -> str:
-        return f"<taped {self._kind.name} of shape {self.shape} with {self.nnz} stored entries>"
+        count = self._held.layout.plain().nnz
+        return f"<taped {self._kind.name} of shape {self.shape} with {count} stored entries>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Value:
         caller = sys._getframe(1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,11 @@ import numpy as np
 from tapekit.arrays import escapes
 from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse.entries import of_triplets
-from tapekit.arrays.sparse.moving import Part, moved
+from tapekit.arrays.sparse.layout import Layout, seen_as
+from tapekit.arrays.sparse.moving import Kind, Part, moved
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
 from tapekit.ops.discrete import INTEGER
@@ -82,7 +86,7 @@ def _is_single(item: Any) -> bool:
 
 
 def get(matrix: Any, index: Any) -> Any:
-    """A `Part`, a scalar, or the dense array of entries that index arrays pick."""
+    """A `Part` with its layout, a scalar, or the dense array of entries that index arrays pick."""
     pair, kind = _pair(index, matrix.shape), matrix._kind
     block, pending = _block(pair, matrix.shape), matrix._storage.pending
     if all(map(_is_single, pair)) and pending is not None:
@@ -95,7 +99,10 @@ def get(matrix: Any, index: Any) -> Any:
         rows, columns = block[0][:, None], block[1]
     axes = [1 if isinstance(item, slice) else item.ndim for item in pair]
     is_vector = kind.is_array and (sum(axes) == 1 or rows.ndim == 1)
-    if block is None or (pending is not None and 0 < rows.size * columns.size <= _SMALL_BLOCK):
+    is_small = (
+        block is not None and pending is not None and rows.size * columns.size <= _SMALL_BLOCK
+    )
+    if block is None or (is_small and rows.size * columns.size):
         entries = _entry_by_entry(matrix, *map(np.atleast_2d, np.broadcast_arrays(rows, columns)))
     else:
         entries = moved(
@@ -103,7 +110,29 @@ def get(matrix: Any, index: Any) -> Any:
         )[0]
     if is_vector and entries.shape[0] != 1:
         entries = entries.transposed()
-    return Part(entries, kind._replace(ndim=1 if is_vector else 2))
+    kind = kind._replace(ndim=1 if is_vector else 2)
+    if is_vector and kind.format != "dok":
+        kind = kind._replace(format="coo")
+    if is_small and matrix._storage.pending is not None:
+        # Asking for the matrix's layout would end the waiting.
+        return Part(entries, kind), matrix._storage.layout_between_edits(
+            partial(_selected_in, matrix._kind, matrix._is_transposed, pair), entries
+        )
+    return Part(entries, kind), Layout(_selected, matrix._snapshot(), pair)
+
+
+def _selected_in(kind: Kind, is_transposed: bool, pair: Any, stored: Any) -> Any:
+    return _selected(seen_as(stored, kind, is_transposed), pair)
+
+
+def _selected(matrix: Any, pair: Any) -> Any:
+    if Kind.of(matrix).is_indexed:
+        return matrix[plain_index(pair)]
+    return matrix.tocsr()[plain_index(pair)].asformat(matrix.format)
+
+
+def plain_index(pair: Any) -> tuple[Any, ...]:
+    return tuple(i if isinstance(i, slice) or i.ndim else int(i) for i in pair)
 
 
 def _entry_by_entry(matrix: Any, rows: Value, columns: Value) -> Any:
@@ -118,33 +147,35 @@ def _entry_by_entry(matrix: Any, rows: Value, columns: Value) -> Any:
     return of_triplets(rows.shape, found // width, found % width, values)
 
 
-def assign(matrix: Any, index: Any, source: Any) -> None:
-    """`source` is a `Part`, or a lifted dense array."""
+def assign(matrix: Any, index: Any, source: Any, note: Callable[[Any, Any], None]) -> None:
+    """`source` is a `Part`, or a lifted dense array. Once the two are known to fit, `note` gets the
+    index and the values in a plain form, with None for a `Part`."""
     pair = _pair(index, matrix.shape)
+    _check_type(matrix, source.entries.data if isinstance(source, Part) else source)
+    storage = matrix._storage
     if all(map(_is_single, pair)) and not isinstance(source, Part) and not source.ndim:
-        _check_type(matrix, source)
-        matrix._storage.write(*matrix._as_stored(pair[0][None], pair[1][None]), source)
+        note(pair, data_of(source))
+        storage.write(*matrix._as_stored(pair[0][None], pair[1][None]), source)
         return
     block = _block(pair, matrix.shape)
     rows, columns = pair if block is None else (block[0][:, None], block[1])
     shape = np.broadcast_shapes(rows.shape, columns.shape)
     if isinstance(source, Part) and block is not None and source.entries.shape == shape:
         pattern = source.entries.pattern
-        _check_type(matrix, source.entries.data)
-        with matrix._storage.editing() as edits:
-            edits.clear(*matrix._as_stored(*block))
-            where = matrix._as_stored(block[0][pattern.rows], block[1][pattern.columns])
-            edits.write(*where, source.entries.data)
+        note(pair, None)
+        storage.clear_stored(*matrix._as_stored(*block))
+        where = matrix._as_stored(block[0][pattern.rows], block[1][pattern.columns])
+        storage.write(*where, source.entries.data)
         return
-    if isinstance(source, Part):
-        source = algebra.to_dense(source.entries)
-    _check_type(matrix, source)
+    is_sparse = isinstance(source, Part)
+    source = algebra.to_dense(source.entries) if is_sparse else source
     values = _fitted(source, shape)
+    note(pair, None if is_sparse else np.array(data_of(source))[()])
     if block is not None and isinstance(source, np.generic) and source == 0:
-        matrix._storage.clear(*matrix._as_stored(*block))
+        storage.clear(*matrix._as_stored(*block))
     else:
         rows, columns = np.broadcast_arrays(rows, columns)
-        matrix._storage.write(*matrix._as_stored(rows.ravel(), columns.ravel()), values)
+        storage.write(*matrix._as_stored(rows.ravel(), columns.ravel()), values)
 
 
 def _fitted(source: Any, shape: tuple[int, ...]) -> Any:

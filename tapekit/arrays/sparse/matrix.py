@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
+from tapekit.arrays.lifting import working_type
 from tapekit.arrays.matrices import as_matrix
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse.access import Access
 from tapekit.arrays.sparse.arithmetic import Arithmetic
 from tapekit.arrays.sparse.entries import Entries
-from tapekit.arrays.sparse.layout import Layout
+from tapekit.arrays.sparse.layout import Layout, nonzeros
 from tapekit.arrays.sparse.moving import Kind, moved
-from tapekit.arrays.sparse.storage import Storage
+from tapekit.arrays.sparse.storage import LISTED, Storage
 from tapekit.errors import InputError, UnsupportedError
 
 FORMATS = "bsr", "coo", "csc", "csr", "dia", "dok", "lil"
@@ -22,7 +24,10 @@ _TRANSPOSED = {"csr": "csc", "csc": "csr"}
 
 
 def _conversion(format: str) -> Callable[..., SparseMatrix]:
-    return lambda self, copy=False, blocksize=None: self.asformat(format, copy)
+    def convert(self: SparseMatrix, copy: bool | None = None, **options: Any) -> Any:
+        return self._converted(format, format != self.format if copy is None else copy, **options)
+
+    return convert
 
 
 class SparseMatrix(Arithmetic, Access):
@@ -36,7 +41,7 @@ class SparseMatrix(Arithmetic, Access):
             raise UnsupportedError(f"Entries of {np.dtype(dtype)} have no derivative. Use A.value.")
         if np.dtype(dtype).kind == self.dtype.kind:
             return self.copy() if copy else self
-        return self._mapped(lambda data: data.astype(complex if self.dtype.kind == "f" else float))
+        return self.copy()._summed()._mapped(methodcaller("astype", working_type(np.dtype(dtype))))
 
     def asfptype(self) -> SparseMatrix:
         return self
@@ -46,20 +51,43 @@ class SparseMatrix(Arithmetic, Access):
             return self.toarray() if format == "array" else self.todense()
         if format not in (None, *FORMATS):
             raise InputError(f"Format {format} is unknown.")
-        if format in (None, self.format):
+        return self._converted(format or self.format, copy)
+
+    def _converted(self, format: str, copy: bool, blocksize: Any = None) -> Any:
+        if format == self.format and blocksize is None:
             return self.copy() if copy else self
-        if format == "coo":
-            storage = self._storage.copy(by_columns=self._is_by_columns)
-        else:
-            storage = self._storage.copy(keep_order=False)
+        if (self.format, format) in (("coo", "dia"), ("coo", "dok"), ("csr", "lil")):
+            self._summed()
+        options = {} if blocksize is None else {"blocksize": tuple(blocksize)}
+        source, layout = self._storage, self._stored(methodcaller(f"to{format}", **options))
+        is_kept = self.format in ("csr", "csc", "bsr")
+        is_sorted = source.layout.is_canonical if is_kept else self.format != "dok"
+        if format != "coo" and is_sorted:
+            layout.canonical()
+        is_listed = format == "coo" and self.format in LISTED
+        storage = source.as_coo(layout) if is_listed else source.copy(layout)
+        if not copy and is_kept and format in ("coo", "bsr"):
+            storage.shares_with(source)
         return SparseMatrix(storage, self._kind._replace(format=format), self._is_transposed)
 
-    tobsr, tocoo, tocsc, tocsr, todia, todok, tolil = map(_conversion, FORMATS)
+    tocoo, tocsc, tocsr, todia, todok, tolil = map(_conversion, FORMATS[1:])
+
+    def tobsr(self, blocksize: Any = None, copy: bool | None = None) -> Any:
+        return _conversion("bsr")(self, copy, blocksize=blocksize)
 
     def copy(self) -> SparseMatrix:
         return SparseMatrix(self._storage.copy(), self._kind, self._is_transposed)
 
-    __copy__ = copy
+    def _sharing(self, kind: Kind, is_transposed: bool) -> SparseMatrix:
+        """A matrix that has the same arrays in SciPy."""
+        if self.format in LISTED:
+            return SparseMatrix(self._storage, kind, is_transposed)
+        storage = self._storage.copy()
+        storage.shares_with(self._storage)
+        return SparseMatrix(storage, kind, is_transposed)
+
+    def __copy__(self) -> SparseMatrix:
+        return self._sharing(self._kind, self._is_transposed)
 
     def __deepcopy__(self, memo: Any) -> SparseMatrix:
         return self.copy()
@@ -67,12 +95,12 @@ class SparseMatrix(Arithmetic, Access):
     def transpose(self, axes: Any = None, copy: bool = False) -> SparseMatrix:
         if axes not in (None, (1, 0)):
             raise InputError("A sparse matrix can only swap its two axes.")
-        is_shared = not copy and self.format in ("csr", "csc", "coo")
-        storage = self._storage if is_shared else self._storage.copy()
         if self.ndim == 1:
-            return SparseMatrix(storage, self._kind)
+            return self.copy() if copy else self
         kind = self._kind._replace(format=_TRANSPOSED.get(self.format, self.format))
-        return SparseMatrix(storage, kind, not self._is_transposed)
+        if copy or self.format in ("dia", "dok", "lil"):
+            return SparseMatrix(self._storage.copy(), kind, not self._is_transposed)
+        return self._sharing(kind, not self._is_transposed)
 
     T = property(transpose)
 
@@ -87,24 +115,42 @@ class SparseMatrix(Arithmetic, Access):
         return self.toarray() if self._kind.is_array else as_matrix(self.toarray())
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool = False) -> SparseMatrix:
-        options = shape, order
-        return matrix_of(
-            *moved("reshape", options, lambda a: a.reshape(*shape, order=order), self._part())
-        )
+        reshape = methodcaller("reshape", *shape, order=order)
+        entries, kind = moved("reshape", (shape, order), reshape, self._part())
+        if entries.shape[-kind.ndim :] == self.shape:
+            return self.copy() if copy else self
+        kind = kind._replace(format="lil") if self.format == "lil" and kind.ndim == 2 else kind
+        matrix = matrix_of(entries, kind, Layout(reshape, self._snapshot()))
+        if not copy and self.format in (*LISTED, "bsr"):
+            matrix._storage.shares_with(self._storage)
+        return matrix
 
     def sum_duplicates(self) -> None:
-        self._storage.make_canonical()
+        self._summed()
 
-    sort_indices = sum_duplicates
+    def sort_indices(self) -> None:
+        if self._storage.layout.may_repeat:
+            self._storage.sort_in_place(self._after("sort_indices"))
+        else:
+            self.sum_duplicates()
 
     def sorted_indices(self) -> SparseMatrix:
-        return SparseMatrix(self._storage.copy(keep_order=False), self._kind, self._is_transposed)
+        matrix = self.copy()
+        matrix.sort_indices()
+        return matrix
 
     def eliminate_zeros(self) -> None:
-        """An entry that is zero here may not be at another point, so all stay."""
+        """Only what `.data` and the indices list changes: a zero may be none at another point."""
+        if self.format in (*LISTED, "bsr"):
+            storage, layout = self._storage, self._after("eliminate_zeros")
+            layout.is_canonical = storage.layout.is_canonical
+            layout.is_unknown |= storage.has_unknown_parts()
+            self._rearrange(layout.decided_by(storage.stored_values()))
 
-    prune = eliminate_zeros
+    def prune(self) -> None:
+        """A taped matrix has no spare room to free."""
 
 
 def matrix_of(entries: Entries, kind: Kind, layout: Layout | None = None) -> SparseMatrix:
-    return SparseMatrix(Storage(entries, layout), kind)
+    """Without a layout, it stores the entries that are not zero."""
+    return SparseMatrix(Storage(entries, layout or nonzeros(entries, kind)), kind)

@@ -7,6 +7,7 @@ checks and the kind of its result are SciPy's.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -35,10 +36,29 @@ class Kind(NamedTuple):
     def name(self) -> str:
         return f"{self.format}_{'array' if self.is_array else 'matrix'}"
 
-    def plain(self, matrix: Any) -> Any:
+    @property
+    def is_indexed(self) -> bool:
+        """Whether SciPy's class can be indexed and assigned to."""
+        return self.format not in ("bsr", "dia") and self.name != "coo_matrix"
+
+    def plain(self, matrix: Any, **options: Any) -> Any:
         """A SciPy matrix with two axes, converted to this kind."""
         matrix = matrix if self.ndim == 2 else sparse.coo_array(matrix).reshape(matrix.shape[1:])
-        return getattr(sparse, self.name)(matrix)
+        return getattr(sparse, self.name)(matrix, **options)
+
+
+@cache
+def result_format(function: Callable[..., Any], *operands: tuple[Any, tuple[int, ...]]) -> str:
+    """That of SciPy's result, or "csr" if it has none. An operand is a kind, or None for a dense
+    array, and a shape whose lengths are 2 at most."""
+    try:
+        samples = [
+            getattr(sparse, kind.name)(np.ones(shape)) if kind else np.ones(shape)[()]
+            for kind, shape in operands
+        ]
+        return str(function(*samples).format)
+    except (AttributeError, TypeError, ValueError, NotImplementedError):
+        return "csr"
 
 
 class Part(NamedTuple):

@@ -10,8 +10,10 @@ from scipy import sparse
 from tapekit.arrays.array import is_live
 from tapekit.arrays.dispatch import call_plain
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse.base import MatrixBase
 from tapekit.arrays.sparse.entries import Entries, of_scipy
+from tapekit.arrays.sparse.layout import Layout, constant
 from tapekit.arrays.sparse.moving import Kind, Part, moved
 from tapekit.errors import InputError
 
@@ -34,6 +36,22 @@ def part_of(value: Any) -> Part:
     else:
         entries = of_scipy(call_plain(sparse.csr_array, (dense,), {}))
     return Part(entries, Kind("coo", False))
+
+
+def snapshot_of(value: Any, entries: Entries) -> Layout:
+    """SciPy's operand in the place of `value`, whose entries these are. See `layout`."""
+    if isinstance(value, MatrixBase):
+        return value._snapshot()
+    if sparse.issparse(value):
+        return constant(value)
+    return Layout(np.asarray, np.array(data_of(lift(value)))).decided_by(entries.data)
+
+
+def sort_as_solvers_do(matrix: Any) -> None:
+    """SciPy's direct solvers sort a compressed matrix in place, which its `.data` shows later."""
+    is_compressed = isinstance(matrix, MatrixBase) and matrix.format in ("csr", "csc")
+    if is_compressed and not matrix._storage.has_triplets:
+        matrix._summed()
 
 
 def kind_of(matrix: Any) -> Kind:

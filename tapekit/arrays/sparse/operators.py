@@ -16,11 +16,13 @@ from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.dispatch import call_plain
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.matrices import MATRICES, as_matrix
+from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse import matrix as matrices
-from tapekit.arrays.sparse.layout import layout_of
-from tapekit.arrays.sparse.moving import Kind
-from tapekit.arrays.sparse.operands import as_stored, is_sparse, kind_of, part_of
+from tapekit.arrays.sparse.entries import Entries
+from tapekit.arrays.sparse.layout import Layout
+from tapekit.arrays.sparse.moving import Kind, result_format
+from tapekit.arrays.sparse.operands import as_stored, is_sparse, kind_of, part_of, snapshot_of
 from tapekit.errors import UnsupportedError
 
 _DISPATCHERS = "tapekit.arrays", "scipy.sparse"
@@ -81,11 +83,38 @@ def _between_matrices(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
         entries = algebra.multiply(a, b)
     else:
         raise _unsupported(symbol)
-    return matrices.matrix_of(entries, _computed(kind)._replace(ndim=ndim))
+    return computed(_multiply if symbol is np.multiply else symbol, left, right, entries, ndim)
 
 
-def _computed(kind: Kind) -> Kind:
-    return kind if kind.format == "csc" else kind._replace(format="csr")
+def _multiply(a: Any, b: Any) -> Any:
+    return a.multiply(b)
+
+
+def _sample(operand: Any) -> tuple[Any, tuple[int, ...]]:
+    kind = kind_of(operand) if is_sparse(operand) else None
+    return kind, tuple([min(n, 2) for n in operand.shape])
+
+
+def _is_canonical(matrix: Any) -> bool:
+    """Whether it is sorted and without repeats, or will be once SciPy has compressed it."""
+    if matrix.format not in ("csr", "csc", "bsr"):
+        return bool(matrix.format != "dok")
+    if sparse.issparse(matrix):
+        return bool(matrix.has_canonical_format)
+    return bool(matrix._storage.layout.is_canonical)
+
+
+def computed(symbol: Any, left: Any, right: Any, entries: Entries, ndim: int | None = None) -> Any:
+    """The matrix of `entries`, which SciPy would make of two matrices, and without its zeros."""
+    format = result_format(symbol, _sample(left), _sample(right))
+    kind = Kind(format, kind_of(left).is_array, ndim or left.ndim)
+    is_sum = symbol is not operator.matmul and left.shape == right.shape
+    if is_sum and format in ("csr", "csc") and _is_canonical(left) and _is_canonical(right):
+        return matrices.matrix_of(entries, kind)
+    layout = Layout(symbol, snapshot_of(left, entries), snapshot_of(right, entries))
+    if format in ("csr", "csc"):
+        return matrices.matrix_of(entries, kind, layout.without_zeros(entries.data))
+    return matrices.matrix_of(entries, kind, layout.decided_by(entries.data))
 
 
 def _with_dense(symbol: Callable[..., Any], matrix: Any, dense: Any, is_left: bool) -> Any:
@@ -105,18 +134,28 @@ def _with_dense(symbol: Callable[..., Any], matrix: Any, dense: Any, is_left: bo
             "A scalar cannot be added to a sparse matrix. Add it to A.toarray(), or add a "
             "multiple of the identity."
         )
-    is_negated = symbol is operator.sub and not is_left
-    return matrices.matrix_of(entries.with_data(-entries.data) if is_negated else entries, kind)
+    layout = Layout(operator.add, snapshot_of(matrix, entries), 0)
+    same = matrices.matrix_of(entries, kind, layout)
+    return -same if symbol is operator.sub and not is_left else same
 
 
 def _scaled(matrix: Any, function: np.ufunc, dense: Any) -> Any:
-    if not dense.ndim and isinstance(matrix, matrices.SparseMatrix):
+    is_taped = isinstance(matrix, matrices.SparseMatrix)
+    if not dense.ndim and is_taped and matrix.format != "lil":
         return matrix._mapped(lambda data: function(data, dense))
     entries, kind = part_of(matrix)
-    entries = algebra.with_dense(entries, function, dense)
+    entries, snapshot = algebra.with_dense(entries, function, dense), snapshot_of(matrix, entries)
+    if not dense.ndim and matrix.format == "lil":  # It stores nothing of a product with zero.
+        layout = Layout(operator.mul, snapshot, data_of(dense)).decided_by(entries.data)
+        return matrices.matrix_of(entries, kind, layout)
     if not dense.ndim:
-        return matrices.matrix_of(entries, kind, layout_of(matrix))
-    return matrices.matrix_of(entries, kind._replace(format="coo", ndim=max(kind.ndim, dense.ndim)))
+        return matrices.matrix_of(entries, kind, snapshot)
+    symbol, shape = _multiply if function is np.multiply else operator.truediv, dense.shape
+    format = result_format(symbol, _sample(matrix), _sample(dense))
+    layout = Layout(lambda a: symbol(a, np.ones(shape)), snapshot)
+    return matrices.matrix_of(
+        entries, Kind(format, kind.is_array, max(kind.ndim, dense.ndim)), layout
+    )
 
 
 def _unsupported(symbol: Callable[..., Any]) -> UnsupportedError:

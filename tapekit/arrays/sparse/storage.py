@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
+from weakref import ref
 
 import numpy as np
 from pyadjoint import annotate_tape, continue_annotation, set_working_tape, stop_annotating
 
 from tapekit.arrays.array import Array, root_of, wrap
-from tapekit.arrays.sparse.algebra import picked, with_dense
+from tapekit.arrays.recording import data_of
+from tapekit.arrays.sparse.algebra import picked
+from tapekit.arrays.sparse.deferred import Data
 from tapekit.arrays.sparse.edits import Edits
-from tapekit.arrays.sparse.entries import Entries, of_triplets, recording_of
-from tapekit.arrays.sparse.layout import Layout, places_of
-from tapekit.arrays.variable import Flaw, read_only
+from tapekit.arrays.sparse.entries import Entries, entries_from, of_triplets, recording_of
+from tapekit.arrays.sparse.layout import Layout, changed, filled, places_of, unknown_parts
+from tapekit.arrays.sparse.sharing import Member, Sharing
+from tapekit.arrays.variable import Flaw
+from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Value
-from tapekit.ops.sparse_pattern import Pattern
+from tapekit.ops.sparse_pattern import Pattern, with_data
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.tape.working import working_tape
 
+LISTED = "csr", "csc", "coo"
+"""The formats whose `.data` is a vector of the stored entries."""
 _ALWAYS = object()
 _TAKEN_LATE = Flaw(
-    "is the .data of a matrix that had already been used, and those uses do not read it. Take "
-    "A.data before A is used, or make a control of what A is built from."
+    "is the .data of a matrix that had already been used, and those uses do not read it. Make "
+    "the control before A is used, or make a control of what A is built from."
 )
 
 
@@ -37,16 +44,6 @@ class Triplets:
         self.rows, self.columns = (indices.array for indices in self._indices)
 
     @cached_property
-    def starts(self) -> list[Value]:
-        """Where each row starts, and each column: None unless the entries are sorted so."""
-        return [
-            read_only(np.searchsorted(indices, np.arange(length + 1)))
-            if (indices[1:] >= indices[:-1]).all()
-            else None
-            for indices, length in zip((self.rows, self.columns), self.shape)
-        ]
-
-    @cached_property
     def places(self) -> tuple[Pattern, Value] | None:
         """The pattern, and where in `data` each of its entries is: None if any repeats."""
         pattern, positions = Pattern.of_triplets(self.shape, self.rows, self.columns)
@@ -56,11 +53,17 @@ class Triplets:
 class Storage:
     """A matrix shares its storage with its transpose, as in SciPy."""
 
-    def __init__(
-        self, entries: Entries, layout: Layout | None = None, triplets: Triplets | None = None
-    ) -> None:
+    _sharing: Member | None = None
+    _deferred: Any = None
+    """A weak reference to its `.data`, while that is not settled."""
+
+    def __init__(self, entries: Entries, layout: Layout, triplets: Triplets | None = None) -> None:
         self.shape = entries.shape
+        self.holders: list[Any] = []
+        """Weak references to its matrices."""
         self._entries, self._layout, self._triplets = entries, layout, triplets
+        self._changes: list[tuple[Any, ...]] = []
+        self._drops_zeros = False
         self._version = 0 if triplets is None else root_of(triplets.data)._version
         self._valid_in: Any = _ALWAYS
         self._is_used = False
@@ -68,21 +71,15 @@ class Storage:
         self._editing_tape: Any = None
 
     @staticmethod
-    def sharing(shape: tuple[int, int], rows: Value, columns: Value, data: Array) -> Storage:
-        """It follows later writes into `data`."""
-        entries = of_triplets(shape, rows, columns, data)
-        return Storage(entries, triplets=Triplets(shape, rows, columns, data))
+    def of_triplets(given: Triplets, layout: Layout) -> Storage:
+        """It follows later writes into their data."""
+        entries = of_triplets(given.shape, given.rows, given.columns, given.data)
+        layout.may_repeat = entries.pattern.nnz < len(given.rows)
+        return Storage(entries, layout, given)
 
-    @property
-    def layout(self) -> Layout | None:
-        """For a matrix that is to list its entries as this one does."""
-        if self._triplets is None:
-            return self._layout
-        places = self._triplets.rows, self._triplets.columns
-        return lambda: places
+    # The matrix as it is now
 
     def entries(self) -> Entries:
-        """The matrix as it is now."""
         entries, self._is_used = self._current(), True
         return entries
 
@@ -92,6 +89,8 @@ class Storage:
                 self._replace(self._edits.applied())
 
     def _current(self) -> Entries:
+        if self._sharing is not None:
+            self._sharing.check()
         self._apply_edits()
         if (given := self._triplets) is not None:
             version, now = root_of(given.data)._version, recording_of(given.data)
@@ -100,21 +99,103 @@ class Storage:
                 self._version, self._valid_in = version, now
         return self._entries
 
-    def triplets(self, by_columns: bool | None) -> Triplets:
-        """Sorted by columns, by rows, or with None in any order."""
+    @property
+    def dtype(self) -> Any:
+        return self._entries.data.dtype
+
+    @property
+    def pending(self) -> Edits | None:
+        """The assignments that wait, if what is going on now may read them."""
+        if self._sharing is not None:
+            self._sharing.check()
+        return self._edits if self._editing_tape is _tape_now() else None
+
+    # The matrix as SciPy would store it
+
+    @property
+    def layout(self) -> Layout:
+        if self._changes:
+            self._layout, self._changes = changed(self._layout, self._changes), []
+            if self._drops_zeros:
+                self._layout.is_canonical = False
+                self._layout.decided_by(self._current().data)
+        return self._layout
+
+    def layout_between_edits(self, select: Callable[[Any], Any], block: Entries) -> Layout:
+        """That of a block of the matrix, at a cost that does not follow the number of edits."""
+        base, changes, count = self._layout, self._changes, len(self._changes)
+        layout = Layout(lambda: select(changed(base, changes[:count]).plain()))
+        layout.deciders |= base.deciders
+        layout.is_between_edits = True
+        return layout.decided_by(block.data)
+
+    def snapshot(self) -> Layout:
+        """Its layout, with the values that it has now."""
+        layout = self.layout
+        if self._triplets is not None:
+            return Layout(with_data, layout, np.array(data_of(self._triplets.data)))
+        entries = self._current()
+        return Layout(filled, layout, entries.pattern, data_of(entries.data))
+
+    def plain(self) -> Any:
+        return self.snapshot().plain()
+
+    def stored_values(self) -> Any:
+        """A vector that is zero where a stored entry is, and that no later write reaches."""
+        if self._triplets is not None:
+            return np.copy(self._triplets.data)
+        return self._current().data
+
+    def has_unknown_parts(self) -> bool:
+        """Unless they are the user's own triplets, repeated entries are known only by their sum."""
+        if self._triplets is not None or not self.layout.may_repeat:
+            return False
+        plain = self.layout.plain()
+        return bool(Pattern.of_triplets(self.shape, *places_of(plain))[0].nnz < plain.nnz)
+
+    @property
+    def has_triplets(self) -> bool:
+        return self._triplets is not None
+
+    def data(self) -> Array:
+        if self._triplets is not None:
+            return self._triplets.data
+        data: Array | None = self._deferred and self._deferred()
+        if data is None:
+            layout = self.layout
+            if not (layout.deciders or layout.may_repeat) and layout.plain().format in LISTED:
+                return self.triplets().data
+            self._deferred = ref(data := Data(self))
+        return data
+
+    def triplets(self) -> Triplets:
+        """From now on the matrix reads their data, which may become a control."""
         self._apply_edits()
-        old = self._triplets
-        if old is not None and (by_columns is None or old.starts[by_columns] is not None):
-            return old
+        if self._triplets is not None:
+            return self._triplets
+        if (format := self.layout.plain().format) not in LISTED:
+            raise UnsupportedError(
+                f"The .data of a taped matrix in the format {format} can be scaled, and not read. "
+                f"Convert the matrix with tocsr() or tocoo(), or read it with diagonal(k)."
+            )
+        if self.has_unknown_parts():
+            raise unknown_parts()
         with self._staying_connected():
-            entries = self._current()
-            places = places_of(entries.pattern, self._layout, bool(by_columns))
-            data = picked(entries, *places)
+            places = places_of(self.layout.settled())
+            data = picked(self._current(), *places)
             data = data if isinstance(data, Array) else wrap(data)
-        self._layout, self._triplets = None, Triplets(self.shape, *places, data)
-        self._version = -1  # From now on the matrix reads `data`, which may become a control.
         if self._is_used and data._variable is not None:
             data._variable.flaw = _TAKEN_LATE
+        if (deferred := self._deferred and self._deferred()) is not None:
+            deferred._become(data)
+            data = deferred
+        self._deferred, self._triplets, self._version = (
+            None,
+            Triplets(self.shape, *places, data),
+            -1,
+        )
+        if self._sharing is not None:
+            self._sharing.sharing.watch(data, self._sharing)
         return self._triplets
 
     def _staying_connected(self) -> AbstractContextManager[None]:
@@ -123,89 +204,137 @@ class Storage:
         own = root_of(data)._tape if isinstance(data, Array) else None
         return _recording_on(working_tape() if annotate_tape() else own)
 
-    def scale(self, function: np.ufunc, scalar: Any) -> None:
-        self._apply_edits()
-        if self._triplets is None:
-            self._replace(with_dense(self._entries, function, scalar))
-        else:
-            function(self._triplets.data, scalar, out=self._triplets.data)
+    # Other storages
 
-    def _replace(self, entries: Entries) -> None:
-        """While the pattern stays, a `.data` that the user holds follows the matrix."""
-        old = self._triplets
-        self._triplets, self._edits = None, None
-        is_alike = entries.pattern is self._entries.pattern and entries.data.dtype == self.dtype
-        if old is not None and is_alike and len(old.rows) == entries.pattern.nnz:
-            old.data[:] = entries.data[entries.pattern.find(old.rows, old.columns)]
-            self._triplets, self._version = old, -1
-        self._entries, self._valid_in = entries, _ALWAYS
+    def mapped(self, function: Callable[[Any], Any], is_linear: bool = True) -> Storage:
+        """With a function of each entry that leaves zeros so."""
+        entries = self._current()
+        if is_linear and (given := self._triplets) is not None and self.layout.may_repeat:
+            return self.with_data(function(given.data))
+        return Storage(entries_from(entries.pattern, function(entries.data)), self.layout)
 
-    def copy(self, keep_order: bool = True, by_columns: bool = False) -> Storage:
-        """With `keep_order`, its `.data` is laid out as this one's is, or would be."""
+    def with_data(self, data: Array) -> Storage:
+        given = self.triplets()
+        return Storage.of_triplets(
+            Triplets(self.shape, given.rows, given.columns, data), self.layout
+        )
+
+    def copy(self, layout: Layout | None = None) -> Storage:
         entries = self.entries()
-        if keep_order and self._triplets is not None:
-            given = self._triplets
-            return Storage.sharing(self.shape, given.rows, given.columns, given.data.copy())
+        if layout is None and self._triplets is not None:
+            return self.with_data(self._triplets.data.copy())
         if not (annotate_tape() or entries.is_constant):
             entries = entries.with_data(np.copy(entries.data))
-        layout = self._layout if keep_order else None
-        if by_columns and layout is None:
-            layout = partial(places_of, entries.pattern, None, True)
-        return Storage(entries, layout)
+        return Storage(entries, layout or self.layout)
 
-    def make_canonical(self) -> None:
-        """Sort `.data`, and sum its repeated entries."""
-        with self._staying_connected():
-            entries, triplets = self._current(), self._triplets
-        self._layout = None
-        if triplets is not None:
-            positions = entries.pattern.find(triplets.rows, triplets.columns)
-            if not np.array_equal(positions, np.arange(entries.pattern.nnz)):
-                self._triplets = None
+    def as_coo(self, layout: Layout) -> Storage:
+        """A copy of a compressed matrix, whose `.data` has the same order."""
+        storage = self.copy()
+        storage._layout = layout
+        return storage
 
-    def count(self) -> int:
-        self._apply_edits()
+    def shares_with(self, other: Storage | Array) -> None:
+        """In SciPy this new storage would see the writes into `other`, and `other` its writes."""
+        if isinstance(other, Array):
+            self._join(Sharing()).watch(other)
+        else:
+            self._join(other._sharing.sharing if other._sharing else other._join(Sharing()))
+
+    def _join(self, sharing: Sharing) -> Sharing:
+        self._sharing = Member(sharing)
         if self._triplets is not None:
-            return len(self._triplets.rows)
-        if self._layout is None:
-            return self._entries.pattern.nnz
-        return len(places_of(self._entries.pattern, self._layout, False)[0])
+            sharing.watch(self._triplets.data, self._sharing)
+        return sharing
 
-    @property
-    def dtype(self) -> Any:
-        return self._entries.data.dtype
+    # Changes
 
-    @property
-    def pending(self) -> Edits | None:
-        """The assignments that wait, if what is going on now may read them."""
-        return self._edits if self._editing_tape is _tape_now() else None
+    def _settle_held_data(self) -> None:
+        """A `.data` that the user holds lists the entries from before a change."""
+        if self._deferred is not None and self._deferred() is not None:
+            self.triplets()
+
+    def note(self, change: tuple[Any, ...], drops_zeros: bool) -> None:
+        """Before an assignment: how SciPy would make it. See `layout.changed`."""
+        self._settle_held_data()
+        self._changes.append(change)
+        self._drops_zeros = drops_zeros
+
+    def rearrange(self, layout: Layout) -> None:
+        """The same matrix, stored otherwise. A `.data` that the user holds no longer follows."""
+        self._settle_held_data()
+        with self._staying_connected():
+            self._current()
+        self._layout, self._triplets = layout, None
+
+    def sort_in_place(self, layout: Layout) -> None:
+        """As `rearrange`, but a `.data` follows, unless entries that repeat are summed."""
+        self._settle_held_data()
+        old = self._triplets
+        if old is None or old.places is None:
+            self.rearrange(layout)
+            return
+        rows, columns = places_of(layout.plain())
+        order = old.places[1][old.places[0].find(rows, columns)]
+        if (order != np.arange(len(order))).any():
+            with self._staying_connected():
+                old.data[:] = old.data[order]
+            self._triplets = Triplets(self.shape, rows, columns, old.data)
+        self._layout = layout
+
+    def map_in_place(self, function: Callable[[Any], Any]) -> None:
+        self._wrote()
+        if self._triplets is None:
+            entries = self._current()
+            self._layout = self.layout  # The zeros that were assigned are those from before.
+            self._replace(entries_from(entries.pattern, function(entries.data)))
+        else:
+            self._triplets.data[:] = function(self._triplets.data)
+
+    def _wrote(self) -> None:
+        if self._sharing is not None:
+            self._sharing.sharing.note_write(self._sharing)
+
+    def _replace(self, entries: Entries) -> None:
+        self._entries, self._valid_in, self._triplets, self._edits = entries, _ALWAYS, None, None
 
     def write(self, rows: Value, columns: Value, values: Any) -> None:
         """`A[rows, columns] = values`. Once `.data` is out, stored entries are written there."""
         if (given := self._triplets) is not None and given.places is not None:
             pattern, places = given.places
-            if ((found := pattern.find(rows, columns)) >= 0).all():
+            is_stored = (found := pattern.find(rows, columns)) >= 0
+            if is_stored.all():
                 given.data[places[found]] = values
                 return
+            if is_stored.any():
+                given.data[places[found[is_stored]]] = values[is_stored] if values.ndim else values
         with self.editing() as edits:
             edits.write(rows, columns, values)
 
-    def clear(self, rows: Value, columns: Value) -> None:
-        """Set the block of these rows and columns to zero."""
+    def clear_stored(self, rows: Value, columns: Value) -> int:
+        """Set the block of these rows and columns to zero. Gives how much of it `.data` lists."""
         if (given := self._triplets) is not None and given.places is not None:
             pattern, places = given.places
-            given.data[places[pattern.in_block(rows, columns)]] = 0.0
-            return
+            given.data[found := places[pattern.in_block(rows, columns)]] = 0.0
+            return len(found)
         with self.editing() as edits:
             edits.clear(rows, columns)
+        return 0
+
+    def clear(self, rows: Value, columns: Value) -> None:
+        """`A[block] = 0`, for which SciPy stores all of the block."""
+        if self.clear_stored(rows, columns) < len(rows) * len(columns):
+            self.part_from_data()
+
+    def part_from_data(self) -> None:
+        if self._triplets is not None:
+            self._replace(self._current())
 
     @contextmanager
     def editing(self) -> Iterator[Edits]:
         edits = self.pending or Edits(self.entries())
-        self._edits, self._editing_tape = edits, _tape_now()
+        self._edits, self._editing_tape, self._triplets = edits, _tape_now(), None
+        self._wrote()
         yield edits
-        if self._triplets is not None:
-            self.entries()
 
 
 def _tape_now() -> Any:

@@ -12,11 +12,12 @@ from typing import Any
 from pyadjoint import annotate_tape
 from scipy import sparse
 
-from tapekit.arrays.sparse import SparseMatrix, matrix_of
+from tapekit.arrays.sparse import SparseMatrix
 from tapekit.arrays.sparse.entries import of_scipy
-from tapekit.arrays.sparse.layout import layout_of
+from tapekit.arrays.sparse.layout import constant
 from tapekit.arrays.sparse.matrix import FORMATS
 from tapekit.arrays.sparse.moving import Kind
+from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import UnsupportedError
 from tapekit.ops.ownership import is_unshared
 from tapekit.scipy._plain import call_scipy, is_recorded, standing_for
@@ -103,6 +104,7 @@ def _start_taping(buffer: Any) -> None:
             "This plain matrix cannot take in a taped value in place, because another matrix or "
             "array shares its data and would keep the old entries. Write `A = A.copy()` first."
         )
-    taped = matrix_of(of_scipy(buffer), Kind.of(buffer), layout_of(buffer))
+    storage, kind = Storage(of_scipy(buffer), constant(buffer)), Kind.of(buffer)
     buffer.__class__ = _TapedDict if isinstance(buffer, dict) else SparseMatrix
-    buffer.__dict__ = vars(taped)
+    buffer.__dict__ = {}
+    SparseMatrix.__init__(buffer, storage, kind)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABCMeta
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ from scipy import sparse
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
+from tapekit.arrays.sparse.deferred import is_listed_by, origin_of
 from tapekit.arrays.sparse.indexing import plain_indices
+from tapekit.arrays.sparse.layout import Layout, constant, nonzeros
 from tapekit.arrays.sparse.moving import Kind, moved
 from tapekit.arrays.sparse.operands import is_sparse, part_of
-from tapekit.arrays.sparse.storage import Storage
+from tapekit.arrays.sparse.storage import LISTED, Storage, Triplets
 from tapekit.errors import InputError
 from tapekit.scipy._plain import call_scipy, is_recorded
 from tapekit.scipy.sparse._buffers import as_buffer
@@ -56,17 +60,47 @@ def _taped(
     blocksize: Any = None,
 ) -> Any:
     if isinstance(arg1, tuple):
-        matrix = _from_arrays(kind, arg1, shape, copy)
+        matrix = _rebuilt(kind, arg1, shape, copy)
+        matrix = _from_arrays(kind, arg1, shape, copy) if matrix is None else matrix
     elif isinstance(arg1, SparseMatrix):
-        same = arg1.asformat(kind.format, copy or kind.format in ("lil", "dok"))
-        matrix = SparseMatrix(same._storage, kind._replace(ndim=same.ndim), same._is_transposed)
+        same = arg1._converted(kind.format, copy, blocksize)
+        kind = kind._replace(ndim=same.ndim)
+        if same is arg1:
+            matrix = arg1._sharing(kind, arg1._is_transposed)
+        else:
+            matrix = SparseMatrix(same._storage, kind, same._is_transposed)
     else:
         source = arg1 if is_sparse(arg1) else lift(arg1)
-        ndim = 1 if kind.is_array and source.ndim == 1 else 2
-        matrix = matrix_of(part_of(source).entries, kind._replace(ndim=ndim))
+        entries = part_of(source).entries
+        kind = kind._replace(ndim=1 if kind.is_array and source.ndim == 1 else 2)
+        options = {} if blocksize is None else {"blocksize": tuple(blocksize)}
+        if is_sparse(source):
+            layout = Layout(partial(getattr(sparse, kind.name), **options), constant(source))
+        else:
+            layout = nonzeros(entries, kind, **options)
+        matrix = matrix_of(entries, kind, layout)
     if shape is not None and tuple(shape) != matrix.shape:
         raise InputError(f"inconsistent shapes: {tuple(shape)} and {matrix.shape}")
     return matrix if dtype is None else matrix.astype(dtype, copy=False)
+
+
+def _rebuilt(kind: Kind, arrays: Any, shape: Any, copy: bool) -> Any:
+    """The matrix of another's deferred data and indices, whichever entries they list. Or None."""
+    data, *rest = arrays
+    is_triplets = len(rest) == 1 and isinstance(rest[0], tuple | list)
+    origins = [origin_of(indices) for indices in (rest[0] if is_triplets else rest)]
+    if len(origins) != 2 or origins[0] is None or origins[1] is None or shape is None:
+        return None
+    layout, _, axis = origins[0][:3]
+    format = "coo" if is_triplets else kind.format
+    names = [{"row", "col"}] * 2 if is_triplets else [{"indices"}, {"indptr"}]
+    fit = [len(o) == 3 and o[0] is layout and o[1] in n for o, n in zip(origins, names) if o]
+    if not (all(fit) and is_listed_by(data, layout) and origins[1][2] != axis and format in LISTED):
+        return None
+    source = SparseMatrix(
+        data._origin, kind._replace(format=format), (axis == 1) != (format == "csr")
+    )
+    return source.asformat(kind.format, copy) if tuple(shape) == source.shape else None
 
 
 def _from_arrays(kind: Kind, arrays: Any, shape: Any, copy: bool) -> Any:
@@ -85,7 +119,13 @@ def _from_arrays(kind: Kind, arrays: Any, shape: Any, copy: bool) -> Any:
         entries, found = moved(
             "sparse", (kind, indices, shape), lambda d: build((d, *indices), shape), data
         )
-        return matrix_of(entries, kind._replace(ndim=found.ndim))
+        indices, size = deepcopy(indices), data.shape
+        layout = Layout(lambda: original((np.ones(size), *indices), shape))
+        layout = layout.canonical() if is_triplets and kind.format != "coo" else layout
+        matrix = matrix_of(entries, kind._replace(ndim=found.ndim), layout)
+        if not (copy or (is_triplets and kind.format != "coo")):
+            matrix._storage.shares_with(data)
+        return matrix
     try:
         checked = original((np.arange(data.size).reshape(data.shape), *indices), shape)
         if not is_triplets:
@@ -95,7 +135,10 @@ def _from_arrays(kind: Kind, arrays: Any, shape: Any, copy: bool) -> Any:
     found = checked.tocoo()
     data = array(data) if copy or data.dtype.kind not in "fc" else data
     data = data if found.nnz == data.size else data[: found.nnz]
-    return SparseMatrix(Storage.sharing(found.shape, found.row, found.col, data), kind)
+    storage = Storage.of_triplets(
+        Triplets(found.shape, found.row, found.col, data), constant(checked)
+    )
+    return SparseMatrix(storage, kind)
 
 
 def _whole(indices: Any) -> Any:

@@ -3,24 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse import SparseMatrix, algebra, matrix_of
+from tapekit.arrays.sparse.layout import Layout
+from tapekit.arrays.sparse.matrix import FORMATS
 from tapekit.arrays.sparse.moving import Kind, moved
-from tapekit.arrays.sparse.operands import is_sparse, kind_of, part_of
+from tapekit.arrays.sparse.operands import is_sparse, kind_of, part_of, snapshot_of
 from tapekit.errors import InputError
 from tapekit.scipy._plain import untaped
 from tapekit.scipy.sparse._buffers import constructing
 
 
-def _finished(part: Any, format: str | None, dtype: Any = None) -> Any:
-    matrix = matrix_of(*part).asformat(format)
+def _typed(matrix: Any, dtype: Any) -> Any:
     return matrix if dtype is None else matrix.astype(dtype, copy=False)
+
+
+def _made(part: Any, function: Callable[..., Any], operands: Any, parts: Any, format: Any) -> Any:
+    """The matrix of `part`, which SciPy would make by `function(*operands, format=format)`."""
+    if format not in (None, *FORMATS):
+        return matrix_of(*part).asformat(format)
+    snapshots = [snapshot_of(operand, own.entries) for operand, own in zip(operands, parts)]
+    layout = Layout(partial(function, format=format), *snapshots)
+    entries, kind = part
+    if format in ("csr", "csc") and kind.format != format:
+        layout.may_repeat = False
+    return matrix_of(entries, kind._replace(format=format or kind.format), layout)
+
+
+def _moving(
+    name: str, options: Any, function: Any, operands: Any, format: Any, dtype: Any = None
+) -> Any:
+    operands = list(operands)
+    parts = list(map(part_of, operands))
+    return _typed(
+        _made(moved(name, options, function, *parts), function, operands, parts, format), dtype
+    )
+
+
+def _diagonals(options: Any, build: Callable[..., Any], parts: list[Any], format: Any) -> Any:
+    shapes = [part.shape for part in parts]
+    layout = Layout(lambda: build(*map(np.ones, shapes)))
+    return matrix_of(*moved("diags", options, build, *parts), layout).asformat(format)
 
 
 def _from_diagonals(
@@ -33,14 +64,14 @@ def _from_diagonals(
 ) -> Any:
     is_list = isinstance(diagonals, list | tuple) and np.ndim(offsets) > 0
     parts = [lift(part) for part in diagonals] if is_list else [lift(diagonals)]
-    offsets, shape = untaped(offsets), None if shape is None else tuple(shape)
+    offsets, shape = deepcopy(untaped(offsets)), None if shape is None else tuple(shape)
 
     def build(*numbered: Any) -> Any:
         given = [part[()] for part in numbered] if is_list else numbered[0][()]
         return function(given, offsets=offsets, shape=shape)
 
     options = function.__name__, is_list, offsets, shape
-    return _finished(moved("diags", options, build, *parts), format, dtype)
+    return _typed(_diagonals(options, build, parts, format), dtype)
 
 
 diags = constructing(sparse.diags)(partial(_from_diagonals, sparse.diags))
@@ -57,17 +88,19 @@ eye, eye_array, identity = map(_identity, (sparse.eye, sparse.eye_array, sparse.
 
 @constructing(sparse.spdiags)
 def spdiags(data: Any, diags: Any, m: Any = None, n: Any = None, format: str | None = None) -> Any:
-    options = untaped(diags), m, n
-    return _finished(
-        moved("diags", options, lambda d: sparse.spdiags(d, *options), lift(data)), format
-    )
+    options, data = (deepcopy(untaped(diags)), m, n), lift(data)
+    matrix = _diagonals(options, lambda d: sparse.spdiags(d, *options), [data], format)
+    if matrix.format == "dia" and is_taped(data):
+        matrix._storage.shares_with(data)
+    return matrix
 
 
 def _joining(function: Callable[..., Any]) -> Callable[..., Any]:
+    def build(*blocks: Any, format: str | None = None) -> Any:
+        return function(blocks, format)
+
     def join(blocks: Any, format: str | None = None, dtype: Any = None) -> Any:
-        name = function.__name__
-        part = moved(name, (), lambda *numbered: function(numbered), *map(part_of, blocks))
-        return _finished(part, format, dtype)
+        return _moving(function.__name__, (), build, blocks, format, dtype)
 
     return constructing(function)(join)
 
@@ -77,10 +110,10 @@ hstack, vstack = _joining(sparse.hstack), _joining(sparse.vstack)
 
 @constructing(sparse.block_diag)
 def block_diag(mats: Any, format: str | None = None, dtype: Any = None) -> Any:
-    part = moved(
-        "block_diag", (), lambda *numbered: sparse.block_diag(numbered), *map(part_of, mats)
-    )
-    return _finished(part, format, dtype)
+    def build(*blocks: Any, format: str | None = None) -> Any:
+        return sparse.block_diag(blocks, format)
+
+    return _moving("block_diag", (), build, mats, format, dtype)
 
 
 def _from_blocks(
@@ -91,12 +124,13 @@ def _from_blocks(
         raise InputError("blocks must be 2-D")
     present = tuple(tuple(block is not None for block in row) for row in rows)
 
-    def build(*numbered: Any) -> Any:
-        given = iter(numbered)
-        return function([[next(given) if there else None for there in row] for row in present])
+    def build(*operands: Any, format: str | None = None) -> Any:
+        given = iter(operands)
+        nested = [[next(given) if there else None for there in row] for row in present]
+        return function(nested, format=format)
 
-    parts = [part_of(block) for row in rows for block in row if block is not None]
-    return _finished(moved(function.__name__, present, build, *parts), format, dtype)
+    operands = [block for row in rows for block in row if block is not None]
+    return _moving(function.__name__, present, build, operands, format, dtype)
 
 
 bmat = constructing(sparse.bmat)(partial(_from_blocks, sparse.bmat))
@@ -105,7 +139,7 @@ block_array = constructing(sparse.block_array)(partial(_from_blocks, sparse.bloc
 
 def _triangle(function: Callable[..., Any]) -> Callable[..., Any]:
     def take(A: Any, k: int = 0, format: str | None = None) -> Any:
-        return _finished(moved(function.__name__, k, partial(function, k=k), part_of(A)), format)
+        return _moving(function.__name__, k, partial(function, k=k), [A], format)
 
     return constructing(function)(take)
 
@@ -119,9 +153,11 @@ def _is_array(*operands: Any) -> bool:
 
 @constructing(sparse.kron)
 def kron(A: Any, B: Any, format: str | None = None) -> Any:
-    entries = algebra.kron(part_of(A).entries, part_of(B).entries)
+    a, b = parts = part_of(A), part_of(B)
     ndim = 1 if is_sparse(A) and is_sparse(B) and A.ndim == B.ndim == 1 else 2
-    return _finished((entries, Kind("coo", _is_array(A, B), ndim)), format)
+    is_dense = ndim == 2 and 2 * b.entries.pattern.nnz >= np.prod(b.entries.shape)
+    kind = Kind("bsr" if is_dense else "coo", _is_array(A, B), ndim)
+    return _made((algebra.kron(a.entries, b.entries), kind), sparse.kron, (A, B), parts, format)
 
 
 @constructing(sparse.kronsum)
@@ -129,7 +165,8 @@ def kronsum(A: Any, B: Any, format: str | None = None) -> Any:
     a, b = (matrix_of(part_of(x).entries, Kind("coo", _is_array(A, B))) for x in (A, B))
     if a.shape[0] != a.shape[1] or b.shape[0] != b.shape[1]:
         raise InputError(f"kronsum needs square matrices, and got shapes {a.shape} and {b.shape}.")
-    return (kron(sparse.eye(b.shape[0]), a) + kron(b, sparse.eye(a.shape[0]))).asformat(format)
+    first, second = kron(sparse.eye(b.shape[0]), a, "coo"), kron(b, sparse.eye(a.shape[0]), "coo")
+    return (first + second).asformat(format)
 
 
 @constructing(sparse.find)
