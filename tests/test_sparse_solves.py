@@ -116,7 +116,7 @@ def test_systems_of_all_kinds(name):
 def test_bad_scaling_is_not_taken_for_singularity(seed):
     rows, columns = 10.0 ** np.random.default_rng(seed).uniform(-30, 30, (2, N * N))
     A = scipy.sparse.diags_array(rows) @ LAPLACE @ scipy.sparse.diags_array(columns)
-    assert_close(columns * linalg.splu(A).solve(A @ (LOAD / columns)), LOAD, 1e-10)
+    assert_close(columns * linalg.splu(A, solver=Direct()).solve(A @ (LOAD / columns)), LOAD, 1e-10)
 
 
 def test_a_saddle_point_in_the_units_of_a_glacier():
@@ -124,7 +124,7 @@ def test_a_saddle_point_in_the_units_of_a_glacier():
     A = scipy.sparse.diags_array(rows) @ stokes() @ scipy.sparse.diags_array(rows)
     x = np.random.default_rng(0).uniform(1, 2, (len(rows), 2))
     for trans in "NT":
-        found = linalg.splu(A).solve(A @ (x / rows[:, None]), trans)
+        found = linalg.splu(A, solver=Direct()).solve(A @ (x / rows[:, None]), trans)
         assert_close(rows[:, None] * found, x, 1e-9)
 
 
@@ -134,7 +134,7 @@ def test_a_diagonal_that_fails_as_pivots_is_noticed(monkeypatch):
     A = LAPLACE.tocsr()
     A.data = np.random.default_rng(0).uniform(1, 2, A.nnz)
     A.setdiag(1e-12)
-    assert_close(A @ linalg.splu(A).solve(LOAD), LOAD, 1e-8)
+    assert_close(A @ linalg.splu(A, solver=Direct()).solve(LOAD), LOAD, 1e-8)
 
 
 def test_a_replay_repeats_the_recording_exactly():

@@ -14,6 +14,7 @@ from tapekit.errors import InputError, SolveError
 from tapekit.ops.base import Matrix, Value
 from tapekit.solvers.direct import singular
 from tapekit.solvers.protocol import Prepared
+from tapekit.solvers.refinement import Gauge, is_symmetric, row_sums
 
 _METHODS = {
     "cg": linalg.cg,
@@ -21,7 +22,6 @@ _METHODS = {
     # "legacy" makes maxiter count iterations, and not restarts.
     "gmres": partial(linalg.gmres, restart=30, callback_type="legacy"),
 }
-_ROUNDING = 4 * np.finfo(float).eps
 _GROSS = 1e-2
 _SMOOTHER = "gauss_seidel", {"sweep": "symmetric"}
 
@@ -51,7 +51,7 @@ class AMG:
         return _Multigrid(self, matrix)
 
 
-def _smoothed_aggregation(matrix: Matrix, is_symmetric: bool) -> Any:
+def _smoothed_aggregation(matrix: Matrix, symmetric: bool) -> Any:
     try:
         import pyamg
     except ImportError as error:
@@ -60,7 +60,7 @@ def _smoothed_aggregation(matrix: Matrix, is_symmetric: bool) -> Any:
     # Local weights need no random estimate of a spectral radius, so each replay is repeatable.
     return pyamg.smoothed_aggregation_solver(
         matrix,
-        symmetry="symmetric" if is_symmetric else "nonsymmetric",
+        symmetry="symmetric" if symmetric else "nonsymmetric",
         smooth=("jacobi", {"omega": 4 / 3, "weighting": "local"}),
         presmoother=_SMOOTHER,
         postsmoother=_SMOOTHER,
@@ -74,10 +74,10 @@ def _smoothed_aggregation(matrix: Matrix, is_symmetric: bool) -> Any:
 class _Multigrid:
     def __init__(self, settings: AMG, matrix: Matrix) -> None:
         self.settings, self.matrix = settings, matrix
-        sums = _row_sums(matrix)
+        sums = row_sums(matrix)
         if not sums.all():
             raise singular(f"its row {np.argmin(sums)} is zero")
-        self.is_symmetric = bool((_row_sums(matrix - matrix.T) <= 1e-13 * sums).all())
+        self.is_symmetric = is_symmetric(matrix)
         is_real_symmetric = self.is_symmetric and matrix.dtype.kind == "f"
         self.method = settings.method or ("cg" if is_real_symmetric else "gmres")
         own = matrix.copy()
@@ -90,7 +90,7 @@ class _Multigrid:
     @property
     def nbytes(self) -> int:
         # Each entry has an index, and the transfers take about as much as the operators.
-        entries = self.matrix.nnz * (1 + 2 * self.cycle.operator_complexity())
+        entries = self.matrix.nnz * (2 + 2 * self.cycle.operator_complexity())
         return int(entries * (self.matrix.dtype.itemsize + 4))
 
     @cached_property
@@ -110,33 +110,41 @@ class _Multigrid:
         change_smoothers(cycle, _SMOOTHER, _SMOOTHER)
         return cycle
 
+    @cached_property
+    def _gauge(self) -> Gauge:
+        return Gauge(self.matrix)
+
+    @cached_property
+    def _transposed_gauge(self) -> Gauge:
+        return Gauge(self.matrix.T)
+
     def solve(self, b: Value) -> Value:
-        return self._solve(self.matrix, self.cycle, b)
+        return self._solve(self._gauge, self.cycle, b)
 
     def solve_transposed(self, b: Value) -> Value:
-        cycle = self.cycle if self.is_symmetric else self._transposed_cycle
-        return self._solve(self.matrix.T, cycle, b)
+        if self.is_symmetric:
+            return self.solve(b)
+        return self._solve(self._transposed_gauge, self._transposed_cycle, b)
 
-    def _solve(self, matrix: Matrix, cycle: Any, b: Value) -> Value:
-        """Krylov methods estimate their residual, so they run again until the true one is small."""
-        settings, gauge = self.settings, _Gauge(matrix, b)
-        x, steps = np.zeros_like(b), list[None]()
-        residual, error = b, 1.0 if b.any() else 0.0
-        with np.errstate(all="ignore"):
-            while error > settings.rtol and (done := len(steps)) < settings.maxiter:
-                size = np.abs(residual).max()  # SciPy's tests for breakdown are absolute.
-                correction, _ = _METHODS[self.method](
-                    matrix,
-                    residual / size,
-                    rtol=min(0.5 * settings.rtol / error, 0.1),
-                    maxiter=settings.maxiter - done,
-                    M=cycle.aspreconditioner(),
-                    callback=lambda _: steps.append(None),
-                )
-                x += size * correction
-                residual, error = gauge.residual(x)
-                if len(steps) == done:
-                    steps.append(None)
+    def _solve(self, gauge: Gauge, cycle: Any, b: Value) -> Value:
+        settings, matrix, steps = self.settings, gauge.matrix, list[None]()
+
+        def correct(load: Value, rtol: float) -> Value:
+            if (done := len(steps)) >= settings.maxiter:
+                return None
+            x, _ = _METHODS[self.method](
+                matrix,
+                load,
+                rtol=rtol,
+                maxiter=settings.maxiter - done,
+                M=cycle.aspreconditioner(),
+                callback=lambda _: steps.append(None),
+            )
+            if len(steps) == done:
+                steps.append(None)
+            return x
+
+        x, error = gauge.refined(b, settings.rtol, correct)
         if not error <= settings.rtol:
             raise SolveError(
                 f"{self.method} with AMG missed its tolerance: after {len(steps)} iterations the "
@@ -147,23 +155,3 @@ class _Multigrid:
         if np.linalg.norm(b - matrix @ x) > max(_GROSS, settings.rtol) * np.linalg.norm(b):
             raise singular("rounding errors decide its solutions")
         return x
-
-
-class _Gauge:
-    """Measures a residual as it is, and with rows of equal size: penalty rows would hide others."""
-
-    def __init__(self, matrix: Matrix, b: Value) -> None:
-        self.matrix, self.magnitudes, self.b = matrix, abs(matrix), b
-        self.scales = np.abs(b).max(), _row_sums(matrix) * np.abs(b).max()
-
-    def residual(self, x: Value) -> tuple[Value, float]:
-        """Without its entries that are mere rounding errors, and its relative size."""
-        residual = self.b - self.matrix @ x
-        noise = _ROUNDING * (self.magnitudes @ np.abs(x) + np.abs(self.b))
-        residual[np.abs(residual) <= noise] = 0
-        norm = np.linalg.norm
-        return residual, float(np.max([norm(residual / s) / norm(self.b / s) for s in self.scales]))
-
-
-def _row_sums(matrix: Matrix) -> Value:
-    return abs(matrix) @ np.ones(matrix.shape[1])

@@ -10,11 +10,15 @@ import numpy as np
 from tapekit.errors import InputError, MissingRuleError, SolveError
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_pattern import Pattern
+from tapekit.solvers.amg import AMG
 from tapekit.solvers.direct import Direct, factorise
+from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver, check_solver
+from tapekit.solvers.refinement import Gauge
 
 _GROSS_RESIDUAL = 1e-2
 """A solver chooses its own tolerance. Past this one, it has solved some other system."""
+_FINE, _ROUNDS = 1e-8, 4
 
 _owners: WeakValueDictionary[int, Factor] = WeakValueDictionary()
 """The latest factor for each object that a solver's `setup` returned, by that object's id."""
@@ -40,6 +44,7 @@ class Factor:
             self._prepared = factorise(pattern, data.astype(self._type, copy=False))
         else:
             self._data = data.astype(self._type)
+            self._gauges: dict[bool, Gauge] = {}
             self._set_up()
 
     def _set_up(self) -> None:
@@ -87,16 +92,34 @@ class Factor:
                 f"There is no {name}. The solver's setup(matrix) must return an object with the "
                 f"methods solve(b) and solve_transposed(b)."
             )
-        x = getattr(self._prepared, method)(b.copy())
-        if isinstance(x, tuple) or np.shape(x) != b.shape:
-            raise InputError(f"{name} must return the solution alone, of shape {b.shape}.")
-        x = np.array(x, self._type)
+
+        def solve(load: Value) -> Value:
+            x = getattr(self._prepared, method)(load.copy())
+            if isinstance(x, tuple) or np.shape(x) != b.shape:
+                raise InputError(f"{name} must return the solution alone, of shape {b.shape}.")
+            return np.array(x, self._type)
+
+        x = solve(b)
         matrix = self._pattern.matrix(self._data, transposed)
         residual = np.linalg.norm((b - matrix @ x) / largest) / np.linalg.norm(b / largest)
         if not residual <= _GROSS_RESIDUAL:
             raise SolveError(
                 f"{name} left a relative residual of {residual:.2g}, so it did not solve "
                 f"{'A.T' if transposed else 'A'} @ x = b. Check it, or tighten its tolerance."
+            )
+        if isinstance(self._solver, AMG | Krylov):
+            return x
+        if transposed not in self._gauges:
+            self._gauges[transposed] = Gauge(matrix)
+        # The solver's tolerance is unknown, but the residual that it left tells.
+        rounds, rtol = iter(range(_ROUNDS)), min(max(10 * residual, _FINE), _GROSS_RESIDUAL)
+        x, error = self._gauges[transposed].refined(
+            b, rtol, lambda load, _: None if next(rounds, None) is None else solve(load), x
+        )
+        if not error <= _GROSS_RESIDUAL:
+            raise SolveError(
+                f"{name} left a relative residual of {error:.2g} in the rows that are small beside "
+                f"others. Scale the rows, tighten its tolerance, or use the direct solver."
             )
         return x
 

@@ -9,16 +9,20 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.linalg import norm
 from scipy.sparse import linalg
 
 from tapekit.errors import SolveError
 from tapekit.ops.base import Matrix, Value
+from tapekit.solvers.direct import Direct
 from tapekit.solvers.protocol import Prepared
+from tapekit.solvers.refinement import Gauge, is_symmetric
 
 _SCIPYS_RTOL = 1e-5
 _LOOSEST, _TIGHTEST_WITH_ATOL = 1e-3, 1e-10
 _PATIENCE = 10
 """A derivative has no first guess, so it gets this multiple of `maxiter`."""
+_ROUNDS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +32,8 @@ class Krylov:
     method: Callable[..., Any]
     options: dict[str, Any]
 
-    def run(self, matrix: Matrix, b: Value, guess: Value = None, **changes: Any) -> Value:
-        x, info = self.method(matrix, b, guess, **self.options | changes)
+    def run(self, matrix: Matrix, b: Value, guess: Value = None) -> Value:
+        x, info = self.method(matrix, b, **{"x0": guess} | self.options)
         if info or not np.isfinite(x).all():
             raise SolveError(
                 f"{self.method.__name__} missed its tolerance (info={info}). Raise maxiter or "
@@ -42,26 +46,45 @@ class Krylov:
 
 
 class _Derivatives:
-    """The solves of tangents and adjoints. Their sizes have nothing to do with `atol`."""
+    """The solves of tangents and adjoints. Their sizes have nothing to do with `atol`.
+
+    Their loads are not the program's, so its method may fail on them. A direct solve takes over.
+    """
 
     def __init__(self, settings: Krylov, matrix: Matrix) -> None:
-        self.settings, self.matrix, options = settings, matrix, settings.options
-        self.changes = {"rtol": min(options.get("rtol", _SCIPYS_RTOL), _LOOSEST)}
-        if options.get("atol"):
-            self.changes = {"rtol": max(self.changes["rtol"], _TIGHTEST_WITH_ATOL), "atol": 0.0}
+        self.method, self.matrix = settings.method, matrix
+        self.options = options = settings.options | {"x0": None}
+        self.rtol = min(options.pop("rtol", _SCIPYS_RTOL), _LOOSEST)
+        if options.pop("atol", None):
+            self.rtol = max(self.rtol, _TIGHTEST_WITH_ATOL)
         if options.get("maxiter"):
-            self.changes["maxiter"] = _PATIENCE * options["maxiter"]
+            options["maxiter"] *= _PATIENCE
+        self.given = options.pop("M", None)
+        self._direct: Prepared | None = None
 
     def solve(self, b: Value) -> Value:
-        return self._solve(self.matrix, b)
+        x = self._iterated(b, *self._forward) if self._direct is None else None
+        return self._factors().solve(b) if x is None else x
 
     def solve_transposed(self, b: Value) -> Value:
-        return self._solve(self.matrix.T, b, M=self._transposed_preconditioner)
+        x = self._iterated(b, *self._backward) if self._direct is None else None
+        return self._factors().solve_transposed(b) if x is None else x
+
+    def _factors(self) -> Prepared:
+        self._direct = self._direct or Direct().setup(self.matrix)
+        return self._direct
 
     @cached_property
+    def _forward(self) -> tuple[Gauge, Any]:
+        return Gauge(self.matrix), self.given
+
+    @cached_property
+    def _backward(self) -> tuple[Gauge, Any]:
+        return Gauge(self.matrix.T), self._transposed_preconditioner()
+
     def _transposed_preconditioner(self) -> Any:
-        given, matrix = self.settings.options.get("M"), self.matrix
-        if given is None or abs(matrix - matrix.T).max() <= 1e-13 * abs(matrix).max():
+        given, matrix = self.given, self.matrix
+        if given is None or is_symmetric(matrix):
             return given
         with suppress(NotImplementedError):
             given.T.matvec(np.ones(matrix.shape[0]))
@@ -71,6 +94,26 @@ class _Derivatives:
             return linalg.LinearOperator(matrix.shape, incomplete.solve, dtype=matrix.dtype)
         return None
 
-    def _solve(self, matrix: Matrix, b: Value, **changes: Any) -> Value:
-        size = np.abs(b).max()  # SciPy's tests for breakdown are absolute, and adjoints are small.
-        return size * self.settings.run(matrix, b / size, **self.changes, **changes)
+    def _iterated(self, b: Value, gauge: Gauge, preconditioner: Any) -> Value:
+        """None if the method misses the tolerance."""
+        matrix, scales, rounds, caution = gauge.matrix, 1.0, _ROUNDS, 1.0
+        if preconditioner is None and not gauge.is_even:
+            matrix, scales = gauge.balanced, gauge.scales
+
+        def correct(load: Value, rtol: float) -> Value:
+            nonlocal rounds, caution
+            if not rounds:
+                return None
+            size = np.abs(scales * load).max()
+            load, asked = scales * load / size, caution * rtol
+            x, info = self.method(matrix, load, rtol=asked, M=preconditioner, **self.options)
+            rounds = 0 if info > 0 else rounds - 1
+            if self.method is linalg.minres:  # It measures the residual beside |A| |x|.
+                caution = min(1.0, 0.1 * asked * norm(load) / norm(load - matrix @ x))
+            return size * scales * x
+
+        try:
+            x, error = gauge.refined(b, self.rtol, correct)
+        except ValueError:  # MINRES finds that the matrix is not symmetric.
+            return None
+        return x if error <= self.rtol else None

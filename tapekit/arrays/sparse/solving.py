@@ -71,7 +71,7 @@ def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
 
 def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -> Any:
     """The `x` of `a @ x == b`, or of `a.T @ x == b`, for a lifted vector or columns."""
-    _check_load(a, b)
+    check_load(a.shape, b)
     key = Solve, a.pattern, b.shape[1:], transposed
     op = shared(key, lambda: Solve(Action(a.pattern, b.shape[1:], transposed)))
     if is_live(a.data):
@@ -86,15 +86,15 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
 
 def iterate(a: Entries, b: Any, guess: Any, krylov: Krylov) -> Any:
     """`solve` by a Krylov method, for a vector. `guess` is None, or has no derivative."""
-    _check_load(a, b)
+    check_load(a.shape, b)
     op = shared((IterativeSolve, a.pattern, krylov), lambda: IterativeSolve(a.pattern, krylov))
     factor = factor_of(a, krylov) if is_live(a.data) else _recorded_factor(a, krylov)
     return record(op, factor, a.data, b, *(() if guess is None else (guess,)))
 
 
-def _check_load(a: Entries, b: Any) -> None:
-    if b.ndim not in (1, 2) or b.shape[0] != a.shape[0]:
+def check_load(shape: tuple[int, ...], b: Any) -> None:
+    if b.ndim not in (1, 2) or b.shape[0] != shape[0]:
         raise InputError(
-            f"A matrix of shape {a.shape} cannot be solved with a right-hand side of shape "
+            f"A matrix of shape {shape} cannot be solved with a right-hand side of shape "
             f"{b.shape}. Give it one row for each row of the matrix."
         )

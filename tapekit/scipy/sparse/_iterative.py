@@ -1,4 +1,4 @@
-"""SciPy's Krylov methods, each recorded as one solve, and a preconditioner for them."""
+"""SciPy's Krylov methods, each recorded as one solve."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pyadjoint import annotate_tape, stop_annotating
+from pyadjoint import stop_annotating
 from scipy.sparse import linalg
 
 from tapekit.arrays.functions.arithmetic import stop_gradient
@@ -18,7 +18,7 @@ from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_sharing import shared
-from tapekit.scipy._plain import has_taped, is_recorded, standing_for
+from tapekit.scipy._plain import has_taped, standing_for
 from tapekit.solvers.krylov import Krylov
 
 
@@ -36,7 +36,9 @@ def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
         if options.get("rtol") == 0 and not options.get("atol"):
             raise InputError(f"A recorded {name} needs an rtol or an atol above 0.")
         b = _vector(b)
-        guess = None if x0 is None or isinstance(x0, str) else _vector(stop_gradient(x0))
+        if isinstance(x0, str):
+            options["x0"], x0 = x0, None
+        guess = None if x0 is None else _vector(stop_gradient(x0))
         if guess is not None and guess.shape != b.shape:
             raise InputError(f"x0 has shape {guess.shape}, and b has shape {b.shape}.")
         return solving.iterate(part_of(A).entries, b, guess, _settings(method, options, M)), 0
@@ -81,26 +83,3 @@ class _Unrecorded(linalg.LinearOperator):
 
     def _matvec(self, x: Value) -> Value:
         return _unrecorded(self.operator.matvec, x)
-
-
-class _Incomplete:
-    """Incomplete factors of a taped matrix, as it was when it was recorded."""
-
-    def __init__(self, factors: Any) -> None:
-        self._factors, self.shape, self.nnz = factors, factors.shape, factors.nnz
-
-    def solve(self, rhs: Any, trans: str = "N") -> Value:
-        # A LinearOperator learns its dtype from a vector of zeros.
-        if is_recorded(rhs) or (annotate_tape() and np.any(rhs)):
-            raise UnsupportedError(
-                "Incomplete factors of a taped matrix have no derivative. They serve only in the "
-                "M of a Krylov method. To solve with the matrix, use splu."
-            )
-        return self._factors.solve(np.asarray(rhs), trans)
-
-
-@standing_for(linalg.spilu)
-def spilu(A: Any, *args: Any, **kwargs: Any) -> _Incomplete:
-    with stop_annotating():
-        plain = A.value if isinstance(A, SparseMatrix) else np.asarray(A)
-    return _Incomplete(linalg.spilu(plain, *args, **kwargs))

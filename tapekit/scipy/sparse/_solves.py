@@ -1,13 +1,10 @@
-"""SciPy's solves. The arguments that tune SuperLU are accepted, and have no effect."""
+"""SciPy's solves. For taped values, the arguments that tune SuperLU have no effect."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from pyadjoint import annotate_tape
 from scipy import sparse
 from scipy.sparse import linalg
 
@@ -17,12 +14,12 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, wrap_result
 from tapekit.arrays.sparse import algebra, arithmetic, matrix_of, solving
 from tapekit.arrays.sparse import matrix as matrices
-from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.moving import Kind
-from tapekit.arrays.sparse.operands import as_stored, is_sparse, kind_of, part_of
-from tapekit.errors import InputError, UnsupportedError
+from tapekit.arrays.sparse.operands import is_sparse, kind_of, part_of
+from tapekit.errors import UnsupportedError
 from tapekit.scipy._plain import call_scipy, has_taped, is_recorded, standing_for
 from tapekit.scipy.sparse._construct import tril, triu
+from tapekit.scipy.sparse._factors import system_of
 from tapekit.solvers.protocol import Solver
 
 
@@ -39,7 +36,7 @@ def spsolve(
         x = call_scipy(linalg.spsolve, (A, b, permc_spec, use_umfpack), {})
         # While recording, a taped value may yet be written into it.
         return wrap_result(x, has_taped((A, b))) if _has_arrays(A, b) else x
-    entries, transposed = _system(A, solver)
+    entries, transposed = system_of(A, solver)
     load = algebra.to_dense(part_of(b).entries) if is_sparse(b) else lift(b)
     if is_sparse(b) and b.ndim == 1:
         load = load[0]
@@ -53,71 +50,13 @@ def spsolve(
     return x
 
 
-def _system(A: Any, solver: Solver | None) -> tuple[Entries, bool]:
-    """The direct solver shares a factor with the transpose. Others get the matrix they expect."""
-    return as_stored(A) if solver is None else (part_of(A).entries, False)
+def _solved(A: Any, b: Any) -> Any:
+    entries, transposed = system_of(A, None)
+    return solving.solve(entries, lift(b), None, transposed)
 
 
 def _has_arrays(A: Any, b: Any) -> bool:
     return isinstance(A, matrices.SparseMatrix) or isinstance(b, Array)
-
-
-class Factorisation:
-    """What `splu` gives: the factors of a matrix as it was then."""
-
-    def __init__(self, A: Any, solver: Solver | None) -> None:
-        if not annotate_tape() and isinstance(A, matrices.SparseMatrix):
-            A = A.value
-        self._entries, self._transposed = _system(A, solver)
-        self._solver = solver
-        self._factor = solving.factor_of(self._entries, solver)
-        """Held, because the factor of a constant is shared only as long as it lives."""
-        self.shape = self._entries.shape
-
-    def solve(self, rhs: Any, trans: str = "N") -> Any:
-        """The `x` of `A @ x == rhs`. With "T" it is `A.T`, and with "H" its conjugate."""
-        if trans not in ("N", "T", "H"):
-            raise InputError("trans must be N, T, or H")
-        rhs, transposed = lift(rhs), self._transposed != (trans != "N")
-        if trans == "H" and self._entries.data.dtype.kind == "c":
-            return np.conj(solving.solve(self._entries, np.conj(rhs), self._solver, transposed))
-        return solving.solve(self._entries, rhs, self._solver, transposed)
-
-    @cached_property
-    def _superlu(self) -> Any:
-        entries = self._entries
-        return linalg.splu(
-            entries.pattern.matrix(data_of(entries.data), self._transposed).tocsc(True)
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("L", "U", "perm_r", "perm_c", "nnz"):
-            raise AttributeError(f"A factorisation has no attribute {name!r}.")
-        if name != "nnz" and is_recorded(self._entries.data):
-            raise UnsupportedError(
-                f"The {name} of a taped matrix cannot be recorded. Use solve(), or leave the tape "
-                f"with splu(A.value)."
-            )
-        return getattr(self._superlu, name)
-
-
-def splu(
-    A: Any,
-    permc_spec: Any = None,
-    diag_pivot_thresh: Any = None,
-    relax: Any = None,
-    panel_size: Any = None,
-    options: Any = None,
-    *,
-    solver: Solver | None = None,
-) -> Factorisation:
-    """Factorise `A`. The result's `solve` takes taped values, also if `A` is plain."""
-    return Factorisation(A, solver)
-
-
-def factorized(A: Any, *, solver: Solver | None = None) -> Callable[..., Any]:
-    """A function that solves with `A`. It takes taped values, also if `A` is plain."""
-    return Factorisation(A, solver).solve
 
 
 @standing_for(linalg.spsolve_triangular)
@@ -132,13 +71,13 @@ def spsolve_triangular(
     triangle = tril(A, -int(unit_diagonal)) if lower else triu(A, int(unit_diagonal))
     if unit_diagonal:
         triangle = triangle + sparse.eye_array(*triangle.shape)
-    return Factorisation(triangle, None).solve(b)
+    return _solved(triangle, b)
 
 
 @standing_for(linalg.inv)
 def inv(A: Any) -> Any:
     algebra.check_dense_fits(A.shape)
-    dense = Factorisation(A, None).solve(np.eye(A.shape[0]))
+    dense = _solved(A, np.eye(A.shape[0]))
     return matrix_of(part_of(dense).entries, kind_of(A)._replace(format="csc"))
 
 

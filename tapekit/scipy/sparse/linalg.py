@@ -7,13 +7,13 @@ import scipy.sparse.linalg as _scipy
 
 from tapekit.scipy._mirror import Mirror as _Mirror
 from tapekit.scipy.sparse._eigen import eigsh as eigsh
+from tapekit.scipy.sparse._factors import factorized as factorized
+from tapekit.scipy.sparse._factors import spilu as spilu
+from tapekit.scipy.sparse._factors import splu as splu
 from tapekit.scipy.sparse._iterative import iterative as _iterative
-from tapekit.scipy.sparse._iterative import spilu as spilu
-from tapekit.scipy.sparse._solves import factorized as factorized
 from tapekit.scipy.sparse._solves import inv as inv
 from tapekit.scipy.sparse._solves import matrix_power as matrix_power
 from tapekit.scipy.sparse._solves import norm as norm
-from tapekit.scipy.sparse._solves import splu as splu
 from tapekit.scipy.sparse._solves import spsolve as spsolve
 from tapekit.scipy.sparse._solves import spsolve_triangular as spsolve_triangular
 
