@@ -16,6 +16,7 @@ from tapekit.arrays import aliases, callers, dispatch, nests
 from tapekit.arrays.array import Array, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.registry import FUNCTIONS
+from tapekit.errors import UnsupportedError
 
 _OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np.tril, np.triu}
 
@@ -109,6 +110,11 @@ def buffering(function: Any, indices: bool = False) -> Callable[..., Any]:
         return result if result is kwargs.get("out") else as_buffer(result, args, indices)
 
     return make
+
+
+def met_taped_value(error: BaseException) -> bool:
+    """Whether NumPy failed to store what a program's function gave it."""
+    return isinstance(error, UnsupportedError) or isinstance(error.__cause__, UnsupportedError)
 
 
 class GaveTaped(Exception):
