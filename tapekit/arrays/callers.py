@@ -7,6 +7,7 @@ import re
 import site
 import sys
 import sysconfig
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial, reduce
 from importlib import import_module
@@ -29,8 +30,11 @@ _ENTRANCES = {
 
 _KNOW_ARRAYS = "tapekit.", "pyadjoint.", "scipy.sparse._", "numpy.matrixlib."
 """These record an `Array`, or leave an operator to it only if it is no ndarray."""
-_CONVERT_ARRAYS = "numpy.ma", *PLOTTERS, "h5py", "jax", "pandas", "tensorflow", "torch", "xarray"
-"""These convert any array but an ndarray, which they hand to compiled code as it is."""
+_CONVERT_ARRAYS = (
+    *("numpy.ma", "scipy.optimize._optimize", *PLOTTERS),
+    *("h5py", "jax", "pandas", "tensorflow", "torch", "xarray"),
+)
+"""These convert what is not a plain value. One that is, they hand on to code that needs one."""
 
 _DRAWN = {"Artist", "Colormap", "LightSource", "_ScalarMappable", "TickHelper", "Widget"}
 """matplotlib's classes whose methods draw, as do the functions that take one of them first."""
@@ -181,8 +185,7 @@ def public_name(function: Any) -> str:
         return f"scipy.special.{name}" if is_special else str(name)
     if module == "builtins":
         return f"{name}()"
-    homes = accumulate(module.split("."), "{}.{}".format)
-    exports = (home for home in homes if vars(sys.modules.get(home, sys)).get(name) is function)
+    exports = (m for m in _homes(module) if vars(sys.modules.get(m, sys)).get(name) is function)
     return _dotted(next(exports, module), name)
 
 
@@ -194,9 +197,16 @@ def _dotted(module: str, name: str) -> str:
 
 def _name_of_object(value: Any) -> str:
     """Its own if its library has one for it, as for `scipy.stats.norm`, or else its class's."""
-    module = type(value).__module__.partition("._")[0]
-    names = (name for name, each in vars(sys.modules.get(module, sys)).items() if each is value)
-    return _dotted(module, next(names, type(value).__name__))
+    for home in _homes(type(value).__module__):
+        for name, each in vars(sys.modules.get(home, sys)).items():
+            if each is value and not name.startswith("_"):
+                return _dotted(home, name)
+    return public_name(type(value))
+
+
+def _homes(module: str) -> Iterator[str]:
+    """The packages that may export a name of `module`, outermost first, and the module."""
+    return accumulate(module.split("."), "{}.{}".format)
 
 
 def callee(frame: FrameType) -> Any:
@@ -224,6 +234,7 @@ def called_function(frame: FrameType) -> str | None:
             continue
         if outer.f_code.co_varnames[:1] == ("self",):
             is_method = name not in ("__init__", "__call__", "wrapper")
+            is_method &= not is_in(outer, "numpy.lib._index_tricks")  # As `np.r_[...]`.
             return public_name(first) + (f".{name}" if is_method else "")
         function = outer.f_globals.get(name)
         if callable(function) and not name.startswith("_"):

@@ -21,7 +21,7 @@ _PRIMITIVE = "give it its rules with tapekit.primitive"
 _COMPUTING = "math.", "cmath.", "np.", "scipy."
 _OF_MATH = {"pow": "power", "fsum": "sum", "phase": "angle", "lgamma": "gammaln", "dist": "hypot"}
 _RECORDED_BY_IMPORT = {
-    *(f"np.{name}" for name in ("asmatrix", "matrix", "ndenumerate", "vectorize")),
+    *(f"np.{name}" for name in ("asmatrix", "c_", "matrix", "ndenumerate", "r_", "vectorize")),
     *(f"np.random.{name}" for name in ("normal", "uniform")),
 }
 """`tapekit.numpy` records these, beside its constructors and what has a taped version."""
@@ -213,7 +213,8 @@ def _gets_list(name: Any, frames: list[FrameType]) -> bool:
         return isinstance(function, np.ufunc) or hasattr(function, "_implementation")
     code, arguments = frames[-1].f_code, frames[-1].f_locals
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return callers.is_in(frames[-1], "numpy") and any(
+    is_function = callers.is_in(frames[-1], "numpy") and "self" not in names
+    return is_function and any(
         isinstance(value, list | tuple) and nests.holds_taped(value)
         for value in map(arguments.get, names)
     )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.fft
 import scipy.linalg
+import scipy.optimize
 import scipy.sparse
 from numpy import polynomial
 from plainly import agrees, record
@@ -116,6 +117,14 @@ def test_scipy_does_not_overwrite_a_constant(use):
         constant = tnp.array([[1, 2], [3, 4]], dtype)
         use(constant)
         assert constant.tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_search_of_scipy_is_not_recorded_step_by_step():
+    with tk.push_tape():
+        x = tk.array(0.3)
+        with pytest.raises(ValueError, match="must return a scalar") as caught:
+            scipy.optimize.minimize(lambda t: (t[0] - x) ** 2, [0.0], method="Powell")
+    assert str(caught.value.__cause__).startswith("scipy.optimize.minimize would turn")
 
 
 @pytest.mark.parametrize(
