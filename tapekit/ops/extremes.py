@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -17,16 +18,20 @@ from tapekit.ops.base import (
     Values,
     batch_of,
     flattened,
-    numbered,
     sparse_map,
 )
 from tapekit.ops.discrete import Query
 from tapekit.ops.indexing import add_at
 
+FIRST: Any = {np.maximum: np.argmax, np.minimum: np.argmin}
+
 
 def reaching(x: Value, ufunc: np.ufunc, axes: Shape) -> Value:
     """Which entries are equal to their extreme."""
-    best = ufunc.reduce(x, axes, keepdims=True)
+    if ufunc in FIRST and x.ndim > 1 and axes == (x.ndim - 1,):  # Far faster along short rows.
+        best = np.take_along_axis(x, FIRST[ufunc](x, -1, keepdims=True), -1)
+    else:
+        best = ufunc.reduce(x, axes, keepdims=True)
     is_nan = best != best
     return (x == best) | (is_nan & (x != x)) if np.count_nonzero(is_nan) else x == best
 
@@ -38,10 +43,17 @@ class Extreme(Gather):
         self.name = "max" if ufunc in (np.maximum, np.fmax) else "min"
         self.ufunc, self.operand_shape, self.axes = ufunc, operand_shape, axes
         self.shape = tuple(n for i, n in enumerate(operand_shape) if i not in axes)
+        strides = [prod(operand_shape[i + 1 :]) for i in range(len(operand_shape))]
+        self._others = [pair for i, pair in enumerate(zip(strides, operand_shape)) if i not in axes]
         self.search = Query(reaching, f"arg{self.name}", ufunc=ufunc, axes=axes)
 
     def apply(self, *xs: Value) -> Value:
-        return self.ufunc.reduce(xs[0], self.axes)
+        if not self.shape:
+            return xs[0].take(xs[1].argmax())
+        rows, columns, _ = self._entries(xs[1])
+        result = np.empty(self.shape, xs[0].dtype)
+        result.put(rows, xs[0].take(columns))
+        return result
 
     def reads(self, active: Active) -> Iterable[int]:
         return (1,)
@@ -49,11 +61,11 @@ class Extreme(Gather):
     def _entries(self, mask: Value) -> tuple[Value, Value, Value]:
         """Those of the Jacobian: rows, columns and weights."""
         columns = mask.ravel().nonzero()[0]
-        if not self.shape:
-            return 0 * columns, columns, 1 / columns.size
-        spread = np.expand_dims(numbered(self.shape), self.axes)
-        rows = np.broadcast_to(spread, self.operand_shape)[mask]
-        return rows, columns, 1 / np.bincount(rows)[rows]
+        rows = np.zeros(columns.size, np.intp)
+        for stride, length in self._others:
+            rows = rows * length + columns // stride % length
+        has_ties = columns.size > prod(self.shape)
+        return rows, columns, 1 / np.bincount(rows)[rows] if has_ties else 1.0
 
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
         rows, columns, weights = self._entries(xs[1])

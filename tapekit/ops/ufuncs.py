@@ -205,9 +205,9 @@ _PIECEWISE_CONSTANT = [
 
 RULES: dict[Any, Rule] = {rule.function: rule for rule in (*_ROWS, *map(Rule, _PIECEWISE_CONSTANT))}
 
-ONE_SIDED: dict[tuple[Any, int], Rule] = {
-    **{(f, side): _choice(f, side) for f in CHOICES for side in (1, -1)},
-    **{(f, 1): RULES[f] for f in (np.absolute, np.fabs)},
-    **{(f, -1): Rule(f, lambda a: 2.0 * (a > 0) - 1.0) for f in (np.absolute, np.fabs)},
+ONE_SIDED: dict[tuple[str, int], Rule] = {
+    **{(f.__name__, side): _choice(f, side) for f in CHOICES for side in (1, -1)},
+    **{(f.__name__, 1): RULES[f] for f in (np.absolute, np.fabs)},
+    **{(f.__name__, -1): Rule(f, lambda a: 2.0 * (a > 0) - 1.0) for f in (np.absolute, np.fabs)},
 }
-"""By function, and by the sign that a tie is given: that of `a`, or of `a - b`."""
+"""By name, and by the sign that a tie is given: that of `a`, or of `a - b`."""

@@ -30,7 +30,6 @@ from tapekit.ops.ufuncs import CHOICES
 
 _EQUAL = Query(np.equal)
 """Unlike a comparison in the model, it is meant to be at a tie, and `check` leaves it alone."""
-_FIRST: Any = {np.maximum: np.argmax, np.minimum: np.argmin}
 
 
 def _filled(a: Any, where: Any, neutral: Any) -> Any:
@@ -87,7 +86,7 @@ def _in_pairs(ufunc: np.ufunc, lines: Any) -> Any:
 
 def _extreme(ufunc: np.ufunc, a: Any, axes: tuple[int, ...], initial: Any, where: Any) -> Any:
     """The tape keeps only where the extremes are. In a tie, `initial` is one entry more."""
-    is_of_spectrum = ufunc in _FIRST and ties.is_of_spectrum(a)
+    is_of_spectrum = ufunc in extremes.FIRST and ties.is_of_spectrum(a)
     if initial is not None:
         worst = -np.inf if ufunc in (np.maximum, np.fmax) else np.inf
         lines = as_lines(_filled(a, where, worst if a.dtype.kind == "f" else initial), axes)
@@ -95,7 +94,7 @@ def _extreme(ufunc: np.ufunc, a: Any, axes: tuple[int, ...], initial: Any, where
         a, axes = np.concatenate([first, lines], -1), (lines.ndim - 1,)
     if is_of_spectrum:  # An even split would hide from them that one is singled out.
         lines = as_lines(a, axes)
-        return np.take_along_axis(lines, _FIRST[ufunc](lines, -1, keepdims=True), -1)
+        return np.take_along_axis(lines, extremes.FIRST[ufunc](lines, -1, keepdims=True), -1)
     op = extremes.extreme(ufunc, a.shape, axes)
     return record(op, a, record(op.search, a))
 
