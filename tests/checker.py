@@ -5,9 +5,10 @@ them all. `function` takes one array for each input, and returns an array or a s
 An input is a shape, or `between(low, high, shape)`.
 
 Each case is recorded at one point and checked at another: as given, with non-contiguous inputs,
-and with each input as the only taped one. Then the checker tries 0-d, empty, broadcast and complex
-inputs. Whatever the plain function accepts of these, the taped one has to get right, except that
-it may refuse complex values.
+and with each input as the only taped one. Then the checker tries 0-d, empty, broadcast, real and
+complex inputs, and one taped input beside constants of narrow types. Whatever the plain function
+accepts of these, the taped one has to get right, except that it may refuse other types. Every
+derivative on the way has to be of its value's type.
 """
 
 import sys
@@ -22,6 +23,8 @@ import tapekit as tk
 import tapekit.numpy
 from tapekit.arrays.array import root_of
 from tapekit.errors import UnsupportedError
+from tapekit.sweeps.plan import Keep
+from tapekit.sweeps.progress import silent
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Input:
     low: float = -1.5
     high: float = 1.5
     is_complex: bool = False
+    narrow: type | None = None
+    """Its type where it is a constant."""
 
     @property
     def size(self):
@@ -39,6 +44,11 @@ class Input:
         """Entries that keep apart, so that differences do not straddle a tie."""
         cells = rng.permutation(self.size) + rng.uniform(0.1, 0.9, self.size)
         return self.low + (self.high - self.low) * cells / max(self.size, 1)
+
+    def constant(self, rng):
+        """Integers are of a size whose squares and negatives wrap around."""
+        entries = self.draw(rng)
+        return (10 * np.abs(entries) + 16).astype(self.narrow) if self.narrow else entries
 
 
 def between(low, high, shape=(2, 3)):
@@ -63,7 +73,7 @@ class Case:
     guarded: bool = False
     """The function branches, so the second point stays near the first."""
     skip: str = ""
-    """Words among `0-d empty broadcast complex alone views`, for checks that make no sense."""
+    """Words among `0-d empty broadcast real complex narrow alone views`: checks to leave out."""
     tolerance: float = 1e-6
     """Of first derivatives. Second ones get 30 times that, and values a 10,000th."""
     seed: int = 0
@@ -86,16 +96,16 @@ def check(case):
         _noting("non-contiguous inputs", replace(case, strided=True, only=_only(case, 0)))
         for position in range(1, len(case.inputs) if _only(case, 0) == 0 else 0):
             _noting(f"input {position} alone taped", replace(case, only=position))
-        tried = {case.inputs}
-        for kind, inputs in _other_inputs(case.inputs):
-            variant = replace(case, inputs=inputs, strided=kind == "complex")
-            if kind in case.skip.split() or inputs in tried or not _is_accepted(variant):
+        tried = {(case.inputs, None)}
+        for kind, inputs, only in _other_inputs(case):
+            variant = replace(case, inputs=inputs, only=only, strided=kind == "complex")
+            if kind in case.skip.split() or (inputs, only) in tried or not _is_accepted(variant):
                 continue
-            tried.add(inputs)
+            tried.add((inputs, only))
             try:
-                _noting(f"{kind} inputs {[i.shape for i in inputs]}", variant)
+                _noting(f"{kind} inputs {inputs}", variant)
             except UnsupportedError:
-                if kind != "complex":
+                if kind not in ("complex", "narrow"):
                     raise
 
 
@@ -118,16 +128,29 @@ def _noting(what, case):
         raise
 
 
-def _other_inputs(inputs):
-    def reshaped(change):
-        return tuple(replace(i, shape=change(n, i.shape)) for n, i in enumerate(inputs))
+def _other_inputs(case):
+    """Each with its kind, and with the position of the only one that is taped, if not all are."""
+    inputs = case.inputs
+    for kind, shapes in _other_shapes([i.shape for i in inputs]):
+        yield kind, tuple(replace(i, shape=shape) for i, shape in zip(inputs, shapes)), None
+    for kind in ("real", "complex"):
+        yield kind, tuple(replace(i, is_complex=kind == "complex") for i in inputs), None
+    if _only(case, 0) is not None:
+        for only in range(len(inputs)):
+            constants = (replace(i, is_complex=False, narrow=np.uint8) for i in inputs)
+            yield (
+                "narrow",
+                tuple(inputs[n] if n == only else i for n, i in enumerate(constants)),
+                only,
+            )
 
-    yield "0-d", reshaped(lambda n, shape: ())
-    for length in inputs[0].shape[:1] + inputs[0].shape[-1:]:
-        yield "empty", reshaped(lambda n, shape, gone=length: tuple(m * (m != gone) for m in shape))
-    if len(inputs) > 1:
-        yield "broadcast", reshaped(lambda n, s: s[1:] if n else s[:-1] + (1,) * bool(s))
-    yield "complex", tuple(replace(i, is_complex=True) for i in inputs)
+
+def _other_shapes(shapes):
+    yield "0-d", [()] * len(shapes)
+    for gone in shapes[0][:1] + shapes[0][-1:]:
+        yield "empty", [tuple(m * (m != gone) for m in shape) for shape in shapes]
+    if len(shapes) > 1:
+        yield "broadcast", [s[1:] if n else s[:-1] + (1,) * bool(s) for n, s in enumerate(shapes)]
 
 
 def _is_accepted(case):
@@ -145,7 +168,7 @@ class Model:
 
     def __init__(self, case):
         self.case, self.rng = case, np.random.default_rng(case.seed)
-        self.fixed = [i.draw(self.rng) for i in case.inputs]
+        self.fixed = [i.constant(self.rng) for i in case.inputs]
         self.start, self.point = self._draw(), self._draw()
         if case.guarded:
             self.point = self.start + 1e-3 * (self.point - self.start)
@@ -168,7 +191,7 @@ class Model:
             if self._varies(position):
                 x, start = z[start : start + given.size], start + given.size
             x = x[::2] + 1j * x[1::2] if given.is_complex else x
-            x = np.reshape(x, given.shape) * 1.0
+            x = np.reshape(x, given.shape) * (1 if given.narrow else 1.0)
             if self.case.strided and given.shape:
                 x = np.concatenate([x.T[..., None].copy()] * 2, -1)[::-1, ..., 0].T
             operands.append(x)
@@ -233,6 +256,22 @@ def _differences(function, z, step):
     return np.stack(columns, -1) / (2 * step)
 
 
+def _check_types(f, w, v):
+    """A complex adjoint of a real value does no harm until it meets another complex number."""
+    (control,), (output,) = f._path.inputs, f._outputs
+    with tk.stop_annotating():
+        runner = f._path.runner(silent, Keep.EVERYTHING)
+        for what, sweep in {
+            "adjoint": lambda: runner.gradient({output: w}),
+            "tangent": lambda: runner.tangent({control: v}),
+            "second-order adjoint": lambda: runner.hessian({output: w}, {control: v}, {}),
+        }.items():
+            sweep()
+            for slot in runner.plan.active:
+                found, dtype = runner.state[slot], runner.plan.graph.spec(slot).dtype
+                assert found is None or found.dtype == dtype, f"{what}: {found.dtype}, not {dtype}"
+
+
 def _check_one(case):
     model = Model(case)
     f, operands, results = model.record()
@@ -254,6 +293,8 @@ def _check_one(case):
     _agree("Hessian", f.hessian(v, adj_input=w), action, 30 * tolerance)
     _agree("dense Jacobian", f.jacobian(), jacobian, tolerance)
     _agree("sparse Jacobian", f.jacobian(sparse=True).toarray(), jacobian, tolerance)
+
+    _check_types(f, w, v)
 
     # A dense Jacobian takes only one of the two directions, so the batched rules run by hand.
     (control,), (output,), factors = f._path.inputs, f._outputs, np.array([[1.0], [-2.0]])

@@ -27,9 +27,9 @@ CASES = [
     case(lambda a, w: ndimage.correlate(a, w, origin=(-1, 1), axes=(0, 2)), (3, 2, 3), (2, 3)),
     case(lambda a, c: ndimage.convolve(a, [[1, 2, 4]], None, "constant", c), (2, 3), ()),
     case(lambda a: ndimage.gaussian_filter(a, (0.7, 1.2), (0, 1), mode=EDGES[1:3]), (3, 4)),
-    case(lambda a, s: ndimage.gaussian_filter(a, s, radius=2), (3, 4), between(0.5, 1.5, ())),
+    case(lambda a, s: ndimage.gaussian_filter(a, 1.0 * s, radius=2), (3, 4), between(0.5, 1.5, ())),
     case(
-        lambda a, s: ndimage.gaussian_filter1d(a, s, 0, 3),
+        lambda a, s: ndimage.gaussian_filter1d(a, 1.0 * s, 0, 3),
         (4, 2),
         between(0.9, 1.1, ()),
         guarded=True,

@@ -75,7 +75,7 @@ def outs(a, b):
 
 
 CASES = [
-    case(lambda a, b: (np.where(a > b, a, b**2), np.where(a, b, 1)), (2, 3), (2, 3)),
+    case(lambda a, b: (np.where(a > b, a, b**2), np.where(a, b, 1.0)), (2, 3), (2, 3)),
     case(lambda a, b: (np.clip(a, -1, b), np.clip(a, min=b), a.clip(max=b)), (2, 3), (2, 3)),
     case(lambda a: (np.clip(a, -0.5, 0.5), np.ones(3).clip(a, a + 1)), (2, 3)),
     case(lambda a, b: np.select([a > 0.5, a > b], [a**2, b], a * b), (2, 3), (2, 3)),

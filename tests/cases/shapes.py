@@ -62,7 +62,12 @@ CASES = [
     case(lambda a, b: [f([a, b]) for f in (np.hstack, np.vstack, np.dstack)], (3,), (3,)),
     case(lambda a, b: (np.column_stack([a, b]), np.hstack([b, b]), np.append(a, b)), (2,), (2, 3)),
     case(lambda a, b: np.block([[a, a.T @ a], [b, 1, 2]]), (2, 2), (2,)),
-    case(lambda a, b: (np.insert(a, 1, b, 0), np.insert(a, [0, 2, 2], b)), (2, 3), (3,)),
+    case(
+        lambda a, b: (np.insert(a, 1, b, 0), np.insert(a, [0, 2, 2], b)),
+        (2, 3),
+        (3,),
+        skip="narrow",
+    ),
     case(lambda a: (np.delete(a, 1), np.delete(a, [0, -1], 1), np.delete(a, np.s_[::2])), (2, 3)),
     case(lambda a: (np.resize(a, (3, 3)), np.tile(a, 2), np.tile(a, (2, 1, 2))), (2, 3)),
     case(lambda a: (np.repeat(a, 2), a.repeat(2, 0), np.repeat(a, [1, 0, 2], 1)), (2, 3)),
