@@ -78,6 +78,12 @@ def test_the_type_of_a_constant_does_not_matter(function, constant):
     assert_allclose(narrow.hessian(1.0), wide.hessian(1.0), rtol=1e-14)
 
 
+def test_impossible_states_of_a_markov_chain_do_no_harm():
+    logsumexp, moves = tapekit.scipy.special.logsumexp, np.where(np.eye(2), 0.0, -np.inf)
+    f = recorded(lambda x: logsumexp(logsumexp(x + np.array([0, -np.inf]) + moves, 1)), [1.0, 2.0])
+    assert_allclose(f.derivative(), [1, 0])
+
+
 @pytest.mark.parametrize("library", [np.fft, fft])
 def test_an_autocorrelation_by_a_real_spectrum(library):
     point = np.array([1.0, -2.0, 0.5, 3.0, 1.5, -1.0])

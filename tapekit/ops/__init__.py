@@ -3,7 +3,7 @@
 Begin with `base`, which says what an operation is. The others, by subject:
 
 - Entry by entry: `elementwise`, with its tables `ufuncs` and `special`; `masked`; `complex_parts`.
-- Moving and adding entries: `moves`, `indexing`, `sums`.
+- Moving and adding entries: `moves`, `indexing`, `sums`, `extremes`.
 - Products and transforms: `matmul`, `contraction`, `convolution`, `stencils`, `fourier`.
 - Solves: `linear_solve` has the derivatives, for `dense_solve` and `sparse_solve`.
 - Dense matrices: `matrices`, `dense_systems`, `determinants`, `factorisations`, `matrix_functions`.
