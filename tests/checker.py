@@ -226,12 +226,12 @@ def _value(x):
     return x.value if isinstance(x, tk.Array) else np.asarray(x)
 
 
-def _agree(what, found, expected, tolerance):
+def _agree(what, found, expected, tolerance, rounding=0):
     found = np.asarray(found)
     assert found.shape == expected.shape, f"{what}: shape {found.shape}, not {expected.shape}"
     assert np.isfinite(expected).all(), f"{what}: the plain function is not finite here"
     error = np.abs(1.0 * found - 1.0 * expected).max(initial=0)
-    bound = tolerance * np.abs(1.0 * expected).max(initial=1)
+    bound = tolerance * np.abs(1.0 * expected).max(initial=1) + rounding
     assert error <= bound, f"{what}: off by {error:.1e}\n{found}\nexpected\n{expected}"
 
 
@@ -286,11 +286,12 @@ def _check_one(case):
     _agree("replay", f(z), value, tolerance / 1e4)
 
     step = 1e-4
+    rounding = np.finfo(float).eps * np.abs(value).sum() / step**2  # Of the second differences.
     ahead, behind = (_differences(model.plain, z + s * v, step) for s in (step, -step))
     jacobian, action = _differences(model.plain, z, 1e-6), w @ (ahead - behind) / (2 * step)
     _agree("adjoint", f.derivative(w), w @ jacobian, tolerance)
     _agree("tangent", f.tlm(v), jacobian @ v, tolerance)
-    _agree("Hessian", f.hessian(v, adj_input=w), action, 30 * tolerance)
+    _agree("Hessian", f.hessian(v, adj_input=w), action, 30 * tolerance, rounding)
     _agree("dense Jacobian", f.jacobian(), jacobian, tolerance)
     _agree("sparse Jacobian", f.jacobian(sparse=True).toarray(), jacobian, tolerance)
 
@@ -305,4 +306,4 @@ def _check_one(case):
     _agree("batched adjoint", pulled, factors * (w @ jacobian), tolerance)
     _agree("batched tangent", pushed, factors * (jacobian @ v), tolerance)
     bent = np.zeros((2, z.size)) if bent is None else bent
-    _agree("batched Hessian", bent, factors * action, 30 * tolerance)
+    _agree("batched Hessian", bent, factors * action, 30 * tolerance, 2 * rounding)
