@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
+from dataclasses import fields, is_dataclass
 from functools import partial, wraps
 from itertools import compress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -135,8 +137,7 @@ def _setting(name: str, freeze: Callable[[Any], Any], value: Any) -> Any:
     def kept(item: Any) -> Any:
         if isinstance(item, np.ndarray):
             return freeze(item) if item.ndim and item.dtype.kind in "biufc" else item.copy()
-        is_sparse = type(item).__module__.startswith("tapekit.arrays.sparse.")
-        if (is_sparse and annotate_tape()) or (
+        if (_is_sparse(item) and annotate_tape()) or (
             isinstance(item, OverloadedType) and is_live(lift(item))
         ):
             raise UnsupportedError(
@@ -151,12 +152,33 @@ def _setting(name: str, freeze: Callable[[Any], Any], value: Any) -> Any:
     return _with_arrays(kept, value, others=kept)
 
 
+def _is_sparse(item: Any) -> bool:
+    return type(item).__module__.startswith("tapekit.arrays.sparse.")
+
+
 def _with_arrays(convert: Any, value: Any, others: Any = lambda value: value) -> Any:
     """`value`, with `convert` applied to its arrays, also in containers and SciPy matrices."""
+    clones: dict[int, Any] = {}
+
+    def field(item: Any) -> Any:
+        # A record of all parameters may hold taped ones that the function does not read.
+        return item if nests.holds_taped([item]) or _is_sparse(item) else leaf(item)
+
+    def cloned(record: Any) -> Any:
+        if id(record) not in clones:
+            clone = clones[id(record)] = copy(record)
+            names = (
+                vars(record) if hasattr(record, "__dict__") else [f.name for f in fields(record)]
+            )
+            for name in filter(partial(hasattr, record), names):
+                object.__setattr__(clone, name, nests.mapped(field, getattr(record, name)))
+        return clones[id(record)]
 
     def leaf(item: Any) -> Any:
         if type(item) is np.ndarray:
             return convert(item)
+        if isinstance(item, SimpleNamespace) or (is_dataclass(item) and not isinstance(item, type)):
+            return cloned(item)
         if not (type(item).__module__.startswith("scipy.sparse._") and hasattr(item, "format")):
             return others(item)
         if item.format in ("lil", "dok"):

@@ -168,3 +168,14 @@ def test_ravel_is_a_view_where_it_is_one_in_numpy(text):
         return made.ravel("K")
 
     agrees(model)
+
+
+def test_a_write_without_axes_while_recording_is_off_makes_a_constant():
+    with tk.push_tape():
+        x = tk.array(2.0)
+        z = tnp.array(x**2)
+        before = 1 * z
+        with tk.stop_annotating():
+            add(z, 1.0)
+        f = tk.ReducedFunctional(before + z * x, tk.Control(x))
+    assert (f(3.0), f.derivative()) == (9 + 5 * 3, 6 + 5)

@@ -1,3 +1,6 @@
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -212,3 +215,23 @@ def test_an_output_that_changes_shape():
     f = tk.trace(lambda x: np.sum(positive(x)), X0)
     assert f(X1) == 2.5
     assert f.derivative().tolist() == [1, 0, 1]
+
+
+@dataclass(slots=True)
+class Parameters:
+    k: float
+    unread: object
+    itself: object = None
+
+
+@pytest.mark.parametrize("kind", [Parameters, SimpleNamespace])
+def test_a_record_of_settings_replays_as_it_was(kind):
+    scale = tk.primitive(lambda x, p: p.k * x, vjp=lambda g, y, x, p: p.k * g)
+    with tk.push_tape():
+        x = tk.array(1.0)
+        settings = kind(k=2.0, unread=x)
+        settings.itself = settings
+        y = scale(x, p=settings)
+        settings.k = 3.0
+        f = tk.ReducedFunctional(scale(y, p=settings), tk.Control(x))
+    assert (f.derivative(), f(2.0)) == (6, 12)
