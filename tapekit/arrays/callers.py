@@ -123,6 +123,14 @@ def asks_for_collection(frame: FrameType) -> bool:
     return _module(frame) == "abc" and first_argument(frame).__module__ == "collections.abc"
 
 
+def is_shuffling(frame: FrameType) -> bool:
+    """NumPy's compiled `shuffle` asks for a sequence before it swaps rows through views."""
+    user = frame.f_back
+    if user is None or not asks_for_collection(frame):
+        return False
+    return getattr(callee(user), "__name__", None) == "shuffle"
+
+
 def is_display(frame: FrameType) -> bool:
     """A drawing, a text or one of NumPy's assertions: nothing comes back into the model."""
     frames, user = library_frames(frame)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays import callers
+from tapekit.errors import UnsupportedError
 
 _OF_COLLECTIONS = "__len__", "__iter__", "__contains__"
 _set_type = vars(object)["__class__"].__set__
@@ -27,6 +28,11 @@ def plain_class(array: Any) -> type:
     if callers.needs_true_class(caller):
         return type(array)
     if not is_scalar(array):
+        if len(array._shape) > 1 and callers.is_shuffling(caller):
+            raise UnsupportedError(
+                "NumPy's own shuffle would repeat the rows of an Array. Write "
+                "x[:] = x[rng.permutation(len(x))], or use tapekit.numpy.random for a constant."
+            )
         return np.ndarray
     if callers.asks_for_collection(caller) and not isinstance(type(array), _NoCollection):
         true: Any = type(array)

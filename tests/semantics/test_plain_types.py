@@ -119,6 +119,16 @@ def test_scipy_does_not_overwrite_a_constant(use):
         assert constant.tolist() == [[1, 2], [3, 4]]
 
 
+@pytest.mark.parametrize("make", [tk.array, tnp.array])
+@pytest.mark.parametrize("rng", [np.random.default_rng(0), np.random.RandomState(0)])
+def test_numpy_does_not_shuffle_rows_through_views(make, rng):
+    rows = make(np.eye(3))
+    with pytest.raises(UnsupportedError, match=r"rng\.permutation"):
+        rng.shuffle(rows)
+    rows[:] = rows[rng.permutation(len(rows))]
+    assert rows.sum(0).tolist() == [1, 1, 1]
+
+
 def test_a_search_of_scipy_is_not_recorded_step_by_step():
     with tk.push_tape():
         x = tk.array(0.3)
