@@ -121,8 +121,11 @@ def _arange(*args: Any, **kwargs: Any) -> Any:
         given["stop"] = given.pop("start")
     start, stop, step = lift(given.get("start", 0)), lift(given["stop"]), lift(given.get("step", 1))
     count = int(np.ceil((stop - start) / step))  # A replay checks it.
-    result = start + step * np.arange(count)
-    result = np.astype(result, given["dtype"]) if "dtype" in given else result
+    dtype = np.dtype(given.get("dtype", np.result_type(start.dtype, stop.dtype, step.dtype)))
+    if dtype.kind in "iu":  # NumPy steps by the difference of its first two entries.
+        start, second = np.astype(start, dtype), np.astype(start + step, dtype)
+        step = second - start
+    result = np.astype(start + step * np.arange(count), dtype, copy=False)
     return buffers.as_buffer(result, indices=True)
 
 

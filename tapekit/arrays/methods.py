@@ -11,7 +11,7 @@ import numpy as np
 from tapekit.arrays import aliases, escapes, indexing, writing
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import lift
-from tapekit.errors import UnsupportedError
+from tapekit.errors import InputError, UnsupportedError
 
 # Each is the function of that name, with the array as its first argument.
 _AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose cumprod cumsum
@@ -36,9 +36,11 @@ def _astype(
     subok: bool = True,
     copy: bool = True,
 ) -> Any:
-    if not np.can_cast(array.dtype, dtype, casting):
+    if casting != "same_value" and not np.can_cast(array.dtype, dtype, casting):
         raise writing.CastError(f"Cannot cast {array.dtype} to {dtype} by the rule {casting!r}")
     result: Any = np.astype(array, dtype, copy=copy)
+    if casting == "same_value" and np.any((result != array) & ~np.isnan(result)):
+        raise InputError(f"could not cast 'same_value' {array.dtype} to {np.dtype(dtype)}")
     is_laid_out = order in ("K", "A") or result.flags[f"{order}_CONTIGUOUS"]
     return result if is_laid_out else np.copy(result, order)
 

@@ -221,3 +221,18 @@ def test_a_plain_alias_of_a_constant_follows_it_and_refuses_taped_values():
         del plain
         buffer[1] = x
     assert buffer.value.tolist() == [0, 2, 1]
+
+
+def test_a_range_of_taped_bounds_has_the_type_of_a_plain_one():
+    with tk.push_tape():
+        three, half = tk.array(3.0), tk.array(0.5)
+        assert tnp.arange(three).dtype == float
+        assert tnp.arange(0, 2, half, dtype=int).tolist() == [0, 0, 0, 0]
+        assert tnp.arange(half, three, 1.5, dtype=int).tolist() == [0, 2]
+
+
+def test_a_cast_that_has_to_keep_the_values():
+    with tk.push_tape():
+        assert tk.array([1.0, 2.0]).astype(int, casting="same_value").tolist() == [1, 2]
+        with pytest.raises(ValueError, match="could not cast 'same_value'"):
+            tk.array([1.5]).astype(int, casting="same_value")
