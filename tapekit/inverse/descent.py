@@ -109,7 +109,7 @@ class Descent:
 
         SciPy starts afresh, in the units of the new point, whenever it has stopped too early.
         """
-        first, aim, length = self.current, goal, _first_length(self.current.y)
+        first, aim, length = self.current, goal, first_length(self.current.y)
         for _ in range(_ATTEMPTS):
             before, exhausted = self.current, False
             if self.steepness() > aim:
@@ -134,12 +134,12 @@ class Descent:
                 return EXHAUSTED
             if self._is_rounding(left):
                 return Outcome(True)
-            downhill = -self.problem.projected(y, gradient) * (_first_length(y) / steepness)
+            downhill = -self.problem.projected(y, gradient) * (first_length(y) / steepness)
             has_stepped = self._search(left.step) or self._search(downhill)
             if not (has_stepped or self._is_below(self.current, before)):
                 return Outcome(True) if near and steepness <= 1e3 * goal else self._stuck()
             aim = min(aim, np.sqrt(tol) * self.steepness())
-            length = float(norm(self.current.y - y)) or _first_length(y)
+            length = float(norm(self.current.y - y)) or first_length(y)
         return _ENDLESS
 
     def run_with_constraints(self, method: Method, tol: float, options: dict[str, Any]) -> Outcome:
@@ -147,7 +147,7 @@ class Descent:
         accepted = None
         for _ in range(_ATTEMPTS):
             before = self.current
-            length = _first_length(before.y)
+            length = first_length(before.y)
             force = self._typical_gradient(length)
             units = Units.of(method, length, force)
             result = self._attempt(method, units, -1.0, {**method.tolerances, **options})
@@ -178,7 +178,7 @@ class Descent:
         def iterated(y: Value) -> None:
             nonlocal idle
             idle = idle + 1 if np.array_equal(y, self.current.y) else 0
-            self._accept(self.evaluate(y) if not idle else self.current)
+            self.accept(self.evaluate(y) if not idle else self.current)
             if aim >= 0 and (self.steepness() <= aim or idle >= _PATIENCE):
                 raise StopIteration
 
@@ -192,7 +192,7 @@ class Descent:
             self.current = self.evaluate(result.x)
         return result
 
-    def _accept(self, iterate: Iterate) -> None:
+    def accept(self, iterate: Iterate) -> None:
         self.current = iterate
         self.iterations += 1
         self.report(iterate)
@@ -215,7 +215,7 @@ class Descent:
         for power in range(12):
             trial = self.evaluate(self.problem.clipped(self.current.y + step / 8**power))
             if self._is_below(trial, self.current):
-                self._accept(trial)
+                self.accept(trial)
                 return True
         return False
 
@@ -227,7 +227,7 @@ class Descent:
         )
 
 
-def _first_length(y: Value) -> float:
+def first_length(y: Value) -> float:
     """One, unless the controls are of quite another size."""
     size = float(norm(y))
     return float(np.clip(1.0, 0.01 * size, 10 * size)) or 1.0

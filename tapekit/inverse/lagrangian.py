@@ -80,8 +80,10 @@ def descend_with_constraints(
     tolerance: float,
     options: dict[str, Any],
     report: Callable[[Iterate], None],
+    done: int,
 ) -> Outcome:
-    y, before, left = merit.problem.start, np.inf, options.get("maxiter", 15_000)
+    """`done` iterations have been used up already."""
+    y, before, left = merit.problem.start, np.inf, options.get("maxiter", 15_000) - done
     for number in range(_ROUNDS):
         accuracy = max(tolerance, 0.1 ** (number + 1))
         descent = Descent(merit, y, report)

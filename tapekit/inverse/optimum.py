@@ -7,18 +7,25 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pyadjoint import stop_annotating
 from scipy.optimize import OptimizeResult
 
-from tapekit.errors import InputError
+from tapekit.errors import BranchError, InputError
 from tapekit.inverse.descent import DEFAULT_TOL, Descent, Iterate, Merit, Outcome
+from tapekit.inverse.feasibility import Violation, beyond, described, violations
 from tapekit.inverse.lagrangian import Lagrangian, descend_with_constraints
 from tapekit.inverse.methods import Method, method_named
 from tapekit.inverse.monitor import Monitor
+from tapekit.inverse.probe import lower_nearby
 from tapekit.inverse.problem import Problem
+from tapekit.ops.base import Value
+
+_RESTARTS = 20
+_FEASIBLE = 1e-6
+"""So far, relatively, a converged point may lie from a constraint at any `tol`."""
 
 
 def minimize(
@@ -48,8 +55,9 @@ def minimize(
       `callback(intermediate_result)` gets them as `.x`, and the value as `.fun`.
     - `logdir` gets the graph and the convergence curves, for TensorBoard.
 
-    If it does not converge, it warns and returns the best point. After an error or Ctrl-C the
-    tape is at the best point.
+    If it does not converge, it warns and returns the best feasible point. After an error or Ctrl-C
+    the tape is at that point. However it stops, if its last point is infeasible it keeps that one,
+    and says which constraint fails.
     """
     chosen, settings = (
         method_named(method),
@@ -63,62 +71,111 @@ def minimize(
         if problem.bounded and not chosen.bounds:
             raise InputError(f"{chosen.name} takes no bounds. Use L-BFGS-B, trust-constr or SLSQP.")
         with closing(Monitor(rf, chosen.name, settings.pop("disp", True), logdir)) as monitor:
-            run = _Run(problem, monitor, callback)
+            run = _Run(problem, float(scale), monitor, callback)
             try:
-                outcome = run.descend(chosen, float(scale), tol, settings)
+                outcome = run.descend(chosen, tol, settings)
+                complaint = run.complaint(outcome, max([tol, *_tolerances(settings)]))
             except BaseException as error:
                 run.leave_after(error)
                 raise
-        problem.value(problem.objective, run.best)
-    if not outcome.converged:
-        warnings.warn(
-            f"{chosen.name} did not converge in {monitor.iterations} iterations: {outcome.reason}. "
-            f"The result is the best point found.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return problem.objective.controls.results(problem.controls(run.best))
+        problem.value(problem.objective, run.result.y)
+    if complaint is not None:
+        warnings.warn(f"{chosen.name} {complaint}", RuntimeWarning, stacklevel=2)
+    return problem.objective.controls.results(problem.controls(run.result.y))
+
+
+def _tolerances(options: dict[str, Any]) -> list[float]:
+    return [value for name, value in options.items() if name.endswith("tol")]
+
+
+class _Point(NamedTuple):
+    y: Value
+    value: float
+    violations: list[Violation]
 
 
 class _Run:
-    def __init__(self, problem: Problem, monitor: Monitor, callback: Any) -> None:
-        self.problem, self.monitor, self.callback = problem, monitor, callback
-        self.best, self.lowest = problem.start, np.inf
+    def __init__(self, problem: Problem, scale: float, monitor: Monitor, callback: Any) -> None:
+        self.problem, self.scale, self.monitor, self.callback = problem, scale, monitor, callback
+        self.result = self._last = self._lowest = _Point(problem.start, np.inf, [])
+        """The lowest feasible iterate, or the last one while that is infeasible."""
+        self._reach = 0.0
+        """The norm of the largest iterate."""
         self._wants_result = False
         with suppress(TypeError, ValueError):  # None, and some built-ins, have no signature.
             self._wants_result = list(signature(callback).parameters) == ["intermediate_result"]
 
-    def descend(self, method: Method, scale: float, tol: float, options: dict[str, Any]) -> Outcome:
-        problem = self.problem
-        descent = Descent(Merit(problem, scale), problem.start, self._iterated)
-        self.lowest = descent.current.value
-        self._show(descent.current)
+    def descend(self, method: Method, tol: float, options: dict[str, Any]) -> Outcome:
+        """Run the method, and again from each lower point that is found beside its start."""
+        problem, start, before = self.problem, self.problem.start, None
+        descent = Descent(Merit(problem, self.scale), start, self._iterated)
+        self._note(descent.current)
         try:
-            if problem.constraints and not method.constraints:
-                merit = Lagrangian(problem, scale)
-                return descend_with_constraints(merit, method, tol, options, self._iterated)
-            if any(name.endswith("tol") for name in options):
-                outcome = descent.run_by_scipys_tests(method, options)
-            elif problem.constraints:
-                outcome = descent.run_with_constraints(method, tol, options)
-            else:
-                outcome = descent.run(method, tol * descent.steepness(), tol, options)
+            for _ in range(_RESTARTS):
+                outcome = self._converge(descent, method, tol, options)
+                if not outcome.converged:
+                    return outcome
+                if before is not None and self._last.value >= before.value:
+                    self.result = before  # The constraints have led it back.
+                    return outcome
+                self.result = before = self._last
+                descent.current = descent.evaluate(before.y)
+                try:
+                    lower = lower_nearby(descent, start)
+                except BranchError as error:
+                    return Outcome(False, f"it could not look beside its start. {error}")
+                if lower is None:
+                    return outcome
+                problem.start, descent.iterations = lower.y, self.monitor.iterations
+                descent.accept(lower)
         except _Stop:
             return Outcome(True)
-        if outcome.converged:
-            self.best = descent.current.y
+        return Outcome(False, "it kept finding lower points where the gradient was zero")
+
+    def _converge(
+        self, descent: Descent, method: Method, tol: float, options: dict[str, Any]
+    ) -> Outcome:
+        if self.problem.constraints and not method.constraints:
+            merit, done = Lagrangian(self.problem, self.scale), descent.iterations
+            return descend_with_constraints(merit, method, tol, options, self._iterated, done)
+        if _tolerances(options):
+            outcome = descent.run_by_scipys_tests(method, options)
+        elif self.problem.constraints:
+            outcome = descent.run_with_constraints(method, tol, options)
+        else:
+            outcome = descent.run(method, tol * descent.steepness(), tol, options)
+        self._keep(descent.current.y)
         return outcome
 
+    def complaint(self, outcome: Outcome, tol: float) -> str | None:
+        """What is wrong with the result. A method's own verdict on constraints is not trusted."""
+        iterations, failing = self.monitor.iterations, self.result.violations
+        if not outcome.converged:
+            verdict = f"did not converge in {iterations} iterations: {outcome.reason.rstrip('.')}"
+            return f"{verdict}. The result is {_named(failing)}."
+        allowed = max(2 * tol, _FEASIBLE)
+        failing = beyond(allowed, self._reach, self.problem, self.result.y, failing)
+        if failing:
+            return f"stopped after {iterations} iterations. The result is {_named(failing)}."
+        return None
+
     def _iterated(self, iterate: Iterate) -> None:
-        # Not every method goes downhill all the time. With constraints, the last is the best.
-        if self.problem.constraints or iterate.value <= self.lowest:
-            self.best, self.lowest = iterate.y, iterate.value
-        self._show(iterate)
+        self._note(iterate)
         if self.callback is not None:
             try:
                 self._call_back(iterate.y)
             except StopIteration:
                 raise _Stop from None
+
+    def _keep(self, y: Value) -> None:
+        problem = self.problem
+        value = self.scale * float(problem.value(problem.objective, y)[0])
+        self._last = last = _Point(y, value, violations(problem, y))
+        self._reach = max(self._reach, float(np.linalg.norm(y)))
+        # Not every method goes downhill all the time.
+        if not last.violations and value <= self._lowest.value:
+            self._lowest = last
+        self.result = last if last.violations else self._lowest
 
     def _call_back(self, y: Any) -> None:
         problem, x = self.problem, self.problem.controls(y)
@@ -128,22 +185,30 @@ class _Run:
         else:
             self.callback(x)
 
-    def _show(self, iterate: Iterate) -> None:
+    def _note(self, iterate: Iterate) -> None:
         problem, y = self.problem, iterate.y
+        self._keep(y)
         figures = {
-            "value": float(problem.value(problem.objective, y)[0]),
+            "value": self._last.value / self.scale,
             "gradient": float(np.linalg.norm(problem.projected(y, iterate.gradient))),
         }
         if problem.constraints:
-            figures["violation"] = float(problem.violation(y))
+            figures["violation"] = max((v.excess for v in self._last.violations), default=0.0)
         self.monitor.show(figures)
 
     def leave_after(self, error: BaseException) -> None:
-        self.problem.objective.move(self.problem.controls(self.best))
+        self.problem.objective.move(self.problem.controls(self.result.y))
         error.add_note(
             f"tapekit: minimize stopped after {max(self.monitor.iterations, 0)} iterations. The "
-            f"tape is at the best point: read it with control.tape_value(), or minimize again."
+            f"tape is at {_named(self.result.violations)}. Read it with control.tape_value(), or "
+            f"minimize again."
         )
+
+
+def _named(failing: list[Violation]) -> str:
+    if not failing:
+        return "the best point found"
+    return f"the last point, which is infeasible: {described(failing)}"
 
 
 class _Stop(Exception):

@@ -41,6 +41,8 @@ class Problem:
         start = np.clip(self.objective.point(), *self._box)
         self.constraints = constraints_of(constraints, layout, start)
         self.start = self.metric.whiten(start)
+        self.varies = self.metric.whiten_gradient(1.0 * self.objective._varies) != 0
+        """The entries that `derivative_components` does not fix."""
         specs = (v.spec for v in layout.variables + self.objective.outputs.variables if v.spec)
         self.precision = max(float(np.finfo(t).eps) for t in [float, *(s.dtype for s in specs)])
         self._values: dict[int, tuple[Value, Value]] = {}
@@ -84,10 +86,6 @@ class Problem:
         """`gradient`, without the entries that push against a bound."""
         blocked = ((y <= self.lower) & (gradient > 0)) | ((y >= self.upper) & (gradient < 0))
         return np.where(blocked, 0.0, gradient)
-
-    def violation(self, y: Value) -> float:
-        values = [(c, self.value(c.function, y)) for c in self.constraints]
-        return max((np.abs(v - np.clip(v, c.lower, c.upper)).max() for c, v in values), default=0.0)
 
 
 def _box(bounds: Any, layout: Layout) -> Value:
