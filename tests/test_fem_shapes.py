@@ -155,7 +155,7 @@ def test_an_inverted_cell_raises(mesh):
     ("basis", "points", "words"),
     [
         (Basis(TRI, P1), TRI.p.T, "shape of mesh.p"),
-        (Basis(TRI, skfem.ElementTriMorley()), TRI.p, "cannot move"),
+        (Basis(TRI, skfem.ElementTriMorley()), 2 * TRI.p, "cannot move"),
         (Basis(skfem.MeshTri2.init_circle(1), P1), TRI.p, "first-order"),
     ],
 )

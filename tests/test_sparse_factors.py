@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from solve_checks import recorded
 
 import tapekit as tk
+from tapekit.scipy import sparse
 from tapekit.scipy.sparse import linalg
 
 LINE = sp.diags_array([-1.0, 4.0, -2.0], offsets=[-1, 0, 1], shape=(5, 5))
@@ -62,3 +63,13 @@ def test_taped_right_hand_sides(name, options, shift, trans):
     assert_allclose(f.derivative(adj_input=LOAD), LOAD @ expected)
     assert_allclose(f.jacobian(), expected, atol=1e-14)
     assert_allclose(f.jacobian(sparse=True).toarray(), expected, atol=1e-14)
+
+
+@pytest.mark.parametrize("name", ["spsolve", "splu", "spilu"])
+def test_a_solve_sorts_a_taped_matrix_as_scipy_does(name):
+    def entries(x, lib=sparse):
+        matrix = A @ lib.diags_array(x, format="csc") @ A
+        getattr(lib.linalg, name)(matrix, *[LOAD] * (name == "spsolve"))
+        return matrix.data
+
+    assert_allclose(recorded(entries, LOAD)(LOAD**2), entries(LOAD**2, sp))

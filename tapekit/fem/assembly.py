@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import reduce
 from inspect import signature
 from itertools import product
@@ -21,6 +20,7 @@ from skfem.assembly.form.form import Form, FormExtraParams
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError, UnsupportedError
+from tapekit.fem import meshes
 from tapekit.fem.fields import (
     Field,
     applied,
@@ -28,12 +28,13 @@ from tapekit.fem.fields import (
     derivatives_of,
     fields_of,
     make_field,
+    mesh_of,
     plain_unless_taped,
     remembered,
 )
-from tapekit.fem.geometry import Geometry, Moved
+from tapekit.fem.geometry import Geometry, Moved, stays
 from tapekit.fem.skfem_helpers import serve_working_tape
-from tapekit.fem.unmoved import refusing_unmoved
+from tapekit.fem.unmoved import calling, note_derivatives
 from tapekit.ops.cells import FromCells
 from tapekit.scipy import sparse
 from tapekit.tape.tape_block import record_tape_block
@@ -46,12 +47,18 @@ def interpolate(basis: Any, coefficients: Any, *, points: Any = None) -> Any:
     """`basis.interpolate(coefficients)`: a field, or a tuple of them for a mixed element.
 
     `points` is needed only to use a field outside `assemble`, which moves its fields itself.
+    `points=mesh.p` says that it is meant on the old mesh.
     """
     check_basis(basis)
     serve_working_tape()
     with record_tape_block("interpolate"):
         fields = fields_of(basis, coefficients)
-        if points is not None:
+        if points is None:
+            note_derivatives(fields)
+        elif stays(basis, points):
+            for field in fields:
+                field._is_moved = True
+        else:
             fields = tuple(map(Moved(basis, points).moved, fields))
     return fields if len(fields) > 1 else fields[0]
 
@@ -60,7 +67,8 @@ def assemble(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -
     """`skfem.asm(form, *bases, **parameters)`: a sparse matrix, a vector or a number.
 
     Parameters, and values that the form closes over, may be taped. `points` stands in place of
-    `mesh.p`, and may be taped too. Without a taped value the result is plain.
+    `mesh.p`, and may be taped too. Each assembly on that mesh then needs `points`, which is
+    `mesh.p` where the old mesh is meant. Without a taped value the result is plain.
     """
     function, rank = _function_and_rank(form)
     choices = [list(enumerate(b if isinstance(b, list) else [b])) for b in bases]
@@ -72,15 +80,22 @@ def assemble(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -
     serve_working_tape()
     name = getattr(function, "__name__", "")
     with record_tape_block(f"assemble({name})" if name.isidentifier() else "assemble"):
-        geometries = _Geometries(points)
-        terms = []
+        every = [basis for choice in choices for _, basis in choice]
+        for basis in every:
+            check_basis(basis)
+        moves = points is not None and not all(stays(basis, points) for basis in every)
+        geometries, terms, start = Geometries(points if moves else None), [], meshes.position()
         for choice in product(*choices):
             indices, chosen = zip(*choice)
             trial, test = geometries[chosen[0]], geometries[chosen[-1]]
             w = _parameters(trial, geometries, {"idx": indices, **parameters})
-            with nullcontext() if points is None else refusing_unmoved(function):
+            with calling(function, trial.basis, parameters, moves):
                 terms.append((_functional, _vector, _matrix)[rank](function, trial, test, w))
-        return reduce(add, terms)
+        result = reduce(add, terms)
+    if points is None:
+        for mesh in set(map(mesh_of, every)):
+            meshes.note_unmoved(mesh, "The assembly", start, result)
+    return result
 
 
 def check_basis(basis: Any) -> None:
@@ -103,7 +118,7 @@ def _function_and_rank(form: Any) -> tuple[Callable[..., Any], int]:
     )
 
 
-class _Geometries:
+class Geometries:
     """Moves each basis once."""
 
     def __init__(self, points: Any) -> None:
@@ -111,7 +126,6 @@ class _Geometries:
         self._known: dict[Any, Geometry] = {}
 
     def __getitem__(self, basis: Any) -> Geometry:
-        check_basis(basis)
         if basis not in self._known:
             moves = self.points is not None
             self._known[basis] = Moved(basis, self.points) if moves else Geometry(basis)
@@ -145,7 +159,7 @@ def _alike(a: Any, b: Any) -> bool:
     return same_cells and isinstance(a.elem, skfem.ElementH1)
 
 
-def _parameters(trial: Geometry, geometries: _Geometries, given: Mapping[str, Any]) -> Any:
+def _parameters(trial: Geometry, geometries: Geometries, given: Mapping[str, Any]) -> Any:
     basis = trial.basis
 
     def normal(name: str, value: Any, is_part: bool = False) -> Any:

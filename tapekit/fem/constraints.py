@@ -17,6 +17,7 @@ from tapekit.arrays.sparse import SparseMatrix, matrix_of
 from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem.fields import plain_unless_taped
+from tapekit.fem.meshes import check_system
 from tapekit.ops.base import Value
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.scipy import sparse
@@ -118,6 +119,7 @@ class _System:
             raise InputError(f"Expected a square sparse matrix, and got {found}.")
         if (free is None) == (fixed is None):
             raise InputError("Give either I, the free degrees of freedom, or D, the fixed ones.")
+        check_system(A, b)
         self.A, self.size = A.tocsr(), A.shape[0]
         given = dofs_of(fixed if free is None else free, self.size)
         self.is_fixed = np.full(self.size, fixed is None)

@@ -16,6 +16,7 @@ from tapekit.arrays.array import Array, is_live, is_taped, wrap
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, note_constants, record
 from tapekit.errors import InputError, UnsupportedError
+from tapekit.fem import meshes
 from tapekit.ops.base import Op, Value
 from tapekit.ops.cells import ToCells
 
@@ -24,8 +25,8 @@ T = TypeVar("T")
 DERIVATIVES = "grad", "div", "curl", "hess", "grad3", "grad4", "grad5", "grad6"
 """In the order of `DiscreteField`'s arguments."""
 
-MESH_MOVES: ContextVar[bool] = ContextVar("mesh_moves", default=False)
-"""Whether a form is being called with `points=`."""
+MESH_MOVES: ContextVar[bool | None] = ContextVar("mesh_moves", default=None)
+"""Whether the form that is being called has `points=`. Outside a form it is None."""
 
 _BY_BASIS: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
@@ -36,6 +37,8 @@ class Field(Array):
     _derivatives: Mapping[str, Any]
     _basis: Any = None
     """The basis that it was interpolated on."""
+    _start = 0
+    """Where its nodes begin in the recording."""
     _is_moved = False
     """Whether it lives on moved points, and not on the mesh of its basis."""
 
@@ -43,8 +46,12 @@ class Field(Array):
         if name not in DERIVATIVES:
             return super().__getattr__(name)
         derivative = self._derivatives.get(name)
-        if derivative is not None and MESH_MOVES.get() and not self._is_moved:
-            raise left_behind(name)
+        if derivative is not None and not self._is_moved:
+            if MESH_MOVES.get():
+                raise left_behind(name)
+            if MESH_MOVES.get() is None and self._basis is not None:
+                what = f"The interpolation whose {name} is read"
+                meshes.note_unmoved(mesh_of(self._basis), what, self._start)
         return derivative
 
     def __getitem__(self, index: Any) -> Any:
@@ -139,6 +146,12 @@ def remembered(basis: Any, key: Hashable, build: Callable[[], T]) -> T:
     return result
 
 
+def mesh_of(basis: Any) -> Hashable:
+    """What all bases on one mesh share. Naming its boundaries makes another mesh object."""
+    basis = getattr(basis, "bases", [basis])[0]
+    return remembered(basis, mesh_of, lambda: hash(basis.mesh.p.tobytes()))
+
+
 def fields_of(basis: Any, coefficients: Any) -> tuple[Any, ...]:
     """A function of `basis` at its quadrature points: one field for each part of the element."""
     x = lift(coefficients)
@@ -153,12 +166,12 @@ def fields_of(basis: Any, coefficients: Any) -> tuple[Any, ...]:
     def evaluated(part: int, name: str) -> Any:
         return applied(remembered(basis, (part, name), partial(_evaluation, basis, part, name)), x)
 
-    fields = []
+    fields, start = [], meshes.position()
     for part, example in enumerate(basis.basis[0]):
         value = evaluated(part, "interpolate")
         derivatives = {name: evaluated(part, name) for name in derivatives_of(example)}
         fields.append(make_field(value, derivatives, is_new=True))
-        fields[-1]._basis = basis
+        fields[-1]._basis, fields[-1]._start = basis, start
     return tuple(fields)
 
 

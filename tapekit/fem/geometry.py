@@ -13,10 +13,19 @@ import numpy as np
 import skfem
 from skfem.helpers import det
 
-from tapekit.arrays.array import is_taped
+from tapekit.arrays.array import is_live, is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.fem.fields import applied, as_operand, derivatives_of, make_field, plain, remembered
+from tapekit.fem import meshes
+from tapekit.fem.fields import (
+    applied,
+    as_operand,
+    derivatives_of,
+    make_field,
+    mesh_of,
+    plain,
+    remembered,
+)
 from tapekit.ops.cells import Orientation, ToCells
 
 
@@ -50,6 +59,8 @@ class Moved(Geometry):
             )
         self._coordinates = np.ravel(points)
         applied(remembered(basis, Orientation, lambda: _orientation(basis)), points)
+        if is_live(points):
+            meshes.note_moved(mesh_of(basis), self._coordinates)
         self._is_facet = isinstance(basis, skfem.FacetBasis)
         # On simplices these have one point for each cell, and broadcast.
         self._gradient = self._evaluated("deformation")
@@ -113,6 +124,12 @@ class Moved(Geometry):
         result = make_field(value, parts)
         result._is_moved = True
         return result
+
+
+def stays(basis: Any, points: Any) -> bool:
+    """Whether `points=` says that the mesh is meant where it is."""
+    own = getattr(basis, "bases", [basis])[0].mesh.p
+    return points is own or (type(points) is np.ndarray and np.array_equal(points, own))
 
 
 def _mapped(matrix: Any, vectors: Any) -> Any:

@@ -14,30 +14,39 @@ from skfem.helpers import inner
 
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError
-from tapekit.fem.assembly import assemble, check_basis, interpolate
+from tapekit.fem.assembly import Geometries, assemble, check_basis, interpolate
 from tapekit.fem.constraints import condense
-from tapekit.fem.fields import plain_unless_taped
+from tapekit.fem.fields import Field, plain_unless_taped
+from tapekit.fem.geometry import stays
 from tapekit.fem.solving import solve
 from tapekit.tape.tape_block import record_tape_block
 
 
-def project(*args: Any, **kwargs: Any) -> Any:
+def project(*args: Any, points: Any = None, **kwargs: Any) -> Any:
     """The coefficients of an L² projection, in either of scikit-fem's two forms.
 
     - `project(basis, interp, elements=None)` is `basis.project(interp, elements)`. A facet basis
       takes `facets`.
     - `project(fun, basis_from=None, basis_to=None, diff=None, I=None, expand=False)` is
       `skfem.project`.
+
+    `points` moves the mesh, as in `assemble`.
     """
     onto_first = isinstance(args[0], AbstractBasis) if args else "basis" in kwargs
     with record_tape_block("project"):
-        return (_project_onto if onto_first else _project_between)(*args, **kwargs)
+        return (_project_onto if onto_first else _project_between)(points, *args, **kwargs)
 
 
 def _project_onto(
-    basis: Any, interp: Any, elements: Any = None, dtype: Any = None, *, facets: Any = None
+    points: Any,
+    basis: Any,
+    interp: Any,
+    elements: Any = None,
+    dtype: Any = None,
+    *,
+    facets: Any = None,
 ) -> Any:
-    mass, load = _projection(basis, interp)
+    mass, load = _projection(basis, interp, points)
     if isinstance(basis, skfem.FacetBasis):
         facets = elements if facets is None else facets
         return solve(mass, load, I=basis.get_dofs(basis.find if facets is None else facets))
@@ -46,6 +55,7 @@ def _project_onto(
 
 
 def _project_between(
+    points: Any,
     fun: Any,
     basis_from: Any = None,
     basis_to: Any = None,
@@ -54,13 +64,13 @@ def _project_between(
     expand: bool = False,
 ) -> Any:
     if not callable(fun):
-        fun = interpolate(basis_from, fun)
+        fun = interpolate(basis_from, fun, points=points)
         fun = fun if diff is None else fun.grad[diff]
-    mass, load = _projection(basis_to, fun)
+    mass, load = _projection(basis_to, fun, points)
     return solve(mass, load) if I is None else solve(*condense(mass, load, I=I, expand=expand))
 
 
-def _projection(basis: Any, target: Any) -> tuple[Any, Any]:
+def _projection(basis: Any, target: Any, points: Any) -> tuple[Any, Any]:
     check_basis(basis)
     count = len(basis.basis[0])
 
@@ -71,16 +81,22 @@ def _projection(basis: Any, target: Any) -> tuple[Any, Any]:
         return inner(arguments[:-1], parts)
 
     if not isinstance(target, skfem.LinearForm):
-        parts = _at_quadrature_points(basis, target)
+        parts = _at_quadrature_points(basis, target, points)
         target = skfem.LinearForm(load)
-    return assemble(skfem.BilinearForm(mass), basis), assemble(target, basis)
+    matrix = assemble(skfem.BilinearForm(mass), basis, points=points)
+    return matrix, assemble(target, basis, points=points)
 
 
-def _at_quadrature_points(basis: Any, target: Any) -> tuple[Any, ...]:
+def _at_quadrature_points(basis: Any, target: Any, points: Any) -> tuple[Any, ...]:
     """A function of `x`, a number or a field, for each part of the element."""
 
+    geometries = Geometries(None if points is None or stays(basis, points) else points)
+
     def called(part: Any) -> Any:
-        return part(basis.default_parameters()["x"]) if callable(part) else part
+        if callable(part):
+            return part(geometries[basis].parameters()["x"])
+        is_field = isinstance(part, Field | skfem.DiscreteField)
+        return geometries.placed("the field", part, basis) if is_field else part
 
     target, examples = called(target), basis.basis[0]
     parts = target if len(examples) > 1 and isinstance(target, tuple | list) else [target]

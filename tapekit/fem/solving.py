@@ -15,6 +15,7 @@ from tapekit.arrays.sparse import solving
 from tapekit.arrays.sparse.operands import as_stored, is_sparse, part_of
 from tapekit.errors import InputError
 from tapekit.fem.constraints import condense, dofs_of, like_load, vector_of
+from tapekit.fem.meshes import check_system
 from tapekit.scipy.sparse._eigen import eigsh
 from tapekit.solvers.protocol import Solver
 from tapekit.tape.tape_block import record_tape_block
@@ -43,6 +44,7 @@ def solve(
         raise InputError(f"A linear solve has no option {min(options)!r}. Set it on the solver.")
     if x is not None and I is None and D is None:
         raise InputError("x gives values for fixed degrees of freedom. Name those with D=.")
+    check_system(A, b)
     with record_tape_block("solve"):
         if D is not None or not (I is None or _is_condensed(A, x, I)):
             A, b, x, I = condense(A, b, x, I, D)

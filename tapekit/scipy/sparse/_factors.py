@@ -18,7 +18,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, record, wrap_result
 from tapekit.arrays.sparse import SparseMatrix, solving
 from tapekit.arrays.sparse.entries import Entries
-from tapekit.arrays.sparse.operands import as_stored, part_of
+from tapekit.arrays.sparse.operands import as_stored, part_of, sort_as_solvers_do
 from tapekit.errors import InputError, SolveError, UnsupportedError
 from tapekit.ops.base import Linear, Value
 from tapekit.ops.sparse_products import on_columns
@@ -155,6 +155,15 @@ class _Substitute(Linear):
         return x.astype(np.result_type(x, float), copy=False)
 
 
+def _sort(A: Any) -> None:
+    """SciPy converts other formats, and so leaves them as they are."""
+    if getattr(A, "format", None) == "csc":
+        if isinstance(A, SparseMatrix):
+            sort_as_solvers_do(A)
+        else:
+            A.sum_duplicates()
+
+
 def _as_csc(A: Any) -> Any:
     """A plain copy, with the entries that `A` stores."""
     with stop_annotating():
@@ -186,6 +195,7 @@ def splu(
         "panel_size": panel_size,
         "options": options,
     }
+    _sort(A)
     return Factorisation(A, solver, {k: v for k, v in given.items() if v is not None})
 
 
@@ -200,4 +210,5 @@ def spilu(A: Any, *args: Any, **kwargs: Any) -> _Incomplete:
     If `A` is plain, their `solve` takes taped values. If it is taped, they serve only in the `M` of
     a Krylov method.
     """
+    _sort(A)
     return _Incomplete(A, args, kwargs)

@@ -15,7 +15,7 @@ from tapekit.arrays.recording import data_of, wrap_result
 from tapekit.arrays.sparse import algebra, arithmetic, matrix_of, solving
 from tapekit.arrays.sparse import matrix as matrices
 from tapekit.arrays.sparse.moving import Kind
-from tapekit.arrays.sparse.operands import is_sparse, kind_of, part_of
+from tapekit.arrays.sparse.operands import is_sparse, kind_of, part_of, sort_as_solvers_do
 from tapekit.errors import UnsupportedError
 from tapekit.scipy._plain import call_scipy, has_taped, is_recorded, standing_for
 from tapekit.scipy.sparse._construct import tril, triu
@@ -36,6 +36,7 @@ def spsolve(
         x = call_scipy(linalg.spsolve, (A, b, permc_spec, use_umfpack), {})
         # While recording, a taped value may yet be written into it.
         return wrap_result(x, has_taped((A, b))) if _has_arrays(A, b) else x
+    sort_as_solvers_do(A)
     entries, transposed = system_of(A, solver)
     load = algebra.to_dense(part_of(b).entries) if is_sparse(b) else lift(b)
     if is_sparse(b) and b.ndim == 1:
