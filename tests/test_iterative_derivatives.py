@@ -92,3 +92,13 @@ def test_a_guess_by_name_is_scipys():
     A, options = bar(K, 1.0), {"x0": "Mb", "M": sp.eye_array(N) / 3, "rtol": 1e-1}
     f = recorded(lambda b: linalg.cg(A, b, **options)[0], FIRST)
     assert_allclose(f(ENDS), spla.cg(A, ENDS, **options)[0], rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_penalty_in_the_load_does_not_end_the_programs_own_solve(name):
+    def energy(solve):
+        return recorded(lambda k: np.sum(solve(bar(k, 1e10), 1e10 * FIRST) ** 2), K)
+
+    f, exact = energy(SOLVES[name]), energy(linalg.spsolve)
+    close(f(K**2), exact(K**2))
+    close(f.derivative(), exact.derivative())

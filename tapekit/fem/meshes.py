@@ -16,7 +16,6 @@ import numpy as np
 from pyadjoint import annotate_tape, get_working_tape
 from scipy.sparse import issparse
 
-from tapekit.arrays.array import Array
 from tapekit.errors import InputError
 from tapekit.graph.place import Source, current_source, file_and_line
 from tapekit.ops.base import Value
@@ -74,7 +73,7 @@ def note_unmoved(mesh: Hashable, what: str, start: int, result: Any = None) -> N
     uses.unmoved.append(use)
 
 
-def note_moved(mesh: Hashable, points: Array) -> None:
+def note_moved(mesh: Hashable, points: Any) -> None:
     recorder = _outermost()
     uses = _uses(recorder).setdefault(mesh, _Uses())
     if uses.moved is not None:

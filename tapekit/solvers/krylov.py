@@ -23,6 +23,9 @@ _LOOSEST, _TIGHTEST_WITH_ATOL = 1e-3, 1e-10
 _PATIENCE = 10
 """A derivative has no first guess, so it gets this multiple of `maxiter`."""
 _ROUNDS = 8
+_PENALTY = 1e4
+"""Rows that are this much larger than others can hide those."""
+_GROSS, _GROSS_BESIDE_RTOL = 1e-2, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,19 @@ class Krylov:
                 f"{self.method.__name__} missed its tolerance (info={info}). Raise maxiter or "
                 f"rtol, or use spsolve, perhaps with solver=tapekit.solvers.AMG()."
             )
-        return x
+        return self.setup(matrix).solve(b) if self._is_misled(matrix, b, x) else x
+
+    def _is_misled(self, matrix: Matrix, b: Value, x: Value) -> bool:
+        """Whether large rows have ended the iteration at something that solves none of the others.
+
+        Derivatives are those of the solution, and would not belong to such a value.
+        """
+        diagonal = np.abs(matrix.diagonal())
+        if not (b.any() and diagonal.max() > _PENALTY * diagonal[diagonal > 0].min(initial=np.inf)):
+            return False
+        rtol, atol = self.options.get("rtol", _SCIPYS_RTOL), self.options.get("atol", 0.0)
+        asked = max(rtol, atol / norm(b))
+        return Gauge(matrix).residual(b, x)[1] > max(_GROSS, _GROSS_BESIDE_RTOL * asked)
 
     def setup(self, matrix: Matrix) -> Prepared:
         return _Derivatives(self, matrix)
@@ -53,7 +68,8 @@ class _Derivatives:
 
     def __init__(self, settings: Krylov, matrix: Matrix) -> None:
         self.method, self.matrix = settings.method, matrix
-        self.options = options = settings.options | {"x0": None}
+        options: dict[str, Any] = settings.options | {"x0": None}
+        self.options = options
         self.rtol = min(options.pop("rtol", _SCIPYS_RTOL), _LOOSEST)
         if options.pop("atol", None):
             self.rtol = max(self.rtol, _TIGHTEST_WITH_ATOL)
