@@ -94,7 +94,7 @@ def test_a_replay_that_leaves_the_table_raises():
     [
         lambda y: interpolate.PchipInterpolator(KNOTS, y),
         lambda y: interpolate.CubicSpline(y, KNOTS),
-        lambda y: interpolate.CubicSpline(KNOTS, y, bc_type=((1, 2.0), (1, 0))),
+        lambda y: interpolate.CubicSpline(KNOTS, y).roots(),
         lambda y: interpolate.RegularGridInterpolator([KNOTS], y, "cubic")([1.0]),
     ],
 )

@@ -42,6 +42,8 @@ def test_classes_stand_for_scipys(name):
         assert isinstance(A, ours) and sparse.issparse(A) and A.format == name[:3]
         assert sparse.isspmatrix(A) == name.endswith("matrix")
         assert not isinstance(A, sparse.coo_array if name != "coo_array" else sparse.csr_array)
+        assert isinstance(A, theirs) and scipy.sparse.issparse(A)
+        assert scipy.sparse.isspmatrix_csr(A) == (name == "csr_matrix")
         assert type(A.value) is theirs
         assert_allclose(A.value.toarray(), P)
 
@@ -319,6 +321,7 @@ def assign(A, index, source):
         (lambda A, x: A.max(axis=0), UnsupportedError, "toarray"),
         (lambda A, x: A.maximum(1), UnsupportedError, "toarray"),
         (lambda A, x: A.tolil().rows, UnsupportedError, "setdiag"),
+        (lambda A, x: setattr(A, "indices", A.indices[::-1]), UnsupportedError, "new matrix"),
         (lambda A, x: A.astype(int), UnsupportedError, "no derivative"),
         (lambda A, x: assign(A, (0, 0), 1j), UnsupportedError, "astype"),
         (lambda A, x: assign(A, 0, x[:2]), InputError, "do not fit"),

@@ -10,7 +10,6 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial, reduce
-from importlib import import_module
 from itertools import accumulate, takewhile
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -297,7 +296,3 @@ def asks_by_name(frame: FrameType, name: str) -> bool:
     """Whether `frame` is at `hasattr(x, name)` or `getattr(x, name, default)`."""
     code = frame.f_code
     return name in code.co_consts and _callee_names(code, frame.f_lasti) in _LOOKUPS
-
-
-def replacement(name: str) -> Any:
-    return import_module("tapekit.arrays.remedies").replacement(name)

@@ -70,8 +70,8 @@ def solve(a: Any, b: Any, lower: bool = False, overwrite_a: bool = False, overwr
     a = square(a if a.ndim > 1 else np.atleast_2d(a))
     if assume_a not in _GENERAL:
         a = operands.once(a, (assume_a, lower), partial(_as_assumed, a, assume_a, lower))
-    if a.shape == (1, 1):
-        return b / a[0, 0]
+    if a.shape == (1, 1) and len(b) != 1:  # SciPy takes it for a scalar.
+        return np.reshape(solve(a, np.reshape(b, (1, -1))), b.shape)
     if a.ndim > 2:
         return solves.solve(flipped(a) if transposed else a, b)
     system = systems.DEFINITE if assume_a in _DEFINITE else systems.GENERAL

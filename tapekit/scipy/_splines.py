@@ -1,19 +1,22 @@
-"""Piecewise polynomials whose coefficients, breaks or arguments may be taped."""
+"""Piecewise polynomials and B-splines whose coefficients, breaks or arguments may be taped."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from math import factorial, perm
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import scipy.interpolate as _scipy
 
-from tapekit.arrays.array import is_taped
-from tapekit.arrays.functions.support import pick
+from tapekit.arrays import aliases
+from tapekit.arrays.array import Array, is_taped, root_of
+from tapekit.arrays.functions.support import in_doubles, pick
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
-from tapekit.errors import TooLargeError, UnsupportedError
+from tapekit.arrays.sparse.entries import recording_of
+from tapekit.errors import InputError, TooLargeError, UnsupportedError
 
 _MOST_KNOTS = 4000
 
@@ -25,6 +28,8 @@ def widened(x: Any, ndim: int) -> Any:
 
 def placed(result: Any, ndim: int, axis: int) -> Any:
     """The first `ndim` axes, which are those of the points, go where the data had `axis`."""
+    if isinstance(result, Array) and not result.shape:
+        return aliases.as_kind(result, True)  # SciPy gives no scalar, but an array without axes.
     return np.moveaxis(result, range(ndim), range(axis, axis + ndim)) if axis and ndim else result
 
 
@@ -32,34 +37,43 @@ def interval(breaks: Any, x: Any, side: Any = "right") -> Any:
     return np.clip(np.searchsorted(breaks, x, side) - 1, 0, len(breaks) - 2)
 
 
-class Piecewise:
+class Interpolant:
+    """Stands for an object of the class `_original`. Its attributes mean what SciPy's do."""
+
+    _original: type
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._original, name):
+            raise AttributeError(f"{self._original.__name__!r} object has no attribute {name!r}")
+        raise UnsupportedError(
+            f"{self._original.__name__}.{name} cannot be recorded with taped data. Call the "
+            f"interpolant, and find where it takes a value with tapekit.scipy.optimize.brentq."
+        )
+
+
+class Piecewise(Interpolant):
     """As SciPy's `PPoly`: `c[m, i]` multiplies the m-th highest power of `x - self.x[i]`."""
+
+    _original = _scipy.CubicSpline
 
     def __init__(self, c: Any, x: Any, extrapolate: Any, axis: int) -> None:
         self.c, self.x, self.extrapolate, self.axis = c, x, extrapolate, axis
 
     @staticmethod
     def of(spline: Any) -> Piecewise:
-        """Of one of SciPy's own: a `PPoly` or a `BSpline`."""
-        if not hasattr(spline, "t"):
-            if spline.x[0] > spline.x[-1]:
-                raise UnsupportedError("A piecewise polynomial is recorded with rising breaks.")
-            return Piecewise(spline.c, spline.x, spline.extrapolate, spline.axis)
-        degree = spline.k
-        breaks = np.unique(spline.t[degree : len(spline.t) - degree])
-        c = np.array([spline(breaks[:-1], m) / factorial(m) for m in range(degree, -1, -1)])
-        return Piecewise(
-            np.moveaxis(c, spline.axis + 1, 1), breaks, spline.extrapolate, spline.axis
-        )
+        """Of one of SciPy's own."""
+        if spline.x[0] > spline.x[-1]:
+            raise UnsupportedError("A piecewise polynomial is recorded with rising breaks.")
+        return Piecewise(spline.c, spline.x, spline.extrapolate, spline.axis)
 
     def __call__(self, x: Any, nu: int = 0, extrapolate: Any = None) -> Any:
         extrapolate = self.extrapolate if extrapolate is None else extrapolate
-        x, first, last, extra = 1.0 * lift(x), self.x[0], self.x[-1], self.c.ndim - 2
+        x, first, last, extra = in_doubles(x), self.x[0], self.x[-1], self.c.ndim - 2
         if extrapolate == "periodic":
             x = first + (x - first) % (last - first)
         piece = interval(self.x, x)
         offset = widened(x - pick(self.x, piece), extra)
-        highest, *lower = self.derivative(nu).c
+        highest, *lower = (self.derivative(nu) if nu else self).c
         result = pick(highest, piece)
         for coefficients in lower:
             result = result * offset + pick(coefficients, piece)
@@ -76,7 +90,11 @@ class Piecewise:
 
     def antiderivative(self, nu: int = 1) -> Piecewise:
         if nu <= 0:
-            return self.derivative(-nu) if nu else self
+            return (
+                self.derivative(-nu)
+                if nu
+                else Piecewise(np.copy(self.c), self.x, self.extrapolate, self.axis)
+            )
         powers = np.arange(len(self.c), 0, -1.0)
         c = self.c / widened(powers, self.c.ndim - 1)
         areas = np.sum(c * widened(np.diff(self.x) ** powers[:, None], c.ndim - 2), 0)
@@ -94,78 +112,153 @@ class Piecewise:
         return area(b, 0, extrapolate) - area(a, 0, extrapolate) + turns * area(last)
 
 
-def _through(
-    build: Callable[[Any, Any], Any], x: Any, y: Any, axis: int, closed: bool
-) -> Piecewise:
-    """The spline `build(x, y)`, which is linear in `y`, from those through the unit vectors.
+class Spline(Interpolant):
+    """As SciPy's `BSpline`: `c[i]` multiplies the i-th B-spline of degree `k` on the knots `t`."""
 
-    A `closed` one is periodic, and has its first value also as its last.
-    """
-    x, y = lift(x), lift(y)
-    if is_taped(x):
+    _original = _scipy.BSpline
+    _converted: Any = None
+
+    def __init__(self, t: Any, c: Any, k: int, extrapolate: Any = True, axis: int = 0) -> None:
+        self.t, self.c, self.k, self.extrapolate, self.axis = t, c, k, extrapolate, axis
+
+    tck = property(lambda self: (self.t, self.c, self.k))
+
+    @staticmethod
+    def of(spline: Any) -> Spline:
+        """Of one of SciPy's own."""
+        return Spline(spline.t, spline.c, spline.k, spline.extrapolate, spline.axis)
+
+    def _pieces(self) -> Piecewise:
+        """Made once for each recording, and again after a write into `c`."""
+        state = isinstance(self.c, Array) and (root_of(self.c)._version, recording_of(self.c))
+        if (
+            self._converted is None
+            or self._converted[0] is not self.c
+            or self._converted[1] != state
+        ):
+            self._converted = self.c, state, _polynomials(self.t, self.c, self.k)
+        c, breaks = self._converted[2]
+        return Piecewise(c, breaks, self.extrapolate, self.axis)
+
+    def __call__(self, x: Any, nu: int = 0, extrapolate: Any = None) -> Any:
+        return self._pieces()(x, nu, extrapolate)
+
+    def _spans(self, t: Any, k: int) -> Any:
+        """The width of each B-spline of degree `k` on the knots `t`, over its degree plus one."""
+        return widened((t[k + 1 :] - t[: -k - 1]) / (k + 1), self.c.ndim - 1)
+
+    def derivative(self, nu: int = 1) -> Spline:
+        if nu < 0:
+            return self.antiderivative(-nu)
+        t, k, c = self.t, self.k, self.c[: len(self.t) - self.k - 1]
+        for _ in range(nu):
+            t, k = t[1:-1], k - 1
+            if k < 0 or not (spans := self._spans(t, k)).all():
+                raise InputError(f"This spline has no derivative of order {nu}.")
+            c = np.diff(c, axis=0) / spans
+        padding = np.zeros((k + 1, *c.shape[1:]))
+        return Spline(t, np.concatenate([c, padding]), k, self.extrapolate, self.axis)
+
+    def antiderivative(self, nu: int = 1) -> Spline:
+        if nu <= 0:
+            return self.derivative(-nu)
+        t, k = self.t, self.k
+        sums = np.cumsum(self.c[: len(t) - k - 1] * self._spans(t, k), 0)
+        c = np.concatenate([np.zeros((1, *sums.shape[1:])), sums, *[sums[-1:]] * (k + 2)])
+        extrapolate = self.extrapolate != "periodic" and self.extrapolate
+        area = Spline(np.pad(t, 1, "edge"), c, k + 1, extrapolate, self.axis)
+        return area.antiderivative(nu - 1) if nu > 1 else area
+
+    def integrate(self, a: Any, b: Any, extrapolate: Any = None) -> Any:
+        pieces = self._pieces()
+        if self.extrapolate if extrapolate is None else extrapolate:
+            return pieces.integrate(a, b, extrapolate)
+        a, b = (np.clip(end, pieces.x[0], pieces.x[-1]) for end in (a, b))
+        return pieces.integrate(a, b, True)
+
+
+def _polynomials(t: Any, c: Any, k: int) -> tuple[Any, Any]:
+    """The coefficients and the breaks of a B-spline's pieces."""
+    count = len(t) - k - 1
+    breaks = np.unique(t[k : count + 1])
+    if k == 0 and t[count - 1] == t[count]:  # Its last value holds from the last knot on.
+        breaks = np.append(breaks, np.nextafter(breaks[-1], np.inf))
+    # A piece has k + 1 B-splines in a row, so those that are k + 1 apart can share a column.
+    columns = np.arange(k + 1)
+    basis = _scipy.BSpline.construct_fast(
+        t, 1.0 * (np.arange(count)[:, None] % (k + 1) == columns), k
+    )
+    weights = np.array([basis(breaks[:-1], m) / factorial(m) for m in range(k, -1, -1)])
+    last = np.minimum(np.searchsorted(t, breaks[:-1], "right"), count)[:, None] - 1
+    return np.einsum("mij,ij...->mi...", weights, c[last - (last - columns) % (k + 1)]), breaks
+
+
+def _plain_knots(knots: Any) -> Any:
+    if is_taped(knots := lift(knots)):
         raise UnsupportedError(
             "A spline cannot be recorded with taped knots. Interpolate linearly, or map the knots "
             "to fixed ones."
         )
+    return np.array(data_of(knots))
+
+
+def _through(build: Callable[..., Any], x: Any, y: Any, axis: int, ends: Any) -> tuple[Any, Any]:
+    """`build(x, y, ends)` is linear in `y` and in the values at the ends. Gives the spline through
+    the unit vectors, and what its columns are to be multiplied with."""
+    x, y = _plain_knots(x), np.moveaxis(in_doubles(y), axis, 0)
     if x.size > _MOST_KNOTS:
         raise TooLargeError(
             f"A spline through taped values may have {_MOST_KNOTS} knots. Interpolate linearly."
         )
-    y, units = np.moveaxis(y, axis, 0), np.eye(x.size)
-    build(data_of(x), data_of(y))  # SciPy checks the arguments.
-    if closed:
-        y, units[-1, 0] = y[:-1], 1
-    basis = Piecewise.of(build(data_of(x), units[:, : len(y)]))
-    return Piecewise(np.tensordot(basis.c, y, 1), basis.x, basis.extrapolate, axis % y.ndim)
+    rows = [y]
+
+    def checked(value: Any) -> Any:
+        rows.append(np.broadcast_to(lift(value), y.shape[1:])[None])
+        return np.asarray(data_of(lift(value)))
+
+    build(x, data_of(y), _with_values(ends, checked))  # SciPy checks the arguments.
+    units = np.eye(len(x) + len(rows) - 1)
+    if isinstance(ends, str) and ends == "periodic":  # Its first value is also its last.
+        units[-1, 0] = 1
+        return build(x, units[:, :-1], ends), y[:-1]
+    further = iter(units[len(x) :])
+    basis = build(x, units[: len(x)], _with_values(ends, lambda value: next(further)))
+    return basis, np.concatenate(rows) if len(rows) > 1 else y
 
 
-def _is_closed(bc_type: Any) -> bool:
-    """Also refuses the ends that would make a spline other than linear in its data."""
-    ends = [] if bc_type is None or isinstance(bc_type, str) else bc_type
-    for end in ends:
-        if end is not None and not isinstance(end, str):
-            values = np.reshape(lift(end), (-1, 2))[:, 1]
-            if is_taped(values) or np.any(values):
-                raise UnsupportedError(
-                    "A spline through taped values is recorded with derivatives of zero at its "
-                    "ends. Add a plain spline through zeros that has the ends you want."
-                )
-    return isinstance(bc_type, str) and bc_type == "periodic"
-
-
-def _for_columns(end: Any, y: Any) -> Any:
-    """A condition at one end, for data with the axes of `y`."""
-    if end is None or isinstance(end, str):
-        return end
-    if np.ndim(end[0]):
-        return [_for_columns(each, y) for each in end]
-    return end[0], np.zeros(y.shape[1:])
-
-
-def _ends(bc_type: Any, y: Any) -> Any:
-    is_named = bc_type is None or isinstance(bc_type, str)
-    return bc_type if is_named else tuple(_for_columns(end, y) for end in bc_type)
+def _with_values(ends: Any, change: Callable[[Any], Any]) -> Any:
+    """`bc_type`, with `change(value)` in each pair of an order and a value."""
+    if ends is None or isinstance(ends, str):
+        return ends
+    if isinstance(ends[0], Integral | float):
+        return ends[0], change(ends[1])
+    return [_with_values(end, change) for end in ends]
 
 
 def cubic_spline(
     x: Any, y: Any, axis: int = 0, bc_type: Any = "not-a-knot", extrapolate: Any = None
 ) -> Piecewise:
-    def build(x: Any, y: Any) -> Any:
-        return _scipy.CubicSpline(x, y, 0, _ends(bc_type, y), extrapolate)
+    def build(x: Any, y: Any, ends: Any) -> Any:
+        return _scipy.CubicSpline(x, y, 0, ends, extrapolate)
 
-    return _through(build, x, y, axis, _is_closed(bc_type))
+    basis, data = _through(build, x, y, axis, bc_type)
+    return Piecewise(np.tensordot(basis.c, data, 1), basis.x, basis.extrapolate, axis % data.ndim)
+
+
+def b_spline(t: Any, c: Any, k: int, extrapolate: Any = True, axis: int = 0) -> Spline:
+    c = in_doubles(c)
+    own = _scipy.BSpline(_plain_knots(t), data_of(c), k, extrapolate, axis)
+    return Spline(own.t, np.moveaxis(c, axis, 0), own.k, own.extrapolate, own.axis)
 
 
 # fmt: off
-def b_spline(x: Any, y: Any, k: int = 3, t: Any = None, bc_type: Any = None, axis: int = 0,
-              check_finite: bool = True) -> Piecewise:
+def interpolating_spline(x: Any, y: Any, k: int = 3, t: Any = None, bc_type: Any = None,
+                         axis: int = 0, check_finite: bool = True) -> Spline:
     # fmt: on
-    def build(x: Any, y: Any) -> Any:
-        return _scipy.make_interp_spline(x, y, k, t, _ends(bc_type, y))
+    def build(x: Any, y: Any, ends: Any) -> Any:
+        knots = None if t is None else _plain_knots(t)
+        return _scipy.make_interp_spline(x, y, k, knots, ends, 0, check_finite)
 
-    spline = _through(build, x, y, axis, _is_closed(bc_type))
-    if k == 0:  # Its last value holds from the last knot on.
-        last = np.moveaxis(lift(y), axis, 0)[None, -1:]
-        spline.c = np.concatenate([spline.c, last], 1)
-        spline.x = np.append(spline.x, np.nextafter(spline.x[-1], np.inf))
-    return spline
+    basis, data = _through(build, x, y, axis, bc_type)
+    c = np.tensordot(basis.c, data, 1)
+    return Spline(basis.t, c, basis.k, basis.extrapolate, axis % data.ndim)

@@ -11,13 +11,30 @@ import scipy.interpolate as _scipy
 
 from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.lifting import holds_overloaded, lift
-from tapekit.errors import UnsupportedError
+from tapekit.errors import InputError, UnsupportedError
 from tapekit.scipy._mirror import Mirror
 from tapekit.scipy._plain import call_scipy, has_taped, is_recorded
-from tapekit.scipy._splines import Piecewise, b_spline, cubic_spline
+from tapekit.scipy._splines import (
+    Interpolant,
+    Piecewise,
+    Spline,
+    b_spline,
+    cubic_spline,
+    interpolating_spline,
+)
 from tapekit.scipy._tables import Curve, Grid, check_bounds
 
 Mirror(_scipy, globals())
+
+
+class _StandIn(type):
+    """SciPy's own objects count as instances, and so do the taped ones that stand for them."""
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        if (original := vars(cls).get("_stands_for")) is None:  # A user's subclass.
+            return super().__instancecheck__(value)
+        kind = value._original if isinstance(value, Interpolant) else type(value)
+        return issubclass(kind, original)
 
 
 def _stand_in(original: Any, of_plain: Callable[[Any], Any], of_taped: Any = None) -> Any:
@@ -25,6 +42,11 @@ def _stand_in(original: Any, of_plain: Callable[[Any], Any], of_taped: Any = Non
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         if of_taped is not None and has_taped((*args, *kwargs.values())):
+            if "_stands_for" not in vars(cls):
+                raise UnsupportedError(
+                    f"A subclass of {original.__name__} cannot be recorded with taped data. Hold "
+                    f"a {original.__name__} in an attribute instead."
+                )
             return of_taped(*args, **kwargs)
         return object.__new__(cls)
 
@@ -32,7 +54,7 @@ def _stand_in(original: Any, of_plain: Callable[[Any], Any], of_taped: Any = Non
         if is_recorded(*args, *kwargs.values()):
             raise UnsupportedError(
                 f"scipy.interpolate.{original.__name__} cannot be recorded with taped data. "
-                f"CubicSpline, make_interp_spline and interp1d can."
+                f"CubicSpline, BSpline, make_interp_spline and interp1d can."
             )
         call_scipy(original.__init__, (self, *args), kwargs)
 
@@ -42,15 +64,21 @@ def _stand_in(original: Any, of_plain: Callable[[Any], Any], of_taped: Any = Non
         result = call_scipy(original.__call__, (self, *args), kwargs)
         return as_buffer(result) if result.ndim and holds_overloaded(args) else result
 
-    methods = {"__new__": new, "__init__": initialise, "__call__": call}
-    return type(original.__name__, (original,), {**methods, "__doc__": original.__doc__})
+    def integrate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_recorded(*args, *kwargs.values()):
+            return of_plain(self).integrate(*args, **kwargs)
+        return call_scipy(original.integrate, (self, *args), kwargs)
+
+    names = {"__new__": new, "__init__": initialise, "__call__": call, "_stands_for": original}
+    names |= {"integrate": integrate} if hasattr(original, "integrate") else {}
+    return _StandIn(original.__name__, (original,), {**names, "__doc__": original.__doc__})
 
 
 interp1d = _stand_in(_scipy.interp1d, Curve.of, Curve)
 RegularGridInterpolator = _stand_in(_scipy.RegularGridInterpolator, Grid.of, Grid)
 CubicSpline = _stand_in(_scipy.CubicSpline, Piecewise.of, cubic_spline)
 Akima1DInterpolator = _stand_in(_scipy.Akima1DInterpolator, Piecewise.of)
-BSpline = _stand_in(_scipy.BSpline, Piecewise.of)
+BSpline = _stand_in(_scipy.BSpline, Spline.of, b_spline)
 CubicHermiteSpline = _stand_in(_scipy.CubicHermiteSpline, Piecewise.of)
 PchipInterpolator = _stand_in(_scipy.PchipInterpolator, Piecewise.of)
 PPoly = _stand_in(_scipy.PPoly, Piecewise.of)
@@ -59,19 +87,23 @@ PPoly = _stand_in(_scipy.PPoly, Piecewise.of)
 @wraps(_scipy.make_interp_spline)
 def make_interp_spline(*args: Any, **kwargs: Any) -> Any:
     if has_taped((*args, *kwargs.values())):
-        return b_spline(*args, **kwargs)
+        return interpolating_spline(*args, **kwargs)
     own = call_scipy(_scipy.make_interp_spline, args, kwargs)
     return BSpline.construct_fast(own.t, own.c, own.k, own.extrapolate, own.axis)
 
 
 @wraps(_scipy.splev)
 def splev(x: Any, tck: Any, der: int = 0, ext: int = 0) -> Any:
-    if not is_recorded(x) or is_recorded(tck):
-        return _scipy.splev(x, tck, der, ext)
-    if not isinstance(tck, _scipy.BSpline) and (np.ndim(tck[1]) != 1 or ext not in range(4)):
-        raise UnsupportedError("splev is recorded for a spline of splrep, with ext from 0 to 3.")
-    x, spline = lift(x), Piecewise.of(tck if hasattr(tck, "t") else _scipy.BSpline(*tck))
-    first, last = spline.x[0], spline.x[-1]
+    if not (is_recorded(x, tck) or isinstance(tck, Spline)):
+        return call_scipy(_scipy.splev, (x, tck, der, ext), {})
+    is_object = isinstance(tck, BSpline)
+    t, c, k = tck.tck if is_object else tck
+    if lift(c).ndim != 1:
+        raise UnsupportedError("splev is recorded for one curve at a time. Pass (t, c[i], k).")
+    if ext not in range(1 if is_object else 4) or not (is_object or 0 <= der <= k):
+        raise InputError("splev takes der from 0 to k, and ext from 0 to 3, or 0 with a BSpline.")
+    x, spline = lift(x), b_spline(t, c, k)
+    first, last = spline.t[k], spline.t[-k - 1]
     if ext == 2:
         check_bounds((x < first) | (x > last))
     result = spline(np.clip(x, first, last) if ext == 3 and not der else x, der)

@@ -11,7 +11,7 @@ import scipy.linalg as _scipy
 from tapekit.arrays.functions.linalg import factors, operands, solves, spectra
 from tapekit.arrays.functions.linalg.operands import square
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import record
+from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.matrix_functions import MatrixFunction
 from tapekit.scipy import _dense_solves
@@ -110,7 +110,13 @@ def pinv(a: Any, *, rtol: Any = None, return_rank: bool = False, check_finite: b
 @_taped
 def norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False,
          check_finite: bool = True) -> Any:
-    return np.linalg.norm(lift(a), ord, axis, keepdims)
+    a = lift(a)
+    if a.ndim == 1 and ord in (None, 2) and axis is None and not keepdims:
+        # Unlike NumPy, SciPy scales a vector whose squares would leave the range of doubles.
+        exponent = np.frexp(np.max(np.abs(data_of(a)), initial=0))[1]
+        if abs(exponent) > 400:
+            return np.linalg.norm(a * 2.0**-exponent) * 2.0**exponent
+    return np.linalg.norm(a, ord, axis, keepdims)
 # fmt: on
 
 

@@ -16,7 +16,7 @@ from tapekit.arrays.escapes import into_plain_array
 from tapekit.arrays.functions.linalg.operands import floating
 from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import record
+from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import stencils
 from tapekit.scipy import _resampling
@@ -72,9 +72,17 @@ def _delivered(result: Any, output: Any) -> Any:
 
 
 def _filtered(
-    x: Any, weights: Any, axes: tuple[int, ...], mode: str, cval: Any, origin: Any, flip: bool
+    x: Any,
+    weights: Any,
+    axes: tuple[int, ...],
+    mode: str,
+    cval: Any,
+    origin: Any,
+    flip: bool,
+    skips_zeros: bool = False,
 ) -> Any:
-    """The correlation with `weights` along `axes`, or with `flip` the convolution."""
+    """The correlation with `weights` along `axes`, or with `flip` the convolution. SciPy's filters
+    of several axes skip the weights that are zero, so NaN does not spread through those."""
     weights, cval = floating(weights), lift(cval)
     if not isinstance(mode, str) or mode not in _PAD_MODES:
         raise InputError(f"The mode is one of {', '.join(_PAD_MODES)}, and not {mode!r}.")
@@ -92,7 +100,14 @@ def _filtered(
             raise InputError(f"The origin {shift} lies outside weights of length {n}.")
         shape[axis], widths[axis] = n, (before, n - 1 - before)
     wide = extended(x, widths, _PAD_MODES[mode], cval)
-    return record(stencils.correlate(wide.shape, tuple(shape)), wide, np.reshape(weights, shape))
+    weights = np.reshape(weights, shape)
+    if skips_zeros and not (data_of(weights).all() or np.isfinite(data_of(wide)).all()):
+        terms = (
+            weights[place] * wide[tuple(slice(i, i + n) for i, n in zip(place, x.shape))]
+            for place in zip(*np.nonzero(weights))
+        )
+        return sum(terms, np.zeros(x.shape))
+    return record(stencils.correlate(wide.shape, tuple(shape)), wide, weights)
 
 
 def _along(x: Any, weights: Any, axis: int, mode: str, cval: Any, origin: int = 0) -> Any:
@@ -121,11 +136,14 @@ def _register_correlation(name: str, flip: bool) -> None:
     def of_many(input: Any, weights: Any, output: Any = None, mode: str = "reflect",
                 cval: Any = 0.0, origin: Any = 0, *, axes: Any = None) -> Any:
         x = _image(input)
-        return _delivered(_filtered(x, weights, _axes(axes, x), mode, cval, origin, flip), output)
+        result = _filtered(x, weights, _axes(axes, x), mode, cval, origin, flip, skips_zeros=True)
+        return _delivered(result, output)
 
     def of_one(input: Any, weights: Any, axis: int = -1, output: Any = None, mode: str = "reflect",
                cval: Any = 0.0, origin: int = 0) -> Any:
-        return of_many(input, weights, output, mode, cval, origin, axes=axis)
+        x = _image(input)
+        result = _filtered(x, weights, _axes(axis, x), mode, cval, origin, flip)
+        return _delivered(result, output)
 
     _taped(of_many, name)
     _taped(of_one, name + "1d")
@@ -190,7 +208,8 @@ def laplace(input: Any, output: Any = None, mode: Any = "reflect", cval: Any = 0
     modes = _each(mode, axes)
     if len(set(modes)) == 1:  # One stencil is then faster than one for each axis.
         cross = _scipy.laplace(np.pad(np.ones([1] * len(axes)), 1), mode="constant")
-        result = _filtered(x, cross, tuple(sorted(axes)), modes[0], cval, 0, False)
+        axes = tuple(sorted(axes))
+        result = _filtered(x, cross, axes, modes[0], cval, 0, False, skips_zeros=True)
     else:
         result = _sum_over_axes(x, axes, lambda i: _along(x, [1, -2, 1], axes[i], modes[i], cval))
     return _delivered(result, output)

@@ -7,19 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.arrays.functions.support import in_doubles
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
 
 
+def _operand(value: Any) -> Any:
+    if isinstance(value, np.poly1d):
+        raise UnsupportedError(
+            "The result would be an np.poly1d, which cannot hold taped values. Pass p.coeffs, and "
+            "evaluate the result with np.polyval."
+        )
+    return lift(value)
+
+
 @implements(np.polyval)
 def polyval(p: Any, x: Any) -> Any:
-    x = lift(x)
+    x = _operand(x)
     return reduce(lambda y, coefficient: y * x + coefficient, lift(p), np.zeros(x.shape, x.dtype))
 
 
 def _aligned(*polynomials: Any) -> list[Any]:
-    vectors = [np.atleast_1d(lift(p)) for p in polynomials]
+    vectors = [np.atleast_1d(_operand(p)) for p in polynomials]
     return [np.pad(p, (max(map(len, vectors)) - len(p), 0)) for p in vectors]
 
 
@@ -29,14 +39,14 @@ implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
 
 @implements(np.polymul)
 def polymul(a1: Any, a2: Any) -> Any:
-    trimmed = [np.trim_zeros(np.atleast_1d(lift(p)), "f") for p in (a1, a2)]
+    trimmed = [np.trim_zeros(np.atleast_1d(_operand(p)), "f") for p in (a1, a2)]
     first, second = (p if p.size else np.zeros(1, p.dtype) for p in trimmed)
     return np.convolve(first, second)
 
 
 @implements(np.polydiv)
 def polydiv(u: Any, v: Any) -> Any:
-    rest, v = 1.0 * np.atleast_1d(lift(u)), np.atleast_1d(lift(v))
+    rest, v = 1.0 * np.atleast_1d(_operand(u)), np.atleast_1d(_operand(v))
     quotient = []
     while len(rest) >= len(v):
         quotient.append(rest[0] / v[0])
@@ -68,7 +78,7 @@ def polyder(p: Any, m: int = 1) -> Any:
 def polyint(p: Any, m: int = 1, k: Any = None) -> Any:
     if m < 0:
         raise InputError("Order of integral must be positive (see polyder)")
-    p, constants = lift(p), np.atleast_1d(lift(0.0 if k is None else k))
+    p, constants = _operand(p), np.atleast_1d(lift(0.0 if k is None else k))
     if 1 != len(constants) < m:
         raise InputError("k must be a scalar or a rank-1 array of length 1 or >m.")
     for i in range(m):
@@ -92,6 +102,7 @@ def polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Any:
     if not 0 <= deg < len(x):
         raise UnsupportedError("A recorded fit needs a degree from 0 to one below len(x).")
     weights = np.ones(len(x)) if w is None else lift(w)
-    powers = np.vander(1.0 * x, int(deg) + 1) * weights[:, None]
+    powers = np.vander(in_doubles(x), int(deg) + 1) * weights[:, None]
     scale = np.linalg.norm(powers, axis=0)
-    return (np.linalg.pinv(powers / scale) * weights / scale[:, None]) @ y
+    inverse = np.linalg.pinv(powers / scale, rtol=len(x) * np.finfo(float).eps)
+    return (inverse * weights / scale[:, None]) @ y

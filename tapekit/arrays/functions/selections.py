@@ -8,6 +8,7 @@ import numpy as np
 from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 from numpy.lib.array_utils import normalize_axis_index
 
+from tapekit.arrays.array import is_live
 from tapekit.arrays.functions.support import (
     along_one_axis,
     cast,
@@ -16,6 +17,7 @@ from tapekit.arrays.functions.support import (
     part,
     pick,
     rearranged,
+    reshaped,
 )
 from tapekit.arrays.functions.ties import clipped
 from tapekit.arrays.lifting import lift
@@ -65,20 +67,40 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
     """A function sees only its own entries, as in NumPy, so its condition sets a shape."""
     x = lift(x)
-    is_one = not isinstance(condlist, list | tuple) and np.ndim(condlist) <= x.ndim
-    masks = [mask_of(condition) for condition in ([condlist] if is_one else condlist)]
+    is_nested = _is_nested(condlist, x.ndim)
+    masks = [mask_of(condition) for condition in (condlist if is_nested else [condlist])]
     if len(funclist) == len(masks) + 1:
         masks.append(~np.any(np.stack(masks), axis=0))
     if len(funclist) != len(masks):
         raise InputError("piecewise takes one function for each condition, and at most one more.")
-    entries, result = np.ravel(x), np.zeros(x.size, x.dtype)
-    for mask, function in zip(map(np.ravel, masks), funclist):
-        if not callable(function):
-            result = where(mask, function, result)
-        elif (chosen := fixed(mask)).any():
-            values = np.broadcast_to(function(entries[chosen], *args, **kw), chosen.sum())
-            result = where(chosen, pick(values, np.maximum(chosen.cumsum() - 1, 0)), result)
-    return np.reshape(result, x.shape)
+    result = np.zeros(x.shape, x.dtype)[()]
+    for mask, function in zip(masks, funclist):
+        if mask.shape != x.shape[: mask.ndim]:
+            raise InputError(f"A condition of shape {mask.shape} does not index x of {x.shape}.")
+        if callable(function) or np.ndim(function):
+            if not (chosen := fixed(mask)).any():
+                continue
+            entries = pick(x, chosen) if chosen.ndim else np.expand_dims(x, 0)
+            values = lift(function(entries, *args, **kw) if callable(function) else function)
+            turns = np.maximum(chosen.cumsum() - 1, 0).reshape(chosen.shape)
+            mask, function = chosen, pick(np.broadcast_to(values, entries.shape), turns)
+        mask = reshaped(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
+        result = where(mask, _stored_as(lift(function), x.dtype), result)
+    return result
+
+
+def _is_nested(conditions: Any, ndim: int) -> bool:
+    """A flat sequence is one condition, unless `x` is a scalar."""
+    if not (isinstance(conditions, list | tuple) or np.ndim(conditions)):
+        return False
+    first = conditions[0]
+    return not ndim or isinstance(first, list) or (type(first) is not tuple and np.ndim(first) > 0)
+
+
+def _stored_as(values: Any, dtype: np.dtype[Any]) -> Any:
+    if is_live(values) and values.dtype.kind in "fc" and dtype.kind not in "fc":
+        raise UnsupportedError(f"piecewise would truncate its values to {dtype}. Make x float.")
+    return cast(values, dtype)
 
 
 @implements(np.nan_to_num)

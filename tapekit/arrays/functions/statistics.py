@@ -103,7 +103,11 @@ def cov(
     given = [cast(x, dtype) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in given):
         raise InputError("cov takes arrays of at most 2 dimensions.")
-    rows = np.concatenate([x.T if x.ndim == 2 and not rowvar else np.atleast_2d(x) for x in given])
+    first, *second = map(np.atleast_2d, given)
+    if not rowvar:  # NumPy reads a `y` of one row as one variable, and an `m` as one observation.
+        first = first.T if given[0].ndim == 2 else first
+        second = [x if len(x) == 1 else x.T for x in second]
+    rows = np.concatenate([first, *second])
     relative = 1.0 if aweights is None else lift(aweights)
     weights = np.ones(rows.shape[1]) * (1 if fweights is None else lift(fweights)) * relative
     scale = np.sum(weights)
@@ -118,7 +122,11 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     if not covariance.ndim:
         return covariance / covariance
     spread = np.sqrt(np.real(np.diagonal(covariance)))
-    return covariance / spread[:, None] / spread
+    ratios = covariance / spread[:, None] / spread
+    # Rounding must not take them past 1, where `arccos` or `sqrt(1 - r**2)` would be NaN.
+    if ratios.dtype.kind == "c":
+        return np.clip(ratios.real, -1, 1) + 1j * np.clip(ratios.imag, -1, 1)
+    return np.clip(ratios, -1, 1)
 
 
 def _with_nan_as(function: Any, plain: Any, neutral: float) -> None:

@@ -16,7 +16,7 @@ from tapekit.arrays.functions.support import (
     take_flat,
 )
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import record
+from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError
 from tapekit.ops.convolution import convolving
@@ -140,6 +140,8 @@ def interp(
         xp, fp = take_flat(xp, order), take_flat(fp, order)
         xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
         fp = np.concatenate([fp[-1:], fp, fp[:1]])
+    if data_of(xp)[0] > data_of(xp)[-1]:
+        raise InputError("np.interp needs rising xp, and misreads others. Pass xp[::-1], fp[::-1].")
     inside = np.clip(x, xp[0], xp[-1])
     upper = np.clip(np.searchsorted(xp, x, "right"), 1, xp.size - 1)
     lower = np.maximum(upper - 1, 0)
@@ -147,6 +149,11 @@ def interp(
     width = take_flat(xp, upper) - start
     is_jump = width == 0  # Only where the first or the last knot repeats.
     fraction = (inside - start + (is_jump & (x >= start))) / (width + is_jump)
-    result = (1 - fraction) * low + fraction * take_flat(fp, upper)
+    high = take_flat(fp, upper)
+    result = (1 - fraction) * low + fraction * high
+    if not (np.isfinite(data_of(fp)).all() and np.isfinite(data_of(xp)).all()):
+        # A neighbour without weight must not spoil the result, nor a knot at infinity.
+        result = np.where((fraction == 1) | (start == -np.inf), high, result)
+        result = np.where((fraction == 0) | (np.isinf(width) & (start > -np.inf)), low, result)
     result = result if left is None else np.where(x < xp[0], left, result)
     return result if right is None else np.where(x > xp[-1], right, result)

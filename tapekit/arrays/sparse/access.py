@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -23,6 +23,23 @@ from tapekit.arrays.sparse.storage import Storage
 from tapekit.arrays.variable import read_only
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
+
+
+def _fixed(read: Callable[[Any], Any]) -> Any:
+    """Programs assign indices back in another type, which changes nothing."""
+
+    def write(self: Any, indices: Any) -> None:
+        if not np.array_equal(np.asarray(indices), np.asarray(read(self))):
+            raise UnsupportedError(
+                "The indices of a taped matrix cannot be replaced. Make a new matrix of A.data and "
+                "the new indices, or use A.reshape."
+            )
+
+    return property(read, write)
+
+
+def _index_array(name: str, *formats: str) -> Any:
+    return _fixed(lambda self: self._indices(name, *formats))
 
 
 class Access(MatrixBase):
@@ -61,11 +78,9 @@ class Access(MatrixBase):
         is_deferred = origin[0].may_repeat and not self._storage.has_triplets
         return Indices(origin, read) if is_deferred or not origin[0].is_settled() else read()
 
-    row = property(lambda self: self._indices("row", "coo"))
-    col = property(lambda self: self._indices("col", "coo"))
-    coords = property(lambda self: (self.row, self.col)[-self.ndim :])
-    indices = property(lambda self: self._indices("indices", "csr", "csc"))
-    indptr = property(lambda self: self._indices("indptr", "csr", "csc"))
+    row, col = _index_array("row", "coo"), _index_array("col", "coo")
+    indices, indptr = _index_array("indices", "csr", "csc"), _index_array("indptr", "csr", "csc")
+    coords = _fixed(lambda self: (self.row, self.col)[-self.ndim :])
 
     def nonzero(self) -> tuple[Value, ...]:
         if self._storage.has_unknown_parts():

@@ -11,14 +11,17 @@ from weakref import ref
 
 import numpy as np
 from pyadjoint import annotate_tape
+from scipy import sparse
 
-from tapekit.arrays import callers
+from tapekit.arrays import callers, remedies
 from tapekit.arrays.sparse.layout import Layout, seen_as
 from tapekit.arrays.sparse.moving import Kind, Part
 from tapekit.arrays.sparse.sharing import check_still_shared
 from tapekit.arrays.sparse.storage import LISTED, Storage
 from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Value
+
+_ASKING_FOR_OTHERS = "__instancecheck__", "issparse", "isspmatrix"
 
 
 class MatrixBase:
@@ -109,6 +112,15 @@ class MatrixBase:
     def shape(self) -> tuple[int, ...]:
         return self._as_stored(*self._held.shape)[-self.ndim :]
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` and SciPy's `issparse` fall back on, so that a program takes the branch
+        that it takes when plain. Libraries get the truth: they would go on to read the arrays."""
+        frame: Any = sys._getframe(1)
+        while frame.f_code.co_name.startswith(_ASKING_FOR_OTHERS) and frame.f_back is not None:
+            frame = frame.f_back
+        return type(self) if callers.is_library(frame) else getattr(sparse, self._kind.name)
+
     ndim = property(lambda self: self._kind.ndim)
     format = property(lambda self: self._kind.format)
     dtype = property(lambda self: self._held.dtype)
@@ -136,7 +148,7 @@ class MatrixBase:
         if annotate_tape() and not callers.is_display(caller):
             name = callers.called_function(caller)
             is_scipy = name is not None and name.startswith(("scipy.sparse", "skfem"))
-            remedy = (name and is_scipy and callers.replacement(name)) or (
+            remedy = (name and is_scipy and remedies.replacement(name)) or (
                 "Take SciPy's functions from tapekit.scipy.sparse, call methods on the taped "
                 "matrix and not on the plain one, and get a dense array with A.toarray()."
             )
@@ -156,6 +168,8 @@ class MatrixBase:
                 "This function of SciPy has no taped version. Solve with spsolve, cg, bicgstab or "
                 "gmres of tapekit.scipy.sparse.linalg, or leave the tape with A.value."
             )
+        if not hasattr(self._kind.plain(np.ones((1, 1))), name):
+            raise AttributeError(f"{self._kind.name!r} object has no attribute {name!r}")
         if self.format in ("lil", "dia") and name in ("rows", "data", "offsets"):
             raise _Untaped(
                 f"A taped {self._kind.name} has no {name!r}. Read it with tocsr() or diagonal(k), "

@@ -14,14 +14,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays.array import Array, is_taped, wrap
+from tapekit.arrays.array import Array, wrap
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.nests import is_recorded
 from tapekit.arrays.sparse.layout import Layout
 
 if TYPE_CHECKING:
     from tapekit.arrays.sparse.storage import Storage
 
 _LINEAR = np.multiply, np.divide, np.negative, np.positive, np.conjugate
+_SCALARS = Array, int, float, complex, np.number
 _OPERATORS = {"mul": np.multiply, "truediv": np.divide, "pow": np.power}
 # What can be asked of a deferred array without settling it, beside its class's own names.
 _UNSETTLING = {"__class__", "_root", "_taped", "_origin"}
@@ -183,13 +185,13 @@ def _keeping_zeros(data: Data, ufunc: np.ufunc, inputs: Any) -> Callable[[Any], 
     others = [x for x in inputs if x is not data]
     if not (annotate_tape() and ufunc.nout == 1 and ufunc.signature is None):
         return None
-    if not all(type(x) in (int, float, complex, Array) or isinstance(x, np.number) for x in others):
+    if not all(type(x) is not Data and isinstance(x, _SCALARS) for x in others):
         return None
     is_scaling = len(others) == 1 and (ufunc is np.multiply or inputs[0] is data)
     is_linear = ufunc in _LINEAR and (is_scaling or ufunc.nin == 1)
     if any(map(np.ndim, others)) or (data._origin.layout.may_repeat and not is_linear):
         return None
-    if any(map(is_taped, others)) and not is_linear:
+    if any(map(is_recorded, others)) and not is_linear:
         return None
 
     def function(values: Any) -> Any:

@@ -39,8 +39,8 @@ class _StandIn(ABCMeta):
     def __instancecheck__(cls, instance: Any) -> bool:
         if "kind" not in vars(cls):
             return super().__instancecheck__(instance)
-        if isinstance(instance, SparseMatrix):
-            return instance._kind.name == cls.kind.name
+        if issubclass(type(instance), SparseMatrix):
+            return bool(instance._kind.name == cls.kind.name)
         return isinstance(instance, getattr(sparse, cls.kind.name))
 
 
