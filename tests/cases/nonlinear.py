@@ -2,10 +2,19 @@ import numpy as np
 from checker import case, positive
 
 import tapekit as tk
+from tapekit.scipy import optimize
 
 SOLVE = {"skip": "complex broadcast"}
 
+
+def successful_root(a):
+    found = optimize.root(lambda u: u**3 - a, np.ones(2), tol=1e-10)
+    assert found.success
+    return found.x
+
+
 CASES = [
+    case(successful_root, positive((2,)), plain=np.cbrt, skip="complex 0-d empty"),
     case(
         lambda a, b: tk.solve_nonlinear(lambda u: a * u**3 - b, np.ones(np.shape(a))),
         positive((3,)),

@@ -168,6 +168,11 @@ def iterations(sp, a, b):
     return sp.linalg.gmres(A, b, rtol=1e-14)[0], sp.linalg.cg(normal, b, x0=b / 50, rtol=1e-14)[0]
 
 
+def incomplete_solves(sp, b):
+    factors = sp.linalg.spilu(scipy.sparse.csc_array(S), drop_tol=0.2)
+    return factors.solve(b), factors.solve(b, "T")
+
+
 def norms(sp, a):
     A = wide(sp, a)
     return sp.linalg.norm(A), sp.linalg.norm(A, 1), sp.linalg.norm(A, axis=1), abs(A), A.power(1.5)
@@ -192,5 +197,7 @@ CASES = [
     both(solves, (6,), Input((4,), is_complex=True)),
     both(more_linalg, (6,)),
     both(iterations, (6,), (4,)),
+    both(incomplete_solves, (4,)),
+    both(incomplete_solves, (4, 2)),
     both(norms, positive((6,))),
 ]
