@@ -30,6 +30,7 @@ def slopes(f):
         (lambda x: np.arctan2(1e200 * x, 1e200), 1.0, 0.5, None),
         (lambda x: np.arctan2(1e-200, 1e-200 * x), 1.0, -0.5, None),
         (lambda x: np.arctan2(1e100 * x, 1e100), 1.0, 0.5, -0.5),
+        (lambda x: np.hypot(3e200 * x, 4e200) / 1e200, 1.0, 1.8, 1.152),
         (lambda x: np.arcsinh(np.exp(x)), 500.0, 1, 0),
         (lambda x: np.log(1 + np.exp(x)), 500.0, 1, 0),
         (lambda x: np.log1p(np.exp(x)), 500.0, 1, 0),

@@ -26,12 +26,15 @@ from tapekit.ops.indexing import add_at
 FIRST: Any = {np.maximum: np.argmax, np.minimum: np.argmin}
 
 
+def _best(x: Value, ufunc: np.ufunc, axes: Shape) -> Value:
+    if ufunc in FIRST and x.ndim > 1 and axes == (x.ndim - 1,):  # Far faster along short rows.
+        return np.take_along_axis(x, FIRST[ufunc](x, -1, keepdims=True), -1)
+    return ufunc.reduce(x, axes, keepdims=True)
+
+
 def reaching(x: Value, ufunc: np.ufunc, axes: Shape) -> Value:
     """Which entries are equal to their extreme."""
-    if ufunc in FIRST and x.ndim > 1 and axes == (x.ndim - 1,):  # Far faster along short rows.
-        best = np.take_along_axis(x, FIRST[ufunc](x, -1, keepdims=True), -1)
-    else:
-        best = ufunc.reduce(x, axes, keepdims=True)
+    best = _best(x, ufunc, axes)
     is_nan = best != best
     return (x == best) | (is_nan & (x != x)) if np.count_nonzero(is_nan) else x == best
 
@@ -48,12 +51,7 @@ class Extreme(Gather):
         self.search = Query(reaching, f"arg{self.name}", ufunc=ufunc, axes=axes)
 
     def apply(self, *xs: Value) -> Value:
-        if not self.shape:
-            return xs[0].take(xs[1].argmax())
-        rows, columns, _ = self._entries(xs[1])
-        result = np.empty(self.shape, xs[0].dtype)
-        result.put(rows, xs[0].take(columns))
-        return result
+        return _best(xs[0], self.ufunc, self.axes).reshape(self.shape)[()]
 
     def reads(self, active: Active) -> Iterable[int]:
         return (1,)
