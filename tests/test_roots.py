@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -100,6 +101,24 @@ def test_a_later_write_into_the_guess_does_not_reach_a_replay():
         return x[0]
 
     assert recorded(model, 4.0)(9.0) == pytest.approx(3)
+
+
+def test_a_function_that_fills_an_array_like_its_integer_guess():
+    def model(a):
+        def residual(u):
+            r = np.zeros_like(u)
+            r[0], r[1] = u[0] ** 2 - a, u[1] - 2 * u[0]
+            return r
+
+        return optimize.fsolve(residual, [1, 1])[1]
+
+    f = recorded(model, 1.0)
+    assert_allclose([f(4.0), f.derivative()], [4, 0.5])
+
+
+def test_the_functions_pickle():
+    for function in (optimize.brentq, optimize.minimize):
+        assert pickle.loads(pickle.dumps(function)) is function
 
 
 def test_a_loose_tolerance_gives_scipys_value_and_the_roots_derivative():

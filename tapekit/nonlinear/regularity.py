@@ -19,7 +19,7 @@ from tapekit.nonlinear.newton import Trial, largest
 from tapekit.ops.base import Value
 from tapekit.sweeps.function import Evaluation
 
-_DISTANCES = 10.0 ** -np.array([6, 4, 8, 2, 1, *range(10, 40, 2)])
+_DISTANCES = 10.0 ** -np.array([6, 8, 4, 10, 2, 1, *range(12, 40, 2)])
 """Relative to the unknowns, the likeliest first."""
 _STRICT, _LOOSE = 3e-4, 0.05
 """The share of a step by which the residual may miss its linear model: in one try, or in four."""
@@ -55,9 +55,12 @@ class _Probe:
         # An unknown may be zero. Its unit is what would match the other terms of its equations.
         units = np.fmax(sizes, np.nan_to_num(1 / (slopes.T @ (1 / terms)), posinf=0.0))
         # All may be zero but for rounding, which says nothing of their size.
-        scales = [1.0, units / largest(units)]
+        absolute, scales = [1.0, units / largest(units)], list[Value]()
+        for scale in [size, units, *absolute] if size else absolute:
+            if not any(np.all((scale < 10 * other) & (other < 10 * scale)) for other in scales):
+                scales.append(scale)
         for number, distance in enumerate(_DISTANCES):
-            for scale in [size, units, *scales] if size else scales:
+            for scale in scales:
                 yield self.step(distance * scale, number)
 
     @cached_property

@@ -39,6 +39,7 @@ def refusing_taped(own: Callable[..., Any]) -> Callable[..., Any]:
                 bound.arguments[name] = _watched(value, own.__name__)
         return own(*bound.args, **bound.kwargs)
 
+    call.__module__ = "tapekit.scipy.optimize"  # For pickle.
     return call
 
 

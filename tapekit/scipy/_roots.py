@@ -65,12 +65,15 @@ def finder(own: Callable[..., Any]) -> Callable[..., Any]:
         with record_tape_block(own.__name__):
             return _recorded(own, given, functions)
 
+    find.__module__ = "tapekit.scipy.optimize"  # For pickle.
     return find
 
 
 def _plainly(function: Callable[..., Any], x: Any, *args: Any) -> Any:
     """SciPy gets plain values from `function`, which gets buffers for SciPy's arrays."""
     before = _count_guards()
+    if annotate_tape() and np.ndim(x) and x.dtype.kind in "iu":
+        x = x.astype(float)  # SciPy's first call, where `zeros_like(x)` would round taped values.
     result = function(as_buffer(np.array(x)) if np.ndim(x) else x, *args)
     if is_recorded(result) or _count_guards() > before:
         raise _TapedValue
