@@ -23,6 +23,7 @@ _DISTANCES = 10.0 ** -np.array([6, 8, 4, 10, 2, 1, *range(12, 40, 2)])
 """Relative to the unknowns, the likeliest first."""
 _STRICT, _LOOSE = 3e-4, 0.05
 """The share of a step by which the residual may miss its linear model: in one try, or in four."""
+_SHORTER = 0.4
 _PATTERN = np.random.default_rng(0).uniform(0.5, 1.0, 1009)
 
 
@@ -98,6 +99,8 @@ class _Probe:
             if (worst := largest(shares[straight])) < _STRICT:
                 break
             # At a fold, what was missed lies in the direction where the residual is flat.
+            # Another length makes it unlikely that rounding errors pass for a line again.
+            step, worst = _SHORTER * step, worst / _SHORTER
             direction = (
                 max(np.nan_to_num(sides), key=lambda s: largest((s / step)[straight])) / worst
             )
