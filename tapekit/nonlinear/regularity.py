@@ -87,9 +87,8 @@ class _Probe:
         # Over less than the root's own error, any residual is straight.
         straight, direction = among & (step > self._error), step
         if straight.any():  # Beside a pole, the Jacobian dwarfs all that the residual does.
-            straight &= (
-                np.fmax(*np.abs([self.response(step), self.response(-step)])) > _LOOSE * step
-            )
+            responses = np.abs([self.response(step), self.response(-step)])
+            straight &= np.fmax(*responses) > _LOOSE * step
         for _ in range(2):
             if not straight.any():
                 break
@@ -100,8 +99,6 @@ class _Probe:
                 break
             # At a fold, what was missed lies in the direction where the residual is flat.
             # Another length makes it unlikely that rounding errors pass for a line again.
-            step, worst = _SHORTER * step, worst / _SHORTER
-            direction = (
-                max(np.nan_to_num(sides), key=lambda s: largest((s / step)[straight])) / worst
-            )
+            missed = max(np.nan_to_num(sides), key=lambda side: largest((side / step)[straight]))
+            step, direction = _SHORTER * step, _SHORTER * missed / worst
         return straight
