@@ -107,9 +107,7 @@ def attribute(array: Array, name: str) -> Any:
     if name in ATTRIBUTES:
         return ATTRIBUTES[name](array)
     if name == "resize":
-        return lambda *shape, refcheck=True: set_shape(
-            array, shape[0] if shape[1:] == () else shape
-        )
+        return partial(_resize, array)
     if name in _OF_THE_DATA:
         return getattr(np.asarray(array._current()), name)
     if not name.startswith("_") and hasattr(np.ndarray, name):
@@ -124,6 +122,16 @@ def attribute(array: Array, name: str) -> Any:
 
 class _MissingAttributeError(UnsupportedError, AttributeError):
     """`hasattr` has to keep working."""
+
+
+def _resize(array: Array, *lengths: Any, refcheck: bool = True) -> None:
+    shape = lengths[0] if len(lengths) == 1 else lengths
+    if np.prod(shape) != array.size:
+        raise UnsupportedError(
+            "An Array cannot change its size in place. Write a = np.resize(a, shape), which "
+            "repeats entries, or use np.pad or a slice."
+        )
+    set_shape(array, shape)
 
 
 def set_shape(array: Array, shape: Any) -> None:

@@ -55,6 +55,7 @@ WAYS_OFF = [
     (lambda x: x.tolist(), r"\.tolist\(\)"),
     (lambda x: x.tobytes(), r"\.tobytes\(\)"),
     (lambda x: x.ctypes, r"ndarray\.ctypes"),
+    (lambda x: x.resize(2, 2), r"np\.resize"),
     (pickle.dumps, "Pickling"),
     (add_to_plain, r"plain ndarray.*tapekit\.numpy"),
     (lambda x: store(np.s_[:], x), r"plain ndarray.*tapekit\.numpy"),
