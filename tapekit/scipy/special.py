@@ -39,7 +39,7 @@ def logsumexp(
     if b is None:
         terms = np.exp(a - shift)
     elif is_live(b):  # A weight of zero still has a derivative.
-        terms = b * np.exp(np.where(np.real(a - shift) > 700, 700.0, a - shift))
+        terms = b * np.exp(np.where((b == 0) & (np.real(a - shift) > 700), 700.0, a - shift))
     else:
         terms = b * np.exp(np.where(b == 0, 0.0, a - shift))
     total = np.sum(terms, axis, keepdims=keepdims)

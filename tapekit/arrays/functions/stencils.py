@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tapekit.arrays.array import is_taped
 from tapekit.arrays.functions.support import (
     conjugated,
     in_doubles,
@@ -67,6 +68,8 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
             raise InputError("gradient needs at least (edge_order + 1) entries along each axis.")
         if spacing.shape not in ((), (f.shape[along],)):
             raise InputError("A spacing must be a scalar, or have a coordinate for each entry.")
+        if spacing.ndim and not is_taped(spacing) and np.ptp(steps := np.diff(spacing)) == 0:
+            spacing = lift(steps[0])  # As in NumPy, an entry then has no part in its own slope.
         derivative = _uneven if spacing.ndim else _even
         results.append(np.concatenate(derivative(f, along, 1.0 * spacing, edge_order), along))
     return results[0] if len(results) == 1 else tuple(results)
