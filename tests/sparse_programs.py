@@ -49,9 +49,14 @@ CHANGES = [
     "A[np.ix_([0, 2], [0, 1])] += x[:2] * P[:2, :2]",
     "A.data[A.indptr[1] : A.indptr[2]] = 0",
     "A.data[:] = np.sin(A.data)",
+    "A.data -= A.data * B.data",
+    "A.data[A.indices == 1] = 0",
+    "m = A.data > 1; A.data *= 2; A.data[m] = 0",
+    "m = A.data <= 0; A.data *= -1; A.data[~m] = x[0]",
 ]
 LOOKS = [
     *"A.toarray() A.nnz A.data A.indices A.indptr A.row A.col A.count_nonzero()".split(),
+    *"A.data.sum() (A.data>0).all() (A.data>=0).all() (A.data>1).any()".split(),
     *"A.tocoo().data A.tocsr().indices A.nonzero()[1] sp.find(A)[2] A.getnnz(0)".split(),
 ]
 
@@ -80,8 +85,9 @@ def random_line(rng, choices, count):
     if choices is STARTS:
         return f"M.append({text})"
     chosen = f"A, B = M[{count - 1 - int(rng.random() < 0.3)}], M[{rng.integers(count)}]; "
-    if "A.data" in text or "A.ind" in text:
-        chosen += "assert A.format in ('csr', 'csc', 'coo'); "
+    for name in "AB":
+        if f"{name}.data" in text or f"{name}.ind" in text:
+            chosen += f"assert {name}.format in ('csr', 'csc', 'coo'); "
     if choices is LOOKS:
         return f"{chosen}seen.append(1 * {text})"
     return chosen + (text if choices is CHANGES else f"M.append({text})")

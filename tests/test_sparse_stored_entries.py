@@ -47,6 +47,7 @@ def program(build, lines):
         "y = A.sum() / len(A.data)",
         "y = A.sum() * np.diff(A.indptr)",
         "y = A.data * A.indices",
+        "y = x * np.all(A.data != 0) + np.sum(A.data > -9) + np.sum(A.indices > 0)",
     ],
 )
 def test_what_depends_on_the_stored_entries_holds_while_they_stay(build, use):
@@ -72,6 +73,13 @@ def functional_of_scipy(model, x):
         "A.data /= 2 + x[0]",
         "A.data[:] *= x[1]",
         "A.data = -np.sin(A.data * 3) ** 3",
+        "A.data -= A.data * np.nan_to_num(A.data) / 2",
+        "y = np.sum(A.data**2) + A.data @ A.data + A.data.sum()",
+        "A.data[(A.indices == 1) | np.isin(A.indices, [0])] = 0",
+        "A = A.tocoo(); A.data[A.row != A.col] = 0",
+        "A.data[abs(A.data) > 3] = 0",
+        "A.data[A.indptr[-2] : A.indptr[-1]] = 0",
+        "assert np.isfinite(A.data).all() and not np.any(np.isnan(A.data))",
         "B = A.copy(); B.data = 2 * A.data; y = A + 3 * B",
         "A.data[A.indptr[1] : A.indptr[2]] = 0; A[1, 1] = 1; A.eliminate_zeros()",
         "C = A.tocoo(); y = sp.csr_array((x[0] * C.data, (C.col, C.row)), shape=A.shape)",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from tapekit.arrays.matrices import as_matrix
 from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse import indexing
 from tapekit.arrays.sparse.base import MatrixBase
-from tapekit.arrays.sparse.deferred import Indices, is_listed_by
+from tapekit.arrays.sparse.deferred import Indices, Reading, is_listed_by
 from tapekit.arrays.sparse.layout import Layout, guard_zeros, nonzeros, seen_as, unknown_parts
-from tapekit.arrays.sparse.moving import Kind, Part
+from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.operands import is_sparse, part_of, snapshot_of
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.arrays.variable import read_only
@@ -65,18 +65,17 @@ class Access(MatrixBase):
             values = values if is_taped(values) and values.dtype.kind in "fc" else array(values)
             self._storage = storage.with_data(values)
 
-    def _origin_of(self, name: str) -> tuple[Layout, str, int]:
-        """What `deferred.Indices` of that name have as their origin."""
-        is_of_rows = name == "row" or (name, self.format) in (("indptr", "csr"), ("indices", "csc"))
-        return self._storage.layout, name, int(is_of_rows == self._is_transposed)
-
     def _indices(self, name: str, *formats: str) -> Any:
         if self.format not in formats:
             raise AttributeError
-        origin = self._origin_of(name)
-        read = partial(_read_indices, origin[0], name, self._kind, self._is_transposed)
-        is_deferred = origin[0].may_repeat and not self._storage.has_triplets
-        return Indices(origin, read) if is_deferred or not origin[0].is_settled() else read()
+        layout = self._storage.layout
+        read = partial(_read_indices, layout, name, self._kind, self._is_transposed)
+        if layout.is_settled() and (self._storage.has_triplets or not layout.may_repeat):
+            return read()
+        is_of_rows = name == "row" or (name, self.format) in (("indptr", "csr"), ("indices", "csc"))
+        axis = int(is_of_rows == self._is_transposed)
+        on_pattern = None if name == "indptr" else attrgetter("columns" if axis else "rows")
+        return Indices(Reading(layout, read, on_pattern, name, axis))
 
     row, col = _index_array("row", "coo"), _index_array("col", "coo")
     indices, indptr = _index_array("indices", "csr", "csc"), _index_array("indptr", "csr", "csc")
@@ -115,9 +114,11 @@ class Access(MatrixBase):
         lifted = part_of(source) if is_sparse(source) else lift(source)
 
         def note(pair: Any, values: Any) -> None:
-            self._note(
-                _assigned, pair, _source_layout(source, lifted) if values is None else values
-            )
+            if values is None and self.format in ("lil", "dok"):  # These take no zeros from it.
+                values = nonzeros(lifted.entries, lifted.kind._replace(format="coo"))
+            elif values is None:
+                values = snapshot_of(source, lifted.entries)
+            self._note(_assigned, pair, values)
 
         if self.ndim == 1:
             indexing.assign(self._as_row(), (0, index), lifted, note)
@@ -167,12 +168,6 @@ def _read_indices(layout: Layout, name: str, kind: Kind, is_transposed: bool) ->
             f"format={kind.format!r} where it is made, or convert it to another format."
         )
     return read_only(getattr(plain, name))
-
-
-def _source_layout(source: Any, part: Part) -> Layout:
-    layout = snapshot_of(source, part.entries)
-    # In a loop, each block would have all earlier assignments made again.
-    return nonzeros(*part) if layout.is_between_edits else layout
 
 
 def _changed_in(stored: Any, change: Any, kind: Kind, is_transposed: bool, *operands: Any) -> Any:

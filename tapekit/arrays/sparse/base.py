@@ -21,7 +21,11 @@ from tapekit.arrays.sparse.storage import LISTED, Storage
 from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Value
 
-_ASKING_FOR_OTHERS = "__instancecheck__", "issparse", "isspmatrix"
+_ASKING_FOR_OTHERS = {
+    "__instancecheck__",
+    "issparse",
+    *(n for n in sparse.__all__ if "isspmatrix" in n),
+}
 
 
 class MatrixBase:
@@ -117,7 +121,7 @@ class MatrixBase:
         """What `isinstance` and SciPy's `issparse` fall back on, so that a program takes the branch
         that it takes when plain. Libraries get the truth: they would go on to read the arrays."""
         frame: Any = sys._getframe(1)
-        while frame.f_code.co_name.startswith(_ASKING_FOR_OTHERS) and frame.f_back is not None:
+        while frame.f_code.co_name in _ASKING_FOR_OTHERS and frame.f_back is not None:
             frame = frame.f_back
         return type(self) if callers.is_library(frame) else getattr(sparse, self._kind.name)
 

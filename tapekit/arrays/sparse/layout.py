@@ -28,10 +28,7 @@ from tapekit.ops.sparse_pattern import Pattern
 _DEEPEST = 64
 """A longer chain of calls is made at once, so that a loop does not keep all of its matrices."""
 _INDICES = {"indices", "indptr", "offsets"}
-_STORED = Guard(
-    "which entries SciPy stores, in a sparse matrix whose .data or indices were read (a matrix "
-    "made from triplets keeps its zeros, and A[i, :] = 0 and A.multiply(w) read neither),"
-)
+_STORED = Guard("which entries of a sparse matrix are zero, after its .data or indices were read,")
 
 
 class Layout:
@@ -46,8 +43,6 @@ class Layout:
     """Whether it is known to be sorted and without repeats."""
     is_unknown = False
     """Whether it follows from the parts of a repeated entry, of which only the sum is known."""
-    is_between_edits = False
-    """Whether it goes back to a block that was read in a loop of assignments."""
     _guarded_in: Any = None
     _depth = 0
 
@@ -61,7 +56,6 @@ class Layout:
                 self.deciders |= parent.deciders
                 self.may_repeat |= parent.may_repeat
                 self.is_unknown |= parent.is_unknown
-                self.is_between_edits |= parent.is_between_edits
                 self._depth = max(self._depth, parent._depth + 1)
         if self._depth > _DEEPEST:
             self.plain()
@@ -235,5 +229,5 @@ def changed(base: Layout, changes: Iterable[tuple[Any, ...]]) -> Layout:
         return matrix
 
     layout = Layout(build, base, *(x for call in calls for x in call if type(x) is Layout))
-    layout.is_canonical, layout.is_between_edits = base.is_canonical, False
+    layout.is_canonical = base.is_canonical
     return layout

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
+from inspect import signature
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from tapekit.arrays.lifting import working_type
 from tapekit.arrays.matrices import as_matrix
@@ -23,9 +26,16 @@ FORMATS = "bsr", "coo", "csc", "csr", "dia", "dok", "lil"
 _TRANSPOSED = {"csr": "csc", "csc": "csr"}
 
 
+@cache
+def _copies(class_name: str, method: str) -> Any:
+    """What SciPy takes for `copy` if it is not given."""
+    return signature(getattr(getattr(sparse, class_name), method)).parameters["copy"].default
+
+
 def _conversion(format: str) -> Callable[..., SparseMatrix]:
     def convert(self: SparseMatrix, copy: bool | None = None, **options: Any) -> Any:
-        return self._converted(format, format != self.format if copy is None else copy, **options)
+        copy = _copies(self._kind.name, f"to{format}") if copy is None else copy
+        return self._converted(format, copy, **options)
 
     return convert
 

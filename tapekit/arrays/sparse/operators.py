@@ -39,7 +39,7 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
         other = lift(other)
-        if sparse.issparse(left) and not other.shape and _is_scaling_in_place():
+        if not other.shape and sparse.issparse(left) and _is_scaling_in_place():
             raise UnsupportedError(
                 "A plain SciPy matrix cannot be scaled in place by a taped value, because other "
                 "names for it would keep the old entries. Write `A = A * x` for `A *= x`."
@@ -63,9 +63,11 @@ def _is_scaling_in_place() -> bool:
 
 
 def _needs_tapekit(value: Any) -> bool:
+    if isinstance(value, matrices.SparseMatrix):
+        return True
     if sparse.issparse(value):
         return annotate_tape() and isinstance(getattr(value, "data", None), Array)
-    return isinstance(value, matrices.SparseMatrix) or is_live(value)
+    return is_live(value)
 
 
 def _between_matrices(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
@@ -99,9 +101,9 @@ def _is_canonical(matrix: Any) -> bool:
     """Whether it is sorted and without repeats, or will be once SciPy has compressed it."""
     if matrix.format not in ("csr", "csc", "bsr"):
         return bool(matrix.format != "dok")
-    if sparse.issparse(matrix):
-        return bool(matrix.has_canonical_format)
-    return bool(matrix._storage.layout.is_canonical)
+    if isinstance(matrix, matrices.SparseMatrix):
+        return bool(matrix._storage.layout.is_canonical)
+    return bool(matrix.has_canonical_format)
 
 
 def computed(symbol: Any, left: Any, right: Any, entries: Entries, ndim: int | None = None) -> Any:

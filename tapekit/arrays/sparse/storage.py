@@ -100,6 +100,15 @@ class Storage:
         return self._entries
 
     @property
+    def pattern(self) -> Pattern:
+        return self._current().pattern
+
+    @property
+    def values(self) -> Any:
+        """One for each entry of the pattern."""
+        return self._current().data
+
+    @property
     def dtype(self) -> Any:
         return self._entries.data.dtype
 
@@ -123,10 +132,10 @@ class Storage:
 
     def layout_between_edits(self, select: Callable[[Any], Any], block: Entries) -> Layout:
         """That of a block of the matrix, at a cost that does not follow the number of edits."""
-        base, changes, count = self._layout, self._changes, len(self._changes)
+        old, changes, count = self._entries, self._changes, len(self._changes)
+        base = Layout(filled, self._layout, old.pattern, data_of(old.data))
         layout = Layout(lambda: select(changed(base, changes[:count]).plain()))
         layout.deciders |= base.deciders
-        layout.is_between_edits = True
         return layout.decided_by(block.data)
 
     def snapshot(self) -> Layout:
@@ -144,7 +153,7 @@ class Storage:
         """A vector that is zero where a stored entry is, and that no later write reaches."""
         if self._triplets is not None:
             return np.copy(self._triplets.data)
-        return self._current().data
+        return self.values
 
     def has_unknown_parts(self) -> bool:
         """Unless they are the user's own triplets, repeated entries are known only by their sum."""

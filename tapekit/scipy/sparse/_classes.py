@@ -13,7 +13,7 @@ from scipy import sparse
 from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
-from tapekit.arrays.sparse.deferred import is_listed_by, origin_of
+from tapekit.arrays.sparse.deferred import is_listed_by, reading_of
 from tapekit.arrays.sparse.indexing import plain_indices
 from tapekit.arrays.sparse.layout import Layout, constant, nonzeros
 from tapekit.arrays.sparse.moving import Kind, moved
@@ -88,14 +88,21 @@ def _rebuilt(kind: Kind, arrays: Any, shape: Any, copy: bool) -> Any:
     """The matrix of another's deferred data and indices, whichever entries they list. Or None."""
     data, *rest = arrays
     is_triplets = len(rest) == 1 and isinstance(rest[0], tuple | list)
-    origins = [origin_of(indices) for indices in (rest[0] if is_triplets else rest)]
-    if len(origins) != 2 or origins[0] is None or origins[1] is None or shape is None:
+    readings = [reading_of(indices) for indices in (rest[0] if is_triplets else rest)]
+    if len(readings) != 2 or readings[0] is None or readings[1] is None or shape is None:
         return None
-    layout, _, axis = origins[0][:3]
-    format = "coo" if is_triplets else kind.format
-    names = [{"row", "col"}] * 2 if is_triplets else [{"indices"}, {"indptr"}]
-    fit = [len(o) == 3 and o[0] is layout and o[1] in n for o, n in zip(origins, names) if o]
-    if not (all(fit) and is_listed_by(data, layout) and origins[1][2] != axis and format in LISTED):
+    first, second = readings[0], readings[1]
+    format, axis = "coo" if is_triplets else kind.format, first.axis
+    names = [("row", "col"), ("col", "row")] if is_triplets else [("indices", "indptr")]
+    if (
+        (first.name, second.name) not in names
+        or second.position is not None
+        or format not in LISTED
+    ):
+        return None
+    if not (
+        is_listed_by(data, first.layout) and second.layout is first.layout and second.axis != axis
+    ):
         return None
     source = SparseMatrix(
         data._origin, kind._replace(format=format), (axis == 1) != (format == "csr")
