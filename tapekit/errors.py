@@ -1,5 +1,8 @@
 """The errors that tapekit raises. Each is also the built-in error that NumPy users would catch."""
 
+from collections.abc import Callable
+from typing import ClassVar
+
 import numpy as np
 import pyadjoint.checkpointing
 
@@ -18,6 +21,14 @@ class InputError(TapeError, ValueError):
 class UnsupportedError(TapeError, TypeError):
     """What was asked would take a value off the tape."""
 
+    listeners: ClassVar[list[Callable[["UnsupportedError"], None]]] = []
+    """Told of each refusal, since a program may catch it and go on."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        for listener in self.listeners:
+            listener(self)
+
 
 class MissingRuleError(TapeError, NotImplementedError):
     """A block lacks the rule that a sweep needs."""
@@ -25,6 +36,9 @@ class MissingRuleError(TapeError, NotImplementedError):
 
 class BranchError(TapeError):
     """At this point the program would take another path than the recorded one."""
+
+    guard: object = None
+    """The block variable of the guard that failed."""
 
 
 class SolveError(TapeError, np.linalg.LinAlgError):

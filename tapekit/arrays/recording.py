@@ -12,11 +12,14 @@ from pyadjoint.placeholder import Placeholder
 from tapekit.arrays import lifting, paused, unread_controls, views
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
+from tapekit.context import LOCK
 from tapekit.errors import TapeError, UnsupportedError, locate
 from tapekit.graph.graph import describe, make_spec
 from tapekit.graph.place import current_source
 from tapekit.ops.base import OUTPUT, Op, Value
+from tapekit.ops.discrete import Failure
 from tapekit.tape.blocks import OpBlock
+from tapekit.tape.mishaps import Mishap
 from tapekit.tape.recorder import Recorder
 from tapekit.tape.working import add_node, recorder_of, working_tape
 
@@ -33,7 +36,7 @@ def data_of(operand: Any) -> Value:
 
 def record(op: Op, *operands: Any) -> Any:
     """`op` of lifted operands, as a new array. It goes on the tape if an operand is live."""
-    if not (annotate_tape() and any(map(is_taped, operands))):
+    if not any(map(is_live, operands)):
         return _unrecorded(op, operands)
     node = Node(operands)
     if op.in_place:
@@ -81,9 +84,19 @@ class Node:
         if hasattr(tape, "tape_for"):  # See arrays/capture.py.
             tape = tape.tape_for(operands)
         self.tape = tape
-        self.recorder = recorder = recorder_of(tape)
-        self.values, self.slots, self.active = [], [], []
-        store = recorder.store
+        self.values: list[Value] = []
+        self.slots: list[int] = []
+        self.active: list[bool] = []
+        with LOCK:
+            self.recorder = recorder = recorder_of(tape)
+            try:
+                self._read(operands)
+            except KeyboardInterrupt:
+                recorder.cut_back(len(recorder.store.graph.ops))
+                raise
+
+    def _read(self, operands: Any) -> None:
+        recorder, store = self.recorder, self.recorder.store
         for operand in operands:
             if isinstance(operand, Array):
                 root = operand if operand._root is None else operand._root
@@ -91,7 +104,7 @@ class Node:
                 if root._taped:
                     variable = operand._variable
                     if variable is None or root is not operand:
-                        variable = _variable(operand, recorder, tape)
+                        variable = _variable(operand, recorder, self.tape)
                     is_own = variable.home is recorder.home
                     self.slots.append(
                         variable.slot if is_own else recorder.slot_of(variable, value)
@@ -108,24 +121,39 @@ class Node:
     def apply(self, op: Op) -> Value:
         try:
             return op.apply(*self.values)
-        except TapeError as error:
-            locate(error, describe(op.name, self.recorder.place, current_source()))
+        except Exception as error:
+            if isinstance(error, TapeError):
+                locate(error, describe(op.name, self.recorder.place, current_source()))
+            self.failed(op, error)
             raise
 
-    def variable(self, op: Op, result: Value) -> ArrayVariable:
+    def failed(self, op: Op, error: Exception) -> None:
+        """The program may catch the error, and then its path holds only where `op` raises."""
+        if self.slots and not isinstance(error, UnsupportedError):
+            guard, recorder = Failure(op, error), self.recorder
+            self.variable(guard, np.True_, depth=1)
+            recorder.mishaps.append(Mishap(error, current_source(), 0, guard))
+
+    def variable(self, op: Op, result: Value, depth: int = 5) -> ArrayVariable:
         """Add the node, and keep what the derivatives of `op` will read."""
         recorder, slots = self.recorder, tuple(self.slots)
-        store = recorder.store
+        store, graph = recorder.store, recorder.store.graph
         spec = make_spec(result.shape, result.dtype)
         variable = ArrayVariable(spec)
         variable.home = recorder.home
         # Dropping a scalar would cost more than it saves.
         kept = None if spec.shape else result
-        variable.slot = slot = store.add_slot(variable, spec, kept, len(store.graph.ops))
-        block = OpBlock(store.graph.variables, slots, slot)
-        block.op = op
-        store.graph.add_node(op, block, slots, (slot,), recorder.place, current_source(5))
-        add_node(self.tape, block)
+        with LOCK:
+            node = len(graph.ops)
+            try:
+                variable.slot = slot = store.add_slot(variable, spec, kept, node)
+                block = OpBlock(graph.variables, slots, slot)
+                block.op = op
+                graph.add_node(op, block, slots, (slot,), recorder.place, current_source(depth))
+            except KeyboardInterrupt:
+                recorder.cut_back(node)
+                raise
+            add_node(self.tape, block)
         for position in op.kept(tuple(self.active)):
             if position == OUTPUT:
                 recorder.keep(slot, result)

@@ -1,29 +1,42 @@
 """Keeps Python's garbage collector out of loops that only build."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-@contextmanager
-def building() -> Iterator[None]:
-    """Each full collection walks the whole tape, and many new objects in a row set off several."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
+def building(function: Callable[P, T]) -> Callable[P, T]:
+    """Each full collection walks the whole tape, and many new objects in a row set off several.
+
+    It is no context manager, since Ctrl-C can strike as `__exit__` is called.
+    """
+
+    @wraps(function)
+    def build(*arguments: P.args, **options: P.kwargs) -> T:
+        if not gc.isenabled():  # Whoever turned it off, in any thread, turns it on.
+            return function(*arguments, **options)
+        try:
+            gc.disable()
+            return function(*arguments, **options)
+        finally:
             gc.enable()
+
+    return build
 
 
 @contextmanager
 def growing() -> Iterator[None]:
     """Make full collections rarer while a tape is recorded. Young garbage goes as usual."""
     young, middle, full = before = gc.get_threshold()
-    gc.set_threshold(*(rarer := (young, middle, max(full, 100))))
+    rarer = young, middle, max(full, 100)
     try:
+        gc.set_threshold(*rarer)
         yield
     finally:
-        if gc.get_threshold() == rarer:
+        if rarer != before and gc.get_threshold() == rarer:
             gc.set_threshold(*before)

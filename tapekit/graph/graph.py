@@ -53,6 +53,8 @@ class Graph:
         self.guards: list[int] = []
         self.placeholders: list[int] = []
         """Slots of pyadjoint `Placeholder`s."""
+        self.refusals: list[tuple[int, str]] = []
+        """Those that the program caught: how many nodes there were, and what to tell the user."""
         self._real_slots = 0
 
     @property
@@ -90,6 +92,17 @@ class Graph:
             self.foreign.append(node)
         elif op.is_guard:
             self.guards.append(node)
+
+    def cut_back(self, nodes: int, slots: int) -> None:
+        """Take back what an interrupted step of recording has added."""
+        wiring = self.wiring
+        for by_node in self.ops, self.blocks, self.places, self.sources:
+            del by_node[nodes:]
+        del wiring.inputs[nodes:], wiring.outputs[nodes:], wiring.producer[slots:]
+        del self.variables[slots:], self.specs[slots:]
+        for listed in self.foreign, self.guards:
+            listed[:] = [node for node in listed if node < nodes]
+        wiring.forget_consumers()
 
     def op(self, node: int) -> Op:
         """The operation of a node that is known not to be foreign."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
+from tapekit.context import LOCK
 from tapekit.graph.collector import building
 
 Slots = tuple[int, ...]
@@ -35,15 +36,22 @@ class Wiring:
     @property
     def consumers(self) -> list[list[int]]:
         """By slot. Recording does not need it, and would pay for its many lists."""
-        consumers, inputs = self._consumers, self.inputs
-        if self._consumed < len(inputs) or len(consumers) < len(self.producer):
-            with building():
-                consumers += [[] for _ in range(len(self.producer) - len(consumers))]
-                for node in range(self._consumed, len(inputs)):
-                    for slot in inputs[node]:
-                        consumers[slot].append(node)
+        if self._consumed < len(self.inputs) or len(self._consumers) < len(self.producer):
+            self._find_consumers()
+        return self._consumers
+
+    @building
+    def _find_consumers(self) -> None:
+        with LOCK:
+            consumers, inputs = self._consumers, self.inputs
+            consumers += [[] for _ in range(len(self.producer) - len(consumers))]
+            for node in range(self._consumed, len(inputs)):
+                for slot in inputs[node]:
+                    consumers[slot].append(node)
             self._consumed = len(inputs)
-        return consumers
+
+    def forget_consumers(self) -> None:
+        self._consumers, self._consumed = [], 0
 
     def upstream(self, slots: Iterable[int], stop: Container[int] = ()) -> set[int]:
         """The nodes that `slots` are computed by, not looking behind the slots in `stop`."""

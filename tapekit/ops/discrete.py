@@ -1,12 +1,14 @@
 """Operations that a replay runs and a derivative does not cross."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from tapekit.errors import BranchError
-from tapekit.ops.base import Discrete, Value
+from tapekit.ops.base import Discrete, Op, Value
 
 
 class StopGradient(Discrete):
@@ -46,6 +48,36 @@ class Guard(Discrete):
                 f"tapekit.trace, which records again."
             )
         return np.True_
+
+
+class Failure(Discrete):
+    """Checks that an operation still raises, since the program caught its error and went on."""
+
+    name = "guard"
+    is_guard = True
+    is_void = False
+    """Set if the error turns out not to have steered the program."""
+
+    def __init__(self, op: Op, error: Exception) -> None:
+        self.op, self.kind, self.errstate = op, type(error), np.geterr()
+
+    def apply(self, *xs: Value) -> Value:
+        if self.is_void:
+            return np.True_
+        strict = issubclass(self.kind, Warning)
+        try:
+            with (
+                np.errstate(**self.errstate),
+                warnings.catch_warnings(action="error") if strict else nullcontext(),
+            ):
+                self.op.apply(np.array(xs[0]) if self.op.in_place else xs[0], *xs[1:])
+        except self.kind:
+            return np.True_
+        raise BranchError(
+            f"At this point the program would take another path than the recorded one: it caught "
+            f"a {self.kind.__name__} from {self.op.name}, which now succeeds. Use tapekit.trace, "
+            f"which records again."
+        )
 
 
 STOP_GRADIENT = StopGradient()

@@ -166,8 +166,7 @@ class Plan:
     def steps(self, key: Hashable, build: Callable[[], T]) -> T:
         """A sweep's steps for this plan, built at their first use."""
         if key not in self._steps:
-            with building():
-                self._steps[key] = build()
+            self._steps[key] = building(build)()
         return cast(T, self._steps[key])
 
     def new_state(self) -> State:

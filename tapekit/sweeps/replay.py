@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.errors import CheckpointError, locate
+from tapekit.errors import BranchError, CheckpointError, locate
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
@@ -15,7 +15,7 @@ from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.ownership import LARGE, owns, take
 from tapekit.sweeps import foreign
 from tapekit.sweeps.progress import Progress, silent
-from tapekit.sweeps.store import ELSEWHERE, RUNNING, Store
+from tapekit.sweeps.store import ELSEWHERE, Store
 
 _BINARY, _UNARY, _GENERAL, _REUSING, _IN_PLACE, _FOREIGN = range(6)
 
@@ -78,6 +78,8 @@ class Program:
                 if out >= 0:
                     node = out if kind == _FOREIGN else store.graph.wiring.producer[out]
                     locate(error, f"the replay of {store.graph.describe(node)}")
+                    if isinstance(error, BranchError) and kind != _FOREIGN:
+                        error.guard = store.graph.variables[out]
                 raise
 
 
@@ -170,7 +172,7 @@ def read(store: Store, slot: int) -> Value:
     """A value at the point. A running block sees what follows it as the last replay left it."""
     node = store.graph.wiring.producer[slot]
     if node < store.running_node or (node > store.running_node and store.values[slot] is None):
-        if store.graph.foreign and store.stale[slot] and store not in RUNNING:
+        if store.graph.foreign and store.stale[slot] and not store.is_running:
             store.ran_alone.update(n for n in outdated(store, [slot]) if store.graph.ops[n] is None)
         refresh(store, [slot])
     return store.values[slot]

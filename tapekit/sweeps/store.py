@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from pyadjoint import annotate_tape, continue_annotation, pause_annotation, set_working_tape
 
+from tapekit.context import LOCK, THREAD
 from tapekit.errors import TapeError
 from tapekit.graph.collector import building
 from tapekit.graph.graph import Graph, Spec, make_spec
@@ -17,6 +17,7 @@ from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
 from tapekit.sweeps.constants import Constants
 from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.turns import Turns
 
 T = TypeVar("T")
 
@@ -26,9 +27,6 @@ ELSEWHERE = object()
 IDLE = sys.maxsize
 _CACHED_PLANS = 64
 _MANY = 256
-
-RUNNING: list[Store] = []
-"""The stores that are being swept, outermost first. A foreign block may start a sweep."""
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +58,14 @@ class Store:
         self.moved = False
         """Whether the point may differ from the values that the user's arrays have."""
         self.epoch = 0
-        """Changes whenever the point does."""
+        """Changes whenever values go out of date."""
+        self.moves = 0
+        """How often an input was set."""
+        self.turns = Turns()
+        self.is_torn = False
+        """Whether Ctrl-C has struck in a call, so that what is stale may not be marked."""
+        self.aside: dict[int, Value] = {}
+        """By slot: its own value of a foreign variable, which another tape has at another."""
         self.running_node = IDLE
         """The foreign node that is running."""
         self.tape: Any = None
@@ -94,6 +99,11 @@ class Store:
         self.stale.append(self.moved and producer != LEAF)
         return self.graph.add_slot(variable, spec, producer)
 
+    def cut_back(self, nodes: int, slots: int) -> None:
+        """Take back what an interrupted step of recording has added."""
+        del self.values[slots:], self.kept[slots:], self.stale[slots:]
+        self.graph.cut_back(nodes, slots)
+
     def constant(self, value: Value) -> int:
         """The slot of a plain array or scalar, as it is now."""
         key: Any
@@ -114,12 +124,7 @@ class Store:
         if self._planned_nodes != len(self.graph.ops):
             self._planned_nodes = len(self.graph.ops)
             plans.clear()
-        if key in plans:
-            plan = plans.pop(key)
-        else:
-            with building():
-                plan = build()
-        plans[key] = plan
+        plans[key] = plan = plans.pop(key) if key in plans else building(build)()
         if len(plans) > _CACHED_PLANS:
             del plans[next(iter(plans))]
         return cast(T, plan)
@@ -135,13 +140,47 @@ class Store:
                 if self.graph.specs[slot] is None:
                     self.graph.variables[slot].raw = None
 
+    @property
+    def is_running(self) -> bool:
+        """Whether this thread is sweeping it."""
+        return self in THREAD.context.running
+
+    def catch_up(self) -> None:
+        """Make the point that of the calling thread, whatever has happened since its last call."""
+        context, turns = THREAD.context, self.turns
+        if self.is_torn:
+            self.invalidate(range(len(self.graph.ops)))
+            self.is_torn = False
+        if turns.user != context.key or turns.missed:
+            with LOCK:
+                turns.user = context.key
+                if others := turns.missed.pop(Turns, None):
+                    has_set = turns.mover == context.key or context.key in turns.overtaken
+                    self._set_leaves(others)
+                    turns.mover = None
+                    turns.overtaken.update([context.key] if has_set else ())
+                self._set_leaves(turns.missed.pop(context, {}))
+        for slot, value in self.aside.items():
+            self.graph.variables[slot].raw = value
+
+    def _set_leaves(self, values: Mapping[int, Value]) -> None:
+        for slot, value in values.items():
+            self.set_leaf(slot, value)
+
+    def _note_move(self, slot: int) -> None:
+        self.turns.note_move()
+        self.moves += 1
+        self.aside.pop(slot, None)
+
     def set_leaf(self, slot: int, value: Value) -> None:
+        self._note_move(slot)
         if self.graph.specs[slot] is not None:
             self.values[slot] = value
         self.invalidate_after([slot])
 
     def give(self, slot: int, value: Value, replacing: bool) -> Given:
         """Set a slot inside the graph. Unless `replacing`, functionals keep their own values."""
+        self._note_move(slot)
         if replacing or slot not in self.given:
             self.given[slot] = Given(value)
         self.given[slot].value = value
@@ -220,7 +259,7 @@ class Store:
         np.frombuffer(self.stale, bool)[after] = True
 
     def _leave_point(self) -> None:
-        if self in RUNNING:
+        if self.is_running:
             raise TapeError(
                 "A block moved the point of the tape that is running it. "
                 "Record the inner model on a tape of its own, with push_tape()."
@@ -242,23 +281,22 @@ class Store:
 class _Sweeping:
     """While a sweep runs, nothing is recorded. A class, since a generator costs short sweeps."""
 
-    __slots__ = ("outer_node", "store", "was_recording", "working")
+    __slots__ = ("before", "depth", "store")
 
     def __init__(self, store: Store) -> None:
         self.store = store
 
     def __enter__(self) -> None:
-        store = self.store
-        self.outer_node, self.was_recording = store.running_node, annotate_tape()
-        self.working = None if store.tape is None else set_working_tape(store.tape)
-        RUNNING.append(store)
-        pause_annotation()
+        store, context = self.store, THREAD.context
+        self.before = store.running_node, context._annotation_enabled, context._working_tape
+        self.depth, context._annotation_enabled = len(context.running), False
+        if store.tape is not None:
+            context._working_tape = store.tape
+        context.running.append(store)
 
     def __exit__(self, *error: object) -> None:
-        store = RUNNING.pop()
-        store.running_node = self.outer_node
-        (continue_annotation if self.was_recording else pause_annotation)()
-        if self.working is not None:
-            self.working.__exit__()
-        while store.after_sweep and store not in RUNNING:
+        store, context = self.store, THREAD.context
+        del context.running[self.depth :]
+        store.running_node, context._annotation_enabled, context._working_tape = self.before
+        while store.after_sweep and not store.is_running:
             store.after_sweep.pop(0)()

@@ -17,7 +17,7 @@ from tapekit.graph.collector import building
 from tapekit.sweeps.plan import Keep
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.runner import Runner
-from tapekit.sweeps.store import RUNNING
+from tapekit.tape import calls
 from tapekit.tape.path import Path
 
 if TYPE_CHECKING:
@@ -50,8 +50,7 @@ class _Builds:
         if key != self._key:
             self._key, self._builds, self.last_replayed = key, {}, None
         if path.inputs not in self._builds:
-            with building():
-                self._builds[path.inputs] = Build(store, path.plan(), path.guards())
+            self._builds[path.inputs] = building(Build)(store, path.plan(), path.guards())
         return self._builds[path.inputs]
 
     def describe(self) -> Iterable[str]:
@@ -71,6 +70,7 @@ class CompiledPath(Path):
         from tapekit.compile.linking.linker import Alarm
 
         builds, store = self.builds, self.store
+        self.vet()
         builds.last_replayed = None
         store.invalidate_after(self.inputs + self.frozen)
         build = builds.get(self)
@@ -102,8 +102,9 @@ class CompiledPath(Path):
         whole = self.builds.whole
         same_variables = {*self.inputs, *self.frozen} == set(whole.inputs)
         same_ends = (self.outputs, self.within) == (whole.outputs, None) and same_variables
-        if keep is not Keep.NOTHING or self.store in RUNNING or not same_ends or not self.inputs:
+        if keep is not Keep.NOTHING or self.store.is_running or not same_ends or not self.inputs:
             return interpreter()
+        self.vet(derivative=True)
         build = self.builds.get(whole)
         if build is not None and self.frozen and build.program.stretches:
             # Blocks that only the other controls reach may lack a rule, or be dear.
@@ -121,6 +122,7 @@ class Compiling:
     def _hold(self) -> None:
         raise NotImplementedError
 
+    @calls.plain
     def compile(self) -> Self:
         """From now on, run the replay and the derivatives as machine code. Returns the functional.
 

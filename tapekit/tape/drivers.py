@@ -20,7 +20,7 @@ def compute_derivative(
     """The gradient of `J` by the controls `m`, at the current point."""
     functional, memory = _functional(J, m, tape)
     result = functional.derivative(adj_value, apply_riesz)
-    memory["weights"] = functional._last_weights
+    memory["weights"] = functional._weighed
     return result
 
 
@@ -48,11 +48,11 @@ def compute_hessian(
     evaluate_tlm: bool = True,
     apply_riesz: bool = False,
 ) -> Any:
-    """The Hessian action on `m_dot`, with the weights of the last `compute_derivative` of `J`."""
+    """The Hessian action on `m_dot`, with the weights of `compute_derivative` at this point."""
     functional, memory = _functional(J, m, tape)
     functional._last_direction = memory.get("direction")
-    weights = memory.get("weights")
-    return functional.hessian(m_dot, hessian_input, evaluate_tlm, apply_riesz, adj_input=weights)
+    functional._weighed = memory.get("weights", functional._weighed)
+    return functional.hessian(m_dot, hessian_input, evaluate_tlm, apply_riesz)
 
 
 def compute_jacobian(J: Any, m: Any, tape: Any = None, sparse: bool = False) -> Any:

@@ -125,11 +125,12 @@ class FlatFunctional:
         if np.array_equal(before, x, equal_nan=True):
             yield
             return
-        try:
-            self(x)
-            yield
-        finally:
-            self.move(before)
+        with self._same_default_weights():
+            try:
+                self(x)
+                yield
+            finally:
+                self.move(before)
 
     def move(self, x: Value) -> None:
         """Set the point, if possible without a replay, which may be slow or may fail."""

@@ -12,14 +12,15 @@ import pyadjoint
 from pyadjoint import stop_annotating
 from pyadjoint.enlisting import Enlist
 
+from tapekit.context import THREAD
 from tapekit.errors import InputError
 from tapekit.ops.base import Value
 from tapekit.sweeps.foreign_values import detached, scaled, shape_of
 from tapekit.sweeps.jacobians import dense
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.runner import Runner
-from tapekit.sweeps.store import RUNNING, Given
-from tapekit.tape import arguments, validation
+from tapekit.sweeps.store import Given
+from tapekit.tape import arguments, calls, validation
 from tapekit.tape.compiling import Compiling
 from tapekit.tape.internals import announce_replay, progress_of
 from tapekit.tape.path import Path
@@ -52,6 +53,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     Derivatives are taken at the current point, and may be asked for in any order.
     """
 
+    @stop_annotating()
     def __init__(
         self,
         functional: Any,
@@ -105,57 +107,70 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             if isinstance(variable, StoredVariable):
                 recorder.keep(slot, variable.recorded())
         self._outputs = outputs
-        self._path = Path(recorder.store, inputs, outputs)
+        self._path = Path(recorder.store, inputs, outputs, end=len(recorder.store.graph.ops))
+        self._path.vet()
         self._inner = [v.slot for v in self._control_variables if v.home is recorder.home]
         self._own: dict[int, tuple[Given, Value]] = {}
         """The values that this functional gave to its controls inside the graph."""
-        self._last_weights: Any = 1.0
+        self._weighed: tuple[int, Any] = -1, 1.0
+        """The store's count of moves at the last gradient, and that gradient's weights."""
         self._last_direction: Any = None
 
+    @property
+    def _last_weights(self) -> Any:
+        """Those of the last gradient, if it was taken at this point."""
+        moves, weights = self._weighed
+        return weights if moves == self._path.store.moves else 1.0
+
+    @_last_weights.setter
+    def _last_weights(self, weights: Any) -> None:
+        self._weighed = self._path.store.moves, weights
+
+    @calls.moving
     def __call__(self, values: Any) -> Any:
         """Replay at `values`, which become the point."""
-        with stop_annotating():
-            given, points = self._checked(values)
-            self.eval_cb_pre(self.controls.delist(given))
-            self._move(points)
-            self._replay()
-            result = self._values()
-            self.eval_cb_post(result, self.controls.delist(given))
+        given, points = self._checked(values)
+        self.eval_cb_pre(self.controls.delist(given))
+        self._move(points)
+        self._replay()
+        result = self._values()
+        self.eval_cb_post(result, self.controls.delist(given))
         return result
 
+    @calls.at_the_point
     def derivative(self, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
         """The gradient of the outputs' sum, weighted by `adj_input`."""
-        with stop_annotating():
-            weights = self._weights(adj_input)
-            self._hold()
-            controls = self._chosen(self.derivative_cb_pre(self.controls))
-            components = self.derivative_components
-            left_out = [
-                c for i, c in enumerate(self.controls) if components and i not in components
-            ]
-            wanted = [c for c in controls if not any(c is other for other in left_out)]
-            slots = tuple(self._recorder.slot_of(variable_of(control)) for control in wanted)
-            frozen = tuple(sorted(set(self._path.inputs).difference(slots)))
-            runner = self._runner(replace(self._path, inputs=slots, frozen=frozen))
-            found = dict(zip(map(id, wanted), runner.gradient(weights)))
-            self._last_weights = arguments.remembered(adj_input)
-            results = [arguments.control_result(c, found.get(id(c)), apply_riesz) for c in controls]
-            if self.derivative_cb_post is not _same_derivatives:
-                results = self.derivative_cb_post(self._values(1.0), results, self._point())
-                if not results:
-                    raise InputError("derivative_cb_post must return the list of derivatives.")
+        weights = self._weights(adj_input)
+        self._hold()
+        controls = self._chosen(self.derivative_cb_pre(self.controls))
+        components = self.derivative_components
+        left_out = [
+            c for i, c in enumerate(self.controls) if components and i not in components
+        ]
+        wanted = [c for c in controls if not any(c is other for other in left_out)]
+        slots = tuple(self._recorder.slot_of(variable_of(control)) for control in wanted)
+        frozen = tuple(sorted(set(self._path.inputs).difference(slots)))
+        runner = self._runner(replace(self._path, inputs=slots, frozen=frozen))
+        found = dict(zip(map(id, wanted), runner.gradient(weights)))
+        self._last_weights = arguments.remembered(adj_input)
+        results = [arguments.control_result(c, found.get(id(c)), apply_riesz) for c in controls]
+        if self.derivative_cb_post is not _same_derivatives:
+            results = self.derivative_cb_post(self._values(1.0), results, self._point())
+            if not results:
+                raise InputError("derivative_cb_post must return the list of derivatives.")
         return self.controls.delist(results)
 
+    @calls.at_the_point
     def tlm(self, m_dot: Any) -> Any:
         """The outputs' derivative along `m_dot`."""
-        with stop_annotating():
-            directions = self._directions(m_dot)
-            self._before(self.tlm_cb_pre)
-            tangents = self._runner().tangent(directions)
-            pairs = zip(self._output_variables, tangents)
-            results = [arguments.tangent_result(v, t, float(self.scale)) for v, t in pairs]
-            return self._after(self.tlm_cb_post, self._functionals.delist(results))
+        directions = self._directions(m_dot)
+        self._before(self.tlm_cb_pre)
+        tangents = self._runner().tangent(directions)
+        pairs = zip(self._output_variables, tangents)
+        results = [arguments.tangent_result(v, t, float(self.scale)) for v, t in pairs]
+        return self._after(self.tlm_cb_post, self._functionals.delist(results))
 
+    @calls.at_the_point
     def hessian(
         self,
         m_dot: Any,
@@ -167,38 +182,37 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     ) -> Any:
         """The derivative of `derivative(adj_input)` along `m_dot`, plus that for `hessian_input`.
 
-        `adj_input` defaults to that of the last `derivative`. Without `evaluate_tlm`, `m_dot`
-        may be None, and is then the last direction.
+        `adj_input` defaults to that of the last `derivative` at this point, or else to 1. Without
+        `evaluate_tlm`, `m_dot` may be None, and is then the last direction.
         """
-        with stop_annotating():
-            if m_dot is None and not evaluate_tlm:
-                m_dot = self._last_direction
-            directions = self._directions(m_dot)
-            weights = self._weights(self._last_weights if adj_input is None else adj_input)
-            seeds = {} if hessian_input is None else self._weights(hessian_input)
-            self._before(self.hessian_cb_pre)
-            actions = self._runner().hessian(weights, directions, seeds)
-            pairs = zip(self.controls, actions)
-            results = [arguments.control_result(c, action, apply_riesz) for c, action in pairs]
-            return self._after(self.hessian_cb_post, self.controls.delist(results))
+        if m_dot is None and not evaluate_tlm:
+            m_dot = self._last_direction
+        directions = self._directions(m_dot)
+        weights = self._weights(self._last_weights if adj_input is None else adj_input)
+        seeds = {} if hessian_input is None else self._weights(hessian_input)
+        self._before(self.hessian_cb_pre)
+        actions = self._runner().hessian(weights, directions, seeds)
+        pairs = zip(self.controls, actions)
+        results = [arguments.control_result(c, action, apply_riesz) for c, action in pairs]
+        return self._after(self.hessian_cb_post, self.controls.delist(results))
 
+    @calls.at_the_point
     def jacobian(self, sparse: bool = False) -> Any:
         """An ndarray of shape `output.shape + control.shape`, or a CSR array of their sizes.
 
         Lists give nested lists, `[output][control]`. A foreign value counts as a vector.
         """
-        with stop_annotating():
-            self._hold()
-            graph, path = self._path.store.graph, self._path
-            rows = [shape_of(graph, slot) for slot in self._outputs]
-            columns = [shape_of(graph, slot) for slot in path.inputs]
-            if sparse:
-                from tapekit.sweeps.jacobians.sparse import run
+        self._hold()
+        graph, path = self._path.store.graph, self._path
+        rows = [shape_of(graph, slot) for slot in self._outputs]
+        columns = [shape_of(graph, slot) for slot in path.inputs]
+        if sparse:
+            from tapekit.sweeps.jacobians.sparse import run
 
-                whole = run(self._runner())
-            else:
-                dense.require_room(sum(map(prod, rows)), sum(map(prod, columns)))
-                whole = dense.run(self._runner())
+            whole = run(self._runner())
+        else:
+            dense.require_room(sum(map(prod, rows)), sum(map(prod, columns)))
+            whole = dense.run(self._runner())
         if self.scale != 1:
             whole = whole * float(self.scale)
         results = []
@@ -234,12 +248,19 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         given = arguments.one_each(values, self._control_variables, "control")
         return given, list(map(arguments.as_value, self._control_variables, given))
 
+    @calls.moving
     def _set(self, values: Any) -> None:
         """Move the point, and leave the replay to whoever needs it."""
-        with stop_annotating():
-            self._move(self._checked(values)[1])
+        self._move(self._checked(values)[1])
 
     def _move(self, points: Sequence[Value]) -> None:
+        try:
+            self._move_each(points)
+        except KeyboardInterrupt:
+            self._move_each(points)  # Half a move would be a point that nobody asked for.
+            raise
+
+    def _move_each(self, points: Sequence[Value]) -> None:
         recorder, store = self._recorder, self._path.store
         recorder_of(self.tape, final=True)
         store.invalidate_all_after(self._path.inputs)
@@ -264,7 +285,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             if (given := store.given.get(slot)) is not None:
                 own, value = self._own.get(slot, (None, None))
                 values[slot] = value if own is given else given.value
-        if store not in RUNNING:
+        if not store.is_running:
             store.hold_only(values)
             store.side_effects = () if self._prune_replay else foreign_nodes(self.tape)
 
@@ -273,6 +294,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         announce_replay(self.tape)
         self._path.replay(progress_of(self.tape))
 
+    @calls.plain
     def _refresh(self) -> None:
         """Bring the path up to date, for those who run its sweeps themselves."""
         self._hold()
@@ -292,8 +314,10 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             ]
         return self._functionals.delist(values)
 
+    @calls.plain
     def _point(self) -> list[Any]:
         self._hold()
+        self._path.store.turns.overtaken.discard(THREAD.context.key)  # Now it knows.
         for variable in self._control_variables:
             variable.focus = self._recorder.home
         return [control.tape_value() for control in self.controls]

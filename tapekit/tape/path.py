@@ -5,12 +5,12 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from tapekit.graph.wiring import LEAF
+from tapekit.errors import UnsupportedError
 from tapekit.sweeps.plan import Keep, Plan
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.replay import outdated, refresh, replay
 from tapekit.sweeps.runner import Runner
-from tapekit.sweeps.store import RUNNING, Store
+from tapekit.sweeps.store import Store
 
 
 @dataclass(frozen=True)
@@ -23,33 +23,33 @@ class Path:
     """Controls that are free variables too, but whose derivative is not wanted."""
     within: frozenset[int] | None = None
     """The nodes of a sub-tape."""
+    end: int | None = None
+    """How many nodes there were when the functional was made. None stands for all."""
 
     def plan(self) -> Plan:
         arguments = self.inputs, self.outputs, self.frozen, self.within
         return self.store.planned((Plan, *arguments), lambda: Plan(self.store.graph, *arguments))
 
     def guards(self) -> tuple[int, ...]:
-        """The slots of the guards that the inputs can flip before the last output is reached."""
+        """The slots of the guards before the end. A sweep runs those whose inputs have moved."""
         if not self.store.graph.guards:
             return ()
-        key = "guards", self.inputs + self.frozen, self.outputs, self.within
-        return self.store.planned(key, self._find_guards)
+        return self.store.planned(("guards", self.within, self.end), self._find_guards)
 
     def _find_guards(self) -> tuple[int, ...]:
-        graph, wiring = self.store.graph, self.store.graph.wiring
-        last = len(graph.ops)
-        if self.outputs is not None:
-            last = max((wiring.producer[slot] for slot in self.outputs), default=0)
-        free = self.inputs + self.frozen
-        # Another functional may have moved a leaf that these outputs read too.
-        read = wiring.read_by(wiring.upstream(self.outputs or (), free))
-        leaves = [s for s in read if wiring.producer[s] == LEAF and graph.variables[s] is not None]
-        reached = wiring.downstream([*free, *leaves])
+        graph, end, within = self.store.graph, self.end, self.within
         return tuple(
-            wiring.outputs[node][0]
+            graph.wiring.outputs[node][0]
             for node in graph.guards
-            if node < last and node in reached and (self.within is None or node in self.within)
+            if (end is None or node < end) and (within is None or node in within)
+            if not getattr(graph.ops[node], "is_void", False)
         )
+
+    def vet(self, derivative: bool = False) -> None:
+        """Raise if the recording is not the program, or has no useful derivative at the point."""
+        for nodes, text in self.store.graph.refusals:
+            if self.end is None or nodes <= self.end:
+                raise UnsupportedError(text)
 
     def _targets(self) -> tuple[int, ...] | None:
         return None if self.outputs is None else self.outputs + self.guards()
@@ -57,6 +57,7 @@ class Path:
     def replay(self, progress: Progress) -> None:
         """Run the path, and the store's side effects."""
         store, inputs, always = self.store, self.inputs + self.frozen, self.store.side_effects
+        self.vet()
         store.ran_alone.difference_update(always)
         if store.checkpointing is None:
             replay(store, inputs, self._targets(), always, self.within, progress)
@@ -69,6 +70,7 @@ class Path:
 
     def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
         """Bring what is stale on the path up to date, for derivatives at the current point."""
+        self.vet(derivative=True)
         store, plan = self.store, self.plan()
         if store.checkpointing is not None:
             runner: Runner = store.checkpointing.runner(
@@ -76,7 +78,7 @@ class Path:
             )
             return runner
         ends = [*(plan.active if self.outputs is None else self.outputs), *self.guards()]
-        if store.side_effects and store not in RUNNING:
+        if store.side_effects and not store.is_running:
             self._repeat_side_effects(ends, progress)
         refresh(store, fresh=ends)
         return Runner(store, plan, progress, keep)

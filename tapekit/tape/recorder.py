@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyadjoint.adjfloat import AdjFloatExprBlock
 from pyadjoint.placeholder import Placeholder
 
+from tapekit.context import LOCK, THREAD, tapes_of_thread
 from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.graph.collector import building
 from tapekit.graph.graph import describe
@@ -20,7 +22,19 @@ from tapekit.ops.ownership import compact
 from tapekit.sweeps.replay import pin
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.tape.floats import float_operation
-from tapekit.tape.variables import UNSETTLED, Anchor, Home, settle_all, track
+from tapekit.tape.mishaps import Mishap
+from tapekit.tape.variables import UNSETTLED, Anchor, ForeignVariable, Home, settle_all, track
+
+
+class _Pending(NamedTuple):
+    """A foreign block, which gets its outputs after it is added."""
+
+    block: Any
+    place: Place
+    source: Source | None
+    """None for a block that was recorded without tapekit, at whatever point."""
+    tape: Any
+    thread: int
 
 
 class Recorder:
@@ -29,14 +43,29 @@ class Recorder:
         self.home = Home(self)
         self.homes: tuple[Home, ...] = (self.home,)
         """Its own, and those of the recordings that it runs inside."""
-        self.place = Place()
+        self._places = {THREAD.context.key: Place()}
+        """By thread. The first is that of the tape's own, and serves workers without one."""
         self.leaves: dict[Any, int] = {}
         """The slot of each variable that came from outside."""
-        self.pending: deque[tuple[Any, Place, Source | None, Any]] = deque()
-        """Foreign blocks, which get their outputs after they are added, each with its tape."""
+        self.pending: deque[_Pending] = deque()
+        self.mishaps: list[Mishap] = []
         self.notes: dict[Any, Any] = {}
         """What callers remember from one sweep to the next."""
-        self._last_foreign: tuple[int, int] | None = None
+        self._last_foreign: dict[int, tuple[int, int]] = {}
+        """By thread: its last foreign node, and how many variables that had."""
+
+    @property
+    def place(self) -> Place:
+        return self._places.get(THREAD.context.key) or next(iter(self._places.copy().values()))
+
+    @place.setter
+    def place(self, place: Place) -> None:
+        places, key = self._places, THREAD.context.key
+        first, own = next(iter(places.copy().items()))
+        if key != first and place == own:
+            places.pop(key, None)
+        else:
+            places[key] = place
 
     @contextmanager
     def scope(self, name: str, is_sub_tape: bool = False) -> Iterator[None]:
@@ -53,10 +82,11 @@ class Recorder:
             return slot
         return self.leaves.get(variable)
 
-    def slot_of(self, variable: Any, value: Value = None) -> int:
+    def slot_of(self, variable: Any, value: Value = None, as_left: bool = False) -> int:
         """The slot of a variable, which becomes a leaf if it is new here.
 
-        `value` is what the user's object holds, for a variable that may not know it.
+        `value` is what the user's object holds, for a variable that may not know it. That is what
+        a recording reads. One that was made without tapekit goes on `as_left` by pyadjoint.
         """
         slot = self.find(variable)
         if slot is not None:
@@ -68,11 +98,15 @@ class Recorder:
             return slot
         if variable.home is not None and variable.home.wiring.refusal:
             raise UnsupportedError(variable.home.wiring.refusal)
-        if value is None or variable.moved:
+        if variable.spec is None:
+            value = ELSEWHERE
+        elif as_left and variable.moved:
             value = variable.recorded()
-            if value is None:
-                value = variable.value()
-        store.moved |= variable.moved
+        elif value is None:
+            value = variable.own_value()
+        store.moved |= as_left and variable.moved
+        if variable.moved and variable.home is None:
+            variable.focus = self.home
         slot = self.leaves[variable] = store.add_slot(variable, variable.spec, value)
         graph.wiring.leaves[variable.read_by(self.home, slot)] = slot
         if variable.home is not None:
@@ -92,43 +126,93 @@ class Recorder:
         store.kept[slot] = True
 
     def defer(self, block: Any, source: Source | None, tape: Any) -> None:
-        if not self.pending:
-            if UNSETTLED:
-                settle_all()  # In the order of recording: this block may read what those compute.
-            UNSETTLED.add(self)
-        self.pending.append((block, self.place, source, tape))
+        with LOCK:
+            if not self.pending:
+                if UNSETTLED:
+                    settle_all()  # In the order of recording: this block may read their outputs.
+                UNSETTLED.add(self)
+            if source is not None and type(block) is not AdjFloatExprBlock:
+                for variable in block.get_dependencies():
+                    is_moved = isinstance(variable, ForeignVariable) and variable.moved
+                    if is_moved and self.find(variable) is None and not self._awaits(variable):
+                        variable.start_afresh(self)
+            self.pending.append(_Pending(block, self.place, source, tape, THREAD.context.key))
+
+    def _awaits(self, variable: Any) -> bool:
+        return any(variable in entry.block.get_outputs() for entry in self.pending)
 
     def pause(self) -> None:
         """Recording has ended for now. Blocks on floats can wait for the first sweep."""
-        if any(type(block) is not AdjFloatExprBlock for block, *_ in self.pending):
-            self.settle()
+        with LOCK:
+            if any(type(entry.block) is not AdjFloatExprBlock for entry in self.pending):
+                self.settle()
+
+    def is_busy_elsewhere(self) -> bool:
+        """Whether another thread is recording on it, and may be building a block."""
+        last = self.pending[-1] if self.pending else None
+        if last is None or last.thread == THREAD.context.key:
+            return False
+        return any(tape is last.tape for tape in tapes_of_thread(last.thread))
 
     def settle(self, final: bool = False) -> None:
         """Make nodes of the pending blocks. Unless `final`, one that is being built waits."""
-        if self._last_foreign is not None:
-            self._check_unchanged(*self._last_foreign)
-        if not self.pending:
-            return
-        todo, self.pending = self.pending, deque()
-        UNSETTLED.discard(self)
-        if not final and not todo[-1][0].get_outputs():
-            self.pending.append(todo.pop())
-        if UNSETTLED:
-            settle_all()  # What these blocks read may come from another tape.
-        anchor = Anchor()
+        with LOCK:
+            for node, variables in self._last_foreign.values():
+                self._check_unchanged(node, variables)
+            if self.pending:
+                self._adopt_pending(final)
+            # An error that is still on its way has not shown who catches it.
+            while self.mishaps and (final or sys.exception() is None):
+                self.mishaps.pop(0).settle(self.store.graph)
+
+    @building
+    def _adopt_pending(self, final: bool) -> None:
+        todo, waiting, graph = self.pending, deque[_Pending](), self.store.graph
+        me, anchor = THREAD.context.key, Anchor()
         try:
-            with building():
-                while todo:
-                    block, place, source, tape = todo.popleft()
-                    if anchor.tape is not tape:
-                        anchor = Anchor(tape)
-                    self._adopt(block, place, source, anchor)
+            self.pending = deque()
+            UNSETTLED.discard(self)
+            if UNSETTLED:
+                settle_all()  # What these blocks read may come from another tape.
+            newest = {entry.thread: entry for entry in todo}
+            while todo:
+                entry = todo[0]
+                is_newest = entry is newest[entry.thread]
+                if is_newest and not (entry.block.get_outputs() or (final and entry.thread == me)):
+                    waiting.append(entry)
+                else:
+                    if anchor.tape is not entry.tape:
+                        anchor = Anchor(entry.tape)
+                    nodes = len(graph.ops)
+                    try:
+                        self._adopt(entry, anchor)
+                    except Exception:
+                        todo.popleft()
+                        raise
+                    except BaseException:
+                        self.cut_back(nodes)
+                        raise
+                todo.popleft()
         finally:
-            self.pending = todo + self.pending
+            self.pending = waiting + todo + self.pending
             if self.pending:
                 UNSETTLED.add(self)
 
-    def _adopt(self, block: Any, place: Place, source: Source | None, anchor: Anchor) -> None:
+    def cut_back(self, nodes: int) -> None:
+        """After Ctrl-C: keep so many nodes, and the slots before theirs that are whole."""
+        graph = self.store.graph
+        producer = graph.wiring.producer
+        slots = len(producer)
+        while slots and producer[slots - 1] >= nodes:
+            slots -= 1
+        for variable in graph.variables[slots:]:
+            if getattr(variable, "home", None) is self.home:
+                variable.home = None
+        self.store.cut_back(nodes, slots)
+        self._last_foreign.clear()
+
+    def _adopt(self, entry: _Pending, anchor: Anchor) -> None:
+        block, place, source, _, thread = entry
         store, graph, home = self.store, self.store.graph, self.home
         dependencies, outputs = block.get_dependencies(), block.get_outputs()
         if (
@@ -140,7 +224,8 @@ class Recorder:
         inputs = []
         for variable in dependencies:
             is_own = getattr(variable, "home", None) is home
-            inputs.append(slot := variable.slot if is_own else self.slot_of(track(variable)))
+            slot = variable.slot if is_own else self.slot_of(track(variable), None, source is None)
+            inputs.append(slot)
             if not store.kept[slot]:
                 self.keep(slot, variable.recorded())
         for variable in map(track, outputs):
@@ -158,7 +243,9 @@ class Recorder:
         graph.add_node(op, block, tuple(inputs), tuple(slots), place, source)
         if op is None:
             store.tape = anchor.tape
-            self._last_foreign = node, len(dependencies) + len(outputs)
+            if thread in self._last_foreign:
+                self._check_unchanged(*self._last_foreign[thread])
+            self._last_foreign[thread] = node, len(dependencies) + len(outputs)
             if store.checkpointing is None and not any(map(_has_moved, dependencies)):
                 store.recorded[node] = [v.recorded() for v in (*dependencies, *outputs)]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+from tapekit.context import LOCK
 from tapekit.graph.place import Turn, current_source
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.groups import Group, flattened
@@ -48,15 +49,16 @@ class Tape(TapeViews, Sweeping):
 
     def add_block(self, block: Any) -> int:
         source, leaves = current_source(), self._leaves
-        if is_group := isinstance(block, Group):
-            block._join(self, self._recorder)
-        for leaf in flattened([block]) if is_group else (block,):
-            if not leaves:
-                self._recorder = recorder_of_blocks([leaf], settle=False) or self._recorder
-            self._recorder.defer(leaf, source, self)
-            leaves.append(leaf)
-        self._top.append(block)
-        return len(self._top) - 1
+        with LOCK:
+            if is_group := isinstance(block, Group):
+                block._join(self, self._recorder)
+            for leaf in flattened([block]) if is_group else (block,):
+                if not leaves:
+                    self._recorder = recorder_of_blocks([leaf], settle=False) or self._recorder
+                self._recorder.defer(leaf, source, self)
+                leaves.append(leaf)
+            self._top.append(block)
+            return len(self._top) - 1
 
     def _add_node(self, block: OpBlock) -> None:
         """Add a block that is in the graph already."""

@@ -13,12 +13,14 @@ from pyadjoint import AdjFloat, get_working_tape, stop_annotating
 from pyadjoint.block_variable import BlockVariable
 from pyadjoint.placeholder import Placeholder
 
+from tapekit.context import LOCK, THREAD
 from tapekit.errors import InputError, TapeError
 from tapekit.graph.graph import SCALAR, Spec
 from tapekit.ops.base import Value
 from tapekit.sweeps.foreign_values import detached, summed
 from tapekit.sweeps.replay import read
-from tapekit.sweeps.store import ELSEWHERE, RUNNING, Store
+from tapekit.sweeps.store import ELSEWHERE, Store
+from tapekit.sweeps.turns import Turns, in_turn
 from tapekit.tape.internals import TapeBase
 
 if TYPE_CHECKING:
@@ -31,8 +33,21 @@ _SERIALS = count()
 
 
 def settle_all() -> None:
-    for recorder in list(UNSETTLED):
-        recorder.settle()
+    with LOCK:
+        for recorder in _unsettled():
+            if not recorder.is_busy_elsewhere():
+                recorder.settle()
+
+
+def _unsettled() -> list[Recorder]:
+    with LOCK:
+        return list(UNSETTLED)
+
+
+def _read(store: Store, slot: int) -> Value:
+    if store.values[slot] is None or store.stale[slot] or store.is_torn:
+        return in_turn(store, partial(read, store, slot))
+    return store.values[slot]
 
 
 class Home:
@@ -56,14 +71,14 @@ class Anchor:
 class Variable(BlockVariable):
     """One recording at most computes a variable. Any number of others read it as a leaf.
 
-    `_checkpoint` is the value that a recording takes when it first reads the variable.
+    A move reaches the recordings that have read it. A later one starts at the user's own value.
     """
 
     home: Home | None = None
     slot = -1
     readers: tuple[tuple[Home, int], ...] = ()
     focus: Home | None = None
-    """The recording whose functional last had it as a control."""
+    """The recording that last read it first, or whose functional last had it as a control."""
     moved = False
     """Whether `_checkpoint` may differ from the value that the user's object has."""
     serial: int | None = None
@@ -100,14 +115,18 @@ class Variable(BlockVariable):
 
     def _current(self) -> tuple[Store, int] | None:
         """The store that answers for its value now."""
-        if UNSETTLED and any(recorder.store.moved for recorder in UNSETTLED):
+        if UNSETTLED and (self.moved or any(r.store.moved for r in _unsettled())):
             settle_all()
-        if self.home is None and not RUNNING:
+        context = THREAD.context
+        if self.home is None and not (context.running or (self.moved and self.spec)):
             return None
         slots = dict(self.stores())
-        focus = self.focus and self.focus.recorder()
-        for store in (*reversed(RUNNING), focus and focus.store):
+        for store in reversed(context.running):
             if store in slots:
+                return store, slots[store]
+        focus = self.focus and self.focus.recorder()
+        for store in (focus and focus.store, *(() if self.home else reversed(slots))):
+            if store in slots and store.turns.user == context.key:
                 return store, slots[store]
         home = self.home and self.home.recorder()
         return (home.store, self.slot) if home else None
@@ -120,16 +139,26 @@ class Variable(BlockVariable):
         return None
 
     def _spread(self, value: Value, changed: bool = True) -> None:
-        """Tell each store of a new value. A running one keeps its point until it has finished."""
-        for store, slot in self.stores():
-            is_leaf = self.home is None or store.graph.wiring is not self.home.wiring
-            if store not in RUNNING:
-                if is_leaf:
+        """Tell each store of a new value. A running one keeps its point until it has finished.
+
+        Threads with a tape each may share an input, so a move waits for the thread that made it.
+        """
+        context = THREAD.context
+        with LOCK:
+            stores = list(self.stores())
+            for store, slot in stores:
+                is_leaf = self.home is None or store.graph.wiring is not self.home.wiring
+                if store in context.running:
+                    if changed and self.home is None:
+                        store.after_sweep.append(partial(store.set_leaf, slot, value))
+                elif not is_leaf:
+                    store.give(slot, value, replacing=True)
+                elif store.turns.user == context.key or self.spec is None:
                     store.set_leaf(slot, value)
                 else:
-                    store.give(slot, value, replacing=True)
-            elif changed and self.home is None:
-                store.after_sweep.append(partial(store.set_leaf, slot, value))
+                    has_own = any(other.turns.user == context.key for other, _ in stores)
+                    for taker in [context] if has_own else [context, Turns]:
+                        store.turns.missed.setdefault(taker, {})[slot] = value
 
     def anchor(self, anchor: Anchor) -> None:
         self.output._tapekit_anchor = anchor
@@ -180,9 +209,11 @@ class ForeignVariable(Variable):
 
     def _is_ready(self) -> bool:
         """Whether the running block can have the value as it stands. Blocks ask very often."""
+        if not (running := THREAD.context.running):
+            return False
         if self.home is None:
             return not UNSETTLED
-        store, slot = RUNNING[-1], self.slot
+        store, slot = running[-1], self.slot
         is_there = self.home.wiring is store.graph.wiring and store.values[slot] is not None
         return (is_there and not store.stale[slot]) or self._computing() is not None
 
@@ -195,8 +226,8 @@ class ForeignVariable(Variable):
 
     @property
     def checkpoint(self) -> Value:
-        if not (RUNNING and self._is_ready()) and (place := self._current()):
-            read(*place)
+        if not self._is_ready() and (place := self._current()):
+            _read(*place)
         return self._checkpoint
 
     @checkpoint.setter
@@ -205,10 +236,18 @@ class ForeignVariable(Variable):
             self.move(value)
 
     def move(self, value: Value) -> None:
-        if not (RUNNING and self._computing()):
+        if not (THREAD.context.running and self._computing()):
             settle_all()
         self._checkpoint, self.moved = value, True
         self._spread(value)
+
+    def start_afresh(self, recorder: Recorder) -> None:
+        """Take the user's value for a new recording. The others set theirs aside."""
+        for store, slot in self.stores():
+            store.aside.setdefault(slot, self._checkpoint)
+        with stop_annotating():
+            self._checkpoint = self.output._ad_create_checkpoint()
+        recorder.store.aside[recorder.slot_of(self)] = self._checkpoint
 
     def install(self, value: Value) -> None:
         # The block that computes this variable may write into its checkpoint.
@@ -228,6 +267,13 @@ class StoredVariable(Variable):
     """Its value is in the store, which computes it again if it is stale or was dropped."""
 
     spec: Spec
+    unmoved: Value = None
+    """Once it has moved: the value that the user's object has."""
+
+    def own_value(self) -> Value:
+        """That of the user's object, wherever any tape has moved."""
+        value = self.unmoved if self.moved else self.recorded()
+        return self.value() if value is None else value
 
     def wrapped(self, value: Value) -> Value:
         """A stored value as blocks get it."""
@@ -267,7 +313,7 @@ class StoredVariable(Variable):
 
     def value(self) -> Value:
         place = self._current()
-        value = self.recorded() if place is None else read(*place)
+        value = self.recorded() if place is None else _read(*place)
         if value is None:
             raise TapeError(f"The tape that computed {self.label} is gone. Keep it in a variable.")
         return value
@@ -286,7 +332,9 @@ class StoredVariable(Variable):
         """Take a value that `as_value` made."""
         if UNSETTLED:
             settle_all()
-        changed = not RUNNING or not np.array_equal(value, self.recorded())
+        changed = not THREAD.context.running or not np.array_equal(value, self.recorded())
+        if not self.moved:
+            self.unmoved = self.recorded()
         self._checkpoint, self.moved, self.focus = value, self.moved or changed, None
         self._spread(value, changed)
 
@@ -305,6 +353,9 @@ class FloatVariable(StoredVariable):
 
     def recorded(self) -> Value:
         return float(self.output if self._checkpoint is None else self._checkpoint)
+
+    def own_value(self) -> Value:
+        return float(self.output)
 
     def will_add_as_dependency(self) -> None:
         # Only a tape of pyadjoint's own has a use for the parent's bookkeeping.

@@ -7,11 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pyadjoint import stop_annotating
-
 from tapekit.graph.graph import Graph
 from tapekit.sweeps.clients import is_first_rank
 from tapekit.sweeps.progress import silent
+from tapekit.tape import calls
 from tapekit.tape.groups import flattened
 from tapekit.tape.internals import announce_replay, progress_of
 from tapekit.tape.path import Path as TapePath
@@ -97,6 +96,7 @@ class FunctionalViews(_Views):
         tape = self.tape if isinstance(self.tape, TapeViews) else recorder
         return tape, Subject(recorder.store, nodes, _origin, plan)
 
+    @calls.plain
     def profile(
         self, output: str | os.PathLike[str] | None = None, *, depth: int | None = None
     ) -> Profile:
@@ -113,9 +113,8 @@ class FunctionalViews(_Views):
             announce_replay(self.tape)
             path.replay(silent)
 
-        with stop_annotating():
-            self._hold()
-            measured = profile.measure(path.store, path.plan(), replay, lambda: path.runner(silent))
+        self._hold()
+        measured = profile.measure(path.store, path.plan(), replay, lambda: path.runner(silent))
         if path != self._path:
             measured.notes.append("These are the times without compile(), which fuses blocks.")
         self._measured = measured
@@ -125,6 +124,7 @@ class FunctionalViews(_Views):
             self.visualise(output, depth=depth)
         return result
 
+    @calls.plain
     def check(self) -> Report:
         """Test each block on the path at the current point, and print what is wrong with which.
 
@@ -133,17 +133,17 @@ class FunctionalViews(_Views):
         from tapekit.view.checks.walk import check
 
         path = self._interpreted()
-        with stop_annotating():
-            self._hold()
-            plan, runner = path.plan(), partial(path.runner, silent)
-            ends = plan.outputs + path.guards()
-            report = check(path.store, plan, ends, runner, progress_of(self.tape))
+        self._hold()
+        plan, runner = path.plan(), partial(path.runner, silent)
+        ends = plan.outputs + path.guards()
+        report = check(path.store, plan, ends, runner, progress_of(self.tape))
         _say(report)
         return report
 
     def _interpreted(self) -> TapePath:
         """Compiled kernels have no blocks to time or to test."""
-        return TapePath(self._path.store, self._path.inputs, self._path.outputs)
+        path = self._path
+        return TapePath(path.store, path.inputs, path.outputs, end=path.end)
 
 
 def _say(text: object) -> None:

@@ -8,23 +8,69 @@ from typing import Any
 
 import pyadjoint
 
-from tapekit.errors import InputError
+from tapekit.context import LOCK, THREAD, Mode
+from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.graph.collector import growing
+from tapekit.graph.place import current_source
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.guest import Guest
 from tapekit.tape.internals import package_data
+from tapekit.tape.mishaps import Mishap, causes
 from tapekit.tape.recorder import Recorder
 from tapekit.tape.tape import Tape
 
 
 @contextmanager
 def push_tape() -> Iterator[Tape]:
-    """Record on a new tape. The old working tape and recording flag come back on any exit."""
-    tape = Tape()
-    with pyadjoint.set_working_tape(tape), pyadjoint.stop_annotating(), growing():
-        pyadjoint.continue_annotation()
-        yield tape
+    """Record on a new tape, in this thread. The old working tape and flag come back on any exit.
+
+    Yields:
+        The tape.
+
+    >>> import tapekit as tk
+    >>> with tk.push_tape():
+    ...     x = tk.array(3.0)
+    ...     J = x**2
+    >>> tk.compute_gradient(J, tk.Control(x))
+    6.0
+    """
+    tape, context = Tape(), THREAD.context
+    before = context._working_tape, context._annotation_enabled, context.mode
+    enclosing = context.open_tapes()
+    try:
+        context._working_tape, context._annotation_enabled = tape, True
+        context.mode, context.spare = Mode(True, enclosing=enclosing), context.spare or True
+        with growing():
+            yield tape
         tape._recorder.pause()
+    except Exception as error:
+        _show_refusal(error)
+        raise
+    finally:
+        context._working_tape, context._annotation_enabled, context.mode = before
+
+
+def _show_refusal(error: Exception) -> None:
+    """NumPy and SciPy put errors of their own in front of a refusal, which has the remedy."""
+    refusal = next((e for e in causes(error) if isinstance(e, UnsupportedError)), None)
+    if refusal is None or isinstance(error, TapeError):
+        return
+    if isinstance(error, ValueError | TypeError):
+        kind = InputError if isinstance(error, ValueError) else UnsupportedError
+        with pyadjoint.stop_annotating():
+            shown = kind(*refusal.args)
+        raise shown from error
+
+
+def _remember(refusal: UnsupportedError) -> None:
+    # Each `hasattr` for a method that is not taped makes an AttributeError.
+    is_recording = pyadjoint.annotate_tape() and not isinstance(refusal, AttributeError)
+    if is_recording and (tape := pyadjoint.get_working_tape()) is not None:
+        recorder = recorder_of(tape)
+        recorder.mishaps.append(Mishap(refusal, current_source(), len(recorder.store.graph.ops)))
+
+
+UnsupportedError.listeners.append(_remember)
 
 
 def working_tape() -> Any:
@@ -42,8 +88,9 @@ def recorder_of(tape: Any, final: bool = False) -> Recorder:
     if isinstance(tape, Tape):
         recorder = tape._recorder
     else:
-        recorder = package_data(tape).setdefault("tapekit", Guest()).caught_up(tape)
-    if recorder.pending or final:
+        with LOCK:
+            recorder = package_data(tape).setdefault("tapekit", Guest()).caught_up(tape)
+    if recorder.pending or recorder.mishaps or final:
         recorder.settle(final)
     return recorder
 

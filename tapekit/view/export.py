@@ -58,9 +58,7 @@ def to_tensorboard(
     browse: bool = False,
 ) -> None:
     run = logs.run_of(tape, logdir)
-    with building():
-        events = graphdef.events(bounded(build(subject)), measured or Measurements())
-        logs.write_run(logdir / run, events)
+    _write_log(logdir / run, subject, measured or Measurements())
     port, process = logs.launch(logdir) if launch else (6006, None)
     address = f"http://localhost:{port}/#graphs"
     if launch:
@@ -71,3 +69,8 @@ def to_tensorboard(
         print(f"The log has several runs. This one is {run!r}.")
     if browse:
         webbrowser.open_new_tab(address)
+
+
+@building
+def _write_log(folder: Path, subject: Subject, measured: Measurements) -> None:
+    logs.write_run(folder, graphdef.events(bounded(build(subject)), measured))

@@ -19,7 +19,7 @@ _ROOM, _ROOM_ON_REQUEST = 200, 1000
 
 
 class Outline:
-    @building()
+    @building
     def __init__(self, subject: Subject, depth: int | None = None) -> None:
         if depth is not None and not (isinstance(depth, Integral) and depth >= 0):
             raise InputError(

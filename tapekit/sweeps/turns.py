@@ -1,0 +1,91 @@
+"""Threads take turns at a tape's point, and none gets a derivative at another's unawares."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from threading import RLock
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from tapekit.context import THREAD, Mode, Pause
+from tapekit.errors import TapeError
+from tapekit.ops.base import Value
+
+if TYPE_CHECKING:
+    from tapekit.sweeps.store import Store
+
+T = TypeVar("T")
+
+_REMEDY = (
+    "Give each thread a tape of its own, with push_tape() or trace(). Or hold a lock from the call "
+    "that sets the point to the last derivative there."
+)
+
+
+class Turns:
+    """Threads are known by the keys of their contexts."""
+
+    def __init__(self) -> None:
+        self.lock = RLock()
+        self.user = THREAD.context.key
+        """The last to use the tape. Only its moves of shared inputs arrive at once."""
+        self.caller: int | None = None
+        """The one that is inside a call."""
+        self.mover: int | None = None
+        self.overtaken: set[int] = set()
+        """Those that set a point which another has replaced since."""
+        self.missed: WeakKeyDictionary[Any, dict[int, Value]] = WeakKeyDictionary()
+        """By context, and under `Turns` for whoever comes next: moves that wait, by slot."""
+
+    def note_move(self) -> None:
+        key = THREAD.context.key
+        if key != self.mover:
+            self.refuse_overlap()
+            if self.mover is not None:
+                self.overtaken.add(self.mover)
+            self.mover = key
+        self.overtaken.discard(key)
+
+    def refuse_overlap(self) -> None:
+        if self.caller not in (None, THREAD.context.key):
+            raise TapeError(
+                f"Two threads are using one tape, and this one would move its point. {_REMEDY}"
+            )
+
+    def refuse_overtaken(self) -> None:
+        if THREAD.context.key in self.overtaken:
+            raise TapeError(
+                f"Another thread has moved the point of this tape since this thread set it. Call "
+                f"the functional again. {_REMEDY}"
+            )
+
+
+def in_turn(store: Store, work: Callable[[], T]) -> T:
+    """Run `work` alone on `store`, with recording off.
+
+    Ctrl-C can strike at any call, also that of an `__exit__`. So all that must be put back is put
+    back here, by assignments alone.
+    """
+    context, turns = THREAD.context, store.turns
+    if store in context.running:
+        return work()
+    tape, flag, mode = context._working_tape, context._annotation_enabled, context.mode
+    depth = len(context.running)
+    with turns.lock:
+        caller, node = turns.caller, store.running_node
+        try:
+            turns.caller, context._annotation_enabled = context.key, False
+            context.mode = Mode(mode.is_open, Pause.BLOCK, mode.enclosing)
+            store.catch_up()
+            return work()
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                store.is_torn = True
+                # A context manager that was cut short cleans up now, and not in a later call.
+                traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            context._working_tape, context._annotation_enabled, context.mode = tape, flag, mode
+            turns.caller, store.running_node = caller, node
+            del context.running[depth:]

@@ -1,0 +1,62 @@
+"""What happens around each call of a functional."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from tapekit.errors import BranchError
+from tapekit.sweeps.turns import in_turn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LATE = (
+    "That test comes after the last output, as does an `if` without `else` that ends a model. If "
+    "it does not steer the model, make the functional before it, or test `.value`."
+)
+
+
+def plain(method: F) -> F:
+    """The method runs alone on its tape, with recording off, and survives Ctrl-C."""
+
+    @wraps(method)
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return in_turn(self._path.store, lambda: method(self, *arguments, **options))
+        except BranchError as error:
+            _explain(error, self._path)
+            raise
+
+    return cast(F, call)
+
+
+def moving(method: F) -> F:
+    """A method that sets the point."""
+    run = plain(method)
+
+    @wraps(method)
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        self._path.store.turns.refuse_overlap()
+        return run(self, *arguments, **options)
+
+    return cast(F, call)
+
+
+def at_the_point(method: F) -> F:
+    """A method whose result holds at the point that its caller expects."""
+
+    @wraps(method)
+    def checked(self: Any, *arguments: Any, **options: Any) -> Any:
+        self._path.store.turns.refuse_overtaken()
+        return method(self, *arguments, **options)
+
+    return plain(cast(F, checked))
+
+
+def _explain(error: BranchError, path: Any) -> None:
+    guard, wiring = cast(Any, error.guard), path.store.graph.wiring
+    if guard is not None and guard.home.wiring is wiring:
+        if guard.slot > max(path.outputs):
+            error.args = (f"{error.args[0]}\n{_LATE}",)
+        error.guard = None

@@ -1,0 +1,54 @@
+"""Errors that arose while recording. A program that caught one went on along another path."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tapekit.graph.graph import Graph
+from tapekit.graph.place import Source, file_and_line
+from tapekit.ops.discrete import Failure
+
+
+class Mishap(NamedTuple):
+    """Who caught the error shows only later, in its traceback."""
+
+    error: BaseException
+    source: Source
+    nodes: int
+    """How many the graph had."""
+    guard: Failure | None = None
+    """None for a refusal, which the plain program would not have met."""
+
+    def settle(self, graph: Graph) -> None:
+        if not _was_caught_by_the_program(self.error):
+            if self.guard is not None:
+                self.guard.is_void = True
+        elif self.guard is None:
+            text = (
+                "The program caught a refusal at {}:{} and went on, so the recording may differ "
+                "from the plain program. Remove its cause, and record on a new tape. It said: "
+            ).format(*file_and_line(self.source))
+            graph.refusals.append((self.nodes, text + str(self.error)))
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and those that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _was_caught_by_the_program(error: BaseException) -> bool:
+    if error.__traceback__ is None:
+        return False
+    # At a prompt, an error that nobody caught ends the command, and the user types it again.
+    if any(error is shown for shown in causes(getattr(sys, "last_value", None))):
+        return False
+    frame = error.__traceback__.tb_frame
+    is_ours = str(frame.f_globals.get("__name__")).startswith("tapekit.")
+    # A method such as `__float__` hands its error to compiled code, which has no frame.
+    return not is_ours or frame.f_code.co_name.startswith("__")
