@@ -18,6 +18,7 @@ from tapekit.graph.graph import describe, make_spec
 from tapekit.graph.place import current_source
 from tapekit.ops.base import OUTPUT, Op, Value
 from tapekit.ops.discrete import Failure
+from tapekit.sweeps.slivers import margins
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.mishaps import Mishap
 from tapekit.tape.recorder import Recorder
@@ -141,6 +142,8 @@ class Node:
         spec = make_spec(result.shape, result.dtype)
         variable = ArrayVariable(spec)
         variable.home = recorder.home
+        if not op.differentiable and op.name in margins.TESTS:
+            variable.sides = margins.sides(self.values, result.shape)
         # Dropping a scalar would cost more than it saves.
         kept = None if spec.shape else result
         with LOCK:

@@ -51,6 +51,8 @@ class Graph:
         """By slot: None for a value of a foreign type, which lives on its block variable."""
         self.foreign: list[int] = []
         self.guards: list[int] = []
+        self.has_tests = False
+        """Whether any node has no derivative, as a comparison has none."""
         self.placeholders: list[int] = []
         """Slots of pyadjoint `Placeholder`s."""
         self.refusals: list[tuple[int, str]] = []
@@ -92,6 +94,8 @@ class Graph:
             self.foreign.append(node)
         elif op.is_guard:
             self.guards.append(node)
+        elif not op.differentiable:
+            self.has_tests = True
 
     def cut_back(self, nodes: int, slots: int) -> None:
         """Take back what an interrupted step of recording has added."""

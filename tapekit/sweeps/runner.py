@@ -16,6 +16,7 @@ from tapekit.sweeps.foreign_values import detached
 from tapekit.sweeps.needless_nan import PLAIN, Attempt, further_attempts, has_nan
 from tapekit.sweeps.plan import Keep, Plan, Seeds, State
 from tapekit.sweeps.progress import Progress, silent
+from tapekit.sweeps.replay import refresh
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Steps, Sweep
 
@@ -72,6 +73,14 @@ class Runner:
             return hessian.run(store, plan, prepared, tangents, seeds, self.keep, progress)
 
         return self._results(run, self.plan.inputs, [weights, seeds], directions)
+
+    def watch(self, directions: Seeds, see: Callable[[int, State], None]) -> None:
+        """A tangent sweep that calls `see(node, tangents)` once it has got as far as `node`.
+
+        The values and tangents of the outputs that were computed since the last call are at hand.
+        """
+        refresh(self.store, self.plan.outputs)
+        see(len(self.plan.graph.ops), tangent.run(self.store, self.plan, directions))
 
     def forward(self, name: str, steps: Steps, state: State) -> State:
         """Run any other forward sweep, given as one step for each node of the plan."""

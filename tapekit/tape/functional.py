@@ -53,7 +53,6 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     Derivatives are taken at the current point, and may be asked for in any order.
     """
 
-    @stop_annotating()
     def __init__(
         self,
         functional: Any,

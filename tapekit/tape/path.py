@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from tapekit.errors import UnsupportedError
 from tapekit.sweeps.plan import Keep, Plan
-from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import outdated, refresh, replay
 from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.slivers.search import Search
 from tapekit.sweeps.store import Store
 
 
@@ -50,6 +51,10 @@ class Path:
         for nodes, text in self.store.graph.refusals:
             if self.end is None or nodes <= self.end:
                 raise UnsupportedError(text)
+        if derivative and self.store.graph.has_tests:
+            key = Search, self.inputs, self.outputs, self.frozen, self.within, self.end
+            search = self.store.planned(key, lambda: Search(self.store, self.plan(), self.guards()))
+            search.run(lambda plan: self._runner(plan, silent, Keep.NOTHING))
 
     def _targets(self) -> tuple[int, ...] | None:
         return None if self.outputs is None else self.outputs + self.guards()
@@ -71,7 +76,10 @@ class Path:
     def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
         """Bring what is stale on the path up to date, for derivatives at the current point."""
         self.vet(derivative=True)
-        store, plan = self.store, self.plan()
+        return self._runner(self.plan(), progress, keep)
+
+    def _runner(self, plan: Plan, progress: Progress, keep: Keep) -> Runner:
+        store = self.store
         if store.checkpointing is not None:
             runner: Runner = store.checkpointing.runner(
                 store, plan, self._targets(), progress, keep

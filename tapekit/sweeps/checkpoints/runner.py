@@ -11,7 +11,7 @@ from tapekit.ops.base import Shape, Value
 from tapekit.sweeps import adjoint, hessian, tangent
 from tapekit.sweeps.checkpoints.stepper import Stepper
 from tapekit.sweeps.checkpoints.timeline import Timeline
-from tapekit.sweeps.needless_nan import Attempt, masked_by, tainting_plan
+from tapekit.sweeps.needless_nan import PLAIN, Attempt, masked_by, tainting_plan
 from tapekit.sweeps.plan import Keep, Plan, Seeds, State
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.runner import Runner
@@ -102,6 +102,28 @@ class CheckpointedRunner(Runner):
         with self.refusing_kinks():
             return self._results(run, self.plan.outputs, [], directions)
 
+    def watch(self, directions: Seeds, see: Callable[[int, State], None]) -> None:
+        watched, timeline = set(self.plan.outputs), self.timeline
+        lasting = timeline.lasting | self.plan.free
+        state, push = self._tangent_sweep(_Parts(self.store, self.parts, PLAIN), directions, self.keep)
+
+        def push_and_see(step: int) -> None:
+            push(step)
+            see(max(timeline.nodes[step], default=-1), state)
+            for slot in watched.intersection(self.parts[step].active):
+                if slot not in timeline.last_read and slot not in lasting:
+                    state[slot] = None
+
+        stepper = Stepper(
+            self.store,
+            timeline.needing(watched),
+            push_and_see,
+            lanes=[state],
+            parts=self.parts,
+            spared=self.plan.free.__contains__,
+        )
+        self._advance("TLM", stepper)
+
     def forward(self, name: str, steps: Steps, state: State) -> State:
         ranges, sweep = self.timeline.ranges(self.plan.nodes), Sweep(self.store)
         with self.refusing_kinks():
@@ -161,6 +183,9 @@ class CheckpointedRunner(Runner):
         stepper = Stepper(
             self.store, self.timeline, push, lanes=lanes, parts=self.parts, spared=spared
         )
+        self._advance(name, stepper)
+
+    def _advance(self, name: str, stepper: Stepper) -> None:
         try:
             for step in self.progress(f"Evaluating {name}", range(self.timeline.count)):
                 stepper.advance(step)

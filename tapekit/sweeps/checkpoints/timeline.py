@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from copy import copy
 from itertools import accumulate, pairwise
 
 from tapekit.errors import CheckpointError
@@ -52,6 +53,14 @@ class Timeline:
             self.handed_on[self.step_of_slot(slot)] += (slot,)
             self.expiring[last] += (slot,)
         self._programs: dict[tuple[int, bool, bool], Program] = {}
+
+    def needing(self, slots: set[int]) -> Timeline:
+        """This timeline, where each step also leaves those of `slots` that it reads."""
+        other, read_by = copy(self), self.graph.wiring.read_by
+        pairs = zip(self.needs, self.nodes)
+        other.needs = [tuple((read_by(nodes) & slots).union(needs)) for needs, nodes in pairs]
+        other._programs = {}
+        return other
 
     def step_of_slot(self, slot: int) -> int:
         return self._step_of[self.graph.wiring.producer[slot]]

@@ -1,0 +1,104 @@
+"""Runs the one tangent sweep that judges the suspects of a path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from operator import attrgetter
+
+import numpy as np
+
+from tapekit.errors import MissingRuleError
+from tapekit.ops.base import Value
+from tapekit.sweeps.foreign_values import from_vector, to_vector
+from tapekit.sweeps.plan import Plan, Seeds, State
+from tapekit.sweeps.replay import read
+from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.slivers import bands, bisections
+from tapekit.sweeps.slivers.margins import Lookup, Suspect
+from tapekit.sweeps.store import Store
+
+
+class Search:
+    """While the guards hold, so does the verdict, unless all tangents of a margin were zero."""
+
+    def __init__(self, store: Store, plan: Plan, guards: Sequence[int]) -> None:
+        self.store, self.plan, self.guards = store, plan, guards
+        self._is_settled, self._moves = False, -1
+
+    def run(self, runner_for: Callable[[Plan], Runner]) -> None:
+        """Raise if the path is a sliver. `runner_for` brings the path up to date first."""
+        store, plan = self.store, self.plan
+        if self._is_settled or self._moves == store.moves:
+            return
+        if suspects := self._suspects():
+            watched = sorted({s for suspect in suspects for s in suspect.reads if self._has(s)})
+            frozen = plan.free.difference(plan.inputs)
+            runner = runner_for(Plan(store.graph, plan.inputs, watched, frozen))
+            with np.errstate(all="ignore"):
+                self._is_settled = self._judge(runner, suspects)
+        else:
+            self._is_settled = True
+        self._moves = store.moves
+
+    def _has(self, slot: int) -> bool:
+        return self.store.graph.variables[slot] is not None
+
+    def _suspects(self) -> list[Suspect]:
+        graph, plan = self.store.graph, self.plan
+        if not graph.has_tests:
+            return []
+        wiring = graph.wiring
+        moving = wiring.downstream(plan.inputs, plan.free)
+        nodes = moving & wiring.upstream([*plan.outputs, *self.guards], plan.free)
+        guards = [node for slot in self.guards if (node := wiring.producer[slot]) in moving]
+        found = [*bisections.suspects(plan, nodes), *bands.suspects(plan, guards)]
+        return sorted(found, key=attrgetter("node"))
+
+    def _judge(self, runner: Runner, suspects: list[Suspect]) -> bool:
+        directions, waiting = self._directions(), suspects[::-1]
+        verdicts, value = [], partial(read, self.store)
+
+        def judge_up_to(node: int, tangent: Lookup) -> None:
+            while waiting and waiting[-1].node <= node:
+                verdicts.append(waiting.pop().judge(value, tangent))
+
+        def see(node: int, tangents: State) -> None:
+            judge_up_to(node, tangents.__getitem__)
+
+        try:
+            runner.watch(directions, see)
+        except MissingRuleError:
+            tangent = cache(lambda slot: self._by_adjoint(runner, slot, directions))
+            judge_up_to(len(self.store.graph.ops), tangent)
+        finally:
+            self.store.drop(runner.plan.outputs)
+        return all(verdicts)
+
+    def _directions(self) -> dict[int, Value]:
+        """In proportion to each entry, or else to the largest, or else of size 1."""
+        graph, random, directions = self.store.graph, np.random.default_rng(0), {}
+        for slot in self.plan.inputs:
+            variable, spec = graph.variables[slot], graph.specs[slot]
+            with suppress(MissingRuleError):  # A foreign type need not show its entries.
+                point = read(self.store, slot) if spec else to_vector(variable, variable.output)
+                size = np.nan_to_num(np.abs(point), posinf=0)
+                size = np.where(size > 0, size, np.max(size, initial=0) or 1)
+                direction = size * random.uniform(0.5, 1.5, size.shape)
+                direction = direction * random.choice([-1, 1], size.shape)
+                directions[slot] = direction[()] if spec else from_vector(variable, direction)
+        return directions
+
+    def _by_adjoint(self, runner: Runner, slot: int, directions: Seeds) -> Value:
+        """Where a block has no tangent: the size of one, from a gradient with the same weights."""
+        graph = self.store.graph
+        if slot not in runner.plan.active:
+            return None
+        shape = graph.spec(slot).shape
+        weights = np.random.default_rng(0).choice([-1.0, 1.0], shape) / np.prod(shape) ** 0.5
+        parts = zip(self.plan.inputs, runner.gradient({slot: np.asarray(weights)[()]}))
+        slope = sum(
+            np.vdot(part, directions[s]) for s, part in parts if part is not None and graph.specs[s]
+        )
+        return np.full(shape, slope)[()]
