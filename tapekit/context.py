@@ -75,6 +75,18 @@ class Context:
     def borrowed_tape(self) -> Any:
         return None if self.borrowed is None else open_tape(self.borrowed)
 
+    def joins(self, tape: Any, thread: int | None) -> bool:
+        """Whether a worker records what it does with a value of this tape, or else this thread."""
+        if tape is not None:
+            tape = open_tape(id(tape))
+        elif thread is None:
+            return _any_open()
+        elif tapes := tapes_of_thread(thread):
+            tape = tapes[-1]
+        if tape is not None:
+            self.borrowed = id(tape)
+        return tape is not None or self.borrowed_tape() is not None
+
     def tape_as_worker(self) -> Any:
         """If no operand has said whose work this is, the likeliest tape.
 

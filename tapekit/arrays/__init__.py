@@ -12,8 +12,8 @@ Begin with `array`, the class. An operation on it passes through these:
 These keep a derivative from being lost unseen:
 
 - `escapes` guards or refuses each conversion to a plain value. `callers` tells it who is asking.
-- `paused` follows writes while recording is off, and `unread_controls` finds controls that a model
-  has bypassed.
+- `paused` follows writes while recording is off, `origins` all that is computed off the tape, and
+  `unread_controls` finds controls that a model has bypassed.
 
 The rest builds on those: `buffers` and `constructors` for `tapekit.numpy`, `matrices` for
 `np.matrix`, `sparse/`, a user's `primitive`, and the `capture` of a function that a solver calls.

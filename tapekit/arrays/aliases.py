@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import paused, recording
+from tapekit.arrays import origins, paused, recording
 from tapekit.arrays.array import Array, is_live, is_taped, wrap
 from tapekit.ops import moves
 from tapekit.ops.base import Shape, Value
@@ -67,9 +67,9 @@ def make_view(array: Array) -> None:
     if is_live(array):
         vector = recording.record(moves.reshape((), (1,)), array)
     else:
+        vector = origins.inherit(wrap(np.reshape(array._held, 1), array._taped), [array])
         if array._taped:
             paused.leave_tape(array)
-        vector = wrap(np.reshape(array._held, 1), array._taped)
         vector._read_as_constant, vector._leaves = array._read_as_constant, array._leaves
     array._parent = array._root = vector
     array._view, array._depth, array._version = _FIRST, 1, vector._version

@@ -19,6 +19,7 @@ from pyadjoint import annotate_tape, stop_annotating
 
 from tapekit.arrays import callers, plain_types
 from tapekit.arrays.vector import Vector
+from tapekit.context import THREAD
 from tapekit.ops.base import Shape, Value
 from tapekit.tape.variables import Anchor, Home
 
@@ -85,8 +86,10 @@ class Array(Vector):
     _has_views = False
     _depth = 0
     """Of a view: how many views lie between it and the root, itself included."""
-    _origins: tuple[Any, ...] = ()
-    """Of a root: the inputs that it was computed from off the tape. See `unread_controls`."""
+    _origin: Any = None
+    """Of a root without a variable: what it was computed from off the tape. See `origins`."""
+    _thread: int | None = None
+    """Of a taped root that no tape computed: the key of the thread that made it."""
     _remains: Any = None
     """Of a root: what a paused tape still knows of it after a write. See `paused`."""
     _leaves: Any = None
@@ -309,6 +312,8 @@ def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
     array._held, array._shape = data if data.ndim else data[()], data.shape
     if not taped:
         array._taped = False
+    else:
+        array._thread = THREAD.context.key
     if name is not None:
         array._name = name
     return array
@@ -331,7 +336,12 @@ def is_taped(value: Any) -> bool:
 
 def is_live(value: Any) -> bool:
     """Whether what is done with `value` now has to be recorded."""
-    return is_taped(value) and bool(annotate_tape())
+    if not is_taped(value):
+        return False
+    context = THREAD.context
+    if context._annotation_enabled is None:
+        return context.joins(root_of(value)._tape, root_of(value)._thread)
+    return context._annotation_enabled
 
 
 # The methods above call these modules, which in turn need the class.

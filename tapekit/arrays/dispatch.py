@@ -9,7 +9,7 @@ from inspect import signature
 from typing import Any
 
 import numpy as np
-from pyadjoint import AdjFloat, annotate_tape
+from pyadjoint import AdjFloat
 
 from tapekit.arrays import (
     callers,
@@ -18,8 +18,8 @@ from tapekit.arrays import (
     forms,
     matrices,
     nests,
+    origins,
     recording,
-    unread_controls,
     writing,
 )
 from tapekit.arrays.array import Array, is_taped, root_of
@@ -61,7 +61,7 @@ def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:
     has_taped = any(map(nests.is_recorded, leaves))
     if has_taped and any(issubclass(type(leaf), matrices.MATRICES) for leaf in leaves):
         return matrices.mirrored(function, *args, **kwargs)
-    if not (has_taped and annotate_tape()):
+    if not (has_taped and any(map(nests.is_recording, leaves))):
         return call_plain(function, args, kwargs)
     if taped is None:
         return call_without_rule(function, args, kwargs)
@@ -155,14 +155,12 @@ def _plain_output(out: Any, sources: list[Array], where: Any) -> Any:
 def _wrapped(result: Any, sources: list[Array], taped: bool) -> Any:
     if isinstance(result, list | tuple):
         return nests.rebuilt(result, [_wrapped(part, sources, taped) for part in result])
-    wrapped = recording.wrap_result(result, taped)
-    if taped:
-        unread_controls.inherit(wrapped, sources)
+    wrapped = origins.inherit(recording.wrap_result(result, taped), sources)
     if isinstance(wrapped, Array) and wrapped.shape:
         for source in map(root_of, sources):
             may_alias = not source._taped and (result is source._held or result.base is not None)
             if may_alias and np.may_share_memory(result, source._held):
                 if taped:
-                    return recording.wrap_result(result.copy(), taped)
+                    return origins.inherit(recording.wrap_result(result.copy(), taped), sources)
                 source._lent = wrapped._lent = True
     return wrapped

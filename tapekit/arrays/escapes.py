@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import aliases, callers, recording, remedies
+from tapekit.arrays import aliases, callers, origins, recording, remedies
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.callers import public_name
 from tapekit.arrays.plain_types import is_scalar
@@ -44,6 +44,7 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
     elif is_live(array) and caller.f_code.co_qualname == "Triangulation.__init__":
         mesh = callers.first_argument(caller)
         mesh.get_trifinder = partial(_find_in_drawn_mesh, mesh)
+    origins.note_conversion(array)
     return np.array(array.value, dtype, copy=copy)
 
 
@@ -66,6 +67,7 @@ def to_number(array: Array) -> Value:
             guarded(test(array), BRANCH)
         else:
             raise _refusal(caller, "a Python number")
+    origins.note_conversion(array)
     return array._current()
 
 

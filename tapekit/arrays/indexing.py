@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import stop_annotating
 
-from tapekit.arrays import aliases, callers, escapes, recording, unread_controls, views, writing
+from tapekit.arrays import aliases, callers, escapes, origins, recording, views, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
@@ -79,7 +79,7 @@ def get(array: Array, index: Any) -> Any:
             return aliases.entry(array, op)
     if not root_of(array)._taped and all(type(entry) is int for entry in key):
         recording.note_constants((array,))
-        return array._current()[key]
+        return origins.of_entry(array, key)
     op = slicing(shape, key)
     if array._root is not None and array._root._version and _is_worth_bypassing(array, op):
         return _from_root(array, op)
@@ -94,7 +94,7 @@ def _get_without_axes(array: Array, index: Any, part: Slice) -> Any:
         return recording.record(part, array)
     if not is_taped(array):
         recording.note_constants((array,))
-        return array._current()
+        return origins.inherit(array._current(), (array,))
     is_array = has_ellipsis and callers.is_user(sys._getframe(2))
     return array if is_array == array._is_zero_dimensional else aliases.as_kind(array, is_array)
 
@@ -136,7 +136,7 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
     if not (taped or is_live(array)):
         recording.note_constants((array,))
         part = recording.wrap_result(array._current()[plain], is_taped(array))
-        return unread_controls.inherit(part, (array,))
+        return origins.inherit(part, (array,))
     positions = _located(shape, entries)
     result = recording.record(Take(shape, positions.shape), array, positions)
     if key is None and len(result.shape) > 1 and callers.is_user(sys._getframe(2)):

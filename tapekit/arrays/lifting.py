@@ -10,7 +10,7 @@ import numpy as np
 import pyadjoint
 from pyadjoint import AdjFloat, OverloadedType, annotate_tape
 
-from tapekit.arrays import matrices, recording
+from tapekit.arrays import matrices, origins, recording
 from tapekit.arrays.array import Array, carrier, is_live, wrap
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
@@ -75,7 +75,7 @@ def _from_overloaded(value: Any) -> Any:
         )
     number = np.float64(float(value))
     if not annotate_tape():
-        return wrap(number)
+        return origins.inherit(wrap(number), [value])
     variable = track(value.block_variable)
     if not isinstance(variable, FloatVariable):
         return converted(value, number)
@@ -122,7 +122,7 @@ def array(values: Any, name: str | None = None) -> Array:
     if is_live(source):
         result: Array = recording.record(Copy(source.shape, dtype, name="array"), source)
     else:
-        result = wrap(np.array(recording.data_of(source), dtype))
+        result = origins.inherit(wrap(np.array(recording.data_of(source), dtype)), [source])
     result._is_input = True
     if name is not None:
         result.tf_name = str(name)

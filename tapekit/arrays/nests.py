@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from pyadjoint import OverloadedType
+from pyadjoint import OverloadedType, annotate_tape
 
-from tapekit.arrays.array import Array, is_taped
+from tapekit.arrays.array import Array, is_live, is_taped
 
 _LEAVES = OverloadedType, np.matrix
 _SEQUENCES = list, tuple
@@ -34,6 +34,11 @@ def leaves(nest: Any) -> Iterator[Any]:
 def is_recorded(leaf: Any) -> bool:
     """Whether it is a taped value of any type. A constant `Array` is not."""
     return is_taped(leaf) if isinstance(leaf, Array) else isinstance(leaf, OverloadedType)
+
+
+def is_recording(leaf: Any) -> bool:
+    """Whether it is a taped value, and what is done with it now goes on a tape."""
+    return is_live(leaf) if isinstance(leaf, Array) else is_recorded(leaf) and annotate_tape()
 
 
 def holds_taped(nest: Any) -> bool:

@@ -61,7 +61,8 @@ def leave_tape(root: Array) -> None:
 def entries_written(target: Array, write: Callable[[Value], None]) -> Any:
     """An index for the entries of `target` that `write` sets or changes, as `np.put` does."""
     root = root_of(target)
-    if (root._tape is None and root._remains is None) or target.dtype.kind not in "fc":
+    is_unknown = root._tape is None and root._remains is None and root._origin is None
+    if is_unknown or target.dtype.kind not in "fc":
         return ...  # Nothing depends on the answer.
     changed, blank = target.value.copy(), np.full(target.shape, np.nan, target.dtype)
     with np.errstate(all="ignore"):

@@ -9,12 +9,13 @@ import numpy as np
 from pyadjoint import annotate_tape
 from pyadjoint.placeholder import Placeholder
 
-from tapekit.arrays import lifting, paused, unread_controls, views
+from tapekit.arrays import lifting, origins, paused, unread_controls, views
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.context import LOCK
 from tapekit.errors import TapeError, UnsupportedError, locate
 from tapekit.graph.graph import describe, make_spec
+from tapekit.graph.origins import Origin
 from tapekit.graph.place import current_source
 from tapekit.ops.base import OUTPUT, Op, Value
 from tapekit.ops.discrete import Failure
@@ -55,7 +56,7 @@ def _unrecorded(op: Op, operands: tuple[Any, ...]) -> Any:
         result = result.copy()
     note_constants(operands)
     result = wrap_result(result, taped)
-    return unread_controls.inherit(result, operands) if taped and op.differentiable else result
+    return origins.inherit(result, operands) if op.guesses_from else result
 
 
 def wrap_result(result: Any, taped: bool) -> Any:
@@ -67,7 +68,8 @@ def wrap_result(result: Any, taped: bool) -> Any:
 
 
 def note_constants(operands: Any) -> None:
-    """Remember that the working tape has read these constants, in case one becomes a control."""
+    """These are read as constants. The working tape remembers, in case one becomes a control."""
+    origins.note_conversion(operands)
     if annotate_tape():
         homes = recorder_of(working_tape()).homes
         for operand in operands:
@@ -113,11 +115,30 @@ class Node:
                     self.values.append(value)
                     self.active.append(variable.spec.continuous)
                     continue
-                root._read_as_constant, operand = recorder.homes, value
+                root._read_as_constant = recorder.homes
+                if root._origin is not None and value.dtype.kind in "fc":
+                    self._read_marked(operand, value)
+                    continue
+                operand = value
             slot = store.constant(operand)
             self.slots.append(slot)
             self.values.append(store.values[slot])
             self.active.append(False)
+
+    def _read_marked(self, constant: Array, value: Value) -> None:
+        """A constant that was computed from taped values is a leaf, which can have an origin."""
+        recorder, origin = self.recorder, root_of(constant)._origin
+        value = recorder.store.constants.frozen(value) if value.ndim else value
+        key = origin, id(value) if value.ndim else value
+        variable = recorder.notes.get(key)
+        if variable is None:
+            variable = recorder.notes[key] = ArrayVariable(make_spec(value.shape, value.dtype))
+            variable._checkpoint, variable._origin = value, Origin(variable, [origin])
+            if origin.entries is not None:
+                variable._origin.entries = origin.entries.flat[views.root_positions(constant)]
+        self.slots.append(recorder.slot_of(variable, value))
+        self.values.append(value)
+        self.active.append(True)
 
     def apply(self, op: Op) -> Value:
         try:
@@ -227,7 +248,12 @@ def _leaf(array: Array) -> ArrayVariable:
         variable.flaw = Flaw(_READ_AS_CONSTANT, root._read_as_constant)
     if root._leaves is not None:
         root._leaves.add(variable)
-    unread_controls.note_leaf(array, variable)
+    if root is not array:
+        variable._origin = Origin(variable, origins.of(root))
+    elif root._origin is not None:
+        variable._origin, root._origin = root._origin, None
+        variable._origin.holder = ref(variable)
+    unread_controls.note_leaf(variable)
     array._remains = None
     return variable
 
@@ -281,5 +307,5 @@ def rebind(array: Array, variable: Any) -> None:
         start_taping(array)
     is_placeholder = isinstance(variable, Placeholder)
     array._variable, array._placeholder = (None, variable) if is_placeholder else (variable, None)
-    array._read_as_constant, array._remains = (), None
+    array._read_as_constant, array._remains, array._origin = (), None, None
     array._version += 1

@@ -10,10 +10,10 @@ from itertools import starmap, zip_longest
 from typing import Any
 
 import numpy as np
-from pyadjoint import AdjFloat, adjfloat, annotate_tape
+from pyadjoint import AdjFloat, adjfloat
 
 from tapekit.arrays import dispatch, matrices, nests, recording, writing
-from tapekit.arrays.array import Array, is_taped
+from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import FUNCTIONS
 from tapekit.errors import InputError, UnsupportedError
@@ -53,7 +53,7 @@ def operate_in_place(ufunc: np.ufunc, symbol: Callable[..., Any], target: Array,
 
 def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
     operands = list(map(lift, inputs))
-    if not (annotate_tape() and any(map(is_taped, operands))):
+    if not any(map(is_live, operands)):
         # Python's numbers stay as they are: they leave the type of a float32 array alone.
         weak = (x if type(x) in (int, float, complex) else y for x, y in zip(inputs, operands))
         return dispatch.call_plain(ufunc, tuple(weak), {})
@@ -96,7 +96,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
         return dispatch.array_function(getattr(ufunc, method), inputs, options)
     if not options:
         return apply_ufunc(ufunc, *inputs)
-    if not (annotate_tape() and nests.holds_taped((inputs, options))):
+    if not any(map(nests.is_recording, nests.leaves((inputs, options)))):
         return dispatch.call_plain(ufunc, inputs, options)
     return _with_keywords(ufunc, list(map(lift, inputs)), **options)
 

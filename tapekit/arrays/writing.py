@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from pyadjoint import annotate_tape
 
-from tapekit.arrays import aliases, callers, escapes, paused, recording, unread_controls, views
+from tapekit.arrays import aliases, callers, escapes, origins, paused, recording, views
 from tapekit.arrays.array import Array, carrier, is_live, is_taped, root_of
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError, UnsupportedError
@@ -47,7 +46,7 @@ def check_writable(target: Array) -> None:
 
 def is_plain_write(target: Array, *sources: Any) -> bool:
     """Whether NumPy can do a write by itself, into `plain_data(target)`."""
-    return not annotate_tape() or not (is_taped(target) or any(map(is_taped, sources)))
+    return not (is_live(target) or any(map(is_live, sources)))
 
 
 def plain_data(target: Array, *sources: Any, index: Any = ...) -> Value:
@@ -55,14 +54,13 @@ def plain_data(target: Array, *sources: Any, index: Any = ...) -> Value:
     check_writable(target)
     recording.note_constants(sources)
     root = root_of(target)
+    origins.note_write(target, sources, index)
     if root._taped:
         paused.leave_tape(root)
         if root._remains is not None:
             np.put(root._remains.untouched, views.root_positions(target)[index], False)
         if not owns(vars(root), "_held"):
             root._held = root._held.copy(order="K")
-    else:
-        unread_controls.note_write(root, sources)
     return aliases.memory(target)
 
 
@@ -110,6 +108,7 @@ def write(root: Array, op: Op, *operands: Any) -> None:
 def _become(root: Array, data: Value, variable: Any, tape: Any) -> None:
     root._held, root._variable, root._tape, root._taped = data, variable, tape, True
     root._version, root._placeholder, root._remains = root._version + 1, None, None
+    root._origin = None
     if root._is_input:
         variable.flaw, variable.tf_name = _WRITTEN, root.tf_name
 

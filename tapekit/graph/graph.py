@@ -55,8 +55,8 @@ class Graph:
         """Whether any node has no derivative, as a comparison has none."""
         self.placeholders: list[int] = []
         """Slots of pyadjoint `Placeholder`s."""
-        self.refusals: list[tuple[int, str]] = []
-        """Those that the program caught: how many nodes there were, and what to tell the user."""
+        self.refusals: list[tuple[int, str, Any]] = []
+        """Those that the program caught: the count of nodes then, the text, and the variable."""
         self._real_slots = 0
 
     @property

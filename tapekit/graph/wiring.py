@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 
 from tapekit.context import LOCK
 from tapekit.graph.collector import building
+from tapekit.graph.origins import Origin
 
 Slots = tuple[int, ...]
 
@@ -26,10 +27,8 @@ class Wiring:
         self._consumers: list[list[int]] = []
         self._consumed = 0
         """How many nodes `_consumers` knows."""
-        self.leaves: dict[int, int] = {}
-        """The slot of each variable that came from outside, by the variable's serial number."""
-        self.imports: dict[int, tuple[Wiring, int]] = {}
-        """For a leaf that another tape computed: that tape's wiring, and the slot there."""
+        self.origins: dict[int, Origin] = {}
+        """By slot, for each variable that came from outside."""
         self.refusal = ""
         """Why no other recording may read what this one computed, if that is so."""
 
@@ -85,17 +84,3 @@ class Wiring:
 
     def written_by(self, nodes: Iterable[int]) -> set[int]:
         return {slot for node in nodes for slot in self.outputs[node]}
-
-    def sources(self, slots: Iterable[int]) -> dict[Wiring, set[int]]:
-        """All slots that `slots` depend on, themselves included, here and on earlier tapes."""
-        found: dict[Wiring, set[int]] = {}
-        todo = {self: set(slots)}
-        while todo:
-            wiring, start = todo.popitem()
-            known = found.setdefault(wiring, set())
-            new = (start | wiring.read_by(wiring.upstream(start, known))) - known
-            known |= new
-            for slot in new.intersection(wiring.imports):
-                earlier, there = wiring.imports[slot]
-                todo.setdefault(earlier, set()).add(there)
-        return found

@@ -21,6 +21,8 @@ Search = Callable[[Values], Solution]
 class Iterate(Discrete):
     """Runs a search again. `found` is what it gave when it was recorded."""
 
+    guesses_from = 0  # `Root` reads the parameters.
+
     def __init__(self, name: str, search: Search, found: Solution) -> None:
         self.name, self.search, self.inner = name, search, found.point.system.function.graph
 

@@ -17,6 +17,7 @@ names: the others may have been dropped. So an operation is built with the shape
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -42,6 +43,8 @@ class Op(ABC):
     name: str
     differentiable = True
     is_guard = False
+    guesses_from = sys.maxsize
+    """The operands from here on may be outdated, as a first guess may, and lose no derivative."""
     repeatable = True
     """False if the output also depends on earlier runs."""
     inner: Any = None

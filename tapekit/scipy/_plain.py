@@ -10,6 +10,7 @@ import numpy as np
 from pyadjoint import OverloadedType, annotate_tape
 from scipy import sparse
 
+from tapekit.arrays import origins
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.recording import note_constants
 from tapekit.arrays.sparse import SparseMatrix
@@ -43,6 +44,7 @@ def is_recorded(*arguments: Any) -> bool:
 
 def untaped(nest: Any) -> Any:
     if isinstance(nest, SparseMatrix):
+        note_constants([nest._storage.entries().data])
         return nest.value
     if isinstance(nest, Array):
         note_constants([nest])
@@ -53,8 +55,13 @@ def untaped(nest: Any) -> Any:
     return tuple(map(untaped, items)) if isinstance(nest, tuple) else list(map(untaped, items))
 
 
-def call_scipy(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+@origins.passing_on
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*map(untaped, args), **{name: untaped(v) for name, v in kwargs.items()})
+
+
+def call_scipy(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return _call(function, *args, **kwargs)
 
 
 def standing_for(

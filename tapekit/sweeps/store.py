@@ -13,6 +13,7 @@ from tapekit.context import LOCK, THREAD
 from tapekit.errors import TapeError
 from tapekit.graph.collector import building
 from tapekit.graph.graph import Graph, Spec, make_spec
+from tapekit.graph.origins import Origin
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
 from tapekit.sweeps.constants import Constants
@@ -61,6 +62,8 @@ class Store:
         """Changes whenever values go out of date."""
         self.moves = 0
         """How often an input was set."""
+        self.set_from: dict[int, list[Origin]] = {}
+        """For each input that was set: the taped values that it was set from."""
         self.turns = Turns()
         self.is_torn = False
         """Whether Ctrl-C has struck in a call, so that what is stale may not be marked."""
@@ -170,6 +173,7 @@ class Store:
     def _note_move(self, slot: int) -> None:
         self.turns.note_move()
         self.moves += 1
+        self.set_from[slot] = []
         self.aside.pop(slot, None)
 
     def set_leaf(self, slot: int, value: Value) -> None:

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from pyadjoint import annotate_tape
+
 from tapekit.errors import BranchError
 from tapekit.sweeps.turns import in_turn
+from tapekit.tape import results
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,6 +55,23 @@ def at_the_point(method: F) -> F:
         return method(self, *arguments, **options)
 
     return plain(cast(F, checked))
+
+
+def giving(name: str) -> Callable[[F], F]:
+    """A method whose result depends on the point, and may find its way into a recording."""
+
+    def decorate(method: F) -> F:
+        @wraps(method)
+        def call(self: Any, *arguments: Any, **options: Any) -> Any:
+            result = method(self, *arguments, **options)
+            if not annotate_tape():
+                return result
+            given = [*arguments, *options.values()]
+            return results.handed_out(result, name, results.of_point(self), given)
+
+        return cast(F, call)
+
+    return decorate
 
 
 def _explain(error: BranchError, path: Any) -> None:

@@ -8,6 +8,7 @@ from math import prod
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyadjoint
 from pyadjoint import stop_annotating
 from pyadjoint.enlisting import Enlist
@@ -24,6 +25,7 @@ from tapekit.tape import arguments, calls, validation
 from tapekit.tape.compiling import Compiling
 from tapekit.tape.internals import announce_replay, progress_of
 from tapekit.tape.path import Path
+from tapekit.tape.results import Origins
 from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.viewing import FunctionalViews
 from tapekit.tape.working import foreign_nodes, recorder_of
@@ -72,7 +74,8 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         prune_replay: bool = False,
     ) -> None:
         self._functionals = Enlist(functional)
-        validation.check_types(self._functionals, Enlist(controls))
+        with stop_annotating():  # What is refused here is no part of the model.
+            validation.check_types(self._functionals, Enlist(controls))
         self._output_variables = [variable_of(output) for output in self._functionals]
         self._control_variables = [variable_of(control) for control in Enlist(controls)]
         tape = validation.find_tape(self._functionals, self._control_variables, tape)
@@ -97,17 +100,18 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             raise InputError(f"derivative_components must be below {len(self.controls)}, from 0.")
         self._prune_replay = prune_replay
         self._recorder = recorder = recorder_of(tape, final=True)
-        validation.check_controls(recorder, self._control_variables)
-        validation.check_outputs(self._output_variables)
+        with stop_annotating():
+            validation.check_controls(recorder, self._control_variables)
+            validation.check_outputs(self._output_variables)
         inputs = tuple(map(recorder.slot_of, self._control_variables))
         outputs = tuple(map(recorder.slot_of, self._output_variables))
-        validation.check_reach(recorder, self._control_variables, outputs)
         for variable, slot in zip(self._output_variables, outputs):
             if isinstance(variable, StoredVariable):
                 recorder.keep(slot, variable.recorded())
         self._outputs = outputs
         self._path = Path(recorder.store, inputs, outputs, end=len(recorder.store.graph.ops))
-        self._path.vet()
+        with stop_annotating():
+            self._path.vet()
         self._inner = [v.slot for v in self._control_variables if v.home is recorder.home]
         self._own: dict[int, tuple[Given, Value]] = {}
         """The values that this functional gave to its controls inside the graph."""
@@ -125,17 +129,22 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def _last_weights(self, weights: Any) -> None:
         self._weighed = self._path.store.moves, weights
 
+    @calls.giving("a functional")
     @calls.moving
     def __call__(self, values: Any) -> Any:
         """Replay at `values`, which become the point."""
         given, points = self._checked(values)
         self.eval_cb_pre(self.controls.delist(given))
         self._move(points)
+        for slot, value in zip(self._path.inputs, given):
+            if type(value) is not np.ndarray:
+                self._path.store.set_from[slot] = Origins.of(value)
         self._replay()
         result = self._values()
         self.eval_cb_post(result, self.controls.delist(given))
         return result
 
+    @calls.giving("derivative()")
     @calls.at_the_point
     def derivative(self, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
         """The gradient of the outputs' sum, weighted by `adj_input`."""
@@ -159,6 +168,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
                 raise InputError("derivative_cb_post must return the list of derivatives.")
         return self.controls.delist(results)
 
+    @calls.giving("tlm()")
     @calls.at_the_point
     def tlm(self, m_dot: Any) -> Any:
         """The outputs' derivative along `m_dot`."""
@@ -169,6 +179,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         results = [arguments.tangent_result(v, t, float(self.scale)) for v, t in pairs]
         return self._after(self.tlm_cb_post, self._functionals.delist(results))
 
+    @calls.giving("hessian()")
     @calls.at_the_point
     def hessian(
         self,
@@ -195,6 +206,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         results = [arguments.control_result(c, action, apply_riesz) for c, action in pairs]
         return self._after(self.hessian_cb_post, self.controls.delist(results))
 
+    @calls.giving("jacobian()")
     @calls.at_the_point
     def jacobian(self, sparse: bool = False) -> Any:
         """An ndarray of shape `output.shape + control.shape`, or a CSR array of their sizes.

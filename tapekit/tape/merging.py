@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tapekit.errors import InputError
+from tapekit.graph.origins import Recorded
 from tapekit.graph.place import Place, Scope, Turn
 from tapekit.graph.wiring import LEAF
 from tapekit.tape.internals import BlockBase
@@ -30,8 +31,8 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
             slots[slot] = new.add_slot(variable, graph.specs[slot], value, number)
             variable.home, variable.slot = outer.home, slots[slot]
             variable.anchor(anchor)
-            for reader, leaf in variable.readers:
-                reader.wiring.imports[leaf] = outer.home.wiring, variable.slot
+            if variable._origin is not None:
+                variable._origin.recorded = Recorded(outer.home.wiring, (variable.slot,))
         ins = tuple([slots[slot] for slot in graph.wiring.inputs[node]])
         outs = tuple([slots[slot] for slot in written])
         if isinstance(block, BlockBase):
@@ -41,6 +42,8 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
             new.tape = tape
         if node in old.recorded and new.checkpointing is None:
             new.recorded[number] = old.recorded[node]
+    inner.settle(final=True)
+    new.graph.refusals += [(len(new.graph.ops), *rest) for _, *rest in graph.refusals]
     outer.homes += inner.homes
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from traceback import walk_tb
+from typing import Any, NamedTuple
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import Source, file_and_line
@@ -30,7 +31,15 @@ class Mishap(NamedTuple):
                 "The program caught a refusal at {}:{} and went on, so the recording may differ "
                 "from the plain program. Remove its cause, and record on a new tape. It said: "
             ).format(*file_and_line(self.source))
-            graph.refusals.append((self.nodes, text + str(self.error)))
+            graph.refusals.append((self.nodes, text + str(self.error), _refused(self.error)))
+
+
+def _refused(error: BaseException) -> Any:
+    """The variable of the array whose method refused, if that is how it went."""
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__") == "tapekit.arrays.array":
+            return vars(frame.f_locals.get("self", error)).get("_variable")
+    return None
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -12,6 +12,7 @@ from tapekit.sweeps.replay import outdated, refresh, replay
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.slivers.search import Search
 from tapekit.sweeps.store import Store
+from tapekit.tape import lost_paths
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,25 @@ class Path:
 
     def vet(self, derivative: bool = False) -> None:
         """Raise if the recording is not the program, or has no useful derivative at the point."""
-        for nodes, text in self.store.graph.refusals:
-            if self.end is None or nodes <= self.end:
-                raise UnsupportedError(text)
-        if derivative and self.store.graph.has_tests:
-            key = Search, self.inputs, self.outputs, self.frozen, self.within, self.end
+        ends = self.inputs, self.outputs, self.frozen, self.within, self.end
+        graph = self.store.graph
+        self.store.planned(("vetted", *ends, len(graph.refusals)), self._check_recording)
+        if derivative and graph.has_tests:
+            key = Search, *ends
             search = self.store.planned(key, lambda: Search(self.store, self.plan(), self.guards()))
             search.run(lambda plan: self._runner(plan, silent, Keep.NOTHING))
+
+    def _check_recording(self) -> None:
+        graph, outputs = self.store.graph, self.outputs or ()
+        last = max((graph.wiring.producer[slot] for slot in outputs), default=len(graph.ops))
+        for nodes, text, variable in graph.refusals:
+            # A log that fails to convert the finished output has not steered the model.
+            is_look = nodes > last and any(graph.variables[slot] is variable for slot in outputs)
+            if (self.end is None or nodes <= self.end) and not is_look:
+                raise UnsupportedError(text)
+        if outputs:
+            guards = [slot for slot in self.guards() if graph.wiring.producer[slot] < last]
+            lost_paths.check(self.store, {*self.inputs, *self.frozen}, [*outputs, *guards])
 
     def _targets(self) -> tuple[int, ...] | None:
         return None if self.outputs is None else self.outputs + self.guards()

@@ -108,9 +108,7 @@ class Recorder:
         if variable.moved and variable.home is None:
             variable.focus = self.home
         slot = self.leaves[variable] = store.add_slot(variable, variable.spec, value)
-        graph.wiring.leaves[variable.read_by(self.home, slot)] = slot
-        if variable.home is not None:
-            graph.wiring.imports[slot] = variable.home.wiring, variable.slot
+        variable.read_by(self.home, slot)
         return slot
 
     def keep(self, slot: int, value: Value) -> None:
@@ -236,7 +234,7 @@ class Recorder:
                 )
         node, slots, op = len(graph.ops), [], float_operation(block)
         for variable in outputs:
-            variable.home = home
+            variable.home, variable._origin = home, None
             variable.slot = store.add_slot(variable, variable.spec, variable.recorded(), node)
             variable.anchor(anchor)
             slots.append(variable.slot)

@@ -85,22 +85,3 @@ def check_outputs(outputs: Sequence[Any]) -> None:
             raise UnsupportedError(
                 "Outputs must be real, and this one is complex. Use its .real and .imag, or abs()."
             )
-
-
-def check_reach(recorder: Recorder, controls: Sequence[Any], outputs: Sequence[int]) -> None:
-    """A tape holds what another computed as a constant, so no derivative crosses between them."""
-    wiring = recorder.home.wiring
-    if not wiring.imports:
-        return
-    direct = wiring.read_by(wiring.upstream(outputs)).union(outputs)
-    unread = [variable for variable in controls if recorder.find(variable) not in direct]
-    for earlier, slots in wiring.sources(outputs).items() if unread else ():
-        for variable in unread:
-            computed_there = variable.home is not None and variable.home.wiring is earlier
-            if (variable.slot if computed_there else earlier.leaves.get(variable.serial)) in slots:
-                raise InputError(
-                    "A control reaches the output only through a value that another tape "
-                    "computed, and no derivative crosses from one tape to another. Record both "
-                    "parts on one tape: record_tape_block() groups blocks, where push_tape() "
-                    "starts afresh."
-                )

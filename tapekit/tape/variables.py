@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache, partial
-from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
 
@@ -16,20 +15,20 @@ from pyadjoint.placeholder import Placeholder
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import InputError, TapeError
 from tapekit.graph.graph import SCALAR, Spec
+from tapekit.graph.origins import Origin, Recorded
 from tapekit.ops.base import Value
 from tapekit.sweeps.foreign_values import detached, summed
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.turns import Turns, in_turn
 from tapekit.tape.internals import TapeBase
+from tapekit.tape.lost_paths import written_entries
 
 if TYPE_CHECKING:
     from tapekit.tape.recorder import Recorder
 
 UNSETTLED: WeakSet[Recorder] = WeakSet()
 """The recorders that have blocks which are not in their graphs yet."""
-
-_SERIALS = count()
 
 
 def settle_all() -> None:
@@ -81,7 +80,7 @@ class Variable(BlockVariable):
     """The recording that last read it first, or whose functional last had it as a control."""
     moved = False
     """Whether `_checkpoint` may differ from the value that the user's object has."""
-    serial: int | None = None
+    _origin: Origin | None = None
     spec: Spec | None = None
     tlm_matrix: Any = None
     _checkpoint: Value = None
@@ -99,13 +98,26 @@ class Variable(BlockVariable):
     def raw(self, value: Value) -> None:
         self._checkpoint = value
 
-    def read_by(self, home: Home, slot: int) -> int:
-        """Note that a recording has it as a leaf, and give its serial number."""
+    @property
+    def origin(self) -> Origin:
+        if self._origin is None:
+            self._origin = self._new_origin()
+        return self._origin
+
+    def _new_origin(self) -> Origin:
+        if self.home is None:
+            marked = getattr(vars(self).get("output"), "_origin", None)
+            return Origin(self, [marked] if isinstance(marked, Origin) else ())
+        origin = Origin(self, recorded=Recorded(self.home.wiring, (self.slot,)))
+        if self.spec is not None and (recorder := self.home.recorder()):
+            origin.entries = written_entries(recorder.store, self.slot)
+        return origin
+
+    def read_by(self, home: Home, slot: int) -> None:
+        """Note that a recording has it as a leaf."""
         living = (reader for reader in self.readers if reader[0].recorder())
         self.readers = (*living, (home, slot))
-        if self.serial is None:
-            self.serial = next(_SERIALS)
-        return self.serial
+        home.wiring.origins[slot] = self.origin
 
     def stores(self) -> Iterator[tuple[Store, int]]:
         """Each living store that has this variable, with the slot. Its home comes first."""

@@ -105,7 +105,8 @@ class _Builder:
         """Where a block inside a block gets a variable of this recording from."""
         slot = getattr(variable, "slot", -1)
         if not (0 <= slot < len(self.edges) and self.graph.variables[slot] is variable):
-            slot = self.graph.wiring.leaves.get(getattr(variable, "serial", None) or 0, -1)
+            readers = getattr(variable, "readers", ())
+            slot = next((s for home, s in readers if home.wiring is self.graph.wiring), -1)
         return self.edges[slot] if slot >= 0 and self.graph.variables[slot] is variable else None
 
     def _look(self, index: int, marking: Marking) -> Look:

@@ -1,0 +1,151 @@
+"""Follows what is computed off the tape, so that a functional can tell when it has lost a path.
+
+An array has its `Origin` on its root, or on its variable once it has one. A result that would be
+plain, but was computed from a taped value, is a constant `Array`, which converts freely.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from functools import wraps
+from importlib import import_module
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from pyadjoint import OverloadedType, get_working_tape
+
+from tapekit.arrays import views
+from tapekit.arrays.array import Array, is_live, root_of, wrap
+from tapekit.context import THREAD, Pause
+from tapekit.graph.origins import Origin
+from tapekit.tape import results
+from tapekit.tape.variables import variable_of
+from tapekit.tape.working import recorder_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CONVERTED: ContextVar[Origin | None] = ContextVar("converted", default=None)
+
+
+def of(value: Any) -> list[Origin]:
+    """The origins of any value, or of those in a list. A plain one has none."""
+    if isinstance(value, Array):
+        root = value if value._root is None else value._root
+        if not root._taped:
+            return [] if root._origin is None else [root._origin]
+        if root._variable is None and root._origin is None:
+            root._origin = Origin(root)
+        found = [getattr(root._variable, "origin", root._origin)]
+        if root is not value and getattr(value._variable, "owner", None):
+            found.append(value._variable.origin)  # The view may be a control.
+        return [origin for origin in found if origin is not None]
+    if isinstance(value, list | tuple):
+        is_plain = set(map(type, value)) <= {int, float, np.float64}
+        return [] if is_plain else [origin for item in value for origin in of(item)]
+    if isinstance(value, OverloadedType):
+        return [origin] if (origin := getattr(variable_of(value), "origin", None)) else []
+    origin = getattr(value, "_origin", None) if _is_sparse(value) else None
+    return [] if origin is None else [origin]
+
+
+def is_followed() -> bool:
+    """Inside `stop_annotating` and sweeps, a constant is meant."""
+    context = THREAD.context
+    if context._annotation_enabled is False:
+        return not context.running and context.pause is not Pause.BLOCK
+    return True
+
+
+def inherit(result: Any, operands: Iterable[Any]) -> Any:
+    """`result`, which was computed from `operands` and is on no tape."""
+    if is_followed() and (parents := [origin.pruned() for x in operands for origin in of(x)]):
+        return marked(result, parents)
+    return result
+
+
+def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
+    """`result`, in a form that holds an origin. Integers and masks have no derivative to lose."""
+    if type(result) is list or isinstance(result, tuple):
+        parts = [marked(part, parents, result_of) for part in result]
+        return getattr(result, "_make", type(result))(parts)
+    if isinstance(result, dict) and not _is_sparse(result):  # SciPy's bunches of results
+        result.update({key: marked(part, parents, result_of) for key, part in result.items()})
+        return result
+    if type(result) in (float, np.ndarray, np.float64, np.complex128):
+        if (data := np.asarray(result)).dtype.kind not in "fc":
+            return result
+        result = wrap(data, taped=False)
+    elif _is_sparse(result):
+        result = import_module("tapekit.arrays.sparse.following").following(result)
+    elif not isinstance(result, OverloadedType) or getattr(result, "_root", None) is not None:
+        return result
+    origin, context = Origin(result, dict.fromkeys(parents)), THREAD.context
+    origin.result_of = result_of or origin.result_of
+    if context.pause is Pause.OPEN and not context._annotation_enabled:
+        origin.meant_for = (tape := get_working_tape()) and recorder_of(tape).home.wiring
+    result._origin = origin
+    return result
+
+
+def _is_sparse(value: Any) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and issubclass(type(value), sparse.sparray | sparse.spmatrix)
+
+
+def of_entry(constant: Array, key: tuple[int, ...]) -> Any:
+    """`constant[key]`, a number."""
+    entry, origin = constant._current()[key], root_of(constant)._origin
+    if origin is None:
+        return entry
+    if origin.entries is not None and not origin.entries.flat[views.root_positions(constant)[key]]:
+        return entry
+    return inherit(entry, (constant,))
+
+
+def note_write(target: Array, sources: Iterable[Any], index: Any) -> None:
+    """Before `sources` are written at `index`, off the tape."""
+    root = root_of(target)
+    new = [origin.pruned() for x in sources for origin in of(x)] if is_followed() else []
+    old = [origin.pruned() for origin in of(root)]
+    if not (new or old):
+        return
+    entries = old[0].entries if old else None
+    if entries is None:
+        entries = np.full(root.shape, bool(old))
+    elif old[0] is not root._origin:
+        entries = entries.copy()
+    if target is root:
+        entries[index] = bool(new)
+    else:
+        np.put(entries, views.root_positions(target)[index], bool(new))
+    marked(root, [*new, *old])._origin.entries = entries
+
+
+def note_conversion(value: Any) -> None:
+    """`value` becomes plain. Only a call that is `passing_on` can follow it further."""
+    if (converted := _CONVERTED.get()) is not None and (found := of(value)):
+        converted.parents += tuple(found)
+        converted.parents = tuple(dict.fromkeys(converted.pruned().parents))
+
+
+def passing_on(function: F) -> F:
+    """A result that is not recorded gets the origins of all that the call has made plain."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        token = _CONVERTED.set(converted := Origin(None))
+        try:
+            note_conversion([*args, *kwargs.values()])
+            result = function(*args, **kwargs)
+        finally:
+            _CONVERTED.reset(token)
+        if not converted.parents or not is_followed() or is_live(result):
+            return result
+        return marked(result, [*converted.parents, *of(result)])
+
+    return cast(F, call)
+
+
+results.Origins.of, results.Origins.marked = of, marked

@@ -1,0 +1,81 @@
+"""What a value was computed from, where the tape that reads it has no node for that work."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
+
+if TYPE_CHECKING:
+    from tapekit.graph.wiring import Wiring
+
+
+class Recorded(NamedTuple):
+    """Slots of a recording, as a function of all that they read but `given`."""
+
+    wiring: Wiring
+    slots: tuple[int, ...]
+    given: Collection[int] = ()
+
+
+class Origin:
+    """Stands for one value, and holds no data. Its `holder` has it as the attribute `_origin`."""
+
+    __slots__ = ("entries", "holder", "meant_for", "parents", "recorded", "result_of")
+
+    def __init__(
+        self, holder: Any, parents: Iterable[Origin] = (), recorded: Recorded | None = None
+    ) -> None:
+        self.holder = None if holder is None else ref(holder)
+        self.parents, self.recorded = tuple(parents), recorded
+        self.result_of = next((p.result_of for p in self.parents if p.result_of), "")
+        """The call of tapekit's own that gave it, or what it was computed from."""
+        self.meant_for: Wiring | None = None
+        """The recording that was paused when it was computed, and so takes it as a constant."""
+        self.entries: Any = None
+        """A mask, if only some entries were computed, as in a buffer."""
+
+    def pruned(self) -> Origin:
+        """Skip the parents that can no longer become controls, or a long run would keep all."""
+        if any(parent._is_spent(self) for parent in self.parents):
+            kept, todo, seen = {}, list(self.parents), set()
+            for parent in todo:
+                if not parent._is_spent(self):
+                    kept[parent] = None
+                elif parent not in seen:
+                    seen.add(parent)
+                    todo += parent.parents
+            self.parents = tuple(kept)
+        return self
+
+    def _is_spent(self, child: Origin) -> bool:
+        if self.recorded is not None or self.meant_for not in (None, child.meant_for):
+            return False
+        return self.holder is None or getattr(self.holder(), "_origin", None) is not self
+
+
+class Ancestry:
+    """All that some values were computed from, off the tape and on earlier ones."""
+
+    def __init__(self, reader: Wiring | None) -> None:
+        self.reader = reader
+        self.origins: set[Origin] = set()
+        self.slots: dict[Wiring, set[int]] = {}
+
+    def add(self, start: Origin) -> Iterator[Origin]:
+        """Yields the origins that are new, and has added their slots by then."""
+        todo = [start]
+        for origin in todo:
+            if origin in self.origins:
+                continue
+            self.origins.add(origin)
+            if origin.meant_for is None or origin.meant_for is not self.reader:
+                todo += origin.parents
+            if origin.recorded is not None:
+                wiring, slots, given = origin.recorded
+                known = self.slots.setdefault(wiring, set())
+                stop = known.union(given) if given else known
+                new = wiring.read_by(wiring.upstream(slots, stop)).union(slots) - stop
+                known |= new
+                todo += [wiring.origins[slot] for slot in new.intersection(wiring.origins)]
+            yield origin

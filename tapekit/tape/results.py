@@ -1,0 +1,61 @@
+"""Results of tapekit's own, given while a tape is recording. None is recorded, so each that depends
+on a taped value is marked, and a functional that reads it raises. Looking at one does no harm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pyadjoint import annotate_tape, get_working_tape
+
+from tapekit.errors import UnsupportedError
+from tapekit.graph.origins import Ancestry, Origin, Recorded
+from tapekit.tape.path import Path
+
+
+class Origins:
+    """`arrays.origins` fills these in, since it knows which values can hold an origin."""
+
+    of: Callable[[Any], list[Origin]]
+    marked: Callable[[Any, list[Origin], str], Any]
+
+
+def of_point(functional: Any) -> list[Origin]:
+    """The taped values that the results of a functional at its point depend on."""
+    path: Path | None = getattr(functional, "_path", None)
+    if path is None:
+        return [o for part in getattr(functional, "_parts", ()) for o in of_point(part)]
+    set_from = path.store.set_from
+    given = frozenset(set_from)
+    own = path.store.planned((Origin, path.outputs, given), lambda: _of_path(path, given))
+    return [*own, *(origin for origins in set_from.values() for origin in origins)]
+
+
+def _of_path(path: Path, given: frozenset[int]) -> list[Origin]:
+    wiring, outputs = path.store.graph.wiring, path.outputs or ()
+    read = wiring.read_by(wiring.upstream(outputs, given)).union(outputs) - given
+    # The argument of a captured function is no leaf, and has no node either.
+    is_taped = any(wiring.producer[s] < 0 and path.store.graph.variables[s] for s in read)
+    return [Origin(None, recorded=Recorded(wiring, outputs, given))] if is_taped else []
+
+
+def handed_out(result: Any, name: str, point: Iterable[Origin], arguments: Any = ()) -> Any:
+    """`result` of the call `name`, which depends on a `point` and on further `arguments`."""
+    if not annotate_tape() or not (parents := [*point, *Origins.of(arguments)]):
+        return result
+    ancestry = Ancestry(None)
+    for parent in parents:
+        parent.pruned()
+    if _is_capturing():
+        for origin in (found for parent in parents for found in ancestry.add(parent)):
+            if origin.recorded is not None and origin.recorded.wiring.refusal:
+                raise UnsupportedError(
+                    f"{name} is not recorded, and here it depends on the argument of a function "
+                    f"that is recorded once, such as a residual. Write that part as taped code, or "
+                    f"give it its rules with tapekit.primitive."
+                )
+    return Origins.marked(result, parents, name)
+
+
+def _is_capturing() -> bool:
+    return hasattr(get_working_tape(), "tape_for")
