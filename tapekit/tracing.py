@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,9 @@ from pyadjoint.enlisting import Enlist
 from tapekit.arrays import lifting, recording
 from tapekit.arrays.array import Array, carrier, is_taped
 from tapekit.errors import BranchError, InputError, UnsupportedError
+from tapekit.ops.base import Value
 from tapekit.ops.moves import Copy
+from tapekit.tape import calls
 from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.working import push_tape
@@ -53,7 +56,7 @@ def _control(given: Any) -> Control:
             )
         if variable.home is None:
             return control
-        given = variable.value()
+        given = variable.own_value()
     with stop_annotating():
         return Control(lifting.array(given))
 
@@ -62,9 +65,11 @@ def _recording_again(method: Callable[..., Any]) -> Any:
     def attempt(self: _Traced, *arguments: Any, **options: Any) -> Any:
         try:
             return method(self, *arguments, **options)
-        except BranchError:
-            pass  # Recording in here would keep the old tape alive, through the traceback.
-        self._record()
+        except Exception as error:
+            # The program may catch what an operation raises at this point, and go another way.
+            if not (isinstance(error, BranchError) or getattr(error, "is_from_replay", False)):
+                raise
+        self._record()  # In the handler, the traceback would keep the old tape alive.
         return method(self, *arguments, **options)
 
     attempt.__doc__ = method.__doc__
@@ -76,19 +81,37 @@ class _Traced(ReducedFunctional):
 
     def __init__(self, function: Callable[..., Any], controls: Any, options: Any) -> None:
         self._function, self._given = function, controls
-        self._start(options)
+        self._start(options, [variable_of(control).own_value() for control in Enlist(controls)])
 
-    def _start(self, options: dict[str, Any]) -> None:
+    def _start(self, options: dict[str, Any], point: list[Value]) -> None:
         with push_tape() as tape:
-            result = self._function(*map(_argument, Enlist(self._given)))
+            result = self._function(*map(_argument, Enlist(self._given), point))
             outputs = Enlist(result)
             functional = outputs.delist(list(map(_output, outputs)))
-        super().__init__(functional, self._given, tape=tape, **options)
+        # Half of a new functional would not work, so the old one stays until all is ready.
+        fresh = ReducedFunctional(functional, self._given, tape=tape, **options)
+        self.__dict__.update(vars(fresh))
 
+    @calls.plain
     def _record(self) -> None:
-        remembered = self._last_weights, self._last_direction
+        """At the point, which includes the inputs that the function closes over."""
+        old, remembered = self._path.store, (self._last_weights, self._last_direction)
         options = {name: getattr(self, name) for name in _OPTIONS}
-        self._start({**options, "prune_replay": self._prune_replay})
+        point = [old.values[slot] for slot in self._path.inputs]
+        moved = {old.graph.variables[slot]: slot for slot in old.set_from}
+        others = {
+            v: old.values[s] for v, s in moved.items() if s not in self._path.inputs and v.spec
+        }
+        with _showing(others):
+            self._start({**options, "prune_replay": self._prune_replay}, point)
+        new, find = self._path.store, self._recorder.find
+        new.turns = old.turns
+        new.turns.missed.clear()
+        for variable, slot in moved.items():
+            if (there := find(variable)) is not None:
+                if variable in others and not np.array_equal(new.values[there], others[variable]):
+                    new.set_leaf(there, others[variable])
+                new.set_from[there] = old.set_from[slot]
         self._last_weights, self._last_direction = remembered
         if self._is_compiled:
             self.compile()
@@ -107,19 +130,35 @@ class _Traced(ReducedFunctional):
     jacobian = _recording_again(ReducedFunctional.jacobian)
 
 
-def _argument(control: Control) -> Array:
+@contextmanager
+def _showing(values: dict[Any, Value]) -> Iterator[None]:
+    """Let the arrays of these variables hold these values, which the program's branches read."""
+    owners = ((getattr(variable, "owner", None), value) for variable, value in values.items())
+    arrays = [(owner(), value) for owner, value in owners if owner and owner() is not None]
+    shown = [(array, array._held, value) for array, value in arrays if array._root is None]
+    shown = [entry for entry in shown if entry[0]._variable in values]
+    try:
+        for array, _, value in shown:
+            array._held = value
+        yield
+    finally:
+        for array, held, value in shown:
+            if array._held is value:
+                array._held = held
+
+
+def _argument(control: Control, value: Value) -> Array:
     """A copy of the control at the point, which the function is free to write into.
 
     An `AdjFloat` becomes an `Array` too, because its own branches leave no guards.
     """
-    variable = variable_of(control)
-    source = carrier(variable, np.asarray(variable.value())[()])
+    source = carrier(variable_of(control), np.asarray(value)[()])
     argument: Array = recording.record(Copy(source.shape, source.dtype, name="array"), source)
     return argument
 
 
 def _output(value: Any) -> Any:
-    """A last node, so that all guards come before it, even if `value` is an early one or plain."""
+    """A node of the new tape, even if `value` is plain or comes from outside."""
     if value is None:
         raise InputError("The traced function returned None. Return the value to differentiate.")
     value = lifting.lift(value)

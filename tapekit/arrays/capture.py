@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import pyadjoint
 
-from tapekit.arrays.array import Array, carrier, root_of, wrap
+from tapekit.arrays.array import Array, carrier, is_taped, root_of, wrap
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node
 from tapekit.arrays.variable import ArrayVariable
+from tapekit.context import LOCK, THREAD
 from tapekit.errors import UnsupportedError
 from tapekit.graph.graph import make_spec
 from tapekit.graph.place import Place, Scope
@@ -43,13 +44,18 @@ def capture(
     recorder = tape.inner
     try:
         with pyadjoint.set_working_tape(tape):
+            THREAD.context._annotation_enabled = True  # A worker's flag comes back on exit.
             arrays = [recorder.argument(value) for value in arguments]
             inputs = [array._variable.slot for array in arrays]
             results = [lift(result) for result in function(*arrays)]
             # An operand of this tape draws the others in, wherever they were computed.
             outputs = Node([arrays[0], *results]).slots[1:]
-        recorder_of(enclosing, final=True)
-        return recorder.extracted(inputs, outputs)
+        recorder.settle(final=True)
+        for _, text, _ in recorder.store.graph.refusals:
+            raise UnsupportedError(text)
+        with LOCK:
+            recorder_of(enclosing, final=True)
+            return recorder.extracted(inputs, outputs)
     finally:
         recorder.close()
 
@@ -88,7 +94,7 @@ class _InnerRecorder(Recorder):
         variable.slot = self.store.add_slot(variable, variable.spec, array._held)
         return array
 
-    def slot_of(self, variable: Any, value: Value = None) -> int:
+    def slot_of(self, variable: Any, value: Value = None, as_left: bool = False) -> int:
         if self._closed_over is None:
             raise UnsupportedError(self.home.wiring.refusal)
         slot = self.find(variable)
@@ -177,7 +183,13 @@ class _InnerTape(Tape):
                 if getattr(variable, "home", None) is self.inner.home:
                     return self
         enclosing = self.enclosing
-        return enclosing.tape_for(operands) if isinstance(enclosing, _InnerTape) else enclosing
+        if isinstance(enclosing, _InnerTape):
+            return enclosing.tape_for(operands)
+        if enclosing is (context := THREAD.context).spare:
+            roots = [root_of(operand) for operand in operands if is_taped(operand)]
+            if any(context.joins(root._tape, root._thread) for root in roots):
+                return context.borrowed_tape() or enclosing
+        return enclosing
 
     def add_block(self, block: Any) -> int:
         for variable in block.get_dependencies():

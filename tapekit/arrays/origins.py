@@ -54,7 +54,7 @@ def is_followed() -> bool:
     """Inside `stop_annotating` and sweeps, a constant is meant."""
     context = THREAD.context
     if context._annotation_enabled is False:
-        return not context.running and context.pause is not Pause.BLOCK
+        return not context.running and context.mode.pause is not Pause.BLOCK
     return True
 
 
@@ -83,7 +83,7 @@ def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
         return result
     origin, context = Origin(result, dict.fromkeys(parents)), THREAD.context
     origin.result_of = result_of or origin.result_of
-    if context.pause is Pause.OPEN and not context._annotation_enabled:
+    if context.mode.pause is Pause.OPEN and not context._annotation_enabled:
         origin.meant_for = (tape := get_working_tape()) and recorder_of(tape).home.wiring
     result._origin = origin
     return result
@@ -94,7 +94,7 @@ def _is_sparse(value: Any) -> bool:
     return sparse is not None and issubclass(type(value), sparse.sparray | sparse.spmatrix)
 
 
-def of_entry(constant: Array, key: tuple[int, ...]) -> Any:
+def of_entry(constant: Array, key: Any) -> Any:
     """`constant[key]`, a number."""
     entry, origin = constant._current()[key], root_of(constant)._origin
     if origin is None:

@@ -28,7 +28,7 @@ class Origin:
     ) -> None:
         self.holder = None if holder is None else ref(holder)
         self.parents, self.recorded = tuple(parents), recorded
-        self.result_of = next((p.result_of for p in self.parents if p.result_of), "")
+        self.result_of: str = next((p.result_of for p in self.parents if p.result_of), "")
         """The call of tapekit's own that gave it, or what it was computed from."""
         self.meant_for: Wiring | None = None
         """The recording that was paused when it was computed, and so takes it as a constant."""
@@ -38,7 +38,7 @@ class Origin:
     def pruned(self) -> Origin:
         """Skip the parents that can no longer become controls, or a long run would keep all."""
         if any(parent._is_spent(self) for parent in self.parents):
-            kept, todo, seen = {}, list(self.parents), set()
+            kept, todo, seen = dict[Origin, None](), list(self.parents), set[Origin]()
             for parent in todo:
                 if not parent._is_spent(self):
                     kept[parent] = None

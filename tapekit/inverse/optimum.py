@@ -22,6 +22,7 @@ from tapekit.inverse.monitor import Monitor
 from tapekit.inverse.probe import lower_nearby
 from tapekit.inverse.problem import Problem
 from tapekit.ops.base import Value
+from tapekit.tape import results
 
 _RESTARTS = 20
 _FEASIBLE = 1e-6
@@ -81,7 +82,10 @@ def minimize(
         problem.value(problem.objective, run.result.y)
     if complaint is not None:
         warnings.warn(f"{chosen.name} {complaint}", RuntimeWarning, stacklevel=2)
-    return problem.objective.controls.results(problem.controls(run.result.y))
+    best = problem.objective.controls.results(problem.controls(run.result.y))
+    functionals = [rf, *(getattr(c.function, "functional", None) for c in problem.constraints)]
+    point = [origin for functional in functionals for origin in results.of_point(functional)]
+    return results.handed_out(best, "minimize()", point, [scale, bounds, inner_product])
 
 
 def _tolerances(options: dict[str, Any]) -> list[float]:

@@ -12,6 +12,8 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from tapekit.errors import InputError, SolveError
 from tapekit.inverse.metric import Metric, as_matrix
 from tapekit.ops.base import Value
+from tapekit.graph.origins import Origin
+from tapekit.tape import results
 from tapekit.tape.flat import Layout
 from tapekit.tape.operators import Products
 
@@ -47,7 +49,7 @@ def laplace(misfit: Any, prior_precision: Any, rank: int) -> Posterior:
             f"the eigenvalue {values[-1]:.3g}, which is not above -1. Minimise first, or pass a "
             f"functional of the residuals, whose Gauss-Newton Hessian is never negative."
         )
-    return Posterior(layout, products.point, prior, values, vectors)
+    return Posterior(layout, products.point, prior, values, vectors, products.origins)
 
 
 def _largest(product: Any, size: int, rank: int) -> tuple[Value, Value]:
@@ -70,19 +72,26 @@ class Posterior:
     """What `laplace` returns. Results have the shapes of the controls."""
 
     def __init__(
-        self, layout: Layout, mean: Value, prior: Metric, values: Value, vectors: Value
+        self, layout: Layout, mean: Value, prior: Metric, values: Value, vectors: Value, origins: list[Origin]
     ) -> None:
         self._layout, self._mean, self._prior, self._vectors = layout, mean, prior, vectors
-        self.eigenvalues = values
+        self._values, self._origins = values, origins
+
+    @property
+    def eigenvalues(self) -> Any:
         """Of the misfit's Hessian relative to the prior, falling. The rank was large enough if
         the last are well below 1."""
+        return self._handed_out(self._values)
+
+    def _handed_out(self, result: Any) -> Any:
+        return results.handed_out(result, "laplace()", self._origins)
 
     @cached_property
     def _variance(self) -> Value:
         informed = self._prior.colour(self._vectors) ** 2
         # Kept apart, the first part survives where the data outweighs the prior by 16 digits.
-        variance = informed @ (1 / (1 + self.eigenvalues))
-        if len(self.eigenvalues) < len(variance):
+        variance = informed @ (1 / (1 + self._values))
+        if len(self._values) < len(variance):
             prior = self._prior.inverse_diagonal()
             rest = prior - informed.sum(axis=1)
             variance += np.where(rest > 1e-14 * prior, rest, 0.0)
@@ -90,7 +99,7 @@ class Posterior:
 
     def variance(self) -> Any:
         """Of each entry of the controls."""
-        return self._layout.results(self._variance)
+        return self._handed_out(self._layout.results(self._variance))
 
     def sample(self, n: int, rng: Any = None) -> Any:
         """`n` draws, along a first axis. `rng` is a seed or a NumPy generator."""
@@ -98,7 +107,8 @@ class Posterior:
             raise InputError(f"The number of samples must be an integer from 0, and is {n!r}.")
         layout, vectors = self._layout, self._vectors
         noise = np.random.default_rng(rng).standard_normal((n, layout.size)).T
-        noise += vectors * ((1 + self.eigenvalues) ** -0.5 - 1) @ (vectors.T @ noise)
+        noise += vectors * ((1 + self._values) ** -0.5 - 1) @ (vectors.T @ noise)
         draws = self._mean + self._prior.colour(noise).T
         parts = zip(layout.ranges, layout.shapes)
-        return layout.delist([draws[:, span].reshape(n, *shape) for span, shape in parts])
+        samples = [draws[:, span].reshape(n, *shape) for span, shape in parts]
+        return self._handed_out(layout.delist(samples))

@@ -14,6 +14,7 @@ from tapekit.errors import InputError
 from tapekit.mpi.agreement import Report, fingerprint, together
 from tapekit.mpi.vectors import as_vector, rebuilt, shapes_of
 from tapekit.ops.base import Value
+from tapekit.tape import calls
 from tapekit.tape.arguments import remembered
 from tapekit.tape.flat import weighted_hessian
 
@@ -28,7 +29,8 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
     def __init__(self, local: Any, comm: Any = MPI.COMM_WORLD) -> None:
         self._comm = comm
         self._parts = list(local) if isinstance(local, list | tuple) else [local]
-        self._last_weights: Any = 1.0
+        self._weighed: tuple[Any, Any] = None, 1.0
+        """Each part's count of moves at the last gradient, and that gradient's weights."""
         self.scale = 1.0
         together(self._comm, "EnsembleFunctional", self._check_parts)
         first = self._parts[0]
@@ -36,20 +38,25 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
         self.functional = getattr(first, "functional", None)
         self.tape = getattr(first, "tape", None)
 
+    @calls.giving("a functional")
     def __call__(self, values: Any) -> Any:
         """Replay every share at `values`."""
+        self._weighed = None, 1.0
         return self._sum("a call", lambda part: part(values))
 
+    @calls.giving("derivative()")
     def derivative(self, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
         """The gradient of the sum, weighted by `adj_input`."""
         result = self._sum("derivative()", lambda part: part.derivative(adj_input, apply_riesz))
-        self._last_weights = remembered(adj_input)
+        self._weighed = self._moves(), remembered(adj_input)
         return result
 
+    @calls.giving("tlm()")
     def tlm(self, m_dot: Any) -> Any:
         """The sum's derivative along `m_dot`."""
         return self._sum("tlm()", lambda part: part.tlm(m_dot), m_dot)
 
+    @calls.giving("hessian()")
     def hessian(
         self,
         m_dot: Any,
@@ -59,14 +66,18 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
         *,
         adj_input: Any = None,
     ) -> Any:
-        """The Hessian action on `m_dot`. `adj_input` defaults to that of the last `derivative`."""
-        weights = self._last_weights if adj_input is None else adj_input
+        """The Hessian action on `m_dot`. `adj_input` defaults to that of `derivative` here."""
+        moves, weights = self._weighed
+        weights = (weights if moves == self._moves() else 1.0) if adj_input is None else adj_input
         arguments = weights, m_dot, hessian_input, evaluate_tlm, apply_riesz
         return self._sum("hessian()", lambda part: weighted_hessian(part, *arguments), m_dot)
 
     def optimize_tape(self) -> None:
         for part in self._parts:
             part.optimize_tape()
+
+    def _moves(self) -> list[int]:
+        return [part._path.store.moves for part in self._parts if hasattr(part, "_path")]
 
     def _check_parts(self) -> Report:
         if not self._parts:

@@ -12,6 +12,7 @@ from pyadjoint import annotate_tape
 
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import inherit
 from tapekit.arrays.recording import data_of, note_constants, wrap_result
 from tapekit.errors import BranchError, InputError, locate
 from tapekit.graph.graph import describe
@@ -71,7 +72,8 @@ def solve_nonlinear(
         with push_tape():
             found = _Search(equations, newton)(parameters.values)
         u = equations.unknown.unpacked(found.u.copy())
-        return wrap_result(u, True) if parameters.arrays[1:] or is_taped(guess) else u
+        closed_over = parameters.arrays[1:]
+        return inherit(wrap_result(u, True), closed_over) if closed_over or is_taped(guess) else u
     with record_tape_block("solve_nonlinear"):
         u = _recorded(equations, newton, guess, warm_start)
     # A constant `Array` stays one, since taped values may yet be written into it.

@@ -42,6 +42,14 @@ def is_recorded(*arguments: Any) -> bool:
     return annotate_tape() and has_taped(arguments)
 
 
+def is_followed(*arguments: Any) -> bool:
+    """Whether a matrix of these has to be a taped one, which it may before recording too.
+
+    SciPy's own would not pass on what it was made of, and no functional could tell that it lost it.
+    """
+    return has_taped(arguments) and origins.is_followed()
+
+
 def untaped(nest: Any) -> Any:
     if isinstance(nest, SparseMatrix):
         note_constants([nest._storage.entries().data])
@@ -65,14 +73,14 @@ def call_scipy(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def standing_for(
-    original: Callable[..., Any],
+    original: Callable[..., Any], accepts: Callable[..., bool] = is_recorded
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The decorated function is called only while recording, and with a taped argument."""
+    """The decorated function is called for arguments that it `accepts`."""
 
     def decorate(taped: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original, assigned=("__name__", "__qualname__", "__doc__"))
         def either(*args: Any, **kwargs: Any) -> Any:
-            if is_recorded(*args, *kwargs.values()):
+            if accepts(*args, *kwargs.values()):
                 return taped(*args, **kwargs)
             return call_scipy(original, args, kwargs)
 

@@ -80,6 +80,8 @@ class Program:
                     locate(error, f"the replay of {store.graph.describe(node)}")
                     if isinstance(error, BranchError) and kind != _FOREIGN:
                         error.guard = store.graph.variables[out]
+                    elif isinstance(error, ValueError | ArithmeticError | Warning):
+                        vars(error)["is_from_replay"] = True
                 raise
 
 

@@ -152,9 +152,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         self._hold()
         controls = self._chosen(self.derivative_cb_pre(self.controls))
         components = self.derivative_components
-        left_out = [
-            c for i, c in enumerate(self.controls) if components and i not in components
-        ]
+        left_out = [c for i, c in enumerate(self.controls) if components and i not in components]
         wanted = [c for c in controls if not any(c is other for other in left_out)]
         slots = tuple(self._recorder.slot_of(variable_of(control)) for control in wanted)
         frozen = tuple(sorted(set(self._path.inputs).difference(slots)))

@@ -39,7 +39,9 @@ _RESULT = (
 def check(store: Store, controls: Collection[int], ends: Sequence[int]) -> None:
     """`ends` are the slots of the outputs, and of the guards that lead up to them."""
     graph, wiring = store.graph, store.graph.wiring
-    leaves = [s for s, o in wiring.origins.items() if (o.parents or o.recorded) and s not in controls]
+    leaves = [
+        s for s, o in wiring.origins.items() if (o.parents or o.recorded) and s not in controls
+    ]
     if not leaves:
         return
     nodes = wiring.upstream(ends, controls)
@@ -128,6 +130,8 @@ def written_entries(store: Store, slot: int) -> Value:
         xs = [None, None, *[store.values[position] for position in positions]]
         if any(x is None for x in xs[2:]):
             return None
-        mark = None if graph.variables[source] is None else np.full(graph.spec(source).shape, np.nan)
+        mark = (
+            None if graph.variables[source] is None else np.full(graph.spec(source).shape, np.nan)
+        )
         taint = graph.op(node).push([taint, mark], None, xs)
     return np.isnan(taint)

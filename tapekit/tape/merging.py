@@ -43,7 +43,7 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
         if node in old.recorded and new.checkpointing is None:
             new.recorded[number] = old.recorded[node]
     inner.settle(final=True)
-    new.graph.refusals += [(len(new.graph.ops), *rest) for _, *rest in graph.refusals]
+    new.graph.refusals += [(len(new.graph.ops), text, None) for _, text, _ in graph.refusals]
     outer.homes += inner.homes
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from numbers import Real
 from typing import Any
 
@@ -11,9 +13,12 @@ from pyadjoint import stop_annotating
 from scipy.sparse.linalg import LinearOperator
 
 from tapekit.errors import InputError
+from tapekit.graph.origins import Origin
 from tapekit.ops.base import Value
 from tapekit.sweeps.jacobians.dense import batch_width, largest_size
 from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.turns import in_turn
+from tapekit.tape import results
 from tapekit.tape.arguments import one_each
 from tapekit.tape.flat import FlatFunctional, Layout
 from tapekit.tape.functional import ReducedFunctional
@@ -22,12 +27,45 @@ from tapekit.tape.path import Path
 _Sweep = Callable[[Runner, dict[int, Value]], Sequence[Value]]
 
 
+def _handing_out(method: Callable[..., Value]) -> Callable[..., Value]:
+    @wraps(method)
+    def product(self: _Operator, x: Any) -> Any:
+        result = method(self, x)
+        is_direct = not sys._getframe(1).f_globals["__name__"].startswith(("scipy.", "tapekit."))
+        return results.handed_out(result, "an operator", self.origins, x) if is_direct else result
+
+    return product
+
+
+class _Operator(LinearOperator):
+    """SciPy's solvers get plain products. The user's may find their way into a recording."""
+
+    def __init__(self, shape: Any, ahead: Any, back: Any, origins: list[Origin]) -> None:
+        super().__init__(float, shape)
+        self.origins, self._ahead, self._back = origins, ahead, back
+
+    def _matmat(self, x: Value) -> Value:
+        return self._ahead(x)
+
+    def _adjoint(self) -> _Operator:
+        return _Operator(self.shape[::-1], self._back, self._ahead, self.origins)
+
+    _transpose = _adjoint
+
+
+for _name in "matvec", "matmat", "rmatvec", "rmatmat", "dot":
+    setattr(_Operator, _name, _handing_out(getattr(LinearOperator, _name)))
+for _name in "call", "mul", "matmul", "rmul", "rmatmul":
+    setattr(_Operator, f"__{_name}__", _handing_out(getattr(LinearOperator, f"__{_name}__")))
+
+
 class Products:
     """Products with the columns of a matrix, at the point that the functional had at first."""
 
     def __init__(self, functional: Any) -> None:
         self.flat = FlatFunctional(functional)
         self.point = self.flat.point()
+        self.origins = results.of_point(functional)
 
     def jacobian(self) -> LinearOperator:
         shape = self.flat.outputs.size, self.flat.controls.size
@@ -75,10 +113,13 @@ class Products:
                         return product(columns.real) + 1j * product(columns.imag)
                     return product(columns.astype(float))
 
-            return apply
+            def alone(given: Value) -> Value:
+                return in_turn(self.flat.functional._path.store, partial(apply, given))
+
+            return alone if isinstance(self.flat.functional, ReducedFunctional) else apply
 
         ahead, back = at_point(forward), at_point(backward)
-        return LinearOperator(shape, ahead, back, ahead, float, back)
+        return _Operator(shape, ahead, back, self.origins)
 
     def _tangents(self, columns: Value) -> Value:
         def sweep(runner: Runner, directions: dict[int, Value]) -> Sequence[Value]:

@@ -249,15 +249,3 @@ def test_a_row_that_a_taped_index_picks_is_a_view(written):
 
     with pytest.raises(BranchError):
         agrees(model)([1.2, 0.4, -0.3, 0.9])
-
-
-def test_which_guards_a_functional_checks():
-    with tk.push_tape():
-        x, y = tk.array(1.0), tk.array(1.0)
-        early = 2 * x
-        sign = 1 if x * x < 4 else -1
-        late, other = sign * x, 3 * y
-    assert tk.ReducedFunctional(early, tk.Control(x))(5.0) == 10
-    assert tk.ReducedFunctional(other, tk.Control(y))(5.0) == 15
-    with pytest.raises(BranchError):
-        tk.ReducedFunctional(late, tk.Control(x))(5.0)

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays.array import Array
+from tapekit.arrays import origins
+from tapekit.arrays.array import Array, wrap
+from tapekit.arrays.lifting import working_type
 from tapekit.arrays.recording import record
 from tapekit.ops.sparse_entries import Assemble, Pairs, Terms
 from tapekit.ops.sparse_pattern import Pattern, Size, split
@@ -98,6 +100,10 @@ def of_triplets(shape: Size, rows: Any, columns: Any, values: Any) -> Entries:
 
 def of_scipy(matrix: Any) -> Entries:
     """A SciPy matrix as it is now. While it stays so, it gives the same object."""
+    if (parents := origins.of(matrix)) and origins.is_followed():
+        found = (matrix.reshape((1, -1)) if matrix.ndim == 1 else matrix).tocoo()
+        data = origins.marked(wrap(found.data.astype(working_type(found.dtype))), parents)
+        return of_triplets(found.shape, found.row, found.col, data)
     if matrix.ndim == 1:
         matrix = matrix.reshape((1, -1))
     if matrix.format in ("lil", "dok"):

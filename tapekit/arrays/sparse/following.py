@@ -19,7 +19,8 @@ _SPECIAL |= {"__neg__", "__abs__", "__getitem__"}
 def following(matrix: Any) -> Any:
     """`matrix` itself, whose class becomes one that follows."""
     if not hasattr(matrix, "_origin"):
-        matrix.__class__ = _class_for(type(matrix))
+        kind: Any = type(matrix)
+        matrix.__class__ = _class_for(kind)
     return matrix
 
 

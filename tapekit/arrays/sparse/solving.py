@@ -8,6 +8,7 @@ from weakref import ref
 
 import numpy as np
 
+from tapekit.arrays import origins
 from tapekit.arrays.array import Array, carrier, is_live
 from tapekit.arrays.recording import Node, data_of, note_constants, record, wrap_result
 from tapekit.arrays.sparse.entries import Entries, recorder_for
@@ -69,6 +70,7 @@ def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
     return carrier(variable, factor)
 
 
+@origins.passing_on
 def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -> Any:
     """The `x` of `a @ x == b`, or of `a.T @ x == b`, for a lifted vector or columns."""
     check_load(a.shape, b)
@@ -78,7 +80,7 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
         return record(op, factor_of(a, solver), a.data, b)
     if is_live(b):
         return record(op, _recorded_factor(a, solver), a.data, b)
-    note_constants([b])
+    note_constants([a.data, b])
     x = op.apply(factor_of(a, solver), None, data_of(b))
     is_plain = a.is_constant and isinstance(b, np.ndarray)
     return x if is_plain else wrap_result(x, not a.is_constant or b._taped)

@@ -20,7 +20,7 @@ from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import UnsupportedError
 from tapekit.ops.ownership import is_unshared
-from tapekit.scipy._plain import call_scipy, is_recorded, standing_for
+from tapekit.scipy._plain import call_scipy, is_followed, is_recorded, standing_for
 
 _SCALINGS = "__imul__", "__itruediv__"
 _WRITES = "__setitem__", "setdiag", *_SCALINGS
@@ -33,7 +33,7 @@ def constructing(original: Callable[..., Any]) -> Callable[[Any], Callable[..., 
     def make(*args: Any, **kwargs: Any) -> Any:
         return as_buffer(original(*args, **kwargs))
 
-    return standing_for(make)
+    return standing_for(make, is_followed)
 
 
 def as_buffer(result: Any) -> Any:

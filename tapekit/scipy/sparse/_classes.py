@@ -20,7 +20,7 @@ from tapekit.arrays.sparse.moving import Kind, moved
 from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.arrays.sparse.storage import LISTED, Storage, Triplets
 from tapekit.errors import InputError
-from tapekit.scipy._plain import call_scipy, is_recorded
+from tapekit.scipy._plain import call_scipy, is_followed
 from tapekit.scipy.sparse._buffers import as_buffer
 
 
@@ -32,7 +32,7 @@ class _StandIn(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if "kind" not in vars(cls):
             return super().__call__(*args, **kwargs)  # A user's subclass.
-        if is_recorded(*args, *kwargs.values()):
+        if is_followed(*args, *kwargs.values()):
             return _taped(cls.kind, *args, **kwargs)
         return as_buffer(call_scipy(getattr(sparse, cls.kind.name), args, kwargs))
 

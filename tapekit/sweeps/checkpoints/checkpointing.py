@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import itertools
+import os
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 from checkpoint_schedules import SingleMemoryStorageSchedule
@@ -26,6 +27,19 @@ from tapekit.sweeps.store import Store
 
 _INNER_SHARE = 1 / 8
 """Of a budget: for the states that an integration keeps, and as much again for its sweeps."""
+
+
+_STORES: WeakSet[Store] = WeakSet()
+
+
+def _disown_snapshots() -> None:
+    """A forked child runs forward again, since its parent may remove the files at any time."""
+    for store in _STORES:
+        store.epoch += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_snapshots)
 
 
 def _collecting(every: int | None, generation: int) -> Callable[[], None]:
@@ -63,6 +77,7 @@ class Checkpointing:
     def take_over(self, store: Store, steps: int) -> None:
         if store.checkpointing is not None:
             self._sizes = store.checkpointing._sizes
+        _STORES.add(store)
         store.checkpointing, weak = self, ref(store)
         store.remarks_by_topic["checkpointing"] = lambda: self.describe(weak())
         store.forget_plans()

@@ -105,7 +105,9 @@ class CheckpointedRunner(Runner):
     def watch(self, directions: Seeds, see: Callable[[int, State], None]) -> None:
         watched, timeline = set(self.plan.outputs), self.timeline
         lasting = timeline.lasting | self.plan.free
-        state, push = self._tangent_sweep(_Parts(self.store, self.parts, PLAIN), directions, self.keep)
+        state, push = self._tangent_sweep(
+            _Parts(self.store, self.parts, PLAIN), directions, self.keep
+        )
 
         def push_and_see(step: int) -> None:
             push(step)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from shutil import rmtree
+from tempfile import mkdtemp
+from weakref import finalize
 from zipfile import BadZipFile
 
 import numpy as np
@@ -21,11 +24,18 @@ _REMEDY = "or use a schedule that holds its snapshots in RAM. The next call star
 
 
 class Disk:
-    """A folder that goes when this object does."""
+    """A folder that goes when this object does. A forked child makes one of its own."""
 
     def __init__(self) -> None:
-        self._folder: TemporaryDirectory[str] | None = None
+        self._folders: dict[int, tuple[str, finalize[..., Disk]]] = {}
+        """By process."""
         self._numbers = count()
+
+    def _folder(self) -> str:
+        if (process := os.getpid()) not in self._folders:
+            folder = mkdtemp(prefix="tapekit-")
+            self._folders[process] = folder, finalize(self, _remove, folder, process)
+        return self._folders[process][0]
 
     def write(self, snapshot: Snapshot) -> Written:
         """Only arrays go to the file. Factorisations stay in RAM."""
@@ -39,8 +49,7 @@ class Disk:
                     rest[lane][slot], own = _emptied(value)
                     arrays.update({f"{lane} {slot} {name}": array for name, array in own.items()})
         try:
-            self._folder = self._folder or TemporaryDirectory(prefix="tapekit-")
-            path = Path(self._folder.name, f"{next(self._numbers)}.npz")
+            path = Path(self._folder(), f"{next(self._numbers)}.npz")
             np.savez(path, **arrays)
         except OSError as error:
             raise CheckpointError(
@@ -50,10 +59,13 @@ class Disk:
         return Written(path, rest)
 
     def close(self) -> None:
-        if self._folder is not None:
-            self._folder.cleanup()
+        while self._folders:
+            self._folders.popitem()[1][1]()
 
-    __del__ = close
+
+def _remove(folder: str, process: int) -> None:
+    if os.getpid() == process:
+        rmtree(folder, ignore_errors=True)
 
 
 def _emptied(value: Value) -> tuple[Value, dict[str, Value]]:

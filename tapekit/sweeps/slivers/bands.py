@@ -7,6 +7,7 @@ the guard are run again, with `r` shifted up and down by the size of its tangent
 from __future__ import annotations
 
 import dis
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +36,8 @@ from tapekit.sweeps.slivers.margins import (
 _EVEN = {"absolute", "fabs", "square", "hypot", "norm"}
 _SCALINGS = {"multiply", "divide"}
 _SUMS = {"add", "subtract"}
-_RISING = {"sqrt", "power", "add", "max", "maximum", "fmax", "log", "log2", "log10"} | _SCALINGS
+_EXTREMES = {"max", "maximum", "fmax", "min", "minimum", "fmin"}
+_RISING = {"sqrt", "power", "add", "log", "log2", "log10"} | _SCALINGS | _EXTREMES
 
 _SLIVER = 1e-6
 """A path that ends within this relative change of the controls, on both sides, is a sliver."""
@@ -123,7 +125,7 @@ class _Reader:
 
     def _size(self, start: int) -> list[int]:
         """The residuals whose size a value is. Only if it is one are its nodes added."""
-        graph, residuals, nodes, todo = self.graph, [], set(), [start]
+        graph, residuals, nodes, todo = self.graph, list[int](), set[int](), [start]
         for slot in todo:
             node = self._node(slot)
             if node is None or node in nodes:
@@ -132,6 +134,8 @@ class _Reader:
             if self._is_even(node):
                 nodes.add(node)
                 residuals += filter(self._is_taped, operands)
+            elif not graph.spec(slot).continuous:  # The mask of a `max`.
+                nodes.add(node)
             elif op.name in _RISING or isinstance(op, Linear):
                 nodes.add(node)
                 # The terms of a sum that are sizes are found at once, or it is a sum of states.
@@ -148,12 +152,15 @@ class _Reader:
         op = self.graph.op(node)
         passes = op.name in _RISING - {"add"} or isinstance(op, Linear)
         return self._is_even(node) or (
-            passes and any(self._is_even_above(s, depth - 1) for s in self.graph.wiring.inputs[node])
+            passes
+            and any(self._is_even_above(s, depth - 1) for s in self.graph.wiring.inputs[node])
         )
 
     def _is_even(self, node: int) -> bool:
         op, operands = self.graph.op(node), self.graph.wiring.inputs[node]
         is_product = len(operands) == 2 and (op.name == "multiply" or isinstance(op, Multilinear))
+        if op.name == "power":
+            return not self._is_even_above(operands[0])
         return op.name in _EVEN or (is_product and len(set(map(self._source, operands))) == 1)
 
     def _source(self, slot: int) -> int:
@@ -163,7 +170,7 @@ class _Reader:
 
     def _unscaled(self, slot: int) -> int:
         """A difference shows its rounding error by its terms, and `(u - old) / dt` does not."""
-        graph, passed, at = self.graph, set(), slot
+        graph, passed, at = self.graph, set[int](), slot
         while (node := self._node(at)) is not None and len(passed) < 4:
             op = graph.op(node)
             if op.name in _SUMS:
@@ -308,7 +315,7 @@ def _grouped(graph: Graph, ties: list[tuple[_Cone, _Shift]]) -> list[list[tuple[
         pair = [slot for slot in (shift.slots[0], shift.less) if slot is not None]
         pair.sort(key=lambda slot: first.get(slot, slot))
         key = graph.places[cone.guard].timestep, *(first.get(slot, slot) for slot in pair)
-        groups[key].append((cone, _Shift(pair[:1], *pair[1:])))
+        groups[key].append((cone, _Shift(pair[:1], pair[1] if pair[1:] else None)))
     return list(groups.values())
 
 
@@ -320,8 +327,8 @@ def _is_assertion(code: CodeType | None, offset: int) -> bool:
     jump = steps[index[offset]] if offset in index else None
     if jump is None or "JUMP" not in jump.opname:
         return False
-    for start in (index[offset] + 1, index[jump.argval]):
-        ends = (s.opname for s in steps[start:] if s.opname.startswith(("RAISE", "RETURN")) or "JUMP" in s.opname)
-        if next(ends, "").startswith("RAISE"):
+    for start in index[offset] + 1, index[jump.argval]:
+        ends = (step.opname for step in steps[start:] if re.search("RAISE|RETURN|JUMP", step.opname))
+        if next(ends, "") == "RAISE_VARARGS":
             return True
     return False
