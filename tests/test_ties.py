@@ -137,3 +137,17 @@ def test_upwinding_at_rest_has_the_mean_of_its_one_sided_slopes(checkpointed):
         c = tk.array(0.0)
         f = tk.ReducedFunctional(misfit(c, tape.timestepper), tk.Control(c))
     assert_allclose([f.derivative(), f.tlm(1.0)], (misfit(1e-7) - misfit(-1e-7)) / 2e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "softplus",
+    [
+        lambda x: np.maximum(x - 1, 0) + np.log1p(np.exp(-abs(x - 1))),
+        lambda x: np.log1p(np.exp(-abs(1 - x))) + np.maximum(1, x) - 1,
+    ],
+)
+def test_a_softplus_of_adjfloats(softplus):
+    with tk.push_tape():
+        x = tk.AdjFloat(1.0)
+        f = tk.ReducedFunctional(softplus(x), tk.Control(x))
+    assert_allclose([f(1.0), f.derivative(), f.hessian(1.0)], [np.log(2), 0.5, 0.25])

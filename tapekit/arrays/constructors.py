@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import aliases, buffers, nests, recording
+from tapekit.arrays import aliases, buffers, nests, origins, recording
 from tapekit.arrays.array import Array, is_taped, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift, working_type
 from tapekit.arrays.matrices import MATRICES, Matrix
@@ -31,12 +31,16 @@ def _converting(function: Any, copies: bool, order: str | None = None, ndmin: in
         if isinstance(source, deque):
             source = list(source)
         if not nests.holds_taped([source]) and not _stays_array(source, given):
-            return buffers.as_buffer(function(*args, **kwargs), [source])
+            return _made_of(source, buffers.as_buffer(function(*args, **kwargs), [source]))
         if isinstance(source, Matrix) and given.get("subok", function is np.asanyarray):
             return Matrix(_converted(source, *map(given.get, _CONVERSION)))
         return _converted(source, *map(given.get, _CONVERSION))
 
     return convert
+
+
+def _made_of(source: Any, result: Any) -> Any:
+    return origins.inherit(result, nests.leaves([source]))
 
 
 def _stays_array(source: Any, given: dict[str, Any]) -> bool:
@@ -74,7 +78,8 @@ def _converted(source: Any, dtype: Any, order: Any, ndmin: Any, copy: Any) -> An
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **options: Any) -> Any:
     options.pop("like", None)
     if not nests.holds_taped([fill_value]):
-        return buffers.as_buffer(np.full(shape, fill_value, dtype, order, **options))
+        made = buffers.as_buffer(np.full(shape, fill_value, dtype, order, **options))
+        return _made_of(fill_value, made)
     filling = _converted(fill_value, dtype, None, 0, None)
     return _converted(np.broadcast_to(filling, shape), None, order, 0, True)
 

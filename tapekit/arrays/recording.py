@@ -18,7 +18,7 @@ from tapekit.graph.graph import describe, make_spec
 from tapekit.graph.origins import Origin
 from tapekit.graph.place import current_source
 from tapekit.ops.base import OUTPUT, Op, Value
-from tapekit.ops.discrete import Failure
+from tapekit.ops.discrete import STOP_GRADIENT, Failure
 from tapekit.sweeps.slivers import margins
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.mishaps import Mishap
@@ -56,7 +56,7 @@ def _unrecorded(op: Op, operands: tuple[Any, ...]) -> Any:
         result = result.copy()
     note_constants(operands)
     result = wrap_result(result, taped)
-    return origins.inherit(result, operands) if op.guesses_from else result
+    return result if op is STOP_GRADIENT else origins.inherit(result, operands)
 
 
 def wrap_result(result: Any, taped: bool) -> Any:

@@ -30,7 +30,10 @@ class Vector(OverloadedType):
         return self._ad_init_object(value)
 
     def _ad_create_checkpoint(self) -> Value:
-        return self.value
+        from tapekit.arrays import origins  # It needs the class.
+
+        # `Control.update` takes this, and the results at that point then depend on the array.
+        return origins.inherit(self.value, [self]) if arrays.is_live(self) else self.value
 
     def _ad_restore_at_checkpoint(self, checkpoint: Value) -> Any:
         return self._ad_init_object(checkpoint)

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from tapekit.errors import InputError, SolveError
+from tapekit.graph.origins import Origin
 from tapekit.inverse.metric import Metric, as_matrix
 from tapekit.ops.base import Value
-from tapekit.graph.origins import Origin
 from tapekit.tape import results
 from tapekit.tape.flat import Layout
 from tapekit.tape.operators import Products
@@ -72,7 +72,13 @@ class Posterior:
     """What `laplace` returns. Results have the shapes of the controls."""
 
     def __init__(
-        self, layout: Layout, mean: Value, prior: Metric, values: Value, vectors: Value, origins: list[Origin]
+        self,
+        layout: Layout,
+        mean: Value,
+        prior: Metric,
+        values: Value,
+        vectors: Value,
+        origins: list[Origin],
     ) -> None:
         self._layout, self._mean, self._prior, self._vectors = layout, mean, prior, vectors
         self._values, self._origins = values, origins

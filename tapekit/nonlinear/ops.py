@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ Search = Callable[[Values], Solution]
 class Iterate(Discrete):
     """Runs a search again. `found` is what it gave when it was recorded."""
 
-    guesses_from = 0  # `Root` reads the parameters.
+    guesses = range(sys.maxsize)  # `Root` reads the parameters.
 
     def __init__(self, name: str, search: Search, found: Solution) -> None:
         self.name, self.search, self.inner = name, search, found.point.system.function.graph
@@ -78,6 +80,9 @@ class Root(Implicit):
 
     name = "solution"
 
+    def __init__(self, guesses: tuple[int, ...]) -> None:
+        self.guesses = guesses
+
     def apply(self, *xs: Value) -> Value:
         return xs[0].u.copy()
 
@@ -125,10 +130,12 @@ def _among_all(shares: Values, xs: Values) -> list[Value]:
     return [None, *placed]
 
 
-ROOT = Root()
+_root = cache(Root)
 
 
 def record_root(op: Iterate, found: Solution, operands: list[Any]) -> tuple[Any, Any]:
     """Put a search that has been run on the tape. Gives its `Solution` and its `u`, taped."""
     solution = Node(operands).result(op, found)
-    return solution, record(ROOT, solution, *operands)
+    positions = range(1 + len(operands))
+    guesses = set(positions[1:]).difference(_own(positions, found))
+    return solution, record(_root(tuple(sorted(guesses))), solution, *operands)

@@ -17,9 +17,8 @@ names: the others may have been dropped. So an operation is built with the shape
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any, TypeAlias
@@ -43,8 +42,8 @@ class Op(ABC):
     name: str
     differentiable = True
     is_guard = False
-    guesses_from = sys.maxsize
-    """The operands from here on may be outdated, as a first guess may, and lose no derivative."""
+    guesses: Container[int] = ()
+    """The operands that lose no derivative as constants, as a first guess does not."""
     repeatable = True
     """False if the output also depends on earlier runs."""
     inner: Any = None

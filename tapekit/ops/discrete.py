@@ -13,7 +13,7 @@ from tapekit.ops.base import Discrete, Op, Value
 
 class StopGradient(Discrete):
     name = "stop_gradient"
-    guesses_from = 0
+    guesses = (0,)
 
     def apply(self, *xs: Value) -> Value:
         return xs[0]

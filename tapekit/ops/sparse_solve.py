@@ -45,7 +45,7 @@ class Solve(LinearSolve):
 class IterativeSolve(Solve):
     """A `Solve` whose value is SciPy's own iteration, from a guess that may follow `b`."""
 
-    guesses_from = LOAD + 1
+    guesses = (LOAD + 1,)
 
     def __init__(self, pattern: Pattern, krylov: Krylov) -> None:
         super().__init__(Action(pattern, (), False))

@@ -18,6 +18,8 @@ from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.store import ELSEWHERE, Store
 
 _BINARY, _UNARY, _GENERAL, _REUSING, _IN_PLACE, _FOREIGN = range(6)
+_CATCHABLE = ValueError, ArithmeticError, LookupError, Warning
+"""What an operation raises at some points and not at others."""
 
 
 class Program:
@@ -80,7 +82,7 @@ class Program:
                     locate(error, f"the replay of {store.graph.describe(node)}")
                     if isinstance(error, BranchError) and kind != _FOREIGN:
                         error.guard = store.graph.variables[out]
-                    elif isinstance(error, ValueError | ArithmeticError | Warning):
+                    elif isinstance(error, _CATCHABLE):
                         vars(error)["is_from_replay"] = True
                 raise
 

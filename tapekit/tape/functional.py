@@ -109,7 +109,10 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             if isinstance(variable, StoredVariable):
                 recorder.keep(slot, variable.recorded())
         self._outputs = outputs
-        self._path = Path(recorder.store, inputs, outputs, end=len(recorder.store.graph.ops))
+        graph = recorder.store.graph
+        self._path = Path(
+            recorder.store, inputs, outputs, end=(len(graph.ops), len(graph.refusals))
+        )
         with stop_annotating():
             self._path.vet()
         self._inner = [v.slot for v in self._control_variables if v.home is recorder.home]

@@ -94,7 +94,7 @@ def _matters(
             return True
         for node in nodes.intersection(wiring.consumers[slot]):
             op, ins, out = graph.ops[node], wiring.inputs[node], wiring.outputs[node][0]
-            if op is not None and all(i >= op.guesses_from for i, s in enumerate(ins) if s == slot):
+            if op is not None and all(i in op.guesses for i, s in enumerate(ins) if s == slot):
                 continue
             if not isinstance(op, Flat):
                 return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -25,8 +26,8 @@ class Path:
     """Controls that are free variables too, but whose derivative is not wanted."""
     within: frozenset[int] | None = None
     """The nodes of a sub-tape."""
-    end: int | None = None
-    """How many nodes there were when the functional was made. None stands for all."""
+    end: tuple[int, int] = sys.maxsize, sys.maxsize
+    """How many nodes and caught refusals there were when the functional was made."""
 
     def plan(self) -> Plan:
         arguments = self.inputs, self.outputs, self.frozen, self.within
@@ -39,11 +40,11 @@ class Path:
         return self.store.planned(("guards", self.within, self.end), self._find_guards)
 
     def _find_guards(self) -> tuple[int, ...]:
-        graph, end, within = self.store.graph, self.end, self.within
+        graph, end, within = self.store.graph, self.end[0], self.within
         return tuple(
             graph.wiring.outputs[node][0]
             for node in graph.guards
-            if (end is None or node < end) and (within is None or node in within)
+            if node < end and (within is None or node in within)
             if not getattr(graph.ops[node], "is_void", False)
         )
 
@@ -60,10 +61,10 @@ class Path:
     def _check_recording(self) -> None:
         graph, outputs = self.store.graph, self.outputs or ()
         last = max((graph.wiring.producer[slot] for slot in outputs), default=len(graph.ops))
-        for nodes, text, variable in graph.refusals:
+        for nodes, text, variable in graph.refusals[: self.end[1]]:
             # A log that fails to convert the finished output has not steered the model.
             is_look = nodes > last and any(graph.variables[slot] is variable for slot in outputs)
-            if (self.end is None or nodes <= self.end) and not is_look:
+            if not is_look:
                 raise UnsupportedError(text)
         if outputs:
             guards = [slot for slot in self.guards() if graph.wiring.producer[slot] < last]

@@ -339,6 +339,9 @@ class StoredVariable(Variable):
             store.values[self.slot] = self.as_value(value)
         elif not self.is_control:
             self.move(self.as_value(value))
+            if isinstance(origin := getattr(value, "_origin", None), Origin):
+                for store, slot in self.stores():
+                    store.set_from[slot] = [origin]
 
     def move(self, value: Value) -> None:
         """Take a value that `as_value` made."""

@@ -54,36 +54,6 @@ def test_a_part_that_nothing_reads_has_a_gradient_of_zero():
     assert [g.tolist() for g in tk.compute_gradient(J, controls)] == [[2, 4], [0]]
 
 
-def padded(x):
-    buffer = tnp.zeros(5)
-    buffer[1:-1] = x
-    return buffer
-
-
-@pytest.mark.usefixtures("no_tape")
-@pytest.mark.parametrize(
-    "prepare",
-    [
-        np.exp,
-        padded,
-        lambda x: 2 * x[0],
-        lambda x: x[[0, 1]].copy(),
-        lambda x: np.exp(x, out=tnp.zeros(3)),
-        lambda x: np.copyto(buffer := tnp.zeros(3), x) or buffer,
-    ],
-)
-def test_a_control_that_was_used_only_before_recording_raises(prepare):
-    x = tk.array(X)
-    prepared = prepare(x)
-    with tk.push_tape():
-        J = np.sum(prepared**2) * tk.array(1.0)
-    with pytest.raises(InputError, match="before recording started"):
-        tk.ReducedFunctional(J, tk.Control(x))
-    with tk.push_tape():  # As data for a misfit, it is a constant on purpose.
-        J = np.sum(prepared) + x @ x
-    assert tk.compute_gradient(J, tk.Control(x)) == pytest.approx(2 * X)
-
-
 @pytest.mark.parametrize(
     "model",
     [

@@ -116,6 +116,7 @@ def while_paused(m):
     ("before", "during"),
     [
         (lambda m: np.exp(m.value), lambda k: k),
+        (lambda m: np.zeros_like(m) + np.ones_like(m) * numpy.exp(X), lambda k: k),
         (np.exp, tk.stop_gradient),
         (np.exp, lambda k: k.value),
         (lambda m: m, under_stop_annotating),

@@ -10,7 +10,7 @@ from plainly import record
 import tapekit as tk
 import tapekit.numpy as np
 from tapekit.errors import SolveError
-from tapekit.scipy import optimize
+from tapekit.scipy import optimize, sparse
 
 SLIVER = r"(?s)only on a sliver.*(brentq).*test_slivers.py:\d+"
 N = 10
@@ -60,6 +60,7 @@ def golden(x):
 
 BISECTIONS = {
     **{f"{n} steps": bisection(lambda m, a, x: m * m > x, n) for n in (7, 10, 25, 60, 100)},
+    "an exact hit": bisection(lambda m, a, x: m > x, 20, high=4.0),
     "a product": bisection(lambda m, a, x: (m * m - x) * (a * a - x) < 0, 20),
     "signs": bisection(lambda m, a, x: np.sign(m * m - x) != np.sign(a * a - x), 20),
     "a taped bracket": bisection(lambda m, a, x: m**3 > x, 20, high=lambda x: x + 1),
@@ -164,7 +165,7 @@ def shortcut(is_needed):
         lambda a: not np.array_equal(a, [0, 0]),
         lambda a: a[0] > 0 or a[0] < 0,
         lambda a: not -1e-9 < a[0] < 1e-9,
-        lambda a: len(a[a != 0]),
+        lambda a: len(a[:1][a[:1] != 0]),
     ],
 )
 def test_a_shortcut_at_zero(is_needed):
@@ -173,6 +174,17 @@ def test_a_shortcut_at_zero(is_needed):
         with pytest.raises(SolveError, match=SLIVER):
             sweep()
     assert record(shortcut(is_needed), [0.5, 0.0]).derivative().tolist() == [4, 0]
+
+
+def test_entries_that_scipy_stores_only_if_they_are_not_zero():
+    def model(x, build=sparse.diags_array):
+        A = build(x).tocoo()
+        return np.sum(A.data * numpy.arange(1.0, 4)[A.row]) + x @ x
+
+    with pytest.raises(SolveError, match=SLIVER):
+        record(model, numpy.zeros(3)).derivative()
+    f = record(lambda x: model(np.diag(x), sparse.coo_array)[0, 0], [1.0, 2.0, 3.0])
+    assert f.derivative().tolist() == [3, 2, 3]
 
 
 def test_a_sliver_that_shows_only_at_a_later_point():

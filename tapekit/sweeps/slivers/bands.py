@@ -21,7 +21,7 @@ from tapekit.graph.graph import Graph
 from tapekit.graph.repeats import first_copies
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Gather, Linear, Multilinear, Value
-from tapekit.ops.discrete import BRANCH, MASK
+from tapekit.ops.discrete import Guard
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.slivers.margins import (
     INEQUALITIES,
@@ -274,7 +274,7 @@ def suspects(plan: Plan, guards: Sequence[int]) -> Iterator[Suspect]:
     ties: list[tuple[_Cone, _Shift]] = []
     first_of_loop: dict[Hashable, int] = {}
     for guard in guards:
-        if graph.ops[guard] not in (BRANCH, MASK):
+        if not isinstance(graph.ops[guard], Guard):
             continue
         cone, line = _Reader(graph, guard).cone, line_of(graph, guard)
         if not cone.shifts:
@@ -328,7 +328,9 @@ def _is_assertion(code: CodeType | None, offset: int) -> bool:
     if jump is None or "JUMP" not in jump.opname:
         return False
     for start in index[offset] + 1, index[jump.argval]:
-        ends = (step.opname for step in steps[start:] if re.search("RAISE|RETURN|JUMP", step.opname))
+        ends = (
+            step.opname for step in steps[start:] if re.search("RAISE|RETURN|JUMP", step.opname)
+        )
         if next(ends, "") == "RAISE_VARARGS":
             return True
     return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tapekit.graph.graph import Graph
@@ -43,38 +44,45 @@ def _margin(graph: Graph, node: int) -> float:
     return left - right
 
 
+@dataclass
+class _Run:
+    """Visits to a line whose margins do not grow."""
+
+    nodes: list[int] = field(default_factory=list)
+    margins: list[float] = field(default_factory=list)
+    count: int = 0
+    """With those whose margin is rounding error."""
+    has_hit: bool = False
+    """Whether it went on from such a one, which counts as the other side."""
+
+    def closes_in(self) -> bool:
+        margins, is_two_sided = self.margins, len({m > 0 for m in self.margins[:-1]}) > 1
+        if len(margins) < _FEWEST or not (is_two_sided or self.has_hit):
+            return False
+        if len(margins) >= _MANY and _shrinkage(margins[-_MANY:]) < 0.03:
+            return True
+        last = margins[-6:]
+        above, below = [m for m in last if m > 0], [-m for m in last if m <= 0]
+        is_nested = all(side == sorted(side, reverse=True) for side in (above, below))
+        return is_nested and 4 * max(above[-1:] + below[-1:]) <= max(map(abs, last))
+
+
 def _windows(graph: Graph, visits: Sequence[int]) -> list[list[int]]:
     """The last visits of each run that closes in, if such runs are most of what the line does."""
-    runs: list[list[int]] = []
-    counts: list[int] = []
-    sizes: list[float] = []
+    runs = [run := _Run()]
     for node in visits:
-        size, scale = abs(_margin(graph, node)), max(map(abs, recorded_sides(graph, node) or ()))
-        if sizes and size <= _ROUNDING * max(scale, sizes[0]):
-            counts[-1] += 1
-            continue
-        if not sizes or not size <= max(sizes[-3:]) * (1 + 1e-9):
-            runs.append([])
-            counts.append(0)
-            sizes = []
-        runs[-1].append(node)
-        counts[-1] += 1
-        sizes.append(size)
-    closing = [i for i, run in enumerate(runs) if _closes_in([_margin(graph, n) for n in run])]
-    is_most = 2 * sum(counts[i] for i in closing) > len(visits)
-    return [runs[i][-_MANY:] for i in closing] if is_most else []
-
-
-def _closes_in(margins: list[float]) -> bool:
-    sides = [margin > 0 for margin in margins]
-    if len(margins) < _FEWEST or len(set(sides[:-1])) < 2:
-        return False
-    if len(margins) >= _MANY and _shrinkage(margins[-_MANY:]) < 0.03:
-        return True
-    last = margins[-6:]
-    above, below = [m for m in last if m > 0], [-m for m in last if m <= 0]
-    is_nested = all(side == sorted(side, reverse=True) for side in (above, below))
-    return is_nested and 4 * max(above[-1:] + below[-1:]) <= max(map(abs, last))
+        margin, sizes = _margin(graph, node), [abs(m) for m in run.margins[-3:]]
+        scale = max(map(abs, (*(recorded_sides(graph, node) or ()), *run.margins[:1])))
+        if not abs(margin) <= _ROUNDING * scale:
+            if sizes and not abs(margin) <= max(sizes) * (1 + 1e-9):
+                runs.append(run := _Run())
+            run.has_hit |= run.count > len(run.nodes)
+            run.nodes.append(node)
+            run.margins.append(margin)
+        run.count += 1
+    closing = [run for run in runs if run.closes_in()]
+    is_most = 2 * sum(run.count for run in closing) > len(visits)
+    return [run.nodes[-_MANY:] for run in closing] if is_most else []
 
 
 def _shrinkage(values: Sequence[float]) -> float:
@@ -95,7 +103,7 @@ def _is_in_compiled_code(graph: Graph, node: int) -> bool:
 def _is_polished(plan: Plan, window: Sequence[int]) -> bool:
     """Whether a last margin goes on into the output, as in an interpolation or a Newton step."""
     graph, wiring = plan.graph, plan.graph.wiring
-    for node in window[-3:]:
+    for node in {_margin(graph, node) > 0: node for node in window}.values():
         operands = wiring.inputs[node]
         is_against_zero = not (recorded_sides(graph, node) or (0, 0))[1]
         for reader in wiring.consumers[operands[0]]:
