@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from enum import Enum
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import pyadjoint.tape
@@ -46,8 +46,19 @@ class Mode(NamedTuple):
 class Context:
     """The state of one thread. Two of its attributes bear the names of pyadjoint's globals."""
 
-    __slots__ = ("__dict__", "__weakref__", "borrowed", "key", "mode", "running", "spare")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "borrowed",
+        "is_expecting",
+        "key",
+        "mode",
+        "running",
+        "spare",
+    )
 
+    new_tape: ClassVar[Callable[[], Any]] = pyadjoint.Tape
+    """tapekit's own class, once that is imported."""
     _working_tape: Any
     """None stands for the main thread's."""
     _annotation_enabled: bool | None
@@ -65,6 +76,8 @@ class Context:
         """Of a worker: the id of the tape that its last operands came from."""
         self.spare: Any = None
         """Of a worker: a tape that nobody reads. True until then, if it has had one of its own."""
+        self.is_expecting = False
+        """Of a worker: whether it was last told to record. The recording may have ended since."""
         _CONTEXTS[self.key] = self
 
     def open_tapes(self) -> tuple[Any, ...]:
@@ -95,13 +108,13 @@ class Context:
         if tape := self.borrowed_tape():
             return tape
         tapes = [tapes[-1] for context in _contexts() if (tapes := context.open_tapes())]
-        if not tapes:
+        if not (tapes or self.is_expecting):
             self.spare = self.spare and True
             return pyadjoint.tape._working_tape
         if len(tapes) == 1 and not self.spare:
             return tapes[0]
         if not isinstance(self.spare, pyadjoint.Tape):
-            self.spare = pyadjoint.Tape()
+            self.spare = Context.new_tape()
         return self.spare
 
 
@@ -128,7 +141,8 @@ def tapes_of_thread(key: int) -> tuple[Any, ...]:
 
 
 def _any_open() -> bool:
-    return any(context.open_tapes() for context in _contexts())
+    THREAD.context.is_expecting = is_open = any(context.open_tapes() for context in _contexts())
+    return is_open
 
 
 def _paused(context: Context, pause: Pause, is_open: bool) -> Mode:
@@ -168,6 +182,7 @@ def get_working_tape(*, _thread: _Thread = THREAD, _main: Any = pyadjoint.tape) 
 def continue_annotation(*, _thread: _Thread = THREAD) -> bool:
     context = _thread.context
     context._annotation_enabled, context.mode = True, context.mode._replace(is_open=True)
+    context.spare = context.spare or True
     return True
 
 
@@ -183,7 +198,7 @@ def _set_tape(self: Any, tape: Any = None, **tape_kwargs: Any) -> None:
     context = THREAD.context
     self.old_tape, self.tape = context._working_tape, tape or pyadjoint.Tape(**tape_kwargs)
     self._before = context._annotation_enabled, context.mode
-    context._working_tape, context.spare = self.tape, context.spare or True
+    context._working_tape = self.tape
     if context._annotation_enabled is None:
         context._annotation_enabled = bool(pyadjoint.tape._annotation_enabled)
     if context.mode.pause is Pause.OPEN:
@@ -230,6 +245,17 @@ def _resume(self: Any, *error: object) -> None:
             value.clear_block_variable()
 
 
+def _one_variable(value: Any) -> Any:
+    """pyadjoint makes it at its first use, and two threads must not make one each."""
+    variable = value._block_variable()
+    if variable is None:
+        with LOCK:
+            return _VARIABLE.fget(value)
+    return variable
+
+
+_VARIABLE = pyadjoint.OverloadedType.block_variable
+pyadjoint.OverloadedType.block_variable = _VARIABLE.getter(_one_variable)
 pyadjoint.set_working_tape.__init__ = _set_tape
 pyadjoint.set_working_tape.__enter__ = _enter_tape
 pyadjoint.set_working_tape.__exit__ = _leave_tape

@@ -19,13 +19,18 @@ import numpy as np
 SHAPES = [(6,), (8,), (3, 4), (4, 4), (2, 3, 2)]
 
 
+def _tell(number):
+    """For `path`, which must leave no guard of its own."""
+    return getattr(number, "value", number)
+
+
 @dataclass
 class Program:
     source: str
     x0: np.ndarray
 
     def __post_init__(self):
-        names = {}
+        names = {"tell": _tell}
         exec(compile(self.source, "<program>", "exec"), names)
         self._function = names["model"]
 
@@ -46,23 +51,27 @@ class Program:
         return (self.model(x + h * direction) - self.model(x - h * direction)) / (2 * h)
 
 
-def generate(seed, n_statements=12, n_steps=0, branches=True):
-    """With `n_steps`, `n_statements` more make up the body of a time loop."""
-    writer = _Writer(seed, branches)
+def generate(seed, n_statements=12, n_steps=0, branches=True, start=None, ending=False):
+    """With `n_steps`, `n_statements` more make up the body of a time loop.
+
+    With `start`, all of `x0` is that number. With `ending`, a branch has the last word.
+    """
+    writer = _Writer(seed, branches, start)
     for _ in range(n_statements if not n_steps else n_statements // 2):
         writer.statement()
     if n_steps:
         writer.loop(n_statements, n_steps)
-    return writer.finish()
+    return writer.finish(ending)
 
 
 class _Writer:
     """Runs each line as it writes it, and so knows the shapes."""
 
-    def __init__(self, seed, branches):
+    def __init__(self, seed, branches, start):
         self.random, self.branches = Random(seed), branches
         self.x0 = np.random.default_rng(seed).uniform(-1, 1, self.random.choice(SHAPES))
-        self.values = {"x": self.x0.copy(), "np": np, "path": [], "step": 0}
+        self.x0 = self.x0 if start is None else np.full(self.x0.shape, start)
+        self.values = {"x": self.x0.copy(), "np": np, "path": [], "step": 0, "tell": _tell}
         self.lines, self.indent, self.numbers = [], "    ", count()
         self.names, self.state, self.in_loop = [], [], False
         self.emit("total = 0.0")
@@ -258,10 +267,30 @@ class _Writer:
         self.emit(f"total = total + 0.1 * np.sum({self.place()} ** 2)")
         self.indent = self.indent[:-4]
 
-    def finish(self):
+    def last_branch(self):
+        """On the recorded path it computes nothing after its test."""
+        self.emit(f"rival = {self.entry()} + 0.1 * np.sum(x)")
+        margin = round(self.random.uniform(0.01, 0.1), 6)
+        total, rival = (float(self.values[name]) for name in ("total", "rival"))
+        self.emit(f"rival = rival + {total - rival - margin!r}")
+        self.emit("path.append(bool(tell(total) < tell(rival)))")
+        self.emit(
+            self.random.choice(
+                [
+                    "total = max(total, rival)",
+                    "total = sorted([total, rival])[-1]",
+                    "if total < rival: total = total + (rival - total) ** 2",
+                    "while total < rival: total = rival + 0.5",
+                ]
+            )
+        )
+
+    def finish(self, ending):
         for name in self.names:
             shape = self.shape(name)
             weights = f"np.linspace(0.5, 1.5, {prod(shape)}).reshape({shape})"
             self.emit(f"total = total + np.sum({weights} * np.sin({name}))")
+        if ending:
+            self.last_branch()
         lines = ["def model(x, np, steps, path):", *self.lines, "    return total", ""]
         return Program("\n".join(lines), self.x0)

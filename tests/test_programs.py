@@ -1,5 +1,7 @@
 """Generated programs give on the tape what they give plain, away from the recorded point."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from programs import generate
@@ -9,7 +11,7 @@ import tapekit.numpy as tnp
 from tapekit.errors import BranchError
 
 
-def check(program):
+def check(program, at_start=False):
     """Returns how many of its points took the recorded path."""
     with tk.push_tape() as tape:
         x = tk.array(program.x0)
@@ -17,7 +19,7 @@ def check(program):
     f = tk.ReducedFunctional(J, tk.Control(x))
     assert J.value == pytest.approx(program.model(program.x0), rel=1e-12), program.source
     v, replayed = program.point(9) - program.x0, 0
-    for seed, distance in enumerate([0.5, 0.1, 0.002]):
+    for seed, distance in enumerate([0.0, 0.5, 0.1, 0.002][0 if at_start else 1 :]):
         point = program.point(seed, distance)
         if program.path(point) != program.path(program.x0):
             with pytest.raises(BranchError, match=r"<program>:\d+"):
@@ -46,6 +48,23 @@ def test_time_loops(branches):
     programs = [generate(seed, 8, n_steps=4, branches=branches) for seed in range(25)]
     replayed = sum(map(check, programs))
     assert 25 < replayed < 75 if branches else replayed == 75
+
+
+@pytest.mark.parametrize("start", [0.0, 0.7])
+def test_recorded_at_zero_or_a_constant(start):
+    programs = [generate(seed, 8, n_steps=seed % 3, start=start) for seed in range(300, 325)]
+    assert 50 < sum(check(program, at_start=True) for program in programs) < 100
+
+
+def test_programs_that_end_in_a_branch():
+    programs = [generate(seed, 8, branches=False, ending=True) for seed in range(400, 440)]
+    assert 50 < sum(map(check, programs)) < 110
+
+
+def test_recorded_from_several_threads():
+    programs = [generate(seed, 8, n_steps=seed % 3, ending=seed % 2) for seed in range(500, 540)]
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(check, programs)) > 30
 
 
 @pytest.mark.parametrize("taped_input", [False, True])

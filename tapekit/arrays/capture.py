@@ -173,10 +173,16 @@ class _InnerTape(Tape):
     def __init__(self, enclosing: Any, what: str) -> None:
         super().__init__()
         self.enclosing = enclosing
+        self._is_of_worker = THREAD.context._annotation_enabled is None
+        """Then `enclosing` is only a guess, and the operands say whose work this is."""
         self._recorder = self.inner = _InnerRecorder(recorder_of(enclosing), what)
 
     def tape_for(self, operands: Sequence[Any]) -> Any:
         """The tape for a node with these operands."""
+        for operand in filter(is_taped, operands) if self._is_of_worker else ():
+            root = root_of(operand)
+            if not isinstance(root._tape, _InnerTape) and root._thread != THREAD.context.key:
+                THREAD.context.joins(root._tape, root._thread)
         for operand in operands:
             if isinstance(operand, Array):
                 variable = root_of(operand)._variable
@@ -185,11 +191,7 @@ class _InnerTape(Tape):
         enclosing = self.enclosing
         if isinstance(enclosing, _InnerTape):
             return enclosing.tape_for(operands)
-        if enclosing is (context := THREAD.context).spare:
-            roots = [root_of(operand) for operand in operands if is_taped(operand)]
-            if any(context.joins(root._tape, root._thread) for root in roots):
-                return context.borrowed_tape() or enclosing
-        return enclosing
+        return (self._is_of_worker and THREAD.context.borrowed_tape()) or enclosing
 
     def add_block(self, block: Any) -> int:
         for variable in block.get_dependencies():

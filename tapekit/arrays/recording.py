@@ -73,7 +73,8 @@ def note_constants(operands: Any) -> None:
     if annotate_tape():
         homes = recorder_of(working_tape()).homes
         for operand in operands:
-            if isinstance(operand, Array) and homes[0] not in root_of(operand)._read_as_constant:
+            is_constant = isinstance(operand, Array) and not root_of(operand)._taped
+            if is_constant and homes[0] not in root_of(operand)._read_as_constant:
                 root_of(operand)._read_as_constant = homes
 
 
@@ -260,7 +261,8 @@ def _leaf(array: Array) -> ArrayVariable:
 
 def hand_out(array: Array) -> Any:
     """The block variable, for a control, a functional or a foreign block."""
-    variable = current_variable(array)
+    with LOCK:
+        variable = current_variable(array)
     if isinstance(variable, ArrayVariable):
         variable.owner = ref(array)
         unread_controls.note_handed_out(variable)

@@ -237,8 +237,8 @@ class Recorder:
                 )
         node, slots, op = len(graph.ops), [], float_operation(block)
         for variable in outputs:
-            variable.home, variable._origin = home, None
             variable.slot = store.add_slot(variable, variable.spec, variable.recorded(), node)
+            variable.home, variable._origin = home, None
             variable.anchor(anchor)
             slots.append(variable.slot)
         graph.add_node(op, block, tuple(inputs), tuple(slots), place, source)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyadjoint
 
-from tapekit.context import LOCK, THREAD, Mode
+from tapekit.context import LOCK, THREAD, Context, Mode
 from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.graph.collector import growing
 from tapekit.graph.place import current_source
@@ -71,6 +71,7 @@ def _remember(refusal: UnsupportedError) -> None:
 
 
 UnsupportedError.listeners.append(_remember)
+Context.new_tape = Tape
 
 
 def working_tape() -> Any:
