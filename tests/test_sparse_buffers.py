@@ -86,7 +86,8 @@ def test_a_write_that_an_alias_would_miss_is_refused(alias):
         with pytest.raises(UnsupportedError, match=r"A = A\.copy\(\)"):
             A[0, 0] = k
         assert_allclose(A.toarray(), P)
-        del other
+    del other
+    with tk.push_tape():
         A[0, 0] = k
         assert tk.compute_gradient(A.sum(), tk.Control(k)) == 1
 

@@ -55,7 +55,7 @@ def test_plain_input_gives_scipys_objects():
         assert sparse.csr_matrix(triplets, shape=(2, 2))[0, 1] == 2
         assert scipy.sparse.isspmatrix_csr(sparse.bmat([[sparse.eye(2), None]], format="csr"))
         assert type(sparse.linalg.spsolve(sparse.csc_array(P), START)) is np.ndarray
-    assert type(sparse.diags(tk.array(START))) is scipy.sparse.dia_matrix
+    assert type(sparse.diags(tk.array(START).value)) is scipy.sparse.dia_matrix
     assert sparse.linalg.lsqr is scipy.sparse.linalg.lsqr
 
 
@@ -340,14 +340,12 @@ def assign(A, index, source):
     ],
 )
 def test_misuse_is_refused_and_loses_nothing(misuse, error, words):
-    def model(sp, x):
-        A = sp.diags_array(x).tocsr()
-        if sp is sparse:
-            with pytest.raises(error, match=words):
-                misuse(A, x)
-        return A @ x
-
-    assert_as_scipy(model)
+    with tk.push_tape():
+        x = tk.array(START)
+        A = sparse.diags_array(x).tocsr()
+        with pytest.raises(error, match=words):
+            misuse(A, x)
+        assert_allclose((A @ x).value, START**2)
 
 
 def test_upwinding_with_maximum_and_masks():

@@ -328,7 +328,7 @@ def diffusion(solve, extra):
 
 def with_incomplete_factors(has_transpose, A, b):
     factors = linalg.spilu(A.tocsc())
-    with pytest.raises(UnsupportedError, match="splu"):
+    with pytest.raises(UnsupportedError, match="splu"), tk.push_tape():
         factors.solve(b)
     M = linalg.LinearOperator(
         A.shape, factors.solve, partial(factors.solve, trans="H") if has_transpose else None

@@ -165,7 +165,7 @@ class Node:
         variable = ArrayVariable(spec)
         variable.home = recorder.home
         if not op.differentiable and op.name in margins.TESTS:
-            variable.sides = margins.sides(self.values, result.shape)
+            variable.sides = margins.sides(self.values)
         # Dropping a scalar would cost more than it saves.
         kept = None if spec.shape else result
         with LOCK:

@@ -69,7 +69,7 @@ def _is_among(control: Any, trail: set[Origin], ancestry: Ancestry) -> bool:
 
 def _explained(graph: Graph, control: Any, leaf: int, origin: Origin) -> str:
     cause = _RESULT if origin.result_of else _BEFORE if origin.recorded is None else _ELSEWHERE
-    label = getattr(control, "label", None) or f"a {type(control.output).__name__}"
+    label = getattr(control, "label", None) or f"of type {type(control.output).__name__}"
     readers = graph.wiring.consumers[leaf]
     where = f"\n  in {graph.describe(readers[0])}" if readers else ""
     return f"The model reads {cause.format(control=label, call=origin.result_of)}{where}"
@@ -121,7 +121,7 @@ def written_entries(store: Store, slot: int) -> Value:
         writes.append(node)
         slot = wiring.inputs[node][0]
     is_constant = graph.variables[slot] is None
-    before = None if is_constant or node != LEAF else wiring.origins[slot].entries
+    before = wiring.origins[slot].entries if slot in wiring.origins else None
     if not writes or not (is_constant or before is not None):
         return None
     taint = np.where(False if before is None else before, np.nan, np.zeros(graph.spec(slot).shape))

@@ -55,8 +55,8 @@ class Path:
         self.store.planned(("vetted", *ends, len(graph.refusals)), self._check_recording)
         if derivative and graph.has_tests:
             key = Search, *ends
-            search = self.store.planned(key, lambda: Search(self.store, self.plan(), self.guards()))
-            search.run(lambda plan: self._runner(plan, silent, Keep.NOTHING))
+            search = self.store.planned(key, lambda: Search(self.plan(), self.guards()))
+            search.run(self.store, lambda plan: self._runner(plan, silent, Keep.NOTHING))
 
     def _check_recording(self) -> None:
         graph, outputs = self.store.graph, self.outputs or ()

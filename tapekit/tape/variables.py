@@ -321,7 +321,7 @@ class StoredVariable(Variable):
     @property
     def label(self) -> str:
         name = getattr(self.output, "tf_name", None)
-        return f"a {type(self.output).__name__}" if name is None else repr(name)
+        return f"an {type(self.output).__name__}" if name is None else repr(name)
 
     def value(self) -> Value:
         place = self._current()

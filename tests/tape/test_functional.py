@@ -259,7 +259,7 @@ def test_jacobians_have_the_shapes_of_outputs_and_controls():
     assert_array_equal(by_a, 2 * np.eye(6).reshape(2, 3, 2, 3).transpose(1, 0, 2, 3))
     assert_array_equal(by_s, a.value.T)
     assert_array_equal(total_by_a, np.ones((2, 3)))
-    assert (total_by_s, type(total_by_s)) == (0, float)
+    assert total_by_s == 0 and isinstance(total_by_s, float)
     sparse = f.jacobian(sparse=True)
     assert type(sparse[0][0]) is scipy.sparse.csr_array
     assert [[part.shape for part in row] for row in sparse] == [[(6, 6), (6, 1)], [(1, 6), (1, 1)]]
@@ -308,9 +308,11 @@ def test_tapes_share_leaves(scalar):
     first = functional(square, x)
     with tk.push_tape():
         product = square * x
-        by_square, by_x = functional(product, square), functional(product, x)
+        by_square = functional(product, square)
+        with pytest.raises(tk.TapeError, match="no derivative crosses"):
+            functional(product, x)
     assert (by_square(5.0), by_square.derivative()) == approx((10, 2))
-    assert (first.derivative(), by_x.derivative()) == approx((4, 5))
+    assert first.derivative() == approx(4)
     assert (first(3.0), by_square.derivative()) == approx((9, 3))
 
 

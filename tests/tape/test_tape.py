@@ -260,7 +260,9 @@ def test_a_cleared_tape_records_afresh(tape):
     old = tk.ReducedFunctional(y, tk.Control(x))
     tape.clear_tape()
     assert tape.get_blocks() == []
-    assert tk.ReducedFunctional(y * x, tk.Control(x)).derivative() == approx(4)
+    assert tk.ReducedFunctional(float(y) * x, tk.Control(x)).derivative() == approx(4)
+    with pytest.raises(tk.TapeError, match="no derivative crosses"):
+        tk.ReducedFunctional(y * x, tk.Control(x))
     with pytest.raises(tk.TapeError, match="cleared"):
         old(1.0)
 

@@ -70,7 +70,6 @@ def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
     return carrier(variable, factor)
 
 
-@origins.passing_on
 def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -> Any:
     """The `x` of `a @ x == b`, or of `a.T @ x == b`, for a lifted vector or columns."""
     check_load(a.shape, b)
@@ -80,10 +79,14 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
         return record(op, factor_of(a, solver), a.data, b)
     if is_live(b):
         return record(op, _recorded_factor(a, solver), a.data, b)
-    note_constants([a.data, b])
+    note_constants([b])
     x = op.apply(factor_of(a, solver), None, data_of(b))
     is_plain = a.is_constant and isinstance(b, np.ndarray)
-    return x if is_plain else wrap_result(x, not a.is_constant or b._taped)
+    return (
+        x
+        if is_plain
+        else origins.inherit(wrap_result(x, not a.is_constant or b._taped), (a.data, b))
+    )
 
 
 def iterate(a: Entries, b: Any, guess: Any, krylov: Krylov) -> Any:

@@ -6,6 +6,7 @@ import dis
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from tapekit.graph.graph import Graph
@@ -16,7 +17,7 @@ from tapekit.sweeps.slivers.margins import (
     Suspect,
     recorded_sides,
     refusal,
-    sample,
+    sides,
 )
 
 _FEWEST, _MANY = 5, 12
@@ -64,7 +65,9 @@ class _Run:
         last = margins[-6:]
         above, below = [m for m in last if m > 0], [-m for m in last if m <= 0]
         is_nested = all(side == sorted(side, reverse=True) for side in (above, below))
-        return is_nested and 4 * max(above[-1:] + below[-1:]) <= max(map(abs, last))
+        steps = [abs(after - before) for before, after in pairwise(last[-5:])]
+        halves = all(0.2 * before < after < 0.75 * before for before, after in pairwise(steps))
+        return is_nested and (halves or _shrinkage(margins) < 0.02)
 
 
 def _windows(graph: Graph, visits: Sequence[int]) -> list[list[int]]:
@@ -145,9 +148,8 @@ class _Visit:
 
     def judge(self, value: Lookup, tangent: Lookup) -> bool:
         bisection, graph = self.bisection, self.bisection.graph
-        shape = graph.spec(graph.wiring.outputs[self.node][0]).shape
-        left, *right = (sample(tangent(slot), shape) for slot in graph.wiring.inputs[self.node])
-        bisection.slopes.append(left - sum(right))
+        left, right = sides(list(map(tangent, graph.wiring.inputs[self.node])))
+        bisection.slopes.append(left - right)
         if self.node == bisection.window[-1]:
             bisection.judge()
         return True

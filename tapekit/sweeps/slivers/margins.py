@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Protocol
 
@@ -32,19 +33,21 @@ class Suspect(Protocol):
         """Raise for a sliver. False says that the tangents could not tell, since all were zero."""
 
 
-def sides(operands: Values, shape: tuple[int, ...]) -> tuple[float, float]:
+def sides(operands: Values) -> tuple[float, float]:
     """The two sides of a test, at one of its entries. Recording keeps no more than this."""
-    left = sample(operands[0], shape)
-    return left, sample(operands[1], shape) if len(operands) > 1 else 0.0
+    if len(operands) == 1:
+        return _middle(operands[0]), 0.0
+    left, right = operands[:2]
+    if left is not None and right is not None and () != left.shape != right.shape != ():
+        with suppress(ValueError):  # `array_equal` takes any two shapes.
+            left, right = np.broadcast_arrays(left, right)
+    return _middle(left), _middle(right)
 
 
-def sample(operand: Value, shape: tuple[int, ...]) -> float:
-    if operand is None or not np.size(operand):
+def _middle(operand: Value) -> float:
+    if operand is None or not operand.size:
         return 0.0
-    if operand.ndim and operand.shape != shape and shape:
-        operand = np.broadcast_to(operand, shape)
-    entry = operand.flat[operand.size // 2] if operand.ndim else operand
-    return float(entry.real)
+    return float((operand.flat[operand.size // 2] if operand.ndim else operand).real)
 
 
 def recorded_sides(graph: Graph, node: int) -> tuple[float, float] | None:

@@ -23,13 +23,13 @@ from tapekit.sweeps.store import Store
 class Search:
     """While the guards hold, so does the verdict, unless all tangents of a margin were zero."""
 
-    def __init__(self, store: Store, plan: Plan, guards: Sequence[int]) -> None:
-        self.store, self.plan, self.guards = store, plan, guards
+    def __init__(self, plan: Plan, guards: Sequence[int]) -> None:
+        self.plan, self.guards = plan, guards
         self._is_settled, self._moves = False, -1
 
-    def run(self, runner_for: Callable[[Plan], Runner]) -> None:
+    def run(self, store: Store, runner_for: Callable[[Plan], Runner]) -> None:
         """Raise if the path is a sliver. `runner_for` brings the path up to date first."""
-        store, plan = self.store, self.plan
+        plan = self.plan
         if self._is_settled or self._moves == store.moves:
             return
         if suspects := self._suspects():
@@ -43,10 +43,10 @@ class Search:
         self._moves = store.moves
 
     def _has(self, slot: int) -> bool:
-        return self.store.graph.variables[slot] is not None
+        return self.plan.graph.variables[slot] is not None
 
     def _suspects(self) -> list[Suspect]:
-        graph, plan = self.store.graph, self.plan
+        graph, plan = self.plan.graph, self.plan
         if not graph.has_tests:
             return []
         wiring = graph.wiring
@@ -57,8 +57,8 @@ class Search:
         return sorted(found, key=attrgetter("node"))
 
     def _judge(self, runner: Runner, suspects: list[Suspect]) -> bool:
-        directions, waiting = self._directions(), suspects[::-1]
-        verdicts, value = [], partial(read, self.store)
+        directions, waiting = self._directions(runner.store), suspects[::-1]
+        verdicts, value = [], partial(read, runner.store)
 
         def judge_up_to(node: int, tangent: Lookup) -> None:
             while waiting and waiting[-1].node <= node:
@@ -71,18 +71,18 @@ class Search:
             runner.watch(directions, see)
         except MissingRuleError:
             tangent = cache(lambda slot: self._by_adjoint(runner, slot, directions))
-            judge_up_to(len(self.store.graph.ops), tangent)
+            judge_up_to(len(self.plan.graph.ops), tangent)
         finally:
-            self.store.drop(runner.plan.outputs)
+            runner.store.drop(runner.plan.outputs)
         return all(verdicts)
 
-    def _directions(self) -> dict[int, Value]:
+    def _directions(self, store: Store) -> dict[int, Value]:
         """In proportion to each entry, or else to the largest, or else of size 1."""
-        graph, random, directions = self.store.graph, np.random.default_rng(0), {}
+        graph, random, directions = self.plan.graph, np.random.default_rng(0), {}
         for slot in self.plan.inputs:
             variable, spec = graph.variables[slot], graph.specs[slot]
             with suppress(MissingRuleError):  # A foreign type need not show its entries.
-                point = read(self.store, slot) if spec else to_vector(variable, variable.output)
+                point = read(store, slot) if spec else to_vector(variable, variable.output)
                 size = np.nan_to_num(np.abs(point), posinf=0)
                 size = np.where(size > 0, size, np.max(size, initial=0) or 1)
                 direction = size * random.uniform(0.5, 1.5, size.shape)
@@ -92,7 +92,7 @@ class Search:
 
     def _by_adjoint(self, runner: Runner, slot: int, directions: Seeds) -> Value:
         """Where a block has no tangent: the size of one, from a gradient with the same weights."""
-        graph = self.store.graph
+        graph = self.plan.graph
         if slot not in runner.plan.active:
             return None
         shape = graph.spec(slot).shape
