@@ -13,7 +13,15 @@ def successful_root(a):
     return found.x
 
 
+def falling_back(a):
+    try:
+        return np.linalg.cholesky(-np.diag(a))
+    except np.linalg.LinAlgError:
+        return a**3
+
+
 CASES = [
+    case(falling_back, positive((2,)), skip="complex 0-d empty"),
     case(successful_root, positive((2,)), plain=np.cbrt, skip="complex 0-d empty"),
     case(
         lambda a, b: tk.solve_nonlinear(lambda u: a * u**3 - b, np.ones(np.shape(a))),

@@ -261,7 +261,7 @@ def test_jacobians_have_the_shapes_of_outputs_and_controls():
     assert_array_equal(total_by_a, np.ones((2, 3)))
     assert total_by_s == 0 and isinstance(total_by_s, float)
     sparse = f.jacobian(sparse=True)
-    assert type(sparse[0][0]) is scipy.sparse.csr_array
+    assert isinstance(sparse[0][0], scipy.sparse.csr_array)
     assert [[part.shape for part in row] for row in sparse] == [[(6, 6), (6, 1)], [(1, 6), (1, 1)]]
     assert_array_equal(sparse[0][0].toarray(), by_a.reshape(6, 6))
 
