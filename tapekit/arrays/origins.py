@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from functools import wraps
 from importlib import import_module
 from typing import Any, TypeVar, cast
@@ -19,14 +18,12 @@ from pyadjoint import OverloadedType, get_working_tape
 from tapekit.arrays import views
 from tapekit.arrays.array import Array, is_live, root_of, wrap
 from tapekit.context import THREAD, Pause
-from tapekit.graph.origins import Origin
+from tapekit.graph.origins import CONVERTED, Origin
 from tapekit.tape import results
 from tapekit.tape.variables import variable_of
 from tapekit.tape.working import recorder_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_CONVERTED: ContextVar[Origin | None] = ContextVar("converted", default=None)
 
 
 def of(value: Any) -> list[Origin]:
@@ -125,7 +122,7 @@ def note_write(target: Array, sources: Iterable[Any], index: Any) -> None:
 
 def note_conversion(value: Any) -> None:
     """`value` becomes plain. Only a call that is `passing_on` can follow it further."""
-    if (converted := _CONVERTED.get()) is not None and (found := of(value)):
+    if (converted := CONVERTED.get()) is not None and (found := of(value)):
         converted.parents += tuple(found)
         converted.parents = tuple(dict.fromkeys(converted.pruned().parents))
 
@@ -135,12 +132,12 @@ def passing_on(function: F) -> F:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        token = _CONVERTED.set(converted := Origin(None))
+        token = CONVERTED.set(converted := Origin(None))
         try:
             note_conversion([*args, *kwargs.values()])
             result = function(*args, **kwargs)
         finally:
-            _CONVERTED.reset(token)
+            CONVERTED.reset(token)
         if not converted.parents or not is_followed() or is_live(result):
             return result
         return marked(result, [*converted.parents, *of(result)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
@@ -52,6 +53,10 @@ class Origin:
         if self.recorded is not None or self.meant_for not in (None, child.meant_for):
             return False
         return self.holder is None or getattr(self.holder(), "_origin", None) is not self
+
+
+CONVERTED: ContextVar[Origin | None] = ContextVar("converted", default=None)
+"""While it is set, its parents gather the origins of all that is read off the tape."""
 
 
 class Ancestry:

@@ -25,6 +25,7 @@ from tapekit.tape import arguments, calls, validation
 from tapekit.tape.compiling import Compiling
 from tapekit.tape.internals import announce_replay, progress_of
 from tapekit.tape.path import Path
+from tapekit.tape.recorder import Recorder
 from tapekit.tape.results import Origins
 from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.viewing import FunctionalViews
@@ -99,28 +100,31 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         if not set(derivative_components or ()) <= set(range(len(self.controls))):
             raise InputError(f"derivative_components must be below {len(self.controls)}, from 0.")
         self._prune_replay = prune_replay
-        self._recorder = recorder = recorder_of(tape, final=True)
+        recorder = recorder_of(tape, final=True)
         with stop_annotating():
             validation.check_controls(recorder, self._control_variables)
             validation.check_outputs(self._output_variables)
+            graph = recorder.store.graph
+            self._bind(recorder, (len(graph.ops), len(graph.refusals)))
+            self._path.vet()
+        self._last_direction: Any = None
+
+    def _bind(self, recorder: Recorder, end: tuple[int, int]) -> None:
+        """Find the controls and the outputs in a recording. `end` is that of `Path`."""
+        self._recorder = recorder
+        recorder.functionals.add(self)
         inputs = tuple(map(recorder.slot_of, self._control_variables))
         outputs = tuple(map(recorder.slot_of, self._output_variables))
         for variable, slot in zip(self._output_variables, outputs):
             if isinstance(variable, StoredVariable):
                 recorder.keep(slot, variable.recorded())
         self._outputs = outputs
-        graph = recorder.store.graph
-        self._path = Path(
-            recorder.store, inputs, outputs, end=(len(graph.ops), len(graph.refusals))
-        )
-        with stop_annotating():
-            self._path.vet()
+        self._path = Path(recorder.store, inputs, outputs, end=end)
         self._inner = [v.slot for v in self._control_variables if v.home is recorder.home]
         self._own: dict[int, tuple[Given, Value]] = {}
         """The values that this functional gave to its controls inside the graph."""
         self._weighed: tuple[int, Any] = -1, 1.0
         """The store's count of moves at the last gradient, and that gradient's weights."""
-        self._last_direction: Any = None
 
     @property
     def _last_weights(self) -> Any:

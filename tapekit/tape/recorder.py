@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from pyadjoint.adjfloat import AdjFloatExprBlock
 from pyadjoint.placeholder import Placeholder
@@ -43,7 +44,9 @@ class Recorder:
         self.store = Store()
         self.home = Home(self)
         self.homes: tuple[Home, ...] = (self.home,)
-        """Its own, and those of the recordings that it runs inside."""
+        """Its own, and those of the recordings that it runs inside or has taken in."""
+        self.functionals: WeakSet[Any] = WeakSet()
+        """They follow the recording, if it becomes a block of another."""
         self._places = {THREAD.context.key: Place()}
         """By thread. The first is that of the tape's own, and serves workers without one."""
         self.leaves: dict[Any, int] = {}

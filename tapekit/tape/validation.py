@@ -74,7 +74,9 @@ def check_controls(recorder: Recorder, controls: Sequence[Any]) -> None:
                 f"Build a complex value from two real controls, as a + 1j * b."
             )
         flaw = getattr(variable, "flaw", None)
-        if flaw is not None and (flaw.homes is None or recorder.home in flaw.homes):
+        if flaw is not None and (
+            flaw.homes is None or any(h in flaw.homes for h in recorder.homes)
+        ):
             raise InputError(f"The control, {variable.label}, {flaw.text}")
 
 
