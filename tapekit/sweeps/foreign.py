@@ -6,7 +6,7 @@ state there, calls the block, collects what it left, and puts back what was ther
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Any
@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from tapekit.errors import MissingRuleError, TapeError
+from tapekit.graph.origins import CONVERTED, Origin
 from tapekit.ops.base import Shape, Value
+from tapekit.sweeps import undeclared
 from tapekit.sweeps.client_faults import announce_point, mended
 from tapekit.sweeps.foreign_values import detached, zero_like
 from tapekit.sweeps.plan import Plan, State
@@ -33,9 +35,12 @@ _CLEARED = {
 }
 
 
-def _call(store: Store, node: int, method: str, **arguments: Any) -> None:
+def _call(
+    store: Store, node: int, method: str, controls: Collection[int] = (), **arguments: Any
+) -> None:
     block = store.graph.blocks[node]
     outer, store.running_node = store.running_node, node
+    token = CONVERTED.set(read := Origin(None))
     try:
         with mended(block, method):
             getattr(block, method)(**arguments)
@@ -50,6 +55,9 @@ def _call(store: Store, node: int, method: str, **arguments: Any) -> None:
         ) from error
     finally:
         store.running_node = outer
+        CONVERTED.reset(token)
+    if read.parents:
+        undeclared.check(store, node, read.parents, controls)
 
 
 @contextmanager
@@ -95,7 +103,7 @@ class Foreign:
         self.variables = {slot: self.graph.variables[slot] for slot in ins + outs}
         self.ins = [slot for slot in dict.fromkeys(ins) if slot in plan.active]
         self.outs = [slot for slot, active in zip(outs, plan.active_outputs(node)) if active]
-        self.controls = plan.free.intersection(ins)
+        self.free, self.controls = plan.free, plan.free.intersection(ins)
         self.cut = [slot for slot in outs if slot in plan.free]
         """Outputs that are controls. To the block itself they are still what it computes."""
         self.spent = tuple(spent)
@@ -136,7 +144,7 @@ class Foreign:
     def _pull(self, sweep: Sweep, state: State, name: str, method: str) -> None:
         for slot in self.ins:
             setattr(self.variables[slot], name, state[slot])
-        _call(sweep.store, self.node, method, markings=True)
+        _call(sweep.store, self.node, method, self.free, markings=True)
         for slot in self.ins:
             state[slot] = self._get(name, slot)
         if not self.keep:
@@ -157,7 +165,7 @@ class Foreign:
             if self.cut:
                 # The sweep's tangents of those are the controls' directions, and not the block's.
                 self._put("tlm_value", self.ins, sweep.tangent)
-                _call(sweep.store, self.node, "evaluate_tlm", markings=True)
+                _call(sweep.store, self.node, "evaluate_tlm", self.free, markings=True)
             self._put("adj_value", self.outs, adjoint)
             self._put("tlm_value", self.ins + self.outs, sweep.tangent)
             self._put("hessian_value", self.outs, state)
@@ -188,7 +196,7 @@ class Foreign:
             return [None] * len(self.outs)
         with self._lent(sweep.store):
             self._put("tlm_value", self.ins, tangents)
-            _call(sweep.store, self.node, "evaluate_tlm", markings=True)
+            _call(sweep.store, self.node, "evaluate_tlm", self.free, markings=True)
             return [self._get("tlm_value", slot) for slot in self.outs]
 
     def _push_columns(self, sweep: Sweep, state: State, width: int) -> list[Value]:
@@ -212,5 +220,5 @@ class Foreign:
         with self._lent(sweep.store):
             for slot in self.ins:
                 variables[slot].tlm_matrix = to_matrices(graph, slot, state[slot], columns)
-            _call(sweep.store, self.node, "evaluate_tlm_matrix", markings=True)
+            _call(sweep.store, self.node, "evaluate_tlm_matrix", self.free, markings=True)
             return [from_matrices(graph, s, variables[s].tlm_matrix, columns) for s in self.outs]

@@ -10,7 +10,7 @@ from tapekit.graph.place import Place, Scope, Turn
 from tapekit.graph.wiring import LEAF
 from tapekit.tape.internals import BlockBase
 from tapekit.tape.recorder import Recorder
-from tapekit.tape.variables import Anchor
+from tapekit.tape.variables import Anchor, ForeignVariable
 
 
 def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
@@ -18,6 +18,7 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
     _check(inner, outer)
     old, new, anchor = inner.store, outer.store, Anchor(tape)
     graph, places = old.graph, _Places(outer.place, name)
+    nodes, refusals = len(new.graph.ops), len(new.graph.refusals)
     new.moved |= old.moved
     slots = {
         slot: _leaf(inner, outer, slot)
@@ -45,6 +46,9 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
     inner.settle(final=True)
     new.graph.refusals += [(len(new.graph.ops), text, None) for _, text, _ in graph.refusals]
     outer.homes += inner.homes
+    for functional in list(inner.functionals):
+        end = functional._path.end
+        functional._bind(outer, (nodes + end[0], refusals + end[1]))
 
 
 def _check(inner: Recorder, outer: Recorder) -> None:
@@ -66,7 +70,12 @@ def _leaf(inner: Recorder, outer: Recorder, slot: int) -> int:
     if variable is None:
         return outer.store.constant(value)
     recorded = None if inner.store.moved else value
+    is_new = outer.find(variable) is None
     there = outer.slot_of(variable, recorded)
+    if is_new and slot in inner.store.aside:
+        outer.store.aside[there] = inner.store.aside[slot]
+    elif is_new and isinstance(variable, ForeignVariable) and variable.moved:
+        variable.start_afresh(outer)
     if not outer.store.kept[there]:
         outer.keep(there, recorded)
     if hasattr(variable, "readers"):

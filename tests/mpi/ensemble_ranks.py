@@ -73,6 +73,23 @@ def own_types_and_weights():
     assert_allclose(f.hessian(Vector([1.0, 1.0])).values, -3 * np.sin(x) * [1, 2])
 
 
+def weights_stay_at_their_point():
+    f, direction = EnsembleFunctional(functional(SHARE), comm), [DIRECTION, 1.0]
+    f.derivative(7.0)
+    assert f.hessian(direction)[1] == 70
+    f([POINT, 3.0])
+    assert f.hessian(direction)[1] == 10
+
+
+def a_result_that_enters_a_recording():
+    f = EnsembleFunctional(functional(SHARE), comm)
+    with tk.push_tape():
+        m = tk.array(POINT)
+        J = f([m, 3.0]) + np.sum(m)
+    with pytest.raises(tk.TapeError, match="a result of a functional"):
+        tk.compute_gradient(J, tk.Control(m))
+
+
 def optimisers():
     f = EnsembleFunctional(functional(SHARE), comm)
     assert tk.taylor_test(f, [POINT, 1.0], [DIRECTION, 1.0]) == pytest.approx(2, abs=0.05)

@@ -15,6 +15,8 @@ CHECKS = [
     "other_kinds_of_tape",
     "another_communicator",
     "own_types_and_weights",
+    "weights_stay_at_their_point",
+    "a_result_that_enters_a_recording",
     "optimisers",
     "tapekits_own_optimiser",
     "a_rank_that_fails",

@@ -136,3 +136,55 @@ def test_a_point_that_moved_before_tapekit_saw_the_tape(tape, kind, moved_by):
         pyadjoint.ReducedFunctional(y, Control(x))(make(kind, [0.9]))
     J, _ = sine(y)
     assert number(tk.compute_gradient(J, Control(x))) == approx(np.cos(np.sin(0.9)) * np.cos(0.9))
+
+
+class Scaled(pyadjoint.Block):
+    """`scale(x)`, where only x is declared."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def recompute_component(self, inputs, block_variable, idx, prepared):
+        return self.scale(inputs[0])
+
+    def evaluate_adj_component(self, inputs, adj_inputs, *rest):
+        return self.scale(adj_inputs[0])
+
+    def evaluate_tlm_component(self, inputs, tlm_inputs, *rest):
+        return self.scale(tlm_inputs[0])
+
+
+def scaled(scale, use):
+    with tk.push_tape():
+        x, k = tk.array([1.0, 2.0]), tk.array([3.0, 4.0])
+        factor = use(k)
+        with tk.stop_annotating():
+            y = tk.array(scale(factor, x))
+        add_to_tape(Scaled(lambda v: scale(factor, v)), [x], [y])
+        return np.sum(y), Control(x), Control(k)
+
+
+@pytest.mark.parametrize("use", [lambda k: k, lambda k: np.sqrt(k * k), lambda k: k[::-1][::-1]])
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda k, v: k * v,
+        lambda k, v: np.asarray(k) * v,
+        lambda k, v: np.array([float(k[0]), float(k[1])]) * v,
+        lambda k, v: np.diag(k) @ v,
+    ],
+)
+def test_an_undeclared_input_is_refused_once_it_varies(scale, use):
+    J, x, k = scaled(scale, use)
+    alone, both = tk.ReducedFunctional(J, x), tk.ReducedFunctional(J, [x, k])
+    assert (alone([2.0, 1.0]), list(alone.derivative())) == (10, [3, 4])
+    ones = [np.ones(2)] * 2
+    for sweep in both.derivative, both.jacobian, lambda: both.tlm(ones), lambda: both(ones):
+        with pytest.raises(tk.TapeError, match=r"Scaled computes with .* add_dependency"):
+            sweep()
+
+
+def test_an_undeclared_value_is_a_constant():
+    J, x, k = scaled(lambda k, v: k.value * v, lambda k: k)
+    assert_allclose(tk.compute_gradient(J, [x, k]), [[3, 4], [0, 0]])

@@ -7,11 +7,12 @@ import numpy as np
 import pyadjoint
 import pytest
 from numpy.testing import assert_allclose
-from own_types import sine
+from own_types import make, plain, sine
 from pyadjoint import AdjFloat, Control
 from pytest import approx
 
 import tapekit as tk
+import tapekit.numpy
 
 TAPES = [tk.Tape, pyadjoint.Tape]
 
@@ -94,14 +95,14 @@ def test_wrapped_tapes_change_no_sweep(outer, inner):
         f = tk.ReducedFunctional(model(x, lambda: wrapped(inner)), Control(x))
     gc.collect()
 
-    def plain(x):
+    def unrecorded(x):
         return model(x, pyadjoint.stop_annotating)
 
     def jacobian(x):
-        return np.transpose([plain(x + 1e-30j * e).imag / 1e-30 for e in np.eye(3)])
+        return np.transpose([unrecorded(x + 1e-30j * e).imag / 1e-30 for e in np.eye(3)])
 
     assert_allclose(f.jacobian(), jacobian(np.zeros(3)), atol=1e-12)
-    assert_allclose(f(point), plain(point))
+    assert_allclose(f(point), unrecorded(point))
     assert_allclose(f.jacobian(sparse=True).toarray(), jacobian(point))
     assert_allclose(f.tlm(along), jacobian(point) @ along)
     assert_allclose(f.derivative(weights), weights @ jacobian(point))
@@ -189,3 +190,33 @@ def test_what_record_tape_block_yields_is_a_tape(functional, outer):
     assert f.derivative() == approx(6 * np.cos(9))
     assert f.hessian(AdjFloat(1.0)) == approx(2 * np.cos(9) - 36 * np.sin(9))
     assert "multiply" in inner.summary()
+
+
+@pytest.mark.parametrize("kind", ["float", "scalar", "vector"])
+def test_a_functional_of_the_inner_tape_outlives_the_wrapping(kind):
+    with tk.push_tape():
+        x = make(kind, [0.5])
+        with wrapped():
+            y, _ = sine(x)
+            inner = tk.ReducedFunctional(y, Control(x))
+            inner(make(kind, [0.9]))
+        outer = tk.ReducedFunctional(y * y, Control(x))
+    assert plain(outer.derivative()) == approx(np.sin(1))
+    assert inner(make(kind, [0.2])) == approx(np.sin(0.2))
+    assert plain(inner.derivative()) == approx(np.cos(0.2))
+    assert plain(outer.derivative()) == approx(np.sin(0.4))
+
+
+def test_what_misleads_on_the_inner_tape_is_refused_on_the_outer():
+    x = tk.array([1.0, 2.0])
+    early = x * x
+    with tk.push_tape():
+        with wrapped():
+            y = np.sum(early * x)
+        with pytest.raises(tk.TapeError, match="before recording started"):
+            tk.ReducedFunctional(2 * y, Control(x))
+        buffer = tapekit.numpy.ones(2)
+        with wrapped():
+            y = np.sum(buffer * x)
+        with pytest.raises(tk.TapeError, match="was used as a constant"):
+            tk.ReducedFunctional(2 * y, Control(buffer))
