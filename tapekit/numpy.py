@@ -17,6 +17,7 @@ from tapekit.arrays import buffers as _buffers
 from tapekit.arrays.array import Array as _Array
 from tapekit.arrays.constructors import CONSTRUCTORS as _CONSTRUCTORS
 from tapekit.arrays.constructors import matrix
+from tapekit.arrays.files import reading as _reading
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
 from tapekit.arrays.matrices import MATRICES as _MATRICES
@@ -43,6 +44,7 @@ globals().update({name: _buffers.taking_lists(getattr(_np, name)) for name in _R
 globals().update({own.__name__: ours for own, ours in _CONSTRUCTORS.items()})
 apply_along_axis = _buffers.calling_back(_np.apply_along_axis, "func1d")
 piecewise = _buffers.calling_back(_np.piecewise, "funclist")
+globals().update({name: _reading(globals()[name]) for name in ("genfromtxt", "load", "loadtxt")})
 indices = _buffers.buffering(_np.indices, indices=True)
 
 

@@ -15,6 +15,7 @@ from tapekit.arrays import (
     callers,
     constructors,
     escapes,
+    files,
     forms,
     matrices,
     nests,
@@ -26,8 +27,7 @@ from tapekit.arrays.array import Array, is_taped, root_of
 from tapekit.arrays.registry import ALIASING, FUNCTIONS, with_out_as_keyword
 from tapekit.errors import UnsupportedError
 
-_READERS = {np.array2string, np.array_repr, np.array_str}
-_READERS |= {np.save, np.savetxt, np.savez, np.savez_compressed}
+_READERS = {np.array2string, np.array_repr, np.array_str, *files.WRITERS}
 """They give text or a file: nothing that a model goes on with."""
 
 
@@ -83,6 +83,8 @@ def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def call_without_rule(function: Any, args: Any, kwargs: Any) -> Any:
+    if function in files.WRITERS:
+        files.note_saved(function, args, kwargs)
     if function in _READERS or callers.is_display(sys._getframe()):
         return call_plain(function, args, kwargs)
     leaves = list(filter(nests.is_recorded, nests.leaves((args, kwargs))))
