@@ -11,7 +11,7 @@ from sparse_checks import POINT, START, P, assert_as_scipy, functional
 from sparse_programs import random_program, run
 
 import tapekit as tk
-from tapekit.errors import BranchError, UnsupportedError
+from tapekit.errors import BranchError, SolveError, UnsupportedError
 from tapekit.scipy import sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
@@ -92,6 +92,13 @@ def test_what_does_not_holds_from_zero_and_back(build, use):
     g = assert_as_scipy(program(build, use), point=ZERO)
     f(ZERO)
     assert_allclose(f.jacobian(), g.jacobian())
+
+
+@pytest.mark.parametrize("build", DROPPING)
+def test_a_zero_that_is_not_listed_and_would_move_has_no_derivative(build):
+    f = functional(program(build, "y = A.data @ np.cos(A.indices) + x @ x"), HOLED)
+    with pytest.raises(SolveError, match="sliver"):
+        f.derivative()
 
 
 def test_triplets_keep_their_zeros():
