@@ -250,12 +250,11 @@ def _one_variable(value: Any) -> Any:
     variable = value._block_variable()
     if variable is None:
         with LOCK:
-            return _VARIABLE.fget(value)
+            return value._block_variable() or value.create_block_variable()
     return variable
 
 
-_VARIABLE = pyadjoint.OverloadedType.block_variable
-pyadjoint.OverloadedType.block_variable = _VARIABLE.getter(_one_variable)
+pyadjoint.OverloadedType.block_variable = pyadjoint.OverloadedType.block_variable.getter(_one_variable)
 pyadjoint.set_working_tape.__init__ = _set_tape
 pyadjoint.set_working_tape.__enter__ = _enter_tape
 pyadjoint.set_working_tape.__exit__ = _leave_tape

@@ -92,7 +92,7 @@ class _Traced(ReducedFunctional):
         fresh = ReducedFunctional(functional, self._given, tape=tape, **options)
         self.__dict__.update(vars(fresh))
 
-    @calls.plain
+    @calls.alone()
     def _record(self) -> None:
         """At the point, which includes the inputs that the function closes over."""
         old, remembered = self._path.store, (self._last_weights, self._last_direction)
@@ -106,7 +106,7 @@ class _Traced(ReducedFunctional):
             self._start({**options, "prune_replay": self._prune_replay}, point)
         new, find = self._path.store, self._recorder.find
         new.turns = old.turns
-        new.turns.missed.clear()
+        new.turns.missed = None
         for variable, slot in moved.items():
             if (there := find(variable)) is not None:
                 if variable in others and not np.array_equal(new.values[there], others[variable]):

@@ -19,11 +19,15 @@ from tapekit.arrays import views
 from tapekit.arrays.array import Array, is_live, root_of, wrap
 from tapekit.context import THREAD, Pause
 from tapekit.graph.origins import CONVERTED, Origin
+from tapekit.ops.indexing import Slice
 from tapekit.tape import results
 from tapekit.tape.variables import variable_of
 from tapekit.tape.working import recorder_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_DENSE = {float, np.float64, np.complex128, np.ndarray}
+_PLAIN = {int, float, np.float64, np.ndarray}
 
 
 def of(value: Any) -> list[Origin]:
@@ -34,12 +38,16 @@ def of(value: Any) -> list[Origin]:
             return [] if root._origin is None else [root._origin]
         if root._variable is None and root._origin is None:
             root._origin = Origin(root)
+        if root is value and root._variable is None:
+            return [root._origin]
         found = [getattr(root._variable, "origin", root._origin)]
         if root is not value and getattr(value._variable, "owner", None):
             found.append(value._variable.origin)  # The view may be a control.
         return [origin for origin in found if origin is not None]
+    if type(value) in _PLAIN:
+        return []
     if isinstance(value, list | tuple):
-        is_plain = set(map(type, value)) <= {int, float, np.float64}
+        is_plain = set(map(type, value)) <= _PLAIN
         return [] if is_plain else [origin for item in value for origin in of(item)]
     if isinstance(value, OverloadedType):
         return [origin] if (origin := getattr(variable_of(value), "origin", None)) else []
@@ -57,28 +65,32 @@ def is_followed() -> bool:
 
 def inherit(result: Any, operands: Iterable[Any]) -> Any:
     """`result`, which was computed from `operands` and is on no tape."""
-    if is_followed() and (parents := [origin.pruned() for x in operands for origin in of(x)]):
-        return marked(result, parents)
+    parents = []
+    for operand in operands:
+        parents += of(operand)
+    if parents and is_followed():
+        return marked(result, [origin.pruned() for origin in parents])
     return result
 
 
 def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
     """`result`, in a form that holds an origin. Integers and masks have no derivative to lose."""
-    if type(result) is list or isinstance(result, tuple):
-        parts = [marked(part, parents, result_of) for part in result]
-        return getattr(result, "_make", type(result))(parts)
-    if isinstance(result, dict) and not _is_sparse(result):  # SciPy's bunches of results
-        result.update({key: marked(part, parents, result_of) for key, part in result.items()})
-        return result
-    if type(result) in (float, np.ndarray, np.float64, np.complex128):
-        if (data := np.asarray(result)).dtype.kind not in "fc":
+    if type(result) is not Array:
+        if type(result) is list or isinstance(result, tuple):
+            parts = [marked(part, parents, result_of) for part in result]
+            return getattr(result, "_make", type(result))(parts)
+        if _is_sparse(result):
+            result = import_module("tapekit.arrays.sparse.following").following(result)
+        elif isinstance(result, dict):  # SciPy's bunches of results
+            result.update({key: marked(part, parents, result_of) for key, part in result.items()})
             return result
-        result = wrap(data, taped=False)
-    elif _is_sparse(result):
-        result = import_module("tapekit.arrays.sparse.following").following(result)
-    elif not isinstance(result, OverloadedType) or getattr(result, "_root", None) is not None:
+        elif type(result) in _DENSE and (data := np.asarray(result)).dtype.kind in "fc":
+            result = wrap(data, taped=False)
+        elif not isinstance(result, OverloadedType):
+            return result
+    elif result._root is not None:
         return result
-    origin, context = Origin(result, dict.fromkeys(parents)), THREAD.context
+    origin, context = Origin(result, parents), THREAD.context
     origin.result_of = result_of or origin.result_of
     if context.mode.pause is Pause.OPEN and not context._annotation_enabled:
         origin.meant_for = (tape := get_working_tape()) and recorder_of(tape).home.wiring
@@ -115,6 +127,8 @@ def note_write(target: Array, sources: Iterable[Any], index: Any) -> None:
         entries = entries.copy()
     if target is root:
         entries[index] = bool(new)
+    elif index is ... and target._parent is root and type(target._view) is Slice:
+        entries[target._view.index] = bool(new)
     else:
         np.put(entries, views.root_positions(target)[index], bool(new))
     marked(root, [*new, *old])._origin.entries = entries

@@ -29,8 +29,10 @@ class Origin:
     ) -> None:
         self.holder = None if holder is None else ref(holder)
         self.parents, self.recorded = tuple(parents), recorded
-        self.result_of: str = next((p.result_of for p in self.parents if p.result_of), "")
+        self.result_of: str = ""
         """The call of tapekit's own that gave it, or what it was computed from."""
+        for parent in self.parents:
+            self.result_of = self.result_of or parent.result_of
         self.meant_for: Wiring | None = None
         """The recording that was paused when it was computed, and so takes it as a constant."""
         self.entries: Any = None
@@ -38,15 +40,19 @@ class Origin:
 
     def pruned(self) -> Origin:
         """Skip the parents that can no longer become controls, or a long run would keep all."""
-        if any(parent._is_spent(self) for parent in self.parents):
-            kept, todo, seen = dict[Origin, None](), list(self.parents), set[Origin]()
-            for parent in todo:
-                if not parent._is_spent(self):
-                    kept[parent] = None
-                elif parent not in seen:
-                    seen.add(parent)
-                    todo += parent.parents
-            self.parents = tuple(kept)
+        if not self.parents:
+            return self
+        kept: list[Origin] = []
+        todo, seen = list(dict.fromkeys(self.parents)), set(self.parents)
+        for parent in todo:
+            if not parent._is_spent(self):
+                kept.append(parent)
+                continue
+            for earlier in parent.parents:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    todo.append(earlier)
+        self.parents = tuple(kept)
         return self
 
     def _is_spent(self, child: Origin) -> bool:

@@ -29,6 +29,8 @@ class Wiring:
         """How many nodes `_consumers` knows."""
         self.origins: dict[int, Origin] = {}
         """By slot, for each variable that came from outside."""
+        self.has_imports = False
+        """Whether any of those was computed from another."""
         self.refusal = ""
         """Why no other recording may read what this one computed, if that is so."""
 

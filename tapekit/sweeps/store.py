@@ -157,12 +157,12 @@ class Store:
         if turns.user != context.key or turns.missed:
             with LOCK:
                 turns.user = context.key
-                if others := turns.missed.pop(Turns, None):
+                if others := turns.waiting_for(Turns):
                     has_set = turns.mover == context.key or context.key in turns.overtaken
                     self._set_leaves(others)
                     turns.mover = None
                     turns.overtaken.update([context.key] if has_set else ())
-                self._set_leaves(turns.missed.pop(context, {}))
+                self._set_leaves(turns.waiting_for(context))
         for slot, value in self.aside.items():
             self.graph.variables[slot].raw = value
 

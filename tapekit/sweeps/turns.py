@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
+from enum import Enum
 from threading import RLock
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -17,10 +18,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_PAUSED = Mode(pause=Pause.BLOCK)
 _REMEDY = (
     "Give each thread a tape of its own, with push_tape() or trace(). Or hold a lock from the call "
     "that sets the point to the last derivative there."
 )
+
+
+class Use(Enum):
+    MOVE = "sets the point"
+    DERIVATIVE = "holds at the point that its caller expects"
+    OTHER = "neither"
 
 
 class Turns:
@@ -35,8 +43,15 @@ class Turns:
         self.mover: int | None = None
         self.overtaken: set[int] = set()
         """Those that set a point which another has replaced since."""
-        self.missed: WeakKeyDictionary[Any, dict[int, Value]] = WeakKeyDictionary()
+        self.missed: WeakKeyDictionary[Any, dict[int, Value]] | None = None
         """By context, and under `Turns` for whoever comes next: moves that wait, by slot."""
+
+    def postpone(self, taker: Any, slot: int, value: Value) -> None:
+        self.missed = self.missed or WeakKeyDictionary()
+        self.missed.setdefault(taker, {})[slot] = value
+
+    def waiting_for(self, taker: Any) -> dict[int, Value]:
+        return self.missed.pop(taker, {}) if self.missed else {}
 
     def note_move(self) -> None:
         key = THREAD.context.key
@@ -61,7 +76,7 @@ class Turns:
             )
 
 
-def in_turn(store: Store, work: Callable[[], T]) -> T:
+def in_turn(store: Store, use: Use, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Run `work` alone on `store`, with recording off.
 
     Ctrl-C can strike at any call, also that of an `__exit__`. So all that must be put back is put
@@ -69,16 +84,20 @@ def in_turn(store: Store, work: Callable[[], T]) -> T:
     """
     context, turns = THREAD.context, store.turns
     if store in context.running:
-        return work()
+        return work(*args, **kwargs)
     tape, flag, mode = context._working_tape, context._annotation_enabled, context.mode
     depth = len(context.running)
+    if use is Use.MOVE and turns.caller is not None:
+        turns.refuse_overlap()
     with turns.lock:
         caller, node = turns.caller, store.running_node
         try:
             turns.caller, context._annotation_enabled = context.key, False
-            context.mode = Mode(mode.is_open, Pause.BLOCK, mode.enclosing)
+            context.mode = Mode(True, Pause.BLOCK, mode.enclosing) if mode.is_open else _PAUSED
             store.catch_up()
-            return work()
+            if turns.overtaken and use is Use.DERIVATIVE:
+                turns.refuse_overtaken()
+            return work(*args, **kwargs)
         except BaseException as error:
             if not isinstance(error, Exception):
                 store.is_torn = True

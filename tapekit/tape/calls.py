@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from pyadjoint import annotate_tape
 
 from tapekit.errors import BranchError
-from tapekit.sweeps.turns import in_turn
+from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape import results
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,45 +20,28 @@ _LATE = (
 )
 
 
-def plain(method: F) -> F:
-    """The method runs alone on its tape, with recording off, and survives Ctrl-C."""
+def alone(use: Use = Use.OTHER, name: str = "") -> Callable[[F], F]:
+    """The method runs alone on its tape, with recording off, and survives Ctrl-C.
 
-    @wraps(method)
-    def call(self: Any, *arguments: Any, **options: Any) -> Any:
-        try:
-            return in_turn(self._path.store, lambda: method(self, *arguments, **options))
-        except BranchError as error:
-            _explain(error, self._path)
-            raise
+    With a `name`, its result depends on the point, and may find its way into a recording.
+    """
 
-    return cast(F, call)
+    def decorate(method: F) -> F:
+        @wraps(method)
+        def call(self: Any, *arguments: Any, **options: Any) -> Any:
+            try:
+                return in_turn(self._path.store, use, method, self, *arguments, **options)
+            except BranchError as error:
+                _explain(error, self._path)
+                raise
 
+        return giving(name)(cast(F, call)) if name else cast(F, call)
 
-def moving(method: F) -> F:
-    """A method that sets the point."""
-    run = plain(method)
-
-    @wraps(method)
-    def call(self: Any, *arguments: Any, **options: Any) -> Any:
-        self._path.store.turns.refuse_overlap()
-        return run(self, *arguments, **options)
-
-    return cast(F, call)
-
-
-def at_the_point(method: F) -> F:
-    """A method whose result holds at the point that its caller expects."""
-
-    @wraps(method)
-    def checked(self: Any, *arguments: Any, **options: Any) -> Any:
-        self._path.store.turns.refuse_overtaken()
-        return method(self, *arguments, **options)
-
-    return plain(cast(F, checked))
+    return decorate
 
 
 def giving(name: str) -> Callable[[F], F]:
-    """A method whose result depends on the point, and may find its way into a recording."""
+    """The method's result depends on the point, and may find its way into a recording."""
 
     def decorate(method: F) -> F:
         @wraps(method)

@@ -122,7 +122,7 @@ class Compiling:
     def _hold(self) -> None:
         raise NotImplementedError
 
-    @calls.plain
+    @calls.alone()
     def compile(self) -> Self:
         """From now on, run the replay and the derivatives as machine code. Returns the functional.
 

@@ -21,6 +21,7 @@ from tapekit.sweeps.jacobians import dense
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Given
+from tapekit.sweeps.turns import Use
 from tapekit.tape import arguments, calls, validation
 from tapekit.tape.compiling import Compiling
 from tapekit.tape.internals import announce_replay, progress_of
@@ -136,23 +137,21 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def _last_weights(self, weights: Any) -> None:
         self._weighed = self._path.store.moves, weights
 
-    @calls.giving("a functional")
-    @calls.moving
+    @calls.alone(Use.MOVE, "a functional")
     def __call__(self, values: Any) -> Any:
         """Replay at `values`, which become the point."""
         given, points = self._checked(values)
         self.eval_cb_pre(self.controls.delist(given))
         self._move(points)
         for slot, value in zip(self._path.inputs, given):
-            if type(value) is not np.ndarray:
+            if type(value) is not np.ndarray and type(value) is not float:
                 self._path.store.set_from[slot] = Origins.of(value)
         self._replay()
         result = self._values()
         self.eval_cb_post(result, self.controls.delist(given))
         return result
 
-    @calls.giving("derivative()")
-    @calls.at_the_point
+    @calls.alone(Use.DERIVATIVE, "derivative()")
     def derivative(self, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
         """The gradient of the outputs' sum, weighted by `adj_input`."""
         weights = self._weights(adj_input)
@@ -173,8 +172,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
                 raise InputError("derivative_cb_post must return the list of derivatives.")
         return self.controls.delist(results)
 
-    @calls.giving("tlm()")
-    @calls.at_the_point
+    @calls.alone(Use.DERIVATIVE, "tlm()")
     def tlm(self, m_dot: Any) -> Any:
         """The outputs' derivative along `m_dot`."""
         directions = self._directions(m_dot)
@@ -184,8 +182,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         results = [arguments.tangent_result(v, t, float(self.scale)) for v, t in pairs]
         return self._after(self.tlm_cb_post, self._functionals.delist(results))
 
-    @calls.giving("hessian()")
-    @calls.at_the_point
+    @calls.alone(Use.DERIVATIVE, "hessian()")
     def hessian(
         self,
         m_dot: Any,
@@ -211,8 +208,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         results = [arguments.control_result(c, action, apply_riesz) for c, action in pairs]
         return self._after(self.hessian_cb_post, self.controls.delist(results))
 
-    @calls.giving("jacobian()")
-    @calls.at_the_point
+    @calls.alone(Use.DERIVATIVE, "jacobian()")
     def jacobian(self, sparse: bool = False) -> Any:
         """An ndarray of shape `output.shape + control.shape`, or a CSR array of their sizes.
 
@@ -264,7 +260,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         given = arguments.one_each(values, self._control_variables, "control")
         return given, list(map(arguments.as_value, self._control_variables, given))
 
-    @calls.moving
+    @calls.alone(Use.MOVE)
     def _set(self, values: Any) -> None:
         """Move the point, and leave the replay to whoever needs it."""
         self._move(self._checked(values)[1])
@@ -310,7 +306,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         announce_replay(self.tape)
         self._path.replay(progress_of(self.tape))
 
-    @calls.plain
+    @calls.alone()
     def _refresh(self) -> None:
         """Bring the path up to date, for those who run its sweeps themselves."""
         self._hold()
@@ -330,7 +326,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             ]
         return self._functionals.delist(values)
 
-    @calls.plain
+    @calls.alone()
     def _point(self) -> list[Any]:
         self._hold()
         self._path.store.turns.overtaken.discard(THREAD.context.key)  # Now it knows.

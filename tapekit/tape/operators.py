@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from numbers import Real
 from typing import Any
 
@@ -17,7 +17,7 @@ from tapekit.graph.origins import Origin
 from tapekit.ops.base import Value
 from tapekit.sweeps.jacobians.dense import batch_width, largest_size
 from tapekit.sweeps.runner import Runner
-from tapekit.sweeps.turns import in_turn
+from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape import results
 from tapekit.tape.arguments import one_each
 from tapekit.tape.flat import FlatFunctional, Layout
@@ -114,7 +114,7 @@ class Products:
                     return product(columns.astype(float))
 
             def alone(given: Value) -> Value:
-                return in_turn(self.flat.functional._path.store, partial(apply, given))
+                return in_turn(self.flat.functional._path.store, Use.OTHER, apply, given)
 
             return alone if isinstance(self.flat.functional, ReducedFunctional) else apply
 

@@ -52,7 +52,8 @@ class Path:
         """Raise if the recording is not the program, or has no useful derivative at the point."""
         ends = self.inputs, self.outputs, self.frozen, self.within, self.end
         graph = self.store.graph
-        self.store.planned(("vetted", *ends, len(graph.refusals)), self._check_recording)
+        if graph.refusals or graph.wiring.has_imports:
+            self.store.planned(("vetted", *ends, len(graph.refusals)), self._check_recording)
         if derivative and graph.has_tests:
             key = Search, *ends
             search = self.store.planned(key, lambda: Search(self.plan(), self.guards()))

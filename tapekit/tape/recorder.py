@@ -138,7 +138,10 @@ class Recorder:
                     is_moved = isinstance(variable, ForeignVariable) and variable.moved
                     if is_moved and self.find(variable) is None and not self._awaits(variable):
                         variable.start_afresh(self)
-            self.pending.append(_Pending(block, self.place, source, tape, THREAD.context.key))
+            entry = block, self.place, source, tape, THREAD.context.key
+            self.pending.append(
+                tuple.__new__(_Pending, entry)
+            )  # A third of the constructor's cost.
 
     def _awaits(self, variable: Any) -> bool:
         return any(variable in entry.block.get_outputs() for entry in self.pending)

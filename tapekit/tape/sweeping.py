@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import numpy as np
 
 from tapekit.graph.wiring import Slots
-from tapekit.sweeps.turns import in_turn
+from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape.groups import flattened
 from tapekit.tape.internals import TapeBase, announce_replay, package_data, progress_of
 from tapekit.tape.path import Path
@@ -30,7 +30,7 @@ def _or_by_position(*names: str) -> Callable[[Method], Method]:
         def either(self: Sweeping, *given: Any, **named: Any) -> None:
             if 0 < len(given) <= len(names) and isinstance(given[0], int | np.integer | np.bool_):
                 given, named = (), dict(zip(names, given), **named)
-            in_turn(self._recorder.store, partial(sweep, self, *given, **named))
+            in_turn(self._recorder.store, Use.DERIVATIVE, sweep, self, *given, **named)
 
         return either
 
@@ -193,7 +193,6 @@ class Sweeping(TapeBase, Relevance):
             if inputs is None:
                 inputs = self._flagged_inputs()
         recorder, progress = self._recorder, progress_of(self)
-        recorder.store.turns.refuse_overtaken()
         recorder.store.side_effects = self._foreign_nodes()
         return SeededSweeps(recorder, self._slots(inputs), self._slots(outputs), within, progress)
 
@@ -240,4 +239,4 @@ class Sweeping(TapeBase, Relevance):
         controls = tuple(slot for slot in candidates if variables[slot].is_control)
         store.hold_given(controls)
         output = recorder.slot_of(variable_of(functional))
-        in_turn(store, partial(Path(store, controls, (output,)).replay, progress_of(self)))
+        in_turn(store, Use.MOVE, Path(store, controls, (output,)).replay, progress_of(self))

@@ -20,7 +20,7 @@ from tapekit.ops.base import Value
 from tapekit.sweeps.foreign_values import detached, summed
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.store import ELSEWHERE, Store
-from tapekit.sweeps.turns import Turns, in_turn
+from tapekit.sweeps.turns import Turns, Use, in_turn
 from tapekit.tape.internals import TapeBase
 from tapekit.tape.lost_paths import written_entries
 
@@ -45,7 +45,7 @@ def _unsettled() -> list[Recorder]:
 
 def _read(store: Store, slot: int) -> Value:
     if store.values[slot] is None or store.stale[slot] or store.is_torn:
-        return in_turn(store, partial(read, store, slot))
+        return in_turn(store, Use.OTHER, read, store, slot)
     return store.values[slot]
 
 
@@ -106,8 +106,8 @@ class Variable(BlockVariable):
 
     def _new_origin(self) -> Origin:
         if self.home is None:
-            marked = getattr(vars(self).get("output"), "_origin", None)
-            return Origin(self, [marked] if isinstance(marked, Origin) else ())
+            marked = getattr(self.__dict__.get("output"), "_origin", None)
+            return Origin(self, (marked,) if type(marked) is Origin else ())
         origin = Origin(self, recorded=Recorded(self.home.wiring, (self.slot,)))
         if self.spec is not None and (recorder := self.home.recorder()):
             origin.entries = written_entries(recorder.store, self.slot)
@@ -115,9 +115,11 @@ class Variable(BlockVariable):
 
     def read_by(self, home: Home, slot: int) -> None:
         """Note that a recording has it as a leaf."""
-        living = (reader for reader in self.readers if reader[0].recorder())
+        living = self.readers and [reader for reader in self.readers if reader[0].recorder()]
         self.readers = (*living, (home, slot))
-        home.wiring.origins[slot] = self.origin
+        home.wiring.origins[slot] = origin = self.origin
+        if origin.parents or origin.recorded:
+            home.wiring.has_imports = True
 
     def stores(self) -> Iterator[tuple[Store, int]]:
         """Each living store that has this variable, with the slot. Its home comes first."""
@@ -170,7 +172,7 @@ class Variable(BlockVariable):
                 else:
                     has_own = any(other.turns.user == context.key for other, _ in stores)
                     for taker in [context] if has_own else [context, Turns]:
-                        store.turns.missed.setdefault(taker, {})[slot] = value
+                        store.turns.postpone(taker, slot, value)
 
     def anchor(self, anchor: Anchor) -> None:
         self.output._tapekit_anchor = anchor

@@ -96,7 +96,7 @@ class FunctionalViews(_Views):
         tape = self.tape if isinstance(self.tape, TapeViews) else recorder
         return tape, Subject(recorder.store, nodes, _origin, plan)
 
-    @calls.plain
+    @calls.alone()
     def profile(
         self, output: str | os.PathLike[str] | None = None, *, depth: int | None = None
     ) -> Profile:
@@ -124,7 +124,7 @@ class FunctionalViews(_Views):
             self.visualise(output, depth=depth)
         return result
 
-    @calls.plain
+    @calls.alone()
     def check(self) -> Report:
         """Test each block on the path at the current point, and print what is wrong with which.
 

@@ -106,6 +106,10 @@ class _Reader:
         taped = [s for s in operands if self._is_taped(s) and graph.spec(s).continuous]
         if is_scalar and name not in INEQUALITIES and "close" not in name and left != right:
             return
+        is_near = is_scalar and abs(left - right) <= 10 * _SLIVER * max(1, abs(left))
+        smaller = operands[-1] if right < left else operands[0]
+        if is_scalar and name in INEQUALITIES and not (is_near or smaller in taped):
+            return
         sizes = {slot: found for slot in taped if (found := self._size(slot))}
         if len(sizes) == 2 and name in INEQUALITIES and not any(map(self._is_scaled, sizes)):
             return  # It asks which is larger, and has no tolerance.
@@ -113,11 +117,9 @@ class _Reader:
             own, other = (left, right) if slot == operands[0] else (right, left)
             if not is_scalar or own <= other:
                 shifts.append(_Shift(residuals))
-        if taped and not sizes:
-            is_near = is_scalar and abs(left - right) <= 10 * _SLIVER * max(1, abs(left))
-            if name not in INEQUALITIES or is_near:
-                less = taped[1] if len(taped) > 1 else None
-                shifts.append(_Shift(taped[:1], less, name not in INEQUALITIES))
+        if taped and not sizes and (name not in INEQUALITIES or is_near):
+            less = taped[1] if len(taped) > 1 else None
+            shifts.append(_Shift(taped[:1], less, name not in INEQUALITIES))
 
     def _is_scaled(self, slot: int) -> bool:
         node = self._node(slot)

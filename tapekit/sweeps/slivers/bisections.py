@@ -72,10 +72,13 @@ class _Run:
 
 def _windows(graph: Graph, visits: Sequence[int]) -> list[list[int]]:
     """The last visits of each run that closes in, if such runs are most of what the line does."""
+    pairs = [recorded_sides(graph, node) or (0.0, 0.0) for node in visits]
+    if all(left > right for left, right in pairs) or all(left < right for left, right in pairs):
+        return []
     runs = [run := _Run()]
-    for node in visits:
-        margin, sizes = _margin(graph, node), [abs(m) for m in run.margins[-3:]]
-        scale = max(map(abs, (*(recorded_sides(graph, node) or ()), *run.margins[:1])))
+    for node, (left, right) in zip(visits, pairs):
+        margin, sizes = left - right, [abs(m) for m in run.margins[-3:]]
+        scale = max(map(abs, (left, right, *run.margins[:1])))
         if not abs(margin) <= _ROUNDING * scale:
             if sizes and not abs(margin) <= max(sizes) * (1 + 1e-9):
                 runs.append(run := _Run())

@@ -10,6 +10,7 @@ from operator import attrgetter
 import numpy as np
 
 from tapekit.errors import MissingRuleError
+from tapekit.graph.collector import building
 from tapekit.ops.base import Value
 from tapekit.sweeps.foreign_values import from_vector, to_vector
 from tapekit.sweeps.plan import Plan, Seeds, State
@@ -45,6 +46,7 @@ class Search:
     def _has(self, slot: int) -> bool:
         return self.plan.graph.variables[slot] is not None
 
+    @building
     def _suspects(self) -> list[Suspect]:
         graph, plan = self.plan.graph, self.plan
         if not graph.has_tests:
