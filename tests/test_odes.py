@@ -404,7 +404,11 @@ def test_a_failed_replay_raises_and_the_next_is_right():
         ({"y0": [np.nan]}, SolveError, "not finite"),
         ({"fun": lambda t, y, x: [x, x]}, InputError, "shape"),
         ({"fun": lambda t, y, x: 1j * x}, InputError, "complex"),
-        ({"fun": lambda t, y, x: x * int(100 * t), "max_step": 0.01}, UnsupportedError, "interp"),
+        (
+            {"fun": lambda t, y, x: x + 0 * int(100 * y[0]), "max_step": 0.01},
+            UnsupportedError,
+            "interp",
+        ),
     ],
 )
 def test_refusals(options, error, message):

@@ -5,4 +5,8 @@ fixed, and a step is halved where it is too long for them.
 
 Begin with `recording.py`, which puts the two `ops` on the tape. A `trajectory` is the forward run,
 and `sweeps.py` goes over its `steps` with derivatives. `judge.py` and `jumps.py` check those.
+
+A control can have a shape in time that the solution does not feel. `features.py` reads such shapes
+from the recording. `pieces.py` finds those in `t` ahead of the run, whose `schedule` follows them,
+and `lookups.py` finds those in the state during a sweep.
 """

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tapekit.errors import SolveError
+from tapekit.ode.right_side import Stage
+from tapekit.ode.schedule import Stretch
 from tapekit.ode.switches import Switches
 from tapekit.ode.trajectory import Trajectory
 from tapekit.ops.base import Active, Value, Values
@@ -48,8 +50,8 @@ class _Crossings:
     def _inputs(self, point: _Point) -> Values:
         return [np.float64(point.t), point.y, *self.parameters]
 
-    def up_to(self, end: _Point) -> Iterator[tuple[_Point, _Point]]:
-        """For crossings since the last call: a point just before each, and one just after."""
+    def up_to(self, end: _Point, stretch: Stretch) -> Iterator[tuple[float, Stage, Stage]]:
+        """For crossings in the next step: the time of each, and `f` just before and just after."""
         start, old = self._last, self._sides
         self._last, self._sides = end, self.switches.sides(self._inputs(end))
         for index, side in enumerate(old):
@@ -60,7 +62,9 @@ class _Crossings:
                 before, after = self._bisected(index, side, start, end)
                 # A first state may well lie on a switch, and then only leaves it.
                 if start is not self.start or (before.t - start.t) / (end.t - start.t) > 0.01:
-                    yield before, after
+                    # What the state crosses at a switch in time is not to blame for that jump.
+                    f = stretch if self.switches.read_state[index] else stretch.f
+                    yield before.t, f.at(*before), f.at(*after)
 
     def _bisected(
         self, index: int, side: int, before: _Point, after: _Point
@@ -86,15 +90,16 @@ def refuse_jumps(trajectory: Trajectory, varying: Active, states: Iterable[Value
     """`states` are those at the ends of the steps. They are read only if there is a switch."""
     if varying in trajectory.free_of_jumps or not trajectory.methods:
         return
-    f, watched = trajectory.f, _watching(trajectory, varying, with_kinks=False)
+    watched = _watching(trajectory, varying, with_kinks=False)
     start = _Point(trajectory.nodes[0], trajectory.snapshots.states[0])
-    for end in map(_Point, trajectory.nodes[1:], states) if watched else ():
-        for before, after in (pair for crossings in watched for pair in crossings.up_to(end)):
+    ends = map(_Point, trajectory.nodes[1:], states)
+    for f, end in zip(trajectory.stretches, ends) if watched else ():
+        for t, before, after in (each for crossings in watched for each in crossings.up_to(end, f)):
             size = abs(f.at(*start).value) + abs(f.at(*end).value)
-            jump = abs(f.at(*after).value - f.at(*before).value)
+            jump = abs(after.value - before.value)
             if np.any(jump > _JUMP * (size + 1e-3 * size.max())):
                 raise SolveError(
-                    f"The right-hand side jumps near t = {before.t:.4g}, at a time that depends on "
+                    f"The right-hand side jumps near t = {t:.4g}, at a time that depends on "
                     f"the controls, and the derivative would miss that. {_REMEDY}"
                 )
         start = end
@@ -105,21 +110,22 @@ class KinkSearch:
     """For one Hessian action, in which the parameters have the tangents `ts`."""
 
     def __init__(self, trajectory: Trajectory, ts: Values) -> None:
-        self.f, self.ts, self.duration = trajectory.f, ts, np.ptp(trajectory.nodes)
+        self.trajectory, self.ts, self.duration = trajectory, ts, np.ptp(trajectory.nodes)
         varying = tuple(t is not None for t in ts)
         self._watched = _watching(trajectory, varying, True) if trajectory.methods else []
         self._peak: Value = 0.0
 
-    def refuse_up_to(self, t: float, y: Value, dy: Value) -> None:
-        """To be called at the end of each step, with the state and its tangent."""
+    def refuse_in(self, step: int, y: Value, dy: Value) -> None:
+        """To be called for each step, with the state and its tangent at the end."""
+        end, f = _Point(self.trajectory.nodes[step + 1], y), self.trajectory.stretches[step]
         for crossings in self._watched:
             self._peak = peak = np.maximum(self._peak, abs(dy))
-            for before, after in crossings.up_to(_Point(t, y)):
-                kink = self.f.at(*after).push(dy, self.ts) - self.f.at(*before).push(dy, self.ts)
+            for t, before, after in crossings.up_to(end, f):
+                kink = after.push(dy, self.ts) - before.push(dy, self.ts)
                 size = peak + 1e-2 * peak.max(-1, keepdims=True)
                 if np.any(abs(kink) * self.duration > _KINK * size):
                     raise SolveError(
-                        f"The right-hand side has a kink near t = {before.t:.4g}, at a time that "
+                        f"The right-hand side has a kink near t = {t:.4g}, at a time that "
                         f"depends on the controls. Gradients and Gauss-Newton products are right, "
                         f"but a Hessian action would miss that. {_REMEDY}"
                     )

@@ -28,6 +28,8 @@ class NullRules:
             known, linear, self.order = wider, a @ linear, self.order + 1
         rules = linalg.null_space(known, 1e-11).T
         self.weights = rules / np.linalg.norm(rules @ linear)
+        self.gain = max(1.0, float(np.linalg.norm(self.weights * start)) / 30)
+        """How much more than those of a low order they magnify rounding errors."""
 
 
 class Method:
@@ -47,10 +49,14 @@ class Method:
     ) -> None:
         self.solver, (self.a, self.b, self.c), self.inside = solver, tableau, inside
         self.is_implicit = bool(self.a.diagonal().any())
-        self._error, self._reach, count = error, reach, len(self.b)
+        self._error, self.reach, count = error, reach, len(self.b)
         a, c = self.a[:count, :count], self.c[:count]
         self.of_tangent = NullRules(np.ones(count), a, c)
         self.of_adjoint = NullRules(self.b, a.T, c)
+        is_blind = np.allclose(self.of_adjoint.weights * self.b, 0)
+        self.sees_quadrature = not is_blind and self.of_adjoint.order == self.of_tangent.order
+        """Whether `of_adjoint` judges an integral over the step well. That of DOP853 reads only
+        stages without a weight, and that of RK23 takes a straight line for an error."""
 
     def weights(self, fractions: Value) -> Value:
         """Of the stages that are needed: a row for each fraction, and then one for the end."""
@@ -60,10 +66,9 @@ class Method:
         rows[-1] = np.pad(self.b, (0, len(self.c) - len(self.b)))
         return rows
 
-    def tolerance(self, rules: NullRules, rtol: float, leniency: float) -> float:
+    def largest_z(self, rtol: float, leniency: float) -> float:
         """For steps `leniency` times as long as SciPy would take for a solution that varies so."""
-        z = leniency * (rtol / self._error[0]) ** (1 / self._error[1])
-        return float(min(z, self._reach) ** rules.order)
+        return float(min(leniency * (rtol / self._error[0]) ** (1 / self._error[1]), self.reach))
 
 
 def _with_last_stage(solver: Any, count: int) -> tuple[Value, Value, Value]:

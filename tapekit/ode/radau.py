@@ -15,7 +15,8 @@ from scipy import sparse
 
 from tapekit.errors import SolveError
 from tapekit.ode.methods import Method
-from tapekit.ode.right_side import RightSide, Stage
+from tapekit.ode.right_side import Stage
+from tapekit.ode.schedule import Stretch
 from tapekit.ode.steps import Bend, Pulled, Pushed, Step, by_parameter, mix
 from tapekit.ops.base import Active, Matrix, Value, Values
 from tapekit.ops.dense_systems import GENERAL
@@ -126,7 +127,7 @@ class RadauStep(Step):
         self,
         iteration: Iteration,
         method: Method,
-        f: RightSide,
+        f: Stretch,
         t: float,
         h: float,
         y: Value,

@@ -12,7 +12,7 @@ from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.capture import capture
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node, data_of, record
-from tapekit.errors import InputError, UnsupportedError
+from tapekit.errors import InputError
 from tapekit.ode.methods import method
 from tapekit.ode.ops import SOLUTION, Integrate, most_states
 from tapekit.ode.right_side import Branch, RightSide
@@ -20,8 +20,6 @@ from tapekit.ode.trajectory import METHODS, Problem, Trajectory
 from tapekit.ops.base import Value
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.tape.working import recorder_of, working_tape
-
-_MOST_BRANCHES = 32
 
 
 def integrated(
@@ -72,11 +70,6 @@ def _recorded(
     values: list[Value] = []
 
     def discover(t: float, y: Value) -> None:
-        if len(branches) == _MOST_BRANCHES:
-            raise UnsupportedError(
-                f"The right-hand side takes over {_MOST_BRANCHES} paths through its branches, "
-                f"masks and integers. Write them with np.where, and tables in t with np.interp."
-            )
         recorded, closed_over = capture(
             lambda t, y: [_checked(function(t, y), y)], [np.float64(t), y], "the right-hand side"
         )

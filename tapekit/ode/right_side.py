@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapekit.errors import BranchError
+from tapekit.errors import BranchError, UnsupportedError
 from tapekit.ops.base import Active, Matrix, Value, Values
 from tapekit.sweeps.function import Evaluation, RecordedFunction
 
 Shares = dict[int, Value]
 """Adjoints of parameters, by position."""
+
+_MOST_PATHS = 32
 
 
 class Branch(NamedTuple):
@@ -69,19 +71,26 @@ class RightSide:
         discover: Callable[[float, Value], None] | None = None,
     ) -> None:
         self.branches, self.parameters, self.discover = branches, parameters, discover
+        self.new_paths = len(branches)
+        """How many were recorded since the last switch in time."""
         self._last = 0
 
     def at(self, t: float, y: Value) -> Stage:
         time = np.float64(t)
         function, own = self.branches[self._last]
         if function.guards:
-            self._last = self._branch_of(time, y)
-            function, own = self.branches[self._last]
+            function, own = self.branches[self.branch_at(time, y)]
         return Stage(function.at([time, y, *self.parameters[own]]), own)
+
+    def branch_at(self, t: float, y: Value) -> int:
+        self._last = self._branch_of(np.float64(t), y)
+        return self._last
 
     def _branch_of(self, time: Value, y: Value) -> int:
         count = len(self.branches)
-        for index in ((self._last + shift) % count for shift in range(count)):
+        # Neighbours first: those of a table in time were recorded in order.
+        for i in range(count):
+            index = (self._last + ((i + 1) // 2 if i % 2 else -i // 2)) % count
             function, own = self.branches[index]
             with suppress(BranchError):
                 function.check_guards([time, y, *self.parameters[own]])
@@ -89,6 +98,12 @@ class RightSide:
         if self.discover is None:
             function, own = self.branches[self._last]
             function.check_guards([time, y, *self.parameters[own]])
+        elif self.new_paths == _MOST_PATHS:
+            raise UnsupportedError(
+                f"The state leads the right-hand side on over {_MOST_PATHS} paths through its "
+                f"branches, masks and integers. Use np.where, and np.interp for a table."
+            )
         else:
+            self.new_paths += 1
             self.discover(float(time), y)
         return count

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tapekit.ode.methods import Method
-from tapekit.ode.right_side import RightSide, Shares, Stage
+from tapekit.ode.right_side import Shares, Stage
+from tapekit.ode.schedule import Stretch
 from tapekit.ops.base import Active, Value, Values
 
 
@@ -50,6 +51,8 @@ class Bend(NamedTuple):
     weights: Values
     points: Values
     ts: Values
+    seed: Value
+    """The adjoint of the step's end."""
 
 
 class Step(ABC):
@@ -70,6 +73,17 @@ class Step(ABC):
     def pull(self, seeds: Value, active: Active, bend: Bend | None = None) -> Pulled:
         """`seeds` are the adjoints of the last of `rows`. With `bend` they are of second order."""
 
+    def integrands(self, seeds: Value, active: Active, bend: Bend | None) -> Pulled:
+        """What each stage with a weight hands on from a seed of its own, without the others."""
+        parts, shares = np.zeros_like(seeds), [Shares()] * len(seeds)
+        for i in np.flatnonzero(self.method.b).tolist():
+            if bend is None:
+                parts[i], shares[i] = self.stages[i].pull(self.h * seeds[i], active)
+            else:
+                first = self.h * bend.seed, bend.points[i], bend.ts
+                parts[i], shares[i] = self.stages[i].curvature(*first, active, self.h * seeds[i])
+        return Pulled([], parts, by_parameter(shares))
+
     def smoothed(self, x: Value, transposed: bool) -> Value:
         """`x` without what this step damps, as the equation does, but does not resolve."""
         return x
@@ -79,7 +93,7 @@ class ExplicitStep(Step):
     """`known` has those of its first stages that need not be computed."""
 
     def __init__(
-        self, method: Method, f: RightSide, t: float, h: float, y: Value, rows: Value, known: Values
+        self, method: Method, f: Stretch, t: float, h: float, y: Value, rows: Value, known: Values
     ) -> None:
         super().__init__(method, h, y, rows)
         count = rows.shape[1]

@@ -11,6 +11,7 @@ import numpy as np
 from tapekit.errors import SolveError
 from tapekit.ode.judge import Judge, norm
 from tapekit.ode.jumps import KinkSearch, refuse_jumps
+from tapekit.ode.lookups import passes_over_feature
 from tapekit.ode.methods import method
 from tapekit.ode.radau import Iteration, NotConverged, RadauStep
 from tapekit.ode.right_side import Shares
@@ -55,7 +56,7 @@ class Sweep:
     """`ts` has the tangents of the parameters, and `active` says whose adjoints are wanted."""
 
     def __init__(self, trajectory: Trajectory, ts: Values = (), active: Active = ()):
-        self.trajectory, self.f, self.ts, self.active = trajectory, trajectory.f, ts, active
+        self.trajectory, self.ts, self.active = trajectory, ts, active
         self.times = trajectory.direction * trajectory.times
         self.at_start = self._passed(trajectory.nodes[0])
         self._steps = range(len(trajectory.methods))
@@ -76,12 +77,20 @@ class Sweep:
 
     def _step(self, span: Span, y: Value, due: Value) -> Step:
         trajectory, h = self.trajectory, span.stop - span.start
-        chosen = trajectory.methods[span.step]
+        chosen, f = trajectory.methods[span.step], trajectory.stretches[span.step]
         rows = chosen.weights((trajectory.times[due] - span.start) / h)
         known = None if span.depth else trajectory.insides.get(span.step)
         if not chosen.is_implicit:
-            return ExplicitStep(chosen, self.f, span.start, h, y, rows, known or ())
-        return RadauStep(self._iteration, chosen, self.f, span.start, h, y, rows, known)
+            return ExplicitStep(chosen, f, span.start, h, y, rows, known or ())
+        return RadauStep(self._iteration, chosen, f, span.start, h, y, rows, known)
+
+    def _seeing(self, span: Span, step: Step) -> Step:
+        """`step`, if its stages see all that a derivative depends on."""
+        if span.depth < _DEEPEST and passes_over_feature(
+            self.trajectory, span.step, span.start, step
+        ):
+            raise _TooLong
+        return step
 
     def _halving(self, span: Span, whole: Callable[[], T], halves: Callable[[Span, Span], T]) -> T:
         try:
@@ -112,7 +121,7 @@ class Sweep:
             step = self._step(span, state.y, due)
             if state.dy is None:
                 return State(step.end())
-            ends = self._pushed(span, step, state.dy).ends
+            ends = self._pushed(span, self._seeing(span, step), state.dy).ends
             if len(due):
                 outputs[due] = ends[:-1]
             return State(step.end(), ends[-1].copy() if len(due) else ends[-1])
@@ -161,7 +170,7 @@ class Sweep:
         for step in self._steps:
             snapshots.offer(step, state)
             state = self._next(step, state)
-            kinks.refuse_up_to(self.trajectory.nodes[step + 1], *state)
+            kinks.refuse_in(step, *state)
         return self._backward(snapshots, [g, h])
 
     def _backward(self, snapshots: Snapshots[State], seeds: list[Value]) -> tuple[Value, Shares]:
@@ -195,7 +204,7 @@ class Sweep:
     ) -> list[Costate]:
         """The costates at the span's start: of first order, and of second if there is a tangent."""
         is_inside = self.trajectory.times[due] != span.stop
-        step = self._step(span, state.y, due[is_inside])
+        step = self._seeing(span, self._step(span, state.y, due[is_inside]))
         points = None if state.dy is None else self._pushed(span, step, state.dy).points
         earlier, bend, floor = [], None, 0.0
         for own, costate in zip(seeds, later):
@@ -206,11 +215,11 @@ class Sweep:
             incoming = rows[0] if len(rows) == 1 else rows.sum(0)
             size = np.maximum(norm(rows).max(0), floor)
             earlier.append(self._joined(costate, incoming, pulled))
-            judged = span.step, step, rows, pulled, size, earlier[-1].sizes
+            judged = span.step, step, rows, pulled, size, earlier[-1].sizes, bend
             if span.depth < _DEEPEST and not self.judge.accepts_adjoint(*judged):
                 raise _TooLong
             if points is not None:
-                bend = Bend(pulled.weights, points, self.ts)
+                bend = Bend(pulled.weights, points, self.ts, incoming)
                 floor = self.judge.second_order_floor(size, state.y, state.dy)
         return earlier
 

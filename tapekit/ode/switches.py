@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,7 @@ _KINKS: dict[str, Side] = {
 }
 """Both tables have functions of the operands."""
 _LENGTHS = "absolute", "fabs", "hypot", "sqrt", "power"
+_ROUNDINGS = "round", "around", "fix", "unwrap"
 
 
 def may_switch(op: Op) -> bool:
@@ -44,6 +45,9 @@ def may_switch(op: Op) -> bool:
 
 
 class Switch(NamedTuple):
+    node: int
+    size: int
+    """How many entries switch, each on its own."""
     slots: tuple[int, ...]
     side: Side
 
@@ -53,7 +57,12 @@ class Switches:
 
     def __init__(self, function: RecordedFunction, varying: Active, with_kinks: bool) -> None:
         self._function = function
-        self._switches = list(_found(function, varying, _JUMPS | _KINKS if with_kinks else _JUMPS))
+        graph, wiring = function.graph, function.graph.wiring
+        moving = Plan(graph, list(compress(function.inputs, varying)), None).active
+        nodes = sorted(wiring.upstream(function.outputs + function.guards))
+        self._switches = list(_found(graph, nodes, moving, with_kinks))
+        of_state = wiring.downstream(function.inputs[1:2])
+        self.read_state = [switch.node in of_state for switch in self._switches]
         self._all = self._reading([slot for switch in self._switches for slot in switch.slots])
 
     def __len__(self) -> int:
@@ -65,30 +74,43 @@ class Switches:
     def sides(self, inputs: Values) -> list[int]:
         """A number for each switch, which is the same at two points if they lie on one side."""
         values = iter(self._all.values_at(inputs))
-        return [_digest(side, [*islice(values, len(slots))]) for slots, side in self._switches]
+        return [digest(s.side(*islice(values, len(s.slots)))) for s in self._switches]
 
     def side(self, index: int, inputs: Values) -> int:
-        slots, side = self._switches[index]
-        return _digest(side, self._reading(slots).values_at(inputs))
+        switch = self._switches[index]
+        return digest(switch.side(*self._reading(switch.slots).values_at(inputs)))
 
 
-def _digest(side: Side, values: Values) -> int:
-    return hash(side(*values).tobytes())
+def digest(side: Value) -> int:
+    return hash(side.tobytes())
 
 
-def _found(function: RecordedFunction, varying: Active, table: dict[str, Side]) -> Iterator[Switch]:
-    graph, wiring = function.graph, function.graph.wiring
-    moving = Plan(graph, [s for s, varies in zip(function.inputs, varying) if varies], None).active
-    for node in sorted(wiring.upstream(function.outputs + function.guards)):
+def switches_among(function: RecordedFunction, nodes: list[int], slots: set[int]) -> list[Switch]:
+    """The jumps and kinks of `nodes` that move with these `slots`."""
+    graph = function.graph
+    moving = {slot for slot in slots if graph.spec(slot).continuous}
+    return [s for s in _found(graph, nodes, moving, True) if not _is_decomposition(graph, s.node)]
+
+
+def _is_decomposition(graph: Graph, node: int) -> bool:
+    """Such as a matrix's factors, which carry no derivative and yet change all the time."""
+    op, kind = graph.op(node), graph.spec(graph.wiring.outputs[node][0]).dtype.kind
+    return isinstance(op, Query) and kind not in "biu" and op.name not in _ROUNDINGS
+
+
+def _found(graph: Graph, nodes: list[int], moving: set[int], with_kinks: bool) -> Iterator[Switch]:
+    wiring, table = graph.wiring, _JUMPS | _KINKS if with_kinks else _JUMPS
+    for node in nodes:
         op, operands, output = graph.op(node), wiring.inputs[node], wiring.outputs[node]
-        if moving.isdisjoint(operands):
+        if op.is_guard or moving.isdisjoint(operands):
             continue
+        size = graph.spec(output[0]).size
         if _is_stepped(op) or graph.spec(output[0]).dtype.kind in "biu":
-            yield Switch(output, np.asarray)
+            yield Switch(node, size, output, np.asarray)
         elif op.name in table:
-            yield Switch(operands, table[op.name])
+            yield Switch(node, size, operands, table[op.name])
         elif op.name == "divide" and any(s in moving and _is_length(graph, s) for s in operands):
-            yield Switch(output, _is_negative)  # As v / abs(v).
+            yield Switch(node, size, output, _is_negative)  # As v / abs(v).
 
 
 def _is_stepped(op: Op) -> bool:

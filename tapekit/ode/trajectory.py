@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tapekit.errors import SolveError
 from tapekit.ode.methods import Method, method
 from tapekit.ode.radau import is_dense
 from tapekit.ode.right_side import RightSide, Stage
+from tapekit.ode.schedule import Schedule, Stretch
 from tapekit.ode.snapshots import Snapshots
 from tapekit.ode.sparse_radau import SparseRadau
 from tapekit.ops.base import Active, Value
@@ -32,6 +33,10 @@ _STIFF = 3.5
 """The step size times the spectral radius, where stability holds DOP853 back."""
 _WORTH_SWITCHING = 30
 """Steps that remain."""
+_LEAP = 9.0
+"""A step grows by this much only where the solution hardly changes."""
+_WORTH_SWITCHING_AT_REST = 1000.0
+"""The time that remains, times the spectral radius."""
 _SPARE_BYTES = 2**27
 """Without a limit, explicit stages are kept up to this size. Later ones are computed again."""
 _MOST_STAGES, _OBJECT_BYTES = 16, 2000
@@ -59,10 +64,13 @@ class Trajectory:
     def __init__(self, problem: Problem, f: RightSide, y0: Value, limit: int | None) -> None:
         self.problem, self.f = problem, f
         self.rtol = float(np.min(problem.options.get("rtol", 1e-3)))
+        self.atol = problem.options.get("atol", 1e-6)
         self.direction = -1.0 if problem.span[1] < problem.span[0] else 1.0
         self.snapshots = Snapshots[Value](limit)
         self.nodes, self.last = [problem.span[0]], y0
         self.methods: list[Method] = []
+        self.stretches: list[Stretch] = []
+        """Of each step, as `methods` is."""
         self.insides: dict[int, Value] = {}
         """What spares a step from being computed again: its stages, or their states if implicit."""
         self._inside_bytes, self._room = 0, _SPARE_BYTES if limit is None else 0
@@ -93,54 +101,66 @@ class Trajectory:
     @cached_property
     def accuracy(self) -> float:
         """The relative one that was asked for, which `atol` may decide."""
-        atol = self.problem.options.get("atol", 1e-6)
         sizes = np.abs(np.vstack([self.snapshots.states[0], self.outputs, self.last])).max(0)
-        relative = np.min(atol / np.maximum(sizes, np.finfo(float).tiny ** 0.5), initial=1e-3)
+        relative = np.min(self.atol / np.maximum(sizes, np.finfo(float).tiny ** 0.5), initial=1e-3)
         return max(self.rtol, float(relative))
 
     def _passed(self, t: float) -> int:
         return int(np.count_nonzero(self.direction * (t - self.problem.times) >= 0))
 
     def _run(self, y0: Value) -> None:
-        options, y, done = dict(self.problem.options), y0, len(self._outputs)
-        names = METHODS[self.problem.method]
-        for name in names:
-            solver = self._solver(method(name), y, options)
-            while solver.status == "running":
-                self.snapshots.offer(len(self.methods), y)
-                self._step(solver, method(name), y)
-                y, done = solver.y, self._output(solver, done)
-                if self.resting == len(self.methods) - 1:
-                    self.resting += bool(np.all(abs(y - y0) <= solver.atol + solver.rtol * abs(y0)))
-                if name != names[-1] and self._is_stiff(solver):
-                    break
-            for counter in self.counts:
-                self.counts[counter] += getattr(solver, counter)
-            if solver.status == "finished":
-                return
-            options["first_step"] = solver.step_size
+        """A new solver takes over at each switch in time, and where the method changes."""
+        span, options, names = self.problem.span, self.problem.options, METHODS[self.problem.method]
+        schedule, chosen = Schedule(self.f, span, self.problem.times), method(names[0])
+        solver, size, done = None, options.get("first_step"), len(self._outputs)
+        while self.nodes[-1] != span[1]:
+            y, (stretch, longest) = self.last, schedule.ahead(self.nodes[-1], self.last)
+            if (
+                solver is None
+                or stretch is not self.stretches[-1]
+                or chosen is not self.methods[-1]
+            ):
+                solver, counts = self._solver(chosen, stretch, size), self.counts
+                if chosen.is_implicit and self.methods:
+                    # A step may damp what a jump sets off, and yet not follow it in between.
+                    longest = min(longest, schedule.to_next_output(solver.t))
+            solver.max_step, planned = min(longest, options.get("max_step", np.inf)), solver.h_abs
+            self.snapshots.offer(len(self.methods), y)
+            self._step(solver, chosen, y)
+            self.stretches.append(stretch)
+            # A step that a switch cut short says little about the next one.
+            done, size = self._output(solver, done), max(planned, solver.h_abs)
+            self.counts = {name: count + getattr(solver, name) for name, count in counts.items()}
+            if self.resting == len(self.methods) - 1:
+                self.resting += bool(
+                    np.all(abs(self.last - y0) <= solver.atol + solver.rtol * abs(y0))
+                )
+            if chosen is not method(names[-1]) and self._is_stiff(solver):
+                chosen = method(names[-1])
 
-    def _solver(self, chosen: Method, y: Value, options: dict[str, Any]) -> Any:
-        f, t = self.f, self.nodes[-1]
-        if not np.isfinite(y).all() or not np.isfinite(f.at(t, y).value).all():
-            raise SolveError(f"The state or its slope is not finite at t = {t:g}.")
-        kind = chosen.solver
-        if chosen.is_implicit:
-            dense = is_dense(f.at(t, y).jacobian())
-            kind, form = (kind, "toarray") if dense else (SparseRadau, "tocsc")
-            options = {**options, "jac": lambda t, y: getattr(f.at(t, y).jacobian(), form)()}
-        solver = kind(self._slope, t, y, self.problem.span[1], **options)
+    def _solver(self, chosen: Method, f: Stretch, size: float | None) -> Any:
+        t, y, kind, options = self.nodes[-1], self.last, chosen.solver, dict(self.problem.options)
         self._first = f.at(t, y)
-        return solver
+        if not np.isfinite(y).all() or not np.isfinite(self._first.value).all():
+            raise SolveError(f"The state or its slope is not finite at t = {t:g}.")
+        if chosen.is_implicit:
+            kind, form = (
+                (kind, "toarray") if is_dense(self._first.jacobian()) else (SparseRadau, "tocsc")
+            )
+            options["jac"] = lambda t, y: getattr(f.at(t, y).jacobian(), form)()
+        if size is not None and (self.methods or f.stop != self.problem.span[1]):
+            options["first_step"] = min(size, abs(f.stop - t))
+        return kind(partial(self._slope, f), t, y, f.stop, **options)
 
-    def _slope(self, t: float, y: Value) -> Value:
-        stage = self.f.at(t, y)
+    def _slope(self, f: Stretch, t: float, y: Value) -> Value:
+        stage = f.at(t, y)
         if self._inside_bytes < self._room:
             self._recent.append(stage)
         return stage.value
 
     def _step(self, solver: Any, chosen: Method, y: Value) -> None:
-        message = solver.step()
+        with np.errstate(invalid="ignore"):  # DOP853 divides 0 by 0 in the far tail of a pulse.
+            message = solver.step()
         if solver.status == "failed":
             raise SolveError(
                 f"The integration failed at t = {solver.t:g}: {message} The solution may blow up "
@@ -174,13 +194,18 @@ class Trajectory:
         return done + len(due)
 
     def _is_stiff(self, solver: Any) -> bool:
+        """At rest the steps grow past the limit of stability, which a derivative has to keep."""
         remaining = abs(self.problem.span[1] - solver.t) / solver.step_size
-        if len(self.methods) % _STIFFNESS_PERIOD or remaining < _WORTH_SWITCHING:
+        is_due = remaining >= _WORTH_SWITCHING and not len(self.methods) % _STIFFNESS_PERIOD
+        has_leapt = solver.h_abs >= _LEAP * solver.step_size
+        if not (remaining and (is_due or has_leapt)):
             return False
-        stage, x = self.f.at(solver.t, solver.y), np.random.default_rng(0).normal(size=solver.n)
+        stage = self.stretches[-1].at(solver.t, solver.y)
+        x = np.random.default_rng(0).normal(size=solver.n)
         sizes = []
         for _ in range(_POWER_ITERATIONS):
             x = solver.step_size * stage.push(x, None)
             sizes.append(np.linalg.norm(x))
         # Two iterations at once, since the largest eigenvalues may be a complex pair.
-        return bool(sizes[-1] > _STIFF**2 * sizes[-3])
+        least = _STIFF if is_due else max(_STIFF, _WORTH_SWITCHING_AT_REST / remaining)
+        return bool(sizes[-1] > least**2 * sizes[-3])
