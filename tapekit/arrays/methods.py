@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import aliases, escapes, indexing, writing
+from tapekit.arrays import aliases, callers, escapes, indexing, writing
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError, UnsupportedError
@@ -63,7 +64,7 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., None]:
 def _view(array: Array, *kind: Any, **options: Any) -> Any:
     if not (kind or options):
         return array[...]
-    if is_live(array):
+    if is_live(array) and not callers.is_below_library(sys._getframe(1)):
         raise UnsupportedError("A taped array cannot be viewed as another type. Use x.astype.")
     return np.asarray(array).view(*kind, **options)
 

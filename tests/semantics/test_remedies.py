@@ -97,6 +97,7 @@ CALLS = [
     (lambda x: np.random.gamma(x), r"^np\.random\.gamma .* Write it with"),
     (lambda x: np.vectorize(abs)(x), r"^np\.vectorize .*Use tapekit\.numpy\.vectorize"),
     (lambda x: np.r_[x[0], 1], r"^np\.r_ .*Use tapekit\.numpy\.r_\."),
+    (lambda x: np.ma.clip(x, 0, 1), r"^np\.ma\.clip .*Use np\.clip if"),
     (lambda x: np.ma.sum(x), r"^np\.ma\.sum .*Use np\.sum if"),
     (lambda x: np.float32(x), r"^np\.float32 .*Use x\.astype\(np\.float32\)"),
     (lambda x: math.erf(x[0]), r"^math\.erf .*Use scipy\.special\.erf\."),
