@@ -196,7 +196,7 @@ def test_a_failure_that_the_program_catches_is_guarded():
     for model, near, far in [(widening, np.pi / 2.2, np.pi / 6), (falling_back, 1.1, 1)]:
         f = recorded(model, 1.0)
         assert f(1.1) == pytest.approx(near)
-        with pytest.raises(BranchError, match="failure of a root finder"):
+        with pytest.raises(BranchError, match="which now succeeds"):
             f(3.0)
         assert tk.trace(model, 1.0)(3.0) == pytest.approx(far)
 
@@ -364,3 +364,18 @@ def test_an_optimiser_takes_a_functional_while_its_tape_records():
         best = optimize.minimize(lambda p: (f(p) + 1, f.derivative()), [0.0, 0.0], jac=True).x
         assert_allclose(best, 3, rtol=1e-6)
         assert_allclose(optimize.minimize(f, [0.0, 0.0]).x, 3, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda m: optimize.brentq(lambda x: x * x - m, 0, 3),
+        lambda m: optimize.root(lambda x, c: x * x - c, [1.0], m).x[0],
+        lambda m: optimize.golden(bowl(m)),
+    ],
+)
+def test_a_result_from_before_the_recording_is_no_constant(solve):
+    m = tk.array(2.0)
+    early = solve(m)
+    with tk.push_tape(), pytest.raises(tk.TapeError, match="computed from the control"):
+        tk.ReducedFunctional(early * m, tk.Control(m))

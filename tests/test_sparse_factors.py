@@ -73,3 +73,15 @@ def test_a_solve_sorts_a_taped_matrix_as_scipy_does(name):
         return matrix.data
 
     assert_allclose(recorded(entries, LOAD)(LOAD**2), entries(LOAD**2, sp))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda lu, m: lu.solve(m * m), lambda lu, m: m * lu.solve(np.ones(25))]
+)
+def test_factors_of_a_control_from_before_the_recording_are_no_constant(use):
+    m = tk.array(LOAD)
+    lu = linalg.splu(sparse.diags_array(m, format="csc"))
+    with tk.push_tape():
+        output = np.sum(use(lu, m))
+    with pytest.raises(tk.TapeError, match="computed from the control"):
+        tk.ReducedFunctional(output, tk.Control(m))

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from tapekit.arrays.recording import Node, record
-from tapekit.errors import InputError, SolveError
+from tapekit.errors import InputError
 from tapekit.nonlinear.system import Solution
 from tapekit.ops.base import Active, Discrete, Implicit, Value, Values, total
-from tapekit.ops.discrete import Guard, Query
+from tapekit.ops.discrete import Query
 from tapekit.sweeps.store import Store
 
 Search = Callable[[Values], Solution]
@@ -47,21 +45,11 @@ class WarmIterate(Iterate):
         return found
 
 
-def guard_failure(name: str, search: Search, operands: list[Any]) -> None:
-    """The program may catch a failure, and go on in another way. A replay must fail there too."""
-
-    def fails(*xs: Value) -> bool:
-        try:
-            search(xs)
-        except SolveError:
-            return True
-        return False
-
-    failed = Node(operands).result(Query(fails, name), np.True_)
-    record(_FAILURE, failed, np.True_)
-
-
-_FAILURE = Guard("the failure of a root finder")
+def guard_failure(
+    name: str, search: Callable[[Values], Any], operands: list[Any], error: Exception
+) -> None:
+    """The program may catch the `error` of a search. A replay must then fail there too."""
+    Node(operands).failed(Query(lambda *xs: search(xs), name), error)
 
 
 def refuse_checkpointing(store: Store) -> None:

@@ -23,7 +23,7 @@ _DISTANCES = 10.0 ** -np.array([6, 8, 4, 10, 2, 1, *range(12, 40, 2)])
 """Relative to the unknowns, the likeliest first."""
 _STRICT, _LOOSE = 3e-4, 0.05
 """The share of a step by which the residual may miss its linear model: in one try, or in four."""
-_SHORTER = 0.4
+_EXACT, _SHORTER = 1e-8, 0.4
 _PATTERN = np.random.default_rng(0).uniform(0.5, 1.0, 1009)
 
 
@@ -95,7 +95,7 @@ class _Probe:
             sides = np.array([self.response(side, True) for side in (direction, -direction)])
             shares = np.fmax(*np.abs(sides)) / step
             straight &= shares < _LOOSE
-            if (worst := largest(shares[straight])) < _STRICT:
+            if (worst := largest(shares[straight])) < _EXACT:
                 break
             # At a fold, what was missed lies in the direction where the residual is flat.
             # Another length makes it unlikely that rounding errors pass for a line again.

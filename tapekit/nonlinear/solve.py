@@ -109,7 +109,7 @@ def _recorded(equations: Equations, newton: Newton, guess: Any, warm_start: bool
         locate(error, describe(_NAME, recorder.place, current_source()))
         if isinstance(error, NotConvergedError) and any(map(is_taped, operands)):
             search.branches.close(error.last - start)
-            guard_failure(_NAME, search, operands)
+            guard_failure(_NAME, search, operands, error)
         raise
     if not any(map(is_taped, operands)):
         return unknown.unpacked(found.u.copy())

@@ -11,11 +11,11 @@ from functools import wraps
 from inspect import signature
 from typing import Any
 
-from pyadjoint import annotate_tape
 from scipy.optimize import NonlinearConstraint
 
+from tapekit.arrays.origins import inherit
 from tapekit.errors import UnsupportedError
-from tapekit.scipy._plain import has_taped
+from tapekit.scipy._plain import has_taped, is_recorded
 
 _OWN_OBJECTS = "args", "callback", "method", "take_step", "workers"
 """These go to the user's function, or SciPy looks at more than what they return."""
@@ -29,45 +29,54 @@ def refusing_taped(own: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(own)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not annotate_tape():
-            return own(*args, **kwargs)
-        bound = parameters.bind(*args, **kwargs)
+        bound, watch = parameters.bind(*args, **kwargs), _Watch(own.__name__)
         for name, value in bound.arguments.items():
             if name not in _OWN_OBJECTS:
-                if has_taped(value):
-                    raise _refusal(own.__name__, f"its {name} is taped")
-                bound.arguments[name] = _watched(value, own.__name__)
-        return own(*bound.args, **bound.kwargs)
+                bound.arguments[name] = watch.over(watch.see(value, f"its {name} is taped"))
+        return inherit(own(*bound.args, **bound.kwargs), watch.taped.values())
 
     call.__module__ = "tapekit.scipy.optimize"  # For pickle.
     return call
 
 
-def _watched(value: Any, caller: str) -> Any:
-    """`value`, with a watch on each function in it."""
-    if callable(value) and not isinstance(value, type):
-        return _Watched(value, caller)
-    if isinstance(value, NonlinearConstraint):
-        value = copy(value)
-        value.fun = _watched(value.fun, caller)
-    elif type(value) is dict:
-        return {k: v if k in _OWN_OBJECTS else _watched(v, caller) for k, v in value.items()}
-    elif type(value) in (list, tuple):
-        return type(value)(_watched(item, caller) for item in value)
-    return value
+class _Watch:
+    """Over one call of the function `name`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.taped: dict[str, Any] = {}
+        """Off the tape: the last values, which tell what the result was computed from."""
+
+    def see(self, value: Any, cause: str) -> Any:
+        if is_recorded(value):
+            raise _refusal(self.name, cause)
+        if has_taped(value):
+            self.taped[cause] = value
+        return value
+
+    def over(self, value: Any) -> Any:
+        """`value`, with a watch on each function in it."""
+        if callable(value) and not isinstance(value, type):
+            return _Watched(value, self)
+        if isinstance(value, NonlinearConstraint):
+            value = copy(value)
+            value.fun = self.over(value.fun)
+        elif type(value) is dict:
+            return {k: v if k in _OWN_OBJECTS else self.over(v) for k, v in value.items()}
+        elif type(value) in (list, tuple):
+            return type(value)(map(self.over, value))
+        return value
 
 
 class _Watched:
     """A class, so that it can be pickled for `workers=`."""
 
-    def __init__(self, function: Callable[..., Any], caller: str) -> None:
-        self.__wrapped__, self._caller = function, caller
+    def __init__(self, function: Callable[..., Any], watch: _Watch) -> None:
+        self.__wrapped__, self._watch = function, watch
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.__wrapped__(*args, **kwargs)
-        if has_taped(result):
-            raise _refusal(self._caller, "a function that it calls gives a taped value")
-        return result
+        return self._watch.see(result, "a function that it calls gives a taped value")
 
 
 def _refusal(name: str, cause: str) -> UnsupportedError:

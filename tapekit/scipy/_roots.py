@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial, wraps
 from inspect import Parameter, signature
@@ -14,6 +15,7 @@ from scipy.optimize import OptimizeResult
 
 from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import inherit
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import BranchError, InputError, TapeError
 from tapekit.nonlinear.branches import Parameters
@@ -58,10 +60,10 @@ def finder(own: Callable[..., Any]) -> Callable[..., Any]:
         functions = [name for name in (first, *_DERIVATIVES) if callable(given.get(name))]
         if first not in functions or not is_recorded(*given.values()):
             plain = {k: v if k in _ONCE else untaped(v) for k, v in given.items()}
-            try:
-                return own(**plain | {name: partial(_plainly, given[name]) for name in functions})
-            except _TapedValue:
-                pass
+            last: dict[Any, Any] = {}
+            plain |= {name: partial(_plainly, given[name], last) for name in functions}
+            with suppress(_TapedValue):
+                return inherit(own(**plain), last.values())
         with record_tape_block(own.__name__):
             return _recorded(own, given, functions)
 
@@ -69,12 +71,15 @@ def finder(own: Callable[..., Any]) -> Callable[..., Any]:
     return find
 
 
-def _plainly(function: Callable[..., Any], x: Any, *args: Any) -> Any:
-    """SciPy gets plain values from `function`, which gets buffers for SciPy's arrays."""
+def _plainly(function: Callable[..., Any], last: dict[Any, Any], x: Any, *args: Any) -> Any:
+    """SciPy gets plain values from `function`, which gets buffers for SciPy's arrays.
+
+    `last` keeps its latest result, which tells what it was computed from off the tape.
+    """
     before = _count_guards()
     if annotate_tape() and np.ndim(x) and x.dtype.kind in "iu":
         x = x.astype(float)  # SciPy's first call, where `zeros_like(x)` would round taped values.
-    result = function(as_buffer(np.array(x)) if np.ndim(x) else x, *args)
+    result = last[id(function)] = function(as_buffer(np.array(x)) if np.ndim(x) else x, *args)
     if is_recorded(result) or _count_guards() > before:
         raise _TapedValue
     return untaped(result)
@@ -98,7 +103,7 @@ def _recorded(own: Callable[..., Any], given: dict[str, Any], functions: list[st
     except FAILURES as error:
         if not isinstance(error, TapeError) and has_taped(operands):
             finder.close(0.0)
-            guard_failure(name, finder, operands)
+            guard_failure(name, finder.run, operands, error)
         raise
     found, starts, root = Found(finder, result, values), finder.starts(values), root_of(result)
     if len(starts) == 2:

@@ -15,6 +15,7 @@ from scipy.sparse import linalg
 
 from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import inherit, is_followed
 from tapekit.arrays.recording import data_of, record, wrap_result
 from tapekit.arrays.sparse import SparseMatrix, solving
 from tapekit.arrays.sparse.entries import Entries
@@ -22,7 +23,7 @@ from tapekit.arrays.sparse.operands import as_stored, part_of, sort_as_solvers_d
 from tapekit.errors import InputError, SolveError, UnsupportedError
 from tapekit.ops.base import Linear, Value
 from tapekit.ops.sparse_products import on_columns
-from tapekit.scipy._plain import has_taped, is_recorded, untaped
+from tapekit.scipy._plain import has_taped, untaped
 from tapekit.solvers.protocol import Solver
 
 _PARTS = "L", "U", "perm_r", "perm_c"
@@ -39,6 +40,8 @@ class _Factors(ABC):
     _superlu: Any
     _is_taped: bool
     _is_complex: bool
+    _source: list[Any]
+    """What results are computed from, where that happens off the tape."""
 
     @abstractmethod
     def _solve(self, rhs: Any, transposed: bool) -> Any: ...
@@ -49,7 +52,8 @@ class _Factors(ABC):
             raise InputError("trans must be N, T, or H")
         if self._is_scipys(rhs):
             x = self._superlu.solve(untaped(rhs), trans)
-            return wrap_result(x, False) if isinstance(rhs, Array) else x
+            x = wrap_result(x, False) if isinstance(rhs, Array) else x
+            return inherit(x, [rhs, *self._source])
         rhs = lift(rhs)
         if trans == "H" and self._is_complex:
             return np.conj(self._solve(np.conj(rhs), True))
@@ -66,17 +70,18 @@ class _Factors(ABC):
                 f"The {name} of a taped matrix cannot be recorded. Use solve(), or leave the tape "
                 f"by factorising A.value."
             )
-        return getattr(self._superlu, name)
+        return inherit(getattr(self._superlu, name), self._source)
 
 
 class Factorisation(_Factors):
     """What `splu` gives: the factors of a matrix as it was then."""
 
     def __init__(self, A: Any, solver: Solver | None, options: dict[str, Any]) -> None:
-        if not annotate_tape() and isinstance(A, SparseMatrix):
+        if not is_followed() and isinstance(A, SparseMatrix):
             A = A.value
-        self._is_taped, self._solver, self._options = has_taped(A), solver, options
         self._entries, self._transposed = system_of(A, solver)
+        self._solver, self._options = solver, options
+        self._is_taped, self._source = has_taped(self._entries.data), [self._entries.data]
         self.shape, self._is_complex = self._entries.shape, self._entries.data.dtype.kind == "c"
         self._plain = None if self._is_taped else _as_csc(A)
         self._factor: Any = None
@@ -114,7 +119,8 @@ class _Incomplete(_Factors):
     """What `spilu` gives. Those of a taped matrix are from its recorded values."""
 
     def __init__(self, A: Any, args: Any, kwargs: Any) -> None:
-        self._is_taped, matrix = is_recorded(A), _as_csc(A)
+        self._is_taped, matrix = has_taped(A) and is_followed(), _as_csc(A)
+        self._source = [] if annotate_tape() else [part_of(A).entries.data]
         self._superlu = linalg.spilu(matrix, *args, **kwargs)
         self.shape, self._is_complex = self._superlu.shape, matrix.dtype.kind == "c"
         self._dtype = np.result_type(matrix.dtype, np.float32)
