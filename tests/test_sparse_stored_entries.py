@@ -150,6 +150,7 @@ def test_writes_reach_what_they_reach_in_scipy(lines):
         ("y = A.real; A *= 2; A.real", "not followed"),
         ("y = A.reshape(1, 9); A.data[0] = 2", "not followed"),
         ("B = A.asformat('coo'); B.data *= 2", "not followed"),
+        ("A.data[0] = 1; B = A.tocoo(); A.data[1] = 2; y = B.data", "not followed"),
         ("A = A.tolil(); sp.lil_array(A)[0, 0] = 1", "not followed"),
         ("d = 2 * x; y = sp.dia_array((d, 0), shape=(3, 3)); d[0] = 1", "not followed"),
         ("y = sp.hstack([sp.coo_array((x, ([0, 0, 2], [1, 1, 2])))] * 2).data[0]", "sum_duplic"),

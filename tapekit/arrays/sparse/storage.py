@@ -83,14 +83,17 @@ class Storage:
         entries, self._is_used = self._current(), True
         return entries
 
+    def _check_sharing(self) -> None:
+        if self._sharing is not None:
+            self._sharing.check()
+
     def _apply_edits(self) -> None:
         if self._edits is not None:
             with _recording_on(self._editing_tape):
                 self._replace(self._edits.applied())
 
     def _current(self) -> Entries:
-        if self._sharing is not None:
-            self._sharing.check()
+        self._check_sharing()
         self._apply_edits()
         if (given := self._triplets) is not None:
             version, now = root_of(given.data)._version, recording_of(given.data)
@@ -115,8 +118,7 @@ class Storage:
     @property
     def pending(self) -> Edits | None:
         """The assignments that wait, if what is going on now may read them."""
-        if self._sharing is not None:
-            self._sharing.check()
+        self._check_sharing()
         return self._edits if self._editing_tape is _tape_now() else None
 
     # The matrix as SciPy would store it
@@ -140,6 +142,7 @@ class Storage:
 
     def snapshot(self) -> Layout:
         """Its layout, with the values that it has now."""
+        self._check_sharing()
         layout = self.layout
         if self._triplets is not None:
             return Layout(with_data, layout, np.array(data_of(self._triplets.data)))
@@ -167,6 +170,7 @@ class Storage:
         return self._triplets is not None
 
     def data(self) -> Array:
+        self._check_sharing()
         if self._triplets is not None:
             return self._triplets.data
         data: Array | None = self._deferred and self._deferred()
