@@ -18,13 +18,16 @@ from tapekit.graph.graph import describe, make_spec
 from tapekit.graph.origins import Origin
 from tapekit.graph.place import current_source
 from tapekit.ops.base import OUTPUT, Op, Value
-from tapekit.ops.discrete import STOP_GRADIENT, Failure
+from tapekit.ops.discrete import STOP_GRADIENT, Failure, Success
 from tapekit.sweeps.slivers import margins
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.mishaps import Mishap
 from tapekit.tape.recorder import Recorder
 from tapekit.tape.working import add_node, recorder_of, working_tape
 
+_PARTIAL = {"divide", "reciprocal", "power", "sqrt", "exp", "expm1", "sinh", "cosh"}
+_PARTIAL |= {"log", "log2", "log10", "log1p", "arcsin", "arccos", "arccosh", "arctanh"}
+"""What programs guard with `np.errstate`. Asking for its state at every node would cost a fifth."""
 _READ_AS_CONSTANT = (
     "was used as a constant, or written to, before it was made a control. Make it with "
     "tapekit.array, and make the control first."
@@ -43,7 +46,10 @@ def record(op: Op, *operands: Any) -> Any:
     node = Node(operands)
     if op.in_place:
         node.values[0] = np.array(node.values[0])
-    return node.result(op, node.apply(op))
+    result = node.apply(op)
+    if op.name in _PARTIAL and node.recorder.is_stricter(np.geterr()):
+        node.variable(Success(op), np.True_, depth=1)
+    return node.result(op, result)
 
 
 def _unrecorded(op: Op, operands: tuple[Any, ...]) -> Any:

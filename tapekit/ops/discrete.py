@@ -81,6 +81,27 @@ class Failure(Discrete):
         )
 
 
+class Success(Discrete):
+    """Checks that an operation still passes the `np.errstate` under which the program ran it."""
+
+    name = "guard"
+    is_guard = True
+
+    def __init__(self, op: Op) -> None:
+        self.op, self.errstate = op, np.geterr()
+
+    def apply(self, *xs: Value) -> Value:
+        try:
+            with np.errstate(**self.errstate):
+                self.op.apply(*xs)
+        except FloatingPointError as error:
+            raise BranchError(
+                f"At this point the program would meet a FloatingPointError, which it may catch: "
+                f"{error}. Use tapekit.trace, which records again."
+            ) from None
+        return np.True_
+
+
 STOP_GRADIENT = StopGradient()
 BRANCH = Guard("the condition of a branch")
 INTEGER = Guard("an integer that Python read")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
+from contextvars import copy_context
 from enum import Enum
 from threading import RLock
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from tapekit.context import THREAD, Mode, Pause
+from tapekit.context import THREAD, Context, Mode, Pause
 from tapekit.errors import TapeError
 from tapekit.ops.base import Value
 
@@ -82,9 +83,17 @@ def in_turn(store: Store, use: Use, work: Callable[..., T], /, *args: Any, **kwa
     Ctrl-C can strike at any call, also that of an `__exit__`. So all that must be put back is put
     back here, by assignments alone.
     """
-    context, turns = THREAD.context, store.turns
+    context = THREAD.context
     if store in context.running:
         return work(*args, **kwargs)
+    # Context variables, such as that of `np.errstate`, stay behind in the copy.
+    return copy_context().run(_run, store, context, use, work, args, kwargs)
+
+
+def _run(
+    store: Store, context: Context, use: Use, work: Callable[..., T], args: Any, kwargs: Any
+) -> T:
+    turns = store.turns
     tape, flag, mode = context._working_tape, context._annotation_enabled, context.mode
     depth = len(context.running)
     if use is Use.MOVE and turns.caller is not None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
 from pyadjoint.placeholder import Placeholder
 
@@ -53,6 +54,7 @@ class Recorder:
         """The slot of each variable that came from outside."""
         self.pending: deque[_Pending] = deque()
         self.mishaps: list[Mishap] = []
+        self._errstate: Any = np.geterr()
         self.notes: dict[Any, Any] = {}
         """What callers remember from one sweep to the next."""
         self._last_foreign: dict[int, tuple[int, int]] = {}
@@ -79,6 +81,10 @@ class Recorder:
             yield
         finally:
             self.place = self.place._replace(scope=outer)
+
+    def is_stricter(self, errstate: Any) -> bool:
+        """Whether the model itself has asked NumPy to raise, which a replay does not."""
+        return errstate != self._errstate and "raise" in errstate.values()
 
     def find(self, variable: Any) -> int | None:
         if getattr(variable, "home", None) is self.home:

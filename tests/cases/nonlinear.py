@@ -17,7 +17,8 @@ def falling_back(a):
     try:
         return np.linalg.cholesky(-np.diag(a))
     except np.linalg.LinAlgError:
-        return a**3
+        with np.errstate(invalid="raise"):
+            return np.log(a)
 
 
 CASES = [

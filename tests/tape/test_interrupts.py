@@ -40,7 +40,7 @@ def interrupted(call, moment):
 def each_moment(call, stride=1):
     moment = 1
     while error := interrupted(call, moment):
-        assert gc.isenabled()
+        assert gc.isenabled() and numpy.geterr()["invalid"] == "warn"
         assert pyadjoint.get_working_tape() is None and not pyadjoint.annotate_tape()
         yield error  # A prompt holds on to the last one.
         moment += stride
