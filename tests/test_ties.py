@@ -1,6 +1,7 @@
 """Derivatives at ties, where users start: at zero, or at a constant."""
 
 import numpy as np
+import pyadjoint
 import pytest
 from numpy.testing import assert_allclose
 from pyadjoint import AdjFloat
@@ -113,11 +114,14 @@ def test_a_kink_of_another_quantity_is_still_split():
     assert_allclose(gradient(lambda x: np.maximum(x[0], 0) + abs(x[1]), [0, 0]), [0.5, 1])
 
 
-def test_the_maximum_of_adjfloats():
-    with tk.push_tape():
+@pytest.mark.parametrize("choice", [np.maximum, np.minimum])
+@pytest.mark.parametrize("tape", [tk.Tape, pyadjoint.Tape])
+def test_a_tie_of_two_adjfloats_goes_to_the_first_and_one_with_a_number_is_split(choice, tape):
+    with tk.push_tape(), tk.set_working_tape(tape()):
         a, b = AdjFloat(1.0), AdjFloat(1.0)
-        f = tk.ReducedFunctional(np.maximum(a, b), [tk.Control(a), tk.Control(b)])
-    assert f.derivative() == [0.5, 0.5]
+        outputs = [choice(a, b), choice(2 * b, 2 * a), choice(a, 1), choice(0.0, b - 1)]
+        f = tk.ReducedFunctional(outputs, [tk.Control(a), tk.Control(b)])
+    assert f.jacobian() == [[1, 0], [0, 2], [0.5, 0], [0, 0.5]]
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,8 +12,8 @@ import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
 
 from tapekit.ops.base import OUTPUT
-from tapekit.ops.elementwise import Elementwise, Partial, Rule
-from tapekit.ops.ufuncs import RULES
+from tapekit.ops.elementwise import Elementwise, Partial, Rule, elementwise
+from tapekit.ops.ufuncs import ONE_SIDED, RULES
 from tapekit.tape.internals import float_operator
 from tapekit.tape.variables import FloatVariable
 
@@ -27,6 +28,9 @@ _UFUNCS: dict[Any, np.ufunc] = {
     operator.truediv: np.divide,
 }
 
+_TO_THE_FIRST = {"maximum": 1, "minimum": -1}
+"""pyadjoint gives a tie between two `AdjFloat`s to the first, and its programs count on that."""
+
 
 def float_operation(block: Any) -> Elementwise | None:
     """None for a block that has to run through its own methods."""
@@ -35,7 +39,16 @@ def float_operation(block: Any) -> Elementwise | None:
     for variable in block.get_dependencies() + block.get_outputs():
         if type(variable) is not FloatVariable:
             return None
-    return _operation(float_operator(block))
+    op = _operation(float_operator(block))
+    if op and op.name in _TO_THE_FIRST and not any(map(_is_number, block.get_dependencies())):
+        return elementwise(ONE_SIDED[op.name, _TO_THE_FIRST[op.name]], op.shapes)
+    return op
+
+
+def _is_number(variable: FloatVariable) -> bool:
+    """pyadjoint makes an `AdjFloat` of a plain operand, and only its variable refers to that."""
+    held = 1 + (variable._checkpoint is variable.output)
+    return variable.home is None and sys.getrefcount(variable.output) <= held + 1
 
 
 @cache
