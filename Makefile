@@ -2,13 +2,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-tensorflow notebooks test-dolfinx test-firedrake bench-clients
+.PHONY: demo test lint bench bench-clients notebooks
+.PHONY: test-examples test-pyadjoint test-tensorflow test-dolfinx test-firedrake
 
 demo: .venv/has-tapekit
 	$(BIN)/python -m tapekit demo
 
 test: .venv/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-examples: .venv/has-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/library_examples
+
+# pyadjoint's sdist has no tests, so this takes a checkout: make test-pyadjoint CHECKOUT=../pyadjoint
+test-pyadjoint: .venv/has-test
+	PYTHON="$(CURDIR)/$(BIN)/python" tests/pyadjoint_suite/run "$(CHECKOUT)"
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -97,7 +97,7 @@ def test_what_does_not_holds_from_zero_and_back(build, use):
 @pytest.mark.parametrize("build", DROPPING)
 def test_a_zero_that_is_not_listed_and_would_move_has_no_derivative(build):
     f = functional(program(build, "y = A.data @ np.cos(A.indices) + x @ x"), HOLED)
-    with pytest.raises(SolveError, match="sliver"):
+    with pytest.raises(SolveError, match="from triplets"):
         f.derivative()
 
 

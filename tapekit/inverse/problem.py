@@ -41,7 +41,7 @@ class Problem:
         start = np.clip(self.objective.point(), *self._box)
         self.constraints = constraints_of(constraints, layout, start)
         self.start = self.metric.whiten(start)
-        self.varies = self.metric.whiten_gradient(1.0 * self.objective._varies) != 0
+        self.varies = self.metric.whiten_gradient(1.0 * self.objective.varies) != 0
         """The entries that `derivative_components` does not fix."""
         specs = (v.spec for v in layout.variables + self.objective.outputs.variables if v.spec)
         self.precision = max(float(np.finfo(t).eps) for t in [float, *(s.dtype for s in specs)])

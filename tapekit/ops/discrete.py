@@ -36,17 +36,20 @@ class Guard(Discrete):
     name = "guard"
     is_guard = True
 
-    def __init__(self, use: str) -> None:
-        self.use = use
+    def __init__(self, use: str, remedy: str = "") -> None:
+        self.use, self.remedy = use, remedy
 
     def apply(self, *xs: Value) -> Value:
         now, recorded = xs
         if np.any(now != recorded):
             change = "has changed" if np.ndim(now) else f"was {recorded} and is now {now}"
+            remedy = self.remedy or (
+                "Use np.where, which chooses again on each replay, or tapekit.trace, which "
+                "records again."
+            )
             raise BranchError(
                 f"At this point the program would take another path than the recorded one: "
-                f"{self.use} {change}. Use np.where, which chooses again on each replay, or "
-                f"tapekit.trace, which records again."
+                f"{self.use} {change}. {remedy}"
             )
         return np.True_
 

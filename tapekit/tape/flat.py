@@ -78,11 +78,11 @@ class FlatFunctional:
             )
         self.functional = functional
         self.controls, self.outputs = Layout(functional.controls), Layout(functional.functional)
-        self._varies = np.ones(self.controls.size, bool)
+        self.varies = np.ones(self.controls.size, bool)
         """`derivative` leaves out all but the `derivative_components`, so every product does."""
         if components := getattr(functional, "derivative_components", None):
             for number, span in enumerate(self.controls.ranges):
-                self._varies[span] = number in components
+                self.varies[span] = number in components
 
     def point(self) -> Value:
         point = getattr(self.functional, "_point", None)
@@ -93,7 +93,7 @@ class FlatFunctional:
         return self.outputs.flatten(self.functional(self.controls.arguments(x)))
 
     def tangent(self, direction: Value) -> Value:
-        m_dot = self.controls.arguments(direction * self._varies)
+        m_dot = self.controls.arguments(direction * self.varies)
         return self.outputs.flatten(self.functional.tlm(m_dot))
 
     def gradient(self, weights: Value) -> Value:
@@ -101,9 +101,9 @@ class FlatFunctional:
             return self.controls.flatten(self.functional.derivative(self._weights(weights)))
 
     def hessian(self, direction: Value, weights: Value) -> Value:
-        m_dot = self.controls.arguments(direction * self._varies)
+        m_dot = self.controls.arguments(direction * self.varies)
         action = weighted_hessian(self.functional, self._weights(weights), m_dot)
-        return np.where(self._varies, self.controls.flatten(action), 0.0)
+        return np.where(self.varies, self.controls.flatten(action), 0.0)
 
     def _weights(self, weights: Value) -> Any:
         return float(weights[0]) if self.outputs.shapes == [()] else self.outputs.arguments(weights)

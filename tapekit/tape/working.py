@@ -44,18 +44,21 @@ def push_tape() -> Iterator[Tape]:
             yield tape
         tape._recorder.pause()
     except Exception as error:
-        _show_refusal(error)
+        _show_refusal(error, tape._recorder)
         raise
     finally:
         context._working_tape, context._annotation_enabled, context.mode = before
 
 
-def _show_refusal(error: Exception) -> None:
+def _show_refusal(error: Exception, recorder: Recorder) -> None:
     """NumPy and SciPy put errors of their own in front of a refusal, which has the remedy."""
     refusal = next((e for e in causes(error) if isinstance(e, UnsupportedError)), None)
-    if refusal is None or isinstance(error, TapeError):
+    if isinstance(error, TapeError):
         return
-    if isinstance(error, ValueError | TypeError):
+    if refusal is None:  # Compiled code may drop it.
+        for mishap in [mishap for mishap in recorder.mishaps if mishap.guard is None][-1:]:
+            error.add_note(f"Just before, tapekit refused: {mishap.error}")
+    elif isinstance(error, ValueError | TypeError):
         kind = InputError if isinstance(error, ValueError) else UnsupportedError
         with pyadjoint.stop_annotating():
             shown = kind(*refusal.args)

@@ -8,6 +8,7 @@ import warnings
 import numpy
 import pyadjoint
 import pytest
+from matplotlib.transforms import Affine2D
 from plainly import record
 
 import tapekit as tk
@@ -216,3 +217,8 @@ def test_a_refusal_that_numpy_hides_is_shown():
     with pytest.raises(ValueError, match="plain ndarray") as caught, tk.push_tape():
         numpy.zeros(3)[0] = tk.array(1.0)
     assert isinstance(caught.value, tk.TapeError)
+
+
+def test_a_refusal_that_compiled_code_drops_is_shown():
+    with pytest.raises(TypeError, match="tapekit refused.*primitive"), tk.push_tape():
+        Affine2D().transform(tk.array([1.0, 2.0]))

@@ -217,7 +217,8 @@ class _Band:
                     self.node,
                     "this test flips whichever way the controls move, as `if a != 0` does at zero, "
                     "or that of a loop which starts converged",
-                    "For a loop, use tapekit.solve_nonlinear or tapekit.scipy.optimize.brentq, or "
+                    getattr(self.graph.op(self.node), "remedy", "")
+                    or "For a loop, use tapekit.solve_nonlinear or tapekit.scipy.optimize.brentq, or "
                     "a fixed number of iterations. Leave a shortcut out, and write a formula for "
                     "a special case, such as a series, with np.where.",
                 )
