@@ -254,7 +254,9 @@ def _one_variable(value: Any) -> Any:
     return variable
 
 
-pyadjoint.OverloadedType.block_variable = pyadjoint.OverloadedType.block_variable.getter(_one_variable)
+pyadjoint.OverloadedType.block_variable = pyadjoint.OverloadedType.block_variable.getter(
+    _one_variable
+)
 pyadjoint.set_working_tape.__init__ = _set_tape
 pyadjoint.set_working_tape.__enter__ = _enter_tape
 pyadjoint.set_working_tape.__exit__ = _leave_tape

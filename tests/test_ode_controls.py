@@ -129,7 +129,8 @@ def test_checkpointing_repeats_steps_on_the_right_side_of_each_jump():
 
 
 @pytest.mark.parametrize(
-    "shape", [lambda t, p: p[min(int(t / 0.1), 59)], lambda t, p: p[np.digitize(t, np.arange(1, 60) / 10)]]
+    "shape",
+    [lambda t, p: p[min(int(t / 0.1), 59)], lambda t, p: p[np.digitize(t, np.arange(1, 60) / 10)]],
 )
 def test_a_long_table(shape):
     def model(p):

@@ -28,7 +28,12 @@ from tapekit.ops.sparse_pattern import Pattern
 _DEEPEST = 64
 """A longer chain of calls is made at once, so that a loop does not keep all of its matrices."""
 _INDICES = {"indices", "indptr", "offsets"}
-_STORED = Guard("which entries of a sparse matrix are zero, after its .data or indices were read,")
+_STORED = Guard(
+    "which entries of a sparse matrix are zero, after its .data or indices were read,",
+    "SciPy drops the zeros of this matrix from both. Make it from triplets, which keeps them, or "
+    "write A[i, :] = 0, A.multiply(w) or bmat, which list nothing. tapekit.trace records again at "
+    "another point.",
+)
 
 
 class Layout:
