@@ -220,3 +220,14 @@ def test_what_misleads_on_the_inner_tape_is_refused_on_the_outer():
             y = np.sum(buffer * x)
         with pytest.raises(tk.TapeError, match="was used as a constant"):
             tk.ReducedFunctional(2 * y, Control(buffer))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_kinks_of_one_quantity_on_both_tapes(order):
+    first, second = [lambda x: np.maximum(x, 0), lambda x: np.log1p(np.exp(-abs(x)))][::order]
+    with tk.push_tape():
+        x = tk.array(0.0)
+        y = first(x)
+        with wrapped():
+            softplus = y + second(x)
+    assert tk.compute_gradient(softplus, Control(x)) == 0.5
