@@ -220,5 +220,5 @@ def test_a_refusal_that_numpy_hides_is_shown():
 
 
 def test_a_refusal_that_compiled_code_drops_is_shown():
-    with pytest.raises(TypeError, match="tapekit refused.*primitive"), tk.push_tape():
+    with pytest.raises(TypeError, match=r"tapekit refused.*primitive"), tk.push_tape():
         Affine2D().transform(tk.array([1.0, 2.0]))

@@ -181,7 +181,7 @@ def test_entries_that_scipy_stores_only_if_they_are_not_zero():
         A = build(x).tocoo()
         return np.sum(A.data * numpy.arange(1.0, 4)[A.row]) + x @ x
 
-    with pytest.raises(SolveError, match="only on a sliver.*from triplets"):
+    with pytest.raises(SolveError, match=r"only on a sliver.*from triplets"):
         record(model, numpy.zeros(3)).derivative()
     f = record(lambda x: model(np.diag(x), sparse.coo_array)[0, 0], [1.0, 2.0, 3.0])
     assert f.derivative().tolist() == [3, 2, 3]

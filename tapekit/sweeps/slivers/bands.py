@@ -47,6 +47,11 @@ _UNCONVERGED = 300
 """...by this factor. In a loop that converges it is about the logarithm of the tolerance."""
 _NEGLIGIBLE = 1e-4
 """Beside the tangents of its terms, that of a residual is then no more than the loop's error."""
+_REMEDY = (
+    "For a loop, use tapekit.solve_nonlinear or tapekit.scipy.optimize.brentq, or a fixed number "
+    "of iterations. Leave a shortcut out, and write a formula for a special case, such as a "
+    "series, with np.where."
+)
 
 
 @dataclass
@@ -217,10 +222,7 @@ class _Band:
                     self.node,
                     "this test flips whichever way the controls move, as `if a != 0` does at zero, "
                     "or that of a loop which starts converged",
-                    getattr(self.graph.op(self.node), "remedy", "")
-                    or "For a loop, use tapekit.solve_nonlinear or tapekit.scipy.optimize.brentq, or "
-                    "a fixed number of iterations. Leave a shortcut out, and write a formula for "
-                    "a special case, such as a series, with np.where.",
+                    getattr(self.graph.op(self.node), "remedy", "") or _REMEDY,
                 )
         return True
 
