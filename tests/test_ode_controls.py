@@ -204,3 +204,49 @@ def test_a_jump_at_a_taped_knot_still_raises():
 
     with pytest.raises(SolveError, match="jumps near t = 1"):
         functional(model, [1.0, 2.0]).derivative()
+
+
+@pytest.mark.parametrize(
+    ("shape", "area"),
+    [
+        (lambda t: np.e ** -(((t - 3) / 0.01) ** 2), 0.01 * np.pi**0.5),
+        (lambda t: np.tanh((t - 3) / 1e-4) - np.tanh((t - 3.01) / 1e-4), 0.02),
+        (lambda t: np.exp(1e4 * (np.cos(t - 2) - 1)), 0.02 * (2 * np.pi) ** 0.5),
+        (lambda t: np.clip(1 - ((t - 3) / 0.01) ** 2, 0, 1), 0.04 / 3),
+        (lambda t: np.isclose(t, 3, rtol=0, atol=0.01), 0.02),
+        (lambda t: np.sqrt((t - 3) ** 2 + 0.004**2) < 0.005, 0.006),
+        (lambda t: np.sin(t) > 0.9999, 4 * np.arccos(0.9999)),
+        (lambda t: np.real(np.exp(20j * t)), np.sin(200) / 20),
+        (lambda t: 1 + 0 * (np.sin(t) ** 2 + np.cos(t) ** 2 > 1), 10),
+    ],
+)
+def test_other_spellings_of_a_pulse_of_zero_amplitude(shape, area):
+    f = functional(lambda a: solve_ivp(lambda t, y: a * shape(t), (0, 10), [0]).y[0, -1], 0.0)
+    assert (f.derivative(), f.tlm(1.0)) == pytest.approx((area, area), rel=0.01)
+
+
+class Patient:
+    def __init__(self, dose):
+        self.given = {"dose": dose}
+
+    def infusion(self, t):
+        return self.given["dose"] if 5 < t < 5.1 else 0
+
+    def __call__(self, t, y):
+        return self.infusion(t)
+
+
+@pytest.mark.parametrize("slope", [Patient, lambda p: lambda t, y: p if 5 < t < 5.1 else 0])
+def test_a_closed_over_control_in_a_window_that_scipy_steps_over(slope):
+    f = functional(lambda p: solve_ivp(slope(p), (0, 10), [0]).y[0, -1] + p**2, 0.0)
+    assert (f.derivative(), f(2.0)) == pytest.approx((0.1, 4.2))
+
+
+@pytest.mark.parametrize("options", [{}, {"dense_output": True}])
+def test_a_function_that_reads_only_the_value_of_a_control_stays_with_scipy(options):
+    def model(p):
+        found = solve_ivp(lambda t, y: p.value * (t < 1), (0, 2), [0], **options).y
+        assert np.array_equal(found, scipy.integrate.solve_ivp(lambda t, y: t < 1, (0, 2), [0]).y)
+        return p**2
+
+    assert functional(model, 1.0).derivative() == 2

@@ -18,15 +18,17 @@ from tapekit.ops.base import Op, Value, Values
 from tapekit.ops.elementwise import Elementwise
 from tapekit.sweeps.function import RecordedFunction
 
-STEP_PHASE = 2.0
+STEP_PHASE = 1.5
 """How far a phase may move in one step. The stages then see enough for error control to work."""
 NO_VALUE = IndexError, ValueError, ArithmeticError
 """Of a branch at a point where another is taken, as past the end of a table."""
+POWERS = "power", "float_power"
 _PERIODIC = {"sin", "cos", "tan", "cosm1", "j0", "j1", "y0", "y1", "jv", "yv"}
 _SHARP_POWER = 4
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal"}
 _CHOICES = {"maximum", "minimum", "fmax", "fmin"}
 _SIGNS = {"absolute", "fabs", "heaviside", "sign", "signbit"}
+_LENGTHS = {"sqrt", "hypot", *POWERS}
 
 
 class Probe(NamedTuple):
@@ -47,11 +49,15 @@ class Features:
     """Those of some `nodes` of a recording, and its `switches` among them."""
 
     def __init__(
-        self, function: RecordedFunction, nodes: Iterable[int], switches: list[Switch]
+        self, function: RecordedFunction, nodes: list[int], switches: list[Switch]
     ) -> None:
         graph, inputs, self.switches = function.graph, function.graph.wiring.inputs, switches
-        margins = [_margin(graph.op(s.node), inputs[s.node]) for s in switches]
-        phases = [_phase(graph.op(node), inputs[node]) for node in nodes]
+        moving = graph.wiring.written_by(graph.wiring.downstream(function.inputs[:2]))
+        moving.update(function.inputs[:2])
+        # A distance has a kink at zero, where a comparison with it may open a window.
+        lengths = [node for node in nodes if switches and graph.op(node).name in _LENGTHS]
+        margins = [_margin(graph.op(n), inputs[n]) for n in [s.node for s in switches] + lengths]
+        phases = [_phase(graph.op(node), inputs[node], moving) for node in nodes]
         self._groups = (
             [Probe(switch.slots, switch.side) for switch in switches],
             [probe for probe in margins if probe],
@@ -94,15 +100,21 @@ def may_cross_twice(start: Sample, middle: Sample, end: Sample) -> bool:
 def _margin(op: Op, operands: tuple[int, ...]) -> Probe | None:
     if op.name in _COMPARISONS | _CHOICES and len(operands) == 2:
         return Probe(operands, lambda a, b: np.real(1.0 * a - b))
-    return Probe(operands[:1], np.real) if op.name in _SIGNS else None
+    if op.name == "isclose":
+        return Probe(operands[:2], lambda a, b: abs(a - b) ** 2)
+    if op.name == "hypot":
+        return Probe(operands, lambda a, b: a * a + b * b)
+    return Probe(operands[:1], np.real) if op.name in _SIGNS | _LENGTHS else None
 
 
-def _phase(op: Op, operands: tuple[int, ...]) -> Probe | None:
+def _phase(op: Op, operands: tuple[int, ...], moving: set[int]) -> Probe | None:
     if not isinstance(op, Elementwise) or op.name == "square":
         return None
     if op.name in ("divide", "reciprocal"):
         return Probe(operands[-1:], _magnitude)
-    if op.name in ("power", "float_power"):
+    if op.name in POWERS and operands[1] in moving:
+        return Probe(operands, lambda a, b: _of_arguments(b * _magnitude(a)))
+    if op.name in POWERS:
         return Probe(operands, _of_power)
     if op.name in _PERIODIC:
         return Probe(operands[-1:], np.real)

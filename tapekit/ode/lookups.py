@@ -6,46 +6,63 @@ of zero amplitude then hides from the solution as one in `t` does, but cannot be
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from tapekit.ode.features import NO_VALUE, STEP_PHASE, Features, advance, may_cross_twice
+from tapekit.ode.features import NO_VALUE, POWERS, STEP_PHASE, Features, advance, may_cross_twice
 from tapekit.ode.steps import Step
 from tapekit.ode.switches import switches_among
 from tapekit.ode.trajectory import Trajectory
+from tapekit.ops.base import Values
 from tapekit.sweeps.function import RecordedFunction
 
-_POWERS = "power", "float_power"
-"""Most are squares, which hide nothing, and looking at them would slow plain models down."""
+_BISECTIONS = 8
+_RESOLVED = 2**_BISECTIONS * 4 * np.finfo(float).eps
+"""Beside the time itself: a shorter step has no room for a cut."""
 _CROSSING = 1 / 16
 """The length of a step across a switch, beside the whole interval times the accuracy."""
 
 
-def passes_over_feature(trajectory: Trajectory, index: int, start: float, step: Step) -> bool:
-    """`step` begins at the time `start`, and is the step `index` or a part of it."""
+def cut_at_feature(trajectory: Trajectory, index: int, start: float, step: Step) -> float | None:
+    """The fraction of `step` at which to cut it, if it passes over a feature.
+
+    It begins at the time `start`, and is the step `index` or a part of it.
+    """
     stage = step.stages[0]
     function = stage.evaluation.function
     features = function.store.planned(Features, partial(_features, function))
     duration = abs(trajectory.nodes[-1] - trajectory.nodes[0])
-    if not features.slots or abs(step.h) < _CROSSING * trajectory.rtol * duration:
-        return False
+    shortest = max(_CROSSING * trajectory.rtol * duration, _RESOLVED * abs(start))
+    if not features.slots or abs(step.h) < shortest:
+        return None
     stretch, parameters = trajectory.stretches[index], trajectory.f.parameters[stage.own]
     change = step.end() - step.y
     change[abs(change) <= trajectory.atol] = 0  # Noise about a switch does not cross it.
-    points = ((stretch.inside(start + x * step.h), step.y + x * change) for x in (0, 0.5, 1))
+
+    def inputs(x: float) -> Values:
+        return [np.float64(stretch.inside(start + x * step.h)), step.y + x * change, *parameters]
+
     try:
         with np.errstate(all="ignore"):
-            first, middle, last = (
-                features.sample([np.float64(t), y, *parameters]) for t, y in points
-            )
-            return (
-                not first.sides == middle.sides == last.sides
-                or advance(first, middle) + advance(middle, last) > STEP_PHASE
-                or may_cross_twice(first, middle, last)
-            )
+            first, middle, last = (features.sample(inputs(x)) for x in (0, 0.5, 1))
+            if first.sides != last.sides:
+                return _beside_crossing(lambda x: features.sides(inputs(x)) != first.sides)
+            is_fast = advance(first, middle) + advance(middle, last) > STEP_PHASE
+            hides = first.sides != middle.sides or may_cross_twice(first, middle, last)
     except NO_VALUE:
-        return True
+        return 0.5
+    return 0.5 if is_fast or hides else None
+
+
+def _beside_crossing(is_past: Callable[[float], bool]) -> float:
+    """Two such cuts leave the crossing in a sliver, if the state moves nearly in a line."""
+    before, after = 0.0, 1.0
+    for _ in range(_BISECTIONS):
+        middle = (before + after) / 2
+        before, after = (before, middle) if is_past(middle) else (middle, after)
+    return before if before > 1 - after else after
 
 
 def _features(function: RecordedFunction) -> Features:
@@ -68,4 +85,6 @@ def _features(function: RecordedFunction) -> Features:
         return steers or not tables.isdisjoint(wiring.read_by(later))
 
     switches = [s for s in switches_among(function, nodes, moving) if picks(s.node)]
-    return Features(function, [n for n in nodes if graph.op(n).name not in _POWERS], switches)
+    # Most fixed powers are squares, which hide nothing, and looking would slow plain models down.
+    powers = {n for n in nodes if graph.op(n).name in POWERS and wiring.inputs[n][1] not in moving}
+    return Features(function, [node for node in nodes if node not in powers], switches)

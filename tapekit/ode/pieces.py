@@ -158,8 +158,12 @@ class PieceSearch:
         )
 
     def _bisected(self, before: float, after: float, sides: list[int]) -> tuple[float, float]:
+        guesses = []
+        if self._latest:  # Most tables are evenly spaced.
+            guess = 2 * self._latest.times[-1] - self._latest.times[0]
+            guesses = [guess + sign * 2 * self.axis.gap(guess) for sign in (-1, 1)]
         while after - before > self.axis.gap(before) / 2:
-            middle = (before + after) / 2
+            middle = next((t for t in guesses if before < t < after), (before + after) / 2)
             try:
                 is_past = bool(self._changed(sides, self.features.sides(self._inputs(middle))))
             except NO_VALUE:

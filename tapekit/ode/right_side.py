@@ -89,7 +89,8 @@ class RightSide:
     def _branch_of(self, time: Value, y: Value) -> int:
         count = len(self.branches)
         # Neighbours first: those of a table in time were recorded in order.
-        for i in range(count):
+        # To record a path again costs less than to try every entry of a long table.
+        for i in range(count if self.discover is None else min(count, 2 * _MOST_PATHS)):
             index = (self._last + ((i + 1) // 2 if i % 2 else -i // 2)) % count
             function, own = self.branches[index]
             with suppress(BranchError):

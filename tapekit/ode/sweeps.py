@@ -11,7 +11,7 @@ import numpy as np
 from tapekit.errors import SolveError
 from tapekit.ode.judge import Judge, norm
 from tapekit.ode.jumps import KinkSearch, refuse_jumps
-from tapekit.ode.lookups import passes_over_feature
+from tapekit.ode.lookups import cut_at_feature
 from tapekit.ode.methods import method
 from tapekit.ode.radau import Iteration, NotConverged, RadauStep
 from tapekit.ode.right_side import Shares
@@ -49,7 +49,9 @@ class Costate(NamedTuple):
     sizes: Shares
 
 
-class _TooLong(Exception): ...
+class _TooLong(Exception):
+    def __init__(self, cut: float = 0.5) -> None:
+        self.cut = cut
 
 
 class Sweep:
@@ -86,23 +88,24 @@ class Sweep:
 
     def _seeing(self, span: Span, step: Step) -> Step:
         """`step`, if its stages see all that a derivative depends on."""
-        if span.depth < _DEEPEST and passes_over_feature(
-            self.trajectory, span.step, span.start, step
-        ):
-            raise _TooLong
+        cut = cut_at_feature(self.trajectory, span.step, span.start, step)
+        if cut is not None and span.depth < _DEEPEST:
+            raise _TooLong(cut)
         return step
 
     def _halving(self, span: Span, whole: Callable[[], T], halves: Callable[[Span, Span], T]) -> T:
         try:
             return whole()
-        except (_TooLong, NotConverged):
+        except (_TooLong, NotConverged) as error:
             self._halvings += 1
+            cut = error.cut if isinstance(error, _TooLong) else 0.5
         if span.depth >= _DEEPEST or self._halvings > _MOST_HALVINGS:
             raise SolveError(
                 f"The derivative cannot be resolved near t = {span.start:g}. The right-hand side "
                 f"may have an infinite slope there, or the equation may need method='Radau'."
             )
-        middle, deeper = (span.start + span.stop) / 2, span._replace(depth=span.depth + 1)
+        middle = span.start + cut * (span.stop - span.start)
+        deeper = span._replace(depth=span.depth + 1)
         return halves(deeper._replace(stop=middle), deeper._replace(start=middle))
 
     # Forward

@@ -19,6 +19,7 @@ from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.ode.recording import integrated
 from tapekit.ode.trajectory import METHODS, Problem
 from tapekit.scipy import _quadrature
+from tapekit.scipy._mentions import mentions_taped
 from tapekit.scipy._mirror import Mirror
 from tapekit.scipy._plain import call_scipy, has_taped, untaped
 from tapekit.tape.working import push_tape
@@ -49,7 +50,9 @@ def _plain_unless_taped(original: Any, keyword: str) -> Callable[[Any], Any]:
                 others = {name: value for name, value in kwargs.items() if name != keyword}
                 try:
                     with push_tape() as trial:
-                        return call_scipy(original, (_watched(function, trial), *rest), others)
+                        result = call_scipy(original, (_watched(function, trial), *rest), others)
+                    if not (mentions_taped(function) and _gives_taped(taped, args, kwargs)):
+                        return result
                 except _MetTapedValue:
                     pass
             return taped(*args, **kwargs)
@@ -57,6 +60,14 @@ def _plain_unless_taped(original: Any, keyword: str) -> Callable[[Any], Any]:
         return either
 
     return decorate
+
+
+def _gives_taped(taped: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """SciPy's steps may pass over the only window of time in which a taped value is used."""
+    with suppress(Exception), push_tape():
+        result = taped(*args, **kwargs)
+        return has_taped(result.y if isinstance(result, OptimizeResult) else result)
+    return False
 
 
 def _watched(function: Callable[..., Any], trial: Any) -> Callable[..., Any]:

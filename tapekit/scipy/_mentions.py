@@ -1,0 +1,52 @@
+"""Whether a function's code names a taped value, which a run of it may never come to use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from inspect import getattr_static
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from tapekit.scipy._plain import has_taped
+
+_LIBRARIES = "numpy", "scipy"
+_MOST_VALUES = 2000
+
+
+def mentions_taped(function: Any) -> bool:
+    """Through its variables, their items, the attributes that it names, and what it calls."""
+    names, found, size = {"__call__"}, {id(function): function}, 0
+    # A function that is reached late may name more attributes of an object that came early.
+    while size < (size := len(found) + len(names)) < _MOST_VALUES:
+        found |= {id(each): each for value in found.values() for each in _parts(value, names)}
+        if any(map(has_taped, found.values())):
+            return True
+    return False
+
+
+def _parts(value: Any, names: set[str]) -> Iterator[Any]:
+    """A function also adds to the `names`."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        yield from (item for item in items if not isinstance(item, float | int))
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, FunctionType):
+        if str(value.__module__).partition(".")[0] not in _LIBRARIES:
+            names |= (own := _names(value.__code__))
+            yield from (value.__globals__[name] for name in own if name in value.__globals__)
+            yield from (value.__defaults__, value.__kwdefaults__)
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):  # It is not yet assigned.
+                    yield cell.cell_contents
+    elif not isinstance(value, ModuleType):
+        yield from (getattr_static(value, name, None) for name in names)
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
