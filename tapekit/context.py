@@ -11,15 +11,22 @@ operands come from, for as long as the thread that opened this tape is recording
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from enum import Enum
+from functools import wraps
 from itertools import count
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import pyadjoint.tape
 
+from tapekit.errors import TapeError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LIBRARIES = "tapekit", "pyadjoint", "contextlib", "firedrake", "dolfinx"
 _KEYS = count()
 _CONTEXTS: WeakValueDictionary[int, Context] = WeakValueDictionary()
 
@@ -27,11 +34,23 @@ LOCK = threading.RLock()
 """Held while a graph grows, and while a move is handed on to other tapes."""
 
 
+def locked(function: F) -> F:
+    """For work that reads a shared array and then replaces it, as workers may do at once."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with LOCK:
+            return function(*args, **kwargs)
+
+    return cast(F, call)
+
+
 class Pause(Enum):
     """How a thread that was recording has stopped. Either way says that a constant is meant."""
 
     NONE = "it has not"
     BLOCK = "inside stop_annotating"
+    USERS_BLOCK = "inside a stop_annotating of the program's own"
     OPEN = "by pause_annotation, on the tape that is still the working one"
 
 
@@ -77,7 +96,7 @@ class Context:
         self.spare: Any = None
         """Of a worker: a tape that nobody reads. True until then, if it has had one of its own."""
         self.is_expecting = False
-        """Of a worker: whether it was last told to record. The recording may have ended since."""
+        """Of a worker: whether it was ever told to record. The recording may have ended since."""
         _CONTEXTS[self.key] = self
 
     def open_tapes(self) -> tuple[Any, ...]:
@@ -94,11 +113,25 @@ class Context:
             tape = open_tape(id(tape))
         elif thread is None:
             return _any_open()
-        elif tapes := tapes_of_thread(thread):
+        elif tapes := tapes_of_thread(thread) or self._tapes_for_own(thread):
             tape = tapes[-1]
         if tape is not None:
             self.borrowed = id(tape)
+            if any(
+                c.mode.pause is Pause.USERS_BLOCK and tape in c.open_tapes() for c in _contexts()
+            ):
+                raise TapeError(
+                    "This worker would record for a thread that is inside stop_annotating(), which "
+                    "may or may not mean the worker too. Call stop_annotating() in the worker, or "
+                    "pause_annotation() to stop both. Else wait for the workers first."
+                )
         return tape is not None or self.borrowed_tape() is not None
+
+    def _tapes_for_own(self, thread: int) -> tuple[Any, ...]:
+        """A worker's own inputs go to the main thread's tape, as all do in pyadjoint."""
+        if thread != self.key or self.spare:
+            return ()
+        return next((c.open_tapes() for c in _contexts() if vars(c) is vars(pyadjoint.tape)), ())
 
     def tape_as_worker(self) -> Any:
         """If no operand has said whose work this is, the likeliest tape.
@@ -108,7 +141,7 @@ class Context:
         if tape := self.borrowed_tape():
             return tape
         tapes = [tapes[-1] for context in _contexts() if (tapes := context.open_tapes())]
-        if not (tapes or self.is_expecting):
+        if not tapes and (pyadjoint.tape._working_tape or not self.is_expecting):
             self.spare = self.spare and True
             return pyadjoint.tape._working_tape
         if len(tapes) == 1 and not self.spare:
@@ -141,7 +174,8 @@ def tapes_of_thread(key: int) -> tuple[Any, ...]:
 
 
 def _any_open() -> bool:
-    THREAD.context.is_expecting = is_open = any(context.open_tapes() for context in _contexts())
+    is_open = any(context.open_tapes() for context in _contexts())
+    THREAD.context.is_expecting |= is_open
     return is_open
 
 
@@ -229,7 +263,9 @@ def _stop(self: Any) -> None:
         raise ValueError("A stop_annotating with `modifies` cannot be entered twice at once.")
     entries.append((context._annotation_enabled, context.mode))
     if context._annotation_enabled is not False:
-        context.mode = _paused(context, Pause.BLOCK, context.mode.is_open)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        pause = Pause.BLOCK if caller.startswith(_LIBRARIES) else Pause.USERS_BLOCK
+        context.mode = _paused(context, pause, context.mode.is_open)
         context._annotation_enabled = False
 
 

@@ -31,7 +31,7 @@ _KNOW_ARRAYS = "tapekit.", "pyadjoint.", "scipy.sparse._", "numpy.matrixlib."
 """These record an `Array`, or leave an operator to it only if it is no ndarray."""
 _CONVERT_ARRAYS = (
     *("numpy.ma", "scipy.optimize._optimize", *PLOTTERS),
-    *("h5py", "jax", "pandas", "tensorflow", "torch", "xarray"),
+    *("h5py", "jax", "json", "pandas", "tensorflow", "torch", "xarray"),
 )
 """These convert what is not a plain value. One that is, they hand on to code that needs one."""
 

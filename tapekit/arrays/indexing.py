@@ -16,6 +16,7 @@ from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
 from tapekit.arrays.variable import Flaw
+from tapekit.context import locked
 from tapekit.ops.base import Op, Shape
 from tapekit.ops.complex_parts import ComplexPart
 from tapekit.ops.discrete import MASK
@@ -196,6 +197,7 @@ def _located(shape: Shape, entries: list[Any]) -> Any:
 _BUFFERS = list, np.ndarray
 
 
+@locked
 def assign(target: Array, index: Any, source: Any) -> None:
     source = lift(source)
     key = basic_key(index, target.ndim)

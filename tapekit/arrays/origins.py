@@ -35,7 +35,8 @@ def of(value: Any) -> list[Origin]:
     if isinstance(value, Array):
         root = value if value._root is None else value._root
         if not root._taped:
-            return [] if root._origin is None else [root._origin]
+            origin = root._origin
+            return [] if origin is None or not _has_marks(origin, value) else [origin]
         if root._variable is None and root._origin is None:
             root._origin = Origin(root)
         if root is value and root._variable is None:
@@ -55,11 +56,20 @@ def of(value: Any) -> list[Origin]:
     return [] if origin is None else [origin]
 
 
+def _has_marks(origin: Origin, array: Array) -> bool:
+    if origin.entries is None:
+        return True
+    is_root = array._root is None
+    return bool(
+        (origin.entries if is_root else origin.entries.flat[views.root_positions(array)]).any()
+    )
+
+
 def is_followed() -> bool:
     """Inside `stop_annotating` and sweeps, a constant is meant."""
     context = THREAD.context
     if context._annotation_enabled is False:
-        return not context.running and context.mode.pause is not Pause.BLOCK
+        return not context.running and context.mode.pause in (Pause.NONE, Pause.OPEN)
     return True
 
 
@@ -118,6 +128,7 @@ def note_write(target: Array, sources: Iterable[Any], index: Any) -> None:
     root = root_of(target)
     new = [origin.pruned() for x in sources for origin in of(x)] if is_followed() else []
     old = [origin.pruned() for origin in of(root)]
+    root._origin = root._origin if old else None
     if not (new or old):
         return
     entries = old[0].entries if old else None

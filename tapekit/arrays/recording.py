@@ -12,7 +12,7 @@ from pyadjoint.placeholder import Placeholder
 from tapekit.arrays import lifting, origins, paused, unread_controls, views
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
-from tapekit.context import LOCK
+from tapekit.context import LOCK, locked
 from tapekit.errors import TapeError, UnsupportedError, locate
 from tapekit.graph.graph import describe, make_spec
 from tapekit.graph.origins import Origin
@@ -170,7 +170,7 @@ class Node:
         spec = make_spec(result.shape, result.dtype)
         variable = ArrayVariable(spec)
         variable.home = recorder.home
-        if not op.differentiable and op.name in margins.TESTS:
+        if not op.differentiable and margins.is_test(op.name, result):
             variable.sides = margins.sides(self.values)
         # Dropping a scalar would cost more than it saves.
         kept = None if spec.shape else result
@@ -213,6 +213,7 @@ def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) 
     return array
 
 
+@locked
 def _record_view(array: Array, tape: Any) -> None:
     if array._chosen_by:
         views.pin(array)

@@ -28,8 +28,8 @@ class ArrayVariable(StoredVariable):
     creation_timestep = last_use = -1
     tf_name: str | None = None
     flaw: Flaw | None = None
-    sides: tuple[float, float] | None = None
-    """Of a test: its two sides at one entry, as recorded."""
+    sides: tuple[tuple[float, float], ...] = ()
+    """Of a test: its two sides at a few entries, as recorded."""
     owner: Any = None
     """A weak reference to the array that handed this variable out."""
 

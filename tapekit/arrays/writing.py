@@ -13,6 +13,7 @@ import numpy as np
 from tapekit.arrays import aliases, callers, escapes, origins, paused, recording, views
 from tapekit.arrays.array import Array, carrier, is_live, is_taped, root_of
 from tapekit.arrays.variable import Flaw
+from tapekit.context import locked
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Op, Shape, Value
 from tapekit.ops.complex_parts import IMAGINARY, REAL, ComplexPart
@@ -87,6 +88,7 @@ def fitted(source: Any, shape: Shape, target: Array) -> Any:
     return source
 
 
+@locked
 def write(root: Array, op: Op, *operands: Any) -> None:
     """Record `op`, which changes its first operand in place, on a root."""
     if root._watched is not None:
@@ -156,6 +158,7 @@ def assign_slice(target: Array, part: Slice, source: Any) -> None:
         write(root, slice_setting(root.shape, key, source.shape), source)
 
 
+@locked
 def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
     """`target[...] = source`, while recording. A temporary source gives up its data."""
     root = root_of(target)
@@ -183,6 +186,7 @@ def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
     _become(root, data, source._variable, source._tape)
 
 
+@locked
 def store_result(out: Any, result: Any, function: Any) -> Any:
     """Put a new result of `function` into its argument `out`."""
     if not isinstance(out, Array):

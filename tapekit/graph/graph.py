@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tapekit.graph.place import Place, Source, file_and_line
+from tapekit.graph.spelling import is_tried
 from tapekit.graph.wiring import LEAF, Wiring
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class Graph:
         """By slot: None for a value of a foreign type, which lives on its block variable."""
         self.foreign: list[int] = []
         self.guards: list[int] = []
+        self.tried: list[int] = []
+        """Nodes whose failure the program may catch, so that their success is a guard too."""
         self.has_tests = False
         """Whether any node has no derivative, as a comparison has none."""
         self.placeholders: list[int] = []
@@ -96,6 +99,8 @@ class Graph:
             self.guards.append(node)
         elif not op.differentiable:
             self.has_tests = True
+        if op and op.can_fail and not op.is_guard and source and is_tried(source):
+            self.tried.append(node)
 
     def cut_back(self, nodes: int, slots: int) -> None:
         """Take back what an interrupted step of recording has added."""
@@ -104,7 +109,7 @@ class Graph:
             del by_node[nodes:]
         del wiring.inputs[nodes:], wiring.outputs[nodes:], wiring.producer[slots:]
         del self.variables[slots:], self.specs[slots:]
-        for listed in self.foreign, self.guards:
+        for listed in self.foreign, self.guards, self.tried:
             listed[:] = [node for node in listed if node < nodes]
         wiring.forget_consumers()
 

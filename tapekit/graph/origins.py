@@ -22,7 +22,7 @@ class Recorded(NamedTuple):
 class Origin:
     """Stands for one value, and holds no data. Its `holder` has it as the attribute `_origin`."""
 
-    __slots__ = ("entries", "holder", "meant_for", "parents", "recorded", "result_of")
+    __slots__ = ("entries", "holder", "meant_for", "parents", "recorded", "result_of", "uses")
 
     def __init__(
         self, holder: Any, parents: Iterable[Origin] = (), recorded: Recorded | None = None
@@ -31,7 +31,12 @@ class Origin:
         self.parents, self.recorded = tuple(parents), recorded
         self.result_of: str = ""
         """The call of tapekit's own that gave it, or what it was computed from."""
+        self.uses = 0
+        """How many recordings have read it, and twice the origins that were made from it."""
+        if recorded is not None:
+            recorded.wiring.has_exports = True
         for parent in self.parents:
+            parent.uses += 2
             self.result_of = self.result_of or parent.result_of
         self.meant_for: Wiring | None = None
         """The recording that was paused when it was computed, and so takes it as a constant."""

@@ -31,6 +31,8 @@ class Wiring:
         """By slot, for each variable that came from outside."""
         self.has_imports = False
         """Whether any of those was computed from another."""
+        self.has_exports = False
+        """Whether anything off this tape was computed from its slots."""
         self.refusal = ""
         """Why no other recording may read what this one computed, if that is so."""
 

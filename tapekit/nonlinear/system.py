@@ -137,5 +137,6 @@ class Solution:
     @cached_property
     def linearised(self) -> Point:
         """Where derivatives are taken. It raises if there are none."""
+        self.point.evaluation.refuse_slivers()
         self.point.check_simple()
         return self.point

@@ -44,6 +44,8 @@ class Op(ABC):
     is_guard = False
     guesses: Container[int] = ()
     """The operands that lose no derivative as constants, as a first guess does not."""
+    can_fail = True
+    """Whether it may raise at one point and not at another, as a factorisation does."""
     repeatable = True
     """False if the output also depends on earlier runs."""
     inner: Any = None
@@ -117,6 +119,8 @@ class Discrete(Op):
 class Flat(Op):
     """Linear in its continuous operands taken together, at least locally."""
 
+    can_fail = False
+
     def reads(self, active: Active) -> Iterable[int]:
         return ()
 
@@ -164,6 +168,8 @@ class Gather(Flat):
 
 class Multilinear(Op):
     """Linear in each operand. In each call, one argument at most has a batch axis."""
+
+    can_fail = False
 
     @abstractmethod
     def product(self, xs: Values) -> Value: ...

@@ -13,7 +13,7 @@ from tapekit.ops.base import Discrete, Op, Value
 
 class StopGradient(Discrete):
     name = "stop_gradient"
-    guesses = (0,)
+    guesses, can_fail = (0,), False
 
     def apply(self, *xs: Value) -> Value:
         return xs[0]
@@ -21,6 +21,8 @@ class StopGradient(Discrete):
 
 class Query(Discrete):
     """A piecewise constant function of fixed output shape, such as `argmax` or `any`."""
+
+    can_fail = False
 
     def __init__(self, function: Callable[..., Any], name: str | None = None, **options: Any):
         self.function, self.options = function, options

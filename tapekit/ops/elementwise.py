@@ -135,6 +135,8 @@ class Rule:
 class Elementwise(Op):
     """A rule, applied to operands of given shapes."""
 
+    can_fail = False
+
     def __init__(self, rule: Rule, shapes: tuple[Shape, ...]) -> None:
         self.rule = rule
         self.name = rule.name

@@ -11,6 +11,7 @@ from tapekit.sweeps.jacobians.repeated import RepeatedJacobian
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.replay import Program
 from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.slivers.search import Search
 from tapekit.sweeps.store import Store
 
 
@@ -74,6 +75,16 @@ class Evaluation:
         """The size of what it computed and keeps."""
         pairs = zip(self.frame.values, self.function.graph.wiring.producer)
         return sum(getattr(value, "nbytes", 0) for value, producer in pairs if producer != LEAF)
+
+    def refuse_slivers(self) -> None:
+        """Raise if the recorded path holds only on a sliver around this point."""
+        function, frame = self.function, self.frame
+        if function.guards:
+            plan = function.plan((True,) * len(function.inputs), self.slot)
+            frame = function._run(
+                [frame.values[s] for s in function.inputs], (*function.guards, self.slot)
+            )
+            Search(plan, function.guards).run(frame, lambda watched: Runner(frame, watched))
 
     def push(self, ts: Values) -> Value:
         return self._runner(tuple(t is not None for t in ts)).tangent(self._seeds(ts))[0]

@@ -7,19 +7,17 @@ replays, a small random step to either side of the point, tell which entries tho
 
 from __future__ import annotations
 
+from itertools import chain
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from tapekit.errors import TapeError
-from tapekit.graph.graph import Graph
 from tapekit.ops.base import Value, Values
 from tapekit.ops.elementwise import Elementwise, Partial
 from tapekit.ops.masked import Masked
-from tapekit.ops.ownership import take
+from tapekit.sweeps.nearby import FAILURES, Nearby, between
 from tapekit.sweeps.plan import Plan
-from tapekit.sweeps.replay import lacking, outdated, read, refresh
 from tapekit.sweeps.store import Store
 
 _STEP = 1e-6
@@ -83,50 +81,19 @@ def _search(store: Store, plan: Plan) -> Zeros:
         and kind.op.rule.function not in _REGULAR
         and any(partial.formula for partial in kind.op.rule.second.values())
     }
-    nodes = wiring.upstream(wiring.written_by(watched), plan.free)
-    nodes &= wiring.downstream(plan.inputs, plan.free)
-    if not nodes or not all((op := graph.ops[node]) and op.repeatable for node in nodes):
+    nodes = between(plan, wiring.written_by(watched))
+    if not nodes or not all(graph.op(node).repeatable for node in nodes):
         return {}
-    outside = wiring.read_by(nodes) - wiring.written_by(nodes)
-    refresh(store, outside & plan.free)
-    # What was dropped is computed on the way: all of it at once would break a memory budget.
-    nodes.update(node for node in outdated(store, lacking(store, outside)) if graph.ops[node])
-    given = {s: read(store, s) for s in wiring.read_by(nodes) - wiring.written_by(nodes)}
-    random = np.random.default_rng(0)
-    steps = {slot: _step(given[slot], random) for slot in plan.inputs if slot in given}
-    zeros = dict.fromkeys(watched, np.uint8(0xFF))
+    nearby = Nearby(store, plan, nodes)
+    zeros: Zeros = dict.fromkeys(watched, np.uint8(0xFF))
     try:
         with np.errstate(all="ignore"):
-            for sign in (1, -1):
-                moved = {slot: given[slot] + sign * step for slot, step in steps.items()}
-                _narrow(zeros, graph, sorted(nodes), given | moved)
-    except (TapeError, ArithmeticError, ValueError):  # The model cannot be run there.
+            for node, value in chain(nearby.run(_STEP), nearby.run(-_STEP)):
+                if node in zeros:
+                    zeros[node] = zeros[node] & np.packbits(np.ravel(value == 0))
+                    if not zeros[node].any():
+                        del zeros[node]
+                del value  # A write may then take its place.
+    except FAILURES:
         return {}
     return zeros
-
-
-def _step(value: Value, random: np.random.Generator) -> Value:
-    value = np.asarray(value)  # That of an AdjFloat is a Python float.
-    size = np.where(value == 0, np.max(np.abs(value), initial=0.0) or 1.0, np.abs(value))
-    factors = random.uniform(0.5, 1, value.shape) * random.choice((-1, 1), value.shape)
-    return (_STEP * size * factors)[()]
-
-
-def _narrow(zeros: Zeros, graph: Graph, nodes: list[int], values: Any) -> None:
-    """Run `nodes` beside the store, and leave in `zeros` only what is zero there too."""
-    inputs, outputs = graph.wiring.inputs, graph.wiring.outputs
-    last_reader = {slot: node for node in nodes for slot in inputs[node]}
-    for node in nodes:
-        op, (out,) = graph.op(node), outputs[node]
-        first, rest = inputs[node][0], [values[slot] for slot in inputs[node][1:]]
-        if op.in_place and last_reader[first] == node:
-            values[out] = op.apply(take(values, first), *rest)
-        else:
-            values[out] = op.apply(values[first].copy() if op.in_place else values[first], *rest)
-        if node in zeros:
-            zeros[node] = zeros[node] & np.packbits(np.ravel(values[out] == 0))
-            if not zeros[node].any():
-                del zeros[node]
-        for slot in (*inputs[node], out):
-            if last_reader.get(slot, node) == node:
-                values[slot] = None

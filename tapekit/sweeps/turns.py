@@ -37,7 +37,7 @@ class Turns:
 
     def __init__(self) -> None:
         self.lock = RLock()
-        self.user = THREAD.context.key
+        self.maker = self.user = THREAD.context.key
         """The last to use the tape. Only its moves of shared inputs arrive at once."""
         self.caller: int | None = None
         """The one that is inside a call."""

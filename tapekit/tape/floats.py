@@ -37,7 +37,7 @@ def float_operation(block: Any) -> Elementwise | None:
     if type(block) is not AdjFloatExprBlock:
         return None
     for variable in block.get_dependencies() + block.get_outputs():
-        if type(variable) is not FloatVariable:
+        if not isinstance(variable, FloatVariable):
             return None
     op = _operation(float_operator(block))
     if op and op.name in _TO_THE_FIRST and not any(map(_is_number, block.get_dependencies())):

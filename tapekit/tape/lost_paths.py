@@ -42,7 +42,12 @@ def check(store: Store, controls: Collection[int], ends: Sequence[int]) -> None:
     leaves = [
         s for s, o in wiring.origins.items() if (o.parents or o.recorded) and s not in controls
     ]
-    if not leaves:
+    origins = [graph.variables[slot]._origin for slot in controls]
+    # In a run of windows with a new control each, the walk would lead back through all of them.
+    is_private = not wiring.has_exports and all(
+        o is not None and o.uses <= 1 and not o.recorded for o in origins
+    )
+    if not leaves or is_private:
         return
     nodes = wiring.upstream(ends, controls)
     read = wiring.read_by(nodes).union(ends)
@@ -96,11 +101,18 @@ def _matters(
             op, ins, out = graph.ops[node], wiring.inputs[node], wiring.outputs[node][0]
             if op is not None and all(i in op.guesses for i, s in enumerate(ins) if s == slot):
                 continue
+            if graph.label(node) == "multiply" and any(_is_zero(store, s) for s in ins):
+                continue
             if not isinstance(op, Flat):
                 return True
             passed = _pushed(store, node, {slot: taint})
             taints[out] = passed + taints[out] if out in taints else passed
     return False
+
+
+def _is_zero(store: Store, slot: int) -> bool:
+    """As in `u *= 0`, which clears an array."""
+    return store.graph.variables[slot] is None and not np.any(store.values[slot])
 
 
 def _pushed(store: Store, node: int, taints: dict[int, Value]) -> Value:

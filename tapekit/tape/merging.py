@@ -37,6 +37,7 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
             variable.anchor(anchor)
             if variable._origin is not None:
                 variable._origin.recorded = Recorded(outer.home.wiring, (variable.slot,))
+                outer.home.wiring.has_exports = True
         ins = tuple([slots[slot] for slot in graph.wiring.inputs[node]])
         outs = tuple([slots[slot] for slot in written])
         if isinstance(block, BlockBase):

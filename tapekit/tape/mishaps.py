@@ -11,6 +11,8 @@ from tapekit.graph.graph import Graph
 from tapekit.graph.place import Source, file_and_line
 from tapekit.ops.discrete import Failure
 
+_SHELLS = "IPython.", "code.", "_pyrepl.", "idlelib.", "pdb.", "doctest.", "marimo."
+
 
 class Mishap(NamedTuple):
     """Who caught the error shows only later, in its traceback."""
@@ -58,6 +60,10 @@ def _was_caught_by_the_program(error: BaseException) -> bool:
     if any(error is shown for shown in causes(getattr(sys, "last_value", None))):
         return False
     frame = error.__traceback__.tb_frame
-    is_ours = str(frame.f_globals.get("__name__")).startswith("tapekit.")
+    module = f"{frame.f_globals.get('__name__')}."
+    has_ended = frame.f_code.co_name == "<module>" and frame.f_lasti == error.__traceback__.tb_lasti
+    if has_ended or module.startswith(_SHELLS):
+        return False
+    is_ours = module.startswith("tapekit.")
     # A method such as `__float__` hands its error to compiled code, which has no frame.
     return not is_ours or frame.f_code.co_name.startswith("__")

@@ -35,7 +35,7 @@ class Path:
 
     def guards(self) -> tuple[int, ...]:
         """The slots of the guards before the end. A sweep runs those whose inputs have moved."""
-        if not self.store.graph.guards:
+        if not (self.store.graph.guards or self.store.graph.tried):
             return ()
         return self.store.planned(("guards", self.within, self.end), self._find_guards)
 
@@ -43,7 +43,7 @@ class Path:
         graph, end, within = self.store.graph, self.end[0], self.within
         return tuple(
             graph.wiring.outputs[node][0]
-            for node in graph.guards
+            for node in sorted({*graph.guards, *graph.tried})
             if node < end and (within is None or node in within)
             if not getattr(graph.ops[node], "is_void", False)
         )

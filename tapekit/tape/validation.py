@@ -51,8 +51,8 @@ def find_tape(outputs: Sequence[Any], controls: Sequence[Any], tape: Any) -> Any
         raise InputError(
             "An output of this functional is on no tape: it was computed while recording was off, "
             "or from no taped value, or its tape was cleared. Compute it from tapekit.array "
-            "values inside `with tapekit.push_tape():`. For a tape of pyadjoint's own that is no "
-            "longer the working one, pass tape=."
+            "values inside `with tapekit.push_tape():`, and make those in the thread that records. "
+            "For a tape of pyadjoint's own that is no longer the working one, pass tape=."
         )
     if tape is None and len(homes) == 1 and (home := homes.pop()):
         return Tape(home.store.graph.blocks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -117,9 +118,18 @@ class Variable(BlockVariable):
         """Note that a recording has it as a leaf."""
         living = self.readers and [reader for reader in self.readers if reader[0].recorder()]
         self.readers = (*living, (home, slot))
+        if living and any(store.turns.user != THREAD.context.key for store, _ in self.stores()):
+            self._part_threads()
         home.wiring.origins[slot] = origin = self.origin
+        origin.uses += 1
         if origin.parents or origin.recorded:
             home.wiring.has_imports = True
+
+    def _part_threads(self) -> None:
+        if not hasattr(self, "_by_thread"):
+            self._by_thread = threading.local()
+            kind: Any = type(self)
+            self.__class__ = _shared_subclass(kind)
 
     def stores(self) -> Iterator[tuple[Store, int]]:
         """Each living store that has this variable, with the slot. Its home comes first."""
@@ -171,7 +181,9 @@ class Variable(BlockVariable):
                     store.set_leaf(slot, value)
                 else:
                     has_own = any(other.turns.user == context.key for other, _ in stores)
-                    for taker in [context] if has_own else [context, Turns]:
+                    is_private = has_own and store.turns.maker != context.key
+                    self._part_threads()
+                    for taker in [context] if is_private else [context, Turns]:
                         store.turns.postpone(taker, slot, value)
 
     def anchor(self, anchor: Anchor) -> None:
@@ -415,6 +427,23 @@ def track(variable: Any) -> Any:
     elif not issubclass(kind, Variable | Placeholder):
         variable.__class__ = _tracked_subclass(kind)
     return variable
+
+
+@cache
+def _shared_subclass(kind: type) -> type:
+    """For an input of tapes in several threads. pyadjoint's sweeps keep their state on it."""
+
+    def own(name: str, blank: Any) -> property:
+        return property(
+            lambda self: getattr(self._by_thread, name, vars(self).get(name, blank)),
+            lambda self, value: setattr(self._by_thread, name, value),
+        )
+
+    state = dict.fromkeys(["adj_value", "tlm_value", "hessian_value", "tlm_matrix"])
+    state |= dict.fromkeys(
+        ["is_control", "is_control_dependent", "is_functional_dependency"], False
+    )
+    return type(kind.__name__, (kind,), {name: own(name, blank) for name, blank in state.items()})
 
 
 @cache

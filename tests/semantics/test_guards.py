@@ -155,6 +155,27 @@ def test_an_error_that_the_program_caught_is_a_guard(name):
         assert traced(start) == 1001, "an error in a replay makes it record again too"
 
 
+def is_definite(A):
+    try:
+        np.linalg.cholesky(A)
+    except numpy.linalg.LinAlgError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("way", ["plain", "compiled"])
+def test_an_operation_inside_a_try_whose_result_is_not_read(way):
+    def model(x):
+        return x[0] if is_definite(square(x)) else 3 * x[1]
+
+    f = record(model, [2.0, 2.0])
+    f = f.compile() if way == "compiled" else f
+    assert f([3.0, 2.0]) == 3
+    with pytest.raises(tk.TapeError, match="not positive definite"):
+        f([0.25, 2.0])
+    assert tk.trace(model, numpy.full(2, 2.0))([0.25, 2.0]) == 6
+
+
 def converting(x):
     try:
         k = float(x[0])
@@ -206,7 +227,7 @@ def test_a_refusal_at_the_prompt_is_not_held_against_the_next_command(monkeypatc
     monkeypatch.setattr(sys, "last_value", None, raising=False)
     console = code.InteractiveConsole({"tk": tk, "np": np})
     with tk.push_tape():
-        for line in ("x = tk.array(3.0)", "J = float(x) ** 2", "J = x**2", "1 / 0"):
+        for line in ("x = tk.array(3.0)", "J = float(x) ** 2", "1 / 0", "J = x**2"):
             console.push(line)
         console.push("g = tk.compute_gradient(J, tk.Control(x))")
     assert "would turn a taped value" in capsys.readouterr().err

@@ -1,6 +1,8 @@
 """A functional raises if it reads, as a constant, what was computed from its control."""
 
 import gc
+import json
+import pickle
 import weakref
 
 import numpy
@@ -177,6 +179,31 @@ def test_work_arrays_that_are_overwritten_before_they_are_read(first):
         J = solver.run(m, reset=False)
     with pytest.raises(InputError, match="another tape"):
         tk.ReducedFunctional(J, tk.Control(m))
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_state_that_is_cleared_in_place(is_recorded):
+    m, u = tk.array(X), np.zeros(4)
+
+    def run():
+        u[:] = 0 * u if is_recorded else 0
+        u[0] = 1
+        u[1:] += m * np.diff(u)
+        return u @ u
+
+    with tk.push_tape() if is_recorded else tk.stop_annotating():
+        run()
+    with tk.push_tape():
+        J = run()
+    assert tk.compute_gradient(J, tk.Control(m)).tolist() == [2, 0, 0]
+
+
+def test_what_was_made_of_an_input_outside_a_recording_goes_to_any_solver():
+    K = sparse.diags_array(tk.array(X)).tocsr()
+    assert sparse.linalg.lsqr(K, X)[0] == pytest.approx(1)
+    assert scipy.sparse.linalg.svds(K, k=1)[1] == pytest.approx([3])
+    assert pickle.loads(pickle.dumps(K)).sum() == 6
+    assert json.dumps([K.sum()], default=float, indent=0) == "[\n6.0\n]"
 
 
 def test_a_first_guess_may_come_from_an_earlier_run():

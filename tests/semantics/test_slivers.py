@@ -28,11 +28,11 @@ def bisection(is_above, steps, low=0.0, high=10.0):
     return model
 
 
-def by_where(x):
+def by_where(x, factors=(1, 2, 3)):
     low, high = numpy.zeros(3), numpy.full(3, 10.0)
     for _ in range(30):
         middle = (low + high) / 2
-        is_above = middle**2 > x * numpy.arange(1, 4)
+        is_above = middle**2 > x * numpy.array(factors)
         low, high = np.where(is_above, low, middle), np.where(is_above, middle, high)
     return x * np.sum(middle)
 
@@ -65,6 +65,7 @@ BISECTIONS = {
     "signs": bisection(lambda m, a, x: np.sign(m * m - x) != np.sign(a * a - x), 20),
     "a taped bracket": bisection(lambda m, a, x: m**3 > x, 20, high=lambda x: x + 1),
     "np.where": by_where,
+    "np.where, with a fixed root in the middle": lambda x: by_where(x, [1, 0, 3]),
     "optimality criteria": optimality_criteria,
     "golden section": golden,
 }
@@ -114,6 +115,8 @@ TESTS = {
     "a dot": lambda u, old: (change := u - old) @ change < 1e-16,
     "all": lambda u, old: np.all(abs(u - old) < 1e-9),
     "allclose": lambda u, old: np.allclose(u, old, rtol=1e-8),
+    "an energy": lambda u, old: (u - old) @ (numpy.linspace(1, 2, N + 2) * (u - old)) < 1e-16,
+    "two sizes": lambda u, old: abs(np.sum(abs(u) - abs(old))) < 1e-9,
     "a Python loop": entry_by_entry,
 }
 
@@ -140,6 +143,44 @@ def test_a_loop_that_converges(name):
     assert record(jacobi(TESTS[name]), load).derivative() == pytest.approx(exact, rel=1e-4)
 
 
+def picard(a):
+    u = np.zeros(N)
+    while True:
+        old, u = u, np.linalg.solve(LAPLACIAN + np.diag(a * u**2), numpy.ones(N))
+        if np.linalg.norm(u - old) < 1e-10:
+            return np.sum(u)
+
+
+def picard_in_place(a, damping=0.0):
+    u = np.zeros(N)
+    while True:
+        old = u.copy()
+        u[:] = np.linalg.solve(LAPLACIAN + np.diag(a * u**2), numpy.ones(N))
+        u -= damping * (u - old) * old.any()
+        if np.allclose(u, old, rtol=1e-10):
+            return np.sum(u)
+
+
+def newton(a):
+    u = np.zeros(N)
+    while True:
+        step = np.linalg.solve(LAPLACIAN + np.diag(3 * a * u**2), 1 - LAPLACIAN @ u - a * u**3)
+        u += step
+        if np.abs(step).max() < 1e-10:
+            return np.sum(u)
+
+
+@pytest.mark.parametrize("model", [picard, picard_in_place, newton])
+def test_a_loop_that_is_linear_at_the_first_guess(model):
+    u = numpy.linalg.solve(LAPLACIAN, numpy.ones(N))
+    assert record(model, 0.0).derivative() == pytest.approx(-u @ u**3)
+
+
+def test_the_same_with_damping_has_not_converged():
+    with pytest.raises(SolveError, match=SLIVER):
+        record(lambda a: picard_in_place(a, 0.5), 0.0).derivative()
+
+
 def shortcut(is_needed):
     def model(a):
         y = 1 + a[0]
@@ -158,6 +199,8 @@ def shortcut(is_needed):
         lambda a: not a[0] == a[1],  # noqa: SIM201
         lambda a: abs(a[0]) > 1e-12,
         lambda a: abs(a[0]) > 0,
+        lambda a: np.linalg.norm(a) != 0,
+        lambda a: a @ a > 0,
         lambda a: a.any(),
         lambda a: np.count_nonzero(a),
         lambda a: np.sign(a[0]) != 0,
@@ -185,6 +228,15 @@ def test_entries_that_scipy_stores_only_if_they_are_not_zero():
         record(model, numpy.zeros(3)).derivative()
     f = record(lambda x: model(np.diag(x), sparse.coo_array)[0, 0], [1.0, 2.0, 3.0])
     assert f.derivative().tolist() == [3, 2, 3]
+
+
+def test_a_shortcut_on_the_unknown_of_a_residual():
+    def root(a):
+        return tk.solve_nonlinear(lambda u: u + (u if u[0] != 0 else 0) - a, numpy.zeros(1))[0]
+
+    assert record(root, 1.0).derivative() == 0.5
+    with pytest.raises(SolveError, match=SLIVER):
+        record(root, 0.0).derivative()
 
 
 def test_a_sliver_that_shows_only_at_a_later_point():
@@ -278,6 +330,33 @@ def table_by_bisect(x):
     return x * grid[bisect.bisect(grid.tolist(), x)]
 
 
+def table_in_logarithms(x):
+    grid, low, high = numpy.linspace(1, 10, 999), 0, 998
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if grid[middle] <= x else (low, middle)
+    return np.exp(2 * np.log(x / grid[low])) * grid[low] ** 2
+
+
+def bracketed_newton(x):
+    low, high = 0.0, 10.0
+    for _ in range(10):
+        u = (low + high) / 2
+        low, high = (low, u) if u**3 > x else (u, high)
+    for _ in range(4):
+        u = u - (u**3 - x) / (3 * u**2)
+    return u
+
+
+def to_a_steady_state(load):
+    u, A = np.zeros(N), LAPLACIAN + 1.5 * numpy.eye(N)
+    for _ in range(25):
+        old = u
+        while np.linalg.norm(r := A @ u + u**3 - old - load / 10) > 1e-8:
+            u = u - np.linalg.solve(A + np.diag(3 * u**2), r)
+    return np.sum(u)
+
+
 def friction(k):
     u, v = 1.0, 0.0
     for _ in range(300):
@@ -310,6 +389,9 @@ def validated(x):
         conjugate_gradients,
         table_by_hand,
         table_by_bisect,
+        table_in_logarithms,
+        bracketed_newton,
+        to_a_steady_state,
         friction,
         thermostat,
         validated,

@@ -131,6 +131,40 @@ def test_shots_in_a_pool_record_on_the_tape_of_their_operands(name, recordings):
     assert numpy.array(found) == pytest.approx(numpy.tile([560, *40 * X], (recordings, 2, 1)))
 
 
+def test_workers_that_write_into_one_buffer():
+    def work(row):
+        for _ in range(50):
+            out[row] += x
+
+    with tk.push_tape():
+        x, out = tk.array(X), np.zeros((4, 3))
+        in_threads(work)
+        J = np.sum(out)
+    assert (J.value, tk.compute_gradient(J, tk.Control(x)).tolist()) == (1200, [200] * 3)
+
+
+def test_a_pool_inside_stop_annotating_has_to_say_what_it_means():
+    with tk.push_tape():
+        x = tk.array(3.0)
+        with pytest.raises(tk.TapeError, match="in the worker"), tk.stop_annotating():
+            in_a_thread(lambda: 2 * x)
+        J = x * in_a_thread(tk.stop_annotating()(lambda: 2 * x))
+    assert tk.compute_gradient(J, tk.Control(x)) == 6
+
+
+def test_pyadjoints_functional_on_tapes_that_share_an_input():
+    x = tk.array(1.0)
+
+    def work(number):
+        with tk.push_tape():
+            f = pyadjoint.ReducedFunctional(power(x, number + 2), tk.Control(x))
+        barrier.wait(10)
+        return {float(f.derivative()) for _ in range(100)}
+
+    barrier = threading.Barrier(4)
+    assert in_threads(work) == [{2}, {3}, {4}, {5}]
+
+
 def test_workers_on_floats_and_on_the_tape_of_the_process():
     pyadjoint.set_working_tape(tk.Tape())
     pyadjoint.continue_annotation()
@@ -156,9 +190,17 @@ def test_a_thread_that_has_nothing_to_do_with_a_recording_is_left_alone():
         y = tk.array(X)
         return float(np.sum(2 * y)), numpy.linalg.eigvals(np.diag(y)).shape
 
-    with tk.push_tape() as tape:
-        assert in_a_thread(own_work) == (12, (3,))
-    assert not tape.get_blocks()
+    def record():
+        with tk.push_tape() as tape:
+            return in_a_thread(own_work), tape.get_blocks()
+
+    assert in_a_thread(record) == ((12, (3,)), [])
+
+
+def test_a_worker_of_the_main_thread_may_make_its_own_inputs():
+    with tk.push_tape():
+        m, J = in_a_thread(lambda: (m := tk.array(X), m @ m))
+    assert tk.compute_gradient(J, tk.Control(m)).tolist() == [2, 4, 6]
 
 
 def test_work_that_no_tape_can_claim_is_refused():
@@ -220,3 +262,5 @@ def test_a_point_that_one_thread_sets_and_the_next_uses():
     in_a_thread(lambda: tk.Control(x).update(2.0))
     assert (f.derivative(), g.derivative()) == (12, 4)
     assert in_a_thread(lambda: (f(3.0), g.derivative())) == (27, 6)
+    f(4.0)
+    assert in_a_thread(g.derivative) == 8

@@ -28,6 +28,10 @@ _ASKING_FOR_OTHERS = {
 }
 
 
+_OTHERS = "scipy.", "skfem.", "pyamg.", "matplotlib."
+"""Outside a recording, these get what SciPy's own matrix has."""
+
+
 class MatrixBase:
     """A storage, seen as one of SciPy's kinds, and perhaps transposed."""
 
@@ -123,7 +127,9 @@ class MatrixBase:
         frame: Any = sys._getframe(1)
         while frame.f_code.co_name in _ASKING_FOR_OTHERS and frame.f_back is not None:
             frame = frame.f_back
-        return type(self) if callers.is_library(frame) else getattr(sparse, self._kind.name)
+        is_solver = not annotate_tape() and callers.is_in(frame, "scipy.sparse.linalg")
+        is_true = callers.is_library(frame) and not is_solver
+        return type(self) if is_true else getattr(sparse, self._kind.name)
 
     ndim = property(lambda self: self._kind.ndim)
     format = property(lambda self: self._kind.format)
@@ -142,6 +148,11 @@ class MatrixBase:
     def __repr__(self) -> str:
         count = self._held.layout.plain().nnz
         return f"<taped {self._kind.name} of shape {self.shape} with {count} stored entries>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if annotate_tape():
+            raise UnsupportedError("Pickling would take a taped matrix off the tape. Use A.value.")
+        return self.value.__reduce_ex__(protocol)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Value:
         caller = sys._getframe(1)
@@ -163,6 +174,12 @@ class MatrixBase:
         return np.asarray(self.value.toarray(), dtype)
 
     def __getattr__(self, name: str) -> Any:
+        if (
+            not annotate_tape()
+            and not name.startswith("__")
+            and callers.is_in(sys._getframe(1), _OTHERS)
+        ):
+            return getattr(self.value, name)
         if name.startswith("_"):
             raise AttributeError(name)
         if name == "block_variable":

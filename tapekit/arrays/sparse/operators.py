@@ -12,6 +12,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 from scipy import sparse
 
+from tapekit.arrays import callers
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.dispatch import call_plain
 from tapekit.arrays.lifting import lift
@@ -33,6 +34,13 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     """`symbol(left, right)`. SciPy computes it if it meets nothing but constants."""
     if not any(map(_needs_tapekit, (left, right))):
         return call_plain(symbol, (left, right), {})
+    if not annotate_tape() and any(
+        callers.is_in(frame, "scipy.sparse.linalg")
+        for frame in callers.library_frames(sys._getframe(1))[0]
+    ):
+        return symbol(
+            *(x.value if isinstance(x, matrices.SparseMatrix) else x for x in (left, right))
+        )
     own = left if is_sparse(left) else right
     other = right if own is left else left
     if not is_sparse(other):

@@ -2,6 +2,7 @@
 
 A test's *margin* is the difference of its two sides. It is judged beside its tangent along one
 random direction, since a replay at a point nearby would also flip tests that hang on rounding.
-`bands` finds tests that flip whichever way the point moves, `bisections` those that close in on a
-threshold, and `search` runs the one sweep that both need, and only if either has a suspect.
+`bands` finds tests that flip whichever way the point moves, and `bisections` those that close in on
+a threshold. A norm has no tangent at zero, so `tolerances` judges those by differences. `passes`
+excuses a loop that has converged all the same. `search` runs what a suspect needs.
 """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dis
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,39 +10,47 @@ from itertools import pairwise
 from typing import Any
 
 from tapekit.graph.graph import Graph
+from tapekit.graph.place import Source
+from tapekit.graph.spelling import is_call, subscripts
+from tapekit.graph.wiring import LEAF
+from tapekit.ops.base import Gather
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.slivers.margins import (
     INEQUALITIES,
+    TOLERANCE,
     Lookup,
+    Sides,
     Suspect,
-    recorded_sides,
+    is_size,
     refusal,
+    samples,
     sides,
 )
+from tapekit.sweeps.store import Store
 
 _FEWEST, _MANY = 5, 12
 """Visits to a line: the fewest that can be told from chance, and enough to need no bracket."""
 _ROUNDING = 1e-13
+_SOON = 100
+"""So many operations after a bisection, its result is polished if it ever is."""
 _SIGNED = INEQUALITIES | {"sign", "signbit"}
 
 
-def suspects(plan: Plan, nodes: Collection[int]) -> Iterator[Suspect]:
+def suspects(store: Store, plan: Plan, nodes: Collection[int]) -> Iterator[Suspect]:
     """Among `nodes`. The tests need not be guards: `np.where` bisects as well."""
     graph, lines = plan.graph, defaultdict[Any, list[int]](list)
     for node in nodes:
         if (op := graph.ops[node]) is not None and op.name in _SIGNED:
             lines[graph.sources[node]].append(node)
-    for visits in lines.values():
-        if len(visits) >= _FEWEST and not _is_in_compiled_code(graph, visits[0]):
-            visits = sorted(node for node in visits if recorded_sides(graph, node))
-            for window in _windows(graph, visits):
-                if not _is_polished(plan, window):
-                    yield from _Bisection(graph, window).visits()
-
-
-def _margin(graph: Graph, node: int) -> float:
-    left, right = recorded_sides(graph, node) or (0.0, 0.0)
-    return left - right
+    for source, visits in lines.items():
+        visits = sorted(node for node in visits if samples(graph, node))
+        if len(visits) < _FEWEST or _is_a_tolerance(graph, visits[0]):
+            continue
+        if not _searches_a_table(graph, source, visits[0]):
+            for entry in range(len(samples(graph, visits[0]))):
+                for run in _closing(graph, visits, entry):
+                    if not _is_polished(plan, store, run):
+                        yield from _Bisection(graph, run, entry).visits()
 
 
 @dataclass
@@ -70,9 +78,9 @@ class _Run:
         return is_nested and (halves or _shrinkage(margins) < 0.02)
 
 
-def _windows(graph: Graph, visits: Sequence[int]) -> list[list[int]]:
-    """The last visits of each run that closes in, if such runs are most of what the line does."""
-    pairs = [recorded_sides(graph, node) or (0.0, 0.0) for node in visits]
+def _closing(graph: Graph, visits: Sequence[int], entry: int) -> list[_Run]:
+    """The runs that close in. Short ones may be chance, unless they are most of the visits."""
+    pairs = [_sampled(samples(graph, node), entry) for node in visits]
     if all(left > right for left, right in pairs) or all(left < right for left, right in pairs):
         return []
     runs = [run := _Run()]
@@ -88,7 +96,11 @@ def _windows(graph: Graph, visits: Sequence[int]) -> list[list[int]]:
         run.count += 1
     closing = [run for run in runs if run.closes_in()]
     is_most = 2 * sum(run.count for run in closing) > len(visits)
-    return [run.nodes[-_MANY:] for run in closing] if is_most else []
+    return [run for run in closing if is_most or _shrinkage(run.margins[-_MANY:]) < 0.01]
+
+
+def _sampled(pairs: Sequence[Sides], entry: int) -> Sides:
+    return pairs[min(entry, len(pairs) - 1)]
 
 
 def _shrinkage(values: Sequence[float]) -> float:
@@ -97,32 +109,42 @@ def _shrinkage(values: Sequence[float]) -> float:
     return max(map(abs, values[-2:])) / first if first else 0.0
 
 
-def _is_in_compiled_code(graph: Graph, node: int) -> bool:
-    """`bisect` and `sorted` compare on their own, and what they find is a place in a table."""
-    source = graph.sources[node]
-    if source is None or graph.op(node).name not in INEQUALITIES:
+def _is_a_tolerance(graph: Graph, node: int) -> bool:
+    """The residuals of many solves may well close in on the tolerance that ends each."""
+    pairs = zip(graph.wiring.inputs[node], samples(graph, node)[0][::-1])
+    return any(is_size(graph, slot) and 0 < other <= TOLERANCE for slot, other in pairs)
+
+
+def _searches_a_table(graph: Graph, source: Source | None, node: int) -> bool:
+    """`bisect` and `sorted` compare on their own, and a search by hand with `grid[middle]`."""
+    operands, wiring = graph.wiring.inputs[node], graph.wiring
+    is_scalar = not any(graph.spec(slot).shape for slot in operands)
+    if source is None or graph.label(node) not in INEQUALITIES or not is_scalar:
         return False
-    is_scalar = not graph.spec(graph.wiring.outputs[node][0]).shape
-    return is_scalar and "CALL" in dis.opname[source[0].co_code[source[1]]]
+    producers = [wiring.producer[slot] for slot in operands]
+    taped_entries = sum(p != LEAF and isinstance(graph.ops[p], Gather) for p in producers)
+    return is_call(source) or subscripts(source) > min(taped_entries, 1)
 
 
-def _is_polished(plan: Plan, window: Sequence[int]) -> bool:
-    """Whether a last margin goes on into the output, as in an interpolation or a Newton step."""
+def _is_polished(plan: Plan, store: Store, run: _Run) -> bool:
+    """Whether a residual within the last margins goes on into the output, as in a Newton step."""
     graph, wiring = plan.graph, plan.graph.wiring
-    for node in {_margin(graph, node) > 0: node for node in window}.values():
-        operands = wiring.inputs[node]
-        is_against_zero = not (recorded_sides(graph, node) or (0, 0))[1]
-        for reader in wiring.consumers[operands[0]]:
-            if reader > window[-1] and not plan.active.isdisjoint(wiring.outputs[reader]):
-                is_margin = graph.label(reader) == "subtract"
-                if is_against_zero or (is_margin and set(wiring.inputs[reader]) == set(operands)):
-                    return True
+    width = max(map(abs, run.margins[-3:]))
+    start = bisect(plan.nodes, run.nodes[-3])
+    for node in plan.nodes[max(start - 2, 0) : start + _SOON]:
+        slot = wiring.outputs[node][0]
+        value = store.values[slot]
+        if graph.label(node) in ("add", "subtract") and isinstance(value, float):
+            readers = {graph.label(reader) for reader in wiring.consumers[slot]}
+            if abs(value) <= width and "divide" in readers:
+                return True
     return False
 
 
 class _Bisection:
-    def __init__(self, graph: Graph, window: list[int]) -> None:
-        self.graph, self.window = graph, window
+    def __init__(self, graph: Graph, run: _Run, entry: int) -> None:
+        self.graph, self.entry = graph, entry
+        self.window, self.margins = run.nodes[-_MANY:], run.margins[-_MANY:]
         self.slopes: list[float] = []
 
     def visits(self) -> Iterator[Suspect]:
@@ -130,10 +152,10 @@ class _Bisection:
 
     def judge(self) -> None:
         graph, last = self.graph, self.window[-1]
-        margins = _shrinkage([_margin(graph, node) for node in self.window])
-        noise = 1e-9 * max(map(abs, recorded_sides(graph, last) or ()))
+        noise = 1e-9 * max(map(abs, _sampled(samples(graph, last), self.entry)))
         # A product of two margins has a tangent that shrinks as its square root.
-        if _shrinkage(self.slopes) > margins**0.7 and max(map(abs, self.slopes[-2:])) > noise:
+        is_steady = _shrinkage(self.slopes) > _shrinkage(self.margins) ** 0.7
+        if is_steady and max(map(abs, self.slopes[-2:])) > noise:
             raise refusal(
                 graph,
                 last,
@@ -150,8 +172,9 @@ class _Visit:
         self.reads = set(bisection.graph.wiring.inputs[node])
 
     def judge(self, value: Lookup, tangent: Lookup) -> bool:
-        bisection, graph = self.bisection, self.bisection.graph
-        left, right = sides(list(map(tangent, graph.wiring.inputs[self.node])))
+        bisection = self.bisection
+        pairs = sides(list(map(tangent, bisection.graph.wiring.inputs[self.node])))
+        left, right = _sampled(pairs, bisection.entry)
         bisection.slopes.append(left - right)
         if self.node == bisection.window[-1]:
             bisection.judge()

@@ -12,13 +12,24 @@ import numpy as np
 from tapekit.errors import SolveError
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import file_and_line
+from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value, Values
 
 INEQUALITIES = {"less", "less_equal", "greater", "greater_equal"}
 EQUALITIES = {"equal", "not_equal", "array_equal", "array_equiv", "isclose", "allclose"}
 AGAINST_ZERO = {"sign", "signbit", "any", "all", "count_nonzero"}
 TESTS = INEQUALITIES | EQUALITIES | AGAINST_ZERO
+_SIZES = {"absolute", "fabs", "sqrt", "square", "hypot"}
+_WHOLE = {"allclose": True, "array_equal": True, "array_equiv": True, "any": False}
 
+SLIVER = 1e-6
+"""A path that ends within this relative change of the controls, on both sides, is a sliver."""
+TOLERANCE = 3e-3
+"""So is a band up to this width, if a change of the controls by their own size leaves it."""
+NEGLIGIBLE = 1e-4
+"""Beside its own terms, a residual whose slope is so small is within the error of its loop."""
+
+Sides = tuple[float, float]
 Lookup = Callable[[int], Value]
 
 
@@ -33,26 +44,66 @@ class Suspect(Protocol):
         """Raise for a sliver. False says that the tangents could not tell, since all were zero."""
 
 
-def sides(operands: Values) -> tuple[float, float]:
-    """The two sides of a test, at one of its entries. Recording keeps no more than this."""
-    if len(operands) == 1:
-        return _middle(operands[0]), 0.0
-    left, right = operands[:2]
+def sides(operands: Values) -> tuple[Sides, ...]:
+    """The two sides of a test, at up to three of its entries. Recording keeps no more than this."""
+    left, right = operands[0], operands[1] if len(operands) > 1 else None
     if left is not None and right is not None and () != left.shape != right.shape != ():
         with suppress(ValueError):  # `array_equal` takes any two shapes.
             left, right = np.broadcast_arrays(left, right)
-    return _middle(left), _middle(right)
+    if (left is None or not left.ndim) and (right is None or not right.ndim):
+        return ((_entry(left, 0), _entry(right, 0)),)
+    return tuple((_entry(left, part), _entry(right, part)) for part in (0.5, 0.15, 0.85))
 
 
-def _middle(operand: Value) -> float:
+def _entry(operand: Value, part: float) -> float:
     if operand is None or not operand.size:
         return 0.0
-    return float((operand.flat[operand.size // 2] if operand.ndim else operand).real)
+    return float((operand.flat[int(part * operand.size)] if operand.ndim else operand).real)
 
 
-def recorded_sides(graph: Graph, node: int) -> tuple[float, float] | None:
-    """None unless the node is a test."""
-    return getattr(graph.variables[graph.wiring.outputs[node][0]], "sides", None)
+def is_test(name: str, result: Value) -> bool:
+    """A whole array that has failed a test of equality is on no sliver of it."""
+    return name in TESTS and not (name in _WHOLE and result.shape == () and result != _WHOLE[name])
+
+
+def samples(graph: Graph, node: int) -> tuple[Sides, ...]:
+    """Empty unless the node is a test."""
+    return getattr(graph.variables[graph.wiring.outputs[node][0]], "sides", ())
+
+
+def recorded_sides(graph: Graph, node: int) -> Sides:
+    return samples(graph, node)[0]
+
+
+def is_size(graph: Graph, slot: int) -> bool:
+    """Whether a value is plainly a norm, or an absolute value."""
+    if (node := graph.wiring.producer[slot]) == LEAF:
+        return False
+    name, operands = graph.label(node), graph.wiring.inputs[node]
+    if name in ("max", "sum", "divide"):
+        return is_size(graph, operands[0])
+    return name in _SIZES or (name in ("multiply", "matmul") and len(set(operands)) == 1)
+
+
+def producer_in_step(graph: Graph, slot: int, beside: int) -> int | None:
+    """The operation of a slot, if it is in the time step of another. Checkpointing has only one."""
+    node, other = graph.wiring.producer[slot], graph.wiring.producer[beside]
+    is_here = node != LEAF and graph.places[node].timestep == graph.places[other].timestep
+    return node if is_here and graph.ops[node] is not None else None
+
+
+def tests_of(graph: Graph, guard: int) -> tuple[list[int], set[int]]:
+    """The tests that a guard's condition is made of, and all nodes from those to the guard."""
+    wiring, nodes = graph.wiring, {guard}
+    todo = [wiring.inputs[guard][0]]
+    for slot in todo:
+        node = producer_in_step(graph, slot, wiring.outputs[guard][0])
+        if node is None or node in nodes:
+            continue
+        if not graph.spec(slot).continuous or graph.op(node).name == "sign":
+            nodes.add(node)
+            todo += wiring.inputs[node]
+    return [node for node in nodes if samples(graph, node)], nodes
 
 
 def largest(*values: Value) -> float:
@@ -73,6 +124,19 @@ def line_of(graph: Graph, node: int) -> Hashable:
 def refusal(graph: Graph, node: int, cause: str, remedy: str) -> SolveError:
     return SolveError(
         f"The recorded path holds only on a sliver around this point, so its derivative is not the "
-        f"program's: {cause}. {remedy} If a constant is meant, test `.value`.\n"
+        f"program's: {cause}. {remedy} If the test only reports, or a constant is "
+        f"meant, test `.value`.\n"
         f"  in {graph.describe(node)}"
     )
+
+
+def flipping(graph: Graph, guard: int) -> SolveError:
+    cause = (
+        "this test flips whichever way the controls move, as `if a != 0` does at zero, or that of "
+        "a loop which starts converged"
+    )
+    remedy = getattr(graph.op(guard), "remedy", "") or (
+        "For a loop, use tapekit.solve_nonlinear or tapekit.scipy.optimize.brentq, or a fixed "
+        "number of iterations. Leave a shortcut out, and choose a series with np.where."
+    )
+    return refusal(graph, guard, cause, remedy)

@@ -1,4 +1,4 @@
-"""Runs the one tangent sweep that judges the suspects of a path."""
+"""Finds the suspects of a path, and runs the sweeps that judge them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,17 @@ import numpy as np
 
 from tapekit.errors import MissingRuleError
 from tapekit.graph.collector import building
+from tapekit.graph.spelling import is_assertion
 from tapekit.ops.base import Value
+from tapekit.ops.discrete import Guard
 from tapekit.sweeps.foreign_values import from_vector, to_vector
+from tapekit.sweeps.nearby import random_direction
 from tapekit.sweeps.plan import Plan, Seeds, State
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.runner import Runner
-from tapekit.sweeps.slivers import bands, bisections
+from tapekit.sweeps.slivers import bands, bisections, tolerances
 from tapekit.sweeps.slivers.margins import Lookup, Suspect
+from tapekit.sweeps.slivers.passes import Passes
 from tapekit.sweeps.store import Store
 
 
@@ -33,30 +37,43 @@ class Search:
         plan = self.plan
         if self._is_settled or self._moves == store.moves:
             return
-        if suspects := self._suspects():
-            watched = sorted({s for suspect in suspects for s in suspect.reads if self._has(s)})
-            frozen = plan.free.difference(plan.inputs)
-            runner = runner_for(Plan(store.graph, plan.inputs, watched, frozen))
-            with np.errstate(all="ignore"):
-                self._is_settled = self._judge(runner, suspects)
-        else:
-            self._is_settled = True
-        self._moves = store.moves
+        passes = Passes(store, plan)
+        suspects, narrow = self._suspects(store, passes)
+        with np.errstate(all="ignore"):
+            is_settled = True
+            if suspects:
+                watched = {s for suspect in suspects for s in suspect.reads if self._has(s)}
+                frozen = plan.free.difference(plan.inputs)
+                runner = runner_for(Plan(store.graph, plan.inputs, sorted(watched), frozen))
+                is_settled = self._judge(runner, suspects)
+            if narrow:
+                is_settled &= tolerances.judge(store, plan, narrow, passes)
+        self._is_settled, self._moves = is_settled, store.moves
 
     def _has(self, slot: int) -> bool:
         return self.plan.graph.variables[slot] is not None
 
     @building
-    def _suspects(self) -> list[Suspect]:
+    def _suspects(
+        self, store: Store, passes: Passes
+    ) -> tuple[list[Suspect], list[tolerances.Band]]:
         graph, plan = self.plan.graph, self.plan
-        if not graph.has_tests:
-            return []
         wiring = graph.wiring
         moving = wiring.downstream(plan.inputs, plan.free)
         nodes = moving & wiring.upstream([*plan.outputs, *self.guards], plan.free)
-        guards = [node for slot in self.guards if (node := wiring.producer[slot]) in moving]
-        found = [*bisections.suspects(plan, nodes), *bands.suspects(plan, guards)]
-        return sorted(found, key=attrgetter("node"))
+        guards = [
+            node
+            for node in map(wiring.producer.__getitem__, self.guards)
+            if node in moving and isinstance(graph.ops[node], Guard)
+            if not ((source := graph.sources[node]) and is_assertion(source))
+        ]
+        # A foreign block has no private replay.
+        has_foreign = not nodes.isdisjoint(graph.foreign)
+        found = [
+            *bisections.suspects(store, plan, nodes),
+            *bands.suspects(passes, guards, has_foreign),
+        ]
+        return sorted(found, key=attrgetter("node")), tolerances.suspects(plan, guards)
 
     def _judge(self, runner: Runner, suspects: list[Suspect]) -> bool:
         directions, waiting = self._directions(runner.store), suspects[::-1]
@@ -79,17 +96,13 @@ class Search:
         return all(verdicts)
 
     def _directions(self, store: Store) -> dict[int, Value]:
-        """In proportion to each entry, or else to the largest, or else of size 1."""
         graph, random, directions = self.plan.graph, np.random.default_rng(0), {}
         for slot in self.plan.inputs:
             variable, spec = graph.variables[slot], graph.specs[slot]
             with suppress(MissingRuleError):  # A foreign type need not show its entries.
                 point = read(store, slot) if spec else to_vector(variable, variable.output)
-                size = np.nan_to_num(np.abs(point), posinf=0)
-                size = np.where(size > 0, size, np.max(size, initial=0) or 1)
-                direction = size * random.uniform(0.5, 1.5, size.shape)
-                direction = direction * random.choice([-1, 1], size.shape)
-                directions[slot] = direction[()] if spec else from_vector(variable, direction)
+                direction = random_direction(point, random)
+                directions[slot] = direction if spec else from_vector(variable, direction)
         return directions
 
     def _by_adjoint(self, runner: Runner, slot: int, directions: Seeds) -> Value:

@@ -1,0 +1,77 @@
+"""Private replays at points beside the store's, which leave the store as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from copy import copy
+
+import numpy as np
+
+from tapekit.errors import TapeError
+from tapekit.ops.base import Value
+from tapekit.ops.ownership import take
+from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.replay import lacking, outdated, read, refresh
+from tapekit.sweeps.store import Store
+
+FAILURES = TapeError, ArithmeticError, ValueError, LookupError
+"""What a model raises at a point where it cannot be run."""
+
+
+def random_direction(point: Value, random: np.random.Generator) -> Value:
+    """In proportion to each entry, or else to the largest, or else of size 1."""
+    size = np.nan_to_num(np.abs(point), posinf=0)
+    size = np.where(size > 0, size, np.max(size, initial=0) or 1)
+    return (size * random.uniform(0.5, 1, size.shape) * random.choice((-1, 1), size.shape))[()]
+
+
+def between(plan: Plan, slots: Collection[int], constant: Collection[int] = ()) -> set[int] | None:
+    """The nodes from the inputs to `slots`, past no slot in `constant`. None if one is foreign."""
+    graph, wiring, stop = plan.graph, plan.graph.wiring, plan.free.union(constant)
+    nodes = wiring.upstream(slots, stop) & wiring.downstream(plan.inputs, stop)
+    return nodes if all(graph.ops[node] for node in nodes) else None
+
+
+class Nearby:
+    """Runs `nodes` at steps along one random direction."""
+
+    def __init__(self, store: Store, plan: Plan, nodes: set[int]) -> None:
+        self.graph = graph = store.graph
+        wiring = graph.wiring
+        outside = wiring.read_by(nodes) - wiring.written_by(nodes)
+        refresh(store, outside & plan.free)
+        # What was dropped is computed on the way: all of it at once would break a memory budget.
+        nodes = nodes | {
+            node for node in outdated(store, lacking(store, outside)) if graph.ops[node]
+        }
+        self.nodes = sorted(nodes)
+        self.given = {s: read(store, s) for s in wiring.read_by(nodes) - wiring.written_by(nodes)}
+        random = np.random.default_rng(0)
+        self.direction = {
+            slot: random_direction(self.given[slot], random)
+            for slot in plan.inputs
+            if slot in self.given
+        }
+
+    def start(self, step: float) -> dict[int, Value]:
+        """What the nodes read from outside."""
+        return self.given | {s: self.given[s] + step * d for s, d in self.direction.items()}
+
+    def run(self, step: float) -> Iterator[tuple[int, Value]]:
+        """Each node with its value, which is not to be kept unless it is a scalar."""
+        graph, values = self.graph, self.start(step)
+        inputs, outputs = graph.wiring.inputs, graph.wiring.outputs
+        last_reader = {slot: node for node in self.nodes for slot in inputs[node]}
+        for node in self.nodes:
+            op, (out,) = graph.op(node), outputs[node]
+            first, rest = inputs[node][0], [values[slot] for slot in inputs[node][1:]]
+            if op.in_place and last_reader[first] == node:
+                values[out] = op.apply(take(values, first), *rest)
+            elif op.in_place:
+                values[out] = op.apply(values[first].copy(), *rest)
+            else:
+                values[out] = (op if op.repeatable else copy(op)).apply(values[first], *rest)
+            yield node, values[out]
+            for slot in (*inputs[node], out):
+                if last_reader.get(slot, node) == node:
+                    values[slot] = None
