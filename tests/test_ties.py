@@ -110,8 +110,75 @@ def test_stable_forms_of_smooth_functions_at_zero(function, slope, bend):
     assert_allclose([f.derivative(), f.hessian(1.0)], [slope, bend], atol=1e-15)
 
 
-def test_a_kink_of_another_quantity_is_still_split():
-    assert_allclose(gradient(lambda x: np.maximum(x[0], 0) + abs(x[1]), [0, 0]), [0.5, 1])
+def test_abs_splits_only_beside_another_kink_on_its_path():
+    assert_allclose(gradient(lambda x: np.maximum(x[0], 0) + abs(x[1]), [0, 0]), [0.5, 0])
+    assert_allclose(gradient(lambda x: abs(x) + abs(x), [0]), [2])
+    assert_allclose(gradient(lambda x: abs(x) if np.max(x) < 9 else x, [0]), [1])
+
+
+def sigmoid(x):
+    return np.where(x >= 0, 1, np.exp(-abs(1 * x))) / (1 + np.exp(-abs(x)))
+
+
+def softplus(x):
+    return np.maximum(x[:], 0) + np.log1p(np.exp(-abs(x[:, None])))[:, 0]
+
+
+SMOOTH = {
+    "copies": (lambda x: np.maximum(x, 0) + np.minimum(x.copy(), 0) + abs(x) ** 3, 1, 0),
+    "rolls": (lambda x: np.maximum(np.roll(x, 1), 0) + np.roll(x - abs(x), 1) / 2, 1, 0),
+    "tanh": (lambda x: np.maximum(x, 0) - np.arctanh(np.maximum(np.tanh(-x), 0)), 1, 0),
+    "softplus": (softplus, 0.5, 0.25),
+    "masked softplus": (
+        lambda x: np.where(x < 30, np.log1p(np.exp(-abs(x))), 0) + np.maximum(x, 0),
+        0.5,
+        0.25,
+    ),
+    "sigmoid": (lambda x: sigmoid(x) + np.maximum(x, -1), 1.25, 0),
+    "both": (lambda x: softplus(x) + sigmoid(x) + softplus(x), 1.25, 0.5),
+    "copysign": (lambda x: np.copysign(np.tanh(abs(x)), x) + np.maximum(x, -1), 2, 0),
+    "halves": (lambda x: np.maximum(x, 0) ** 2 + np.minimum(x, 0) ** 2, 0, 2),
+    "reduction": (lambda x: np.stack([x, -x]).max(0) ** 2 + np.stack([x, -x]).min(0) ** 2, 0, 4),
+    "cosh": (lambda x: np.cosh(abs(x)) + abs(x) * abs(-x) + np.maximum(x, -1), 1, 3),
+    "second order": (lambda x: abs(x * x) + np.maximum(x * x, 0) + np.minimum(np.cos(x), 1), 0, 3),
+}
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("name", SMOOTH)
+def test_smooth_functions_of_kinks_however_they_are_spelt(name, checkpointed):
+    function, slope, bend = SMOOTH[name]
+    with tk.push_tape() as tape:
+        if checkpointed:
+            tape.enable_checkpointing(memory="3 kB")
+        x, J = tk.array([0.3, -0.4]), 0
+        for _ in tape.timestepper(range(2)):
+            J = J + np.sum(function(x)) / 2
+        f = tk.ReducedFunctional(J, tk.Control(x))
+    v = np.array([1.0, -2])
+    away = f.hessian(v)
+    f([0, 0])
+    assert_allclose([f.derivative(), f.hessian(v) / v], [[slope] * 2, [bend] * 2], atol=1e-15)
+    assert_allclose(f.hessian(-v), -bend * v, atol=1e-15)
+    f([0.3, -0.4])
+    assert_allclose(f.hessian(v), away)
+
+
+def test_a_softplus_in_a_residual():
+    f = recorded(lambda x: tk.solve_nonlinear(lambda u: u - softplus(x + 0 * u), np.ones(1)), [0.0])
+    assert_allclose([f.derivative(), f.hessian([1.0])], [[0.5], [0.25]])
+
+
+def test_block_by_block_a_split_abs_has_a_gradient_and_no_hessian():
+    with tk.push_tape() as tape:
+        x = tk.array([0.0])
+        J = np.sum(softplus(x))
+    J.block_variable.adj_value = 1.0
+    for block in reversed(tape.get_blocks()):
+        block.evaluate_adj()
+    assert_allclose(x.block_variable.adj_value, 0.5)
+    with pytest.raises(tk.TapeError, match="block by block"):
+        next(b for b in tape.get_blocks() if str(b) == "absolute").evaluate_hessian()
 
 
 @pytest.mark.parametrize("choice", [np.maximum, np.minimum])

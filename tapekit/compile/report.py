@@ -28,7 +28,8 @@ def describe(build: Build) -> Iterator[str]:
     if machine is not None and machine.retries:
         yield (
             f"  {counted(machine.retries, 'derivative')} held a NaN and ran again in the "
-            f"interpreter. A root or a quotient at zero is the usual cause: add a small constant."
+            f"interpreter. A root or a quotient at zero is the usual cause: add a small constant. "
+            f"A Hessian does so too where a maximum, a minimum or an abs is at a tie."
         )
     fused = [
         f"  fused: {counted(family.length, 'block')}"

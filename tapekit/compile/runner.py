@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.compile.linking.linker import Alarm
+from tapekit.compile.linking.alarm import Alarm
 from tapekit.compile.linking.machines import Machine
 from tapekit.ops import kinks
 from tapekit.ops.base import Shape, Value

@@ -18,7 +18,7 @@ names: the others may have been dropped. So an operation is built with the shape
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any, TypeAlias
@@ -53,6 +53,8 @@ class Op(ABC):
     in_place = False
     """`apply` and `push` write into their first operand, and `pull` into `g`: the caller hands
     over an array that nothing else refers to."""
+    splits = False
+    """At a tie, its slope is the mean of those of the sides."""
 
     @abstractmethod
     def apply(self, *xs: Value) -> Value:
@@ -88,6 +90,14 @@ class Op(ABC):
     def is_curved(self, active: Active) -> bool:
         """Whether `curvature` can be anything but zero."""
         return True
+
+    def is_tied(self, xs: Values) -> bool:
+        """If it `splits`: whether it does so at these operands."""
+        return False
+
+    def sided(self, ts: Values, xs: Values) -> Op:
+        """If it `splits`: the same at these operands, with the sides that the tangents lead to."""
+        return self
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
         """The derivative by one operand, of shape (output size, operand size).
@@ -302,3 +312,9 @@ def no_dependence(rows: int, columns: int) -> Matrix:
 def numbered(shape: Shape) -> Value:
     """An array of `shape` that holds each entry's own flat position."""
     return np.arange(prod(shape)).reshape(shape)
+
+
+def packed(mask: Value) -> Callable[[], Value]:
+    """Keeps a mask at a bit for each entry, so that all steps of a long run have room."""
+    bits, shape, size = np.packbits(mask), np.shape(mask), np.size(mask)
+    return lambda: np.unpackbits(bits, count=size).view(bool).reshape(shape)

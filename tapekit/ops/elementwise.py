@@ -21,6 +21,7 @@ from tapekit.ops.base import (
     batch_of,
     no_dependence,
     numbered,
+    packed,
     sparse_map,
     total,
     unbroadcast,
@@ -50,7 +51,7 @@ class Partial:
     formula: Formula | None = None
     constant: float = 1.0
     splits: bool = False
-    """It is a mask that counts half where the two operands are equal."""
+    """It is the mean of two sides at a tie. A mask counts half where the operands are equal."""
     cofactor: Formula | None = None
     """The tangent's factor, in a second partial that has two."""
 
@@ -97,8 +98,8 @@ class Rule:
 
     `on_scalars` is the same function where Python has a faster way to call it on scalars. With
     `selects`, the partials are masks, and what they leave out cannot spread a NaN. With `splits`,
-    both masks hold a tie, and each gets half. With `real`, the operands must be real.
-    Formulas get doubles, unless they are `promoting`: right for any type, and quicker so.
+    it is an `abs`, or both masks hold a tie and each gets half. With `real`, the operands must be
+    real. Formulas get doubles, unless they are `promoting`: right for any type, and quicker so.
     """
 
     def __init__(
@@ -143,6 +144,7 @@ class Elementwise(Op):
         self.shapes = shapes
         self.shape: Shape = np.broadcast_shapes(*shapes)
         self.differentiable = bool(rule.first)
+        self.splits = any(partial.splits for partial in rule.first.values())
         self.function = rule.function if self.shape else rule.on_scalars
 
     def apply(self, *xs: Value) -> Value:
@@ -162,6 +164,27 @@ class Elementwise(Op):
     def is_curved(self, active: Active) -> bool:
         return bool(self.second(active))
 
+    def _ties(self, xs: Values) -> Value:
+        return xs[0] == (xs[1] if self.rule.selects else 0)
+
+    def is_tied(self, xs: Values) -> bool:
+        return bool(np.count_nonzero(self._ties(xs)))
+
+    def sided(self, ts: Values, xs: Values) -> Op:
+        """A tie that the tangents leave closed goes to the first operand, or counts as positive."""
+        ta, tb = (0.0 if t is None else t for t in (*ts, None)[:2])
+        turns = np.greater(ta, tb) if self.name in ("minimum", "fmin") else np.less(ta, tb)
+        turned, usual = packed(self._ties(xs) & turns), self.rule.first[0]
+
+        def keeps(a: Value, b: Value) -> Value:
+            return usual.at(None, (a, b)) & ~turned()
+
+        if self.rule.selects:
+            rule = Rule(self.function, keeps, lambda a, b: ~keeps(a, b), selects=True)
+        else:
+            rule = Rule(self.function, lambda a: 1.0 - 2.0 * ((a < 0) | turned()))
+        return Elementwise(rule, self.shapes)
+
     def times(self, t: Value, partial: Partial, y: Value, xs: Values) -> Value:
         """`t` times a partial derivative."""
         if not partial.positions:
@@ -169,7 +192,7 @@ class Elementwise(Op):
         if not self.rule.selects:
             return t * partial.at(y, xs)
         chosen = np.where(partial.at(y, xs), t, 0.0)
-        if partial.splits and np.count_nonzero(ties := xs[0] == xs[1]):
+        if partial.splits and np.count_nonzero(ties := self._ties(xs)):
             np.multiply(chosen, 0.5, out=chosen, where=ties)
         return chosen[()]
 

@@ -13,11 +13,13 @@ from tapekit.ops.base import (
     Active,
     Gather,
     Matrix,
+    Op,
     Shape,
     Value,
     Values,
     batch_of,
     flattened,
+    packed,
     sparse_map,
 )
 from tapekit.ops.discrete import Query
@@ -42,6 +44,8 @@ def reaching(x: Value, ufunc: np.ufunc, axes: Shape) -> Value:
 class Extreme(Gather):
     """`ufunc.reduce` of its first operand. The second is the mask that `search` gives."""
 
+    splits = True
+
     def __init__(self, ufunc: np.ufunc, operand_shape: Shape, axes: Shape) -> None:
         self.name = "max" if ufunc in (np.maximum, np.fmax) else "min"
         self.ufunc, self.operand_shape, self.axes = ufunc, operand_shape, axes
@@ -55,6 +59,17 @@ class Extreme(Gather):
 
     def reads(self, active: Active) -> Iterable[int]:
         return (1,)
+
+    def is_tied(self, xs: Values) -> bool:
+        return bool(np.count_nonzero(xs[1]) > prod(self.shape))
+
+    def sided(self, ts: Values, xs: Values) -> Op:
+        rows, columns, _ = self._entries(xs[1])
+        rise = np.ravel(ts[0])[columns]
+        order = np.lexsort((-rise if self.name == "max" else rise, rows))
+        chosen = np.zeros(self.operand_shape, bool)
+        chosen.flat[columns[order[np.unique(rows[order], return_index=True)[1]]]] = True
+        return _Chosen(self, chosen)
 
     def _entries(self, mask: Value) -> tuple[Value, Value, Value]:
         """Those of the Jacobian: rows, columns and weights."""
@@ -79,6 +94,17 @@ class Extreme(Gather):
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
         return sparse_map(*self._entries(xs[1]), (prod(self.shape), prod(self.operand_shape)))
+
+
+class _Chosen(Extreme):
+    """Takes the entries that it is given, and not those of the mask."""
+
+    def __init__(self, op: Extreme, chosen: Value) -> None:
+        vars(self).update(vars(op))
+        self._chosen = packed(chosen)
+
+    def _entries(self, mask: Value) -> tuple[Value, Value, Value]:
+        return super()._entries(self._chosen())
 
 
 extreme = lru_cache(maxsize=1024)(Extreme)

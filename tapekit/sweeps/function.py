@@ -12,6 +12,7 @@ from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.replay import Program
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.slivers.search import Search
+from tapekit.sweeps.split_abs import with_split_abs
 from tapekit.sweeps.store import Store
 
 
@@ -45,7 +46,10 @@ class RecordedFunction:
     def plan(self, active: Active, output: int) -> Plan:
         """The derivatives of the slot `output` by the `active` inputs."""
         slots = [slot for slot, wanted in zip(self.inputs, active) if wanted]
-        return self.store.planned((Plan, active, output), lambda: Plan(self.graph, slots, [output]))
+        return self.store.planned(
+            (Plan, active, output),
+            lambda: with_split_abs(self.store, Plan(self.graph, slots, [output])),
+        )
 
     def _run(self, inputs: Values, results: tuple[int, ...]) -> Store:
         store = self.store

@@ -19,6 +19,7 @@ from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import refresh
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Steps, Sweep
+from tapekit.sweeps.tie_sides import has_ties, with_sides
 
 
 class _FirstOrder(NamedTuple):
@@ -64,6 +65,30 @@ class Runner:
 
     def hessian(self, weights: Seeds, directions: Seeds, seeds: Seeds) -> list[Value]:
         """The derivative of `gradient(weights)` along `directions`, plus `gradient(seeds)`."""
+        store, plan = self.store, self.plan
+        if store.last_sides is None or store.last_sides[:2] != (plan, store.epoch):
+            found = self._hessian_without_ties(weights, directions, seeds)
+            sided = plan if found else with_sides(plan, self._own(directions), self._push)
+            store.last_sides = plan, store.epoch, sided
+            if found:
+                return found
+        runner = self._on(store.last_sides[2])
+        found, self.state = runner._hessian(weights, directions, seeds), runner.state
+        return found
+
+    def _on(self, plan: Plan) -> Runner:
+        return Runner(self.store, plan, self.progress, self.keep)
+
+    def _push(self, plan: Plan, directions: Seeds) -> None:
+        tangent.run(self.store, plan, directions)
+
+    def _hessian_without_ties(
+        self, weights: Seeds, directions: Seeds, seeds: Seeds
+    ) -> list[Value] | None:
+        is_tied = has_ties(self.store, self.plan)
+        return None if is_tied else self._hessian(weights, directions, seeds)
+
+    def _hessian(self, weights: Seeds, directions: Seeds, seeds: Seeds) -> list[Value]:
         store, progress = self.store, self.progress
 
         def run(attempt: Attempt) -> State:

@@ -78,6 +78,8 @@ class Store:
         """The first-order adjoints that further Hessian actions at this point reuse."""
         self.last_zeros: Any = None
         """The last result of `steady_zeros`, with its plan and epoch."""
+        self.last_sides: Any = None
+        """A plan, an epoch, and what Hessian actions run there: that plan with its ties decided."""
         self.checkpointing: Any = None
         """The executor that bounds the memory of the sweeps, if there is one."""
         self.remarks_by_topic: dict[str, Callable[[], Iterable[str]]] = {}

@@ -9,10 +9,13 @@ import pyadjoint
 from tapekit.errors import TapeError
 from tapekit.graph.graph import Graph
 from tapekit.ops.base import Op, Value
+from tapekit.ops.ufuncs import SPLIT_ABS
 from tapekit.sweeps import adjoint, hessian, tangent
 from tapekit.sweeps.plan import Keep, Plan, State
 from tapekit.sweeps.replay import refresh
+from tapekit.sweeps.split_abs import with_split_abs
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.tie_sides import has_ties
 from tapekit.tape.internals import BlockBase
 from tapekit.tape.recorder import recorder_of_variable
 
@@ -107,7 +110,8 @@ class OpBlock(BlockBase):
             if (variable := graph.variables[slot]) and graph.spec(slot).continuous
             if variable.is_control_dependent or not markings
         ]
-        return store, output, Plan(graph, inputs, [output.slot], frozen=slots)
+        plan = Plan(graph, inputs, [output.slot], frozen=slots)
+        return store, output, with_split_abs(store, plan, is_one_block=True)
 
     def evaluate_adj(self, markings: bool = False) -> None:
         if self.get_outputs()[0].adj_value is not None:
@@ -126,6 +130,11 @@ class OpBlock(BlockBase):
         output = self.get_outputs()[0]
         if output.hessian_value is not None or output.adj_value is not None:
             store, output, plan = self._plan(markings)
+            if self.op.name in SPLIT_ABS and has_ties(store, plan):
+                raise TapeError(
+                    "An abs is at zero beside a maximum or minimum, so its Hessian cannot be taken "
+                    "block by block. Use tapekit's Tape and ReducedFunctional."
+                )
             weights = _seeds(plan.graph, plan.outputs, "adj_value")
             first = hessian.prepare(store, plan, adjoint.run(store, plan, weights, Keep.EVERYTHING))
             directions = _seeds(plan.graph, plan.inputs, "tlm_value")

@@ -67,7 +67,7 @@ class CompiledPath(Path):
     builds: _Builds = field(kw_only=True, compare=False)
 
     def replay(self, progress: Progress) -> None:
-        from tapekit.compile.linking.linker import Alarm
+        from tapekit.compile.linking.alarm import Alarm
 
         builds, store = self.builds, self.store
         self.vet()

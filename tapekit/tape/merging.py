@@ -8,11 +8,8 @@ from tapekit.errors import InputError
 from tapekit.graph.origins import Recorded
 from tapekit.graph.place import Place, Scope, Turn
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Op
-from tapekit.ops.elementwise import Elementwise
 from tapekit.tape.internals import BlockBase
 from tapekit.tape.recorder import Recorder
-from tapekit.tape.tie_sides import align
 from tapekit.tape.variables import Anchor, ForeignVariable
 
 
@@ -43,8 +40,6 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
         if isinstance(block, BlockBase):
             BlockBase.__init__(block, new.graph.variables, ins, outs[0])
         new.graph.add_node(op, block, ins, outs, places.of(graph.places[node]), graph.sources[node])
-        if _may_take_a_side(op):
-            align(new, number)
         if op is None:
             new.tape = tape
         if node in old.recorded and new.checkpointing is None:
@@ -68,13 +63,6 @@ def _check(inner: Recorder, outer: Recorder) -> None:
             "This tape has already read a result of the TapeBlock, as a constant. Add the block "
             "before you use what it computed."
         )
-
-
-def _may_take_a_side(op: Op | None) -> bool:
-    """A kink may share its quantity with one of the outer tape. The sides of a clip are fixed."""
-    if not isinstance(op, Elementwise):
-        return False
-    return len(op.shapes) == 1 or any(partial.splits for partial in op.rule.first.values())
 
 
 def _leaf(inner: Recorder, outer: Recorder, slot: int) -> int:

@@ -12,6 +12,7 @@ from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import outdated, refresh, replay
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.slivers.search import Search
+from tapekit.sweeps.split_abs import with_split_abs
 from tapekit.sweeps.store import Store
 from tapekit.tape import lost_paths
 
@@ -30,8 +31,10 @@ class Path:
     """How many nodes and caught refusals there were when the functional was made."""
 
     def plan(self) -> Plan:
-        arguments = self.inputs, self.outputs, self.frozen, self.within
-        return self.store.planned((Plan, *arguments), lambda: Plan(self.store.graph, *arguments))
+        store, arguments = self.store, (self.inputs, self.outputs, self.frozen, self.within)
+        return store.planned(
+            (Plan, *arguments), lambda: with_split_abs(store, Plan(store.graph, *arguments))
+        )
 
     def guards(self) -> tuple[int, ...]:
         """The slots of the guards before the end. A sweep runs those whose inputs have moved."""

@@ -25,7 +25,6 @@ from tapekit.sweeps.replay import pin
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.tape.floats import float_operation
 from tapekit.tape.mishaps import Mishap
-from tapekit.tape.tie_sides import align
 from tapekit.tape.variables import UNSETTLED, Anchor, ForeignVariable, Home, settle_all, track
 
 
@@ -185,7 +184,7 @@ class Recorder:
             UNSETTLED.discard(self)
             if UNSETTLED:
                 settle_all()  # What these blocks read may come from another tape.
-            first, newest = len(graph.ops), {entry.thread: entry for entry in todo}
+            newest = {entry.thread: entry for entry in todo}
             while todo:
                 entry = todo[0]
                 is_newest = entry is newest[entry.thread]
@@ -204,8 +203,6 @@ class Recorder:
                         self.cut_back(nodes)
                         raise
                 todo.popleft()
-            for node in range(first, len(graph.ops)):
-                align(self.store, node)
         finally:
             self.pending = waiting + todo + self.pending
             if self.pending:

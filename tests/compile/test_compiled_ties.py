@@ -15,6 +15,7 @@ MODELS = {
         np.eye(3) + 2 * THIRDS,
     ),
     "softplus": (lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(-x))), 0.5 * np.eye(3)),
+    "squares": (lambda x: x + np.maximum(x, 0) ** 2 + abs(x[:]) ** 2 + abs(x * x), np.eye(3)),
     "integers": (lambda x: 200 * np.arctan2(x, OFFSETS), np.eye(3)),
     "large terms": (lambda x: np.logaddexp(x + 1e16, 1e16) - 1e16, 0.5 * np.eye(3)),
 }
@@ -32,8 +33,8 @@ def check_at_zero(step, jacobian):
     f(np.zeros(3))
     assert_close(f.tlm(v), jacobian @ jacobian @ v)
     assert_close(f.derivative(v), v @ jacobian @ jacobian)
-    assert_close(f.hessian(v, adj_input=v), functional(model, np.zeros(3)).hessian(v, adj_input=v))
     assert not machine(f).retries
+    assert_close(f.hessian(v, adj_input=v), functional(model, np.zeros(3)).hessian(v, adj_input=v))
     assert not machine(f).program.stretches
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import Array, wrap
-from tapekit.arrays.functions import lengths, ties
+from tapekit.arrays.functions import lengths
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record, view
 from tapekit.arrays.registry import implements
@@ -64,7 +64,7 @@ def conjugate(x: Any) -> Any:
 def absolute(x: Any) -> Any:
     if x.dtype.kind == "c":
         return lengths.hypot(np.real(x), np.imag(x))
-    return ties.kink(np.absolute, x)
+    return apply_rule(RULES[np.absolute], x)
 
 
 @implements(np.sign)

@@ -1,8 +1,7 @@
-"""The kinks, and what each does at a tie: `abs`, `maximum`, `minimum` and `clip`."""
+"""The ties that are not split: those of a `clip` with two bounds, and those of a spectrum."""
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,10 @@ import numpy as np
 from tapekit.arrays.array import is_live
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
-from tapekit.arrays.registry import implements
 from tapekit.arrays.ufuncs import apply_rule
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.eigen import Eigenvalues
-from tapekit.ops.ufuncs import CHOICES, ONE_SIDED, RULES
-from tapekit.tape.tie_sides import align
+from tapekit.ops.ufuncs import ONE_SIDED
 from tapekit.tape.working import recorder_of
 
 _DEPTH = 6
@@ -49,16 +46,3 @@ def is_of_spectrum(a: Any) -> bool:
             return True
         slot = next((s for s in graph.wiring.inputs[node] if graph.variables[s] is not None), None)
     return False
-
-
-def kink(function: np.ufunc, *operands: Any) -> Any:
-    """`abs`, `maximum` or one of their kin, of lifted operands."""
-    result = apply_rule(RULES[function], *operands)
-    if is_live(result) and result.dtype.kind == "f":
-        store = recorder_of(result._tape).store
-        align(store, store.graph.wiring.producer[result._variable.slot])
-    return result
-
-
-for _function in (np.fabs, *CHOICES):
-    implements(_function)(partial(kink, _function))

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from math import nan
 from typing import NamedTuple
 
 from tapekit.compile.algebra.symbols import partial_term, traced
@@ -39,6 +40,8 @@ class Variable:
     rule: Rule | None = None
     push: Callable[..., Term] = field(default=lambda t: t)
     pull: Callable[[Term], Sequence[Share]] = field(default=lambda g: ())
+    ties: Term | None = None
+    """Where it splits a tie."""
 
     @property
     def shape(self) -> Shape:
@@ -87,7 +90,11 @@ class Flow:
         operands = tuple(self.broadcast(x, shape) for x in operands)
         term = traced(self.terms, rule.function, [x.term for x in operands])
         active = any(operands[i].active for i in rule.first)
-        return self._made.setdefault((rule, operands), Variable(term, active, operands, rule))
+        made = Variable(term, active, operands, rule)
+        if any(partial.splits for partial in rule.first.values()):
+            other = operands[1].term if rule.selects else self.terms.fill(shape, 0)
+            made.ties = self.terms.apply("equal", operands[0].term, other)
+        return self._made.setdefault((rule, operands), made)
 
     def linear(
         self,
@@ -163,10 +170,9 @@ class Flow:
     def _times(self, t: Term, partial: Partial, y: Variable) -> Term:
         factor = partial_term(self.terms, partial, y.term, [x.term for x in y.operands])
         value, mask = _unmasked(t)
-        if partial.splits:
-            is_tie = self.terms.apply("equal", *[x.term for x in y.operands])
+        if partial.splits and y.ties is not None and len(y.operands) > 1:
             share = self.terms.apply(
-                "where", is_tie, *[self.terms.fill(t.shape, s) for s in (0.5, 1)]
+                "where", y.ties, *[self.terms.fill(t.shape, s) for s in (0.5, 1)]
             )
             value = self.terms.apply("multiply", value, share)
         if y.rule is not None and y.rule.selects and partial.positions:
@@ -218,6 +224,9 @@ class Flow:
             shares[variable].append(Share(seed))
         found = {}
         for y in [*reversed(self._made.values()), *inputs]:
+            if first_order is not None and y.ties is not None and y in first_order[0]:
+                # Only the interpreter can give a tie its side, and a NaN calls for that.
+                shares[y].append(Share(self._masked(self.terms.fill(y.shape, nan), y.ties)))
             if not (y.active and shares[y]):
                 continue
             g = found[y] = self._total(y.shape, shares[y])

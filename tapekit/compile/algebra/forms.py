@@ -271,7 +271,7 @@ def _shared_extreme(
         return terms.apply("where", reached.term, t, terms.fill(x.shape, 0))
 
     count = summed(reached.term)
-    return flow.linear(
+    y = flow.linear(
         (x,),
         lambda t: terms.apply("divide", summed(chosen(t)), count),
         lambda g: [Share(chosen(terms.read(terms.apply("divide", g, count), along)))],
@@ -279,6 +279,8 @@ def _shared_extreme(
         axes,
         value=_extreme(terms, x.term, extreme, along),
     )
+    y.ties = terms.apply("greater", count, terms.fill(shape, 1))
+    return y
 
 
 def _locate(flow: Flow, xs: list[Variable], shape: Shape, starts: Starts, extreme: str) -> Variable:

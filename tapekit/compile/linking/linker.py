@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tapekit.compile.linking.alarm import Alarm
 from tapekit.compile.linking.memory import Buffer, Lease
 from tapekit.compile.linking.program import CompiledProgram
 from tapekit.compile.linking.scripts import Script
@@ -22,10 +23,6 @@ from tapekit.sweeps.plan import Keep, State
 Leases = dict[int, Lease]
 
 _MANY = 8
-
-
-class Alarm(Exception):
-    """A guard or a range check failed in a kernel. The interpreter can say what that means."""
 
 
 def _places(leases: Mapping[int, Lease]) -> Places:

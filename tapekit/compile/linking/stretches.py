@@ -9,15 +9,18 @@ from contextlib import contextmanager
 from types import NoneType
 from typing import Any
 
+from tapekit.compile.linking.alarm import Alarm
 from tapekit.compile.linking.memory import Buffer, Cell
 from tapekit.compile.segments.layout import Layout, Unit
 from tapekit.ops.base import OUTPUT, Value
 from tapekit.ops.ownership import add_into
 from tapekit.sweeps import adjoint, hessian, tangent
 from tapekit.sweeps.foreign_values import summed
+from tapekit.sweeps.needless_nan import has_nan
 from tapekit.sweeps.plan import Keep, Plan, State
 from tapekit.sweeps.replay import Program
 from tapekit.sweeps.store import ELSEWHERE, Store
+from tapekit.sweeps.tie_sides import has_ties
 
 Places = Sequence[tuple[int, Buffer | Cell]]
 """Where the values, or the tangents, of some slots are."""
@@ -96,6 +99,9 @@ class Stretch:
     def pull_twice(self, needs: Places, tangents: Places, states: Sequence[State]) -> None:
         store, plan, (first, second) = self.store, self.plan, states
         with lent(store, self._fetched(needs)):
+            arrived = (second[slot] for slot in self.active_written if store.graph.specs[slot])
+            if has_ties(store, plan) or has_nan(arrived):  # No solver must be handed a NaN.
+                raise Alarm
             prepared = self.prepared
             if prepared is None:
                 prepared = new_state((slot, first.pop(slot, None)) for slot in self.active_written)

@@ -18,6 +18,7 @@ from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.steady_zeros import without
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.sweep import Steps, Sweep
+from tapekit.sweeps.tie_sides import has_ties
 
 if TYPE_CHECKING:
     from tapekit.sweeps.checkpoints.checkpointing import Checkpointing
@@ -132,7 +133,28 @@ class CheckpointedRunner(Runner):
             self._pass(name, lambda step: sweep.run(name, steps[slice(*ranges[step])], state), [])
         return state
 
-    def hessian(self, weights: Seeds, directions: Seeds, seeds: Seeds) -> list[Value]:
+    def _on(self, plan: Plan) -> CheckpointedRunner:
+        return CheckpointedRunner(
+            self.store, plan, self.progress, self.keep, self.checkpointing, self.timeline
+        )
+
+    def _push(self, plan: Plan, directions: Seeds) -> None:
+        runner = self._on(plan)
+        parts = _Parts(self.store, runner.parts, PLAIN)
+        state, push = runner._tangent_sweep(parts, directions, Keep.NOTHING)
+        self._pass("TLM", push, [state])
+
+    def _hessian_without_ties(
+        self, weights: Seeds, directions: Seeds, seeds: Seeds
+    ) -> list[Value] | None:
+        """Only a sweep has the values that show a tie."""
+        tied: list[bool] = []
+        found = self._hessian(weights, self._own(directions), self._own(seeds), tied)
+        return None if any(tied) else found
+
+    def _hessian(
+        self, weights: Seeds, directions: Seeds, seeds: Seeds, tied: list[bool] | None = None
+    ) -> list[Value]:
         store, ends = self.store, self.plan.free
 
         def run(attempt: Attempt) -> State:
@@ -141,6 +163,8 @@ class CheckpointedRunner(Runner):
             tangents, push = self._tangent_sweep(parts, directions, Keep.SECOND_ORDER)
 
             def pull(step: int) -> None:
+                if tied is not None:
+                    tied.append(has_ties(store, self.parts[step]))
                 part = parts.pulling(step)
                 adjoint.run(store, part, {}, Keep.SECOND_ORDER, state=first)
                 prepared = hessian.prepare(store, part, first)

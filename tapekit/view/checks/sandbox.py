@@ -45,7 +45,7 @@ def sandbox(store: Store) -> Iterator[Saved]:
 def changed(store: Store) -> None:
     """Make all that was cached for the point out of date."""
     store.epoch += 1
-    store.last_adjoint = None
+    store.last_adjoint = store.last_sides = None
 
 
 def run(store: Store, node: int) -> None:

@@ -191,7 +191,7 @@ class Trial:
 
     def _bend(self, g: Vector, v: Vector, h: Vector | None = None) -> Vector:
         seeds = {} if h is None else self.outputs.seeds(h, dual=True)
-        self.store.last_adjoint = None
+        self.store.last_adjoint = self.store.last_sides = None
         weights = self.outputs.seeds(g, dual=True)
         return self.inputs.vector(self.runner.hessian(weights, self.inputs.seeds(v), seeds))
 

@@ -1,0 +1,84 @@
+"""Makes `abs` split its tie, as `maximum` does, on a path that has other kinks.
+
+A gradient is linear in the slope of each kink, so it is exact for a smooth function if all of them
+take the mean of their sides. A slope of 1 would leave `abs(x) - abs(-x)` with a slope at zero, and
+the stable softplus, `maximum(x, 0) + log1p(exp(-abs(x)))`, with none.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+import numpy as np
+
+from tapekit.graph.graph import Graph
+from tapekit.ops.elementwise import Elementwise, elementwise
+from tapekit.ops.ufuncs import ONE_SIDED, SPLIT_ABS
+from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.store import Store
+
+_REACH = 32
+"""How many nodes before and after an `abs` count as its formula."""
+_BOUNDS = {"greater_equal": 1, "less": 1, "less_equal": 0, "greater": 0}
+"""The comparisons that count zero as positive, if the operand at this position is zero."""
+
+
+def with_split_abs(store: Store, plan: Plan, is_one_block: bool = False) -> Plan:
+    """Changes a new plan, and its graph. One block has no path, so its formula stands for that."""
+    graph, ops = plan.graph, {kind.op for kind in set(plan.kinds)}
+    sided = {op for op in ops if isinstance(op, Elementwise) and op.name in SPLIT_ABS}
+    if not sided:
+        return plan
+    if is_one_block:
+        ops = {graph.ops[node] for node in _formula(graph, plan.nodes[0])}
+    found = [(k, plan.nodes[k], kind) for k, kind in enumerate(plan.kinds) if kind.op in sided]
+    operands = {graph.wiring.inputs[node] for _, node, _ in found}
+    if len(operands) > 1 or any(op and op.splits for op in ops):
+        first, last = _formula(graph, found[0][1]), _formula(graph, found[-1][1])
+        tests = [n for n in range(first.start, last.stop) if _tests_a_sign(store, n)]
+        for k, node, kind in found:
+            if isinstance(op := kind.op, Elementwise) and not _follows_a_test(store, node, tests):
+                graph.ops[node] = elementwise(SPLIT_ABS[op.name], op.shapes)
+                plan.kinds[k] = kind._replace(op=graph.ops[node])
+    return plan
+
+
+def _formula(graph: Graph, node: int) -> range:
+    return range(max(node - _REACH, 0), min(node + _REACH, len(graph.ops)))
+
+
+def _follows_a_test(store: Store, node: int, tests: list[int]) -> bool:
+    """A test of a sign cannot split, so neither may the `abs` in the stable sigmoid.
+
+    If a `maximum` is in the formula too, the `abs` goes with what its result meets first.
+    """
+    graph, wiring = store.graph, store.graph.wiring
+    formula = _formula(graph, node)
+    if not (tests := tests[bisect_left(tests, formula.start) : bisect_left(tests, formula.stop)]):
+        return False
+    own, tested, split = set(wiring.outputs[node]), set[int](), set[int]()
+    for n in formula:
+        op, ins, outs = graph.ops[n], wiring.inputs[n], wiring.outputs[n]
+        if n in tests:
+            tested.update(outs)
+        elif op and op.splits and op.name not in SPLIT_ABS:
+            split.update(outs)
+        for reached in own, tested, split:
+            if not reached.isdisjoint(ins):
+                reached.update(outs)
+            if n <= node and not reached.isdisjoint(wiring.inputs[node]):
+                reached.clear()  # What led to the operand is part of that.
+        if not own.isdisjoint(outs) and (outs[0] in tested or outs[0] in split):
+            return outs[0] not in split
+    return bool(tested)
+
+
+def _tests_a_sign(store: Store, node: int) -> bool:
+    """Whether it does, and takes zero as positive."""
+    if not isinstance(op := store.graph.ops[node], Elementwise):
+        return False
+    position = 1 if op.rule is ONE_SIDED["maximum", 1] else _BOUNDS.get(op.name)
+    if position is None:
+        return op.name in ("copysign", "signbit")
+    bound = store.graph.wiring.inputs[node][position]
+    return store.graph.variables[bound] is None and not np.count_nonzero(store.values[bound])
