@@ -206,10 +206,12 @@ _PIECEWISE_CONSTANT = [
 
 RULES: dict[Any, Rule] = {rule.function: rule for rule in (*_ROWS, *map(Rule, _PIECEWISE_CONSTANT))}
 
-ONE_SIDED = {(f.__name__, side): _choice(f, side) for f in CHOICES[:2] for side in (1, -1)}
+ONE_SIDED: dict[tuple[str, int], Rule] = {
+    (f.__name__, side): _choice(f, side) for f in CHOICES[:2] for side in (1, -1)
+}
 """By name, and by the sign that `a - b` is given at a tie."""
 
-SPLIT_ABS = {
+SPLIT_ABS: dict[str, Rule] = {
     f.__name__: Rule(f, lambda a: 1.0 * (a > 0) - 1.0 * (a < 0), splits=True)
     for f in (np.absolute, np.fabs)
 }

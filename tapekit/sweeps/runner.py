@@ -10,7 +10,7 @@ import numpy as np
 
 from tapekit.errors import SolveError
 from tapekit.ops import kinks
-from tapekit.ops.base import Op, Shape, Value
+from tapekit.ops.base import Op, Shape, Value, total
 from tapekit.sweeps import adjoint, hessian, tangent
 from tapekit.sweeps.foreign_values import detached
 from tapekit.sweeps.needless_nan import PLAIN, Attempt, further_attempts, has_nan
@@ -73,6 +73,12 @@ class Runner:
             if found:
                 return found
         runner = self._on(store.last_sides[2])
+        is_stored = all(map(self._is_stored, plan.inputs))
+        if runner.plan is not plan and seeds and is_stored and self.keep is Keep.NOTHING:
+            # The seeds meet the slopes of a gradient, so that a solve's Hessian stays symmetric.
+            return list(
+                map(total, zip(runner._hessian(weights, directions, {}), self.gradient(seeds)))
+            )
         found, self.state = runner._hessian(weights, directions, seeds), runner.state
         return found
 

@@ -37,22 +37,22 @@ def with_sides(plan: Plan, directions: Seeds, push: Callable[[Plan, Seeds], None
             seeds[slot] = real + 1j * imaginary if spec.dtype.kind == "c" else real
     ops = [_Probe(kind.op) if kind.op and kind.op.splits else kind.op for kind in plan.kinds]
     push(plan.with_ops(ops), seeds)
-    return plan.with_ops(op.sided if isinstance(op, _Probe) else op for op in ops)
+    return plan.with_ops(op.decided if isinstance(op, _Probe) else op for op in ops)
 
 
 class _Probe(Flat):
     """Stands for a kink in a tangent sweep, and finds its sides."""
 
     def __init__(self, op: Op) -> None:
-        self.name, self.op, self.sided = op.name, op, op
+        self.name, self.op, self.decided = op.name, op, op
 
     def apply(self, *xs: Value) -> Value:
         return self.op.apply(*xs)
 
     def push(self, ts: Values, y: Value, xs: Values) -> Value:
         if self.op.is_tied(xs):
-            self.sided = self.op.sided(ts, xs)
-        return self.sided.push(ts, y, xs)
+            self.decided = self.op.sided(ts, xs)
+        return self.decided.push(ts, y, xs)
 
     def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        return self.sided.pull(g, y, xs, active)
+        return self.decided.pull(g, y, xs, active)
