@@ -135,6 +135,11 @@ SMOOTH = {
         0.25,
     ),
     "sigmoid": (lambda x: sigmoid(x) + np.maximum(x, -1), 1.25, 0),
+    "shifted": (
+        lambda x: np.where((y := x + 1) >= 1, 1, -1) * np.tanh(abs(2 * (y - 1))) + abs(y),
+        3,
+        0,
+    ),
     "both": (lambda x: softplus(x) + sigmoid(x) + softplus(x), 1.25, 0.5),
     "copysign": (lambda x: np.copysign(np.tanh(abs(x)), x) + np.maximum(x, -1), 2, 0),
     "halves": (lambda x: np.maximum(x, 0) ** 2 + np.minimum(x, 0) ** 2, 0, 2),

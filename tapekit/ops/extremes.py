@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from copy import copy
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -45,6 +46,8 @@ class Extreme(Gather):
     """`ufunc.reduce` of its first operand. The second is the mask that `search` gives."""
 
     splits = True
+    _chosen: Callable[[], Value] | None = None
+    """Stands for the mask, once ties have their sides."""
 
     def __init__(self, ufunc: np.ufunc, operand_shape: Shape, axes: Shape) -> None:
         self.name = "max" if ufunc in (np.maximum, np.fmax) else "min"
@@ -69,11 +72,13 @@ class Extreme(Gather):
         order = np.lexsort((-rise if self.name == "max" else rise, rows))
         chosen = np.zeros(self.operand_shape, bool)
         chosen.flat[columns[order[np.unique(rows[order], return_index=True)[1]]]] = True
-        return _Chosen(self, chosen)
+        sided = copy(self)
+        sided._chosen = packed(chosen)
+        return sided
 
     def _entries(self, mask: Value) -> tuple[Value, Value, Value]:
         """Those of the Jacobian: rows, columns and weights."""
-        columns = mask.ravel().nonzero()[0]
+        columns = (self._chosen() if self._chosen else mask).ravel().nonzero()[0]
         rows = np.zeros(columns.size, np.intp)
         for stride, length in self._others:
             rows = rows * length + columns // stride % length
@@ -94,17 +99,6 @@ class Extreme(Gather):
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
         return sparse_map(*self._entries(xs[1]), (prod(self.shape), prod(self.operand_shape)))
-
-
-class _Chosen(Extreme):
-    """Takes the entries that it is given, and not those of the mask."""
-
-    def __init__(self, op: Extreme, chosen: Value) -> None:
-        vars(self).update(vars(op))
-        self._chosen = packed(chosen)
-
-    def _entries(self, mask: Value) -> tuple[Value, Value, Value]:
-        return super()._entries(self._chosen())
 
 
 extreme = lru_cache(maxsize=1024)(Extreme)

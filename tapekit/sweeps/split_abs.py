@@ -12,6 +12,8 @@ from bisect import bisect_left
 import numpy as np
 
 from tapekit.graph.graph import Graph
+from tapekit.graph.wiring import LEAF
+from tapekit.ops.base import Op
 from tapekit.ops.elementwise import Elementwise, elementwise
 from tapekit.ops.ufuncs import ONE_SIDED, SPLIT_ABS
 from tapekit.sweeps.plan import Plan
@@ -21,6 +23,7 @@ _REACH = 32
 """How many nodes before and after an `abs` count as its formula."""
 _BOUNDS = {"greater_equal": 1, "less": 1, "less_equal": 0, "greater": 0}
 """The comparisons that count zero as positive, if the operand at this position is zero."""
+_SIGNS = "copysign", "sign", "signbit"
 
 
 def with_split_abs(store: Store, plan: Plan, is_one_block: bool = False) -> Plan:
@@ -35,7 +38,7 @@ def with_split_abs(store: Store, plan: Plan, is_one_block: bool = False) -> Plan
     operands = {graph.wiring.inputs[node] for _, node, _ in found}
     if len(operands) > 1 or any(op and op.splits for op in ops):
         first, last = _formula(graph, found[0][1]), _formula(graph, found[-1][1])
-        tests = [n for n in range(first.start, last.stop) if _tests_a_sign(store, n)]
+        tests = [n for n in range(first.start, last.stop) if _is_test(graph.ops[n])]
         for k, node, kind in found:
             if isinstance(op := kind.op, Elementwise) and not _follows_a_test(store, node, tests):
                 graph.ops[node] = elementwise(SPLIT_ABS[op.name], op.shapes)
@@ -54,7 +57,8 @@ def _follows_a_test(store: Store, node: int, tests: list[int]) -> bool:
     """
     graph, wiring = store.graph, store.graph.wiring
     formula = _formula(graph, node)
-    if not (tests := tests[bisect_left(tests, formula.start) : bisect_left(tests, formula.stop)]):
+    near = tests[bisect_left(tests, formula.start) : bisect_left(tests, formula.stop)]
+    if not (tests := [n for n in near if _tests_a_sign(store, n, node)]):
         return False
     own, tested, split = set(wiring.outputs[node]), set[int](), set[int]()
     for n in formula:
@@ -73,12 +77,23 @@ def _follows_a_test(store: Store, node: int, tests: list[int]) -> bool:
     return bool(tested)
 
 
-def _tests_a_sign(store: Store, node: int) -> bool:
-    """Whether it does, and takes zero as positive."""
-    if not isinstance(op := store.graph.ops[node], Elementwise):
-        return False
-    position = 1 if op.rule is ONE_SIDED["maximum", 1] else _BOUNDS.get(op.name)
-    if position is None:
-        return op.name in ("copysign", "signbit")
-    bound = store.graph.wiring.inputs[node][position]
-    return store.graph.variables[bound] is None and not np.count_nonzero(store.values[bound])
+def _is_test(op: Op | None) -> bool:
+    """The lower bound of a `clip` is one."""
+    return isinstance(op, Elementwise) and (
+        op.name in _BOUNDS or op.name in _SIGNS or op.rule is ONE_SIDED["maximum", 1]
+    )
+
+
+def _tests_a_sign(store: Store, test: int, node: int) -> bool:
+    """As `x >= 0` does, or `a >= b` for the `abs(k * (a - b))` at `node`."""
+    graph, wiring, name = store.graph, store.graph.wiring, store.graph.op(test).name
+    if name in _SIGNS:
+        return True
+    bound = wiring.inputs[test][_BOUNDS.get(name, 1)]
+    if graph.variables[bound] is None and not np.count_nonzero(store.values[bound]):
+        return True
+    makers = [node]
+    for _ in range(2):
+        makers += [n for m in makers for s in wiring.inputs[m] if (n := wiring.producer[s]) != LEAF]
+    shifts = [n for n in makers if (op := graph.ops[n]) and op.name in ("add", "subtract")]
+    return not wiring.read_by(shifts).isdisjoint(wiring.inputs[test])

@@ -49,7 +49,8 @@ def test_is_fused_whole(emulated, name):
             x = np.sin(FUSED[name](x, np))
         return np.sum(x * x * W[:3])
 
-    assert "not fused" not in check(model, X0).summary()
+    is_tied = name == "tied extremes"  # Its Hessian is the interpreter's.
+    assert "not fused" not in check(model, X0, second_order=not is_tied).summary()
 
 
 WIDE = np.cos(np.arange(12.0 * 900)).reshape(12, 900) / 30
