@@ -110,10 +110,14 @@ class Graph:
 
     def card(self, name):
         """What TensorBoard says about a node that is clicked."""
-        self._shape(name).dispatch_event("click")
         card = self.page.locator("tf-node-info")
+        deadline = time.monotonic() + PATIENCE
         # The card of a scope that was expanded before may still be up. Only a node's says this.
-        card.get_by_text("Operation:").wait_for()
+        while not card.get_by_text("Operation:").is_visible():
+            assert time.monotonic() < deadline, "TensorBoard did not show the card"
+            # A click is lost if the scene is drawn again just then.
+            self._shape(name).dispatch_event("click")
+            self.page.wait_for_timeout(500)
         return plain(" ".join(" ".join(card.locator("div").all_inner_texts()).split()))
 
     def colour_by(self, what):
