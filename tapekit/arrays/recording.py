@@ -170,8 +170,8 @@ class Node:
         spec = make_spec(result.shape, result.dtype)
         variable = ArrayVariable(spec)
         variable.home = recorder.home
-        if not op.differentiable and margins.is_test(op.name, result):
-            variable.sides = margins.sides(self.values)
+        if op.name in margins.WATCHED and margins.has_sides(op.name, result):
+            variable.sides = margins.sides(op, self.values, result)
         # Dropping a scalar would cost more than it saves.
         kept = None if spec.shape else result
         with LOCK:

@@ -55,7 +55,7 @@ class Graph:
         self.tried: list[int] = []
         """Nodes whose failure the program may catch, so that their success is a guard too."""
         self.has_tests = False
-        """Whether any node has no derivative, as a comparison has none."""
+        """Whether any node has two sides, as a comparison has."""
         self.placeholders: list[int] = []
         """Slots of pyadjoint `Placeholder`s."""
         self.refusals: list[tuple[int, str, Any]] = []
@@ -97,7 +97,7 @@ class Graph:
             self.foreign.append(node)
         elif op.is_guard:
             self.guards.append(node)
-        elif not op.differentiable:
+        elif getattr(self.variables[outputs[0]], "sides", ()):
             self.has_tests = True
         if op and op.can_fail and not op.is_guard and source and is_tried(source):
             self.tried.append(node)

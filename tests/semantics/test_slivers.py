@@ -58,6 +58,30 @@ def golden(x):
     return x + a
 
 
+def by_steps(step):
+    def model(x):
+        middle, width = 5.0, 5.0
+        for _ in range(30):
+            width /= 2
+            middle = middle + step(width, x - middle**2)
+        return x * middle
+
+    return model
+
+
+def zoom(best, rounds=6):
+    """Ever finer grids around the best point."""
+
+    def model(x):
+        middle, width = 1.7, 1.5
+        for _ in range(rounds):
+            grid = middle + width * np.linspace(-1, 1, 23)
+            middle, width = grid[best(grid, x)], width / 11
+        return x * middle
+
+    return model
+
+
 BISECTIONS = {
     **{f"{n} steps": bisection(lambda m, a, x: m * m > x, n) for n in (7, 10, 25, 60, 100)},
     "an exact hit": bisection(lambda m, a, x: m > x, 20, high=4.0),
@@ -68,6 +92,11 @@ BISECTIONS = {
     "np.where, with a fixed root in the middle": lambda x: by_where(x, [1, 0, 3]),
     "optimality criteria": optimality_criteria,
     "golden section": golden,
+    "heaviside": by_steps(lambda width, gap: width * (2 * np.heaviside(gap, 0.0) - 1)),
+    "copysign": by_steps(np.copysign),
+    "argmin": zoom(lambda grid, x: np.argmin(abs(grid**2 - x))),
+    "argmax of a smooth peak": zoom(lambda grid, x: int(np.argmax(x * grid - grid**3 / 3))),
+    "argmin along an axis": zoom(lambda grid, x: abs(grid[None] ** 2 - x).argmin(axis=-1)[0]),
 }
 
 
@@ -78,6 +107,13 @@ def test_a_bisection(name, point):
     assert f(point) == pytest.approx(BISECTIONS[name](point))
     with pytest.raises(SolveError, match=SLIVER):
         f.derivative()
+
+
+@pytest.mark.parametrize("noise", [0.0, 1e-17, -1e-17])
+def test_a_bisection_whose_first_midpoint_is_the_root(noise):
+    model = bisection(lambda m, a, x: m + m**3 - x + noise > 0, 40, low=-1.0, high=1.0)
+    with pytest.raises(SolveError, match=SLIVER):
+        record(model, 0.0).derivative()
 
 
 def test_the_remedy_for_a_bisection():
@@ -118,6 +154,7 @@ TESTS = {
     "an energy": lambda u, old: (u - old) @ (numpy.linspace(1, 2, N + 2) * (u - old)) < 1e-16,
     "two sizes": lambda u, old: abs(np.sum(abs(u) - abs(old))) < 1e-9,
     "a Python loop": entry_by_entry,
+    "a logarithm": lambda u, old: np.log10(np.linalg.norm(u - old) + 1e-300) < -8,
 }
 
 
@@ -372,6 +409,31 @@ def thermostat(power):
     return T
 
 
+def hottest_cell(x):
+    u, total = x * numpy.random.default_rng(1).uniform(size=N), 0.0
+    for _ in range(200):
+        u = u - 0.4 * LAPLACIAN @ u + 1e-3 * x * numpy.arange(N)
+        total = total + u[np.argmax(u)] ** 2
+    return total
+
+
+def largest_residual_first(x):
+    A, u = LAPLACIAN + x * numpy.eye(N), np.zeros(N)
+    for _ in range(150):
+        r = numpy.linspace(1, 2, N) ** 2 - A @ u
+        i = np.argmax(abs(r))
+        u[i] += r[i] / A[i, i]
+    return np.sum(u)
+
+
+def drag(k):
+    u, v = 1.0, 0.1
+    for _ in range(200):
+        v = v - 0.1 * (k * u + 2 * v * np.heaviside(v, 0.0) + np.copysign(v * v, v))
+        u = u + 0.1 * v
+    return u + k
+
+
 def validated(x):
     weights = np.array([x, 1.0]) / (x + 1)
     assert abs(np.sum(weights) - 1) < 1e-12
@@ -394,6 +456,9 @@ def validated(x):
         to_a_steady_state,
         friction,
         thermostat,
+        hottest_cell,
+        largest_residual_first,
+        drag,
         validated,
         lambda x: sum(max(x * c, 0.3) for c in numpy.random.default_rng(0).normal(size=200)),
     ],

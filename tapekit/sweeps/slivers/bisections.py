@@ -16,6 +16,7 @@ from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Gather
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.slivers.margins import (
+    CHOICES,
     INEQUALITIES,
     TOLERANCE,
     Lookup,
@@ -33,11 +34,11 @@ _FEWEST, _MANY = 5, 12
 _ROUNDING = 1e-13
 _SOON = 100
 """So many operations after a bisection, its result is polished if it ever is."""
-_SIGNED = INEQUALITIES | {"sign", "signbit"}
+_SIGNED = INEQUALITIES | CHOICES | {"sign", "signbit"}
 
 
 def suspects(store: Store, plan: Plan, nodes: Collection[int]) -> Iterator[Suspect]:
-    """Among `nodes`. The tests need not be guards: `np.where` bisects as well."""
+    """Among `nodes`. The tests need not be guards: `np.where` and `argmin` bisect as well."""
     graph, lines = plan.graph, defaultdict[Any, list[int]](list)
     for node in nodes:
         if (op := graph.ops[node]) is not None and op.name in _SIGNED:
@@ -84,9 +85,10 @@ def _closing(graph: Graph, visits: Sequence[int], entry: int) -> list[_Run]:
     if all(left > right for left, right in pairs) or all(left < right for left, right in pairs):
         return []
     runs = [run := _Run()]
-    for node, (left, right) in zip(visits, pairs):
+    for node, (left, right), after in zip(visits, pairs, [*pairs[1:], (0, 0)]):
         margin, sizes = left - right, [abs(m) for m in run.margins[-3:]]
-        scale = max(map(abs, (left, right, *run.margins[:1])))
+        # Only the next margin shows that the first midpoint was the root up to rounding.
+        scale = max(map(abs, (left, right, *(run.margins[:1] or [after[0] - after[1]]))))
         if not abs(margin) <= _ROUNDING * scale:
             if sizes and not abs(margin) <= max(sizes) * (1 + 1e-9):
                 runs.append(run := _Run())
@@ -111,6 +113,8 @@ def _shrinkage(values: Sequence[float]) -> float:
 
 def _is_a_tolerance(graph: Graph, node: int) -> bool:
     """The residuals of many solves may well close in on the tolerance that ends each."""
+    if graph.label(node) not in INEQUALITIES:
+        return False
     pairs = zip(graph.wiring.inputs[node], samples(graph, node)[0][::-1])
     return any(is_size(graph, slot) and 0 < other <= TOLERANCE for slot, other in pairs)
 
@@ -169,11 +173,14 @@ class _Bisection:
 class _Visit:
     def __init__(self, bisection: _Bisection, node: int) -> None:
         self.bisection, self.node = bisection, node
-        self.reads = set(bisection.graph.wiring.inputs[node])
+        wiring = bisection.graph.wiring
+        self.operands, (self.result,) = wiring.inputs[node], wiring.outputs[node]
+        self.reads = {*self.operands, self.result}
 
     def judge(self, value: Lookup, tangent: Lookup) -> bool:
         bisection = self.bisection
-        pairs = sides(list(map(tangent, bisection.graph.wiring.inputs[self.node])))
+        tangents = list(map(tangent, self.operands))
+        pairs = sides(bisection.graph.op(self.node), tangents, value(self.result))
         left, right = _sampled(pairs, bisection.entry)
         bisection.slopes.append(left - right)
         if self.node == bisection.window[-1]:

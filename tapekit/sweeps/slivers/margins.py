@@ -13,12 +13,17 @@ from tapekit.errors import SolveError
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import file_and_line
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Value, Values
+from tapekit.ops.base import Op, Value, Values
 
 INEQUALITIES = {"less", "less_equal", "greater", "greater_equal"}
 EQUALITIES = {"equal", "not_equal", "array_equal", "array_equiv", "isclose", "allclose"}
 AGAINST_ZERO = {"sign", "signbit", "any", "all", "count_nonzero"}
 TESTS = INEQUALITIES | EQUALITIES | AGAINST_ZERO
+_SIGN_OF = {"heaviside": 0, "copysign": 1}
+_WINNERS = {"argmin", "argmax", "nanargmin", "nanargmax"}
+CHOICES = {*_SIGN_OF, *_WINNERS}
+"""These have a test inside, and can bisect as one does."""
+WATCHED = TESTS | CHOICES
 _SIZES = {"absolute", "fabs", "sqrt", "square", "hypot"}
 _WHOLE = {"allclose": True, "array_equal": True, "array_equiv": True, "any": False}
 
@@ -44,8 +49,12 @@ class Suspect(Protocol):
         """Raise for a sliver. False says that the tangents could not tell, since all were zero."""
 
 
-def sides(operands: Values) -> tuple[Sides, ...]:
+def sides(op: Op, operands: Values, result: Value) -> tuple[Sides, ...]:
     """The two sides of a test, at up to three of its entries. Recording keeps no more than this."""
+    if op.name in _SIGN_OF:
+        operands = [operands[_SIGN_OF[op.name]]]
+    elif op.name in _WINNERS and operands[0] is not None:
+        operands = _neighbours(operands[0], result, getattr(op, "options", {}).get("axis"))
     left, right = operands[0], operands[1] if len(operands) > 1 else None
     if left is not None and right is not None and () != left.shape != right.shape != ():
         with suppress(ValueError):  # `array_equal` takes any two shapes.
@@ -55,19 +64,32 @@ def sides(operands: Values) -> tuple[Sides, ...]:
     return tuple((_entry(left, part), _entry(right, part)) for part in (0.5, 0.15, 0.85))
 
 
+def _neighbours(values: Value, index: Value, axis: int | None) -> Values:
+    """The entries beside a winner. Their difference says on which side of it the best point is."""
+    if axis is None or not values.ndim:
+        values, axis = np.ravel(values), 0
+    shape = list(values.shape)
+    last, shape[axis] = shape[axis] - 1, 1
+    index = np.reshape(index, shape)
+    beside = np.maximum(index - 1, 0), np.minimum(index + 1, last)
+    return [np.take_along_axis(values, side, axis) for side in beside]
+
+
 def _entry(operand: Value, part: float) -> float:
     if operand is None or not operand.size:
         return 0.0
     return float((operand.flat[int(part * operand.size)] if operand.ndim else operand).real)
 
 
-def is_test(name: str, result: Value) -> bool:
+def has_sides(name: str, result: Value) -> bool:
     """A whole array that has failed a test of equality is on no sliver of it."""
-    return name in TESTS and not (name in _WHOLE and result.shape == () and result != _WHOLE[name])
+    if name in _WINNERS:  # The mask of a `max` has this name too.
+        return bool(result.dtype != bool)
+    return not (name in _WHOLE and result.shape == () and result != _WHOLE[name])
 
 
 def samples(graph: Graph, node: int) -> tuple[Sides, ...]:
-    """Empty unless the node is a test."""
+    """Empty unless the node is a test or a choice."""
     return getattr(graph.variables[graph.wiring.outputs[node][0]], "sides", ())
 
 
@@ -103,7 +125,7 @@ def tests_of(graph: Graph, guard: int) -> tuple[list[int], set[int]]:
         if not graph.spec(slot).continuous or graph.op(node).name == "sign":
             nodes.add(node)
             todo += wiring.inputs[node]
-    return [node for node in nodes if samples(graph, node)], nodes
+    return [node for node in nodes if graph.label(node) in TESTS and samples(graph, node)], nodes
 
 
 def largest(*values: Value) -> float:

@@ -23,6 +23,7 @@ from tapekit.sweeps.slivers.margins import (
     NEGLIGIBLE,
     SLIVER,
     TOLERANCE,
+    Sides,
     flipping,
     is_size,
     line_of,
@@ -36,6 +37,7 @@ _STEP = 1e-3
 _GROWTH = 30
 """In a loop that converges, the step changes the last residual by far less than this factor."""
 _COMPARISONS = INEQUALITIES | {"equal", "not_equal"}
+_BASES = {"log": np.e, "log2": 2.0, "log10": 10.0}
 
 
 class Band(NamedTuple):
@@ -44,6 +46,18 @@ class Band(NamedTuple):
     tolerance: int
     scale: float
     """The largest value that the line has tested: that of a loop before it converged."""
+    base: float | None
+    """That of the logarithm, if the test takes one."""
+
+    def sizes(self, values: dict[int, float]) -> Sides:
+        return _undone((values[self.small], values[self.tolerance]), self.base)
+
+
+def _undone(sides: Sides, base: float | None) -> Sides:
+    if base is None:
+        return sides
+    with np.errstate(all="ignore"):
+        return np.power(base, sides[0]), np.power(base, sides[1])
 
 
 def suspects(plan: Plan, guards: Sequence[int]) -> list[Band]:
@@ -57,16 +71,16 @@ def suspects(plan: Plan, guards: Sequence[int]) -> list[Band]:
             sides, line = recorded_sides(graph, node), line_of(graph, node)
             if graph.label(node) not in INEQUALITIES and any(sides):
                 continue
-            for (small, tolerance), (own, other) in (
-                (operands, sides),
-                (operands[::-1], sides[::-1]),
-            ):
+            for (small, tolerance), pair in (operands, sides), (operands[::-1], sides[::-1]):
                 if graph.variables[small] is not None and graph.spec(small).continuous:
+                    maker = graph.wiring.producer[small]
+                    base = None if maker == LEAF else _BASES.get(graph.label(maker))
+                    own, other = _undone(pair, base)
                     key = line, small == operands[0]
                     largest[key] = max(largest[key], own)
                     if _is_within(graph, small, tolerance, own, other):
-                        found.append((guard, small, tolerance, key))
-    return [Band(guard, small, tolerance, largest[key]) for guard, small, tolerance, key in found]
+                        found.append((Band(guard, small, tolerance, 0.0, base), key))
+    return [band._replace(scale=largest[key]) for band, key in found]
 
 
 def _is_within(graph: Graph, small: int, tolerance: int, own: float, other: float) -> bool:
@@ -105,21 +119,21 @@ def judge(store: Store, plan: Plan, bands: list[Band], passes: Passes) -> bool:
         return values
 
     def leaves(band: Band, there: dict[int, float]) -> bool:
-        own, tolerance = there[band.small], there[band.tolerance]
-        if not own > max(_GROWTH * abs(here[band.small]), NEGLIGIBLE * _STEP * band.scale):
+        own, tolerance = band.sizes(there)
+        if not own > max(_GROWTH * abs(band.sizes(here)[0]), NEGLIGIBLE * _STEP * band.scale):
             return False
         return own * (SLIVER if _goes_on(plan, band) else 1) / _STEP > tolerance
 
     for step in _STEP, -_STEP:
         there = at(step)
-        is_hidden = any(not there[band.small] for band in bands)
+        is_hidden = any(not band.sizes(there)[0] for band in bands)
         if not (bands := [band for band in bands if leaves(band, there)]):
             return not is_hidden
     closer = at(-_STEP / 100)
     for band in bands:
         # Rounding errors do not shrink with the step. Nor does a quotient, but that is far larger.
-        own = closer[band.small]
-        is_real = 0 < 20 * own < there[band.small] or own > 1e4 * closer[band.tolerance] > 0
+        own, tolerance = band.sizes(closer)
+        is_real = 0 < 20 * own < band.sizes(there)[0] or own > 1e4 * tolerance > 0
         if is_real and not passes.excuse(band.guard):
             raise flipping(graph, band.guard)
     return True
