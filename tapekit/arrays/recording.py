@@ -47,7 +47,7 @@ def record(op: Op, *operands: Any) -> Any:
     if op.in_place:
         node.values[0] = np.array(node.values[0])
     result = node.apply(op)
-    if op.name in _PARTIAL and node.recorder.is_stricter(np.geterr()):
+    if op.name in _PARTIAL and node.recorder.is_stricter():
         node.variable(Success(op), np.True_, depth=1)
     return node.result(op, result)
 

@@ -86,6 +86,17 @@ class Failure(Discrete):
         )
 
 
+def strictness() -> Any:
+    """NumPy's error state, in which a warning that is filtered to an error counts as raising."""
+    state: Any = np.geterr()
+    for action, message, category, module, _ in warnings.filters:
+        if message is module is None and issubclass(RuntimeWarning, category):
+            if action == "error":
+                return {kind: "raise" if mode == "warn" else mode for kind, mode in state.items()}
+            break
+    return state
+
+
 class Success(Discrete):
     """Checks that an operation still passes the `np.errstate` under which the program ran it."""
 
@@ -93,7 +104,7 @@ class Success(Discrete):
     is_guard = True
 
     def __init__(self, op: Op) -> None:
-        self.op, self.errstate = op, np.geterr()
+        self.op, self.errstate = op, strictness()
 
     def apply(self, *xs: Value) -> Value:
         try:
@@ -101,7 +112,7 @@ class Success(Discrete):
                 self.op.apply(*xs)
         except FloatingPointError as error:
             raise BranchError(
-                f"At this point the program would meet a FloatingPointError, which it may catch: "
+                f"At this point the program would meet a floating-point error, which it may catch: "
                 f"{error}. Use tapekit.trace, which records again."
             ) from None
         return np.True_

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
 from pyadjoint.placeholder import Placeholder
 
@@ -20,6 +19,7 @@ from tapekit.graph.graph import describe
 from tapekit.graph.place import Place, Scope, Source
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Value
+from tapekit.ops.discrete import strictness
 from tapekit.ops.ownership import compact
 from tapekit.sweeps.replay import pin
 from tapekit.sweeps.store import ELSEWHERE, Store
@@ -53,7 +53,7 @@ class Recorder:
         """The slot of each variable that came from outside."""
         self.pending: deque[_Pending] = deque()
         self.mishaps: list[Mishap] = []
-        self._errstate: Any = np.geterr()
+        self._errstate = strictness()
         self.notes: dict[Any, Any] = {}
         """What callers remember from one sweep to the next."""
         self._last_foreign: dict[int, tuple[int, int]] = {}
@@ -81,8 +81,9 @@ class Recorder:
         finally:
             self.place = self.place._replace(scope=outer)
 
-    def is_stricter(self, errstate: Any) -> bool:
+    def is_stricter(self) -> bool:
         """Whether the model itself has asked NumPy to raise, which a replay does not."""
+        errstate = strictness()
         return errstate != self._errstate and "raise" in errstate.values()
 
     def find(self, variable: Any) -> int | None:

@@ -151,8 +151,7 @@ def test_an_error_that_the_program_caught_is_a_guard(name):
         f(other)
     traced = tk.trace(model, numpy.array(start))
     assert traced(other) == pytest.approx(model(other))
-    if name != "warning":  # There, a replay gives NaN and the warning.
-        assert traced(start) == 1001, "an error in a replay makes it record again too"
+    assert traced(start) == 1001, "an error in a replay makes it record again too"
 
 
 def is_definite(A):
