@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.integrate
 import scipy.interpolate
+from ode_checks import functional
 
-import tapekit as tk
 from tapekit.errors import SolveError
 from tapekit.scipy.integrate import odeint, solve_ivp
 from tapekit.scipy.interpolate import CubicSpline
@@ -43,14 +43,6 @@ SHAPES = {
     "fourier": (3, lambda t, p: np.sin(np.pi * t * np.array([1, 2, 4])) @ p),
     "chebyshev": (11, chebyshev),
 }
-
-
-def functional(function, at, **checkpointing):
-    with tk.push_tape() as tape:
-        if checkpointing:
-            tape.enable_checkpointing(**checkpointing)
-        x = tk.array(at)
-        return tk.ReducedFunctional(function(x), tk.Control(x))
 
 
 def integrals(name, weight=lambda t, end: 1.0):

@@ -8,6 +8,7 @@ import scipy.integrate
 import scipy.linalg
 import scipy.sparse
 from checkpoint_schedules import Revolve, SingleDiskStorageSchedule
+from ode_checks import functional
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tapekit as tk
@@ -18,14 +19,6 @@ from tapekit.scipy.integrate import odeint, solve_ivp
 METHODS = "RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA"
 TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 TIGHTEST = {"rtol": 1e-12, "atol": 1e-13}
-
-
-def functional(function, at, **checkpointing):
-    with tk.push_tape() as tape:
-        if checkpointing:
-            tape.enable_checkpointing(**checkpointing)
-        x = tk.array(at)
-        return tk.ReducedFunctional(function(x), tk.Control(x))
 
 
 def assert_like_differences(f, plain, at, direction, rel):

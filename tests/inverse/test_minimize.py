@@ -5,6 +5,7 @@ import pyadjoint
 import pytest
 import skfem
 from numpy.testing import assert_allclose
+from optimisers import METHODS
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint
 from skfem.models import laplace, mass
 
@@ -12,16 +13,6 @@ import tapekit as tk
 from tapekit.scipy import sparse
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-METHODS = (
-    "L-BFGS-B",
-    "BFGS",
-    "CG",
-    "Newton-CG",
-    "trust-ncg",
-    "trust-krylov",
-    "trust-constr",
-    "SLSQP",
-)
 
 
 def rosenbrock(scale=1.0):

@@ -3,22 +3,13 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from optimisers import METHODS
 from scipy.optimize import LinearConstraint, NonlinearConstraint
 
 import tapekit as tk
 
 pytestmark = pytest.mark.filterwarnings("error")
 QUIET = {"disp": False}
-METHODS = (
-    "L-BFGS-B",
-    "BFGS",
-    "CG",
-    "Newton-CG",
-    "trust-ncg",
-    "trust-krylov",
-    "trust-constr",
-    "SLSQP",
-)
 DATA = np.array([2.0, -1.0, 0.5, -3.0])
 
 
