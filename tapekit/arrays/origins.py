@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from pyadjoint import OverloadedType, get_working_tape
 
-from tapekit.arrays import views
+from tapekit.arrays import nests, views
 from tapekit.arrays.array import Array, is_live, root_of, wrap
 from tapekit.context import THREAD, Pause
 from tapekit.graph.origins import CONVERTED, Origin
@@ -88,7 +88,7 @@ def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
     if type(result) is not Array:
         if type(result) is list or isinstance(result, tuple):
             parts = [marked(part, parents, result_of) for part in result]
-            return getattr(result, "_make", type(result))(parts)
+            return nests.rebuilt(result, parts)
         if _is_sparse(result):
             result = import_module("tapekit.arrays.sparse.following").following(result)
         elif isinstance(result, dict):  # SciPy's bunches of results

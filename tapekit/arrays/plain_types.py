@@ -15,7 +15,8 @@ from tapekit.arrays import callers
 from tapekit.errors import UnsupportedError
 
 _OF_COLLECTIONS = "__len__", "__iter__", "__contains__"
-_set_type = vars(object)["__class__"].__set__
+set_type = vars(object)["__class__"].__set__
+"""Changes the true class of an `Array`, whose own `__class__` cannot be set."""
 
 
 def is_scalar(array: Any) -> bool:
@@ -36,7 +37,7 @@ def plain_class(array: Any) -> type:
         return np.ndarray
     if callers.asks_for_collection(caller) and not isinstance(type(array), _NoCollection):
         true: Any = type(array)
-        _set_type(array, _no_collection(true))  # `collections.abc` asks the true type next.
+        set_type(array, _no_collection(true))  # `collections.abc` asks the true type next.
     kind: type = array.dtype.type
     return kind
 

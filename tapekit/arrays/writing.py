@@ -162,9 +162,8 @@ def assign_slice(target: Array, part: Slice, source: Any) -> None:
 def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
     """`target[...] = source`, while recording. A temporary source gives up its data."""
     root = root_of(target)
-    if not (
-        target is root and root._is_zero_dimensional and is_taped(source)
-    ):  # It only gets another scalar.
+    gets_another_scalar = target is root and root._is_zero_dimensional and is_taped(source)
+    if not gets_another_scalar:
         check_writable(target)
         root = root_of(target)
     source = fitted(source, target.shape, target)

@@ -148,8 +148,11 @@ def remembered(basis: Any, key: Hashable, build: Callable[[], T]) -> T:
 
 def mesh_of(basis: Any) -> Hashable:
     """What all bases on one mesh share. Naming its boundaries makes another mesh object."""
-    basis = getattr(basis, "bases", [basis])[0]
-    return remembered(basis, mesh_of, lambda: hash(basis.mesh.p.tobytes()))
+    return remembered(basis, mesh_of, lambda: hash(points_of(basis).tobytes()))
+
+
+def points_of(basis: Any) -> Any:
+    return getattr(basis, "bases", [basis])[0].mesh.p
 
 
 def fields_of(basis: Any, coefficients: Any) -> tuple[Any, ...]:

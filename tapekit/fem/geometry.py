@@ -24,6 +24,7 @@ from tapekit.fem.fields import (
     make_field,
     mesh_of,
     plain,
+    points_of,
     remembered,
 )
 from tapekit.ops.cells import Orientation, ToCells
@@ -128,7 +129,7 @@ class Moved(Geometry):
 
 def stays(basis: Any, points: Any) -> bool:
     """Whether `points=` says that the mesh is meant where it is."""
-    own = getattr(basis, "bases", [basis])[0].mesh.p
+    own = points_of(basis)
     return points is own or (type(points) is np.ndarray and np.array_equal(points, own))
 
 

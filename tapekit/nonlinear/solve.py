@@ -96,11 +96,8 @@ def _recorded(equations: Equations, newton: Newton, guess: Any, warm_start: bool
     if not is_taped(guess):
         note_constants([guess])
         guess = data_of(guess)
-    unknown, parameters, search = (
-        equations.unknown,
-        equations.parameters,
-        _Search(equations, newton),
-    )
+    unknown, parameters = equations.unknown, equations.parameters
+    search = _Search(equations, newton)
     parameters.add([unknown.packed(guess)])
     start, operands = parameters.values[0], parameters.arrays
     try:

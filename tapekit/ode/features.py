@@ -17,6 +17,7 @@ from tapekit.ode.switches import Switch, digest
 from tapekit.ops.base import Op, Value, Values
 from tapekit.ops.elementwise import Elementwise
 from tapekit.sweeps.function import RecordedFunction
+from tapekit.sweeps.slivers.margins import INEQUALITIES
 
 STEP_PHASE = 1.5
 """How far a phase may move in one step. The stages then see enough for error control to work."""
@@ -25,7 +26,6 @@ NO_VALUE = IndexError, ValueError, ArithmeticError
 POWERS = "power", "float_power"
 _PERIODIC = {"sin", "cos", "tan", "cosm1", "j0", "j1", "y0", "y1", "jv", "yv"}
 _SHARP_POWER = 4
-_COMPARISONS = {"less", "less_equal", "greater", "greater_equal"}
 _CHOICES = {"maximum", "minimum", "fmax", "fmin"}
 _SIGNS = {"absolute", "fabs", "heaviside", "sign", "signbit"}
 _LENGTHS = {"sqrt", "hypot", *POWERS}
@@ -98,7 +98,7 @@ def may_cross_twice(start: Sample, middle: Sample, end: Sample) -> bool:
 
 
 def _margin(op: Op, operands: tuple[int, ...]) -> Probe | None:
-    if op.name in _COMPARISONS | _CHOICES and len(operands) == 2:
+    if op.name in INEQUALITIES | _CHOICES and len(operands) == 2:
         return Probe(operands, lambda a, b: np.real(1.0 * a - b))
     if op.name == "isclose":
         return Probe(operands[:2], lambda a, b: abs(a - b) ** 2)

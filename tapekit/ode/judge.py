@@ -64,7 +64,7 @@ class Judge:
             for node in f.graph.wiring.downstream(f.inputs[1:2])
         )
         """Switches in time alone are at the ends of steps."""
-        self._duration = abs(trajectory.nodes[-1] - trajectory.nodes[0])
+        self._duration = trajectory.duration
         self._has_shape = bool(trajectory.methods) and _knows_time(trajectory)
         """Whether a control may have a shape in time, of which the solution need show nothing."""
 

@@ -110,7 +110,7 @@ class KinkSearch:
     """For one Hessian action, in which the parameters have the tangents `ts`."""
 
     def __init__(self, trajectory: Trajectory, ts: Values) -> None:
-        self.trajectory, self.ts, self.duration = trajectory, ts, np.ptp(trajectory.nodes)
+        self.trajectory, self.ts, self.duration = trajectory, ts, trajectory.duration
         varying = tuple(t is not None for t in ts)
         self._watched = _watching(trajectory, varying, True) if trajectory.methods else []
         self._peak: Value = 0.0

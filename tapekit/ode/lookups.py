@@ -33,8 +33,7 @@ def cut_at_feature(trajectory: Trajectory, index: int, start: float, step: Step)
     stage = step.stages[0]
     function = stage.evaluation.function
     features = function.store.planned(Features, partial(_features, function))
-    duration = abs(trajectory.nodes[-1] - trajectory.nodes[0])
-    shortest = max(_CROSSING * trajectory.rtol * duration, _RESOLVED * abs(start))
+    shortest = max(_CROSSING * trajectory.rtol * trajectory.duration, _RESOLVED * abs(start))
     if not features.slots or abs(step.h) < shortest:
         return None
     stretch, parameters = trajectory.stretches[index], trajectory.f.parameters[stage.own]

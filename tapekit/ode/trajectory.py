@@ -108,6 +108,10 @@ class Trajectory:
     def _passed(self, t: float) -> int:
         return int(np.count_nonzero(self.direction * (t - self.problem.times) >= 0))
 
+    @property
+    def duration(self) -> float:
+        return abs(self.nodes[-1] - self.nodes[0])
+
     def _run(self, y0: Value) -> None:
         """A new solver takes over at each switch in time, and where the method changes."""
         span, options, names = self.problem.span, self.problem.options, METHODS[self.problem.method]

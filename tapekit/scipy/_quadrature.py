@@ -20,9 +20,9 @@ def _samples(y: Any, x: Any, dx: Any, axis: int) -> tuple[Any, Any]:
         shape = list(given.shape)
         shape[axis] -= 1
         dx = lift(dx)
-        return y, np.moveaxis(np.broadcast_to(dx, shape), axis, -1) if dx.ndim else dx * np.ones(
-            shape[axis]
-        )
+        if dx.ndim:
+            return y, np.moveaxis(np.broadcast_to(dx, shape), axis, -1)
+        return y, dx * np.ones(shape[axis])
     x = lift(x)
     if x.ndim not in (1, y.ndim) or x.shape[axis if x.ndim > 1 else 0] != y.shape[-1]:
         raise InputError("x must be a vector or have the axes of y, and be as long along `axis`.")

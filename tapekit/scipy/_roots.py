@@ -15,6 +15,7 @@ from scipy.optimize import OptimizeResult
 
 from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.nests import rebuilt
 from tapekit.arrays.origins import inherit
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import BranchError, InputError, TapeError
@@ -170,7 +171,7 @@ def _with_root(result: Any, root: Any, guard_outcome: Callable[[], None]) -> Any
             part["root"] = root
     if isinstance(result, dict):
         return result
-    return getattr(result, "_make", tuple)([root, *result[1:]])
+    return rebuilt(result, [root, *result[1:]])
 
 
 class _Result(OptimizeResult):

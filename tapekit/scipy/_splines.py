@@ -89,12 +89,10 @@ class Piecewise(Interpolant):
         return Piecewise(c, self.x, self.extrapolate, self.axis)
 
     def antiderivative(self, nu: int = 1) -> Piecewise:
-        if nu <= 0:
-            return (
-                self.derivative(-nu)
-                if nu
-                else Piecewise(np.copy(self.c), self.x, self.extrapolate, self.axis)
-            )
+        if nu < 0:
+            return self.derivative(-nu)
+        if nu == 0:
+            return Piecewise(np.copy(self.c), self.x, self.extrapolate, self.axis)
         powers = np.arange(len(self.c), 0, -1.0)
         c = self.c / widened(powers, self.c.ndim - 1)
         areas = np.sum(c * widened(np.diff(self.x) ** powers[:, None], c.ndim - 2), 0)

@@ -29,7 +29,7 @@ class Gauge:
 
     def __init__(self, matrix: Matrix) -> None:
         self.matrix, self._magnitudes = matrix, abs(matrix)
-        sums, diagonal = row_sums(matrix), np.abs(matrix.diagonal())
+        sums, diagonal = self._magnitudes @ np.ones(matrix.shape[1]), np.abs(matrix.diagonal())
         sums[sums == 0] = sums.max(initial=0.0) or 1.0
         self.scales = 1 / np.sqrt(np.where(diagonal > _ROUNDING * sums, diagonal, sums))
         """For rows and columns alike, so that the diagonal has size one."""

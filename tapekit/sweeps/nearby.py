@@ -18,10 +18,14 @@ FAILURES = TapeError, ArithmeticError, ValueError, LookupError
 """What a model raises at a point where it cannot be run."""
 
 
-def random_direction(point: Value, random: np.random.Generator) -> Value:
-    """In proportion to each entry, or else to the largest, or else of size 1."""
+def sizes_of(point: Value) -> Value:
+    """That of each entry, or else of the largest, or else 1."""
     size = np.nan_to_num(np.abs(point), posinf=0)
-    size = np.where(size > 0, size, np.max(size, initial=0) or 1)
+    return np.where(size > 0, size, np.max(size, initial=0) or 1)
+
+
+def random_direction(point: Value, random: np.random.Generator) -> Value:
+    size = sizes_of(point)
     return (size * random.uniform(0.5, 1, size.shape) * random.choice((-1, 1), size.shape))[()]
 
 

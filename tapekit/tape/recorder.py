@@ -145,9 +145,8 @@ class Recorder:
                     if is_moved and self.find(variable) is None and not self._awaits(variable):
                         variable.start_afresh(self)
             entry = block, self.place, source, tape, THREAD.context.key
-            self.pending.append(
-                tuple.__new__(_Pending, entry)
-            )  # A third of the constructor's cost.
+            # This has a third of the constructor's cost.
+            self.pending.append(tuple.__new__(_Pending, entry))
 
     def _awaits(self, variable: Any) -> bool:
         return any(variable in entry.block.get_outputs() for entry in self.pending)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tapekit.arrays.array import carrier, is_live
-from tapekit.arrays.functions.support import as_lines, axes_of, reduced_shape, reshaped
+from tapekit.arrays.functions.support import as_lines, axes_of, in_doubles, reduced_shape, reshaped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
 from tapekit.arrays.registry import implements
@@ -69,7 +69,7 @@ def _as_it_is_now(x: Any) -> Any:
 @implements(np.hypot)
 def hypot(a: Any, b: Any) -> Any:
     length = apply_rule(RULES[np.hypot], a, b)
-    first, second = (_as_it_is_now(x if x.dtype == float else np.astype(x, float)) for x in (a, b))
+    first, second = (_as_it_is_now(in_doubles(x)) for x in (a, b))
     return _with_square(length, lambda: np.square(first) + np.square(second))
 
 

@@ -18,6 +18,7 @@ from pyadjoint import annotate_tape
 
 from tapekit.arrays.array import Array, wrap
 from tapekit.arrays.nests import is_recorded
+from tapekit.arrays.plain_types import set_type
 from tapekit.arrays.sparse.algebra import picked
 from tapekit.arrays.sparse.layout import Layout
 from tapekit.ops.sparse_pattern import Pattern
@@ -42,7 +43,6 @@ _TESTS = {
 _PREDICATES = {*_TESTS.values(), np.isfinite, np.isinf, np.isnan, np.isin}
 _UNSETTLING = {"__class__", "_root", "_taped", "_origin"}
 """What can be asked of a deferred array without settling it, beside its class's own names."""
-_set_class = vars(object)["__class__"].__set__
 
 
 class Deferred(Array):
@@ -64,7 +64,7 @@ class Deferred(Array):
         self._become(found if isinstance(found, Array) else wrap(np.asarray(found), taped=False))
 
     def _become(self, array: Array) -> None:
-        _set_class(self, Array)
+        set_type(self, Array)
         self.__dict__ = dict(array.__dict__)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

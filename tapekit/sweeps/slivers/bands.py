@@ -7,7 +7,7 @@ size of its tangent. A replay would not do, since `new == old` hangs on rounding
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,13 +22,13 @@ from tapekit.sweeps.slivers.margins import (
     NEGLIGIBLE,
     SLIVER,
     TOLERANCE,
+    Guards,
     Lookup,
     Suspect,
     flipping,
     largest,
     producer_in_step,
     recorded_sides,
-    tests_of,
 )
 from tapekit.sweeps.slivers.passes import Passes
 
@@ -50,11 +50,10 @@ class _Shift(NamedTuple):
     less: int | None = None
 
 
-def suspects(passes: Passes, guards: Sequence[int], with_scalars: bool) -> Iterator[Suspect]:
+def suspects(passes: Passes, guards: Guards, with_scalars: bool) -> Iterator[Suspect]:
     """Among these guard nodes. Only `with_scalars` does it take on the work of `tolerances`."""
     graph, ties = passes.plan.graph, []
-    for guard in guards:
-        tests, nodes = tests_of(graph, guard)
+    for guard, (tests, nodes) in guards.items():
         for node in tests:
             name, operands = graph.label(node), graph.wiring.inputs[node]
             taped = [s for s in operands if graph.variables[s] and graph.spec(s).continuous]

@@ -16,14 +16,14 @@ from tapekit.graph.wiring import LEAF
 from tapekit.ops.base import Op, Value, Values
 
 INEQUALITIES = {"less", "less_equal", "greater", "greater_equal"}
-EQUALITIES = {"equal", "not_equal", "array_equal", "array_equiv", "isclose", "allclose"}
-AGAINST_ZERO = {"sign", "signbit", "any", "all", "count_nonzero"}
-TESTS = INEQUALITIES | EQUALITIES | AGAINST_ZERO
+_EQUALITIES = {"equal", "not_equal", "array_equal", "array_equiv", "isclose", "allclose"}
+_AGAINST_ZERO = {"sign", "signbit", "any", "all", "count_nonzero"}
+_TESTS = INEQUALITIES | _EQUALITIES | _AGAINST_ZERO
 _SIGN_OF = {"heaviside": 0, "copysign": 1}
 _WINNERS = {"argmin", "argmax", "nanargmin", "nanargmax"}
 CHOICES = {*_SIGN_OF, *_WINNERS}
 """These have a test inside, and can bisect as one does."""
-WATCHED = TESTS | CHOICES
+WATCHED = _TESTS | CHOICES
 _SIZES = {"absolute", "fabs", "sqrt", "square", "hypot"}
 _WHOLE = {"allclose": True, "array_equal": True, "array_equiv": True, "any": False}
 
@@ -36,6 +36,8 @@ NEGLIGIBLE = 1e-4
 
 Sides = tuple[float, float]
 Lookup = Callable[[int], Value]
+Guards = dict[int, tuple[list[int], set[int]]]
+"""By the node of each: its `tests_of`."""
 
 
 class Suspect(Protocol):
@@ -125,7 +127,7 @@ def tests_of(graph: Graph, guard: int) -> tuple[list[int], set[int]]:
         if not graph.spec(slot).continuous or graph.op(node).name == "sign":
             nodes.add(node)
             todo += wiring.inputs[node]
-    return [node for node in nodes if graph.label(node) in TESTS and samples(graph, node)], nodes
+    return [node for node in nodes if graph.label(node) in _TESTS and samples(graph, node)], nodes
 
 
 def largest(*values: Value) -> float:

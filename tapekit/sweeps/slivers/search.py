@@ -20,7 +20,7 @@ from tapekit.sweeps.plan import Plan, Seeds, State
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.slivers import bands, bisections, tolerances
-from tapekit.sweeps.slivers.margins import Lookup, Suspect
+from tapekit.sweeps.slivers.margins import Lookup, Suspect, tests_of
 from tapekit.sweeps.slivers.passes import Passes
 from tapekit.sweeps.store import Store
 
@@ -61,12 +61,12 @@ class Search:
         wiring = graph.wiring
         moving = wiring.downstream(plan.inputs, plan.free)
         nodes = moving & wiring.upstream([*plan.outputs, *self.guards], plan.free)
-        guards = [
-            node
+        guards = {
+            node: tests_of(graph, node)
             for node in map(wiring.producer.__getitem__, self.guards)
             if node in moving and isinstance(graph.ops[node], Guard)
             if not ((source := graph.sources[node]) and is_assertion(source))
-        ]
+        }
         # A foreign block has no private replay.
         has_foreign = not nodes.isdisjoint(graph.foreign)
         found = [

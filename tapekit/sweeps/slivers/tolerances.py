@@ -7,7 +7,7 @@ a residual, and has no tangent at zero. So its slope comes from private replays 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +23,12 @@ from tapekit.sweeps.slivers.margins import (
     NEGLIGIBLE,
     SLIVER,
     TOLERANCE,
+    Guards,
     Sides,
     flipping,
     is_size,
     line_of,
     recorded_sides,
-    tests_of,
 )
 from tapekit.sweeps.slivers.passes import Passes
 from tapekit.sweeps.store import Store
@@ -60,11 +60,11 @@ def _undone(sides: Sides, base: float | None) -> Sides:
         return np.power(base, sides[0]), np.power(base, sides[1])
 
 
-def suspects(plan: Plan, guards: Sequence[int]) -> list[Band]:
+def suspects(plan: Plan, guards: Guards) -> list[Band]:
     graph, found = plan.graph, []
     largest: dict[Hashable, float] = defaultdict(float)
-    for guard in guards:
-        for node in tests_of(graph, guard)[0]:
+    for guard, (tests, _) in guards.items():
+        for node in tests:
             operands = graph.wiring.inputs[node]
             if graph.label(node) not in _COMPARISONS or any(graph.spec(s).shape for s in operands):
                 continue

@@ -11,6 +11,7 @@ import numpy as np
 from tapekit.errors import MissingRuleError
 from tapekit.ops.base import Value
 from tapekit.sweeps.foreign import has_matrix_method
+from tapekit.sweeps.nearby import sizes_of
 from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store
@@ -47,9 +48,7 @@ class Product:
 
     def in_proportion(self, point: Vector, rng: np.random.Generator) -> Vector:
         """A random direction in which the signs and units of the values stay as they are."""
-        sizes = np.nan_to_num(np.abs(point), posinf=0)
-        for part in self.parts:
-            sizes[part][sizes[part] == 0] = sizes[part].max(initial=0) or 1
+        sizes = np.concatenate([sizes_of(point[part]) for part in self.parts])
         direction: Vector = sizes * self.random(rng)
         return direction
 
