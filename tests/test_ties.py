@@ -227,3 +227,23 @@ def test_a_softplus_of_adjfloats(softplus):
         x = tk.AdjFloat(1.0)
         f = tk.ReducedFunctional(softplus(x), tk.Control(x))
     assert_allclose([f(1.0), f.derivative(), f.hessian(1.0)], [np.log(2), 0.5, 0.25])
+
+
+@pytest.mark.parametrize(
+    ("function", "start", "expected"),
+    [
+        (lambda x: np.maximum(0, x**2), 0.0, [2, -4]),
+        (lambda x: np.maximum(x**2, 0), 0.0, [2, -4]),
+        (lambda x: np.maximum(-(x**2), 0), 0.0, [0, 0]),
+        (lambda x: np.minimum(1, np.cos(x)), 0.0, [-1, 2]),
+        (lambda x: np.fmax(x, x + x**2), 0.0, [2, -4]),
+        (lambda x: abs(np.cos(x) - 1) + np.maximum(x, -1), 0.0, [1, -2]),
+        (lambda x: np.maximum(0, np.var(x)), 3.0, [1.5, -1.5]),
+    ],
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_hessian_where_the_operands_only_touch(function, start, expected, compiled):
+    f = recorded(function, [0.3, 0.7])
+    f = f.compile() if compiled else f
+    f([start, start])
+    assert_allclose(f.hessian([1, -2]), expected, atol=1e-14)

@@ -95,8 +95,11 @@ class Op(ABC):
         """If it `splits`: whether it does so at these operands."""
         return False
 
-    def sided(self, ts: Values, xs: Values) -> Op:
-        """If it `splits`: the same at these operands, with the sides that the tangents lead to."""
+    def sided(self, ts: Values, xs: Values, turns_nearby: Value = False) -> Op:
+        """If it `splits`: the same at these operands, with the sides that the tangents lead to.
+
+        Where those are equal, an elementwise one goes by its `turns` at a point nearby.
+        """
         return self
 
     def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:

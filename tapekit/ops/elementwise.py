@@ -170,10 +170,14 @@ class Elementwise(Op):
     def is_tied(self, xs: Values) -> bool:
         return bool(np.count_nonzero(self._ties(xs)))
 
-    def sided(self, ts: Values, xs: Values) -> Op:
-        """A tie that the tangents leave closed goes to the first operand, or counts as positive."""
+    def turns(self, a: Value, b: Value = 0.0) -> Value:
+        """If it `splits`: where the second operand is strictly better, or the only one negative."""
+        return np.greater(a, b) if self.name in ("minimum", "fmin") else np.less(a, b)
+
+    def sided(self, ts: Values, xs: Values, turns_nearby: Value = False) -> Op:
+        """A tie that stays closed goes to the first operand, or counts as positive."""
         ta, tb = (0.0 if t is None else t for t in (*ts, None)[:2])
-        turns = np.greater(ta, tb) if self.name in ("minimum", "fmin") else np.less(ta, tb)
+        turns = self.turns(ta, tb) | ((ta == tb) & turns_nearby)
         turned, usual = packed(self._ties(xs) & turns), self.rule.first[0]
 
         def keeps(a: Value, b: Value) -> Value:

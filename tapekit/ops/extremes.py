@@ -66,7 +66,7 @@ class Extreme(Gather):
     def is_tied(self, xs: Values) -> bool:
         return bool(np.count_nonzero(xs[1]) > prod(self.shape))
 
-    def sided(self, ts: Values, xs: Values) -> Op:
+    def sided(self, ts: Values, xs: Values, turns_nearby: Value = False) -> Op:
         rows, columns, _ = self._entries(xs[1])
         rise = np.ravel(ts[0])[columns]
         order = np.lexsort((-rise if self.name == "max" else rise, rows))

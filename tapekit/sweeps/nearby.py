@@ -50,6 +50,8 @@ class Nearby:
         }
         self.nodes = sorted(nodes)
         self.given = {s: read(store, s) for s in wiring.read_by(nodes) - wiring.written_by(nodes)}
+        self.values: dict[int, Value] = {}
+        """During a run, these include the operands of the node that it has just given."""
         random = np.random.default_rng(0)
         self.direction = {
             slot: random_direction(self.given[slot], random)
@@ -63,7 +65,8 @@ class Nearby:
 
     def run(self, step: float) -> Iterator[tuple[int, Value]]:
         """Each node with its value, which is not to be kept unless it is a scalar."""
-        graph, values = self.graph, self.start(step)
+        graph = self.graph
+        self.values = values = self.start(step)
         inputs, outputs = graph.wiring.inputs, graph.wiring.outputs
         last_reader = {slot: node for node in self.nodes for slot in inputs[node]}
         for node in self.nodes:

@@ -68,7 +68,7 @@ class Runner:
         store, plan = self.store, self.plan
         if store.last_sides is None or store.last_sides[:2] != (plan, store.epoch):
             found = self._hessian_without_ties(weights, directions, seeds)
-            sided = plan if found else with_sides(plan, self._own(directions), self._push)
+            sided = plan if found else with_sides(store, plan, self._own(directions), self._push)
             store.last_sides = plan, store.epoch, sided
             if found:
                 return found
