@@ -15,13 +15,13 @@ import numpy as _np
 
 from tapekit.arrays import buffers as _buffers
 from tapekit.arrays.array import Array as _Array
-from tapekit.arrays.constructors import CONSTRUCTORS as _CONSTRUCTORS
 from tapekit.arrays.constructors import matrix
 from tapekit.arrays.files import reading as _reading
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
 from tapekit.arrays.matrices import MATRICES as _MATRICES
 from tapekit.arrays.nests import holds_taped as _holds_taped
+from tapekit.arrays.registry import CONSTRUCTORS as _CONSTRUCTORS
 from tapekit.scipy._fallback import lend as _lend
 
 # What programs build their first arrays with, from numbers, lists, masks, indices or files.

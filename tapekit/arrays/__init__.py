@@ -1,28 +1,28 @@
 """The taped array types, with NumPy's dispatch, views and writes.
 
-Begin with `array`, the class. An operation on it passes through these:
+The modules lie in layers, and each imports only from its own and from those listed before it.
 
-- `ufuncs`, `dispatch`, `indexing` and `methods` receive NumPy's calls. They find the taped versions
-  of `functions/` in the `registry`, and taped values among the arguments with `nests`.
-- `lifting` turns each operand into an `Array` or a plain value.
-- `recording` applies the operation and adds its node. `variable` is what pyadjoint sees of the
-  result, and `vector` what its optimisers do with one.
-- `writing` changes an array, and `views` lets its views follow. `aliases` has the arrays without
-  axes, and `forms` gives results NumPy's memory order.
+1. What an array is. Begin with `array`, its state. `variable` is what pyadjoint sees of it, `views`
+   says where a view lies in its root, and `nests` finds arrays among arguments. `registry` has the
+   tables of taped functions. `callers` tells who is asking, and `plain_types` answers what class
+   an array has, so that a program takes the branches that it takes when plain.
+2. What happens off the tape. `origins` follows what is computed there, `paused` the writes, and
+   `files` what is saved and read back. `unread_controls` finds controls that a model has bypassed.
+3. Recording. `recording` applies an operation and adds its node. `lifting` turns each operand into
+   an `Array` or a plain value. `aliases` has the arrays without axes, and `forms` gives results
+   NumPy's memory order.
+4. Leaving and changing an array. `escapes` guards or refuses each conversion to a plain value, in
+   the words of `remedies`. `writing` changes an array, and `matrices` dresses one as `np.matrix`.
+5. NumPy's calls. `dispatch`, `ufuncs`, `indexing` and `methods` receive them. `functions/` has the
+   taped versions, and `buffers` and `constructors` those of `tapekit.numpy`. Beside them stand
+   `sparse/`, a user's `primitive`, and the `capture` of a function that a solver calls.
+6. `protocols` gives the class its operators, and all else that NumPy and pyadjoint call on it.
 
-These keep a derivative from being lost unseen:
-
-- `escapes` guards or refuses each conversion to a plain value. `callers` tells it who is asking,
-  and `remedies` what to advise. `files` follows what is saved and read back.
-- `plain_types` lets a program take the branches that it takes when plain.
-- `paused` follows writes while recording is off, `origins` all that is computed off the tape, and
-  `unread_controls` finds controls that a model has bypassed.
-
-The rest builds on those: `buffers` and `constructors` for `tapekit.numpy`, `matrices` for
-`np.matrix`, `sparse/`, a user's `primitive`, and the `capture` of a function that a solver calls.
+One module loads from below: `functions/special`, which needs only layer 3, waits for the first of
+SciPy's ufuncs, since SciPy is heavy.
 """
 
-# `array` comes first: its methods call the other modules, which all need its class.
-from tapekit.arrays import array, functions
+# Importing these completes the class and fills the registry.
+from tapekit.arrays import constructors, functions, protocols
 
-__all__ = ["array", "functions"]
+__all__ = ["constructors", "functions", "protocols"]

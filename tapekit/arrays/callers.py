@@ -23,7 +23,7 @@ _LIBRARIES = {"numpy", "scipy", "tapekit", "skfem", *PLOTTERS}
 _GO_BETWEENS = {"abc", "contextlib", "functools", "typing"}
 _ASK_FOR_OTHERS = {*_GO_BETWEENS, "numpy._core.numeric"}  # That of `np.isscalar`.
 _ENTRANCES = {
-    *(f"tapekit.arrays.{name}" for name in ("array", "buffers", "methods", "ufuncs")),
+    *(f"tapekit.arrays.{name}" for name in ("buffers", "methods", "protocols", "ufuncs")),
     "tapekit.scipy._mirror",
 }
 

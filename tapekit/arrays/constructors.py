@@ -14,6 +14,7 @@ from tapekit.arrays.array import Array, is_taped, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift, working_type
 from tapekit.arrays.matrices import MATRICES, Matrix
 from tapekit.arrays.plain_types import is_scalar
+from tapekit.arrays.registry import CONSTRUCTORS
 from tapekit.errors import InputError
 
 _CONVERSION = "dtype", "order", "ndmin", "copy"
@@ -134,7 +135,8 @@ def _arange(*args: Any, **kwargs: Any) -> Any:
     return buffers.as_buffer(result, indices=True)
 
 
-CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
+# Empty arrays are zeroed, so that a tape stores equal ones once.
+_TAPED: dict[Any, Callable[..., Any]] = {
     np.array: _converting(np.array, copies=True),
     np.asarray: _converting(np.asarray, copies=False),
     np.asanyarray: _converting(np.asanyarray, copies=False),
@@ -150,7 +152,7 @@ CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
         for function in (np.zeros_like, np.ones_like, np.full_like)
     },
 }
-"""By NumPy's own function. Empty arrays are zeroed, so that a tape stores equal ones once."""
+CONSTRUCTORS.update(_TAPED)
 
 
 class _StandIn(type):

@@ -13,7 +13,6 @@ from pyadjoint import AdjFloat
 
 from tapekit.arrays import (
     callers,
-    constructors,
     escapes,
     files,
     forms,
@@ -24,7 +23,7 @@ from tapekit.arrays import (
     writing,
 )
 from tapekit.arrays.array import Array, is_taped, root_of
-from tapekit.arrays.registry import ALIASING, FUNCTIONS, with_out_as_keyword
+from tapekit.arrays.registry import ALIASING, CONSTRUCTORS, FUNCTIONS, with_out_as_keyword
 from tapekit.errors import UnsupportedError
 
 _READERS = {np.array2string, np.array_repr, np.array_str, *files.WRITERS}
@@ -55,8 +54,8 @@ def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:
     taped = FUNCTIONS.get(function)
     if function in ALIASING:
         return FUNCTIONS[function](*args, **kwargs)
-    if taped is None and function in constructors.CONSTRUCTORS:  # It came here by `like=`.
-        return constructors.CONSTRUCTORS[function](*args, **kwargs)
+    if taped is None and function in CONSTRUCTORS:  # It came here by `like=`.
+        return CONSTRUCTORS[function](*args, **kwargs)
     leaves = list(nests.leaves((args, kwargs)))
     has_taped = any(map(nests.is_recorded, leaves))
     if has_taped and any(issubclass(type(leaf), matrices.MATRICES) for leaf in leaves):

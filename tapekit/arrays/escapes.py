@@ -15,10 +15,11 @@ from tapekit.arrays import aliases, callers, origins, recording, remedies
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.callers import public_name
 from tapekit.arrays.plain_types import is_scalar
+from tapekit.arrays.recording import guarded
 from tapekit.arrays.remedies import ON_PURPOSE
 from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Value
-from tapekit.ops.discrete import BRANCH, INTEGER, MASK, Guard
+from tapekit.ops.discrete import BRANCH, INTEGER, MASK
 
 _TESTS: dict[Any, Any] = {math.isfinite: np.isfinite, math.isinf: np.isinf, math.isnan: np.isnan}
 
@@ -110,14 +111,6 @@ def to_int(array: Array) -> int:
     if is_live(array) and not callers.is_formatting(caller):
         guarded(np.trunc(array) if array.dtype.kind == "f" else array, INTEGER)
     return integer
-
-
-def guarded(array: Any, guard: Guard) -> Value:
-    """The plain value of something that steers the program. A replay that changes it raises."""
-    data = recording.data_of(array)
-    if is_live(array) and not callers.is_display(sys._getframe(1)):
-        recording.record(guard, array, data)
-    return data
 
 
 def unsupported(function: Any) -> UnsupportedError:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import stop_annotating
 
-from tapekit.arrays import aliases, callers, escapes, origins, recording, views, writing
+from tapekit.arrays import aliases, callers, origins, recording, views, writing
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
@@ -152,7 +152,7 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
         view._variable, view._tape = result._variable, result._tape
         view._version = root_of(array)._version
     else:
-        views.pin(view)
+        recording.pin(view)
     return view
 
 
@@ -173,7 +173,7 @@ def _entries(index: Any) -> list[Any]:
 def _resolved(index: Any) -> list[Any]:
     """`_entries`, with each taped mask guarded and read: it sets the shape of the result."""
     return [
-        escapes.guarded(entry, MASK) if is_live(entry) and entry.dtype == bool else entry
+        recording.guarded(entry, MASK) if is_live(entry) and entry.dtype == bool else entry
         for entry in _entries(index)
     ]
 

@@ -7,16 +7,13 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import pyadjoint
 from pyadjoint import AdjFloat, OverloadedType, annotate_tape
 
-from tapekit.arrays import matrices, origins, recording
-from tapekit.arrays.array import Array, carrier, is_live, wrap
+from tapekit.arrays import origins, recording
+from tapekit.arrays.array import Array, Facade, carrier, is_live, wrap
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Value
 from tapekit.ops.moves import Copy
 from tapekit.tape.variables import FloatVariable, track
-from tapekit.tape.working import working_tape
 
 _FROM_FLOAT = Copy((), np.dtype(float), name="array")
 
@@ -30,7 +27,7 @@ def lift(value: Any) -> Any:
         return np.float64(value)
     if isinstance(value, Array):
         return value
-    if isinstance(value, matrices.Matrix):
+    if isinstance(value, Facade):
         return lift(value.array)
     if isinstance(value, OverloadedType):
         return _from_overloaded(value)
@@ -78,35 +75,8 @@ def _from_overloaded(value: Any) -> Any:
         return origins.inherit(wrap(number), [value])
     variable = track(value.block_variable)
     if not isinstance(variable, FloatVariable):
-        return converted(value, number)
+        return recording.converted(value, number)
     return recording.record(_FROM_FLOAT, carrier(variable, number))
-
-
-def converted(source: Any, data: Value) -> Array:
-    """An array that reads `source`, whose value is `data` now, through its block variable."""
-    block, result = _Conversion(), wrap(data)
-    block.add_dependency(source)
-    working_tape().add_block(block)
-    block.add_output(result.block_variable)
-    return result
-
-
-class _Conversion(pyadjoint.Block):
-    """Reads a value that the store does not hold, such as a Placeholder's."""
-
-    tf_name = "array"
-
-    def recompute_component(self, inputs: Any, *rest: Any) -> Any:
-        return inputs[0]
-
-    def evaluate_tlm_component(self, inputs: Any, tlm_inputs: Any, *rest: Any) -> Any:
-        return tlm_inputs[0]
-
-    def evaluate_adj_component(self, inputs: Any, adj_inputs: Any, *rest: Any) -> Any:
-        return adj_inputs[0]
-
-    def evaluate_hessian_component(self, inputs: Any, hessian_inputs: Any, *rest: Any) -> Any:
-        return hessian_inputs[0]
 
 
 def array(values: Any, name: str | None = None) -> Array:

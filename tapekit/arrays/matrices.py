@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pyadjoint import AdjFloat, OverloadedType
+from pyadjoint import AdjFloat
 
 from tapekit.arrays import callers, escapes, nests
-from tapekit.arrays.array import Array, is_taped
+from tapekit.arrays.array import Array, Facade, is_taped
 from tapekit.errors import UnsupportedError
 
 _SPELLED_OUT: dict[str, Callable[[Any], Any]] = {
@@ -44,7 +44,7 @@ def _binary(symbol: Callable[..., Any]) -> Any:
     return lambda self, other: operate(symbol, self, other)
 
 
-class Matrix(OverloadedType):
+class Matrix(Facade):
     """An `Array` with two axes that behaves as an `np.matrix`."""
 
     __hash__ = None  # type: ignore[assignment]

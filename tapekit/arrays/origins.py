@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import wraps
-from importlib import import_module
+from functools import cache, wraps
+from inspect import isfunction
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from pyadjoint import OverloadedType, get_working_tape
 
-from tapekit.arrays import nests, views
+from tapekit.arrays import callers, nests, views
 from tapekit.arrays.array import Array, is_live, root_of, wrap
 from tapekit.context import THREAD, Pause
 from tapekit.graph.origins import CONVERTED, Origin
@@ -28,6 +28,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _DENSE = {float, np.float64, np.complex128, np.ndarray}
 _PLAIN = {int, float, np.float64, np.ndarray}
+_OPERATORS = "add", "sub", "mul", "matmul", "truediv", "pow"
+_SPECIAL = {f"__{r}{name}__" for r in ("", "r") for name in _OPERATORS}
+_SPECIAL |= {"__neg__", "__abs__", "__getitem__"}
 
 
 def of(value: Any) -> list[Origin]:
@@ -90,7 +93,7 @@ def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
             parts = [marked(part, parents, result_of) for part in result]
             return nests.rebuilt(result, parts)
         if _is_sparse(result):
-            result = import_module("tapekit.arrays.sparse.following").following(result)
+            result = _following(result)
         elif isinstance(result, dict):  # SciPy's bunches of results
             result.update({key: marked(part, parents, result_of) for key, part in result.items()})
             return result
@@ -111,6 +114,44 @@ def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
 def _is_sparse(value: Any) -> bool:
     sparse = sys.modules.get("scipy.sparse")
     return sparse is not None and issubclass(type(value), sparse.sparray | sparse.spmatrix)
+
+
+def _following(matrix: Any) -> Any:
+    """A SciPy matrix itself, whose class becomes one that passes its origin on."""
+    if not hasattr(matrix, "_origin"):
+        kind: Any = type(matrix)
+        matrix.__class__ = _class_for(kind)
+    return matrix
+
+
+def _inheriting(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        is_ours = callers.is_in(sys._getframe(1), ("scipy.sparse._", "tapekit."))
+        is_kept = result is self or is_live(result) or (is_ours and method.__name__ != "transpose")
+        return result if is_kept else inherit(result, (self, *args))
+
+    return call
+
+
+@cache
+def _class_for(original: Any) -> type:
+    namespace: dict[str, Any] = {
+        name: _inheriting(method)
+        for name in dir(original)
+        if (name in _SPECIAL or not name.startswith("_"))
+        and isfunction(method := getattr(original, name, None))
+    }
+
+    def reduce(self: Any, protocol: int) -> Any:
+        state = {name: value for name, value in vars(self).items() if name != "_origin"}
+        return object.__new__, (original,), state
+
+    namespace.update(_origin=None, __module__=original.__module__, __slots__=())
+    if not issubclass(original, dict):
+        namespace["__reduce_ex__"] = reduce
+    return type(original)(original.__name__, (original,), namespace)  # type: ignore[no-any-return]
 
 
 def of_entry(constant: Array, key: Any) -> Any:

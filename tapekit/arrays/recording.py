@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 from weakref import ref
 
 import numpy as np
+import pyadjoint
 from pyadjoint import annotate_tape
 from pyadjoint.placeholder import Placeholder
 
-from tapekit.arrays import lifting, origins, paused, unread_controls, views
+from tapekit.arrays import callers, origins, paused, unread_controls, views
 from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.context import LOCK, locked
-from tapekit.errors import TapeError, UnsupportedError, locate
+from tapekit.errors import InputError, TapeError, UnsupportedError, locate
 from tapekit.graph.graph import describe, make_spec
 from tapekit.graph.origins import Origin
 from tapekit.graph.place import current_source
 from tapekit.ops.base import OUTPUT, Op, Value
-from tapekit.ops.discrete import STOP_GRADIENT, Failure, Success
+from tapekit.ops.discrete import INTEGER, STOP_GRADIENT, Failure, Guard, Success
+from tapekit.ops.elementwise import Rule, elementwise
+from tapekit.ops.indexing import slicing
 from tapekit.sweeps.slivers import margins
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.mishaps import Mishap
@@ -28,6 +32,7 @@ from tapekit.tape.working import add_node, recorder_of, working_tape
 _PARTIAL = {"divide", "reciprocal", "power", "sqrt", "exp", "expm1", "sinh", "cosh"}
 _PARTIAL |= {"log", "log2", "log10", "log1p", "arcsin", "arccos", "arccosh", "arctanh"}
 """What programs guard with `np.errstate`. Asking for its state at every node would cost a fifth."""
+_LONG_CHAIN = 8
 _READ_AS_CONSTANT = (
     "was used as a constant, or written to, before it was made a control. Make it with "
     "tapekit.array, and make the control first."
@@ -50,6 +55,30 @@ def record(op: Op, *operands: Any) -> Any:
     if op.name in _PARTIAL and node.recorder.is_stricter():
         node.variable(Success(op), np.True_, depth=1)
     return node.result(op, result)
+
+
+def apply_rule(rule: Rule, *operands: Any) -> Any:
+    """An elementwise rule, on lifted operands."""
+    if rule.real and any(operand.dtype.kind == "c" for operand in operands):
+        library = "np" if hasattr(np, rule.name) else "scipy.special"
+        raise UnsupportedError(
+            f"{library}.{rule.name} has no derivative for complex values. "
+            f"Apply it to .real or abs()."
+        )
+    try:
+        op = elementwise(rule, tuple([operand.shape for operand in operands]))
+    except ValueError:
+        shapes = " ".join(str(operand.shape) for operand in operands)
+        raise InputError(f"operands could not be broadcast together with shapes {shapes}") from None
+    return record(op, *operands)
+
+
+def guarded(array: Any, guard: Guard) -> Value:
+    """The plain value of something that steers the program. A replay that changes it raises."""
+    data = data_of(array)
+    if is_live(array) and not callers.is_display(sys._getframe(1)):
+        record(guard, array, data)
+    return data
 
 
 def _unrecorded(op: Op, operands: tuple[Any, ...]) -> Any:
@@ -201,8 +230,8 @@ class Node:
 
 def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) -> Array:
     """`op.forward(parent)`, as an alias: each of the two sees what is written into the other."""
-    if parent._depth >= views.LONG_CHAIN:
-        parent = views.shortened(parent)
+    if parent._depth >= _LONG_CHAIN:
+        parent = _shortened(parent)
     array = object.__new__(Array)
     array._depth, parent._has_views = parent._depth + 1, True
     array._parent, array._root, array._view, array._shape = parent, root_of(parent), op, shape
@@ -213,10 +242,36 @@ def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) 
     return array
 
 
+def _shortened(array: Array) -> Array:
+    """The same view with fewer between it and the root, as after `u = u.T` in every step."""
+    links = [array]
+    while (last := links[-1])._parent is not None and views.is_fixed_part(last):
+        links.append(last._parent)
+    if last._parent is None and (key := views.key_in_root(array)) is not None:
+        shorter: Array = view(slicing(last.shape, key), last, array.shape, array._writable)
+        return shorter
+    layouts = [last._current()]
+    for each in reversed(links[:-1]):
+        layouts.append(each._view.forward(layouts[-1]))
+    wanted = layouts[-1].__array_interface__
+    for each, data in zip(reversed(links), layouts):
+        if data.__array_interface__ == wanted and each._writable == array._writable:
+            return each
+    return array
+
+
+def pin(array: Array) -> None:
+    """Guard the taped integers that chose a view, which from now on is a fixed part."""
+    for integer in array._chosen_by:
+        guarded(integer, INTEGER)
+    if annotate_tape():
+        array._chosen_by = ()
+
+
 @locked
 def _record_view(array: Array, tape: Any) -> None:
     if array._chosen_by:
-        views.pin(array)
+        pin(array)
     node = Node([array._parent], tape)
     array._variable = node.variable(array._view, array._view.forward(node.values[0]))
     array._tape, array._version = node.tape, root_of(array)._version
@@ -228,7 +283,7 @@ def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
     if array._root is None:
         if array._placeholder is None:
             return _resumed(array, recorder) or _leaf(array)
-        variable = lifting.converted(array, array._held)._variable
+        variable = converted(array, array._held)._variable
         recorder_of(tape, final=True)
         return variable
     if hasattr(tape, "tape_for"):
@@ -318,3 +373,30 @@ def rebind(array: Array, variable: Any) -> None:
     array._variable, array._placeholder = (None, variable) if is_placeholder else (variable, None)
     array._read_as_constant, array._remains, array._origin = (), None, None
     array._version += 1
+
+
+def converted(source: Any, data: Value) -> Array:
+    """An array that reads `source`, whose value is `data` now, through its block variable."""
+    block, result = _Conversion(), wrap(data)
+    block.add_dependency(source)
+    working_tape().add_block(block)
+    block.add_output(result.block_variable)
+    return result
+
+
+class _Conversion(pyadjoint.Block):
+    """Reads a value that the store does not hold, such as a Placeholder's."""
+
+    tf_name = "array"
+
+    def recompute_component(self, inputs: Any, *rest: Any) -> Any:
+        return inputs[0]
+
+    def evaluate_tlm_component(self, inputs: Any, tlm_inputs: Any, *rest: Any) -> Any:
+        return tlm_inputs[0]
+
+    def evaluate_adj_component(self, inputs: Any, adj_inputs: Any, *rest: Any) -> Any:
+        return adj_inputs[0]
+
+    def evaluate_hessian_component(self, inputs: Any, hessian_inputs: Any, *rest: Any) -> Any:
+        return hessian_inputs[0]

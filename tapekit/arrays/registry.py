@@ -12,6 +12,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """By the library's own function, or a ufunc's method such as `np.add.at`."""
 
+CONSTRUCTORS: dict[Any, Callable[..., Any]] = {}
+"""The versions in `tapekit.numpy` of those that make an array, by NumPy's own function."""
+
 ALIASING: set[Any] = set()
 """Those that return views or write into an argument. Their taped version always runs."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays import callers, nests
-from tapekit.arrays.registry import FUNCTIONS
+from tapekit.arrays.registry import CONSTRUCTORS, FUNCTIONS
 from tapekit.ops.ufuncs import RULES
 
 ON_PURPOSE = "To leave the tape on purpose, use x.value or tapekit.stop_gradient(x)."
@@ -108,8 +108,7 @@ def stand_in(name: str) -> str | None:
         own = _found(name)
         if vars(import_module(f"tapekit.{module}")).get(function, own) is own:
             return None
-        constructors = import_module("tapekit.arrays.constructors").CONSTRUCTORS
-        is_builder = own in constructors or name in _RECORDED_BY_IMPORT or _has_rule(own)
+        is_builder = own in CONSTRUCTORS or name in _RECORDED_BY_IMPORT or _has_rule(own)
         if is_builder or module.startswith("scipy."):
             return f"tapekit.{ours}"
     return None

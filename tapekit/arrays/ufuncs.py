@@ -16,8 +16,7 @@ from tapekit.arrays import dispatch, matrices, nests, recording, writing
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import FUNCTIONS
-from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.elementwise import Rule, elementwise
+from tapekit.errors import UnsupportedError
 from tapekit.ops.ufuncs import RULES
 
 _DENSE = Array, np.ndarray, float, int, np.float64
@@ -63,24 +62,8 @@ def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
     if ufunc in FUNCTIONS:
         return FUNCTIONS[ufunc](*operands)
     if ufunc in RULES:
-        return apply_rule(RULES[ufunc], *operands)
+        return recording.apply_rule(RULES[ufunc], *operands)
     return dispatch.call_without_rule(ufunc, tuple(operands), {})
-
-
-def apply_rule(rule: Rule, *operands: Any) -> Any:
-    """An elementwise rule, on lifted operands."""
-    if rule.real and any(operand.dtype.kind == "c" for operand in operands):
-        library = "np" if hasattr(np, rule.name) else "scipy.special"
-        raise UnsupportedError(
-            f"{library}.{rule.name} has no derivative for complex values. "
-            f"Apply it to .real or abs()."
-        )
-    try:
-        op = elementwise(rule, tuple([operand.shape for operand in operands]))
-    except ValueError:
-        shapes = " ".join(str(operand.shape) for operand in operands)
-        raise InputError(f"operands could not be broadcast together with shapes {shapes}") from None
-    return recording.record(op, *operands)
 
 
 def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.arrays.array import Array, wrap
+from tapekit.arrays.array import Array, read_only, wrap
 from tapekit.errors import TapeError
 from tapekit.graph.graph import Spec
 from tapekit.ops.base import Value
@@ -105,9 +105,3 @@ class Shell(Array):
         return f"Array(shape={self.shape}, dtype={self.dtype}, name={self.tf_name!r})"
 
     __str__ = __repr__
-
-
-def read_only(value: Value) -> np.ndarray[Any, Any]:
-    view = np.asarray(value).view()
-    view.flags.writeable = False
-    return view

@@ -12,17 +12,10 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from pyadjoint import annotate_tape
-
-from tapekit.arrays import escapes, recording
-from tapekit.arrays.array import Array, root_of
-from tapekit.arrays.variable import read_only
+from tapekit.arrays.array import Array, read_only, root_of
 from tapekit.ops.base import Shape, Value, numbered
 from tapekit.ops.complex_parts import ComplexPart
-from tapekit.ops.discrete import INTEGER
-from tapekit.ops.indexing import Key, Slice, slicing
-
-LONG_CHAIN = 8
+from tapekit.ops.indexing import Key, Slice
 
 
 def chain(view: Array) -> Iterator[Array]:
@@ -38,14 +31,6 @@ def is_fixed_part(view: Array) -> bool:
     return not (view._chosen_by or getattr(view._variable, "owner", None))
 
 
-def pin(view: Array) -> None:
-    """Guard the taped integers that chose a view, which from now on is a fixed part."""
-    for integer in view._chosen_by:
-        escapes.guarded(integer, INTEGER)
-    if annotate_tape():
-        view._chosen_by = ()
-
-
 def watch(view: Array) -> None:
     root = root_of(view)
     if root._watched is None:
@@ -57,24 +42,6 @@ def pop_watched(root: Array) -> list[Array]:
     """The watched views that are still in use, and that were made since the last write."""
     watched, root._watched = root._watched, None
     return [view for view in watched.values() if view._version == root._version]
-
-
-def shortened(view: Array) -> Array:
-    """The same view with fewer between it and the root, as after `u = u.T` in every step."""
-    links = [view]
-    while (last := links[-1])._parent is not None and is_fixed_part(last):
-        links.append(last._parent)
-    if last._parent is None and (key := key_in_root(view)) is not None:
-        shorter: Array = recording.view(slicing(last.shape, key), last, view.shape, view._writable)
-        return shorter
-    layouts = [last._current()]
-    for each in reversed(links[:-1]):
-        layouts.append(each._view.forward(layouts[-1]))
-    wanted = layouts[-1].__array_interface__
-    for each, data in zip(reversed(links), layouts):
-        if data.__array_interface__ == wanted and each._writable == view._writable:
-            return each
-    return view
 
 
 def key_in_root(array: Array, key: Key = ()) -> Key | None:

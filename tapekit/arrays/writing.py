@@ -42,7 +42,7 @@ def check_writable(target: Array) -> None:
         raise InputError("This view is read-only. Write into a copy, or into the array behind it.")
     for view in views.chain(target):
         if view._chosen_by:
-            views.pin(view)
+            recording.pin(view)
 
 
 def is_plain_write(target: Array, *sources: Any) -> bool:

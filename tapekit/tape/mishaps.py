@@ -39,7 +39,7 @@ class Mishap(NamedTuple):
 def _refused(error: BaseException) -> Any:
     """The variable of the array whose method refused, if that is how it went."""
     for frame, _ in walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__") == "tapekit.arrays.array":
+        if frame.f_globals.get("__name__") == "tapekit.arrays.protocols":
             return vars(frame.f_locals.get("self", error)).get("_variable")
     return None
 

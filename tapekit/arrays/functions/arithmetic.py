@@ -9,9 +9,8 @@ import numpy as np
 from tapekit.arrays.array import Array, wrap
 from tapekit.arrays.functions import lengths
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import record, view
+from tapekit.arrays.recording import apply_rule, record, view
 from tapekit.arrays.registry import implements
-from tapekit.arrays.ufuncs import apply_rule
 from tapekit.ops.complex_parts import CONJUGATE, IMAGINARY, REAL
 from tapekit.ops.discrete import STOP_GRADIENT, Query
 from tapekit.ops.ufuncs import ROOT, RULES, SINC

@@ -12,9 +12,8 @@ from tapekit.arrays.array import Array, is_live, wrap
 from tapekit.arrays.dispatch import call_plain
 from tapekit.arrays.functions.support import along_one_axis, cast
 from tapekit.arrays.lifting import lift, working_type
-from tapekit.arrays.recording import data_of, record
+from tapekit.arrays.recording import apply_rule, data_of, record
 from tapekit.arrays.registry import implements
-from tapekit.arrays.ufuncs import apply_rule
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import moves
 from tapekit.ops.discrete import Query

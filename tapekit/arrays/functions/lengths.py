@@ -16,9 +16,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tapekit.arrays.array import carrier, is_live
 from tapekit.arrays.functions.support import as_lines, axes_of, in_doubles, reduced_shape, reshaped
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import data_of
+from tapekit.arrays.recording import apply_rule, data_of
 from tapekit.arrays.registry import implements
-from tapekit.arrays.ufuncs import apply_rule
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError
 from tapekit.ops.ufuncs import LENGTH, RULES

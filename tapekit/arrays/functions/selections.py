@@ -21,9 +21,8 @@ from tapekit.arrays.functions.support import (
 )
 from tapekit.arrays.functions.ties import clipped
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import record
+from tapekit.arrays.recording import apply_rule, record
 from tapekit.arrays.registry import implements
-from tapekit.arrays.ufuncs import apply_rule
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.discrete import Query
 from tapekit.ops.ufuncs import WHERE

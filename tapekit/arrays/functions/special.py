@@ -8,9 +8,8 @@ import numpy as np
 
 from tapekit.arrays.array import is_live
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import data_of
+from tapekit.arrays.recording import apply_rule, data_of
 from tapekit.arrays.registry import implements
-from tapekit.arrays.ufuncs import apply_rule
 from tapekit.errors import UnsupportedError
 from tapekit.ops import special as rules
 from tapekit.ops.elementwise import Rule

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tapekit.arrays import escapes, indexing
+from tapekit.arrays import indexing
 from tapekit.arrays.lifting import lift, working_type
-from tapekit.arrays.recording import record
+from tapekit.arrays.recording import guarded, record
 from tapekit.ops import moves
 from tapekit.ops.base import Shape, Value, numbered
 from tapekit.ops.discrete import INTEGER, MASK
@@ -44,7 +44,7 @@ def mask_of(condition: Any) -> Any:
 def fixed(value: Any) -> Value:
     """The plain value of integers or a mask that set a result's shape. A replay checks them."""
     value = lift(value)
-    return escapes.guarded(value, MASK if value.dtype == bool else INTEGER)
+    return guarded(value, MASK if value.dtype == bool else INTEGER)
 
 
 def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:

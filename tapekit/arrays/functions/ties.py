@@ -8,8 +8,7 @@ import numpy as np
 
 from tapekit.arrays.array import is_live
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import data_of
-from tapekit.arrays.ufuncs import apply_rule
+from tapekit.arrays.recording import apply_rule, data_of
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.eigen import Eigenvalues
 from tapekit.ops.ufuncs import ONE_SIDED

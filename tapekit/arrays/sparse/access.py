@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays.array import Array, is_taped
+from tapekit.arrays.array import Array, is_taped, read_only
 from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.matrices import as_matrix
 from tapekit.arrays.recording import data_of
@@ -20,7 +20,6 @@ from tapekit.arrays.sparse.layout import Layout, guard_zeros, nonzeros, seen_as,
 from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.operands import is_sparse, part_of, snapshot_of
 from tapekit.arrays.sparse.storage import Storage
-from tapekit.arrays.variable import read_only
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.base import Value
 

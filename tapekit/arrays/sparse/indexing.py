@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import escapes
 from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import data_of
+from tapekit.arrays.recording import data_of, guarded
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse.entries import of_triplets
 from tapekit.arrays.sparse.layout import Layout, seen_as
@@ -29,7 +28,7 @@ _SMALL_BLOCK = 1024
 def plain_indices(indices: Any) -> Value:
     """Indices set a pattern, so taped ones are guarded."""
     indices = lift(indices)
-    return np.asarray(escapes.guarded(indices, INTEGER) if isinstance(indices, Array) else indices)
+    return np.asarray(guarded(indices, INTEGER) if isinstance(indices, Array) else indices)
 
 
 def _pair(index: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
