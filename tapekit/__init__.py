@@ -17,6 +17,7 @@ from tapekit.arrays.array import Array
 from tapekit.arrays.functions.arithmetic import stop_gradient
 from tapekit.arrays.lifting import array
 from tapekit.errors import TapeError
+from tapekit.named import taylor_test
 from tapekit.tape.blocks import Block
 from tapekit.tape.drivers import (
     compute_derivative,
@@ -28,7 +29,6 @@ from tapekit.tape.drivers import (
 from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.tape import Tape
 from tapekit.tape.tape_block import TapeBlock, record_tape_block
-from tapekit.tape.taylor import taylor_test
 from tapekit.tape.working import push_tape
 
 if TYPE_CHECKING:

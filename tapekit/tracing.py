@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from inspect import Parameter, signature
 from typing import Any, Self
 
 import numpy as np
 from pyadjoint import Control, OverloadedType, stop_annotating
 from pyadjoint.enlisting import Enlist
 
+from tapekit import trees
 from tapekit.arrays import lifting, recording
 from tapekit.arrays.array import Array, carrier, is_taped
 from tapekit.errors import BranchError, InputError, UnsupportedError
+from tapekit.named import NamedFunctional
 from tapekit.ops.base import Value
 from tapekit.ops.moves import Copy
 from tapekit.tape import calls
@@ -36,10 +40,90 @@ def trace(function: Callable[..., Any], controls: Any, **options: Any) -> Reduce
     """
     if "tape" in options:
         raise InputError("trace makes its own tapes. Leave out tape=.")
-    given = Enlist(controls)
-    if not given:
+    parameters = _positional(function)
+    is_spread = _has_one_for_each(controls, parameters)
+    arguments = list(controls) if is_spread else [controls]
+    if not arguments:
         raise InputError("A functional needs at least one control.")
-    return _Traced(function, given.delist(list(map(_control, given))), options)
+    is_tree = [_is_tree(x) if is_spread else trees.is_container(x) for x in arguments]
+    if not any(is_tree):
+        return _Traced(function, Enlist(controls).delist(list(map(_control, arguments))), options)
+    names = [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL]
+    names += [f"args[{i}]" for i in range(len(arguments))]
+    if not is_spread and type(controls) not in (list, tuple):
+        names = [""]  # The keys and fields say all.
+    parts = [
+        trees.flatten(x, name, None if is_one else lambda _: True)
+        for x, name, is_one in zip(arguments, names, is_tree)
+    ]
+    leaves, structure = [leaf for part in parts for leaf in part[0]], parts[0][1]
+    if not leaves:
+        raise InputError("A functional needs at least one control: a number or an array.")
+    if is_spread:
+        structure = trees.Structure(list, "", {i: part[1] for i, part in enumerate(parts)})
+    integers = [path for path, leaf in zip(structure.paths, leaves) if type(leaf) is int]
+    of_leaves = partial(_call, function, structure, is_spread, integers)
+    flat = _Traced(of_leaves, list(map(_named_control, leaves, structure.paths)), options)
+    return NamedFunctional(flat, structure)
+
+
+def _positional(function: Callable[..., Any]) -> list[Parameter]:
+    try:
+        parameters = signature(function).parameters.values()
+    except (TypeError, ValueError):  # A compiled function may have no signature.
+        return [Parameter("args", Parameter.VAR_POSITIONAL)]
+    return [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+
+
+def _has_one_for_each(controls: Any, parameters: list[Parameter]) -> bool:
+    """Whether `controls` lists the function's arguments, and is not its only one."""
+    if not isinstance(controls, list | tuple):
+        return False
+    if not parameters or any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        return True
+    if sum(p.default is p.empty for p in parameters) > 1:
+        return True
+    fields = getattr(controls, "_fields", None)
+    return len(controls) <= len(parameters) and (not fields or fields[0] == parameters[0].name)
+
+
+def _is_tree(argument: Any) -> bool:
+    """Of one in a list of arguments. There, a list or a tuple that forms an array is one."""
+    if not isinstance(argument, list | tuple) or trees.has_names(argument):
+        return trees.is_container(argument)
+    try:
+        with stop_annotating():
+            lifting.lift(argument)
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def _call(
+    function: Callable[..., Any],
+    structure: trees.Structure,
+    is_spread: bool,
+    integers: list[str],
+    *leaves: Array,
+) -> Any:
+    try:
+        tree = structure.rebuild(leaves)
+        return function(*tree) if is_spread else function(tree)
+    except TypeError as error:
+        if integers and "integer" in str(error):
+            error.add_note(
+                f"tapekit: these integers became real controls: {', '.join(integers)}. Close over "
+                f"a count, or make it a dataclass field that is declared int."
+            )
+        raise
+
+
+def _named_control(given: Any, name: str) -> Control:
+    control = _control(given)
+    variable = variable_of(control)
+    if getattr(variable, "tf_name", None) is None:
+        variable.tf_name = name
+    return control
 
 
 def _control(given: Any) -> Control:

@@ -12,8 +12,10 @@ from pyadjoint.reduced_functional import AbstractReducedFunctional
 from scipy import optimize, sparse
 
 from tapekit.errors import InputError
+from tapekit.inverse.by_name import in_order_of
 from tapekit.ops.base import Value
 from tapekit.tape.flat import FlatFunctional, Layout
+from tapekit.trees import Structure
 
 
 class Untaped:
@@ -69,15 +71,17 @@ class Constraint(NamedTuple):
     upper: Value
 
 
-def constraints_of(given: Any, layout: Layout, start: Value) -> list[Constraint]:
+def constraints_of(
+    given: Any, layout: Layout, start: Value, structure: Structure | None
+) -> list[Constraint]:
     if given is None:
         return []
     if isinstance(given, list | tuple | MergedConstraints):
-        return [c for part in given for c in constraints_of(part, layout, start)]
+        return [c for part in given for c in constraints_of(part, layout, start, structure)]
     function, jacobian, limits = _parts(given, layout)
     flat: Function
     if isinstance(function, AbstractReducedFunctional):
-        flat = FlatFunctional(function)
+        flat = in_order_of(structure, function)
         size = flat.outputs.size
         if flat.controls.shapes != layout.shapes:
             raise InputError(

@@ -14,6 +14,7 @@ from pyadjoint import stop_annotating
 from scipy.optimize import OptimizeResult
 
 from tapekit.errors import BranchError, InputError
+from tapekit.inverse import by_name
 from tapekit.inverse.descent import DEFAULT_TOL, Descent, Iterate, Merit, Outcome
 from tapekit.inverse.feasibility import Violation, beyond, described, violations
 from tapekit.inverse.lagrangian import Lagrangian, descend_with_constraints
@@ -21,6 +22,7 @@ from tapekit.inverse.methods import Method, method_named
 from tapekit.inverse.monitor import Monitor
 from tapekit.inverse.probe import lower_nearby
 from tapekit.inverse.problem import Problem
+from tapekit.named import unnamed
 from tapekit.ops.base import Value
 from tapekit.tape import results
 
@@ -67,8 +69,12 @@ def minimize(
     tol = DEFAULT_TOL if tol is None else tol
     if not (0 < tol < 1 and np.isfinite(scale) and scale):
         raise InputError("tol must lie between 0 and 1, and scale must be a number other than 0.")
+    rf, structure = unnamed(rf)
+    if structure is not None:
+        bounds = by_name.bounds(bounds, structure)
+        inner_product = by_name.matrix(inner_product, structure, "inner_product")
     with stop_annotating():
-        problem = Problem(rf, bounds, constraints, inner_product)
+        problem = Problem(rf, bounds, constraints, inner_product, structure)
         if problem.bounded and not chosen.bounds:
             raise InputError(f"{chosen.name} takes no bounds. Use L-BFGS-B, trust-constr or SLSQP.")
         with closing(Monitor(rf, chosen.name, settings.pop("disp", True), logdir)) as monitor:
@@ -85,7 +91,8 @@ def minimize(
     best = problem.objective.controls.results(problem.controls(run.result.y))
     functionals = [rf, *(getattr(c.function, "functional", None) for c in problem.constraints)]
     point = [origin for functional in functionals for origin in results.of_point(functional)]
-    return results.handed_out(best, "minimize()", point, [scale, bounds, inner_product])
+    best = results.handed_out(best, "minimize()", point, [scale, bounds, inner_product])
+    return best if structure is None else structure.rebuild(best)
 
 
 def _tolerances(options: dict[str, Any]) -> list[float]:

@@ -11,11 +11,14 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from tapekit.errors import InputError, SolveError
 from tapekit.graph.origins import Origin
+from tapekit.inverse import by_name
 from tapekit.inverse.metric import Metric, as_matrix
+from tapekit.named import unnamed
 from tapekit.ops.base import Value
 from tapekit.tape import results
 from tapekit.tape.flat import Layout
 from tapekit.tape.operators import Products
+from tapekit.trees import Structure
 
 
 def laplace(misfit: Any, prior_precision: Any, rank: int) -> Posterior:
@@ -26,6 +29,9 @@ def laplace(misfit: Any, prior_precision: Any, rank: int) -> Posterior:
     r in place of 0.5 * sum(r**2), the Hessian is that of Gauss-Newton. `prior_precision` is a
     number, a diagonal, or a dense or sparse matrix; or a list of them, one for each control.
     """
+    misfit, structure = unnamed(misfit)
+    if structure is not None:
+        prior_precision = by_name.matrix(prior_precision, structure, "prior_precision")
     products = Products(misfit)
     layout = products.flat.controls
     if not isinstance(rank, Integral) or rank < 1:
@@ -49,7 +55,7 @@ def laplace(misfit: Any, prior_precision: Any, rank: int) -> Posterior:
             f"the eigenvalue {values[-1]:.3g}, which is not above -1. Minimise first, or pass a "
             f"functional of the residuals, whose Gauss-Newton Hessian is never negative."
         )
-    return Posterior(layout, products.point, prior, values, vectors, products.origins)
+    return Posterior(layout, products.point, prior, values, vectors, products.origins, structure)
 
 
 def _largest(product: Any, size: int, rank: int) -> tuple[Value, Value]:
@@ -69,7 +75,7 @@ def _largest(product: Any, size: int, rank: int) -> tuple[Value, Value]:
 
 
 class Posterior:
-    """What `laplace` returns. Results have the shapes of the controls."""
+    """What `laplace` returns. Results have the shapes and the structure of the controls."""
 
     def __init__(
         self,
@@ -79,9 +85,10 @@ class Posterior:
         values: Value,
         vectors: Value,
         origins: list[Origin],
+        structure: Structure | None,
     ) -> None:
         self._layout, self._mean, self._prior, self._vectors = layout, mean, prior, vectors
-        self._values, self._origins = values, origins
+        self._values, self._origins, self._structure = values, origins, structure
 
     @property
     def eigenvalues(self) -> Any:
@@ -91,6 +98,10 @@ class Posterior:
 
     def _handed_out(self, result: Any) -> Any:
         return results.handed_out(result, "laplace()", self._origins)
+
+    def _like_controls(self, result: Any) -> Any:
+        result, structure = self._handed_out(result), self._structure
+        return result if structure is None else structure.rebuild(result, is_point=False)
 
     @cached_property
     def _variance(self) -> Value:
@@ -105,7 +116,7 @@ class Posterior:
 
     def variance(self) -> Any:
         """Of each entry of the controls."""
-        return self._handed_out(self._layout.results(self._variance))
+        return self._like_controls(self._layout.results(self._variance))
 
     def sample(self, n: int, rng: Any = None) -> Any:
         """`n` draws, along a first axis. `rng` is a seed or a NumPy generator."""
@@ -117,4 +128,4 @@ class Posterior:
         draws = self._mean + self._prior.colour(noise).T
         parts = zip(layout.ranges, layout.shapes)
         samples = [draws[:, span].reshape(n, *shape) for span, shape in parts]
-        return self._handed_out(layout.delist(samples))
+        return self._like_controls(layout.delist(samples))

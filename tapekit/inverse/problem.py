@@ -14,6 +14,7 @@ from tapekit.inverse.metric import Metric, as_matrix
 from tapekit.ops.base import Value
 from tapekit.tape.arguments import one_each
 from tapekit.tape.flat import FlatFunctional, Layout
+from tapekit.trees import Structure
 
 _ONE = np.ones(1)
 _ABSENT = -np.inf, np.inf
@@ -22,7 +23,14 @@ _ABSENT = -np.inf, np.inf
 class Problem:
     """In the coordinates y, the inner product is the Euclidean one."""
 
-    def __init__(self, functional: Any, bounds: Any, constraints: Any, inner_product: Any) -> None:
+    def __init__(
+        self,
+        functional: Any,
+        bounds: Any,
+        constraints: Any,
+        inner_product: Any,
+        structure: Structure | None = None,
+    ) -> None:
         self.objective = FlatFunctional(functional)
         layout = self.objective.controls
         if self.objective.outputs.size != 1:
@@ -39,7 +47,7 @@ class Problem:
         self.metric = Metric(matrix, "inner_product")
         self.lower, self.upper = map(self.metric.whiten, self._box) if self.bounded else self._box
         start = np.clip(self.objective.point(), *self._box)
-        self.constraints = constraints_of(constraints, layout, start)
+        self.constraints = constraints_of(constraints, layout, start, structure)
         self.start = self.metric.whiten(start)
         self.varies = self.metric.whiten_gradient(1.0 * self.objective.varies) != 0
         """The entries that `derivative_components` does not fix."""

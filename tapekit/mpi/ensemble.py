@@ -13,6 +13,7 @@ from pyadjoint.reduced_functional import AbstractReducedFunctional
 from tapekit.errors import InputError
 from tapekit.mpi.agreement import Report, fingerprint, together
 from tapekit.mpi.vectors import as_vector, rebuilt, shapes_of
+from tapekit.named import refuse_names
 from tapekit.ops.base import Value
 from tapekit.tape import calls
 from tapekit.tape.arguments import remembered
@@ -87,6 +88,7 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
         for part in self._parts:
             if not isinstance(part, AbstractReducedFunctional):
                 raise InputError(f"Expected a ReducedFunctional, and got a {type(part).__name__}.")
+            refuse_names(part, "EnsembleFunctional")
         shapes = [shapes_of([control.control for control in part.controls]) for part in self._parts]
         return Report([("the shapes of the controls", layout) for layout in shapes], [])
 

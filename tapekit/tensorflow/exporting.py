@@ -11,6 +11,7 @@ import tensorflow as tf
 from pyadjoint import stop_annotating
 
 from tapekit.errors import InputError, MissingRuleError
+from tapekit.named import refuse_names
 from tapekit.ops.base import Shape, Value
 from tapekit.tape.flat import FlatFunctional
 from tapekit.tensorflow.threads import holding_a_thread
@@ -30,6 +31,7 @@ def as_function(functional: Any) -> Callable[..., Any]:
     It takes one tensor for each control, or a list of them. Axes in front of a control's own are a
     minibatch, and broadcast. The results have the widest floating type among the tensors.
     """
+    refuse_names(functional, "as_function")
     flat = FlatFunctional(functional)
     on_rows, shapes = _differentiable(flat), flat.controls.shapes
 
