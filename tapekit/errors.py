@@ -11,7 +11,19 @@ _CERTAIN_BYTES = 2**26
 
 
 class TapeError(Exception):
-    """Base of every error that tapekit raises itself."""
+    """Base of every error that tapekit raises itself.
+
+    Args:
+        args: The message.
+
+    >>> import tapekit as tk
+    >>> f = tk.trace(lambda x: x**3, 2.0)
+    >>> try:
+    ...     f([1.0, 2.0])
+    ... except tk.TapeError:
+    ...     print("wrong shape")
+    wrong shape
+    """
 
 
 class InputError(TapeError, ValueError):
@@ -31,18 +43,55 @@ class UnsupportedError(TapeError, TypeError):
 
 
 class MissingRuleError(TapeError, NotImplementedError):
-    """A block lacks the rule that a sweep needs."""
+    """A block lacks the rule that a sweep needs.
+
+    Args:
+        args: The message.
+
+    >>> import tapekit as tk
+    >>> f = tk.trace(tk.primitive(lambda x: x**3), 2.0)
+    >>> try:
+    ...     f.derivative()
+    ... except tk.errors.MissingRuleError:
+    ...     print("no vjp")
+    no vjp
+    """
 
 
 class BranchError(TapeError):
-    """At this point the program would take another path than the recorded one."""
+    """At this point the program would take another path than the recorded one.
+
+    Args:
+        args: The message.
+
+    >>> import tapekit as tk
+    >>> with tk.push_tape():
+    ...     x = tk.array(2.0)
+    ...     J = x * x if x > 0 else -x
+    >>> try:
+    ...     tk.ReducedFunctional(J, tk.Control(x))(-1.0)
+    ... except tk.errors.BranchError:
+    ...     print("another path")
+    another path
+    """
 
     guard: object = None
     """The block variable of the guard that failed."""
 
 
 class SolveError(TapeError, np.linalg.LinAlgError):
-    """A solve failed, or its derivative does not exist."""
+    """A solve failed, or its derivative does not exist.
+
+    Args:
+        args: The message.
+
+    >>> import tapekit as tk
+    >>> try:
+    ...     tk.solve_nonlinear(lambda u: u**2 + 1, 3.0)
+    ... except tk.errors.SolveError:
+    ...     print("no root")
+    no root
+    """
 
 
 class TooLargeError(TapeError, MemoryError):

@@ -34,9 +34,21 @@ _OPTIONS = ["derivative_components", "scale"] + [
 def trace(function: Callable[..., Any], controls: Any, **options: Any) -> ReducedFunctional:
     """`function` as a functional, which records it again wherever it would take another path.
 
-    `controls` is a `Control` or a first value, or a list of them: one for each argument.
-    `function` gets each as an `Array`, and returns a value or a list of them. `options` are
-    those of `ReducedFunctional`.
+    Args:
+        function: It gets an `Array` for each control, and returns a value or a list of them.
+        controls: A `Control` or a first value, or a list with one for each argument. An argument
+            may also be a dict, a tuple, a named tuple or a dataclass of those, nested.
+        options: Those of `ReducedFunctional`.
+
+    Returns:
+        A `ReducedFunctional`, whose points, directions and gradients have that structure.
+
+    >>> import tapekit as tk
+    >>> f = tk.trace(lambda x: x**2 if x > 0 else -x, 2.0)
+    >>> f(-3.0), f.derivative()
+    (3.0, -1.0)
+    >>> tk.trace(lambda p: p["a"] * p["b"], {"a": 2.0, "b": 3.0}).derivative()
+    {'a': 3.0, 'b': 2.0}
     """
     if "tape" in options:
         raise InputError("trace makes its own tapes. Leave out tape=.")

@@ -23,7 +23,17 @@ from tapekit.tape.variables import Anchor, Home
 
 
 class Array(OverloadedType):
-    """An array whose operations are recorded. Make one with `tapekit.array`."""
+    """An array whose operations are recorded. `tapekit.array` makes one, as does this class.
+
+    Args:
+        values: A number, an array, or a nested list. They are copied.
+        name: Its label in pictures and errors.
+
+    >>> import tapekit as tk
+    >>> x = tk.Array([1.0, 2.0])
+    >>> (2 * x).value
+    array([2., 4.])
+    """
 
     _shape: Shape
     _held: Value

@@ -80,9 +80,18 @@ def _from_overloaded(value: Any) -> Any:
 
 
 def array(values: Any, name: str | None = None) -> Array:
-    """A taped copy of `values`, in double precision. `name` labels it in pictures and errors.
+    """A taped copy of `values`. While recording, that of a taped value stays connected to it.
 
-    While recording, the copy of a taped value stays connected to it.
+    Args:
+        values: A number, an array, or a nested list, which may hold taped values.
+        name: Its label in pictures and errors.
+
+    Returns:
+        An `Array` in double precision.
+
+    >>> import tapekit as tk
+    >>> tk.array([1, 2], name="load")
+    Array([1., 2.], name='load')
     """
     try:
         source = lift(values)

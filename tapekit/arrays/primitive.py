@@ -33,17 +33,27 @@ def primitive(
     batched: bool = False,
     name: str | None = None,
 ) -> Any:
-    """`function`, recorded as one operation. It gets plain arrays, and returns one or a tuple.
+    """`function`, recorded as one operation with your own derivatives.
 
-    Each rule gets the output `y` and the arguments of the call after its derivatives:
+    Each rule gets the output `y` and the arguments of the call after its derivatives. With several
+    inputs or outputs, their derivatives come and go as tuples. Keyword arguments are settings, and
+    reach the rules too.
 
-    - `vjp(g, y, *args)` gives each input's share of the output's adjoint `g`;
-    - `jvp(t, y, *args)` gives the output's tangent, for the inputs' tangent `t`;
-    - `hvp(g, t, y, *args)` gives the derivative of `vjp` along `t`, with `g` held fixed.
+    Args:
+        function: It gets plain arrays, and returns one or a tuple.
+        vjp: `vjp(g, y, *args)` gives each input's share of the output's adjoint `g`.
+        jvp: `jvp(t, y, *args)` gives the output's tangent, for the inputs' tangent `t`.
+        hvp: `hvp(g, t, y, *args)` gives the derivative of `vjp` along `t`, with `g` held fixed.
+        batched: Whether `vjp` and `jvp` get and give derivatives with one more axis in front.
+        name: The label in pictures and errors.
 
-    With several inputs or outputs, their derivatives come and go as tuples. Keyword arguments are
-    settings, and reach the rules too. If `batched`, `vjp` and `jvp` get and give derivatives with
-    one more axis in front. Without `function`, this is a decorator.
+    Returns:
+        The function for taped values. Without `function`, a decorator that makes one.
+
+    >>> import tapekit as tk
+    >>> cube = tk.primitive(lambda x: x**3, vjp=lambda g, y, x: 3 * x**2 * g)
+    >>> tk.trace(cube, 2.0).derivative()
+    12.0
     """
     if function is None:
         return partial(primitive, vjp=vjp, jvp=jvp, hvp=hvp, batched=batched, name=name)

@@ -44,10 +44,23 @@ _FORMS = skfem.Functional, skfem.LinearForm, skfem.BilinearForm
 
 
 def interpolate(basis: Any, coefficients: Any, *, points: Any = None) -> Any:
-    """`basis.interpolate(coefficients)`: a field, or a tuple of them for a mixed element.
+    """`basis.interpolate(coefficients)`, on the tape.
 
-    `points` is needed only to use a field outside `assemble`, which moves its fields itself.
-    `points=mesh.p` says that it is meant on the old mesh.
+    Args:
+        basis: A basis of scikit-fem.
+        coefficients: One for each degree of freedom.
+        points: Needed only to use a field outside `assemble`, which moves its fields itself.
+            `points=mesh.p` says that it is meant on the old mesh.
+
+    Returns:
+        A field, or a tuple of them for a mixed element.
+
+    >>> import skfem
+    >>> import tapekit as tk
+    >>> from tapekit import fem
+    >>> basis = skfem.Basis(skfem.MeshLine(), skfem.ElementLineP1())
+    >>> fem.interpolate(basis, tk.array([0.0, 3.0])).grad[0, 0]
+    Array([3., 3.])
     """
     check_basis(basis)
     serve_working_tape()
@@ -64,11 +77,25 @@ def interpolate(basis: Any, coefficients: Any, *, points: Any = None) -> Any:
 
 
 def assemble(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -> Any:
-    """`skfem.asm(form, *bases, **parameters)`: a sparse matrix, a vector or a number.
+    """`skfem.asm(form, *bases, **parameters)`, on the tape.
 
-    Parameters, and values that the form closes over, may be taped. `points` stands in place of
-    `mesh.p`, and may be taped too. Each assembly on that mesh then needs `points`, which is
-    `mesh.p` where the old mesh is meant. Without a taped value the result is plain.
+    Args:
+        form: A form of scikit-fem. Values that it closes over may be taped.
+        bases: Its bases.
+        points: It stands in place of `mesh.p`, and may be taped. Each assembly on that mesh then
+            needs `points`, which is `mesh.p` where the old mesh is meant.
+        parameters: What the form reads from `w`. They may be taped.
+
+    Returns:
+        A sparse matrix, a vector or a number. Without a taped value it is plain.
+
+    >>> import skfem
+    >>> import tapekit as tk
+    >>> from tapekit import fem
+    >>> basis = skfem.Basis(skfem.MeshLine(), skfem.ElementLineP1())
+    >>> load = skfem.LinearForm(lambda v, w: w.q * v)
+    >>> fem.assemble(load, basis, q=tk.array(4.0))
+    Array([2., 2.])
     """
     function, rank = _function_and_rank(form)
     choices = [list(enumerate(b if isinstance(b, list) else [b])) for b in bases]

@@ -36,7 +36,22 @@ def condense(
 ) -> Any:
     """The system for the degrees of freedom `I`, where those in `D` have their values from `x`.
 
-    It gives `A` and `b` for `I`, and with `expand` also `x` and `I`, as `solve` takes them.
+    Args:
+        A, b: The matrix and the right-hand side.
+        x: The values at `D`, in a vector of full length. The default is zero.
+        I, D: The free degrees of freedom, or else the fixed ones.
+        expand: Whether `x` and `I` are returned too, as `solve` takes them.
+
+    Returns:
+        `A` and `b` for `I`, and with `expand` also `x` and `I`.
+
+    >>> import numpy as np
+    >>> import tapekit as tk
+    >>> from scipy import sparse
+    >>> from tapekit import fem
+    >>> A, b = sparse.csr_array([[2.0, -1.0], [-1.0, 2.0]]), tk.array([1.0, 1.0])
+    >>> fem.solve(*fem.condense(A, b, D=np.array([0])))
+    Array([0. , 0.5])
     """
     system = _System(A, b, x, I, D)
     free = system.free
@@ -63,7 +78,26 @@ def enforce(
     diag: Any = 1.0,
     overwrite: bool = False,
 ) -> Any:
-    """`A` with its rows `D` cleared but for `diag` on the diagonal, and `b` with `x` there."""
+    """`A` with its rows `D` cleared but for `diag` on the diagonal, and `b` with `x` there.
+
+    Args:
+        A, b: The matrix and the right-hand side.
+        x: The values at `D`, in a vector of full length. The default is zero.
+        I, D: The free degrees of freedom, or else the fixed ones.
+        diag: The diagonal entry of those rows.
+        overwrite: Whether `A` and `b` themselves are changed.
+
+    Returns:
+        `A` and `b`, or `A` alone without `b`.
+
+    >>> import numpy as np
+    >>> import tapekit as tk
+    >>> from scipy import sparse
+    >>> from tapekit import fem
+    >>> A, b = sparse.csr_array([[2.0, -1.0], [-1.0, 2.0]]), tk.array([1.0, 1.0])
+    >>> fem.solve(*fem.enforce(A, b, D=np.array([0])))
+    Array([0. , 0.5])
+    """
     system = _System(A, b, x, I, D)
     with record_tape_block("enforce"):
         matrix = system.once(
@@ -88,7 +122,26 @@ def penalize(
     epsilon: Any = None,
     overwrite: bool = False,
 ) -> Any:
-    """`A` with `1 / epsilon` on the diagonal at `D`, and `b` with `x / epsilon` there."""
+    """`A` with `1 / epsilon` on the diagonal at `D`, and `b` with `x / epsilon` there.
+
+    Args:
+        A, b: The matrix and the right-hand side.
+        x: The values at `D`, in a vector of full length. The default is zero.
+        I, D: The free degrees of freedom, or else the fixed ones.
+        epsilon: The default is 1e-10 over the largest diagonal entry at `D`.
+        overwrite: Whether `A` and `b` themselves are changed.
+
+    Returns:
+        `A` and `b`, or `A` alone without `b`.
+
+    >>> import numpy as np
+    >>> import tapekit as tk
+    >>> from scipy import sparse
+    >>> from tapekit import fem
+    >>> A, b = sparse.csr_array([[2.0, -1.0], [-1.0, 2.0]]), tk.array([1.0, 1.0])
+    >>> fem.solve(*fem.penalize(A, b, D=np.array([0]))).round(6)
+    Array([0. , 0.5])
+    """
     system = _System(A, b, x, I, D)
     with record_tape_block("penalize"):
         diagonal = system.A.diagonal()[system.fixed]

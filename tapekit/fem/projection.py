@@ -23,14 +23,27 @@ from tapekit.tape.tape_block import record_tape_block
 
 
 def project(*args: Any, points: Any = None, **kwargs: Any) -> Any:
-    """The coefficients of an L² projection, in either of scikit-fem's two forms.
+    """An L² projection, in either of scikit-fem's two forms.
 
     - `project(basis, interp, elements=None)` is `basis.project(interp, elements)`. A facet basis
       takes `facets`.
     - `project(fun, basis_from=None, basis_to=None, diff=None, I=None, expand=False)` is
       `skfem.project`.
 
-    `points` moves the mesh, as in `assemble`.
+    Args:
+        args, kwargs: Those of either form.
+        points: It moves the mesh, as in `assemble`.
+
+    Returns:
+        The coefficients.
+
+    >>> import skfem
+    >>> import tapekit as tk
+    >>> from tapekit import fem
+    >>> basis = skfem.Basis(skfem.MeshLine(), skfem.ElementLineP1())
+    >>> slope = tk.array(2.0)
+    >>> fem.project(basis, lambda x: 1 + slope * x[0])
+    Array([1., 3.])
     """
     onto_first = isinstance(args[0], AbstractBasis) if args else "basis" in kwargs
     with record_tape_block("project"):

@@ -33,10 +33,27 @@ def solve(
 ) -> Any:
     """The `u` of `A @ u == b` that equals `x`, or zero, at `D` or outside `I`.
 
-    It also takes what `condense`, `enforce`, `penalize` and `skfem.mpc` return. A dense `b` may
-    have a column for each load. For a sparse `b` it gives eigenvalues and eigenvectors of the
-    symmetric pair, and `options` go to `eigsh`: by default the `k=5` that are nearest to
-    `sigma=10`, as in scikit-fem.
+    It also takes what `condense`, `enforce`, `penalize` and `skfem.mpc` return.
+
+    Args:
+        A, b: The matrix and the right-hand side, which may have a column for each load. A sparse
+            `b` makes it an eigenproblem of the symmetric pair.
+        x: The values at `D`, in a vector of full length. The default is zero.
+        I, D: The free degrees of freedom, or else the fixed ones.
+        solver: One of `tapekit.solvers`.
+        options: For `eigsh`. The default is the `k=5` eigenvalues that are nearest to `sigma=10`,
+            as in scikit-fem.
+
+    Returns:
+        `u`, or the eigenvalues and the eigenvectors.
+
+    >>> import numpy as np
+    >>> import tapekit as tk
+    >>> from scipy import sparse
+    >>> from tapekit import fem
+    >>> A, b = sparse.csr_array([[2.0, -1.0], [-1.0, 2.0]]), tk.array([1.0, 1.0])
+    >>> fem.solve(A, b, D=np.array([0]))
+    Array([0. , 0.5])
     """
     if not is_sparse(A):
         raise InputError(f"Expected a sparse matrix, and got a {type(A).__name__}.")

@@ -46,21 +46,34 @@ def minimize(
 ) -> Any:
     """The controls that minimise `scale * rf`, starting from the point. The tape is left there.
 
-    - `bounds` is `[lower, upper]`: numbers, values or None, or lists with one for each control.
-    - `constraints` are functionals of the same controls, in SciPy's forms:
-      `NonlinearConstraint(g, lower, upper)`, or `{"type": "eq" or "ineq", "fun": g}`.
-      `LinearConstraint` and pyadjoint's constraint classes work too.
-    - `inner_product` is a matrix such as the mass matrix, a diagonal, or one for each control.
-    - It stops when the gradient has fallen by the factor `tol`, or as far as rounding allows.
-      At the default of 1e-8 and below, the curvature must also show the minimum to be near.
-    - `options` go to SciPy. Tolerances among them replace `tol`; `disp=False` hides the progress.
-    - `callback` gets the controls, as one flat vector, after each iteration. As in SciPy,
-      `callback(intermediate_result)` gets them as `.x`, and the value as `.fun`.
-    - `logdir` gets the graph and the convergence curves, for TensorBoard.
-
     If it does not converge, it warns and returns the best feasible point. After an error or Ctrl-C
     the tape is at that point. However it stops, if its last point is infeasible it keeps that one,
     and says which constraint fails.
+
+    Args:
+        rf: A functional with one scalar output.
+        method: The name of one of SciPy's methods.
+        scale: A factor on the functional. A negative one maximises.
+        bounds: `[lower, upper]`: numbers, values or None, or lists with one for each control. For
+            named parameters each side may have their structure, or that may hold pairs.
+        constraints: Functionals of the same controls, in SciPy's forms: `NonlinearConstraint(g,
+            lower, upper)`, or `{"type": "eq" or "ineq", "fun": g}`. `LinearConstraint` and
+            pyadjoint's constraint classes work too.
+        inner_product: A matrix such as the mass matrix, a diagonal, or one for each control.
+        tol: It stops when the gradient has fallen by this factor, or as far as rounding allows. At
+            the default of 1e-8 and below, the curvature must also show the minimum to be near.
+        options: For SciPy. Tolerances among them replace `tol`; `disp=False` hides the progress.
+        callback: It gets the controls, as one flat vector, after each iteration. As in SciPy,
+            `callback(intermediate_result)` gets them as `.x`, and the value as `.fun`.
+        logdir: Where the graph and the convergence curves go, for TensorBoard.
+
+    Returns:
+        The values of the controls, in the form that `rf` takes.
+
+    >>> import tapekit as tk
+    >>> f = tk.trace(lambda x: (x - 3) ** 2, 0.0)
+    >>> tk.minimize(f, bounds=[0, 2], options={"disp": False})
+    2.0
     """
     chosen, settings = (
         method_named(method),

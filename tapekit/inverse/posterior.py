@@ -22,12 +22,22 @@ from tapekit.trees import Structure
 
 
 def laplace(misfit: Any, prior_precision: Any, rank: int) -> Posterior:
-    """The Gaussian around the current point whose precision is `prior_precision` plus the Hessian
-    of `misfit`, of which it keeps the `rank` directions that the data informs most.
+    """The Gaussian at the current point whose precision is the prior's plus the misfit's Hessian.
 
-    `misfit` is the negative log-likelihood, without the prior. If it gives an array of residuals
-    r in place of 0.5 * sum(r**2), the Hessian is that of Gauss-Newton. `prior_precision` is a
-    number, a diagonal, or a dense or sparse matrix; or a list of them, one for each control.
+    Args:
+        misfit: The negative log-likelihood, without the prior. If it gives an array of residuals r
+            in place of 0.5 * sum(r**2), the Hessian is that of Gauss-Newton.
+        prior_precision: A number, a diagonal, or a dense or sparse matrix; or one for each control,
+            in a list or in the structure of named parameters.
+        rank: How many directions of the Hessian are kept: those that the data informs most.
+
+    Returns:
+        An object with `variance()`, `sample(n, rng)` and `eigenvalues`.
+
+    >>> import tapekit as tk
+    >>> posterior = tk.laplace(tk.trace(lambda x: 1.5 * x**2, 0.0), 1.0, rank=1)
+    >>> posterior.variance()
+    0.25
     """
     misfit, structure = unnamed(misfit)
     if structure is not None:

@@ -21,10 +21,20 @@ from tapekit.tape.flat import weighted_hessian
 
 
 class EnsembleFunctional(pyadjoint.ReducedFunctional):
-    """The sum of each rank's `local`, a functional or a list of them, over `comm`.
+    """The sum of the functionals of all ranks.
 
     All ranks make the same calls with the same arguments, and get the same result or the same
     exception. The controls of all the functionals stand for the same unknowns, in the same order.
+
+    Args:
+        local: This rank's functional, or a list of them.
+        comm: The communicator.
+
+    >>> import tapekit as tk
+    >>> from tapekit.mpi import EnsembleFunctional
+    >>> shots = [tk.trace(lambda x, d=d: (x - d) ** 2, 0.0) for d in (1.0, 2.0)]
+    >>> EnsembleFunctional(shots).derivative()  # On one rank.
+    -6.0
     """
 
     def __init__(self, local: Any, comm: Any = MPI.COMM_WORLD) -> None:

@@ -52,13 +52,28 @@ def solve_nonlinear(
     max_iterations: int = 50,
     warm_start: bool = False,
 ) -> Any:
-    """The `u` with `residual(u) == 0`, by Newton's method from `u0`, in the shape of `u0`.
+    """The `u` with `residual(u) == 0`, by Newton's method.
 
-    `residual` is taped code, and may close over taped values. It is recorded, and replays do not
-    call it. Derivatives come from the implicit function theorem. `jacobian(u)` may give the exact
-    Jacobian, and `solver` solves the linear systems. The iteration ends when its next step is
-    below `atol + rtol * max(abs(u))`, or at rounding level. With `warm_start`, a replay starts
-    from the last solution and not from `u0`.
+    Derivatives come from the implicit function theorem.
+
+    Args:
+        residual: Taped code, which may close over taped values. It is recorded, and replays do not
+            call it.
+        u0: The first guess.
+        jacobian: `jacobian(u)` may give the exact Jacobian.
+        solver: What solves the linear systems. See `tapekit.solvers`.
+        rtol, atol: The iteration ends when its next step is below `atol + rtol * max(abs(u))`, or
+            at rounding level.
+        max_iterations: After so many it raises `SolveError`.
+        warm_start: Whether a replay starts from the last solution, and not from `u0`.
+
+    Returns:
+        The root, in the shape of `u0`.
+
+    >>> import tapekit as tk
+    >>> f = tk.trace(lambda a: tk.solve_nonlinear(lambda u: u**2 - a, 1.0), 4.0)
+    >>> round(f(4.0), 8), round(f.derivative(), 8)
+    (2.0, 0.25)
     """
     if not callable(residual) or not (jacobian is None or callable(jacobian)):
         raise InputError("The residual and jacobian= must be functions of the unknown.")

@@ -30,10 +30,19 @@ _SMOOTHER = "gauss_seidel", {"sweep": "symmetric"}
 class AMG:
     """A Krylov method with algebraic multigrid, for large elliptic problems.
 
-    `method` is "cg", "gmres" or "bicgstab". The default is CG for a real symmetric matrix, and
-    GMRES for others. A solve raises unless it reaches the relative residual `rtol` in `maxiter`
-    iterations. `hierarchy` is a function from a CSR array to a `pyamg.MultilevelSolver`, and
-    defaults to smoothed aggregation.
+    Args:
+        method: "cg", "gmres" or "bicgstab". The default is CG for a real symmetric matrix, and
+            GMRES for others.
+        rtol: The relative residual that a solve has to reach, or it raises.
+        maxiter: How many iterations it has for that.
+        hierarchy: A function from a CSR array to a `pyamg.MultilevelSolver`. The default is
+            smoothed aggregation.
+
+    >>> import tapekit as tk
+    >>> from tapekit.scipy import sparse
+    >>> A = sparse.diags_array([2.0, 4.0], format="csr")
+    >>> sparse.linalg.spsolve(A, tk.array([1.0, 1.0]), solver=tk.solvers.AMG())
+    Array([0.5 , 0.25])
     """
 
     method: str | None = None

@@ -29,7 +29,14 @@ _SYMMETRIC = {"SymmetricMode": True}
 
 @dataclass(frozen=True)
 class Direct:
-    """Sparse LU, for any non-singular matrix. It is the default."""
+    """Sparse LU, for any non-singular matrix. It is the default.
+
+    >>> import tapekit as tk
+    >>> from tapekit.scipy import sparse
+    >>> A = sparse.diags_array([2.0, 4.0], format="csr")
+    >>> sparse.linalg.spsolve(A, tk.array([1.0, 1.0]), solver=tk.solvers.Direct())
+    Array([0.5 , 0.25])
+    """
 
     def setup(self, matrix: Matrix) -> Prepared:
         return factorise(*split(matrix))

@@ -18,7 +18,22 @@ class Prepared(Protocol):
 
 
 class Solver(Protocol):
-    """A linear solver. It sees plain values only, and tapekit supplies the derivatives."""
+    """A linear solver. It sees plain values only, and tapekit supplies the derivatives.
+
+    Its `setup(matrix)` returns an object with `solve(b)` and `solve_transposed(b)`.
+
+    >>> import tapekit as tk
+    >>> from types import SimpleNamespace
+    >>> class Diagonal:
+    ...     def setup(self, matrix):
+    ...         def solve(b):
+    ...             return b / matrix.diagonal()
+    ...         return SimpleNamespace(solve=solve, solve_transposed=solve)
+    >>> from tapekit.scipy import sparse
+    >>> A = sparse.diags_array([2.0, 4.0], format="csr")
+    >>> sparse.linalg.spsolve(A, tk.array([1.0, 1.0]), solver=Diagonal())
+    Array([0.5 , 0.25])
+    """
 
     def setup(self, matrix: Any) -> Prepared:
         """A new object for a SciPy CSR array. It serves all sweeps until the matrix changes."""

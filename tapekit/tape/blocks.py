@@ -24,6 +24,21 @@ class Block(pyadjoint.Block):
     """`pyadjoint.Block`, with optional methods that give a whole Jacobian in one call.
 
     Without them, a Jacobian goes through `evaluate_tlm_component` column by column.
+
+    Args:
+        ad_block_tag: A tag, by which `Tape.get_blocks` finds the block.
+
+    >>> import tapekit as tk
+    >>> class Double(tk.Block):
+    ...     def evaluate_adj_component(self, inputs, adj_inputs, *rest):
+    ...         return 2 * adj_inputs[0]
+    >>> with tk.push_tape() as tape:
+    ...     x, y, block = tk.array(3.0), tk.array(6.0), Double()
+    ...     block.add_dependency(x)
+    ...     _ = tape.add_block(block)
+    ...     block.add_output(y.create_block_variable())
+    >>> tk.compute_gradient(y, tk.Control(x))
+    2.0
     """
 
     @property

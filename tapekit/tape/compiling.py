@@ -124,10 +124,18 @@ class Compiling:
 
     @calls.alone()
     def compile(self) -> Self:
-        """From now on, run the replay and the derivatives as machine code. Returns the functional.
+        """From now on, run the replay and the derivatives as machine code.
 
         What cannot be compiled runs as before, and `summary()` says what that is. The kernels of
         tangents and Hessian actions are compiled at their first use.
+
+        Returns:
+            The functional itself.
+
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**3, 2.0)
+        >>> f.compile()(3.0)
+        27.0
         """
         if not all(map(find_spec, ("numba", "platformdirs"))):
             raise _MissingExtraError('compile() needs Numba: pip install "tapekit[compile]"')

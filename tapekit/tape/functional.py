@@ -50,11 +50,29 @@ def _same_derivatives(checkpoint: Any, derivatives: Any, controls: Any) -> Any:
 
 
 class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional):
-    """`functional`, a taped value or a list of them, as a function of `controls`.
+    """Outputs as a function of controls. The arguments are pyadjoint's, but for the last.
 
-    The arguments are pyadjoint's. Without `tape`, it finds the tape that recorded `functional`.
-    With `prune_replay`, a call also skips the foreign blocks that the outputs do not depend on.
     Derivatives are taken at the current point, and may be asked for in any order.
+
+    Args:
+        functional: A taped value, or a list of them.
+        controls: A `Control`, or a list of them.
+        derivative_components: The positions of the controls that `derivative` does not leave zero.
+        scale: A factor on the outputs.
+        tape: The tape, if it is not the one that recorded `functional`.
+        eval_cb_pre, eval_cb_post: Called before and after each replay.
+        derivative_cb_pre, derivative_cb_post: Likewise for `derivative`. They return the controls
+            and the derivatives to go on with.
+        hessian_cb_pre, hessian_cb_post, tlm_cb_pre, tlm_cb_post: Likewise for `hessian` and `tlm`.
+        prune_replay: Whether a call also skips foreign blocks that the outputs do not depend on.
+
+    >>> import tapekit as tk
+    >>> with tk.push_tape():
+    ...     x = tk.array(2.0)
+    ...     J = x**3
+    >>> f = tk.ReducedFunctional(J, tk.Control(x))
+    >>> f(3.0), f.derivative()
+    (27.0, 27.0)
     """
 
     def __init__(
@@ -139,7 +157,19 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     @calls.alone(Use.MOVE, "a functional")
     def __call__(self, values: Any) -> Any:
-        """Replay at `values`, which become the point."""
+        """Replay at `values`, which become the point.
+
+        Args:
+            values: One for each control.
+
+        Returns:
+            The outputs there.
+
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**3, 2.0)
+        >>> f(3.0)
+        27.0
+        """
         given, points = self._checked(values)
         self.eval_cb_pre(self.controls.delist(given))
         self._move(points)
@@ -153,7 +183,21 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     @calls.alone(Use.DERIVATIVE, "derivative()")
     def derivative(self, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
-        """The gradient of the outputs' sum, weighted by `adj_input`."""
+        """The gradient of the outputs' sum, weighted by `adj_input`.
+
+        Args:
+            adj_input: The weights of the outputs. A number weighs all entries alike.
+            apply_riesz: Whether each control's Riesz map is applied. An array has none.
+
+        Returns:
+            A value like each control.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**2, np.array([1.0, 3.0]))
+        >>> f.derivative([1.0, 0.5])
+        array([2., 3.])
+        """
         weights = self._weights(adj_input)
         self._hold()
         controls = self._chosen(self.derivative_cb_pre(self.controls))
@@ -174,7 +218,20 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     @calls.alone(Use.DERIVATIVE, "tlm()")
     def tlm(self, m_dot: Any) -> Any:
-        """The outputs' derivative along `m_dot`."""
+        """The outputs' derivative along `m_dot`.
+
+        Args:
+            m_dot: A direction for each control.
+
+        Returns:
+            A value like each output.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**2, np.array([1.0, 3.0]))
+        >>> f.tlm([1.0, 0.0])
+        array([2., 0.])
+        """
         directions = self._directions(m_dot)
         self._before(self.tlm_cb_pre)
         tangents = self._runner().tangent(directions)
@@ -192,10 +249,23 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         *,
         adj_input: Any = None,
     ) -> Any:
-        """The derivative of `derivative(adj_input)` along `m_dot`, plus that for `hessian_input`.
+        """The derivative of `derivative(adj_input)` along `m_dot`.
 
-        `adj_input` defaults to that of the last `derivative` at this point, or else to 1. Without
-        `evaluate_tlm`, `m_dot` may be None, and is then the last direction.
+        Args:
+            m_dot: A direction for each control.
+            hessian_input: Further weights, whose gradient is added.
+            evaluate_tlm: If False, `m_dot` may be None, and is then the last direction.
+            apply_riesz: Whether each control's Riesz map is applied. An array has none.
+            adj_input: The weights of the outputs. They default to those of the last `derivative` at
+                this point, or else to 1.
+
+        Returns:
+            A value like each control.
+
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**3, 2.0)
+        >>> f.hessian(0.5)
+        6.0
         """
         if m_dot is None and not evaluate_tlm:
             m_dot = self._last_direction
@@ -210,9 +280,20 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     @calls.alone(Use.DERIVATIVE, "jacobian()")
     def jacobian(self, sparse: bool = False) -> Any:
-        """An ndarray of shape `output.shape + control.shape`, or a CSR array of their sizes.
+        """The derivative of each entry of the outputs by each entry of the controls.
 
-        Lists give nested lists, `[output][control]`. A foreign value counts as a vector.
+        Args:
+            sparse: Whether each block is a CSR array.
+
+        Returns:
+            An ndarray of shape `output.shape + control.shape`, or a CSR array of their sizes. Lists
+            give nested lists, `[output][control]`. A foreign value counts as a vector.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**2, np.array([1.0, 3.0]))
+        >>> f.jacobian().tolist()
+        [[2.0, 0.0], [0.0, 6.0]]
         """
         self._hold()
         graph, path = self._path.store.graph, self._path
@@ -237,7 +318,17 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         return self._functionals.delist(results)
 
     def jacobian_operator(self) -> LinearOperator:
-        """The Jacobian on flat vectors. It stays at the current point, wherever the tape goes."""
+        """The Jacobian on flat vectors. It stays at the current point, wherever the tape goes.
+
+        Returns:
+            A SciPy `LinearOperator`, with its transpose.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**2, np.array([1.0, 3.0]))
+        >>> f.jacobian_operator() @ np.ones(2)
+        array([2., 6.])
+        """
         from tapekit.tape.operators import Products
 
         return Products(self).jacobian()
@@ -245,7 +336,17 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def hessian_operator(self, gauss_newton: bool = False) -> LinearOperator:
         """`hessian` on flat vectors. It stays at the current point, wherever the tape goes.
 
-        With `gauss_newton` it is JᵀJ, where the outputs are residuals and J is their Jacobian.
+        Args:
+            gauss_newton: Whether it is JᵀJ, where the outputs are residuals with the Jacobian J.
+
+        Returns:
+            A symmetric SciPy `LinearOperator`.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**2, np.array([1.0, 3.0]))
+        >>> f.hessian_operator(gauss_newton=True) @ np.ones(2)
+        array([ 4., 36.])
         """
         from tapekit.tape.operators import Products
 
@@ -253,7 +354,20 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         return products.gauss_newton() if gauss_newton else products.hessian()
 
     def optimize_tape(self) -> None:
-        """Take the blocks off the path out of the tape's list. Other functionals keep working."""
+        """Take the blocks off the path out of the tape's list. Other functionals keep working.
+
+        Returns:
+            Nothing.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     y = x * x
+        ...     J = y + 1
+        >>> tk.ReducedFunctional(y, tk.Control(x)).optimize_tape()
+        >>> len(tape.get_blocks())
+        1
+        """
         self.tape.optimize(controls=self.controls, functionals=list(self._functionals))
 
     def _checked(self, values: Any) -> tuple[list[Any], list[Value]]:

@@ -51,17 +51,64 @@ class Relevance:
         raise NotImplementedError
 
     def find_relevant_dependencies(self, outputs: Any) -> tuple[set[Any], list[bool]]:
-        """The variables that `outputs` depend on, and for each block whether they do on it."""
+        """The variables and the blocks that `outputs` depend on.
+
+        Args:
+            outputs: One or a list of controls, taped values or block variables.
+
+        Returns:
+            The set of variables, and a bool for each block of `get_blocks(flat=True)`.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     y = x * x
+        ...     J = y + 1
+        >>> tape.find_relevant_dependencies(y)[1]
+        [True, False]
+        """
         return preceding(self._leaves, variables_of(outputs))
 
     def find_relevant_outputs(self, inputs: Any) -> tuple[set[Any], list[bool]]:
-        """The variables that depend on `inputs`, and for each block whether it does."""
+        """The variables and the blocks that depend on `inputs`.
+
+        Args:
+            inputs: One or a list of controls, taped values or block variables.
+
+        Returns:
+            The set of variables, and a bool for each block of `get_blocks(flat=True)`.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     y = x * x
+        ...     J = y + 1
+        >>> tape.find_relevant_outputs(y)[1]
+        [False, True]
+        """
         return following(self._leaves, variables_of(inputs))
 
     def find_relevant_nodes(
         self, inputs: Any = None, outputs: Any = None
     ) -> tuple[set[Any], list[Any]]:
-        """The variables and the blocks on a path from `inputs` to `outputs`. None means any."""
+        """The variables and the blocks on a path from `inputs` to `outputs`.
+
+        Args:
+            inputs, outputs: One or a list of controls, taped values or block variables. None means
+                any.
+
+        Returns:
+            The set of variables, and the list of blocks.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     y = x * x
+        ...     J = y + 1
+        >>> variables, blocks = tape.find_relevant_nodes(x, y)
+        >>> len(variables), len(blocks)
+        (2, 1)
+        """
         blocks = list(self._leaves)
         read, written = self.find_absolute_dependencies_outputs()
         variables, starts = read | written, [] if inputs is None else variables_of(inputs)
@@ -75,14 +122,44 @@ class Relevance:
         return variables, blocks
 
     def find_absolute_dependencies_outputs(self) -> tuple[set[Any], set[Any]]:
-        """The variables that the tape reads from outside, and those that it produces."""
+        """The variables that the tape reads from outside, and those that it produces.
+
+        Returns:
+            The two sets of block variables.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     y = x * x
+        ...     J = y + 1
+        >>> read, produced = tape.find_absolute_dependencies_outputs()
+        >>> x.block_variable in read, y.block_variable in produced
+        (True, True)
+        """
         written = {variable for block in self._leaves for variable in block.get_outputs()}
         read = {variable for block in self._leaves for variable in block.get_dependencies()}
         return read - written, written
 
     @contextmanager
     def marked_nodes(self, nodes: Any, find_outputs: bool = True) -> Iterator[None]:
-        """Set `is_control_dependent` on `nodes`, and on all that follows them, for a while."""
+        """Set `is_control_dependent` on `nodes`, and on all that follows them, for a while.
+
+        Args:
+            nodes: One or a list of controls, taped values or block variables.
+            find_outputs: If False, `nodes` alone are marked.
+
+        Yields:
+            Nothing.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     y = x * x
+        ...     J = y + 1
+        >>> with tape.marked_nodes(y):
+        ...     [v.block_variable.is_control_dependent for v in (x, y, J)]
+        [False, True, True]
+        """
         variables = self.find_relevant_outputs(nodes)[0] if find_outputs else variables_of(nodes)
         with flagged(variables, "is_control_dependent"):
             yield

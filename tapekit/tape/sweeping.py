@@ -75,7 +75,20 @@ class Sweeping(TapeBase, Relevance):
         self.reset_variables("hessian")
 
     def reset_tlm_matrix_values(self) -> None:
-        """Clear every `tlm_matrix`, and nothing else."""
+        """Clear every `tlm_matrix`, and nothing else.
+
+        Returns:
+            Nothing.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> tape.evaluate_tlm_matrix(inputs=x)
+        >>> tape.reset_tlm_matrix_values()
+        >>> J.block_variable.tlm_matrix is None
+        True
+        """
         self._clear("tlm_matrix")
 
     def reset_blocks(self) -> None:
@@ -86,7 +99,21 @@ class Sweeping(TapeBase, Relevance):
 
     @contextmanager
     def save_adj_values(self) -> Iterator[None]:
-        """Set all adjoint values aside, and put them back on exit."""
+        """Set all adjoint values aside, and put them back on exit.
+
+        Yields:
+            Nothing.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> J.block_variable.adj_value = 1.0
+        >>> with tape.save_adj_values():
+        ...     inside = J.block_variable.adj_value
+        >>> inside, J.block_variable.adj_value
+        (None, 1.0)
+        """
         saved = [(variable, variable.adj_value) for variable in self._variables()]
         notes = self._recorder.notes
         left = notes.pop("adj_value", {})
@@ -100,7 +127,22 @@ class Sweeping(TapeBase, Relevance):
                 variable.adj_value = value
 
     def checkpoint_block_vars(self, controls: Any = (), tag: Any = None) -> dict[Any, Any]:
-        """The point: what the tape reads from outside. All else follows from it."""
+        """The point: what the tape reads from outside. All else follows from it.
+
+        Args:
+            controls: Further controls to include.
+            tag: It is ignored.
+
+        Returns:
+            The value of each such block variable, for `restore_block_vars`.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> float(tape.checkpoint_block_vars()[x.block_variable])
+        2.0
+        """
         read, _ = self.find_absolute_dependencies_outputs()
         state: dict[Any, Any] = {v: v.checkpoint for v in (*read, *variables_of(list(controls)))}
         state["package_data"] = {k: v.checkpoint() for k, v in package_data(self).items()}
@@ -137,7 +179,24 @@ class Sweeping(TapeBase, Relevance):
 
     @_or_by_position("markings")
     def recompute(self, inputs: Any = None, outputs: Any = None, markings: bool = False) -> None:
-        """Replay at the point. With `inputs` or `outputs`, foreign blocks are pruned too."""
+        """Replay at the point. With `inputs` or `outputs`, foreign blocks are pruned too.
+
+        Args:
+            inputs, outputs: If given, only the blocks between them run.
+            markings: Whether those default to what pyadjoint's drivers have marked.
+
+        Returns:
+            Nothing. The values are each block variable's `saved_output`.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> tk.Control(x).update(tk.array(3.0))
+        >>> tape.recompute()
+        >>> float(J.block_variable.saved_output)
+        27.0
+        """
         sweeps = self._sweeps(markings, inputs, outputs)
         pruned = sweeps.inputs is not None or sweeps.outputs is not None
         sweeps.hold_controls()
@@ -156,7 +215,25 @@ class Sweeping(TapeBase, Relevance):
         *,
         last_block: int = 0,
     ) -> None:
-        """Carry each `adj_value` back, as far as the top-level block number `last_block`."""
+        """Carry each `adj_value` back.
+
+        Args:
+            inputs, outputs: If given, only the blocks between them run.
+            markings: Whether those default to what pyadjoint's drivers have marked.
+            last_block: The number of the top-level block at which it stops.
+
+        Returns:
+            Nothing. The results are each block variable's `adj_value`.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> J.block_variable.adj_value = 1.0
+        >>> tape.evaluate_adj()
+        >>> float(x.block_variable.adj_value)
+        12.0
+        """
         sweeps = self._sweeps(markings, inputs, outputs)
         if last_block:
             sweeps.within = self._recorder.nodes_of(flattened(self._top[last_block:]))
@@ -167,21 +244,71 @@ class Sweeping(TapeBase, Relevance):
 
     @_or_by_position("markings")
     def evaluate_tlm(self, inputs: Any = None, outputs: Any = None, markings: bool = False) -> None:
-        """Carry each `tlm_value` forward."""
+        """Carry each `tlm_value` forward.
+
+        Args:
+            inputs, outputs: If given, only the blocks between them run.
+            markings: Whether those default to what pyadjoint's drivers have marked.
+
+        Returns:
+            Nothing. The results are each block variable's `tlm_value`.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> x.block_variable.tlm_value = 0.5
+        >>> tape.evaluate_tlm()
+        >>> float(J.block_variable.tlm_value)
+        6.0
+        """
         self._sweeps(markings, inputs, outputs).tangent()
 
     @_or_by_position("markings")
     def evaluate_tlm_matrix(
         self, inputs: Any = None, outputs: Any = None, markings: bool = False
     ) -> None:
-        """Carry each `tlm_matrix` forward. If `inputs` have none, they start from the identity."""
+        """Carry each `tlm_matrix` forward. If `inputs` have none, they start from the identity.
+
+        Args:
+            inputs, outputs: If given, only the blocks between them run.
+            markings: Whether those default to what pyadjoint's drivers have marked.
+
+        Returns:
+            Nothing. Each block variable's `tlm_matrix` lists its Jacobian by each input.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> tape.evaluate_tlm_matrix(inputs=x)
+        >>> float(J.block_variable.tlm_matrix[0])
+        12.0
+        """
         self._sweeps(markings, inputs, outputs).matrix()
 
     @_or_by_position("markings")
     def evaluate_hessian(
         self, inputs: Any = None, outputs: Any = None, markings: bool = False
     ) -> None:
-        """Carry each `hessian_value` back, for the seeds in `adj_value` and `tlm_value`."""
+        """Carry each `hessian_value` back, for the seeds in `adj_value` and `tlm_value`.
+
+        Args:
+            inputs, outputs: If given, only the blocks between them run.
+            markings: Whether those default to what pyadjoint's drivers have marked.
+
+        Returns:
+            Nothing. The results are each block variable's `hessian_value`.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> J.block_variable.adj_value, x.block_variable.tlm_value = 1.0, 0.5
+        >>> tape.evaluate_hessian()
+        >>> float(x.block_variable.hessian_value)
+        6.0
+        """
         sweeps = self._sweeps(markings, inputs, outputs)
         sweeps.hessian(default_weights=markings and self._marked[1] is not None)
 

@@ -27,6 +27,17 @@ class Tape(TapeViews, Sweeping):
     Each sweep takes `inputs` and `outputs`: one or a list of controls, taped values or block
     variables. It then runs only the blocks between them. pyadjoint's own positional arguments,
     `last_block` and `markings`, are told from those by their types.
+
+    Args:
+        blocks: Blocks to begin with.
+        package_data: What pyadjoint's clients keep on a tape.
+
+    >>> import tapekit as tk
+    >>> with tk.push_tape() as tape:
+    ...     x = tk.array(2.0)
+    ...     J = x**3
+    >>> isinstance(tape, tk.Tape), len(tape.get_blocks())
+    (True, 1)
     """
 
     def __init__(self, blocks: Any = None, package_data: Any = None) -> None:
@@ -75,7 +86,20 @@ class Tape(TapeViews, Sweeping):
         track(block_var).anchor(self._anchor)
 
     def name_scope(self, name: Any = None) -> AbstractContextManager[None]:
-        """Label what is recorded inside. Scopes nest."""
+        """Label what is recorded inside. Scopes nest.
+
+        Args:
+            name: The label. None opens no scope.
+
+        Returns:
+            A context manager.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape, tape.name_scope("heat"):
+        ...     y = 2 * tk.array(1.0)
+        >>> "heat" in tape.summary()
+        True
+        """
         return nullcontext() if name is None else self._recorder.scope(str(name))
 
     def end_timestep(self) -> None:
@@ -88,7 +112,22 @@ class Tape(TapeViews, Sweeping):
             checkpointing.begin_step(self._recorder.store, self.latest_timestep + 1)
 
     def timestepper(self, iterable: Iterable[T]) -> Iterator[T]:
-        """Iterate, and make each pass through the loop's body one time step."""
+        """Iterate, and make each pass through the loop's body one time step.
+
+        Args:
+            iterable: What the loop runs over.
+
+        Yields:
+            Its items.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     u = x = tk.array(1.0)
+        ...     for _ in tape.timestepper(range(3)):
+        ...         u = u * x
+        >>> len(tape.timesteps)
+        3
+        """
         recorder = self._recorder
         scope, outer, turn = recorder.place.scope, recorder.place.turn, None
         try:
@@ -114,9 +153,25 @@ class Tape(TapeViews, Sweeping):
     ) -> None:
         """Bound the memory of all sweeps, by computing time steps again from snapshots.
 
-        Give a schedule of `checkpoint_schedules`, or else `memory`: bytes, or a text such as
-        "2 GB". Call it before recording, which is then bounded too; a later call replaces the
-        schedule. Every `gc_timestep_frequency` steps, Python collects that generation's garbage.
+        Call it before recording, which is then bounded too. A later call replaces the schedule.
+
+        Args:
+            schedule: One of `checkpoint_schedules`.
+            gc_timestep_frequency: Every so many steps, Python collects garbage.
+            gc_generation: The generation that it collects.
+            memory: In place of a schedule: bytes, or a text such as "2 GB".
+
+        Returns:
+            Nothing.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     tape.enable_checkpointing(memory="1 MB")
+        ...     u = x = tk.array(1.0)
+        ...     for _ in tape.timestepper(range(3)):
+        ...         u = u * x
+        >>> tk.compute_gradient(u, tk.Control(x))
+        4.0
         """
         from tapekit.sweeps.checkpoints.checkpointing import Checkpointing
 
@@ -127,9 +182,20 @@ class Tape(TapeViews, Sweeping):
     # Contents
 
     def get_blocks(self, tag: Any = None, flat: bool = False) -> list[Any]:
-        """The top level, where a sub-tape is one block, or with `flat` the leaves.
+        """The blocks, in the order of recording.
 
-        A `tag` selects among the leaves.
+        Args:
+            tag: If given, the blocks with this tag, inside sub-tapes too.
+            flat: Whether each sub-tape is replaced by the blocks inside it.
+
+        Returns:
+            A list. At the top level, a sub-tape is one block.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape, tk.record_tape_block():
+        ...     y = 2 * tk.array(1.0) + 1
+        >>> len(tape.get_blocks()), len(tape.get_blocks(flat=True))
+        (1, 2)
         """
         if tag is not None:
             return [block for block in self._leaves if block.tag == tag]
@@ -143,7 +209,18 @@ class Tape(TapeViews, Sweeping):
         self._top, self._hidden = [], []
 
     def copy(self) -> Tape:
-        """Another list of the same blocks. It shares their values."""
+        """Another list of the same blocks. It shares their values.
+
+        Returns:
+            The new tape.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> tape.copy().get_blocks() == tape.get_blocks()
+        True
+        """
         other = type(self)(package_data={k: v.copy() for k, v in package_data(self).items()})
         other._set_leaves(self._leaves)
         other._top, other._hidden = list(self._top), list(self._hidden)

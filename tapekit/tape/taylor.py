@@ -14,10 +14,23 @@ from tapekit.tape.variables import StoredVariable, variable_of
 
 
 def taylor_test(J: Any, m: Any, h: Any, dJdm: Any = None, Hm: Any = 0) -> float:
-    """The lowest rate at which the remainder of `J` at `m` falls, in ever smaller steps along `h`.
+    """The rate at which the remainder of `J` at `m` falls, in ever smaller steps along `h`.
 
-    It is 2 for a right gradient, and 3 with `Hm`, the second derivative along `h`. `dJdm` is the
-    first one, and defaults to that of `J.derivative()`. The tape is left at `m`.
+    Args:
+        J: A functional with one scalar output.
+        m: The point. The tape is left there.
+        h: The direction.
+        dJdm: The first derivative along `h`. It defaults to that of `J.derivative()`.
+        Hm: The second derivative along `h`.
+
+    Returns:
+        The lowest rate: 2 for a right gradient, and 3 with a right `Hm`.
+
+    >>> import tapekit as tk
+    >>> f = tk.trace(lambda x: x**3, 2.0)
+    >>> round(tk.taylor_test(f, 2.0, 1.0), 1)  # doctest: +ELLIPSIS
+    Running Taylor test...
+    2.0
     """
     with pyadjoint.stop_annotating():
         if hasattr(J, "controls"):

@@ -38,10 +38,23 @@ class _Views:
         *,
         depth: int | None = None,
     ) -> Path:
-        """Draw into a `.dot`, `.svg`, `.pdf` or `.png` file, or else a TensorBoard log directory.
+        """Draw the graph. For a TensorBoard log, it prints how to open it.
 
-        In a drawing, `depth` is how many levels of scopes are open. For a log, it prints how to
-        open it. Returns the path.
+        Args:
+            output: A `.dot`, `.svg`, `.pdf` or `.png` file, or else a log directory.
+            launch_tensorboard: Whether to start TensorBoard on the log.
+            open_in_browser: Whether to show the result.
+            depth: In a drawing, how many levels of scopes are open.
+
+        Returns:
+            The path.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> tape.visualise("cube.dot").name
+        'cube.dot'
         """
         from tapekit.view import export
 
@@ -58,7 +71,21 @@ class _Views:
         return path
 
     def summary(self, depth: int | None = None) -> str:
-        """A tree of scopes and blocks, with counts, shapes and bytes kept, `depth` levels deep."""
+        """A tree of scopes and blocks, with counts, shapes and bytes kept.
+
+        Args:
+            depth: How many levels of scopes are open.
+
+        Returns:
+            The text.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     x = tk.array(2.0)
+        ...     J = x**3
+        >>> "power" in tape.summary()
+        True
+        """
         from tapekit.view import outline, text
 
         _, subject = self._subject()
@@ -102,8 +129,19 @@ class FunctionalViews(_Views):
     ) -> Profile:
         """Run each sweep once, and print its time and memory by scope and block.
 
-        From now on `visualise` adds a TensorBoard tag for each sweep. With `output`, it does so
-        at once.
+        From now on `visualise` adds a TensorBoard tag for each sweep.
+
+        Args:
+            output: If given, `visualise` writes there at once.
+            depth: How many levels of scopes are open.
+
+        Returns:
+            The table that it printed.
+
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**3, 2.0)
+        >>> table = f.profile()  # doctest: +ELLIPSIS, +NORMALIZE_WHITESPACE
+         replay adjoint tangent hessian ...
         """
         from tapekit.view import outline, profile
 
@@ -128,7 +166,14 @@ class FunctionalViews(_Views):
     def check(self) -> Report:
         """Test each block on the path at the current point, and print what is wrong with which.
 
-        Returns the list of findings, which is empty if all is well.
+        Returns:
+            The list of findings, which is empty if all is well.
+
+        >>> import tapekit as tk
+        >>> f = tk.trace(lambda x: x**3, 2.0)
+        >>> len(f.check())  # doctest: +ELLIPSIS
+        No faults in ... blocks on the path.
+        0
         """
         from tapekit.view.checks.walk import check
 

@@ -24,11 +24,22 @@ from tapekit.tensorflow.traces import traced
 
 
 def call(function: Any, *args: Any, weights: Sequence[Any] | None = None) -> Any:
-    """`function(*args)`, recorded as one block. It gets tensors, and its results are arrays.
+    """`function(*args)`, recorded as one block.
 
-    Arguments and results may be nested in lists, tuples and dicts. For a Keras model or layer,
-    `weights` stand in place of its `trainable_weights`, or of all its `weights`, and may be taped.
-    The others are constants, with the values that they have now.
+    Args:
+        function: A function of tensors, or a Keras model or layer.
+        args: Taped or plain values. They may be nested in lists, tuples and dicts.
+        weights: For a model or a layer, what stands in place of its `trainable_weights`, or of all
+            its `weights`. They may be taped. The others are constants, with the values that they
+            have now.
+
+    Returns:
+        The results as arrays, nested as the function gives them.
+
+    >>> import tensorflow as tf
+    >>> import tapekit as tk
+    >>> tk.trace(lambda x: tk.tensorflow.call(tf.square, x), 3.0).derivative()
+    6.0
     """
     if not callable(function):
         raise InputError(

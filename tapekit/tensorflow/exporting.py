@@ -28,8 +28,22 @@ _NO_RULE = (
 def as_function(functional: Any) -> Callable[..., Any]:
     """`functional` as a function of tensors, with first and second derivatives.
 
-    It takes one tensor for each control, or a list of them. Axes in front of a control's own are a
-    minibatch, and broadcast. The results have the widest floating type among the tensors.
+    Args:
+        functional: A `ReducedFunctional`.
+
+    Returns:
+        A function that takes one tensor for each control, or a list of them. Axes in front of a
+        control's own are a minibatch, and broadcast. Its results have the widest floating type
+        among the tensors.
+
+    >>> import tensorflow as tf
+    >>> import tapekit as tk
+    >>> cube = tk.tensorflow.as_function(tk.trace(lambda x: x**3, 1.0))
+    >>> x = tf.Variable(2.0)
+    >>> with tf.GradientTape() as tape:
+    ...     y = cube(x)
+    >>> float(tape.gradient(y, x))
+    12.0
     """
     refuse_names(functional, "as_function")
     flat = FlatFunctional(functional)

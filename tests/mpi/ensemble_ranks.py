@@ -160,6 +160,8 @@ def functionals_that_do_not_fit():
             EnsembleFunctional(bad if comm.rank else by_size, comm)
     with pytest.raises(tk.TapeError, match="shapes of the results"):
         EnsembleFunctional(by_output, comm)([1, 2])
+    with pytest.raises(tk.TapeError, match="no functional of named parameters"):
+        EnsembleFunctional(tk.trace(lambda p: p["a"], {"a": 1.0}), comm)
 
 
 def an_uncaught_exception():

@@ -194,3 +194,8 @@ def test_keras_fits_through_a_solve(solve):
     model.compile(keras.optimizers.Adam(0.1), "mse", jit_compile=False)
     model.fit(np.tile(x, (150, 1)), np.tile(data, (150, 1)), batch_size=2, verbose=0)
     np.testing.assert_allclose(model.get_weights()[0][0], M, atol=0.02)
+
+
+def test_named_parameters_are_refused():
+    with pytest.raises(InputError, match="an argument for each of a, b"):
+        as_function(tk.trace(lambda p: p["a"] * p["b"], {"a": 1.0, "b": 2.0}))

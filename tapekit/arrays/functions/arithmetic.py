@@ -17,7 +17,19 @@ from tapekit.ops.ufuncs import ROOT, RULES, SINC
 
 
 def stop_gradient(x: Any) -> Any:
-    """`x`, replayed but not differentiated."""
+    """`x`, replayed but not differentiated.
+
+    Args:
+        x: A taped or plain value.
+
+    Returns:
+        The same numbers, through which no derivative passes.
+
+    >>> import tapekit as tk
+    >>> f = tk.trace(lambda x: x * tk.stop_gradient(x), 2.0)
+    >>> f(3.0), f.derivative()
+    (9.0, 3.0)
+    """
     x = lift(x)
     return record(STOP_GRADIENT, x) if isinstance(x, Array) else wrap(x.copy(), taped=False)
 
