@@ -16,8 +16,8 @@ from tapekit import trees
 from tapekit.arrays import lifting, recording
 from tapekit.arrays.array import Array, carrier, is_taped
 from tapekit.errors import BranchError, InputError, UnsupportedError
+from tapekit.ir.types import Value
 from tapekit.named import NamedFunctional
-from tapekit.ops.base import Value
 from tapekit.ops.moves import Copy
 from tapekit.tape import calls
 from tapekit.tape.functional import ReducedFunctional

@@ -23,8 +23,6 @@ import tapekit as tk
 import tapekit.numpy
 from tapekit.arrays.array import root_of
 from tapekit.errors import UnsupportedError
-from tapekit.sweeps.plan import Keep
-from tapekit.sweeps.progress import silent
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class Case:
     guarded: bool = False
     """The function branches, so the second point stays near the first."""
     skip: str = ""
-    """Words among `0-d empty broadcast real complex narrow alone views`: checks to leave out."""
+    """Words among `0-d empty broadcast real complex narrow alone views third`: what to skip."""
     tolerance: float = 1e-6
     """Of first derivatives. Second ones get 30 times that, and values a 10,000th."""
     seed: int = 0
@@ -260,16 +258,36 @@ def _check_types(f, w, v):
     """A complex adjoint of a real value does no harm until it meets another complex number."""
     (control,), (output,) = f._path.inputs, f._outputs
     with tk.stop_annotating():
-        runner = f._path.runner(silent, Keep.EVERYTHING)
-        for what, sweep in {
-            "adjoint": lambda: runner.gradient({output: w}),
-            "tangent": lambda: runner.tangent({control: v}),
-            "second-order adjoint": lambda: runner.hessian({output: w}, {control: v}, {}),
+        point = f._at_point()
+        slots = tuple(point.function.active)
+        for what, found in {
+            "adjoint": point.gradient({output: w}, slots),
+            "tangent": point.tangent({control: v}, None, slots),
+            "second-order adjoint": point.hessian({output: w}, {control: v}, {}, slots),
         }.items():
-            sweep()
-            for slot in runner.plan.active:
-                found, dtype = runner.state[slot], runner.plan.graph.spec(slot).dtype
-                assert found is None or found.dtype == dtype, f"{what}: {found.dtype}, not {dtype}"
+            for slot, value in zip(slots, found):
+                dtype = point.function.specs[slot].dtype
+                assert value is None or value.dtype == dtype, f"{what}: {value.dtype}, not {dtype}"
+
+
+def _check_higher_orders(model, f, w, v):
+    """The third order against differences of the second, and tangents of tangents against it."""
+    (control,), (output,), z = f._path.inputs, f._outputs, model.point
+    u, step, tolerance = model.rng.uniform(-1, 1, z.size), 1e-5, 30 * model.case.tolerance
+
+    def derivative(weights, *directions):
+        with tk.stop_annotating():
+            (found,) = f._at_point().derivative(weights, [{control: d} for d in directions])
+        return np.zeros((z if weights else w).size) if found is None else found
+
+    second = f.hessian(v, adj_input=w) @ u
+    _agree("tangent of a tangent", w @ derivative(None, v, u), np.array(second), tolerance)
+    if "third" in model.case.skip.split():
+        return
+    third = derivative({output: w}, v, u)
+    _agree("third tangent", w @ derivative(None, v, u, v), np.array(third @ v), tolerance)
+    ahead, behind = ((f(z + s * u), f.hessian(v, adj_input=w))[1] for s in (step, -step))
+    _agree("third order", third, (ahead - behind) / (2 * step), tolerance)
 
 
 def _check_one(case):
@@ -300,10 +318,11 @@ def _check_one(case):
     # A dense Jacobian takes only one of the two directions, so the batched rules run by hand.
     (control,), (output,), factors = f._path.inputs, f._outputs, np.array([[1.0], [-2.0]])
     with tk.stop_annotating():
-        (pulled,) = f._runner().gradient({output: factors * w})
-        (pushed,) = f._runner().tangent({control: factors * v}, [(2,)])
-        (bent,) = f._runner().hessian({output: w}, {control: factors * v}, {})
+        (pulled,) = f._at_point().gradient({output: factors * w})
+        (pushed,) = f._at_point().tangent({control: factors * v}, [(2,)])
+        (bent,) = f._at_point().hessian({output: w}, {control: factors * v}, {})
     _agree("batched adjoint", pulled, factors * (w @ jacobian), tolerance)
     _agree("batched tangent", pushed, factors * (jacobian @ v), tolerance)
     bent = np.zeros((2, z.size)) if bent is None else bent
     _agree("batched Hessian", bent, factors * action, 30 * tolerance, 2 * rounding)
+    _check_higher_orders(model, f, w, v)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tapekit.arrays import methods
 from tapekit.arrays.registry import FUNCTIONS
-from tapekit.ops.ufuncs import RULES
+from tapekit.ops.rules import RULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "functions.md"
 MARK = "<!-- Generated from the registry: python tests/function_list.py -->\n"

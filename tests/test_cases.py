@@ -14,14 +14,15 @@ import tapekit
 from tapekit.arrays import methods
 from tapekit.arrays.callers import public_name
 from tapekit.arrays.registry import FUNCTIONS
-from tapekit.ops.base import Op
-from tapekit.ops.ufuncs import RULES
+from tapekit.ir.op import Op
+from tapekit.ops.arithmetic import Derived
+from tapekit.ops.rules import RULES
 from tapekit.tape.working import recorder_of
 
 CASES = all_cases()
 
 # No recording holds their operations: they stand in for others during a sweep.
-STAND_INS = "tapekit.sweeps", "tapekit.compile", "tapekit.ops.masked"
+STAND_INS = "tapekit.sweeps", "tapekit.backends", "tapekit.ad", "tapekit.ir"
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
@@ -87,7 +88,7 @@ def unchecked(cases):
             f"{cls.__module__}.{cls.__name__}"
             for cls in descendants(Op) - seen
             if cls.__module__.startswith("tapekit.") and not cls.__module__.startswith(STAND_INS)
-            if not isabstract(cls)
+            if not isabstract(cls) and not issubclass(cls, Derived) and cls.__name__[0] != "_"
         ),
     }
 

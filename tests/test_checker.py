@@ -6,10 +6,11 @@ from checker import case, check
 
 import tapekit as tk
 from tapekit.arrays.recording import record
-from tapekit.ops.base import Op, numbered, sparse_map
+from tapekit.ops.base import numbered, sparse_map
+from tapekit.ops.opaque import Opaque, plus_cotangent
 
 
-class Cube(Op):
+class Cube(Opaque):
     name = "cube"
 
     def apply(self, x):
@@ -18,16 +19,21 @@ class Cube(Op):
     def reads(self, active):
         return (0,)
 
-    def push(self, ts, y, xs):
+    def tangent(self, ts, y, xs):
         return 3 * xs[0] ** 2 * ts[0]
 
-    def pull(self, g, y, xs, active):
+    def cotangent(self, g, y, xs, active):
         return (3 * xs[0] ** 2 * g,)
 
-    def curvature(self, g, ts, y, xs, active):
-        return (6 * xs[0] * g * ts[0],)
+    def second_order(self, g, ts, h, ty, y, xs, active):
+        return plus_cotangent(self, [6 * xs[0] * g * ts[0]], h, y, xs, active)
 
-    def jacobian(self, position, y, xs):
+    def higher_order(self, g, directions, y, xs, active):
+        factors = [ts[0] for ts in directions] + ([] if g is None else [g])
+        derivative = 6 * np.prod(factors, axis=0) * xs[0] ** (g is None and len(factors) == 2)
+        return derivative if g is None else [derivative]
+
+    def jacobian(self, position, g, output, y, xs):
         entries = numbered(xs[0].shape)
         return sparse_map(entries, entries, 3 * xs[0] ** 2, (entries.size, entries.size))
 
@@ -40,7 +46,7 @@ def cube_with(**changes):
 def slightly_off(rule):
     def wrong(*arguments):
         right = getattr(Cube, rule)(*arguments)
-        return (1.001 * right[0],) if isinstance(right, tuple) else 1.001 * right
+        return (1.001 * right[0],) if isinstance(right, tuple | list) else 1.001 * right
 
     return {rule: wrong}
 
@@ -53,15 +59,25 @@ def test_a_right_rule_passes():
     ("rule", "sweep"),
     [
         ("apply", "recording"),
-        ("push", "tangent"),
-        ("pull", "adjoint"),
-        ("curvature", "Hessian"),
+        ("tangent", "tangent"),
+        ("cotangent", "adjoint"),
+        ("second_order", "Hessian"),
+        ("higher_order", "tangent of a tangent"),
         ("jacobian", "sparse Jacobian"),
     ],
 )
 def test_a_wrong_rule_fails_in_its_sweep(rule, sweep):
     with pytest.raises(AssertionError, match=f"^{sweep}: off by"):
         check(cube_with(**slightly_off(rule)))
+
+
+def test_a_rule_that_is_wrong_at_third_order_alone():
+    def higher_order(self, g, directions, *rest):
+        factor = 1.01 if len(directions) + (g is not None) == 3 else 1
+        return np.multiply(factor, Cube.higher_order(self, g, directions, *rest))
+
+    with pytest.raises(AssertionError, match=r"^third order: off by"):
+        check(cube_with(higher_order=higher_order))
 
 
 def test_an_operand_that_reads_does_not_name():
@@ -71,23 +87,23 @@ def test_an_operand_that_reads_does_not_name():
 
 def test_an_output_that_reads_does_not_name():
     with pytest.raises(TypeError, match="NoneType"):
-        check(cube_with(push=lambda self, ts, y, xs: 3 * y / xs[0] * ts[0]))
+        check(cube_with(tangent=lambda self, ts, y, xs: 3 * y / xs[0] * ts[0]))
 
 
 def test_a_rule_that_ignores_the_batch_axis():
-    def pull(self, g, y, xs, active):
+    def cotangent(self, g, y, xs, active):
         return (3 * xs[0] ** 2 * (g if g.ndim == xs[0].ndim else g[::-1]),)
 
     with pytest.raises(AssertionError, match="batched"):
-        check(cube_with(pull=pull))
+        check(cube_with(cotangent=cotangent))
 
 
 def test_a_rule_that_is_wrong_for_complex_values():
-    def pull(self, g, y, xs, active):
+    def cotangent(self, g, y, xs, active):
         return (3 * np.conj(xs[0]) ** 2 * g,)
 
     with pytest.raises(AssertionError, match="with complex inputs"):
-        check(cube_with(pull=pull))
+        check(cube_with(cotangent=cotangent))
 
 
 def test_a_choice_frozen_at_the_recorded_point():

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tapekit as tk
-from tapekit.ops.ownership import LARGE
+from tapekit.ir.ownership import LARGE
 
 OPERATIONS = [
     lambda a, b: a + b,

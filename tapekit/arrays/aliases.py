@@ -12,8 +12,8 @@ import numpy as np
 
 from tapekit.arrays import origins, paused, recording
 from tapekit.arrays.array import Array, is_live, is_taped, wrap
+from tapekit.ir.types import Shape, Value
 from tapekit.ops import moves
-from tapekit.ops.base import Shape, Value
 from tapekit.ops.indexing import Slice, slicing
 
 _FIRST = slicing((1,), (0,))

@@ -18,7 +18,7 @@ from pyadjoint import OverloadedType
 
 from tapekit.arrays import plain_types
 from tapekit.context import THREAD
-from tapekit.ops.base import Shape, Value
+from tapekit.ir.types import Shape, Value
 from tapekit.tape.variables import Anchor, Home
 
 

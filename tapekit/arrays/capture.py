@@ -18,12 +18,11 @@ from tapekit.arrays.recording import Node
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import UnsupportedError
-from tapekit.graph.graph import make_spec
 from tapekit.graph.place import Place, Scope
 from tapekit.graph.repeats import first_copies
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Value, Values
-from tapekit.sweeps.function import RecordedFunction
+from tapekit.ir.types import Value, Values, make_spec
+from tapekit.sweeps.closure import Closure
 from tapekit.sweeps.store import Store
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.recorder import Recorder
@@ -33,7 +32,7 @@ from tapekit.tape.working import recorder_of, working_tape
 
 def capture(
     function: Callable[..., Sequence[Any]], arguments: Values, what: str
-) -> tuple[RecordedFunction, list[Array]]:
+) -> tuple[Closure, list[Array]]:
     """Call `function`, which returns a list, on taped copies of plain `arguments`.
 
     It gives the recording, and the taped values that it closed over: its inputs after the
@@ -111,9 +110,7 @@ class _InnerRecorder(Recorder):
         self._closed_over = None
         self.store.values[:] = [None] * len(self.store.values)
 
-    def extracted(
-        self, arguments: list[int], outputs: list[int]
-    ) -> tuple[RecordedFunction, list[Array]]:
+    def extracted(self, arguments: list[int], outputs: list[int]) -> tuple[Closure, list[Array]]:
         """The recording without repeats and dead ends, and the values that it closes over."""
         assert self._closed_over is not None
         old, new = self.store, Store()
@@ -139,7 +136,7 @@ class _InnerRecorder(Recorder):
             if kept and first.get(slot, slot) in slots:
                 new.kept[slots[first.get(slot, slot)]] = True
         closed_over = [slot for slot in self._closed_over if slot in slots]
-        function = RecordedFunction(
+        function = Closure(
             new,
             [slots[slot] for slot in (*arguments, *closed_over)],
             [slots[first.get(slot, slot)] for slot in outputs],

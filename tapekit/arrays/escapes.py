@@ -18,7 +18,7 @@ from tapekit.arrays.plain_types import is_scalar
 from tapekit.arrays.recording import guarded
 from tapekit.arrays.remedies import ON_PURPOSE
 from tapekit.errors import UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.discrete import BRANCH, INTEGER, MASK
 
 _TESTS: dict[Any, Any] = {math.isfinite: np.isfinite, math.isinf: np.isinf, math.isnan: np.isnan}

@@ -17,7 +17,9 @@ from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
 from tapekit.arrays.variable import Flaw
 from tapekit.context import locked
-from tapekit.ops.base import Op, Shape
+from tapekit.ir.op import Op
+from tapekit.ir.ownership import LARGE
+from tapekit.ir.types import Shape
 from tapekit.ops.complex_parts import ComplexPart
 from tapekit.ops.discrete import MASK
 from tapekit.ops.indexing import (
@@ -29,7 +31,6 @@ from tapekit.ops.indexing import (
     flat_positions,
     slicing,
 )
-from tapekit.ops.ownership import LARGE
 
 _BYPASSED = Flaw(
     "is a view whose parts were read from the array behind it, before the control was made. Make "

@@ -12,7 +12,7 @@ from pyadjoint import get_working_tape
 from tapekit.arrays import views
 from tapekit.arrays.array import Array, carrier, root_of
 from tapekit.arrays.variable import ArrayVariable, Flaw
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.tape.recorder import Recorder
 
 _OUTDATED = (

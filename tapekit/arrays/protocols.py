@@ -31,7 +31,7 @@ from tapekit.arrays import (
 )
 from tapekit.arrays.array import Array, is_live, is_taped, wrap
 from tapekit.errors import InputError
-from tapekit.ops.base import Shape, Value
+from tapekit.ir.types import Shape, Value
 
 
 def _added_to_array(part: type) -> type:

@@ -16,13 +16,15 @@ from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.context import LOCK, locked
 from tapekit.errors import InputError, TapeError, UnsupportedError, locate
-from tapekit.graph.graph import describe, make_spec
+from tapekit.graph.graph import describe
 from tapekit.graph.origins import Origin
 from tapekit.graph.place import current_source
-from tapekit.ops.base import OUTPUT, Op, Value
+from tapekit.ir.op import OUTPUT, Op
+from tapekit.ir.types import Value, make_spec
 from tapekit.ops.discrete import INTEGER, STOP_GRADIENT, Failure, Guard, Success
-from tapekit.ops.elementwise import Rule, elementwise
+from tapekit.ops.elementwise import elementwise
 from tapekit.ops.indexing import slicing
+from tapekit.ops.rules import Rule
 from tapekit.sweeps.slivers import margins
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.mishaps import Mishap

@@ -12,7 +12,7 @@ import numpy as np
 
 from tapekit.arrays import callers, nests
 from tapekit.arrays.registry import CONSTRUCTORS, FUNCTIONS
-from tapekit.ops.ufuncs import RULES
+from tapekit.ops.rules import RULES
 
 ON_PURPOSE = "To leave the tape on purpose, use x.value or tapekit.stop_gradient(x)."
 _STACK = "Join the list of taped values with np.stack first."

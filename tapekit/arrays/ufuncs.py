@@ -17,7 +17,7 @@ from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import FUNCTIONS
 from tapekit.errors import UnsupportedError
-from tapekit.ops.ufuncs import RULES
+from tapekit.ops.rules import RULES
 
 _DENSE = Array, np.ndarray, float, int, np.float64
 _IGNORED_KEYWORDS = {"casting", "order", "subok"}

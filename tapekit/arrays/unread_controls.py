@@ -14,8 +14,8 @@ import numpy as np
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.graph.origins import Ancestry
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Gather
 from tapekit.ops.indexing import Slice
+from tapekit.ops.linear import Gather
 from tapekit.ops.moves import Copy, Reshape, Transpose
 from tapekit.tape.variables import Home
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from tapekit.arrays.array import Array, read_only, wrap
 from tapekit.errors import TapeError
-from tapekit.graph.graph import Spec
-from tapekit.ops.base import Value
+from tapekit.ir.types import Spec, Value
 from tapekit.tape.variables import Anchor, Home, StoredVariable
 
 

@@ -13,7 +13,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from tapekit.arrays.array import Array, read_only, root_of
-from tapekit.ops.base import Shape, Value, numbered
+from tapekit.ir.types import Shape, Value
+from tapekit.ops.base import numbered
 from tapekit.ops.complex_parts import ComplexPart
 from tapekit.ops.indexing import Key, Slice
 

@@ -15,11 +15,12 @@ from tapekit.arrays.array import Array, carrier, is_live, is_taped, root_of
 from tapekit.arrays.variable import Flaw
 from tapekit.context import locked
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Op, Shape, Value
+from tapekit.ir.op import Op
+from tapekit.ir.ownership import owns
+from tapekit.ir.types import Shape, Value
 from tapekit.ops.complex_parts import IMAGINARY, REAL, ComplexPart
 from tapekit.ops.indexing import Put, Slice, slice_setting, slicing
 from tapekit.ops.moves import Copy
-from tapekit.ops.ownership import owns
 
 _SOLE = sys.getrefcount([np.empty(0)][0]) + 1
 """The reference count of an array that has one holder."""

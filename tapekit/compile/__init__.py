@@ -1,13 +1,11 @@
-"""Turns the repeated parts of a recording into machine code.
+"""Makes a function of a recording whose repeated parts are compiled calls, and runs it.
 
-`building` starts the work, `runner` takes derivatives from the result, and `report` describes it.
-The stages between them:
+`building` starts the work, `point` takes derivatives from the result, and `report` describes it.
 
-1. `segments/` cuts a replay into segments. Those of one structure share a *template*.
-2. `algebra/` turns a template's operations into whole-array *terms*, and differentiates those.
-3. `loops/` fuses terms into nests of loops. The *kernels* that compute one sweep of one template
-   are a *routine*.
-4. `native/` prints a kernel for Numba, keeps its machine code, and runs lists of calls.
-5. `linking/` lays out each whole sweep as a *script* of calls on fixed addresses, with interpreted
-   *stretches* between them. A *machine* holds the scripts of one functional.
+1. `layout` divides a replay at the turns of its loops. `families` groups the equal parts, and
+   `specialising` tells a family's code from its data.
+2. `decomposing` makes a family's body, from the `forms` of its operations.
+3. A `segment` is a call of such a body. Its derivatives come from `ad/`, and are segments too.
+   `saving` chooses what they do not compute again.
+4. The `machine` runs each stage with `backends/native/`.
 """

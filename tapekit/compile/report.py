@@ -14,9 +14,8 @@ _MOST_LINES = 12
 
 
 def describe(build: Build) -> Iterator[str]:
-    program, machine = build.program, build.machine
-    layout, graph = program.layout, program.store.graph
-    if machine is None and program.templates:
+    machine, layout, graph = build.machine, build.layout, build.store.graph
+    if machine is None and build.segments:
         yield "Compiled: nothing, since the kernels' buffers would exceed the memory budget"
         return
     total = len(layout.nodes)
@@ -34,9 +33,10 @@ def describe(build: Build) -> Iterator[str]:
     fused = [
         f"  fused: {counted(family.length, 'block')}"
         f"{_where(graph, layout.nodes[family.units[0].start], 'from')}, "
-        f"run {counted(len(family.units), 'time')}, in {counted(template.forward.loops, 'loop')} "
-        f"forward and {template.adjoint.loops} back, saving {8 * template.saved_size:,} bytes"
-        for family, template in zip(program.families, program.templates)
+        f"run {counted(len(family.units), 'time')}, in {counted(ahead.loops, 'loop')} "
+        f"forward and {back.loops} back, saving {8 * segment.saved_size:,} bytes"
+        for family, segment in zip(build.families, build.segments)
+        for ahead, back in [segment.routines]
     ]
     yield from _shortened(fused)
     left = defaultdict(list)

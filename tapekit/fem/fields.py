@@ -17,7 +17,8 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, note_constants, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem import meshes
-from tapekit.ops.base import Op, Value
+from tapekit.ir.op import Op
+from tapekit.ir.types import Value
 from tapekit.ops.cells import ToCells
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from scipy.sparse import issparse
 
 from tapekit.errors import InputError
 from tapekit.graph.place import Source, current_source, file_and_line
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.sparse_products import ConstantProduct
 from tapekit.ops.sparse_solve import Solve
 from tapekit.sweeps.store import Store

@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tapekit.graph.place import Place, Source, file_and_line
 from tapekit.graph.spelling import is_tried
 from tapekit.graph.wiring import LEAF, Wiring
+from tapekit.ir.types import Spec
 
 if TYPE_CHECKING:
-    from tapekit.ops.base import Op
-
-
-class Spec(NamedTuple):
-    """The shape and type of a value. Both are the same at every point."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    size: int
-    continuous: bool
-    """False for masks and indices, which have no derivative."""
-
-
-@lru_cache(maxsize=4096)
-def make_spec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
-    return Spec(shape, dtype, int(np.prod(shape, dtype=object)), dtype.kind in "fc")
-
-
-SCALAR = make_spec((), np.dtype(float))
+    from tapekit.ir.op import Op
 
 
 class Graph:
@@ -124,6 +107,16 @@ class Graph:
         spec = self.specs[slot]
         assert spec is not None
         return spec
+
+    def sites(self, nodes: Iterable[int]) -> Any:
+        """A number for the place in the program that recorded each of these."""
+        sources, ops, numbers = self.sources, self.ops, dict[Hashable, int]()
+        # Hashing a code object is slow.
+        keys = (
+            ((at := sources[node]) and (id(at[0]), at[1]), (op := ops[node]) and op.name)
+            for node in nodes
+        )
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
     def label(self, node: int) -> str:
         block, op = self.blocks[node], self.ops[node]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 
 from tapekit.context import LOCK
-from tapekit.graph.collector import building
 from tapekit.graph.origins import Origin
+from tapekit.ir.collector import building
 
 Slots = tuple[int, ...]
 

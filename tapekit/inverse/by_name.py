@@ -8,8 +8,8 @@ import numpy as np
 
 from tapekit import trees
 from tapekit.errors import InputError
+from tapekit.ir.types import Value
 from tapekit.named import unnamed
-from tapekit.ops.base import Value
 from tapekit.tape.flat import FlatFunctional, Layout
 from tapekit.trees import Structure
 

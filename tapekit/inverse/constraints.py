@@ -13,7 +13,7 @@ from scipy import optimize, sparse
 
 from tapekit.errors import InputError
 from tapekit.inverse.by_name import in_order_of
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.tape.flat import FlatFunctional, Layout
 from tapekit.trees import Structure
 

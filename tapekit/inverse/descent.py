@@ -12,7 +12,7 @@ from tapekit.errors import InputError
 from tapekit.inverse import remainder
 from tapekit.inverse.methods import Method, Units, run_scipy
 from tapekit.inverse.problem import Problem
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 DEFAULT_TOL = 1e-8
 """A looser tolerance asks for an early stop, and not for the minimum itself."""

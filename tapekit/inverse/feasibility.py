@@ -8,7 +8,7 @@ import numpy as np
 
 from tapekit.inverse.constraints import Constraint
 from tapekit.inverse.problem import Problem
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 _ROUNDING = 1e-12
 _ENTRIES = 20

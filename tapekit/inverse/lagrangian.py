@@ -13,7 +13,7 @@ import numpy as np
 from tapekit.inverse.descent import EXHAUSTED, Descent, Iterate, Merit, Outcome
 from tapekit.inverse.methods import Method
 from tapekit.inverse.problem import Problem
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 _ROUNDS = 40
 

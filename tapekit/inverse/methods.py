@@ -12,7 +12,7 @@ from scipy.sparse.linalg import LinearOperator
 from tapekit.errors import InputError
 from tapekit.inverse.constraints import Constraint
 from tapekit.inverse.problem import Problem
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 _TINY = 1e-300
 

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
 from tapekit.errors import InputError, require_memory
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.tape.flat import Layout
 
 _SMALLEST_BLOCK = 64

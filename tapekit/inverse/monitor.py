@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tapekit.sweeps.clients import is_first_rank
+from tapekit.ops.clients import is_first_rank
 
 
 class Monitor:

@@ -22,8 +22,8 @@ from tapekit.inverse.methods import Method, method_named
 from tapekit.inverse.monitor import Monitor
 from tapekit.inverse.probe import lower_nearby
 from tapekit.inverse.problem import Problem
+from tapekit.ir.types import Value
 from tapekit.named import unnamed
-from tapekit.ops.base import Value
 from tapekit.tape import results
 
 _RESTARTS = 20

@@ -13,8 +13,8 @@ from tapekit.errors import InputError, SolveError
 from tapekit.graph.origins import Origin
 from tapekit.inverse import by_name
 from tapekit.inverse.metric import Metric, as_matrix
+from tapekit.ir.types import Value
 from tapekit.named import unnamed
-from tapekit.ops.base import Value
 from tapekit.tape import results
 from tapekit.tape.flat import Layout
 from tapekit.tape.operators import Products

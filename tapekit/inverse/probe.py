@@ -13,7 +13,7 @@ from numpy.linalg import norm
 
 from tapekit.errors import BranchError
 from tapekit.inverse.descent import Descent, Iterate, first_length
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 _DISTANCES = 1e-3, 1e-6, 1e-9
 _UNMOVED = 1e-10

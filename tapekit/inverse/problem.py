@@ -11,7 +11,7 @@ from scipy import optimize, sparse
 from tapekit.errors import InputError
 from tapekit.inverse.constraints import Constraint, Function, constraints_of
 from tapekit.inverse.metric import Metric, as_matrix
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.tape.arguments import one_each
 from tapekit.tape.flat import FlatFunctional, Layout
 from tapekit.trees import Structure

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from tapekit.inverse.problem import Problem
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 _DIRECTIONS = 5
 

@@ -11,10 +11,10 @@ from mpi4py import MPI
 from pyadjoint.reduced_functional import AbstractReducedFunctional
 
 from tapekit.errors import InputError
+from tapekit.ir.types import Value
 from tapekit.mpi.agreement import Report, fingerprint, together
 from tapekit.mpi.vectors import as_vector, rebuilt, shapes_of
 from tapekit.named import refuse_names
-from tapekit.ops.base import Value
 from tapekit.tape import calls
 from tapekit.tape.arguments import remembered
 from tapekit.tape.flat import weighted_hessian

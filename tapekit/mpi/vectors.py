@@ -10,8 +10,8 @@ import pyadjoint
 
 from tapekit.arrays.array import Array
 from tapekit.errors import InputError
-from tapekit.ops.base import Value
-from tapekit.sweeps.foreign_values import entries_of, with_entries
+from tapekit.ir.types import Value
+from tapekit.ops.foreign_values import entries_of, with_entries
 
 
 def _arrays(values: Any) -> Iterator[Value]:

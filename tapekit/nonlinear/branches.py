@@ -11,10 +11,10 @@ from tapekit.arrays.array import Array
 from tapekit.arrays.capture import capture
 from tapekit.arrays.recording import data_of
 from tapekit.errors import BranchError
+from tapekit.ir.types import Value, Values
 from tapekit.nonlinear.newton import largest
 from tapekit.nonlinear.system import Point, System
-from tapekit.ops.base import Value, Values
-from tapekit.sweeps.function import RecordedFunction
+from tapekit.sweeps.closure import Closure
 
 _BESIDE = 1e-6
 """An iterate this near to a recorded branch, relatively, counts as on it. A guess often lies on
@@ -36,7 +36,7 @@ class Parameters:
 
     def capture(
         self, outputs: Callable[[Array], list[Any]], at: Value, what: str
-    ) -> tuple[RecordedFunction, slice]:
+    ) -> tuple[Closure, slice]:
         function, arrays = capture(outputs, [at], what)
         return function, self.add(arrays)
 

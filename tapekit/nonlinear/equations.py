@@ -11,9 +11,9 @@ from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.errors import InputError
+from tapekit.ir.types import Shape, Value
 from tapekit.nonlinear.branches import Parameters
 from tapekit.nonlinear.system import System
-from tapekit.ops.base import Shape, Value
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.solvers.protocol import Solver
 from tapekit.tape.tape_block import record_tape_block

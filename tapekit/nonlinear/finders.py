@@ -14,11 +14,11 @@ from tapekit.arrays.array import Array
 from tapekit.arrays.buffers import met_taped_value
 from tapekit.arrays.lifting import lift
 from tapekit.errors import BranchError, SolveError, TapeError
+from tapekit.ir.types import Value, Values
 from tapekit.nonlinear.branches import Branches, Parameters
 from tapekit.nonlinear.equations import Unknown
 from tapekit.nonlinear.newton import Newton, NotConvergedError, largest
 from tapekit.nonlinear.system import Point, Solution, System
-from tapekit.ops.base import Value, Values
 
 FAILURES = ValueError, RuntimeError, ArithmeticError, NoConvergence
 """What SciPy raises when it finds no root."""

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ops.base import Matrix, Value
+from tapekit.ir.types import Value
+from tapekit.ops.base import Matrix
 
 _EPSILON = float(np.finfo(float).eps)
 _HALVINGS, _TRIALS = 30, 150

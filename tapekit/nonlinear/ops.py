@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
 from tapekit.arrays.recording import Node, record
 from tapekit.errors import InputError
+from tapekit.ir.builder import Tangents, Var, emit, mask_of
+from tapekit.ir.op import Op
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.nonlinear.system import Solution
-from tapekit.ops.base import Active, Discrete, Implicit, Value, Values, total
+from tapekit.ops.arithmetic import Derived, add, negative
+from tapekit.ops.base import Discrete, replaced
 from tapekit.ops.discrete import Query
+from tapekit.ops.opaque import Opaque, plus_cotangent
+from tapekit.ops.tensors import Site
 from tapekit.sweeps.store import Store
 
 Search = Callable[[Values], Solution]
@@ -60,10 +66,10 @@ def refuse_checkpointing(store: Store) -> None:
         )
 
 
-class Root(Implicit):
+class Root(Op):
     """The `u` of a `Solution`, as a function of the operands of its search, which follow it.
 
-    With `F(u, p) = 0`, the tangent solves `F_u u' = -F_p p'`, and the multiplier `F_u.T w = -g`.
+    With `F(u, p) = 0`, its tangent solves `F_u u' = -F_p p'`.
     """
 
     name = "solution"
@@ -74,48 +80,82 @@ class Root(Implicit):
     def apply(self, *xs: Value) -> Value:
         return xs[0].u.copy()
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return (0,)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
-        own = _own(ts, xs[0])
-        if all(t is None for t in own):
-            return None
-        point = xs[0].linearised
-        load = point.evaluation.push([None, *own])
-        return None if load is None else -point.factor.solve(load.T).T
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        residual = Site(_RESIDUAL, y, [xs[0], y, *xs[1:]])
+        load = residual.tangent([None, None, *ts[1:]])
+        return load and negative(emit(_Correct(False), y.spec, load, *residual.xs))
 
-    def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
-        return -xs[0].linearised.factor.solve_transposed(g.T).T
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        own = _own(active, xs[0])
-        if not any(own):
-            return [None] * len(xs)
-        _, *shares = xs[0].linearised.evaluation.pull(self.multiplier(g, y, xs), (False, *own))
-        return _among_all(shares, xs)
+class _Residual(Opaque):
+    """`F` at a solution. Its operands are the `Solution`, `u`, and those of the search."""
+
+    name = "solution"
+    fuses = False
+
+    def apply(self, *xs: Value) -> Value:
+        return xs[0].linearised.residual
+
+    def reads(self, active: Mask) -> Iterable[int]:
+        return (0,)
+
+    def tangent(self, ts: Values, y: Value, xs: Values) -> Value:
+        return self.higher_order(None, [ts], y, xs, (False,) * len(xs))
+
+    def cotangent(self, g: Value, y: Value, xs: Values, active: Mask) -> Values:
+        return list(self.higher_order(g, [], y, xs, active))
 
     def second_order(
-        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
+        self, g: Value, ts: Values, h: Value, ty: Value, y: Value, xs: Values, active: Mask
     ) -> Values:
-        bend, *bends = xs[0].linearised.evaluation.curvature(
-            w, [ty, *_own(ts, xs[0])], (True, *_own(active, xs[0]))
-        )
-        load, bends = total((h, bend)), _among_all(bends, xs)
-        if load is None:
-            return bends
-        return list(map(total, zip(bends, self.pull(load, y, xs, active))))
+        return plus_cotangent(self, self.higher_order(g, [ts], y, xs, active), h, y, xs, active)
+
+    def higher_order(
+        self, g: Value, directions: Sequence[Values], y: Value, xs: Values, active: Mask
+    ) -> Value:
+        own = [1, *_own(range(1, len(xs)), xs[0])]
+        directions = [[ts[k] for k in own] for ts in directions]
+        wanted = tuple([active[k] for k in own])
+        if not all(any(mask_of(ts)) for ts in directions) or (g is not None and not any(wanted)):
+            return None if g is None else [None] * len(xs)
+        found = xs[0].linearised.evaluation.higher_order(g, directions, wanted)
+        return found if g is None else list(map(dict(zip(own, found)).get, range(len(xs))))
+
+
+_RESIDUAL = _Residual()
+
+
+class _Correct(Derived):
+    """Solves with `F_u`, or `back` with its transpose. The operands of `F` follow the load."""
+
+    name = "solution"
+    arity, passes_marks = 2, False
+
+    def __init__(self, back: bool) -> None:
+        self.back = back
+
+    def apply(self, *xs: Value) -> Value:
+        factor = xs[1].linearised.factor
+        return (factor.solve_transposed if self.back else factor.solve)(xs[0].T).T
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        residual, (load, *moves) = Site(_RESIDUAL, xs[2], xs[1:]), ts
+        if self.back:
+            bend = residual.derivative(y, [moves], mask_of(replaced(moves, 1, y)))[1]
+        else:
+            bend = residual.tangent(replaced([None] * len(moves), 1, y), moves)
+        load = add(load, bend and negative(bend))
+        return load and emit(self, y.spec, load, *xs[1:])
+
+    def transposed(self, g: Var, xs: Sequence[Var], linear: Mask) -> Tangents:
+        return [emit(_Correct(not self.back), g.spec, g, *xs[1:]), *[None] * (len(xs) - 1)]
 
 
 def _own(operands: Values, solution: Solution) -> Values:
     """Those that the solution's own branch closes over."""
-    return operands[1:][solution.point.system.span]
-
-
-def _among_all(shares: Values, xs: Values) -> list[Value]:
-    placed: list[Value] = [None] * (len(xs) - 1)
-    placed[xs[0].point.system.span] = shares
-    return [None, *placed]
+    return list(operands[1:][solution.point.system.span])
 
 
 _root = cache(Root)

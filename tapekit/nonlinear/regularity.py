@@ -15,9 +15,9 @@ from functools import cached_property
 import numpy as np
 
 from tapekit.errors import TapeError
+from tapekit.ir.types import Value
 from tapekit.nonlinear.newton import Trial, largest
-from tapekit.ops.base import Value
-from tapekit.sweeps.function import Evaluation
+from tapekit.sweeps.closure import Evaluation
 
 _DISTANCES = 10.0 ** -np.array([6, 8, 4, 10, 2, 1, *range(12, 40, 2)])
 """Relative to the unknowns, the likeliest first."""
@@ -77,7 +77,7 @@ class _Probe:
             there = self.at(self.u + step)
             if not less_slope:
                 return self.solve(there.value)
-            slope = there.push([step, *[None] * (len(there.function.inputs) - 1)])
+            slope = there.tangent([step, *[None] * (len(there.function.inputs) - 1)])
             return self.solve(there.value - self.root.residual - slope)
         except (TapeError, ArithmeticError, ValueError):
             return np.full(step.shape, np.nan)

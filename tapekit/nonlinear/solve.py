@@ -17,6 +17,7 @@ from tapekit.arrays.recording import data_of, note_constants, wrap_result
 from tapekit.errors import BranchError, InputError, locate
 from tapekit.graph.graph import describe
 from tapekit.graph.place import current_source
+from tapekit.ir.types import Value, Values
 from tapekit.nonlinear.branches import Branches
 from tapekit.nonlinear.equations import Equations, Unknown
 from tapekit.nonlinear.newton import Newton, NotConvergedError
@@ -28,7 +29,6 @@ from tapekit.nonlinear.ops import (
     refuse_checkpointing,
 )
 from tapekit.nonlinear.system import Point, Solution, System
-from tapekit.ops.base import Value, Values
 from tapekit.solvers.protocol import Solver, check_solver
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.tape.working import push_tape, recorder_of, working_tape

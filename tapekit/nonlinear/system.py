@@ -8,13 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from tapekit.errors import BranchError, InputError, SolveError
+from tapekit.ir.types import Value, Values
 from tapekit.nonlinear.regularity import is_simple
-from tapekit.ops.base import Matrix, Value, Values
+from tapekit.ops.base import Matrix
 from tapekit.ops.discrete import STOP_GRADIENT
 from tapekit.ops.sparse_pattern import Pattern, split
 from tapekit.solvers.factor import Factor
 from tapekit.solvers.protocol import Solver
-from tapekit.sweeps.function import Evaluation, RecordedFunction
+from tapekit.sweeps.closure import Closure, Evaluation
 
 _AGREEMENT = 1e-8
 """How closely a user's Jacobian must match a tangent, beside the terms of each row."""
@@ -29,7 +30,7 @@ class System:
 
     def __init__(
         self,
-        function: RecordedFunction,
+        function: Closure,
         span: slice,
         pattern: Pattern | None = None,
         solver: Solver | None = None,
@@ -105,7 +106,7 @@ class Point:
         direction = np.random.default_rng(0).uniform(0.5, 1.5, self.shape)
         with np.errstate(all="ignore"):
             jacobian, evaluation = self.jacobian(), self.system.function.at(self.inputs)
-            tangent = evaluation.push([direction, *[None] * (len(self.inputs) - 1)])
+            tangent = evaluation.tangent([direction, *[None] * (len(self.inputs) - 1)])
             expected = np.zeros(self.shape) if tangent is None else tangent
             found, terms = jacobian @ direction, abs(jacobian) @ direction
             # Terms may cancel inside the entries too, and leave a row of rounding errors.

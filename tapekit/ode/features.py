@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tapekit.ir.op import Op
+from tapekit.ir.types import Value, Values
 from tapekit.ode.switches import Switch, digest
-from tapekit.ops.base import Op, Value, Values
 from tapekit.ops.elementwise import Elementwise
-from tapekit.sweeps.function import RecordedFunction
+from tapekit.sweeps.closure import Closure
 from tapekit.sweeps.slivers.margins import INEQUALITIES
 
 STEP_PHASE = 1.5
@@ -48,9 +49,7 @@ class Sample(NamedTuple):
 class Features:
     """Those of some `nodes` of a recording, and its `switches` among them."""
 
-    def __init__(
-        self, function: RecordedFunction, nodes: list[int], switches: list[Switch]
-    ) -> None:
+    def __init__(self, function: Closure, nodes: list[int], switches: list[Switch]) -> None:
         graph, inputs, self.switches = function.graph, function.graph.wiring.inputs, switches
         moving = graph.wiring.written_by(graph.wiring.downstream(function.inputs[:2]))
         moving.update(function.inputs[:2])
@@ -64,9 +63,9 @@ class Features:
             [probe for probe in phases if probe],
         )
         self.slots = [slot for group in self._groups for probe in group for slot in probe.slots]
-        self._all = RecordedFunction(function.store, function.inputs, self.slots)
+        self._all = Closure(function.store, function.inputs, self.slots)
         of_sides = [slot for switch in switches for slot in switch.slots]
-        self._of_sides = RecordedFunction(function.store, function.inputs, of_sides)
+        self._of_sides = Closure(function.store, function.inputs, of_sides)
 
     def sides(self, inputs: Values) -> list[int]:
         values = iter(self._of_sides.values_at(inputs))

@@ -14,12 +14,13 @@ from functools import cached_property
 
 import numpy as np
 
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.ode.methods import NullRules
 from tapekit.ode.right_side import Shares
 from tapekit.ode.steps import Bend, Pulled, Pushed, Step, mix
 from tapekit.ode.switches import may_switch
 from tapekit.ode.trajectory import Trajectory
-from tapekit.ops.base import Active, Value, Values, batch_of
+from tapekit.ops.base import batch_of
 
 _NOISE = 1e-10
 """A derivative this far below its natural size may be all rounding errors, which have no order."""
@@ -55,7 +56,7 @@ def _knows_time(trajectory: Trajectory) -> bool:
 class Judge:
     """Of one sweep. `index` says which step of the trajectory a step is, or is a part of."""
 
-    def __init__(self, trajectory: Trajectory, ts: Values, active: Active) -> None:
+    def __init__(self, trajectory: Trajectory, ts: Values, active: Mask) -> None:
         self.trajectory, self.ts, self.active = trajectory, ts, active
         self._unchecked, self._good_size = 0, 0.0
         self._has_kinks = any(

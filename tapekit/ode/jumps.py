@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tapekit.errors import SolveError
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.ode.right_side import Stage
 from tapekit.ode.schedule import Stretch
 from tapekit.ode.switches import Switches
 from tapekit.ode.trajectory import Trajectory
-from tapekit.ops.base import Active, Value, Values
 
 _BISECTIONS = 30
 _JUMP = 1e-5
@@ -76,7 +76,7 @@ class _Crossings:
         return before, after
 
 
-def _watching(trajectory: Trajectory, varying: Active, with_kinks: bool) -> list[_Crossings]:
+def _watching(trajectory: Trajectory, varying: Mask, with_kinks: bool) -> list[_Crossings]:
     f, found = trajectory.f, []
     for function, own in f.branches:
         key = (False, True, *varying[own]), with_kinks
@@ -86,7 +86,7 @@ def _watching(trajectory: Trajectory, varying: Active, with_kinks: bool) -> list
     return found
 
 
-def refuse_jumps(trajectory: Trajectory, varying: Active, states: Iterable[Value]) -> None:
+def refuse_jumps(trajectory: Trajectory, varying: Mask, states: Iterable[Value]) -> None:
     """`states` are those at the ends of the steps. They are read only if there is a switch."""
     if varying in trajectory.free_of_jumps or not trajectory.methods:
         return

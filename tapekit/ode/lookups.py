@@ -11,12 +11,12 @@ from functools import partial
 
 import numpy as np
 
+from tapekit.ir.types import Values
 from tapekit.ode.features import NO_VALUE, POWERS, STEP_PHASE, Features, advance, may_cross_twice
 from tapekit.ode.steps import Step
 from tapekit.ode.switches import switches_among
 from tapekit.ode.trajectory import Trajectory
-from tapekit.ops.base import Values
-from tapekit.sweeps.function import RecordedFunction
+from tapekit.sweeps.closure import Closure
 
 _BISECTIONS = 8
 _RESOLVED = 2**_BISECTIONS * 4 * np.finfo(float).eps
@@ -64,7 +64,7 @@ def _beside_crossing(is_past: Callable[[float], bool]) -> float:
     return before if before > 1 - after else after
 
 
-def _features(function: RecordedFunction) -> Features:
+def _features(function: Closure) -> Features:
     graph, wiring, (_, y, *parameters) = function.graph, function.graph.wiring, function.inputs
     of_state = wiring.downstream([y])
     moving, fields, nodes = wiring.written_by(of_state) | {y}, {y}, []

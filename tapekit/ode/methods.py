@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import integrate, linalg
 
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 
 class NullRules:

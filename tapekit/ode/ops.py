@@ -7,10 +7,12 @@ from weakref import ref
 
 import numpy as np
 
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.ode.right_side import Branch, RightSide, Shares
 from tapekit.ode.sweeps import Sweep
 from tapekit.ode.trajectory import Problem, Trajectory
-from tapekit.ops.base import Active, Discrete, Implicit, Value, Values, batch_of
+from tapekit.ops.base import Discrete, batch_of
+from tapekit.ops.opaque import Opaque
 from tapekit.sweeps.store import Store
 
 
@@ -35,7 +37,7 @@ class Integrate(Discrete):
         return Trajectory(self.problem, f, xs[0], most_states(self._store(), xs[0]))
 
 
-class Solution(Implicit):
+class Solution(Opaque):
     """A trajectory's outputs, as a function of the first state and the parameters after it."""
 
     name = "solution"
@@ -43,27 +45,24 @@ class Solution(Implicit):
     def apply(self, *xs: Value) -> Value:
         return xs[0].outputs
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return (0,)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def tangent(self, ts: Values, y: Value, xs: Values) -> Value:
         return Sweep(xs[0], ts[2:]).tangent(_first_tangent(xs[0], ts))
 
-    def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
-        return g
-
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def cotangent(self, g: Value, y: Value, xs: Values, active: Mask) -> Values:
         g = g.astype(xs[0].outputs.dtype, copy=False)
         return _by_operand(*Sweep(xs[0], (), active[2:]).adjoint(g), active)
 
     def second_order(
-        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
+        self, g: Value, ts: Values, h: Value, ty: Value, y: Value, xs: Values, active: Mask
     ) -> Values:
         dtype, sweep = xs[0].outputs.dtype, Sweep(xs[0], ts[2:], active[2:])
-        h = np.broadcast_to(np.zeros((), dtype) if h is None else h.astype(dtype), ty.shape)
-        return _by_operand(
-            *sweep.second_order(w.astype(dtype), h, _first_tangent(xs[0], ts)), active
-        )
+        first = _first_tangent(xs[0], ts)
+        h = np.zeros((), dtype) if h is None else h.astype(dtype)
+        h = np.broadcast_to(h, first.shape[:-1] + g.shape)
+        return _by_operand(*sweep.second_order(g.astype(dtype), h, first), active)
 
 
 def _first_tangent(trajectory: Trajectory, ts: Values) -> Value:
@@ -75,7 +74,7 @@ def _first_tangent(trajectory: Trajectory, ts: Values) -> Value:
     return np.zeros(batch + outputs.shape[1:], outputs.dtype)
 
 
-def _by_operand(of_state: Value, shares: Shares, active: Active) -> Values:
+def _by_operand(of_state: Value, shares: Shares, active: Mask) -> Values:
     return [None, of_state, *map(shares.get, range(len(active) - 2))]
 
 

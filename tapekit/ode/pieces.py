@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tapekit.ir.types import Value, Values
 from tapekit.ode.features import NO_VALUE, Features, Sample, advance, may_cross_twice
 from tapekit.ode.switches import switches_among
-from tapekit.ops.base import Value, Values
-from tapekit.sweeps.function import RecordedFunction
+from tapekit.sweeps.closure import Closure
 
 _SAMPLE_PHASE = 0.7
 _FEWEST_INTERVALS = 8
@@ -57,7 +57,7 @@ class _Point(NamedTuple):
 class Clock:
     """The features of one branch that depend on `t` and not on the state."""
 
-    def __init__(self, function: RecordedFunction) -> None:
+    def __init__(self, function: Closure) -> None:
         wiring, (t, y, *parameters) = function.graph.wiring, function.inputs
         nodes = sorted(wiring.downstream([t]) - wiring.downstream([y]))
         switches = switches_among(function, nodes, wiring.written_by(nodes) | {t})

@@ -14,11 +14,12 @@ import numpy as np
 from scipy import sparse
 
 from tapekit.errors import SolveError
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.ode.methods import Method
 from tapekit.ode.right_side import Stage
 from tapekit.ode.schedule import Stretch
 from tapekit.ode.steps import Bend, Pulled, Pushed, Step, by_parameter, mix
-from tapekit.ops.base import Active, Matrix, Value, Values
+from tapekit.ops.base import Matrix
 from tapekit.ops.dense_systems import GENERAL
 from tapekit.ops.sparse_pattern import Pattern, split
 from tapekit.solvers.factor import Factor
@@ -158,7 +159,7 @@ class RadauStep(Step):
         dz = self._solve(slopes, False, abs(dy).max(-1))
         return Pushed(dy + mix(self.rows, dz), dy + dz, mix(self.iteration.inverse, dz))
 
-    def pull(self, seeds: Value, active: Active, bend: Bend | None = None) -> Pulled:
+    def pull(self, seeds: Value, active: Mask, bend: Bend | None = None) -> Pulled:
         direct = fixed = mix(self.rows[-len(seeds) :].T, seeds)
         if bend is not None:
             firsts = zip(self.stages, bend.weights, bend.points)

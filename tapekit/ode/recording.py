@@ -13,11 +13,11 @@ from tapekit.arrays.capture import capture
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node, data_of, record
 from tapekit.errors import InputError
+from tapekit.ir.types import Value
 from tapekit.ode.methods import method
 from tapekit.ode.ops import SOLUTION, Integrate, most_states
 from tapekit.ode.right_side import Branch, RightSide
 from tapekit.ode.trajectory import METHODS, Problem, Trajectory
-from tapekit.ops.base import Value
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.tape.working import recorder_of, working_tape
 

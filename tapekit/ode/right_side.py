@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tapekit.errors import BranchError, UnsupportedError
-from tapekit.ops.base import Active, Matrix, Value, Values
-from tapekit.sweeps.function import Evaluation, RecordedFunction
+from tapekit.ir.types import Mask, Value, Values
+from tapekit.ops.base import Matrix
+from tapekit.sweeps.closure import Closure, Evaluation
 
 Shares = dict[int, Value]
 """Adjoints of parameters, by position."""
@@ -19,7 +20,7 @@ _MOST_PATHS = 32
 
 
 class Branch(NamedTuple):
-    function: RecordedFunction
+    function: Closure
     parameters: slice
     """Which of all parameters are its own."""
 
@@ -35,20 +36,20 @@ class Stage:
     def push(self, dy: Value, ts: Values | None) -> Value:
         """Without `ts`, by the state alone."""
         own = [None] * (self.own.stop - self.own.start) if ts is None else ts[self.own]
-        slope = self.evaluation.push([None, dy, *own])
+        slope = self.evaluation.tangent([None, dy, *own])
         return np.zeros_like(dy) if slope is None else slope
 
-    def pull(self, g: Value, active: Active | None) -> tuple[Value, Shares]:
+    def pull(self, g: Value, active: Mask | None) -> tuple[Value, Shares]:
         """Without `active`, to the state alone."""
         own = (False,) * (self.own.stop - self.own.start) if active is None else active[self.own]
-        return self._split(self.evaluation.pull(g, (False, True, *own)), g)
+        return self._split(self.evaluation.cotangent(g, (False, True, *own)), g)
 
     def curvature(
-        self, g: Value, dy: Value, ts: Values, active: Active, h: Value
+        self, g: Value, dy: Value, ts: Values, active: Mask, h: Value
     ) -> tuple[Value, Shares]:
         """The derivative of `pull(g)` along `dy` and `ts`, plus `pull(h)`."""
         directions, wanted = [None, dy, *ts[self.own]], (False, True, *active[self.own])
-        return self._split(self.evaluation.curvature(g, directions, wanted, h), dy)
+        return self._split(self.evaluation.second_order(g, directions, wanted, h), dy)
 
     def jacobian(self) -> Matrix:
         """For a solver's iteration, which an infinite slope at one point must not end."""

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from tapekit.ir.types import Value
 from tapekit.ode.features import STEP_PHASE
 from tapekit.ode.pieces import Axis, Clock, Piece, PieceSearch
 from tapekit.ode.right_side import RightSide, Stage
-from tapekit.ops.base import Value
 
 
 class Stretch:

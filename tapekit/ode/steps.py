@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.ode.methods import Method
 from tapekit.ode.right_side import Shares, Stage
 from tapekit.ode.schedule import Stretch
-from tapekit.ops.base import Active, Value, Values
 
 
 def mix(weights: Value, rows: Value) -> Value:
@@ -70,10 +70,10 @@ class Step(ABC):
     def push(self, dy: Value, ts: Values) -> Pushed: ...
 
     @abstractmethod
-    def pull(self, seeds: Value, active: Active, bend: Bend | None = None) -> Pulled:
+    def pull(self, seeds: Value, active: Mask, bend: Bend | None = None) -> Pulled:
         """`seeds` are the adjoints of the last of `rows`. With `bend` they are of second order."""
 
-    def integrands(self, seeds: Value, active: Active, bend: Bend | None) -> Pulled:
+    def integrands(self, seeds: Value, active: Mask, bend: Bend | None) -> Pulled:
         """What each stage with a weight hands on from a seed of its own, without the others."""
         parts, shares = np.zeros_like(seeds), [Shares()] * len(seeds)
         for i in np.flatnonzero(self.method.b).tolist():
@@ -120,7 +120,7 @@ class ExplicitStep(Step):
             np.multiply(stage.push(points[i], ts), self.h, out=slopes[i])
         return Pushed(dy + mix(self.rows, slopes), points, slopes)
 
-    def pull(self, seeds: Value, active: Active, bend: Bend | None = None) -> Pulled:
+    def pull(self, seeds: Value, active: Mask, bend: Bend | None = None) -> Pulled:
         count = len(self.stages) if len(seeds) > 1 else len(self.method.b)
         # With the seeds below the stages' parts, each stage's adjoint is one product.
         known = np.empty((count + len(seeds), *seeds.shape[1:]), seeds.dtype)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tapekit.errors import SolveError
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.ode.judge import Judge, norm
 from tapekit.ode.jumps import KinkSearch, refuse_jumps
 from tapekit.ode.lookups import cut_at_feature
@@ -18,7 +19,6 @@ from tapekit.ode.right_side import Shares
 from tapekit.ode.snapshots import Snapshots
 from tapekit.ode.steps import Bend, ExplicitStep, Pulled, Pushed, Step
 from tapekit.ode.trajectory import Trajectory
-from tapekit.ops.base import Active, Value, Values
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class _TooLong(Exception):
 class Sweep:
     """`ts` has the tangents of the parameters, and `active` says whose adjoints are wanted."""
 
-    def __init__(self, trajectory: Trajectory, ts: Values = (), active: Active = ()):
+    def __init__(self, trajectory: Trajectory, ts: Values = (), active: Mask = ()):
         self.trajectory, self.ts, self.active = trajectory, ts, active
         self.times = trajectory.direction * trajectory.times
         self.at_start = self._passed(trajectory.nodes[0])

@@ -10,11 +10,12 @@ import numpy as np
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Active, Op, Value, Values
+from tapekit.ir.op import Op
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.ops.discrete import Query
 from tapekit.ops.elementwise import Elementwise
-from tapekit.sweeps.function import RecordedFunction
-from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.closure import Closure
+from tapekit.sweeps.subgraph import Subgraph
 
 Side = Callable[..., Value]
 """A function of some values that changes only where a node switches."""
@@ -55,37 +56,34 @@ class Switch(NamedTuple):
 class Switches:
     """Those of one recording that move with its `varying` inputs."""
 
-    def __init__(self, function: RecordedFunction, varying: Active, with_kinks: bool) -> None:
+    def __init__(self, function: Closure, varying: Mask, with_kinks: bool) -> None:
         self._function = function
         graph, wiring = function.graph, function.graph.wiring
-        moving = Plan(graph, list(compress(function.inputs, varying)), None).active
+        moving = Subgraph(graph, list(compress(function.inputs, varying)), None).active
         nodes = sorted(wiring.upstream(function.outputs + function.guards))
         self._switches = list(_found(graph, nodes, moving, with_kinks))
         of_state = wiring.downstream(function.inputs[1:2])
         self.read_state = [switch.node in of_state for switch in self._switches]
-        self._all = self._reading([slot for switch in self._switches for slot in switch.slots])
+        self._all = tuple([slot for switch in self._switches for slot in switch.slots])
 
     def __len__(self) -> int:
         return len(self._switches)
 
-    def _reading(self, slots: Values) -> RecordedFunction:
-        return RecordedFunction(self._function.store, self._function.inputs, slots)
-
     def sides(self, inputs: Values) -> list[int]:
         """A number for each switch, which is the same at two points if they lie on one side."""
-        values = iter(self._all.values_at(inputs))
+        values = iter(self._function.values_at(inputs, self._all))
         return [digest(s.side(*islice(values, len(s.slots)))) for s in self._switches]
 
     def side(self, index: int, inputs: Values) -> int:
         switch = self._switches[index]
-        return digest(switch.side(*self._reading(switch.slots).values_at(inputs)))
+        return digest(switch.side(*self._function.values_at(inputs, switch.slots)))
 
 
 def digest(side: Value) -> int:
     return hash(side.tobytes())
 
 
-def switches_among(function: RecordedFunction, nodes: list[int], slots: set[int]) -> list[Switch]:
+def switches_among(function: Closure, nodes: list[int], slots: set[int]) -> list[Switch]:
     """The jumps and kinks of `nodes` that move with these `slots`."""
     graph = function.graph
     moving = {slot for slot in slots if graph.spec(slot).continuous}

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from tapekit.errors import SolveError
+from tapekit.ir.types import Mask, Value
 from tapekit.ode.methods import Method, method
 from tapekit.ode.radau import is_dense
 from tapekit.ode.right_side import RightSide, Stage
 from tapekit.ode.schedule import Schedule, Stretch
 from tapekit.ode.snapshots import Snapshots
 from tapekit.ode.sparse_radau import SparseRadau
-from tapekit.ops.base import Active, Value
 
 METHODS = {
     "RK23": ["RK23"],
@@ -78,7 +78,7 @@ class Trajectory:
         self._stage_bytes = f.at(self.nodes[0], y0).evaluation.nbytes + y0.nbytes + _OBJECT_BYTES
         self.resting = 0
         """How many steps pass before the solution leaves its start by more than the tolerance."""
-        self.free_of_jumps: set[Active] = set()
+        self.free_of_jumps: set[Mask] = set()
         """The active parameters for which that was checked."""
         self.counts = {"nfev": 0, "njev": 0, "nlu": 0}
         self._outputs = [y0[None]] * (1 if problem.times is None else self._passed(self.nodes[0]))

@@ -9,7 +9,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from tapekit.errors import InputError
-from tapekit.ops.base import Discrete, Linear, Matrix, Shape, Value, Values, flattened
+from tapekit.ir.types import Shape, Value, Values
+from tapekit.ops.base import Discrete, Matrix, flattened
+from tapekit.ops.linear import Linear
 from tapekit.ops.sparse_entries import Assemble, Terms
 from tapekit.ops.sparse_pattern import index_type
 
@@ -29,7 +31,7 @@ class _FixedMap(Linear):
     def transpose(self, g: Value) -> Value:
         return (self._transposed @ flattened(g, self.shape).T).T
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return self.matrix
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.matrices import dagger
 
 _ROUNDING = 1e-13

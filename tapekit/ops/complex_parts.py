@@ -2,11 +2,14 @@
 
 import numpy as np
 
-from tapekit.ops.base import Linear, Value
+from tapekit.ir.types import Value
+from tapekit.ops.linear import Linear
 
 
 class ComplexPart(Linear):
-    """Acts entry by entry, but no complex matrix stands for it."""
+    """Linear over the reals."""
+
+    passes_entries = True
 
 
 class Real(ComplexPart):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
 
 import numpy as np
 
-from tapekit.ops.base import Matrix, Multilinear, Shape, Value, Values, numbered, sparse_map
+from tapekit.ir.types import Shape, Value, Values
+from tapekit.ops.base import numbered
+from tapekit.ops.multilinear import Bilinear
 
 Labels = tuple[int, ...]
 """A number for each axis. Axes with the same number run together."""
@@ -18,7 +20,7 @@ _WORTH_MATMUL = 48
 """Multiplications in one matrix product of a stack, from which matmul beats einsum's loops."""
 
 
-class Contraction(Multilinear):
+class Contraction(Bilinear):
     """No label repeats within an array, and each is on at least two of the three arrays."""
 
     name = "einsum"
@@ -45,11 +47,9 @@ class Contraction(Multilinear):
         shape = [n if label in labels else 1 for label, n in self.lengths.items()]
         return np.transpose(x, order).reshape(shape)
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
-        rows = self._spread(numbered(self.shape), self.output)
-        columns = self._spread(numbered(self.shapes[position]), self.labels[position])
-        weights = self._spread(1.0 * xs[1 - position], self.labels[1 - position])
-        return sparse_map(rows, columns, weights, (rows.size, columns.size))
+    def terms(self) -> Sequence[Value]:
+        places = zip((*self.shapes, self.shape), (*self.labels, self.output))
+        return [self._spread(numbered(shape), labels) for shape, labels in places]
 
 
 contraction = lru_cache(maxsize=1024)(Contraction)

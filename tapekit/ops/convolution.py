@@ -1,14 +1,15 @@
 """The convolution of two vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
 
-from tapekit.ops.base import Matrix, Multilinear, Value, Values, sparse_map
+from tapekit.ir.types import Value, Values
+from tapekit.ops.multilinear import Bilinear
 
 
-class Convolve(Multilinear):
+class Convolve(Bilinear):
     """`np.convolve`: `length` entries of the full convolution, from `start` on."""
 
     name = "convolve"
@@ -29,11 +30,10 @@ class Convolve(Multilinear):
         other, length = xs[1 - position][..., ::-1], self.lengths[position]
         return _row_by_row(lambda a, v: np.convolve(a, v, "valid"), full, other, length)
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
-        length, other = self.lengths[position], xs[1 - position]
-        rows = np.add.outer(np.arange(length), np.arange(len(other))) - self.start
-        columns, taps = np.nonzero((rows >= 0) & (rows < self.length))
-        return sparse_map(rows[columns, taps], columns, 1.0 * other[taps], (self.length, length))
+    def terms(self) -> Sequence[Value]:
+        rows = np.add.outer(*map(np.arange, self.lengths)) - self.start
+        left, right = np.nonzero((rows >= 0) & (rows < self.length))
+        return left, right, rows[left, right]
 
 
 convolving = lru_cache(maxsize=1024)(Convolve)

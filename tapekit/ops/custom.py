@@ -11,7 +11,10 @@ import numpy as np
 from pyadjoint import stop_annotating
 
 from tapekit.errors import BranchError, InputError, MissingRuleError
-from tapekit.ops.base import OUTPUT, Active, Op, Shape, Value, Values, batch_of
+from tapekit.ir.op import OUTPUT
+from tapekit.ir.types import Mask, Shape, Value, Values
+from tapekit.ops.base import batch_of
+from tapekit.ops.opaque import Opaque, plus_cotangent
 
 OPERAND: Any = object()
 """Marks the places of the operands among a call's arguments."""
@@ -84,7 +87,7 @@ class Outputs:
         return tuple(parts)
 
 
-class Custom(Op):
+class Custom(Opaque):
     def __init__(self, rules: Rules, call: Call, xs: Values, result: Any) -> None:
         """`result` is the function's at `xs`. The first `apply` gives it, and saves a run."""
         self.name, self.rules, self.call = rules.name, rules, call
@@ -113,10 +116,10 @@ class Custom(Op):
             )
         return self.outputs.packed([np.array(part) for part in parts])[()]
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return (OUTPUT, *range(len(active)))
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def tangent(self, ts: Values, y: Value, xs: Values) -> Value:
         def once(ts: Values, batch: Shape) -> Values:
             given = self._run("jvp", xs, y, self._tangents(ts, batch))
             each = self._each(
@@ -132,20 +135,23 @@ class Custom(Op):
 
         return over_batch(once, ts, self._batch(ts), self.rules.batched)[0]
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def cotangent(self, g: Value, y: Value, xs: Values, active: Mask) -> Values:
         def once(gs: Values, batch: Shape) -> Values:
             given = self._run("vjp", xs, y, self.outputs.unpacked(gs[0], is_derivative=True))
             return self._shares(given, "vjp", batch, active)
 
         return over_batch(once, [g], batch_of(g, self.outputs.shape), self.rules.batched)
 
-    def curvature(self, g: Value, ts: Values, y: Value, xs: Values, active: Active) -> Values:
+    def second_order(
+        self, g: Value, ts: Values, h: Value, ty: Value, y: Value, xs: Values, active: Mask
+    ) -> Values:
         def once(ts: Values, batch: Shape) -> Values:
             adjoint = self.outputs.unpacked(g, is_derivative=True)
             given = self._run("hvp", xs, y, adjoint, self._tangents(ts, batch))
             return self._shares(given, "hvp", batch, active)
 
-        return over_batch(once, ts, self._batch(ts), False)
+        bends = over_batch(once, ts, self._batch(ts), False)
+        return plus_cotangent(self, bends, h, y, xs, active)
 
     def _batch(self, ts: Values) -> Shape:
         return next(batch_of(t, shape) for t, (shape, _) in zip(ts, self.inputs) if t is not None)
@@ -168,7 +174,7 @@ class Custom(Op):
             )
         return self.call(function, xs, *derivatives, self.outputs.unpacked(y))
 
-    def _shares(self, given: Any, rule: str, batch: Shape, active: Active) -> Values:
+    def _shares(self, given: Any, rule: str, batch: Shape, active: Mask) -> Values:
         template = self.call.template
         each = self._each(given, rule, len(template), len(template) > 1, "positional argument")
         positions = [position for position, arg in enumerate(template) if arg is OPERAND]

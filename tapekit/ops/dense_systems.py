@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.factorisations import cholesky
 
 

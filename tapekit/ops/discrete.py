@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from tapekit.errors import BranchError
-from tapekit.ops.base import Discrete, Op, Value
+from tapekit.ir.op import Op
+from tapekit.ir.types import Value
+from tapekit.ops.base import Discrete
 
 
 class StopGradient(Discrete):

@@ -6,24 +6,31 @@ the basis of its vectors. The adjoint shows whether a function is such a one, an
 Close eigenvalues join a cluster where the adjoint shows that their basis does not matter: apart,
 their terms would cancel, and leave a Hessian the rounding error over the square of their gap.
 
+That holds to second order. Beyond it, `simple_eigen` serves the eigenvalues that stand alone.
+
 Both operations take the spectrum and then the matrices. Their formulas pair by `Re tr(Gᴴ T)`, so
 adjoints are conjugated on the way in and out.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from tapekit.errors import SolveError
+from tapekit.ir.types import Mask, Value, Values
 from tapekit.ops import kinks
-from tapekit.ops.base import Active, Implicit, Matrix, Value, Values, no_dependence, total
+from tapekit.ops.base import total
 from tapekit.ops.clusters import Clusters, Overlaps, clusters_of, is_blurred, is_close, joined
-from tapekit.ops.matrices import column_products, dagger, stacked_jacobian
+from tapekit.ops.matrices import column_products, dagger
+from tapekit.ops.opaque import Opaque
 from tapekit.ops.pencils import Pencil, unpack
+from tapekit.ops.simple_eigen import eigenpairs
+from tapekit.ops.symbolic import Symbol, formula
 
 _TOLERANCE, _NEGLIGIBLE = 1e-7, 1e-12
 _VERY_CLOSE, _CLOSE = 1e-8, 1e-4
@@ -125,7 +132,7 @@ class _Point:
             return change
         return change - self.vectors @ self.blocks(self.vectors, self.changed(1, self.vectors)) / 2
 
-    def adjoints(self, active: Active, *terms: tuple[Value, Value, Value]) -> list[Value]:
+    def adjoints(self, active: Mask, *terms: tuple[Value, Value, Value]) -> list[Value]:
         """The sums of `of_a @ rightᴴ` and of `of_m @ rightᴴ` over the terms, for the operands."""
         outer = self.pencil.outer
         return [None] + [
@@ -173,18 +180,18 @@ class _Point:
             yield clusters, *np.linalg.eigh(self.splitting[clusters.blocks])
 
 
-class _OfSpectrum(Implicit):
+class _OfSpectrum(Opaque):
+    has_expansion = True
+
     def __init__(self, pencil: Pencil, is_complex: bool) -> None:
         self.pencil, self.is_complex = pencil, is_complex
+        self.stack = pencil.shapes[0][:-2]
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def _pairs(self, xs: Sequence[Symbol]) -> list[Symbol]:
+        return eigenpairs(self.pencil, xs[0], xs[1 : 1 + len(self.pencil.shapes)])
+
+    def reads(self, active: Mask) -> Iterable[int]:
         return range(1 + len(self.pencil.shapes))
-
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
-        if self.is_complex:
-            return None
-        shape = self.pencil.shapes[position - 1]
-        return stacked_jacobian(self, position, shape, xs[0].shape[:-2], y, xs)
 
 
 class Eigenvalues(_OfSpectrum):
@@ -195,10 +202,14 @@ class Eigenvalues(_OfSpectrum):
     def apply(self, *xs: Value) -> Value:
         return self._with_zeros(unpack(xs[0])[0])
 
+    @formula
+    def expanded(self, *xs: Symbol) -> Any:
+        return self._pairs(xs)[0] * np.array([[1.0], [0.0]])
+
     def _with_zeros(self, values: Value) -> Value:
         return np.stack([values, np.zeros_like(values)], -2)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def tangent(self, ts: Values, y: Value, xs: Values) -> Value:
         at = _Point(self.pencil, xs, ts)
         if at.clusters:
             kinks.report(self)
@@ -207,10 +218,7 @@ class Eigenvalues(_OfSpectrum):
             rates[clusters.entries] = parting
         return self._with_zeros(rates)
 
-    def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
-        return g
-
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def cotangent(self, g: Value, y: Value, xs: Values, active: Mask) -> Values:
         at, weights = _Point(self.pencil, xs), g[..., 0, :]
         if not weights.any():
             return [None] * len(xs)
@@ -219,9 +227,9 @@ class Eigenvalues(_OfSpectrum):
         return at.adjoints(active, (weighted, -weighted * _each_column(at.values), at.vectors))
 
     def second_order(
-        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
+        self, g: Value, ts: Values, h: Value, ty: Value, y: Value, xs: Values, active: Mask
     ) -> Values:
-        at = _Point(self.pencil, xs, ts)
+        at, w = _Point(self.pencil, xs, ts), g
         weights, values, vectors = _each_column(w[..., 0, :]), _each_column(at.values), at.vectors
         turning = at.turning(w[..., 0, :] != 0)
         change = turning * weights
@@ -251,17 +259,17 @@ class Eigenvectors(_OfSpectrum):
     def apply(self, *xs: Value) -> Value:
         return np.array(unpack(xs[0])[1])
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    @formula
+    def expanded(self, *xs: Symbol) -> Any:
+        return self._pairs(xs)[1]
+
+    def tangent(self, ts: Values, y: Value, xs: Values) -> Value:
         at = _Point(self.pencil, xs, ts)
         if at.clusters:
             kinks.report(self)
         return at.turning(np.ones(1, bool))
 
-    def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
-        at, g = _Point(self.pencil, xs), g.conj()
-        return at.resolve(g), at.require_invariant(g), g
-
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def cotangent(self, g: Value, y: Value, xs: Values, active: Mask) -> Values:
         at, g = _Point(self.pencil, xs), g.conj()
         s = at.require_invariant(g)
         if is_close(at.values, _VERY_CLOSE):
@@ -274,9 +282,11 @@ class Eigenvectors(_OfSpectrum):
         return [*at.adjoints(active, (z, of_mass, at.vectors)), is_used]
 
     def second_order(
-        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
+        self, g: Value, ts: Values, h: Value, ty: Value, y: Value, xs: Values, active: Mask
     ) -> Values:
-        exact, (z, s, g), h = _Point(self.pencil, xs, ts), w, None if h is None else h.conj()
+        exact, g, h = _Point(self.pencil, xs, ts), g.conj(), None if h is None else h.conj()
+        z, s = exact.resolve(g), exact.require_invariant(g)
+        ty = exact.turning(np.ones(1, bool)) if ty is None else ty
         at, vectors, values = exact, exact.vectors, _each_column(exact.values)
         splitting = exact.splitting
         if is_close(at.values, _CLOSE):
@@ -304,9 +314,3 @@ class Eigenvectors(_OfSpectrum):
             what = ("singular values", abs(value)) if is_svd else ("eigenvalues", value)
             raise SolveError(_BLURRED.format(*what))
         return wide
-
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
-        if position <= len(self.pencil.shapes):
-            return super().jacobian(position, y, xs)
-        values, vectors = unpack(xs[0])
-        return no_dependence(vectors.size, 2 * values.size)

@@ -1,142 +1,26 @@
-"""Operations that act entry by entry, with broadcasting. Partial derivatives define them."""
+"""Operations that act entry by entry, with broadcasting. A `Rule` gives their derivatives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from tapekit.ops.base import (
-    OUTPUT,
-    Active,
-    Matrix,
-    Op,
-    Shape,
-    Value,
-    Values,
-    aligned,
-    batch_of,
-    no_dependence,
-    numbered,
-    packed,
-    sparse_map,
-    total,
-    unbroadcast,
-)
-
-_POSITIONS = {"a": 0, "b": 1, "c": 2, "y": OUTPUT}
-ONE = np.float64(1)
-"""Unlike Python's, it makes a double of whatever it meets, and does not raise at `ONE / 0.0`."""
-
-Formula = Callable[..., Any]
-Written = float | str | Formula | tuple[Formula, Formula] | None
-"""A partial as a table writes it: a number, the name of a value, or a function of values.
-
-The operands are `a`, `b` and `c`, and the output is `y`. A function's parameter names say which
-values it reads, and so which ones the tape keeps. None is zero.
-
-A second partial may be two factors with the same parameters, one for the adjoint and one for the
-tangent. `-1 / a**2` underflows long before the Hessian of `log(sum(exp(x)))` does.
-"""
-
-
-@dataclass(frozen=True, slots=True)
-class Partial:
-    """`formula(*values at positions)`; without a formula that one value, or else `constant`."""
-
-    positions: tuple[int, ...] = ()
-    formula: Formula | None = None
-    constant: float = 1.0
-    splits: bool = False
-    """It is the mean of two sides at a tie. A mask counts half where the operands are equal."""
-    cofactor: Formula | None = None
-    """The tangent's factor, in a second partial that has two."""
-
-    @staticmethod
-    def parse(written: Written, widens: bool) -> Partial:
-        if isinstance(written, str):
-            return Partial((_POSITIONS[written],))
-        if isinstance(written, tuple):
-            own, other = (Partial.parse(factor, widens) for factor in written)
-            return replace(own, cofactor=other.formula)
-        if callable(written):
-            code = written.__code__
-            positions = tuple(_POSITIONS[name] for name in code.co_varnames[: code.co_argcount])
-            return Partial(positions, _in_doubles(written) if widens else written)
-        return Partial(constant=float(written or 0))
-
-    @property
-    def of_tangent(self) -> Partial:
-        """What a second partial multiplies the tangent by."""
-        return _UNIT if self.cofactor is None else Partial(self.positions, self.cofactor)
-
-    def at(self, y: Value, xs: Values) -> Value:
-        if not self.positions:
-            return self.constant
-        values = [y if position == OUTPUT else xs[position] for position in self.positions]
-        return values[0] if self.formula is None else self.formula(*values)
-
-
-_UNIT = Partial()
-
-
-def _in_doubles(formula: Formula) -> Formula:
-    """A constant keeps its own type on the tape, in which a formula would wrap around or round."""
-
-    def widened(x: Value) -> Value:
-        dtype = getattr(x, "dtype", None)  # The compiler's symbols have none.
-        return x if dtype is None or dtype.char in "dD" else x * ONE
-
-    return lambda *values: formula(*map(widened, values))
-
-
-class Rule:
-    """One row of a table: a function, its first partials, and its second ones by pairs of names.
-
-    `on_scalars` is the same function where Python has a faster way to call it on scalars. With
-    `selects`, the partials are masks, and what they leave out cannot spread a NaN. With `splits`,
-    it is an `abs`, or both masks hold a tie and each gets half. With `real`, the operands must be
-    real. Formulas get doubles, unless they are `promoting`: right for any type, and quicker so.
-    """
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        *first: Written,
-        name: str | None = None,
-        on_scalars: Callable[..., Any] | None = None,
-        selects: bool = False,
-        splits: bool = False,
-        real: bool = False,
-        promoting: bool = False,
-        **second: Written,
-    ) -> None:
-        self.function = function
-        self.name = name or function.__name__
-        self.on_scalars = on_scalars or function
-        self.selects = selects
-        self.real = real
-        widens = len(first) > 1 and not (selects or promoting)  # A sole operand varies.
-        self.first: Mapping[int, Partial] = {
-            i: replace(Partial.parse(written, widens), splits=splits)
-            for i, written in enumerate(first)
-            if written is not None
-        }
-        self.second: Mapping[tuple[int, int], Partial] = {
-            (_POSITIONS[i], _POSITIONS[j]): Partial.parse(written, widens)
-            for pair, written in second.items()
-            for i, j in (tuple(pair), tuple(reversed(pair)))
-            if written is not None
-        }
+from tapekit.ir.builder import Tangents, Var, emit
+from tapekit.ir.function import memoised
+from tapekit.ir.op import OUTPUT, Op
+from tapekit.ir.types import Mask, Shape, Value, Values
+from tapekit.ops.arithmetic import SCALE, Derived, add, negative, require_untied, widened
+from tapekit.ops.rules import Partial, Rule
 
 
 class Elementwise(Op):
     """A rule, applied to operands of given shapes."""
 
     can_fail = False
+    extras: tuple[int, ...] = ()
+    """The positions of further operands, which `mended` gets."""
 
     def __init__(self, rule: Rule, shapes: tuple[Shape, ...]) -> None:
         self.rule = rule
@@ -150,103 +34,165 @@ class Elementwise(Op):
     def apply(self, *xs: Value) -> Value:
         return self.function(*xs)
 
-    def first(self, active: Active) -> list[tuple[int, Partial]]:
-        return [(i, partial) for i, partial in self.rule.first.items() if active[i]]
+    @property
+    def run(self) -> Callable[..., Value]:
+        return self.function
 
-    def second(self, active: Active) -> list[tuple[int, int, Partial]]:
-        pairs = self.rule.second.items()
-        return [(i, j, partial) for (i, j), partial in pairs if active[i] and active[j]]
+    def overwriting(self, position: int) -> Callable[..., Value] | None:
+        ufunc = self.function
+        return (lambda out, *xs: ufunc(*xs, out=out)) if isinstance(ufunc, np.ufunc) else None
 
-    def reads(self, active: Active) -> Iterable[int]:
-        partials = [p for _, p in self.first(active)] + [p for _, _, p in self.second(active)]
+    def reads(self, active: Mask) -> Iterable[int]:
+        partials = [partial for i, partial in self.rule.first.items() if active[i]]
+        partials += [p for (i, j), p in self.rule.second.items() if active[i] and active[j]]
         return {position for partial in partials for position in partial.positions}
 
-    def is_curved(self, active: Active) -> bool:
-        return bool(self.second(active))
-
-    def _ties(self, xs: Values) -> Value:
-        return xs[0] == (xs[1] if self.rule.selects else 0)
-
-    def is_tied(self, xs: Values) -> bool:
-        return bool(np.count_nonzero(self._ties(xs)))
-
-    def turns(self, a: Value, b: Value = 0.0) -> Value:
-        """If it `splits`: where the second operand is strictly better, or the only one negative."""
-        return np.greater(a, b) if self.name in ("minimum", "fmin") else np.less(a, b)
-
-    def sided(self, ts: Values, xs: Values, turns_nearby: Value = False) -> Op:
-        """A tie that stays closed goes to the first operand, or counts as positive."""
-        ta, tb = (0.0 if t is None else t for t in (*ts, None)[:2])
-        turns = self.turns(ta, tb) | ((ta == tb) & turns_nearby)
-        turned, usual = packed(self._ties(xs) & turns), self.rule.first[0]
-
-        def keeps(a: Value, b: Value) -> Value:
-            return usual.at(None, (a, b)) & ~turned()
-
-        if self.rule.selects:
-            rule = Rule(self.function, keeps, lambda a, b: ~keeps(a, b), selects=True)
-        else:
-            rule = Rule(self.function, lambda a: 1.0 - 2.0 * ((a < 0) | turned()))
-        return Elementwise(rule, self.shapes)
-
-    def times(self, t: Value, partial: Partial, y: Value, xs: Values) -> Value:
-        """`t` times a partial derivative."""
-        if not partial.positions:
-            return t if partial.constant == 1 else t * partial.constant
-        if not self.rule.selects:
-            return t * partial.at(y, xs)
-        chosen = np.where(partial.at(y, xs), t, 0.0)
-        if partial.splits and np.count_nonzero(ties := self._ties(xs)):
-            np.multiply(chosen, 0.5, out=chosen, where=ties)
-        return chosen[()]
-
-    def bent(self, g: Value, t: Value, partial: Partial, y: Value, xs: Values) -> Value:
-        """`g` times a second partial times `t`."""
-        return self.times(g, partial, y, xs) * self.times(t, partial.of_tangent, y, xs)
-
-    def widened(self, t: Value, position: int) -> Value:
-        """An operand's tangent, broadcast as the operand is."""
-        shape = self.shapes[position]
-        if shape == self.shape:
-            return t
-        wide = batch_of(t, shape) + self.shape
-        return np.broadcast_to(aligned(t, shape, len(self.shape)), wide)
-
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
-        result = None
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        result, values = None, (*xs, y)
         for i, partial in self.rule.first.items():
-            if ts[i] is None:
+            if (t := ts[i]) is None:
                 continue
-            if result is not None and partial.constant == -1:
-                result = result - self.widened(ts[i], i)
-            else:
-                term = self.times(self.widened(ts[i], i), partial, y, xs)
-                result = term if result is None else result + term
+            if self.shapes[i] != self.shape:
+                t = widened(t, self.shape)
+            if positions := partial.positions:
+                is_constant = all(k != OUTPUT and ts[k] is None for k in positions)
+                if partial.formula is None and not (self.rule.selects or self.extras):
+                    t = emit(SCALE[is_constant], y.spec, t, values[positions[0]])
+                else:
+                    op = self._times(i, is_constant)
+                    t = emit(op, y.spec, t, *[values[k] for k in op.positions])
+            elif partial.constant == -1:
+                t = negative(t)
+            elif partial.constant != 1:
+                t = emit(self._times(i, True), y.spec, t)
+            result = t if result is None else add(result, t)
         return result
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        parts = [None] * len(active)
-        for i, partial in self.first(active):
-            parts[i] = unbroadcast(self.times(g, partial, y, xs), self.shape, self.shapes[i])
-        return parts
+    @memoised
+    def _times(self, position: int, is_constant: bool) -> Times:
+        return Times(self, position, is_constant)
 
-    def curvature(self, g: Value, ts: Values, y: Value, xs: Values, active: Active) -> Values:
-        parts = [None] * len(active)
-        for i, j, partial in self.second(active):
-            if ts[j] is not None:
-                term = self.bent(g, self.widened(ts[j], j), partial, y, xs)
-                parts[i] = total((parts[i], unbroadcast(term, self.shape, self.shapes[i])))
-        return parts
+    def mended(self, term: Value, *extras: Value) -> Value:
+        """A term of a derivative, as it is passed on."""
+        return term
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
-        rows, columns = numbered(self.shape), numbered(self.shapes[position])
-        size = rows.size, columns.size
-        if position not in self.rule.first:
-            return no_dependence(*size)
-        slopes = self.times(ONE, self.rule.first[position], y, xs)
-        return sparse_map(rows, columns, slopes, size)
+    # As a `Kink`
+
+    def ties(self, values: Values) -> Value:
+        return values[0] == (values[1] if self.rule.selects else 0)
+
+    def is_tied(self, values: Values) -> bool:
+        return bool(np.count_nonzero(self.ties(values)))
+
+    def turns(self, a: Value, b: Value = 0.0) -> Value:
+        """Where the second operand is strictly better, or the only one negative."""
+        return np.greater(a, b) if self.name in ("minimum", "fmin") else np.less(a, b)
+
+    def choice(self, ts: Values, values: Values, turns_nearby: Value) -> Value:
+        """Where the first operand wins, or is positive. A tie that stays closed counts so."""
+        ta, tb = (0.0 if t is None else t for t in (*ts, None)[:2])
+        turned = self.ties(values) & (self.turns(ta, tb) | ((ta == tb) & turns_nearby))
+        usual = self.rule.first[0].of(values) if self.rule.selects else ~np.less(values[0], 0)
+        return np.broadcast_to(usual & ~turned, self.shape)
+
+    def jvp_by(self, choice: Var, ts: Tangents, y: Var) -> Var | None:
+        sides = ts[:2] if self.rule.selects else (ts[0], ts[0] and negative(ts[0]))
+        shapes = self.shape, self.shapes[0], self.shapes[self.rule.selects]
+        return elementwise(WHERE, shapes).jvp([None, *sides], y, [choice] * 3)
 
 
 @lru_cache(maxsize=4096)
 def elementwise(rule: Rule, shapes: tuple[Shape, ...]) -> Elementwise:
     return Elementwise(rule, shapes)
+
+
+class Times(Derived):
+    """A derivative times a first partial of `op`. The values at `positions` follow it."""
+
+    is_entrywise = True
+
+    def __init__(self, op: Elementwise, position: int, is_constant: bool) -> None:
+        self.op, self.name, self.is_constant = op, op.name, is_constant
+        self.partial, self.selects = op.rule.first[position], op.rule.selects
+        self.bends = {j: Bend(op, p) for (i, j), p in op.rule.second.items() if i == position}
+        read = self.partial.positions + op.extras if self.partial.positions else ()
+        later = {k for j, bend in self.bends.items() for k in (j, *bend.positions)}
+        self.positions = (*read, *sorted(later.difference(read)))
+        self.arity = 1 + len(read) if len(read) < len(self.positions) else None
+
+    def apply(self, *xs: Value) -> Value:
+        t, values, extras = xs[0], *_parted(xs[1:], self.partial)
+        if not self.selects:
+            return self.op.mended(t * self.partial.of(values), *extras)
+        chosen = np.where(self.partial.of(values), t, 0.0)
+        if self.partial.splits and np.count_nonzero(ties := self.op.ties(values)):
+            np.multiply(chosen, 0.5, out=chosen, where=ties)
+        return chosen[()]
+
+    @property
+    def run(self) -> Callable[..., Value]:
+        formula = self.partial.formula
+        if formula is None or self.selects or self.op.extras:
+            return self.apply
+        return lambda t, *values: t * formula(*values)
+
+    def overwriting(self, position: int) -> Callable[..., Value] | None:
+        if position or self.selects or self.op.extras:
+            return None
+        return lambda out, t, *values: np.multiply(t, self.partial.of(values), out)
+
+    def absent(self, xs: Values) -> Value:
+        is_fixed = self.selects or self.is_constant
+        return is_fixed and self.partial.of(_parted(xs[1:], self.partial)[0]) == 0
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        values, tangents = dict(zip(self.positions, xs[1:])), dict(zip(self.positions, ts[1:]))
+        if self.partial.splits:
+            require_untied(self.op, xs[1 : self.arity])
+        result = ts[0] and emit(self, y.spec, ts[0], *xs[1:])
+        for j, bend in self.bends.items():
+            if (t := tangents[j]) is not None:
+                operands = [values[k] for k in bend.positions]
+                result = add(result, emit(bend, y.spec, xs[0], widened(t, y.shape), *operands))
+        return result
+
+    def transposed(self, g: Var, xs: Sequence[Var], linear: Mask) -> Tangents:
+        return [emit(self, g.spec, g, *xs[1:]), *[None] * (len(xs) - 1)]
+
+
+class Bend(Derived):
+    """Two derivatives times a second partial of `op`. Higher ones come from its formula."""
+
+    is_entrywise, is_composite, selects = True, True, False
+
+    def __init__(self, op: Elementwise, partial: Partial) -> None:
+        self.op, self.name, self.partial = op, op.name, partial
+        self.positions = partial.positions + op.extras
+
+    def apply(self, *xs: Value) -> Value:
+        values, extras = _parted(xs[2:], self.partial)
+        return self.op.mended(self._product(xs[0], xs[1], values), *extras)
+
+    def _product(self, g: Value, t: Value, values: Values) -> Value:
+        cofactor = self.partial.cofactor
+        return (g * self.partial.of(values)) * (t if cofactor is None else t * cofactor(*values))
+
+    def expanded(self, *xs: Var) -> Var:
+        from tapekit.ops.symbolic import Symbol
+
+        g, t, *values = map(Symbol, xs)
+        result: Symbol = self._product(g, t, _parted(values, self.partial)[0])
+        return result.var
+
+
+def _parted(operands: Values, partial: Partial) -> tuple[Values, Values]:
+    count = len(partial.positions)
+    return operands[:count], operands[count:]
+
+
+def _where(a: Value, b: Value, c: Value) -> Value:
+    chosen: Value = np.where(a, b, c)
+    return chosen[()]
+
+
+WHERE = Rule(_where, None, "a", lambda a: ~a, name="where", selects=True)

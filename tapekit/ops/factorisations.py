@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ops.base import OUTPUT, Active, Op, Value, Values
-from tapekit.ops.matrices import OfMatrices, dagger, inverse
-
-
-def _lower_half(a: Value) -> Value:
-    """The lower triangle, with half of the diagonal."""
-    n = a.shape[-1]
-    return a * (np.tri(n) - np.eye(n) / 2)
+from tapekit.ir.op import OUTPUT, Op
+from tapekit.ir.types import Mask, Value
+from tapekit.ops.determinants import inverted
+from tapekit.ops.discrete import Query
+from tapekit.ops.matrices import OfMatrices, dagger
+from tapekit.ops.symbolic import Symbol, formula
 
 
 def cholesky(a: Value) -> Value:
@@ -32,22 +31,13 @@ class Cholesky(OfMatrices):
     def apply(self, *xs: Value) -> Value:
         return cholesky(xs[0])
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return (OUTPUT,)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
-        undo = inverse(y)
-        return y @ _lower_half(undo @ ts[0] @ dagger(undo))
-
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        undo = inverse(y)
-        return (undo.mT @ _lower_half(y.mT @ np.tril(g)) @ undo.conj(),)
-
-    def curvature(self, g: Value, ts: Values, y: Value, xs: Values, active: Active) -> Values:
-        undo, weights = inverse(y), y.mT @ np.tril(g)
-        change, half = _lower_half(undo @ ts[0] @ dagger(undo)), _lower_half(weights)
-        bend = _lower_half(change.mT @ weights) - change.mT @ half - half @ change.conj()
-        return (undo.mT @ bend @ undo.conj(),)
+    @formula
+    def jvp(self, ts: list[Symbol], y: Symbol, xs: list[Symbol]) -> Any:
+        undo, n = inverted(y), y.shape[-1]
+        return y @ ((undo @ ts[0] @ dagger(undo)) * (np.tri(n) - np.eye(n) / 2))
 
 
 def row_order(pivots: Value) -> Value:
@@ -58,6 +48,13 @@ def row_order(pivots: Value) -> Value:
     return np.array(order, int)
 
 
+def _swaps(factor: Value) -> Value:
+    return np.eye(factor.shape[-1])[row_order(factor[-1])]
+
+
+_SWAPS = Query(_swaps)
+
+
 class LU(Op):
     """Both triangles in one matrix, from a matrix and its factor of `dense_systems.General`."""
 
@@ -66,29 +63,13 @@ class LU(Op):
     def apply(self, *xs: Value) -> Value:
         return np.array(xs[1][:-1].T)
 
-    def reads(self, active: Active) -> Iterable[int]:
-        return (1,)
+    def reads(self, active: Mask) -> Iterable[int]:
+        return 1, OUTPUT
 
-    def _parts(self, packed: Value) -> tuple[Value, Value, Value, Value]:
-        """L, U, and what takes the matrix to U from the left and to L from the right."""
-        both = packed[:-1].T
-        lower, upper = np.tril(both, -1) + np.eye(len(both)), np.triu(both)
-        return lower, upper, inverse(lower)[:, np.argsort(row_order(packed[-1]))], inverse(upper)
-
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
-        lower, upper, left, right = self._parts(xs[1])
-        change = left @ ts[0] @ right
-        return lower @ np.tril(change, -1) + np.triu(change) @ upper
-
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
-        lower, upper, left, right = self._parts(xs[1])
-        return left.T @ (np.tril(lower.T @ g, -1) + np.triu(g @ upper.T)) @ right.T, None
-
-    def curvature(self, g: Value, ts: Values, y: Value, xs: Values, active: Active) -> Values:
-        lower, upper, left, right = self._parts(xs[1])
-        change = left @ ts[0] @ right
-        below, above = np.tril(change, -1).mT, np.triu(change).mT
-        of_lower, of_upper = np.tril(lower.T @ g, -1), np.triu(g @ upper.T)
-        both = of_lower + of_upper
-        bend = np.tril(below @ of_lower, -1) + np.triu(of_upper @ above)
-        return left.T @ (bend - below @ both - both @ above) @ right.T, None
+    @formula
+    def jvp(self, ts: list[Symbol], y: Symbol, xs: list[Symbol]) -> Any:
+        below = np.tri(y.shape[-1], k=-1)
+        lower, upper = y * below + np.eye(len(below)), y * (1 - below)
+        swaps = xs[1].through(_SWAPS, y.shape, float)
+        change = inverted(lower) @ swaps @ ts[0] @ inverted(upper)
+        return lower @ (change * below) + (change * (1 - below)) @ upper

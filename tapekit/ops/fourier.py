@@ -8,7 +8,9 @@ from types import ModuleType
 
 import numpy as np
 
-from tapekit.ops.base import Linear, Shape, Value, along
+from tapekit.ir.types import Shape, Value
+from tapekit.ops.base import along
+from tapekit.ops.linear import Linear
 
 OPPOSITE_NORM = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 

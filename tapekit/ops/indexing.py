@@ -13,15 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.ir.ownership import compact
+from tapekit.ir.types import Mask, Shape, Value, Values
 from tapekit.ops.base import (
-    Active,
     Discrete,
-    Flat,
-    Gather,
     Matrix,
-    Shape,
-    Value,
-    Values,
     aligned,
     batch_of,
     flattened,
@@ -30,7 +26,7 @@ from tapekit.ops.base import (
     sparse_map,
     unbroadcast,
 )
-from tapekit.ops.ownership import compact
+from tapekit.ops.linear import Flat, Gather
 
 Key = tuple[int | tuple[int | None, int | None, int | None] | None, ...]
 """A basic index that can be hashed: each slice is a tuple."""
@@ -76,14 +72,14 @@ class Slice(Gather):
     def apply(self, *xs: Value) -> Value:
         return compact(xs[0][self.index])
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def linear_map(self, ts: Values, xs: Values) -> Value:
         return compact(ts[0][self._batched][()])
 
-    def pull_into(self, total: Value, g: Value, xs: Values) -> None:
+    def add_transposed(self, total: Value, g: Value, xs: Values) -> None:
         part = total[self._batched]
         part += g
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return gathering(flat_positions(self.operand_shape, self.index), self.operand_shape)
 
 
@@ -98,16 +94,16 @@ class Take(Gather):
     def apply(self, *xs: Value) -> Value:
         return xs[0].take(xs[1])
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return (1,)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def linear_map(self, ts: Values, xs: Values) -> Value:
         return flattened(ts[0], self.operand_shape).take(xs[1], axis=-1)
 
-    def pull_into(self, total: Value, g: Value, xs: Values) -> None:
+    def add_transposed(self, total: Value, g: Value, xs: Values) -> None:
         add_at(flattened(total, self.operand_shape), xs[1], g)
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return gathering(xs[1], self.operand_shape)
 
 
@@ -169,12 +165,12 @@ class SetSlice(Write):
         xs[0][self.index] = xs[1]
         return xs[0]
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def linear_map(self, ts: Values, xs: Values) -> Value:
         target, source = self._tangents(ts)
         target[self._batched] = source
         return target
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def transposed_map(self, g: Value, xs: Values, active: Mask) -> Values:
         part = g[self._batched]
         if not active[0]:
             return None, compact(self._to_source(part[()]))
@@ -182,7 +178,7 @@ class SetSlice(Write):
         part[...] = 0
         return g, share
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return self._placing(position, flat_positions(self.shape, self.index))
 
 
@@ -200,7 +196,7 @@ class Put(Write):
         np.put(target, positions, np.broadcast_to(source, self.part_shape))
         return target
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return (2,)
 
     def _wins(self, positions: Value) -> Value:
@@ -209,14 +205,14 @@ class Put(Write):
         wins[flat.size - 1 - np.unique(flat[::-1], return_index=True)[1]] = True
         return wins.reshape(self.part_shape)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def linear_map(self, ts: Values, xs: Values) -> Value:
         target, source = self._tangents(ts)
         batch = batch_of(target, self.shape)
         entries = flattened(np.broadcast_to(source, batch + self.part_shape), self.part_shape)
         flattened(target, self.shape)[..., np.ravel(xs[2])] = entries
         return target
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def transposed_map(self, g: Value, xs: Values, active: Mask) -> Values:
         flat, share = flattened(g, self.shape), None
         if active[1]:
             part = flat.take(xs[2], axis=-1)
@@ -226,7 +222,7 @@ class Put(Write):
         flat[..., xs[2]] = 0
         return g, share, None
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return self._placing(position, xs[2], self._wins(xs[2]))
 
 
@@ -243,22 +239,22 @@ class AddAt(Write):
             np.add.at(target, np.unravel_index(positions, self.shape), source)
         return target
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return (2,)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def linear_map(self, ts: Values, xs: Values) -> Value:
         target, source = self._tangents(ts)
         if ts[1] is not None:
             entries = np.broadcast_to(source, batch_of(target, self.shape) + self.part_shape)
             add_at(flattened(target, self.shape), xs[2], entries)
         return target
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def transposed_map(self, g: Value, xs: Values, active: Mask) -> Values:
         if not active[1]:
             return g, None, None
         return g, self._to_source(flattened(g, self.shape).take(xs[2], axis=-1)), None
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return self._placing(position, xs[2] if position else np.empty(0, np.intp))
 
 

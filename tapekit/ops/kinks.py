@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from tapekit.ops.base import Op
+from tapekit.ir.op import Op
 
 _MET: ContextVar[set[Op] | None] = ContextVar("kinks", default=None)
 
 
 def report(op: Op) -> None:
-    """`op` is at a kink, and its `pull` raises if the kink reaches the outputs."""
+    """`op` is at a kink, and its cotangent rule raises if the kink reaches the outputs."""
     if (met := _MET.get()) is not None:
         met.add(op)
 

@@ -3,58 +3,53 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from tapekit.ops.base import OUTPUT, Active, Implicit, Value, Values, total
+from tapekit.ir.builder import Tangents, Var, emit
+from tapekit.ir.op import OUTPUT, Op
+from tapekit.ir.types import Mask, Value
+from tapekit.ops.arithmetic import Derived, add, negative
+from tapekit.ops.multilinear import PRODUCT, Product, form
 
 FACTOR, MATRIX, LOAD = range(3)
 """The positions of the operands. Only `MATRIX` and `LOAD` have derivatives, and more may follow."""
 
 
-class LinearSolve(Implicit):
-    """With `back`, a method uses the transpose. One of its arguments may have a batch axis."""
+class LinearSolve(Op, Product):
+    """Its product is `A @ x`. Loads may have a batch axis."""
 
     @abstractmethod
-    def solve(self, factor: Value, b: Value, back: bool) -> Value: ...
-
-    @abstractmethod
-    def times(self, matrix: Value, x: Value, back: bool) -> Value: ...
-
-    @abstractmethod
-    def outer(self, w: Value, x: Value) -> Value:
-        """`w @ x.T`, stored as the matrix is."""
+    def solve(self, factor: Value, b: Value, back: bool) -> Value:
+        """With `back`, by the transpose."""
 
     def apply(self, *xs: Value) -> Value:
         return self.solve(xs[FACTOR], xs[LOAD], False)
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return (FACTOR, OUTPUT) if active[MATRIX] else (FACTOR,)
 
-    def is_curved(self, active: Active) -> bool:
-        return active[MATRIX]
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        order = LOAD, FACTOR, MATRIX
+        return Substitute(self, False).jvp([ts[k] for k in order], y, [xs[k] for k in order])
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
-        load = total((ts[LOAD], None if ts[MATRIX] is None else self.times(ts[MATRIX], -y, False)))
-        return None if load is None else self.solve(xs[FACTOR], load, False)
 
-    def multiplier(self, g: Value, y: Value, xs: Values) -> Value:
-        return self.solve(xs[FACTOR], g, True)
+class Substitute(Derived):
+    """A solve for a derivative. It takes the load, the factor, and the matrix for its tangent."""
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> list[Value]:
-        shares: list[Value] = [None] * len(active)
-        shares[LOAD] = w = self.solve(xs[FACTOR], g, True)
-        if active[MATRIX]:
-            shares[MATRIX] = self.outer(w, -y)
-        return shares
+    arity, passes_marks = 2, False
 
-    def second_order(
-        self, h: Value, w: Value, ts: Values, ty: Value, y: Value, xs: Values, active: Active
-    ) -> Values:
-        minus_w = -w
-        load = total((h, None if ts[MATRIX] is None else self.times(ts[MATRIX], minus_w, True)))
-        shares: list[Value] = (
-            [None] * len(active) if load is None else self.pull(load, y, xs, active)
-        )
-        if active[MATRIX]:
-            shares[MATRIX] = total((shares[MATRIX], self.outer(minus_w, ty)))
-        return shares
+    def __init__(self, system: LinearSolve, back: bool) -> None:
+        self.system, self.back, self.name, self.stack = system, back, system.name, system.stack
+
+    def apply(self, *xs: Value) -> Value:
+        return self.system.solve(xs[1], xs[0], self.back)
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        load, _, change = ts
+        if change is not None:
+            place = 1 if self.back else PRODUCT
+            load = add(load, form(self.system, place, y.spec, change, negative(y)))
+        return load and emit(self, y.spec, load, *xs[1:])
+
+    def transposed(self, g: Var, xs: Sequence[Var], linear: Mask) -> Tangents:
+        return emit(Substitute(self.system, not self.back), g.spec, g, *xs[1:]), None, None

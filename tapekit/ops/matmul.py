@@ -1,24 +1,16 @@
 """The dense matrix product."""
 
+from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
 
 import numpy as np
 
-from tapekit.ops.base import (
-    Matrix,
-    Multilinear,
-    Shape,
-    Value,
-    Values,
-    batch_of,
-    numbered,
-    sparse_map,
-    unbroadcast,
-)
+from tapekit.ir.types import Shape, Value, Values
+from tapekit.ops.base import batch_of, numbered, unbroadcast
+from tapekit.ops.multilinear import Bilinear
 
 
-class MatMul(Multilinear):
+class MatMul(Bilinear):
     """`a @ b`. The rules see both operands as stacks of matrices of one rank."""
 
     name = "matmul"
@@ -58,15 +50,10 @@ class MatMul(Multilinear):
         result = unbroadcast(result, self.stacked_output[:-2] + stacked[-2:], stacked)
         return result.reshape(batch_of(result, stacked) + self.shapes[position])
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
-        # Entry (i, k) of the output reads (i, j) and (j, k): the axes below are i, j and k.
-        rows = numbered(self.stacked_output)[..., :, None, :]
-        own, other = numbered(self.stacked[position]), self._stack(1 - position, xs[1 - position])
-        if position == 0:
-            columns, weights = own[..., None], other[..., None, :, :]
-        else:
-            columns, weights = own[..., None, :, :], other[..., None]
-        return sparse_map(rows, columns, 1.0 * weights, (prod(self.shape), own.size))
+    def terms(self) -> Sequence[Value]:
+        # Entry (i, k) of the output reads (i, j) and (j, k): the last axes are i, j and k.
+        left, right, output = map(numbered, (*self.stacked, self.stacked_output))
+        return left[..., None], right[..., None, :, :], output[..., :, None, :]
 
 
 matmul = lru_cache(maxsize=1024)(MatMul)

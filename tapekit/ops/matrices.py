@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-from math import prod
-
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ops.base import (
-    Linear,
-    Matrix,
-    Op,
-    Shape,
-    Value,
-    Values,
-    gathering,
-    numbered,
-    replaced,
-    sparse_map,
-)
+from tapekit.ir.op import Op
+from tapekit.ir.types import Shape, Value, Values
+from tapekit.ops.base import Matrix, gathering, numbered
+from tapekit.ops.linear import Linear
 
 
 def dagger(a: Value) -> Value:
@@ -38,30 +28,11 @@ def inverse(a: Value, complaint: str = "Singular matrix") -> Value:
         raise SolveError(complaint) from None
 
 
-def stacked_jacobian(
-    op: Op, position: int, shape: Shape, stack: Shape, y: Value, xs: Values
-) -> Matrix | None:
-    """The block diagonal of an operation that treats each member of a stack by itself."""
-    core, members = shape[len(stack) :], prod(stack)
-    if members < 2 or not prod(core):
-        return None
-    units = np.eye(prod(core)).reshape(-1, *[1] * len(stack), *core)
-    ts = replaced([None] * len(xs), position, np.broadcast_to(units, (len(units), *shape)))
-    blocks = op.push(ts, y, xs).reshape(len(units), members, -1)
-    rows, columns = numbered(blocks.shape[1:]), numbered((members, len(units))).T[..., None]
-    return sparse_map(rows, columns, blocks, (rows.size, columns.size))
-
-
 class OfMatrices(Op):
     """A function of each matrix in its first operand."""
 
     def __init__(self, operand_shape: Shape, is_complex: bool) -> None:
         self.operand_shape, self.is_complex = operand_shape, is_complex
-
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
-        if self.is_complex:  # No complex matrix stands for a map that conjugates.
-            return None
-        return stacked_jacobian(self, position, self.operand_shape, self.operand_shape[:-2], y, xs)
 
 
 class FromTriangle(Linear):
@@ -86,7 +57,7 @@ class FromTriangle(Linear):
         folded[self.diagonal] /= 2
         return folded
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
+    def jacobian(self, position: int, xs: Values) -> Matrix | None:
         if self.is_complex:
             return None
         return gathering(self.forward(numbered(self.operand_shape)), self.operand_shape)

@@ -8,22 +8,18 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from tapekit.ir.types import Mask, Shape, Value, Values
 from tapekit.ops.base import (
-    Active,
-    Flat,
-    Linear,
     Matrix,
-    Shape,
-    Value,
-    Values,
-    aligned,
     along,
     batch_of,
+    broadcast_batch,
     gathering,
     numbered,
     sparse_map,
     unbroadcast,
 )
+from tapekit.ops.linear import Flat, Linear
 
 _SHORT = 400
 """Up to this length, an index moves the entries of a vector faster than slices do."""
@@ -35,7 +31,7 @@ class Move(Linear):
     def __init__(self, operand_shape: Shape) -> None:
         self.operand_shape = operand_shape
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return gathering(self.forward(numbered(self.operand_shape)), self.operand_shape)
 
 
@@ -98,8 +94,7 @@ class Broadcast(Move):
         self.shape = shape
 
     def forward(self, x: Value) -> Value:
-        wide = batch_of(x, self.operand_shape) + self.shape
-        return np.broadcast_to(aligned(x, self.operand_shape, len(self.shape)), wide)[()]
+        return broadcast_batch(x, self.operand_shape, self.shape)
 
     def transpose(self, g: Value) -> Value:
         return unbroadcast(g, self.shape, self.operand_shape)
@@ -182,15 +177,15 @@ class Concatenate(Flat):
     def apply(self, *xs: Value) -> Value:
         return np.concatenate(xs, self.axis)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def linear_map(self, ts: Values, xs: Values) -> Value:
         batch = next(batch_of(t, self.shape) for t in ts if t is not None)
         filled = [np.zeros(batch + shape) if t is None else t for t, shape in zip(ts, self.shapes)]
         return np.concatenate(filled, self.axis)
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def transposed_map(self, g: Value, xs: Values, active: Mask) -> Values:
         return [g[part] if wanted else None for part, wanted in zip(self.parts, active)]
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         rows, columns = numbered(self.shape), numbered(self.shapes[position])
         return sparse_map(rows[self.parts[position]], columns, 1.0, (rows.size, columns.size))
 
@@ -209,18 +204,18 @@ class Stack(Flat):
     def apply(self, *xs: Value) -> Value:
         return np.stack(xs, self.axis) if self.operand_shape else np.array(xs)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def linear_map(self, ts: Values, xs: Values) -> Value:
         like = next(t for t in ts if t is not None)
         zero = np.zeros(like.shape)
         filled = [zero if t is None else t for t in ts]
         return np.stack(filled, self.axis) if like.ndim else np.array(filled)
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def transposed_map(self, g: Value, xs: Values, active: Mask) -> Values:
         if g.ndim == 1:
             return list(g)
         return [g[(..., i, *self._after)] if wanted else None for i, wanted in enumerate(active)]
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         rows, columns = numbered(self.shape), numbered(self.operand_shape)
         return sparse_map(rows.take(position, self.axis), columns, 1.0, (rows.size, columns.size))
 

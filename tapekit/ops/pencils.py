@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ops.base import Shape, Value, Values
+from tapekit.ir.types import Shape, Value, Values
 from tapekit.ops.clusters import settle
 from tapekit.ops.matrices import column_products, dagger
 

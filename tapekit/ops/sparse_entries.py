@@ -8,7 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import coo_array, csr_array
 
-from tapekit.ops.base import Active, Flat, Matrix, Multilinear, Value, Values, sparse_map, total
+from tapekit.ir.types import Mask, Value, Values
+from tapekit.ops.base import Matrix, sparse_map, total
+from tapekit.ops.linear import Flat
+from tapekit.ops.multilinear import Bilinear
 from tapekit.ops.sparse_pattern import Pattern, Size, index_type
 
 
@@ -37,15 +40,15 @@ class Assemble(Flat):
         self._transposes = [matrix.T for matrix in self.maps]
 
     def apply(self, *xs: Value) -> Value:
-        return self.push(xs, None, xs)
+        return self.linear_map(xs, xs)
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def linear_map(self, ts: Values, xs: Values) -> Value:
         return total((matrix @ t.T).T for matrix, t in zip(self.maps, ts) if t is not None)
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def transposed_map(self, g: Value, xs: Values, active: Mask) -> Values:
         return [(m @ g.T).T if wanted else None for m, wanted in zip(self._transposes, active)]
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return self.maps[position]
 
 
@@ -54,7 +57,7 @@ def _compact_map(rows: Value, columns: Value, weights: Value, shape: Size) -> Ma
     return sparse_map(rows.astype(kind), columns.astype(kind), weights, shape)
 
 
-class Pairs(Multilinear):
+class Pairs(Bilinear):
     """`A[rows, columns] += a[left] * b[right]`: a product of two taped matrices."""
 
     def __init__(self, name: str, shape: Size, left: Terms, right: Terms) -> None:
@@ -66,18 +69,21 @@ class Pairs(Multilinear):
         self._sources = left.sources[order].astype(np.intp), right.sources[order].astype(np.intp)
         self._lengths = left.length, right.length
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def terms(self) -> Sequence[Value]:
+        return (*self._sources, np.repeat(np.arange(self.pattern.nnz), np.diff(self._starts)))
+
+    def _by(self, position: int, xs: Values) -> Matrix:
         weights = xs[1 - position].take(self._sources[1 - position])
         shape = self.pattern.nnz, self._lengths[position]
         return csr_array((weights, self._sources[position], self._starts), shape=shape)
 
     def product(self, xs: Values) -> Value:
         position = int(xs[1].ndim > 1)
-        return (self.jacobian(position, None, xs) @ xs[position].T).T
+        return (self._by(position, xs) @ xs[position].T).T
 
     def transpose(self, position: int, g: Value, xs: Values) -> Value:
         if xs[1 - position].ndim == 1:
-            return (self.jacobian(position, None, xs).T @ g.T).T
+            return (self._by(position, xs).T @ g.T).T
         rows, columns = self._sources[position], self._sources[1 - position]
         shape = self._lengths[position], self._lengths[1 - position]
         weights = np.repeat(g, np.diff(self._starts))

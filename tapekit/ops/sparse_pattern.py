@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from tapekit.ops.base import Matrix, Value
+from tapekit.ir.types import Value
+from tapekit.ops.base import Matrix
 from tapekit.ops.sparse_sharing import frozen, shared
 
 Size = tuple[int, int]

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from tapekit.ops.base import (
-    Linear,
-    Matrix,
-    Multilinear,
-    Shape,
-    Value,
-    Values,
-    numbered,
-    sparse_map,
-    total,
-)
-from tapekit.ops.sparse_pattern import Pattern
+from tapekit.ir.types import Shape, Value, Values
+from tapekit.ops.base import Matrix, numbered, sparse_map, total
+from tapekit.ops.linear import Linear
+from tapekit.ops.multilinear import PRODUCT, Bilinear, Product
+from tapekit.ops.sparse_pattern import Pattern, Size
 
 
 def on_columns(apply: Callable[[Value], Value], x: Value, ndim: int) -> Value:
@@ -78,25 +71,25 @@ class Action:
             places = np.arange(pattern.nnz, dtype=pattern.indices.dtype)
             entries = 1.0 * x.take(pattern.columns), places, pattern.indptr
             return csr_array(entries, shape=(self.height, pattern.nnz))
-        (written, read), count = self._ends, prod(self.trailing)
-        rows = numbered((self.height, count))[written]
-        weights = 1.0 * x.reshape(self.width, count)[read]
-        size = self.height * count, len(read)
-        return sparse_map(rows, np.arange(len(read))[:, None], weights, size)
+        (entries, read, written), count = self.terms(), prod(self.trailing)
+        return sparse_map(written, entries, 1.0 * x.take(read), (self.height * count, len(read)))
 
     def by_dense(self, data: Value) -> Matrix:
         """The Jacobian of the product by `x`."""
         if not (self.trailing or self.transposed):
             return self.pattern.matrix(data)
+        (_, read, written), count = self.terms(), prod(self.trailing)
+        return sparse_map(written, read, data[:, None], (self.height * count, self.width * count))
+
+    def terms(self) -> Sequence[Value]:
+        """As in `Product`."""
         (written, read), count = self._ends, prod(self.trailing)
         rows, columns = numbered((self.height, count)), numbered((self.width, count))
-        return sparse_map(rows[written], columns[read], data[:, None], (rows.size, columns.size))
+        return np.arange(len(read))[:, None], columns[read], rows[written]
 
 
-class SparseProduct(Multilinear):
+class SparseAction(Product):
     """`A @ x`, from the data of `A` and from `x`."""
-
-    name = "sparse_matmul"
 
     def __init__(self, action: Action) -> None:
         self.action = action
@@ -107,8 +100,17 @@ class SparseProduct(Multilinear):
     def transpose(self, position: int, g: Value, xs: Values) -> Value:
         return self.action.reverse.times(xs[0], g) if position else self.action.outer(g, xs[1])
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
-        return self.action.by_dense(xs[0]) if position else self.action.by_data(xs[1])
+    def terms(self) -> Sequence[Value]:
+        return self.action.terms()
+
+    def jacobian(self, rows: int, columns: int, fixed: Value, size: Size) -> Matrix | None:
+        if rows != PRODUCT:
+            return super().jacobian(rows, columns, fixed, size)
+        return self.action.by_dense(fixed) if columns else self.action.by_data(fixed)
+
+
+class SparseProduct(Bilinear, SparseAction):
+    name = "sparse_matmul"
 
 
 class ConstantProduct(Linear):
@@ -127,5 +129,5 @@ class ConstantProduct(Linear):
     def transpose(self, g: Value) -> Value:
         return on_columns(self._transposed.__matmul__, g, self.action.ndim)
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         return self.action.by_dense(self.data)

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 T = TypeVar("T")
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from tapekit.ops.base import Discrete, Value
+from tapekit.ir.types import Value
+from tapekit.ops.base import Discrete
 from tapekit.ops.linear_solve import LOAD, MATRIX, LinearSolve
 from tapekit.ops.sparse_pattern import Pattern
-from tapekit.ops.sparse_products import Action, on_columns
+from tapekit.ops.sparse_products import Action, SparseAction, on_columns
 from tapekit.solvers.factor import Factor
 from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver
@@ -23,23 +24,14 @@ class Factorise(Discrete):
         return Factor(self.pattern, xs[0], self.solver)
 
 
-class Solve(LinearSolve):
+class Solve(LinearSolve, SparseAction):
     """Its matrix is the data of `action`'s pattern."""
 
     name = "spsolve"
 
-    def __init__(self, action: Action) -> None:
-        self.action = action
-
     def solve(self, factor: Value, b: Value, back: bool) -> Value:
         substitute = factor.solve if self.action.transposed == back else factor.solve_transposed
         return on_columns(substitute, b, self.action.ndim)
-
-    def times(self, matrix: Value, x: Value, back: bool) -> Value:
-        return (self.action.reverse if back else self.action).times(matrix, x)
-
-    def outer(self, w: Value, x: Value) -> Value:
-        return self.action.outer(w, x)
 
 
 class IterativeSolve(Solve):

@@ -1,16 +1,17 @@
 """The table of `scipy.special`'s elementwise functions."""
 
 from collections.abc import Callable
-from math import log, pi, sqrt
+from functools import cache
+from math import factorial, log, pi, sqrt
 from typing import Any
 
 import numpy as np
-from numpy.polynomial.polynomial import polyval
 from scipy import special as sp
 
-from tapekit.ops.base import Value
-from tapekit.ops.elementwise import Rule
-from tapekit.ops.ufuncs import RULES
+from tapekit.ir.types import Value
+from tapekit.ops.rules import RULES, Rule
+from tapekit.ops.symbolic import applying, unless
+from tapekit.ops.ufuncs import horner
 
 _ROOT_PI, _LN10 = sqrt(pi), log(10)
 _FAR, _TERMS, _LARGE_SHAPE = 12.0, 14, 1e4
@@ -30,7 +31,7 @@ def _tail(a: Value, sign: int, order: int) -> Value:
     k = np.arange(_TERMS)
     terms = np.cumprod(np.where(k, sign * (k - 0.5), 1.0)) * sp.poch(2 * k + 1, order)
     inverse = 1 / np.where(abs(a) > _FAR, a, _FAR)
-    return -((-inverse) ** (order + 1)) * polyval(inverse**2, terms)
+    return -((-inverse) ** (order + 1)) * horner(terms[::-1], inverse**2)
 
 
 def _erfcx_slope(a: Value, y: Value) -> Value:
@@ -61,12 +62,12 @@ def _hazard_slope(a: Value) -> Value:
 
 
 def _trigamma(a: Value) -> Value:
-    return sp.polygamma(1, a)[()]
+    return _polygamma(1, a)
 
 
 def _ratio(a: Value, b: Value) -> Value:
     """`a / b`, which is zero where `a` is."""
-    return a / np.where(a == 0, 1.0, b)[()]
+    return a / unless(a == 0, 1.0, b)
 
 
 def _log_ratio(a: Value, b: Value) -> Value:
@@ -89,7 +90,7 @@ def _psi_fall(a: Value, b: Value, order: int = 0) -> Value:
     series = fall(far, 1) / 2 + sum(c * fall(far, 2 * k + 2) for k, c in enumerate(_PSI_SERIES))
     logs = b / far / (far + b) if order else -np.log1p(b / far)
     whole = logs - series - sum(fall(a + k, 1) for k in range(_TERMS))
-    plain = sp.polygamma(order, a) - sp.polygamma(order, a + b)
+    plain = _polygamma(order, a) - _polygamma(order, a + b)
     return np.where((a > 0) & (a + b > 0), whole, plain)[()]
 
 
@@ -107,40 +108,77 @@ def _gamma_density(a: Value, b: Value) -> Value:
 
 def _incomplete_gamma(function: Any, sign: int) -> Rule:
     def bend(a: Value, b: Value) -> Value:
-        at_zero = np.where(a == 1, -1.0, (a - 1) * sp.rgamma(a) * b ** (a - 2))
-        return sign * np.where(b == 0, at_zero, _gamma_density(a, b) * (a - 1 - b) / b)
+        at_zero = np.where(a == 1, -1.0, (a - 1) / sp.gamma(a) * b ** (a - 2))
+        return sign * unless(b == 0, at_zero, _gamma_density(a, b) * (a - 1 - b) / b)
 
     return Rule(function, None, lambda a, b: sign * _gamma_density(a, b), bb=bend)
 
 
-def _bessel(function: Any, slope: Callable[..., Any]) -> Rule:
-    return Rule(function, None, lambda a, b: slope(a, b, 1), bb=lambda a, b: slope(a, b, 2))
+def _family(function: Any, slope: Callable[..., Any]) -> Rule:
+    derivative = _derivatives(slope)
+    return Rule(
+        function, None, lambda a, b: derivative(1)(a, b), bb=lambda a, b: derivative(2)(a, b)
+    )
+
+
+def _derivatives(
+    nth: Callable[[Value, Value, int], Value],
+) -> Callable[[int], Callable[..., Value]]:
+    """For each `n`, the function `nth(a, b, n)`: a derivative by `b`, with its own."""
+
+    @cache
+    def derivative(n: int) -> Callable[..., Value]:
+        rule = Rule(
+            lambda a, b: nth(a, b, n),
+            None,
+            lambda a, b: derivative(n + 1)(a, b),
+            bb=lambda a, b: derivative(n + 2)(a, b),
+            name="derivative",
+        )
+        return applying(rule)
+
+    return derivative
+
+
+def _of_one(function: Any, nth: Callable[[Value, int], Value], first: Any = None) -> Rule:
+    """A function whose n-th derivative is `nth(a, n)`."""
+    derivative = _derivatives(lambda _, a, n: nth(a, n))
+    return Rule(function, first or (lambda a: nth(a, 1)), aa=lambda a: derivative(2)(0, a))
 
 
 def _of_whole_order(function: Any, slope: Callable[..., Any]) -> Rule:
     """These functions cut a fractional order down, and `slope` would not."""
-    return _bessel(function, lambda a, b, n: slope(np.trunc(a), b, n))
+    return _family(function, lambda a, b, n: slope(np.trunc(a), b, n))
 
 
-def _of_order(function: Any, slope: Callable[..., Any], order: int) -> Rule:
-    return Rule(function, lambda a: slope(order, a, 1), aa=lambda a: slope(order, a, 2))
+def _of_order(function: Any, slope: Callable[..., Any], order: int, first: Any = None) -> Rule:
+    return _of_one(function, lambda a, n: slope(order, a, n), first)
 
 
 def _elliptic(function: Any, first: float) -> Rule:
     """`π/2 ₂F₁(first, 1/2; 1; m)`. The usual formulas divide by m."""
-    return Rule(
-        function,
-        lambda a: pi / 4 * first * sp.hyp2f1(first + 1, 1.5, 2, a),
-        aa=lambda a: 3 * pi / 16 * first * (first + 1) * sp.hyp2f1(first + 2, 2.5, 3, a),
-    )
+
+    def nth(a: Value, n: int) -> Value:
+        factor = pi / 2 * sp.poch(first, n) * sp.poch(0.5, n) / factorial(n)
+        return factor * sp.hyp2f1(first + n, 0.5 + n, 1 + n, a)
+
+    return _of_one(function, nth)
 
 
 def _gegenbauer(degree: Value, alpha: float, x: Value) -> Value:
     return (degree >= 0) * sp.eval_gegenbauer(np.maximum(degree, 0).astype(int), alpha, x)
 
 
+def _legendre_derivative(degree: Value, x: Value, n: int) -> Value:
+    return 2**n * sp.poch(0.5, n) * _gegenbauer(degree - float(n), 0.5 + n, x)
+
+
+def _chebyshev_derivative(degree: Value, x: Value, n: int) -> Value:
+    return 2.0 ** (n - 1) * factorial(n - 1) * degree * _gegenbauer(degree - float(n), 1.0 * n, x)
+
+
 def _polygamma(a: Value, b: Value) -> Value:
-    return sp.polygamma(a, b)[()]
+    return applying(POLYGAMMA)(a, b)
 
 
 def _like_numpy(name: str) -> Rule:
@@ -187,20 +225,21 @@ ROWS = [
          aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(_ratio(a, b), b)),
     Rule(sp.kl_div, _log_ratio, lambda a, b: 1 - _ratio(a, b),
          aa=lambda a: 1 / a, ab=lambda b: -1 / b, bb=lambda a, b: _ratio(_ratio(a, b), b)),
-    Rule(sp.huber, lambda a, b: np.maximum(abs(b) - a, 0), lambda a, b: np.clip(b, -a, a),
+    Rule(sp.huber, lambda a, b: np.maximum(abs(b) - a, 0),
+         lambda a, b: np.minimum(np.maximum(b, -a), a),
          aa=lambda a, b: -1.0 * (abs(b) > a), ab=lambda a, b: np.sign(b) * (abs(b) > a),
          bb=lambda a, b: 1.0 * ((abs(b) <= a) & (a > 0))),
-    Rule(sp.j0, lambda a: -sp.j1(a), aa=lambda a: sp.jvp(0, a, 2)),
-    Rule(sp.y0, lambda a: -sp.y1(a), aa=lambda a: sp.yvp(0, a, 2)),
-    Rule(sp.i0, lambda a: sp.i1(a), aa=lambda a: sp.ivp(0, a, 2)),
-    Rule(sp.k0, lambda a: -sp.k1(a), aa=lambda a: sp.kvp(0, a, 2)),
+    _of_order(sp.j0, sp.jvp, 0, lambda a: -sp.j1(a)),
+    _of_order(sp.y0, sp.yvp, 0, lambda a: -sp.y1(a)),
+    _of_order(sp.i0, sp.ivp, 0, lambda a: sp.i1(a)),
+    _of_order(sp.k0, sp.kvp, 0, lambda a: -sp.k1(a)),
     _of_order(sp.j1, sp.jvp, 1),
     _of_order(sp.y1, sp.yvp, 1),
     _of_order(sp.i1, sp.ivp, 1),
     _of_order(sp.k1, sp.kvp, 1),
     Rule(sp.exp1, lambda a: -np.exp(-a) / a, aa=lambda a: np.exp(-a) * (1 + a) / (a * a)),
     Rule(sp.expi, lambda a: np.exp(a) / a, aa=lambda a: np.exp(a) * (a - 1) / (a * a)),
-    Rule(sp.exprel, lambda a: sp.hyp1f1(2, 3, a) / 2, aa=lambda a: sp.hyp1f1(3, 4, a) / 3),
+    _of_one(sp.exprel, lambda a, n: sp.hyp1f1(n + 1, n + 2, a) / (n + 1)),
     _elliptic(sp.ellipk, 0.5),
     _elliptic(sp.ellipe, -0.5),
     Rule(sp.exp10, lambda y: _LN10 * y, aa=lambda y: _LN10**2 * y),
@@ -210,25 +249,24 @@ ROWS = [
 
 # The first operand of these is an order, by which there is no derivative.
 FAMILIES = [
-    _bessel(sp.jv, sp.jvp),
-    _bessel(sp.yv, sp.yvp),
+    _family(sp.jv, sp.jvp),
+    _family(sp.yv, sp.yvp),
     _of_whole_order(sp.yn, sp.yvp),
-    _bessel(sp.iv, sp.ivp),
-    _bessel(sp.kv, sp.kvp),
+    _family(sp.iv, sp.ivp),
+    _family(sp.kv, sp.kvp),
     _of_whole_order(sp.kn, sp.kvp),
-    _bessel(sp.hankel1, sp.h1vp),
-    _bessel(sp.hankel2, sp.h2vp),
+    _family(sp.hankel1, sp.h1vp),
+    _family(sp.hankel2, sp.h2vp),
     _incomplete_gamma(sp.gammainc, 1),
     _incomplete_gamma(sp.gammaincc, -1),
 ]
 
 POLYNOMIALS = [
-    Rule(sp.eval_legendre, None, lambda a, b: _gegenbauer(a - 1.0, 1.5, b),
-         bb=lambda a, b: 3 * _gegenbauer(a - 2.0, 2.5, b)),
-    Rule(sp.eval_chebyt, None, lambda a, b: a * _gegenbauer(a - 1.0, 1.0, b),
-         bb=lambda a, b: 2.0 * a * _gegenbauer(a - 2.0, 2.0, b)),
+    _family(sp.eval_legendre, _legendre_derivative),
+    _family(sp.eval_chebyt, _chebyshev_derivative),
 ]
 
-POLYGAMMA = Rule(_polygamma, None, lambda a, b: _polygamma(a + 1, b),
+POLYGAMMA = Rule(lambda a, b: sp.polygamma(a, b)[()], None,
+                 lambda a, b: _polygamma(a + 1, b),
                  bb=lambda a, b: _polygamma(a + 2, b), name="polygamma", real=True)
 # fmt: on

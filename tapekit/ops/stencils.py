@@ -5,6 +5,7 @@ Apart, both have plain transposes. That of a filter with reflecting edges is no 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import frexp, prod
 
@@ -12,18 +13,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
-from tapekit.ops.base import (
-    Linear,
-    Matrix,
-    Multilinear,
-    Shape,
-    Value,
-    Values,
-    along,
-    batch_of,
-    numbered,
-    sparse_map,
-)
+from tapekit.ir.types import Shape, Value, Values
+from tapekit.ops.base import Matrix, along, batch_of, numbered, sparse_map
+from tapekit.ops.linear import Linear
+from tapekit.ops.multilinear import Bilinear
 
 Widths = tuple[tuple[int, int], ...]
 
@@ -72,7 +65,7 @@ class Extend(Linear):
             g[source] += g[outside]
         return g[self.inside]
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         sources = self.forward(numbered(self.operand_shape) + 1).ravel()
         rows = np.flatnonzero(sources)
         return sparse_map(rows, sources[rows] - 1, 1.0, (sources.size, prod(self.operand_shape)))
@@ -106,7 +99,7 @@ def _correlate(x: Value, kernel: Value, rank: int, full: bool = False) -> Value:
     return result if scale == 1 else result * scale
 
 
-class Correlate(Multilinear):
+class Correlate(Bilinear):
     """Of an array and a kernel of the same rank, where the kernel fits, and without conjugation."""
 
     name = "correlate"
@@ -125,13 +118,14 @@ class Correlate(Multilinear):
             return _correlate(xs[1], g[self.reverse], self.rank, full=True)
         return _correlate(g, xs[1][self.reverse], self.rank, full=True)
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def terms(self) -> Sequence[Value]:
         operand, kernel = self.shapes
-        rows = numbered(tuple(n - k + 1 for n, k in zip(operand, kernel)))
-        rows, size = rows[(..., *[None] * self.rank)], (rows.size, prod(self.shapes[position]))
-        if position:
-            return sparse_map(rows, numbered(kernel), _windows(xs[0], kernel), size)
-        return sparse_map(rows, _windows(numbered(operand), kernel), xs[1], size)
+        output = numbered(tuple(n - k + 1 for n, k in zip(operand, kernel)))
+        return (
+            _windows(numbered(operand), kernel),
+            numbered(kernel),
+            output[(..., *[None] * self.rank)],
+        )
 
 
 extend = lru_cache(maxsize=256)(Extend)

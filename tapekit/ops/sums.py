@@ -5,8 +5,10 @@ from math import prod
 
 import numpy as np
 
-from tapekit.ops.base import Linear, Matrix, Shape, Value, Values, batch_of, numbered, sparse_map
-from tapekit.ops.ownership import LARGE
+from tapekit.ir.ownership import LARGE
+from tapekit.ir.types import Shape, Value, Values
+from tapekit.ops.base import Matrix, batch_of, numbered, sparse_map
+from tapekit.ops.linear import Linear
 
 _REDUCE: Value = np.add.reduce
 
@@ -34,7 +36,7 @@ class Sum(Linear):
         spread[...] = g
         return spread
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix:
+    def jacobian(self, position: int, xs: Values) -> Matrix:
         rows, columns = numbered(self.kept_shape), numbered(self.operand_shape)
         return sparse_map(rows, columns, 1.0, (rows.size, columns.size))
 
@@ -54,7 +56,7 @@ class CumulativeSum(Linear):
     def transpose(self, g: Value) -> Value:
         return np.flip(np.flip(g, self.axis).cumsum(self.axis), self.axis)
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
+    def jacobian(self, position: int, xs: Values) -> Matrix | None:
         if len(self.shape) == 1:
             return None
         lines = np.moveaxis(numbered(self.shape), self.axis, -1)

@@ -1,38 +1,41 @@
 """The table of NumPy's elementwise functions. A new ufunc is one row."""
 
 import operator
+from collections.abc import Iterable
+from functools import reduce
 from math import factorial, log, pi
 from typing import Any
 
 import numpy as np
 
-from tapekit.ops.base import Value
-from tapekit.ops.elementwise import ONE, Rule, Written
+from tapekit.ir.types import Value
+from tapekit.ops.rules import ONE, RULES, Rule, Written
+from tapekit.ops.symbolic import Symbol, held, unless
 
 _LN2, _LN10 = log(2), log(10)
 _SINC_SERIES = [0 if n % 2 else (-1) ** (n // 2) / factorial(n + 1) for n in range(18, -1, -1)]
 
 
+def horner(coefficients: Iterable[float], x: Value) -> Value:
+    """A polynomial, from its highest term down."""
+    return reduce(lambda value, coefficient: value * x + coefficient, coefficients)
+
+
 def _power_term(factor: Value, a: Value, exponent: Value) -> Value:
     """`factor * a**exponent`, which is zero where the factor is, even at `a = 0`."""
-    return factor * a ** (exponent * (factor != 0))
+    return factor * a ** (exponent if isinstance(factor, Symbol) else exponent * (factor != 0))
 
 
 def _times_log(factor: Value, a: Value) -> Value:
     """`factor * log(a)`, which is zero where the factor is, even at `a = 0`."""
-    return factor * np.log(np.where(factor == 0, 1.0, a))
-
-
-def _where(a: Value, b: Value, c: Value) -> Value:
-    chosen: Value = np.where(a, b, c)
-    return chosen[()]
+    return factor * np.log(unless(factor == 0, 1.0, a))
 
 
 def _log_sum(function: np.ufunc, rate: float) -> Rule:
     """`log(exp(rate * a) + exp(rate * b)) / rate`. Large terms leave no digits in `a - y`."""
 
     def share(a: Value, b: Value) -> Value:
-        return 1 / (1 + np.exp(rate * np.where(a == b, 0.0, b - a)))  # Infinities may be equal.
+        return 1 / (1 + np.exp(rate * unless(a == b, 0.0, b - a)))  # Infinities may be equal.
 
     def bend(a: Value, b: Value) -> Value:
         return rate * share(a, b) * share(b, a)
@@ -66,7 +69,7 @@ def _logarithm(function: np.ufunc, scale: float) -> Rule:
 
 def _over_square(x: Value, a: Value, b: Value) -> Value:
     """`x / (a**2 + b**2)`, which is in range where the squares are not."""
-    size = np.maximum(abs(a), abs(b))
+    size = held(np.maximum(abs(a), abs(b)))
     return x / size / ((a / size) ** 2 + (b / size) ** 2) / size
 
 
@@ -75,7 +78,7 @@ def _angle_bend(a: Value, b: Value) -> Value:
 
 
 def _arcsinh_slope(a: Value) -> Value:
-    shrink = 1 / np.maximum(abs(a), 1.0)
+    shrink = held(1 / np.maximum(abs(a), 1.0))
     return shrink / np.sqrt(shrink**2 + (shrink * a) ** 2)
 
 
@@ -101,7 +104,7 @@ def _sinc_derivative(order: int, a: Value) -> Value:
     x, small = pi * np.where(near, 1.0, a), pi * np.where(near, a, 0.0)
     slope = (np.cos(x) - np.sin(x) / x) / x
     far = slope if order == 1 else -(np.sin(x) + 2 * slope) / x
-    series = np.polyval(np.polyder(_SINC_SERIES, order), small)
+    series = horner(np.polyder(_SINC_SERIES, order), small)
     return pi**order * np.where(near, series, far)[()]
 
 
@@ -110,7 +113,6 @@ def _rounding(narrow: type, wide: type) -> Rule:
     return Rule(lambda a: a.astype(narrow).astype(wide), 1, name=narrow.__name__)
 
 
-WHERE = Rule(_where, None, "a", lambda a: ~a, name="where", selects=True)
 CHOICES = np.maximum, np.minimum, np.fmax, np.fmin
 SINC = Rule(np.sinc, lambda a: _sinc_derivative(1, a), aa=lambda a: _sinc_derivative(2, a))
 ROOT = _power(
@@ -204,7 +206,7 @@ _PIECEWISE_CONSTANT = [
 ]
 # fmt: on
 
-RULES: dict[Any, Rule] = {rule.function: rule for rule in (*_ROWS, *map(Rule, _PIECEWISE_CONSTANT))}
+RULES.update({rule.function: rule for rule in (*_ROWS, *map(Rule, _PIECEWISE_CONSTANT))})
 
 ONE_SIDED: dict[tuple[str, int], Rule] = {
     (f.__name__, side): _choice(f, side) for f in CHOICES[:2] for side in (1, -1)

@@ -19,6 +19,7 @@ from tapekit.arrays.nests import rebuilt
 from tapekit.arrays.origins import inherit
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import BranchError, InputError, TapeError
+from tapekit.ir.types import Value
 from tapekit.nonlinear.branches import Parameters
 from tapekit.nonlinear.equations import Unknown
 from tapekit.nonlinear.finders import (
@@ -32,7 +33,6 @@ from tapekit.nonlinear.finders import (
     root_of,
 )
 from tapekit.nonlinear.ops import Iterate, guard_failure, record_root
-from tapekit.ops.base import Value
 from tapekit.ops.discrete import Guard, Query
 from tapekit.scipy._plain import has_taped, is_recorded, untaped
 from tapekit.tape.tape_block import record_tape_block

@@ -15,8 +15,8 @@ from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError
+from tapekit.ir.types import Shape
 from tapekit.ops import stencils
-from tapekit.ops.base import Shape
 from tapekit.scipy._edges import extended, is_filled
 from tapekit.scipy._mirror import Mirror
 

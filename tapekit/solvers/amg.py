@@ -11,7 +11,8 @@ import numpy as np
 from scipy.sparse import linalg
 
 from tapekit.errors import InputError, SolveError
-from tapekit.ops.base import Matrix, Value
+from tapekit.ir.types import Value
+from tapekit.ops.base import Matrix
 from tapekit.solvers.direct import singular
 from tapekit.solvers.protocol import Prepared
 from tapekit.solvers.refinement import Gauge, is_symmetric, row_sums

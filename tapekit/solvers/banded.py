@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import get_lapack_funcs
 
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.sparse_pattern import Pattern
 
 _WIDEST = 24

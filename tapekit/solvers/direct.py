@@ -11,7 +11,8 @@ from scipy.sparse.csgraph import structural_rank
 from scipy.sparse.linalg import spilu, splu
 
 from tapekit.errors import SolveError
-from tapekit.ops.base import Matrix, Value
+from tapekit.ir.types import Value
+from tapekit.ops.base import Matrix
 from tapekit.ops.sparse_pattern import Pattern, split, with_data
 from tapekit.solvers.banded import Band, BandedLU
 from tapekit.solvers.protocol import Prepared

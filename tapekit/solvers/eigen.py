@@ -13,7 +13,8 @@ from scipy import linalg, sparse
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh, splu
 
 from tapekit.errors import SolveError
-from tapekit.ops.base import Matrix, Value, Values
+from tapekit.ir.types import Value, Values
+from tapekit.ops.base import Matrix
 from tapekit.ops.matrices import dagger
 from tapekit.ops.pencils import Pencil, unpack
 from tapekit.ops.sparse_pattern import Pattern, split

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tapekit.errors import InputError, MissingRuleError, SolveError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.solvers.amg import AMG
 from tapekit.solvers.direct import Direct, factorise

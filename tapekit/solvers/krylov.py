@@ -13,7 +13,8 @@ from numpy.linalg import norm
 from scipy.sparse import linalg
 
 from tapekit.errors import SolveError
-from tapekit.ops.base import Matrix, Value
+from tapekit.ir.types import Value
+from tapekit.ops.base import Matrix
 from tapekit.solvers.direct import Direct
 from tapekit.solvers.protocol import Prepared
 from tapekit.solvers.refinement import Gauge, is_symmetric

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.linalg import norm
 from scipy.sparse import diags_array
 
-from tapekit.ops.base import Matrix, Value
+from tapekit.ir.types import Value
+from tapekit.ops.base import Matrix
 
 _ROUNDING = 4 * np.finfo(float).eps
 _EVEN = 10.0

@@ -1,12 +1,11 @@
-"""Runs plans over a graph: replay, and the derivative sweeps.
+"""A recording at its current point: its values, and its derivatives there.
 
-Begin with `store` (the values at the point), `plan` (the nodes between inputs and outputs) and
-`runner` (whole derivatives of a plan). The rest, by job:
+Begin with `store` (the values), `subgraph` (the function between some slots) and `point` (its
+derivatives, whose stages a `runner` hands to a back end). The rest, by job:
 
-- One file for each sweep: `replay`, `adjoint`, `tangent` and `hessian`. The last three share the
-  loop in `sweep`, and have faster steps in `elementwise_small` and `elementwise_large`.
-- Built on those: `jacobians/`, `checkpoints/`, and `function`, a recording inside an operation.
-- Further attempts at a sweep that gave NaN: `needless_nan` and `steady_zeros`.
-- Blocks and types that are not tapekit's: `foreign`, `foreign_values` and `tlm_matrices`. What is
-  particular to Firedrake and DOLFINx is in `clients` and `client_faults`.
+- `replay` brings values up to date, and `turns` lets threads share a store.
+- Built on a point: `jacobians/`, `checkpoints/`, and `closure`, a recording inside an operation.
+- What private replays `nearby` find: `steady_zeros`, `tie_sides` and `slivers/`.
+- Blocks and types that are not tapekit's: `foreign`, `foreign_calls` and `foreign_vectors`. What
+  Firedrake and DOLFINx would get wrong is in `client_faults`.
 """

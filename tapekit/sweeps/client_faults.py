@@ -14,7 +14,7 @@ import numpy as np
 from pyadjoint import get_working_tape
 
 from tapekit.errors import MissingRuleError
-from tapekit.sweeps.clients import client_of, is_dolfinx_vector
+from tapekit.ops.clients import client_of, is_dolfinx_vector
 
 
 @contextmanager

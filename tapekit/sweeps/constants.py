@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 _SAMPLES = 64
 _RIVALS = 8

@@ -1,28 +1,37 @@
-"""Runs a block that is not tapekit's through its own methods.
+"""A block that is not tapekit's as an operation, and its first two derivatives as three more.
 
-Such a block finds its derivatives and flags on its block variables. So a step puts the sweep's
-state there, calls the block, collects what it left, and puts back what was there before.
+Such a block finds its values, derivatives and flags on its block variables. So each of these puts
+its operands there, calls the block, collects what it left, and puts back what was there before.
+A derivative of a foreign type may be None, which is zero.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from itertools import compress
 from math import prod
 from typing import Any
 
 import numpy as np
+from pyadjoint.block_variable import BlockVariable
 
-from tapekit.errors import MissingRuleError, TapeError
-from tapekit.graph.origins import CONVERTED, Origin
-from tapekit.ops.base import Shape, Value
-from tapekit.sweeps import undeclared
-from tapekit.sweeps.client_faults import announce_point, mended
-from tapekit.sweeps.foreign_values import detached, zero_like
-from tapekit.sweeps.plan import Plan, State
-from tapekit.sweeps.store import ELSEWHERE, Store
-from tapekit.sweeps.sweep import Sweep
-from tapekit.sweeps.tlm_matrices import from_matrices, to_matrices
+from tapekit.context import THREAD
+from tapekit.errors import MissingRuleError
+from tapekit.graph.graph import Graph
+from tapekit.ir.builder import Tangents, Var, present, spread
+from tapekit.ir.function import Node
+from tapekit.ir.op import Op
+from tapekit.ir.types import Mask, Shape, Slots, Value, Values, is_continuous
+from tapekit.ops.arithmetic import Derived
+from tapekit.ops.foreign_values import detached, zero_like
+from tapekit.sweeps.foreign_calls import call, has_matrix_method, lent, recomputed, replay_block
+from tapekit.sweeps.foreign_vectors import from_matrices, to_matrices
+from tapekit.sweeps.store import Store
+
+COLUMNS: ContextVar[Sequence[Shape] | None] = ContextVar("columns", default=None)
+"""While tangents have a batch axis: the shapes of the inputs whose entries that axis runs over."""
 
 _CLEARED = {
     "adj_value": None,
@@ -35,190 +44,239 @@ _CLEARED = {
 }
 
 
-def _call(
-    store: Store, node: int, method: str, controls: Collection[int] = (), **arguments: Any
-) -> None:
-    block = store.graph.blocks[node]
-    outer, store.running_node = store.running_node, node
-    token = CONVERTED.set(read := Origin(None))
-    try:
-        with mended(block, method):
-            getattr(block, method)(**arguments)
-    except NotImplementedError as error:
-        if isinstance(error, TapeError):
-            raise
-        detail = f" It said: {error}." if error.args and isinstance(error.args[0], str) else ""
-        pruning = ", and pass prune_replay=True" if method == "recompute" else ""
-        raise MissingRuleError(
-            f"{type(block).__name__} does not implement {method}.{detail} Give it the method "
-            f"{method}_component, or choose controls and outputs whose path avoids it{pruning}."
-        ) from error
-    finally:
-        store.running_node = outer
-        CONVERTED.reset(token)
-    if read.parents:
-        undeclared.check(store, node, read.parents, controls)
+def foreign_node(graph: Graph, number: int, free: frozenset[int]) -> Node:
+    op = Foreign(graph, number, free)
+    return Node(op, op.ins, op.outs, number)
 
 
-@contextmanager
-def _recomputed(store: Store, node: int) -> Iterator[None]:
-    """Run a block. Until the exit, even the outputs that are controls hold what it computed."""
-    outputs = store.graph.wiring.outputs[node]
-    # A block skips all its outputs if one is marked as a control.
-    marked = [v for slot in outputs if (v := store.graph.variables[slot]).is_control]
-    try:
-        for variable in marked:
-            variable.is_control = False
-        announce_point(store.graph.blocks[node], (id(store), store.epoch))
-        _call(store, node, "recompute")
-        yield
-    finally:
-        for variable in marked:
-            variable.is_control = True
-        for slot in outputs:
-            if slot in store.held:
-                store.restore_held(slot)
+def _store() -> Store:
+    store: Store = THREAD.context.running[-1]
+    return store
 
 
-def replay(store: Store, node: int) -> None:
-    outputs = store.graph.wiring.outputs[node]
-    with _recomputed(store, node):
-        pass
-    for slot in outputs:
-        if store.graph.specs[slot] is None and store.graph.variables[slot].finish_replay():
-            store.values[slot] = ELSEWHERE
-        store.stale[slot] = False
+class Foreign(Op):
+    """It runs on the store that is being swept. `free` slots are controls."""
 
+    is_multiple = has_effect = True
 
-def has_matrix_method(block: Any) -> bool:
-    return getattr(block, "_offers_tlm_matrix", False) is True
-
-
-class Foreign:
-    """The steps of one foreign node of a plan."""
-
-    def __init__(self, plan: Plan, node: int, keep: bool = False, spent: Iterable[int] = ()):
-        self.graph, self.node, self.keep = plan.graph, node, keep
-        ins, outs = self.graph.wiring.inputs[node], self.graph.wiring.outputs[node]
-        self.variables = {slot: self.graph.variables[slot] for slot in ins + outs}
-        self.ins = [slot for slot in dict.fromkeys(ins) if slot in plan.active]
-        self.outs = [slot for slot, active in zip(outs, plan.active_outputs(node)) if active]
-        self.free, self.controls = plan.free, plan.free.intersection(ins)
-        self.cut = [slot for slot in outs if slot in plan.free]
+    def __init__(self, graph: Graph, number: int, free: frozenset[int]) -> None:
+        self.graph, self.number, self.free = graph, number, free
+        self.name = type(graph.blocks[number]).__name__
+        read, self.written = graph.wiring.inputs[number], graph.wiring.outputs[number]
+        self.declared = tuple(dict.fromkeys(read))
+        self.ins = tuple(dict.fromkeys([*read, *self._referred(read)]))
+        self.outs = tuple([slot for slot in self.written if slot not in free])
+        self.cut = [slot for slot in self.written if slot in free]
         """Outputs that are controls. To the block itself they are still what it computes."""
-        self.spent = tuple(spent)
+        self.varying = [slot for slot in self.outs if is_continuous(graph.specs[slot])]
+        self.variables = {slot: graph.variables[slot] for slot in read + self.written}
+
+    def _referred(self, slots: Slots) -> Iterator[int]:
+        """The checkpoint of Firedrake's boundary condition is only the variable of its value."""
+        for slot in slots:
+            other = getattr(self.graph.variables[slot], "_checkpoint", None)
+            home = isinstance(other, BlockVariable) and getattr(other, "home", None)
+            if home and home.wiring is self.graph.wiring:
+                yield other.slot  # type: ignore[union-attr]
+
+    def apply(self, *xs: Value) -> Value:
+        store = _store()
+        with lent(store, zip(self.ins, xs), self.written):
+            self.graph.blocks[self.number].reset()
+            replay_block(store, self.number)
+            return list(map(store.get, self.outs))
+
+    def jvp(self, ts: Tangents, y: Any, xs: Sequence[Var]) -> Tangents:
+        given = {slot: t for slot, t in zip(self.declared, ts) if t is not None}
+        if not given:
+            return [None] * len(y)
+        specs = [self.graph.specs[slot] for slot in self.varying]
+        op, operands = _Tangent(self, list(given)), [*given.values(), *xs, *y]
+        found = xs[0].builder.add_multiple(op, specs, operands)
+        return spread(found, [slot in self.varying for slot in self.outs])
+
+
+class _Derivative(Derived):
+    """Its operands are some derivatives, and then the block's inputs and outputs."""
+
+    is_multiple = True
+
+    def __init__(self, block: Foreign, ins: list[int]) -> None:
+        self.block, self.name, self.ins, self.outs = block, block.name, ins, block.varying
+        self.slots = block.ins + block.outs
+
+    def jvp(self, ts: Tangents, y: Any, xs: Sequence[Var]) -> Tangents:
+        raise MissingRuleError(
+            f"The {self.block.graph.describe(self.block.number)} is a pyadjoint block, which has "
+            f"two orders of derivatives and no third. Write that part as taped code, which has "
+            f"every order."
+        )
 
     @contextmanager
-    def _lent(self, store: Store) -> Iterator[None]:
+    def _lent(self, operands: Values) -> Iterator[None]:
         """The block's variables, cleared of other sweeps' state and flagged for this one."""
-        variables = self.variables.values()
+        block, store = self.block, _store()
+        variables = block.variables.values()
         before = [[getattr(variable, name, None) for name in _CLEARED] for variable in variables]
         try:
             for variable in variables:
                 for name, value in _CLEARED.items():
                     setattr(variable, name, value)
-            for slot in self.ins + self.outs + self.cut:
-                self.variables[slot].is_control_dependent = True
-            for slot in self.controls:
-                self.variables[slot].is_control = True
-            is_overruled = not store.held.keys().isdisjoint(self.cut)
-            with _recomputed(store, self.node) if is_overruled else nullcontext():
+            for slot in self.ins + self.outs + block.cut:
+                block.variables[slot].is_control_dependent = True
+            for slot in block.free.intersection(block.declared):
+                block.variables[slot].is_control = True
+            is_overruled = not store.held.keys().isdisjoint(block.cut)
+            with (
+                lent(store, zip(self.slots, operands[-len(self.slots) :])),
+                recomputed(store, block.number) if is_overruled else nullcontext(),
+            ):
                 yield
         finally:
             for variable, values in zip(variables, before):
                 for name, value in zip(_CLEARED, values):
                     setattr(variable, name, value)
 
-    def _put(self, name: str, slots: Sequence[int], state: State) -> None:
-        for slot in slots:
+    def _call(self, method: str) -> None:
+        call(_store(), self.block.number, method, self.block.free, markings=True)
+
+    def _put(self, name: str, values: Mapping[int, Value]) -> None:
+        for slot, value in values.items():
             # The block may write into what it is given.
-            setattr(self.variables[slot], name, detached(state[slot]))
+            setattr(self.block.variables[slot], name, detached(value))
 
     def _get(self, name: str, slot: int) -> Value:
-        variable = self.variables[slot]
+        variable = self.block.variables[slot]
         value = getattr(variable, name)
-        if value is None or self.graph.specs[slot] is None:
+        if value is None or self.block.graph.specs[slot] is None:
             return value
         return variable.as_derivative(value)
 
-    def _pull(self, sweep: Sweep, state: State, name: str, method: str) -> None:
-        for slot in self.ins:
-            setattr(self.variables[slot], name, state[slot])
-        _call(sweep.store, self.node, method, self.free, markings=True)
-        for slot in self.ins:
-            state[slot] = self._get(name, slot)
-        if not self.keep:
-            for slot in self.outs:
-                state[slot] = None
+    def _filled(self, slots: Sequence[int], values: Values, batch: Shape = ()) -> list[Value]:
+        """tapekit's own operations take no None."""
+        specs = map(self.block.graph.specs.__getitem__, slots)
+        return [
+            np.zeros(batch + spec.shape, spec.dtype)[()] if spec and value is None else value
+            for spec, value in zip(specs, values)
+        ]
 
-    def adjoint(self, sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
-        if any(state[slot] is not None for slot in self.outs):
-            with self._lent(sweep.store):
-                self._put("adj_value", self.outs, state)
-                self._pull(sweep, state, "adj_value", "evaluate_adj")
+    def _pulled(self, name: str, method: str, sums: Mapping[int, Value]) -> list[Value]:
+        for slot, value in sums.items():
+            setattr(self.block.variables[slot], name, value)
+        self._call(method)
+        return self._filled(self.ins, [self._get(name, slot) for slot in self.ins])
 
-    def hessian(self, sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
-        adjoint = sweep.adjoint
-        if all(state[slot] is None and adjoint[slot] is None for slot in self.outs):
-            return
-        with self._lent(sweep.store):
-            if self.cut:
-                # The sweep's tangents of those are the controls' directions, and not the block's.
-                self._put("tlm_value", self.ins, sweep.tangent)
-                _call(sweep.store, self.node, "evaluate_tlm", self.free, markings=True)
-            self._put("adj_value", self.outs, adjoint)
-            self._put("tlm_value", self.ins + self.outs, sweep.tangent)
-            self._put("hessian_value", self.outs, state)
-            for slot in self.outs:
-                # Without a second-order adjoint, the block would skip its own curvature too.
-                variable = self.variables[slot]
-                if state[slot] is None and adjoint[slot] is not None:
-                    variable.hessian_value = zero_like(adjoint[slot], variable)
-                elif adjoint[slot] is None and state[slot] is not None:
-                    variable.adj_value = zero_like(state[slot], variable)
-            self._pull(sweep, state, "hessian_value", "evaluate_hessian")
 
-    def tangent(self, sweep: Sweep, state: State, out: int, ins: tuple[int, ...]) -> None:
-        if any(state[slot] is not None for slot in self.ins):
-            if sweep.columns is None:
-                results = self._push(sweep, state)
-            elif has_matrix_method(self.graph.blocks[self.node]):
-                results = self._push_matrices(sweep, state, sweep.columns)
-            else:
-                results = self._push_columns(sweep, state, sum(map(prod, sweep.columns)))
-            for slot, result in zip(self.outs, results):
-                state[slot] = result
-        for slot in self.spent:
-            state[slot] = None
+class _Tangent(_Derivative):
+    accumulates = True
 
-    def _push(self, sweep: Sweep, tangents: State) -> list[Value]:
-        if all(tangents[slot] is None for slot in self.ins):
-            return [None] * len(self.outs)
-        with self._lent(sweep.store):
-            self._put("tlm_value", self.ins, tangents)
-            _call(sweep.store, self.node, "evaluate_tlm", self.free, markings=True)
-            return [self._get("tlm_value", slot) for slot in self.outs]
-
-    def _push_columns(self, sweep: Sweep, state: State, width: int) -> list[Value]:
-        columns = [
-            self._push(sweep, {s: None if state[s] is None else state[s][k] for s in self.ins})
+    def apply(self, *xs: Value) -> Value:
+        ts, columns, graph = dict(zip(self.ins, xs)), COLUMNS.get(), self.block.graph
+        if columns is None:
+            return self._filled(self.outs, self._pushed(ts, xs))
+        width = sum(map(prod, columns))
+        if has_matrix_method(graph.blocks[self.block.number]):
+            return self._filled(self.outs, self._pushed_matrices(ts, xs, columns), (width,))
+        rows = [
+            self._filled(
+                self.outs, self._pushed({s: t if t is None else t[k] for s, t in ts.items()}, xs)
+            )
             for k in range(width)
         ]
-        results: list[Value] = []
-        for position, slot in enumerate(self.outs):
-            spec, tangents = self.graph.specs[slot], [column[position] for column in columns]
-            if spec is None:
-                results.append(tangents)
-            else:
-                zero = np.zeros(spec.shape, spec.dtype)
-                stacked = np.array([zero if t is None else t for t in tangents])
-                results.append(stacked.reshape((width, *spec.shape)))
-        return results
+        return [
+            [row[k] for row in rows]
+            if spec is None
+            else np.array([row[k] for row in rows]).reshape((width, *spec.shape))
+            for k, spec in enumerate(map(graph.specs.__getitem__, self.outs))
+        ]
 
-    def _push_matrices(self, sweep: Sweep, state: State, columns: Sequence[Shape]) -> list[Value]:
-        graph, variables = self.graph, self.variables
-        with self._lent(sweep.store):
-            for slot in self.ins:
-                variables[slot].tlm_matrix = to_matrices(graph, slot, state[slot], columns)
-            _call(sweep.store, self.node, "evaluate_tlm_matrix", self.free, markings=True)
+    def _pushed(self, ts: Mapping[int, Value], xs: Values) -> list[Value]:
+        if all(t is None for t in ts.values()):
+            return [None] * len(self.outs)
+        with self._lent(xs):
+            self._put("tlm_value", ts)
+            self._call("evaluate_tlm")
+            return [self._get("tlm_value", slot) for slot in self.outs]
+
+    def _pushed_matrices(
+        self, ts: Mapping[int, Value], xs: Values, columns: Sequence[Shape]
+    ) -> list[Value]:
+        graph, variables = self.block.graph, self.block.variables
+        with self._lent(xs):
+            for slot, t in ts.items():
+                variables[slot].tlm_matrix = to_matrices(graph, slot, t, columns)
+            self._call("evaluate_tlm_matrix")
             return [from_matrices(graph, s, variables[s].tlm_matrix, columns) for s in self.outs]
+
+    def transposed(self, g: Tangents, xs: Sequence[Var], linear: Mask) -> Tangents:
+        return self.accumulated([None] * len(xs), g, xs, linear)
+
+    def accumulated(self, sums: Tangents, g: Tangents, xs: Sequence[Var], linear: Mask) -> Tangents:
+        count = len(self.ins)
+        op = _Cotangent(
+            self.block, self.ins, [*compress(self.outs, g)], [*compress(self.ins, sums)]
+        )
+        operands = [*present(g), *present(sums[:count]), *xs[count:]]
+        totals = xs[0].builder.add_multiple(op, [x.spec for x in xs[:count]], operands)
+        return [*totals, *[None] * (len(xs) - count)]
+
+
+class _Cotangent(_Derivative):
+    """From those of the `weighted` outputs. It adds to the sums so far of the `summed` inputs."""
+
+    def __init__(self, block: Foreign, ins: list[int], weighted: list[int], summed: list[int]):
+        super().__init__(block, ins)
+        self.weighted, self.summed = weighted, summed
+
+    def apply(self, *xs: Value) -> Value:
+        gs, sums = _by_slot(xs, self.weighted, self.summed)
+        if all(g is None for g in gs.values()):
+            return self._filled(self.ins, list(map(sums.get, self.ins)))
+        with self._lent(xs):
+            self._put("adj_value", gs)
+            return self._pulled("adj_value", "evaluate_adj", sums)
+
+    def jvp(self, ts: Tangents, y: Any, xs: Sequence[Var]) -> Tangents:
+        parts = _by_slot(ts, self.weighted, self.summed, self.slots)
+        parts[2] = {s: t for s, t in parts[2].items() if s in self.block.variables}
+        given = [{slot: t for slot, t in part.items() if t is not None} for part in parts]
+        op = _SecondOrder(self.block, self.ins, [self.weighted, *map(list, given)])
+        derivatives = [*xs[: len(self.weighted)], *[t for part in given for t in part.values()]]
+        operands = [*derivatives, *xs[-len(self.slots) :]]
+        return xs[0].builder.add_multiple(op, [each.spec for each in y], operands)
+
+
+class _SecondOrder(_Derivative):
+    """`groups` are the slots of its cotangents, of their tangents, of its sums and of tangents.
+
+    A block remembers its last cotangent, so that has to run first.
+    """
+
+    def __init__(self, block: Foreign, ins: list[int], groups: list[list[int]]) -> None:
+        super().__init__(block, ins)
+        self.groups = groups
+
+    def apply(self, *xs: Value) -> Value:
+        block, (gs, hs, sums, ts) = self.block, _by_slot(xs, *self.groups)
+        if all(value is None for value in (*gs.values(), *hs.values())):
+            return self._filled(self.ins, list(map(sums.get, self.ins)))
+        with self._lent(xs):
+            if block.cut:
+                # The sweep's tangents of those are the controls' directions, and not the block's.
+                self._put("tlm_value", {s: t for s, t in ts.items() if s in block.declared})
+                self._call("evaluate_tlm")
+            for name, values in ("adj_value", gs), ("tlm_value", ts), ("hessian_value", hs):
+                self._put(name, values)
+            for slot in self.outs:
+                # Without a second-order adjoint, the block would skip its own curvature too.
+                variable, g, h = block.variables[slot], gs.get(slot), hs.get(slot)
+                if h is None and g is not None:
+                    variable.hessian_value = zero_like(g, variable)
+                elif g is None and h is not None:
+                    variable.adj_value = zero_like(h, variable)
+            return self._pulled("hessian_value", "evaluate_hessian", sums)
+
+
+def _by_slot(operands: Values, *groups: Sequence[int]) -> list[dict[int, Any]]:
+    given = iter(operands)
+    return [dict(zip(slots, given)) for slots in groups]

@@ -8,11 +8,11 @@ from copy import copy
 import numpy as np
 
 from tapekit.errors import TapeError
-from tapekit.ops.base import Value
-from tapekit.ops.ownership import take
-from tapekit.sweeps.plan import Plan
+from tapekit.ir.ownership import take
+from tapekit.ir.types import Value
 from tapekit.sweeps.replay import lacking, outdated, read, refresh
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 
 FAILURES = TapeError, ArithmeticError, ValueError, LookupError
 """What a model raises at a point where it cannot be run."""
@@ -29,21 +29,23 @@ def random_direction(point: Value, random: np.random.Generator) -> Value:
     return (size * random.uniform(0.5, 1, size.shape) * random.choice((-1, 1), size.shape))[()]
 
 
-def between(plan: Plan, slots: Collection[int], constant: Collection[int] = ()) -> set[int] | None:
+def between(
+    subgraph: Subgraph, slots: Collection[int], constant: Collection[int] = ()
+) -> set[int] | None:
     """The nodes from the inputs to `slots`, past no slot in `constant`. None if one is foreign."""
-    graph, wiring, stop = plan.graph, plan.graph.wiring, plan.free.union(constant)
-    nodes = wiring.upstream(slots, stop) & wiring.downstream(plan.inputs, stop)
+    graph, wiring, stop = subgraph.graph, subgraph.graph.wiring, subgraph.free.union(constant)
+    nodes = wiring.upstream(slots, stop) & wiring.downstream(subgraph.inputs, stop)
     return nodes if all(graph.ops[node] for node in nodes) else None
 
 
 class Nearby:
     """Runs `nodes` at steps along one random direction."""
 
-    def __init__(self, store: Store, plan: Plan, nodes: set[int]) -> None:
+    def __init__(self, store: Store, subgraph: Subgraph, nodes: set[int]) -> None:
         self.graph = graph = store.graph
         wiring = graph.wiring
         outside = wiring.read_by(nodes) - wiring.written_by(nodes)
-        refresh(store, outside & plan.free)
+        refresh(store, outside & subgraph.free)
         # What was dropped is computed on the way: all of it at once would break a memory budget.
         nodes = nodes | {
             node for node in outdated(store, lacking(store, outside)) if graph.ops[node]
@@ -55,7 +57,7 @@ class Nearby:
         random = np.random.default_rng(0)
         self.direction = {
             slot: random_direction(self.given[slot], random)
-            for slot in plan.inputs
+            for slot in subgraph.inputs
             if slot in self.given
         }
 

@@ -2,143 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from typing import cast
 
-import numpy as np
-
-from tapekit.errors import BranchError, CheckpointError, locate
+from tapekit.backends.interpreter import BINARY, GENERAL, MOVING, MULTIPLE, UNARY, Step, step_of
+from tapekit.errors import BranchError, locate
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Value
-from tapekit.ops.elementwise import Elementwise
-from tapekit.ops.ownership import LARGE, owns, take
-from tapekit.sweeps import foreign
+from tapekit.ir.collector import building
+from tapekit.ir.function import first_origin
+from tapekit.ir.types import Slots, Value
+from tapekit.sweeps.foreign_calls import replay_block
 from tapekit.sweeps.progress import Progress, silent
-from tapekit.sweeps.store import ELSEWHERE, Store
+from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import function_of
 
-_BINARY, _UNARY, _GENERAL, _REUSING, _IN_PLACE, _FOREIGN = range(6)
 _CATCHABLE = ValueError, ArithmeticError, LookupError, Warning
 """What an operation raises at some points and not at others."""
 
 
-class Program:
-    """Nodes in running order. What they compute is dropped after its last use, unless the store
-    keeps it or it is among `results`. So are the values in `spent`, which were there before."""
-
-    __slots__ = ("foreign", "steps")
-
-    def __init__(
-        self,
-        store: Store,
-        nodes: Iterable[int],
-        results: Collection[int] = (),
-        spent: Iterable[int] = (),
-    ) -> None:
-        graph, kept = store.graph, store.kept
-        inputs, outputs = graph.wiring.inputs, graph.wiring.outputs
-        nodes = sorted(nodes)
-        self.foreign = [node for node in nodes if graph.ops[node] is None]
-        alive = {s for node in nodes for s in outputs[node] if not kept[s]}
-        alive = alive.union(spent).difference(results)
-        self.steps: list[tuple[int, Any, int, tuple[int, ...], tuple[int, ...]]] = []
-        for node in reversed(nodes):
-            dead: tuple[int, ...] = ()
-            if alive:
-                dead = tuple(alive.intersection(inputs[node] + outputs[node]))
-                alive.difference_update(dead)
-            self.steps.append((*_instruction(graph, node, dead), inputs[node], dead))
-        self.steps.reverse()
-
-    def run(self, store: Store, progress: Progress = silent) -> None:
-        values, kept, stale = store.values, store.kept, store.stale
-        kind, out, progress = _FOREIGN, -1, store.observer or progress
-        with store.sweeping():
-            for node in self.foreign:
-                store.graph.blocks[node].reset()
-            try:
-                for kind, run, out, ins, dead in progress("Evaluating functional", self.steps):
-                    if kind == _BINARY:
-                        values[out] = run(values[ins[0]], values[ins[1]])
-                    elif kind == _UNARY:
-                        values[out] = run(values[ins[0]])
-                    elif kind == _GENERAL:
-                        values[out] = run(*[values[slot] for slot in ins])
-                    elif kind == _REUSING:
-                        values[out] = _reusing(store, run[0], run[1], ins)
-                    elif kind == _IN_PLACE:
-                        values[out] = run(*_writable_first(store, ins, ins[0] in dead))
-                    else:
-                        _replay_foreign(store, out)
-                        store.drop(dead)
-                        continue
-                    stale[out] = False
-                    for slot in dead:
-                        if not kept[slot]:
-                            values[slot] = None
-            except Exception as error:
-                if out >= 0:
-                    node = out if kind == _FOREIGN else store.graph.wiring.producer[out]
-                    locate(error, f"the replay of {store.graph.describe(node)}")
-                    if isinstance(error, BranchError) and kind != _FOREIGN:
-                        error.guard = store.graph.variables[out]
-                    elif isinstance(error, _CATCHABLE):
-                        vars(error)["is_from_replay"] = True
-                raise
+def replay_steps(store: Store, nodes: Iterable[int], results: Collection[int] = ()) -> list[Step]:
+    """What they compute is dropped after its last use, unless it is kept or among `results`."""
+    graph, kept = store.graph, store.kept
+    ordered = function_of(graph, sorted(nodes)).nodes
+    passing = {slot for node in ordered for slot in node.outputs if not kept[slot]}
+    passing.difference_update(results)
+    steps = []
+    for node in reversed(ordered):
+        dead: Slots = ()
+        if passing:
+            dead = tuple(passing.intersection(node.inputs + node.outputs))
+            passing.difference_update(dead)
+        steps.append(step_of(node, dead, graph.specs))
+    return steps[::-1]
 
 
-def _replay_foreign(store: Store, node: int) -> None:
-    foreign.replay(store, node)
-    graph = store.graph
-    for slot in graph.wiring.outputs[node]:
-        if store.values[slot] is None:
-            variable = graph.variables[slot]
-            if graph.specs[slot] is not None or variable.raw is None:
-                store.stale[slot] = True
-                raise CheckpointError(
-                    "Checkpointing dropped an output of this block, and its recompute_component "
-                    "gave none. Return the value from that method."
-                )
-            if variable.raw is variable.output:
-                # It wrote into the user's object, which the next step will use again.
-                variable.raw = variable.output._ad_create_checkpoint()
-            store.values[slot] = ELSEWHERE
+def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent) -> None:
+    """On the store's own values, where foreign blocks look for theirs."""
+    values, kept, stale, graph = store.values, store.kept, store.stale, store.graph
+    watch = store.observer or partial(progress, "Evaluating functional")
+    node = None
+    with store.sweeping():
+        for step in steps if graph.foreign else ():
+            if step.kind == MULTIPLE:
+                graph.blocks[step.node.origin].reset()  # type: ignore[index]
+        try:
+            for kind, run, output, inputs, dead, node in watch(steps):
+                if kind == BINARY:
+                    values[output] = run(values[inputs[0]], values[inputs[1]])
+                elif kind == UNARY:
+                    values[output] = run(values[inputs[0]])
+                elif kind == GENERAL:
+                    values[output] = run(*[values[slot] for slot in inputs])
+                elif kind == MOVING:
+                    operands = [values[slot] for slot in inputs]
+                    store.drop(dead)
+                    values[output] = run(operands)
+                else:
+                    replay_block(store, cast(int, node.origin))
+                    store.drop(dead)
+                    continue
+                stale[output] = False
+                for slot in dead:
+                    if not kept[slot]:
+                        values[slot] = None
+        except Exception as error:
+            locate_in(graph, error, node and first_origin(node.origin), "functional")
+            raise
 
 
-def _instruction(graph: Graph, node: int, dead: tuple[int, ...]) -> tuple[int, Any, int]:
-    op, ins = graph.ops[node], graph.wiring.inputs[node]
-    if op is None:
-        return _FOREIGN, None, node
-    (out,) = graph.wiring.outputs[node]
-    if op.in_place:
-        return _IN_PLACE, op.apply, out
-    run = op.apply
-    if isinstance(op, Elementwise):
-        run, spec = op.function, graph.spec(out)
-        if spec.size >= LARGE and isinstance(run, np.ufunc):
-            spare = [slot for slot in ins if slot in dead and graph.specs[slot] == spec]
-            if spare:
-                return _REUSING, (run, spare), out
-    return {1: _UNARY, 2: _BINARY}.get(len(ins), _GENERAL), run, out
-
-
-def _reusing(store: Store, ufunc: np.ufunc, spare: list[int], ins: tuple[int, ...]) -> Value:
-    """Apply `ufunc`, into an operand that is no longer needed if there is one."""
-    values = store.values
-    for slot in spare:
-        if not store.kept[slot] and owns(values, slot):
-            operands = [values[slot] for slot in ins]
-            target, values[slot] = values[slot], None
-            return ufunc(*operands, out=target)
-    return ufunc(*[values[slot] for slot in ins])
-
-
-def _writable_first(store: Store, ins: tuple[int, ...], last_use: bool) -> list[Value]:
-    values, first = store.values, ins[0]
-    rest = [values[slot] for slot in ins[1:]]
-    if last_use and not store.kept[first]:
-        return [take(values, first), *rest]
-    return [np.array(values[first], order="C"), *rest]
+def locate_in(graph: Graph, error: Exception, node: int | None, title: str) -> None:
+    """Say on `error` that it arose at `node`, in the stage with this title."""
+    if node is None:
+        return
+    locate(error, f"the {'replay' if title == 'functional' else title} of {graph.describe(node)}")
+    if isinstance(error, BranchError) and graph.ops[node] is not None:
+        error.guard = graph.variables[graph.wiring.outputs[node][0]]
+    elif isinstance(error, _CATCHABLE) and title == "functional":
+        vars(error)["is_from_replay"] = True
 
 
 def outdated(store: Store, slots: Iterable[int]) -> set[int]:
@@ -162,7 +104,7 @@ def refresh(store: Store, wanted: Iterable[int] = (), fresh: Iterable[int] = ())
     """Run what it takes for `wanted` to have their values, and for `fresh` not to be stale."""
     results = lacking(store, wanted)
     if slots := results + [slot for slot in fresh if store.stale[slot]]:
-        Program(store, outdated(store, slots), results).run(store)
+        run_replay(store, replay_steps(store, outdated(store, slots), results))
 
 
 def pin(store: Store, slots: Collection[int]) -> None:
@@ -224,7 +166,7 @@ class Replay:
         outside = wiring.read_by(nodes).union(self.outputs) - computed
         self.boundary = [slot for slot in outside if wiring.producer[slot] != LEAF]
         self.nodes = sorted(nodes)
-        self.program = Program(store, nodes, self.outputs)
+        self._steps: list[Step] | None = None
 
     def run(self, store: Store, progress: Progress = silent) -> None:
         links = _links(store.graph)
@@ -234,7 +176,9 @@ class Replay:
         store.invalidate_after(self.inputs)
         store.invalidate(self.roots)
         pin(store, self.boundary)
-        self.program.run(store, progress)
+        if self._steps is None:
+            self._steps = building(replay_steps)(store, self.nodes, self.outputs)
+        run_replay(store, self._steps, progress)
 
 
 def _links(graph: Graph) -> list[int]:
@@ -253,6 +197,6 @@ def replay(
     within: frozenset[int] | None = None,
     progress: Progress = silent,
 ) -> None:
-    """Run a `Replay`, from its cached plan."""
+    """Run a `Replay`, which is worked out once."""
     key = Replay, inputs, outputs, always, within, tuple(_links(store.graph))
     store.planned(key, lambda: Replay(store, inputs, outputs, always, within)).run(store, progress)

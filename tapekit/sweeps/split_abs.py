@@ -8,16 +8,18 @@ the stable softplus, `maximum(x, 0) + log1p(exp(-abs(x)))`, with none.
 from __future__ import annotations
 
 from bisect import bisect_left
+from typing import cast
 
 import numpy as np
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Op
+from tapekit.ir.function import Node
+from tapekit.ir.op import Op
 from tapekit.ops.elementwise import Elementwise, elementwise
 from tapekit.ops.ufuncs import ONE_SIDED, SPLIT_ABS
-from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 
 _REACH = 32
 """How many nodes before and after an `abs` count as its formula."""
@@ -26,24 +28,26 @@ _BOUNDS = {"greater_equal": 1, "less": 1, "less_equal": 0, "greater": 0}
 _SIGNS = "copysign", "sign", "signbit"
 
 
-def with_split_abs(store: Store, plan: Plan, is_one_block: bool = False) -> Plan:
-    """Changes a new plan, and its graph. One block has no path, so its formula stands for that."""
-    graph, ops = plan.graph, {kind.op for kind in set(plan.kinds)}
+def with_split_abs(store: Store, subgraph: Subgraph, is_one_block: bool = False) -> Subgraph:
+    """Changes a new subgraph, and its graph. For one block, its formula stands for the path."""
+    graph, ops = subgraph.graph, {node.op for node in subgraph.nodes}
     sided = {op for op in ops if isinstance(op, Elementwise) and op.name in SPLIT_ABS}
     if not sided:
-        return plan
+        return subgraph
     if is_one_block:
-        ops = {graph.ops[node] for node in _formula(graph, plan.nodes[0])}
-    found = [(k, plan.nodes[k], kind) for k, kind in enumerate(plan.kinds) if kind.op in sided]
+        ops = set(filter(None, map(graph.ops.__getitem__, _formula(graph, subgraph.numbers[0]))))
+    found = [
+        (k, subgraph.numbers[k], each) for k, each in enumerate(subgraph.nodes) if each.op in sided
+    ]
     operands = {graph.wiring.inputs[node] for _, node, _ in found}
-    if len(operands) > 1 or any(op and op.splits for op in ops):
+    if len(operands) > 1 or any(op.splits for op in ops):
         first, last = _formula(graph, found[0][1]), _formula(graph, found[-1][1])
         tests = [n for n in range(first.start, last.stop) if _is_test(graph.ops[n])]
-        for k, node, kind in found:
-            if isinstance(op := kind.op, Elementwise) and not _follows_a_test(store, node, tests):
+        for k, node, each in found:
+            if isinstance(op := each.op, Elementwise) and not _follows_a_test(store, node, tests):
                 graph.ops[node] = elementwise(SPLIT_ABS[op.name], op.shapes)
-                plan.kinds[k] = kind._replace(op=graph.ops[node])
-    return plan
+                cast(list[Node], subgraph.nodes)[k] = each._replace(op=graph.op(node))
+    return subgraph
 
 
 def _formula(graph: Graph, node: int) -> range:

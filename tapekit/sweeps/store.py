@@ -9,15 +9,15 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from tapekit.backends.interpreter import Watch
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import TapeError
-from tapekit.graph.collector import building
-from tapekit.graph.graph import Graph, Spec, make_spec
+from tapekit.graph.graph import Graph
 from tapekit.graph.origins import Origin
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Value
+from tapekit.ir.collector import building
+from tapekit.ir.types import Spec, Value, make_spec
 from tapekit.sweeps.constants import Constants
-from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.turns import Turns
 
 T = TypeVar("T")
@@ -74,16 +74,16 @@ class Store:
         self.tape: Any = None
         """The tape of the foreign blocks. Clients look for their state on the working tape."""
         self.after_sweep: list[Callable[[], None]] = []
-        self.last_adjoint: Any = None
-        """The first-order adjoints that further Hessian actions at this point reuse."""
+        self.left: dict[Any, Any] = {}
+        """What a stage has left at this point for later ones, such as cotangents for a Hessian."""
         self.last_zeros: Any = None
-        """The last result of `steady_zeros`, with its plan and epoch."""
+        """The last result of `steady_zeros`, with its function and epoch."""
         self.last_sides: Any = None
-        """A plan, an epoch, and what Hessian actions run there: that plan with its ties decided."""
+        """A function, an epoch, and the sides of its ties there."""
         self.checkpointing: Any = None
         """The executor that bounds the memory of the sweeps, if there is one."""
         self.remarks_by_topic: dict[str, Callable[[], Iterable[str]]] = {}
-        self.observer: Progress | None = None
+        self.observer: Watch | None = None
         """Sees the steps of every sweep in place of its progress, for profiles."""
         self.recorded: dict[int, list[Value]] = {}
         """By foreign node: its inputs and outputs at recording time, for `check`."""
@@ -129,13 +129,24 @@ class Store:
         if self._planned_nodes != len(self.graph.ops):
             self._planned_nodes = len(self.graph.ops)
             plans.clear()
-        plans[key] = plan = plans.pop(key) if key in plans else building(build)()
+        plans[key] = subgraph = plans.pop(key) if key in plans else building(build)()
         if len(plans) > _CACHED_PLANS:
             del plans[next(iter(plans))]
-        return cast(T, plan)
+        return cast(T, subgraph)
 
     def forget_plans(self) -> None:
         self._plans.clear()
+
+    def get(self, slot: int) -> Value:
+        """A value as functions pass it on: that of a foreign type is its checkpoint."""
+        value = self.values[slot]
+        return self.graph.variables[slot].raw if value is ELSEWHERE else value
+
+    def put(self, slot: int, value: Value) -> None:
+        """Take what `get` gave, as a fresh value."""
+        if self.graph.specs[slot] is None and value is not ELSEWHERE:
+            self.graph.variables[slot].raw, value = value, ELSEWHERE
+        self.values[slot], self.stale[slot] = value, False
 
     def drop(self, slots: Iterable[int]) -> None:
         """Let go of the values that are not kept."""
@@ -272,7 +283,7 @@ class Store:
             )
         self.moved = True
         self.epoch += 1
-        self.last_adjoint = None
+        self.left = {}
 
     def sweeping(self) -> _Sweeping:
         return _Sweeping(self)
@@ -280,7 +291,7 @@ class Store:
     def __copy__(self) -> Store:
         """An operation that runs a recording inside itself makes one for each evaluation."""
         other = object.__new__(Store)
-        other.__dict__.update(self.__dict__)
+        other.__dict__.update(self.__dict__, left={})
         return other
 
 

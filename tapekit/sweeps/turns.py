@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from tapekit.context import THREAD, Context, Mode, Pause
 from tapekit.errors import TapeError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 if TYPE_CHECKING:
     from tapekit.sweeps.store import Store

@@ -11,9 +11,9 @@ import numpy as np
 from pyadjoint import OverloadedType, create_overloaded_object, set_working_tape
 
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Value
-from tapekit.sweeps.clients import as_adjoint
-from tapekit.sweeps.foreign_values import detached, scaled, summed, zero_of
+from tapekit.ir.types import Value
+from tapekit.ops.clients import as_adjoint
+from tapekit.ops.foreign_values import detached, scaled, summed, zero_of
 from tapekit.tape.variables import StoredVariable
 
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import pyadjoint
 
 from tapekit.errors import TapeError
-from tapekit.graph.graph import Graph
-from tapekit.ops.base import Op, Value
+from tapekit.ir.op import Op
+from tapekit.ir.types import Slots, Values
+from tapekit.ops.arithmetic import Kink
 from tapekit.ops.ufuncs import SPLIT_ABS
-from tapekit.sweeps import adjoint, hessian, tangent
-from tapekit.sweeps.plan import Keep, Plan, State
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.replay import refresh
 from tapekit.sweeps.split_abs import with_split_abs
 from tapekit.sweeps.store import Store
-from tapekit.sweeps.tie_sides import has_ties
+from tapekit.sweeps.subgraph import Seeds, Subgraph
 from tapekit.tape.internals import BlockBase
 from tapekit.tape.recorder import recorder_of_variable
 
@@ -114,7 +114,7 @@ class OpBlock(BlockBase):
         if self.op.is_guard:
             refresh(store, fresh=[output.slot])
 
-    def _plan(self, markings: bool) -> tuple[Store, Any, Plan]:
+    def _point(self, markings: bool) -> _BlockPoint:
         store, output = self._store()
         graph = store.graph
         slots = graph.wiring.inputs[graph.wiring.producer[output.slot]]
@@ -125,45 +125,56 @@ class OpBlock(BlockBase):
             if (variable := graph.variables[slot]) and graph.spec(slot).continuous
             if variable.is_control_dependent or not markings
         ]
-        plan = Plan(graph, inputs, [output.slot], frozen=slots)
-        return store, output, with_split_abs(store, plan, is_one_block=True)
+        function = Subgraph(graph, inputs, [output.slot], frozen=slots)
+        return _BlockPoint(store, with_split_abs(store, function, is_one_block=True))
 
     def evaluate_adj(self, markings: bool = False) -> None:
         if self.get_outputs()[0].adj_value is not None:
-            store, _, plan = self._plan(markings)
-            state = adjoint.run(store, plan, _seeds(plan.graph, plan.outputs, "adj_value"))
-            _deliver(plan, state, "add_adj_output")
+            point = self._point(markings)
+            point.deliver(point.gradient(point.of_output("adj_value")), "add_adj_output")
 
     def evaluate_tlm(self, markings: bool = False) -> None:
         if any(variable.tlm_value is not None for variable in self.get_dependencies()):
-            store, output, plan = self._plan(markings)
-            state = tangent.run(store, plan, _seeds(plan.graph, plan.inputs, "tlm_value"))
-            if state[output.slot] is not None:
-                output.add_tlm_output(state[output.slot])
+            point = self._point(markings)
+            (tangent,) = point.tangent(point.of_inputs("tlm_value"))
+            if tangent is not None:
+                self.get_outputs()[0].add_tlm_output(tangent)
 
     def evaluate_hessian(self, markings: bool = False) -> None:
         output = self.get_outputs()[0]
         if output.hessian_value is not None or output.adj_value is not None:
-            store, output, plan = self._plan(markings)
-            if self.op.name in SPLIT_ABS and has_ties(store, plan):
-                raise TapeError(
-                    "An abs is at zero beside a maximum or minimum, so its Hessian cannot be taken "
-                    "block by block. Use tapekit's Tape and ReducedFunctional."
-                )
-            weights = _seeds(plan.graph, plan.outputs, "adj_value")
-            first = hessian.prepare(store, plan, adjoint.run(store, plan, weights, Keep.EVERYTHING))
-            directions = _seeds(plan.graph, plan.inputs, "tlm_value")
-            tangents = tangent.run(store, plan, directions, Keep.EVERYTHING)
-            seeds = _seeds(plan.graph, plan.outputs, "hessian_value")
-            _deliver(plan, hessian.run(store, plan, first, tangents, seeds), "add_hessian_output")
+            point = self._point(markings)
+            store, nodes = point.store, point.function.nodes
+            for op, inputs, _, _ in nodes if self.op.name in SPLIT_ABS else ():
+                if op.splits and cast(Kink, op).is_tied([store.values[inputs[0]]]):
+                    raise TapeError(
+                        "An abs is at zero beside a maximum or minimum, so its Hessian cannot be "
+                        "taken block by block. Use tapekit's Tape and ReducedFunctional."
+                    )
+            g, t = point.of_output("adj_value"), point.of_inputs("tlm_value")
+            point.deliver(
+                point.hessian(g, t, point.of_output("hessian_value")), "add_hessian_output"
+            )
 
 
-def _seeds(graph: Graph, slots: tuple[int, ...], name: str) -> dict[int, Value]:
-    values = {slot: getattr(graph.variables[slot], name) for slot in slots}
-    return {s: graph.variables[s].as_derivative(v) for s, v in values.items() if v is not None}
+class _BlockPoint(Point):
+    """Of one block, whose seeds and results are on its block variables."""
 
+    def of_inputs(self, name: str) -> Seeds:
+        return self._seeds(self.function.inputs, name)
 
-def _deliver(plan: Plan, state: State, method: str) -> None:
-    for slot in plan.inputs:
-        if state[slot] is not None:
-            getattr(plan.graph.variables[slot], method)(state[slot])
+    def of_output(self, name: str) -> Seeds:
+        return self._seeds(self.function.outputs, name)
+
+    def _seeds(self, slots: Slots, name: str) -> Seeds:
+        variables = self.store.graph.variables
+        values = {slot: getattr(variables[slot], name) for slot in slots}
+        return {s: variables[s].as_derivative(v) for s, v in values.items() if v is not None}
+
+    def deliver(self, results: Values, method: str) -> None:
+        for slot, result in zip(self.function.inputs, results):
+            if result is not None:
+                getattr(self.store.graph.variables[slot], method)(result)
+
+    def _refuse_kinks(self) -> None:
+        """What follows the block is not known here."""

@@ -7,22 +7,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 from weakref import ref
 
 import numpy as np
 
 from tapekit.errors import TapeError
-from tapekit.graph.collector import building
-from tapekit.sweeps.plan import Keep
+from tapekit.ir.collector import building
+from tapekit.sweeps.foreign_calls import lent
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.progress import Progress
-from tapekit.sweeps.runner import Runner
 from tapekit.tape import calls
 from tapekit.tape.path import Path
 
 if TYPE_CHECKING:
     from tapekit.compile.building import Build
-    from tapekit.compile.linking.machines import Machine
+    from tapekit.compile.machine import Machine
 
 _PLACEHOLDERS = "Compiled: nothing, since a Placeholder reads what the last replay left on the tape"
 
@@ -50,7 +50,7 @@ class _Builds:
         if key != self._key:
             self._key, self._builds, self.last_replayed = key, {}, None
         if path.inputs not in self._builds:
-            self._builds[path.inputs] = building(Build)(store, path.plan(), path.guards())
+            self._builds[path.inputs] = building(Build)(store, path.subgraph(), path.guards())
         return self._builds[path.inputs]
 
     def describe(self) -> Iterable[str]:
@@ -67,7 +67,7 @@ class CompiledPath(Path):
     builds: _Builds = field(kw_only=True, compare=False)
 
     def replay(self, progress: Progress) -> None:
-        from tapekit.compile.linking.alarm import Alarm
+        from tapekit.backends.native.linker import Alarm
 
         builds, store = self.builds, self.store
         self.vet()
@@ -78,7 +78,8 @@ class CompiledPath(Path):
             store.invalidate(build.roots)
             build.drop_stale_values()
             with suppress(Alarm):
-                build.machine.replay(progress)
+                build.machine.progress = progress
+                build.machine.replay()
                 if not _would_raise(build.machine.outputs.values()):
                     builds.last_replayed = build.machine
                     return
@@ -86,32 +87,30 @@ class CompiledPath(Path):
 
     @contextmanager
     def showing_outputs(self) -> Iterator[None]:
-        from tapekit.compile.linking.stretches import lent
-
         machine = self.builds.last_replayed
         is_current = machine is not None and machine.outputs_epoch == self.store.epoch
         with lent(self.store, machine.outputs.items() if machine and is_current else ()):
             yield
 
-    def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
-        from tapekit.compile.runner import CompiledRunner
+    def point(self, progress: Progress) -> Point:
+        from tapekit.compile.point import CompiledPoint
 
-        def interpreter() -> Runner:
-            return Path.runner(self, progress, keep)
+        def interpreter() -> Point:
+            return Path.point(self, progress)
 
         whole = self.builds.whole
         same_variables = {*self.inputs, *self.frozen} == set(whole.inputs)
         same_ends = (self.outputs, self.within) == (whole.outputs, None) and same_variables
-        if keep is not Keep.NOTHING or self.store.is_running or not same_ends or not self.inputs:
+        if self.store.is_running or not same_ends or not self.inputs:
             return interpreter()
         self.vet(derivative=True)
         build = self.builds.get(whole)
-        if build is not None and self.frozen and build.program.stretches:
+        if build is not None and self.frozen and build.layout.reasons:
             # Blocks that only the other controls reach may lack a rule, or be dear.
             build = self.builds.get(self)
         if build is None or build.machine is None:
             return interpreter()
-        return cast(Runner, CompiledRunner(build.machine, self.inputs, progress, interpreter))
+        return CompiledPoint(build, self.subgraph(), progress, interpreter)
 
 
 class Compiling:

@@ -14,8 +14,8 @@ from pyadjoint.enlisting import Enlist
 from pyadjoint.reduced_functional import AbstractReducedFunctional
 
 from tapekit.errors import UnsupportedError
-from tapekit.ops.base import Shape, Value
-from tapekit.sweeps.foreign_values import from_vector, to_vector
+from tapekit.ir.types import Shape, Value
+from tapekit.sweeps.foreign_vectors import from_vector, to_vector
 from tapekit.sweeps.jacobians.dense import spans
 from tapekit.tape.variables import StoredVariable, variables_of
 

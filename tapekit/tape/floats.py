@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
 
-from tapekit.ops.base import OUTPUT
-from tapekit.ops.elementwise import Elementwise, Partial, Rule, elementwise
-from tapekit.ops.ufuncs import ONE_SIDED, RULES
+from tapekit.ir.op import OUTPUT
+from tapekit.ops.elementwise import Elementwise, elementwise
+from tapekit.ops.rules import RULES, Partial, Rule
+from tapekit.ops.ufuncs import ONE_SIDED
 from tapekit.tape.internals import float_operator
 from tapekit.tape.variables import FloatVariable
 

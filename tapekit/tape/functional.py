@@ -13,13 +13,15 @@ import pyadjoint
 from pyadjoint import stop_annotating
 from pyadjoint.enlisting import Enlist
 
+from tapekit.ad.batches import require_room
 from tapekit.context import THREAD
 from tapekit.errors import InputError
-from tapekit.ops.base import Value
-from tapekit.sweeps.foreign_values import detached, scaled, shape_of
+from tapekit.ir.types import Value
+from tapekit.ops.foreign_values import detached, scaled
+from tapekit.sweeps.foreign_vectors import shape_of
 from tapekit.sweeps.jacobians import dense
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.replay import read
-from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Given
 from tapekit.sweeps.turns import Use
 from tapekit.tape import arguments, calls, validation
@@ -206,8 +208,8 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         wanted = [c for c in controls if not any(c is other for other in left_out)]
         slots = tuple(self._recorder.slot_of(variable_of(control)) for control in wanted)
         frozen = tuple(sorted(set(self._path.inputs).difference(slots)))
-        runner = self._runner(replace(self._path, inputs=slots, frozen=frozen))
-        found = dict(zip(map(id, wanted), runner.gradient(weights)))
+        point = self._at_point(replace(self._path, inputs=slots, frozen=frozen))
+        found = dict(zip(map(id, wanted), point.gradient(weights)))
         self._last_weights = arguments.remembered(adj_input)
         results = [arguments.control_result(c, found.get(id(c)), apply_riesz) for c in controls]
         if self.derivative_cb_post is not _same_derivatives:
@@ -234,7 +236,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         """
         directions = self._directions(m_dot)
         self._before(self.tlm_cb_pre)
-        tangents = self._runner().tangent(directions)
+        tangents = self._at_point().tangent(directions)
         pairs = zip(self._output_variables, tangents)
         results = [arguments.tangent_result(v, t, float(self.scale)) for v, t in pairs]
         return self._after(self.tlm_cb_post, self._functionals.delist(results))
@@ -273,7 +275,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         weights = self._weights(self._last_weights if adj_input is None else adj_input)
         seeds = {} if hessian_input is None else self._weights(hessian_input)
         self._before(self.hessian_cb_pre)
-        actions = self._runner().hessian(weights, directions, seeds)
+        actions = self._at_point().hessian(weights, directions, seeds)
         pairs = zip(self.controls, actions)
         results = [arguments.control_result(c, action, apply_riesz) for c, action in pairs]
         return self._after(self.hessian_cb_post, self.controls.delist(results))
@@ -302,10 +304,10 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         if sparse:
             from tapekit.sweeps.jacobians.sparse import run
 
-            whole = run(self._runner())
+            whole = run(self._at_point())
         else:
-            dense.require_room(sum(map(prod, rows)), sum(map(prod, columns)))
-            whole = dense.run(self._runner())
+            require_room(sum(map(prod, rows)), sum(map(prod, columns)))
+            whole = dense.run(self._at_point())
         if self.scale != 1:
             whole = whole * float(self.scale)
         results = []
@@ -424,10 +426,10 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def _refresh(self) -> None:
         """Bring the path up to date, for those who run its sweeps themselves."""
         self._hold()
-        self._runner()
+        self._at_point()
 
-    def _runner(self, path: Path | None = None) -> Runner:
-        return (path or self._path).runner(progress_of(self.tape))
+    def _at_point(self, path: Path | None = None) -> Point:
+        return (path or self._path).point(progress_of(self.tape))
 
     def _values(self, scale: float | None = None) -> Any:
         scale = float(self.scale) if scale is None else scale

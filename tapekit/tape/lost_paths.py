@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from tapekit.errors import InputError
 from tapekit.graph.graph import Graph
 from tapekit.graph.origins import Ancestry, Origin
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Flat, Value
+from tapekit.ir.types import Value
 from tapekit.ops.indexing import Write
+from tapekit.ops.linear import Flat
 from tapekit.sweeps.store import Store
 
 _CONSTANT = (
@@ -118,11 +119,15 @@ def _is_zero(store: Store, slot: int) -> bool:
 def _pushed(store: Store, node: int, taints: dict[int, Value]) -> Value:
     """NaN marks an entry, since no linear map cancels it. What cannot be followed is all marked."""
     graph = store.graph
-    op, ins, (out,) = graph.op(node), graph.wiring.inputs[node], graph.wiring.outputs[node]
+    op, ins, (out,) = (
+        cast(Flat, graph.op(node)),
+        graph.wiring.inputs[node],
+        graph.wiring.outputs[node],
+    )
     if not any(store.values[ins[i]] is None for i in op.kept(tuple(s in taints for s in ins))):
         ts = [np.array(taints[s], graph.spec(s).dtype)[()] if s in taints else None for s in ins]
         with suppress(ArithmeticError, ValueError, TypeError), np.errstate(all="ignore"):
-            return op.push(ts, store.values[out], [store.values[slot] for slot in ins])
+            return op.linear_map(ts, [store.values[slot] for slot in ins])
     return np.full(graph.spec(out).shape, np.nan)
 
 
@@ -145,5 +150,5 @@ def written_entries(store: Store, slot: int) -> Value:
         mark = (
             None if graph.variables[source] is None else np.full(graph.spec(source).shape, np.nan)
         )
-        taint = graph.op(node).push([taint, mark], None, xs)
+        taint = cast(Flat, graph.op(node)).linear_map([taint, mark], xs)
     return np.isnan(taint)

@@ -12,11 +12,11 @@ import numpy as np
 from pyadjoint import stop_annotating
 from scipy.sparse.linalg import LinearOperator
 
+from tapekit.ad.batches import hessian_width
 from tapekit.errors import InputError
 from tapekit.graph.origins import Origin
-from tapekit.ops.base import Value
-from tapekit.sweeps.jacobians.dense import batch_width, largest_size
-from tapekit.sweeps.runner import Runner
+from tapekit.ir.types import Value
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape import results
 from tapekit.tape.arguments import one_each
@@ -24,14 +24,16 @@ from tapekit.tape.flat import FlatFunctional, Layout
 from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.path import Path
 
-_Sweep = Callable[[Runner, dict[int, Value]], Sequence[Value]]
+_Sweep = Callable[[Point, dict[int, Value]], Sequence[Value]]
 
 
 def _handing_out(method: Callable[..., Value]) -> Callable[..., Value]:
     @wraps(method)
     def product(self: _Operator, x: Any) -> Any:
         result = method(self, x)
-        is_direct = not sys._getframe(1).f_globals["__name__"].startswith(("scipy.", "tapekit."))
+        is_direct = (
+            not sys._getframe(1).f_globals.get("__name__", "").startswith(("scipy.", "tapekit."))
+        )
         return results.handed_out(result, "an operator", self.origins, x) if is_direct else result
 
     return product
@@ -90,9 +92,9 @@ class Products:
             flat.functional._last_weights if weight is None else weight, flat.outputs
         )
 
-        def sweep(runner: Runner, directions: dict[int, Value]) -> Sequence[Value]:
+        def sweep(here: Point, directions: dict[int, Value]) -> Sequence[Value]:
             seeds = flat.functional._weights(flat.outputs.arguments(weights))
-            return runner.hessian(seeds, directions, {})
+            return here.hessian(seeds, directions, {})
 
         def product(columns: Value) -> Value:
             def single(direction: Value) -> Value:
@@ -122,8 +124,8 @@ class Products:
         return _Operator(shape, ahead, back, self.origins)
 
     def _tangents(self, columns: Value) -> Value:
-        def sweep(runner: Runner, directions: dict[int, Value]) -> Sequence[Value]:
-            return runner.tangent(directions, [(len(next(iter(directions.values()))),)])
+        def sweep(here: Point, directions: dict[int, Value]) -> Sequence[Value]:
+            return here.tangent(directions, [(len(next(iter(directions.values()))),)])
 
         flat = self.flat
         return self._apply(columns, flat.controls, flat.outputs, flat.tangent, sweep)
@@ -156,7 +158,7 @@ class Products:
             rows, seeds = columns[:, start : start + width].T, dict[int, Value]()
             for slot, span, shape in zip(slots, source.ranges, source.shapes):
                 seeds[slot] = seeds.get(slot, 0.0) + rows[:, span].reshape(len(rows), *shape)
-            for span, part in zip(target.ranges, sweep(functional._runner(), seeds)):
+            for span, part in zip(target.ranges, sweep(functional._at_point(), seeds)):
                 if part is not None:
                     result[span, start : start + width] = part.reshape(len(rows), -1).T
         return result if scaled else result * float(functional.scale)
@@ -167,16 +169,18 @@ class Products:
         if not isinstance(functional, ReducedFunctional) or type(functional._path) is not Path:
             return 1
         functional._refresh()
-        plan, store = functional._path.plan(), functional._path.store
-        ends = (plan.graph.specs[slot] for slot in plan.inputs + plan.outputs)
-        if plan.foreign or None in ends or functional.derivative_components or store.checkpointing:
+        subgraph, store = functional._path.subgraph(), functional._path.store
+        if (
+            not subgraph.is_stored_throughout
+            or functional.derivative_components
+            or store.checkpointing
+        ):
             return 1
-        kept = sum(plan.graph.spec(s).size for s in plan.second_order_tangents & plan.active)
-        return batch_width(max(largest_size(plan), kept // 4))
+        return hessian_width(subgraph)
 
 
-def _gradient(runner: Runner, weights: dict[int, Value]) -> Sequence[Value]:
-    return runner.gradient(weights)
+def _gradient(here: Point, weights: dict[int, Value]) -> Sequence[Value]:
+    return here.gradient(weights)
 
 
 def _flat_weights(weights: Any, outputs: Layout) -> Value:

@@ -5,16 +5,20 @@ from __future__ import annotations
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tapekit.errors import UnsupportedError
-from tapekit.sweeps.plan import Keep, Plan
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import outdated, refresh, replay
-from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.slivers.search import Search
 from tapekit.sweeps.split_abs import with_split_abs
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 from tapekit.tape import lost_paths
+
+if TYPE_CHECKING:
+    from tapekit.sweeps.checkpoints.point import CheckpointedPoint
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,10 @@ class Path:
     end: tuple[int, int] = sys.maxsize, sys.maxsize
     """How many nodes and caught refusals there were when the functional was made."""
 
-    def plan(self) -> Plan:
+    def subgraph(self) -> Subgraph:
         store, arguments = self.store, (self.inputs, self.outputs, self.frozen, self.within)
         return store.planned(
-            (Plan, *arguments), lambda: with_split_abs(store, Plan(store.graph, *arguments))
+            (Subgraph, *arguments), lambda: with_split_abs(store, Subgraph(store.graph, *arguments))
         )
 
     def guards(self) -> tuple[int, ...]:
@@ -59,8 +63,8 @@ class Path:
             self.store.planned(("vetted", *ends, len(graph.refusals)), self._check_recording)
         if derivative and graph.has_tests:
             key = Search, *ends
-            search = self.store.planned(key, lambda: Search(self.plan(), self.guards()))
-            search.run(self.store, lambda plan: self._runner(plan, silent, Keep.NOTHING))
+            search = self.store.planned(key, lambda: Search(self.subgraph(), self.guards()))
+            search.run(self.store, lambda subgraph: self._at_point(subgraph, silent))
 
     def _check_recording(self) -> None:
         graph, outputs = self.store.graph, self.outputs or ()
@@ -85,29 +89,33 @@ class Path:
         if store.checkpointing is None:
             replay(store, inputs, self._targets(), always, self.within, progress)
         else:
-            store.checkpointing.replay(store, inputs, self._targets(), progress)
+            self._checkpointed(self.subgraph(), progress).replay()
 
     def showing_outputs(self) -> AbstractContextManager[None]:
         """While it is open, the outputs of the last replay can be read from the store."""
         return nullcontext()
 
-    def runner(self, progress: Progress, keep: Keep = Keep.NOTHING) -> Runner:
+    def point(self, progress: Progress) -> Point:
         """Bring what is stale on the path up to date, for derivatives at the current point."""
         self.vet(derivative=True)
-        return self._runner(self.plan(), progress, keep)
+        return self._at_point(self.subgraph(), progress)
 
-    def _runner(self, plan: Plan, progress: Progress, keep: Keep) -> Runner:
+    def _at_point(self, subgraph: Subgraph, progress: Progress) -> Point:
         store = self.store
         if store.checkpointing is not None:
-            runner: Runner = store.checkpointing.runner(
-                store, plan, self._targets(), progress, keep
-            )
-            return runner
-        ends = [*(plan.active if self.outputs is None else self.outputs), *self.guards()]
+            point = self._checkpointed(subgraph, progress)
+            point.check_guards()
+            return point
+        ends = [*(subgraph.active if self.outputs is None else self.outputs), *self.guards()]
         if store.side_effects and not store.is_running:
             self._repeat_side_effects(ends, progress)
         refresh(store, fresh=ends)
-        return Runner(store, plan, progress, keep)
+        return Point(store, subgraph, progress)
+
+    def _checkpointed(self, subgraph: Subgraph, progress: Progress) -> CheckpointedPoint:
+        from tapekit.sweeps.checkpoints.point import CheckpointedPoint
+
+        return CheckpointedPoint(self.store, subgraph, progress, self._targets())
 
     def _repeat_side_effects(self, ends: list[int], progress: Progress) -> None:
         """If `ends` wait for a foreign node, replay with all those that come before it."""

@@ -14,13 +14,13 @@ from pyadjoint.placeholder import Placeholder
 
 from tapekit.context import LOCK, THREAD, tapes_of_thread
 from tapekit.errors import InputError, TapeError, UnsupportedError
-from tapekit.graph.collector import building
 from tapekit.graph.graph import describe
 from tapekit.graph.place import Place, Scope, Source
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Value
+from tapekit.ir.collector import building
+from tapekit.ir.ownership import compact
+from tapekit.ir.types import Value
 from tapekit.ops.discrete import strictness
-from tapekit.ops.ownership import compact
 from tapekit.sweeps.replay import pin
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.tape.floats import float_operation

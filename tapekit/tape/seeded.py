@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.ad.batches import require_room
 from tapekit.errors import InputError
 from tapekit.graph.wiring import Slots
-from tapekit.ops.base import Shape, Value
-from tapekit.sweeps.foreign_values import detached, shape_of
-from tapekit.sweeps.jacobians.dense import require_room, unit_seeds
-from tapekit.sweeps.plan import Keep
+from tapekit.ir.types import Shape, Value, Values
+from tapekit.ops.foreign_values import detached
+from tapekit.sweeps.foreign_vectors import from_matrices, shape_of, to_matrices
+from tapekit.sweeps.jacobians.dense import unit_seeds
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.progress import Progress
-from tapekit.sweeps.runner import Runner
-from tapekit.sweeps.tlm_matrices import from_matrices, to_matrices
 from tapekit.tape.path import Path
 from tapekit.tape.recorder import Recorder
 
@@ -39,15 +39,15 @@ class SeededSweeps:
     def adjoint(self) -> None:
         given = self._given("adj_value", self.outputs)
         self.recorder.notes["weights", tuple(given)] = given
-        runner = self._runner(self._path(self.sources(), tuple(given)))
-        runner.gradient(self._seeds(given))
-        self._leave("adj_value", runner, given)
+        point = self._at_point(self._path(self.sources(), tuple(given)))
+        slots = point.reachable(by_tangents=False)
+        self._leave("adj_value", slots, point.gradient(self._seeds(given), slots), given)
 
     def tangent(self) -> None:
         given = self._given("tlm_value", self.inputs)
-        runner = self._runner(self._path_from(given, self.outputs))
-        runner.tangent(self._seeds(given))
-        self._leave("tlm_value", runner, given)
+        point = self._at_point(self._path_from(given, self.outputs))
+        slots = point.reachable(by_tangents=True)
+        self._leave("tlm_value", slots, point.tangent(self._seeds(given), None, slots), given)
 
     def hessian(self, default_weights: bool) -> None:
         """Runs the first-order sweeps again from their seeds: what they left may be outdated."""
@@ -62,21 +62,23 @@ class SeededSweeps:
                 "block variable, or use ReducedFunctional.hessian."
             )
         directions = self._given("tlm_value", self.inputs)
-        runner = self._runner(self._path(self.sources(), tuple({**weights, **given})))
-        runner.hessian(self._seeds(weights), self._seeds(directions), self._seeds(given))
-        self._leave("hessian_value", runner, given)
+        point = self._at_point(self._path(self.sources(), tuple({**weights, **given})))
+        slots = point.reachable(by_tangents=False)
+        g, t, h = map(self._seeds, (weights, directions, given))
+        found = point.hessian(g, t, h, slots)
+        self._leave("hessian_value", slots, found, given)
 
     def matrix(self) -> None:
         graph, given = self.recorder.store.graph, self._given("tlm_matrix", self.inputs)
         path = self._path_from(given, self.outputs)
         inputs = () if given else self.inputs or ()
         columns = self._columns(given) if given else [shape_of(graph, slot) for slot in inputs]
-        runner, width = self._runner(path), sum(map(prod, columns))
-        require_room(sum(prod(shape_of(graph, slot)) for slot in runner.plan.active), width)
+        point, width = self._at_point(path), sum(map(prod, columns))
+        require_room(sum(prod(shape_of(graph, slot)) for slot in point.function.active), width)
         seeds = {slot: from_matrices(graph, slot, given[slot], columns) for slot in given}
-        runner.tangent(seeds or unit_seeds(graph, inputs, columns, 0, width), columns)
-        state = runner.state
-        results = {s: to_matrices(graph, s, state[s], columns) for s in runner.plan.active}
+        slots, seeds = point.reachable(True), seeds or unit_seeds(graph, inputs, columns, 0, width)
+        found = zip(slots, point.tangent(seeds, columns, slots))
+        results = {slot: to_matrices(graph, slot, batch, columns) for slot, batch in found}
         self._record("tlm_matrix", results, given)
 
     def _columns(self, given: Mapping[int, Any]) -> list[Shape]:
@@ -117,12 +119,12 @@ class SeededSweeps:
         while missing:
             first = missing - wiring.written_by(wiring.downstream(missing))
             path = replace(path, inputs=path.inputs + tuple(sorted(first)))
-            missing -= path.plan().active
+            missing -= path.subgraph().active
         return path
 
-    def _runner(self, path: Path) -> Runner:
+    def _at_point(self, path: Path) -> Point:
         self.hold_controls()
-        return path.runner(self.progress, Keep.EVERYTHING)
+        return path.point(self.progress)
 
     def hold_controls(self) -> None:
         store = self.recorder.store
@@ -157,10 +159,9 @@ class SeededSweeps:
                 seeds[slot] = graph.variables[slot].as_derivative(value, "seed")
         return seeds
 
-    def _leave(self, name: str, runner: Runner, given: Mapping[int, Value]) -> None:
-        specs, state, results = self.recorder.store.graph.specs, runner.state, {}
-        for slot in runner.plan.active:
-            value, spec = state[slot], specs[slot]
+    def _leave(self, name: str, slots: Slots, found: Values, given: Mapping[int, Value]) -> None:
+        specs, results = map(self.recorder.store.graph.specs.__getitem__, slots), {}
+        for slot, spec, value in zip(slots, specs, found):
             results[slot] = np.array(value) if spec and spec.shape and value is not None else value
         self._record(name, results, given)
 

@@ -15,10 +15,9 @@ from pyadjoint.placeholder import Placeholder
 
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import InputError, TapeError
-from tapekit.graph.graph import SCALAR, Spec
 from tapekit.graph.origins import Origin, Recorded
-from tapekit.ops.base import Value
-from tapekit.sweeps.foreign_values import detached, summed
+from tapekit.ir.types import SCALAR, Spec, Value
+from tapekit.ops.foreign_values import detached, summed
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.turns import Turns, Use, in_turn

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tapekit.graph.graph import Graph
-from tapekit.sweeps.clients import is_first_rank
+from tapekit.ops.clients import is_first_rank
 from tapekit.sweeps.progress import silent
 from tapekit.tape import calls
 from tapekit.tape.groups import flattened
@@ -116,12 +116,12 @@ class FunctionalViews(_Views):
 
     def _subject(self) -> tuple[Any, Subject]:
         self._hold()
-        (recorder, nodes), plan = _visible(self.tape), self._path.plan()
-        if len(nodes) < len(plan.graph.ops):
-            nodes = sorted({*nodes, *plan.nodes})
+        (recorder, nodes), subgraph = _visible(self.tape), self._path.subgraph()
+        if len(nodes) < len(subgraph.graph.ops):
+            nodes = sorted({*nodes, *subgraph.numbers})
         # pyadjoint's own tapes cannot be referred to weakly.
         tape = self.tape if isinstance(self.tape, TapeViews) else recorder
-        return tape, Subject(recorder.store, nodes, _origin, plan)
+        return tape, Subject(recorder.store, nodes, _origin, subgraph)
 
     @calls.alone()
     def profile(
@@ -152,7 +152,7 @@ class FunctionalViews(_Views):
             path.replay(silent)
 
         self._hold()
-        measured = profile.measure(path.store, path.plan(), replay, lambda: path.runner(silent))
+        measured = profile.measure(path.store, path.subgraph(), replay, lambda: path.point(silent))
         if path != self._path:
             measured.notes.append("These are the times without compile(), which fuses blocks.")
         self._measured = measured
@@ -179,9 +179,9 @@ class FunctionalViews(_Views):
 
         path = self._interpreted()
         self._hold()
-        plan, runner = path.plan(), partial(path.runner, silent)
-        ends = plan.outputs + path.guards()
-        report = check(path.store, plan, ends, runner, progress_of(self.tape))
+        subgraph, point = path.subgraph(), partial(path.point, silent)
+        ends = subgraph.outputs + path.guards()
+        report = check(path.store, subgraph, ends, point, progress_of(self.tape))
         _say(report)
         return report
 

@@ -10,8 +10,8 @@ import pyadjoint
 
 from tapekit.context import LOCK, THREAD, Context, Mode
 from tapekit.errors import InputError, TapeError, UnsupportedError
-from tapekit.graph.collector import growing
 from tapekit.graph.place import current_source
+from tapekit.ir.collector import growing
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.guest import Guest
 from tapekit.tape.internals import package_data

@@ -11,8 +11,8 @@ import tensorflow as tf
 from pyadjoint import stop_annotating
 
 from tapekit.errors import InputError, MissingRuleError
+from tapekit.ir.types import Shape, Value
 from tapekit.named import refuse_names
-from tapekit.ops.base import Shape, Value
 from tapekit.tape.flat import FlatFunctional
 from tapekit.tensorflow.threads import holding_a_thread
 

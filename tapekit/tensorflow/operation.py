@@ -11,13 +11,16 @@ import numpy as np
 from scipy import sparse
 
 from tapekit.errors import BranchError
-from tapekit.ops.base import Active, Matrix, Op, Shape, Value, Values, batch_of, spread
+from tapekit.ir.builder import spread
+from tapekit.ir.types import Mask, Shape, Value, Values
+from tapekit.ops.base import Matrix, batch_of
 from tapekit.ops.custom import Outputs, over_batch
+from tapekit.ops.opaque import Opaque, plus_cotangent
 from tapekit.tensorflow.pointwise import pointwise_jacobian
 from tapekit.tensorflow.traces import Trace
 
 
-class TensorFlowOp(Op):
+class TensorFlowOp(Opaque):
     def __init__(self, trace: Trace, xs: Values) -> None:
         self.name, self._trace, self._state = trace.name, trace, trace.state()
         self._shapes = [x.shape for x in xs]
@@ -38,10 +41,10 @@ class TensorFlowOp(Op):
             )
         return self.outputs.packed(results)[()]
 
-    def reads(self, active: Active) -> Iterable[int]:
+    def reads(self, active: Mask) -> Iterable[int]:
         return range(len(active))
 
-    def push(self, ts: Values, y: Value, xs: Values) -> Value:
+    def tangent(self, ts: Values, y: Value, xs: Values) -> Value:
         def once(ts: Values) -> Values:
             parts = zip(self._tangents(ts, xs), self.outputs.kinds)
             filled = [np.zeros(shape) if t is None else t for t, (shape, _) in parts]
@@ -49,21 +52,25 @@ class TensorFlowOp(Op):
 
         return self._over_batch(once, ts, self._shapes)[0]
 
-    def pull(self, g: Value, y: Value, xs: Values, active: Active) -> Values:
+    def cotangent(self, g: Value, y: Value, xs: Values, active: Mask) -> Values:
         def once(gs: Values) -> Values:
             return _shares(self._trace.pull(xs, active, self._adjoints(gs[0])), active)
 
         return self._over_batch(once, [g], [self.outputs.shape])
 
-    def curvature(self, g: Value, ts: Values, y: Value, xs: Values, active: Active) -> Values:
+    def second_order(
+        self, g: Value, ts: Values, h: Value, ty: Value, y: Value, xs: Values, active: Mask
+    ) -> Values:
         def once(ts: Values) -> Values:
             given = list(compress(ts, active))
             return _shares(self._trace.curvature(xs, active, self._adjoints(g), given), active)
 
-        return self._over_batch(once, ts, self._shapes)
+        return plus_cotangent(self, self._over_batch(once, ts, self._shapes), h, y, xs, active)
 
-    def jacobian(self, position: int, y: Value, xs: Values) -> Matrix | None:
-        if "c" in (self.outputs.dtype.kind, xs[position].dtype.kind):
+    def jacobian(
+        self, position: int, g: Value, output: int | None, y: Value, xs: Values
+    ) -> Matrix | None:
+        if g is not None or "c" in (self.outputs.dtype.kind, xs[position].dtype.kind):
             return None
         self._trace.check_state(self._state)
 
@@ -73,10 +80,10 @@ class TensorFlowOp(Op):
             ]
 
         blocks = []
-        for output, (shape, _) in enumerate(self.outputs.kinds):
-            is_double = self._trace.result_types[output].size == 8
+        for k, (shape, _) in enumerate(self.outputs.kinds):
+            is_double = self._trace.result_types[k].size == 8
             block = pointwise_jacobian(
-                partial(push, output), self._shapes[position], prod(shape), is_double
+                partial(push, k), self._shapes[position], prod(shape), is_double
             )
             if block is None:
                 return None
@@ -101,7 +108,7 @@ class TensorFlowOp(Op):
         return over_batch(lambda each, _: once(each), derivatives, batch, is_batched=False)
 
 
-def _shares(found: Values, active: Active) -> Values:
+def _shares(found: Values, active: Mask) -> Values:
     """TensorFlow's adjoints are the conjugates of the tape's."""
     return spread([None if share is None else share.conj() for share in _widened(found)], active)
 

@@ -11,7 +11,8 @@ from math import prod
 
 import numpy as np
 
-from tapekit.ops.base import Matrix, Shape, Value, numbered, sparse_map
+from tapekit.ir.types import Shape, Value
+from tapekit.ops.base import Matrix, numbered, sparse_map
 
 _MOST_FEATURES = 100
 """Of one point. Each costs a tangent."""

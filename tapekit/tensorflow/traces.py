@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tapekit.errors import MissingRuleError, UnsupportedError
-from tapekit.ops.base import Active, Values
+from tapekit.ir.types import Mask, Values
 from tapekit.tensorflow import audit
 from tapekit.tensorflow.rules import complete_rules, custom_gradient_of
 from tapekit.tensorflow.threads import require_a_thread
@@ -22,7 +22,7 @@ Tensors = Sequence[Any]
 _TRACES: WeakValueDictionary[Hashable, Trace] = WeakValueDictionary()
 
 
-def traced(name: str, function: Callable[..., Tensors], values: Values, taped: Active) -> Trace:
+def traced(name: str, function: Callable[..., Tensors], values: Values, taped: Mask) -> Trace:
     """`function` as it is now, with all that it closes over.
 
     Equal graphs, such as those of the steps of a loop, share their derivatives, which take far
@@ -68,7 +68,7 @@ class Trace:
         self.name, self._forward = name, concrete
         self.continuous = [t.dtype.is_floating or t.dtype.is_complex for t in concrete.outputs]
         self.result_types = [t.dtype for t in concrete.outputs]
-        self.audited: set[Active] = set()
+        self.audited: set[Mask] = set()
         """The choices of taped operands that are known to be safe to record."""
         self._inputs = list(concrete.structured_input_signature[0])
         self._results = [tf.TensorSpec(t.shape, t.dtype) for t in concrete.outputs]
@@ -94,17 +94,17 @@ class Trace:
         require_a_thread()
         return _arrays(self._forward(*map(tf.constant, xs)))
 
-    def push(self, xs: Values, active: Active, ts: Values) -> Values:
+    def push(self, xs: Values, active: Mask, ts: Values) -> Values:
         return self._run(self._push, active, xs, [], ts)
 
-    def pull(self, xs: Values, active: Active, gs: Values) -> Values:
+    def pull(self, xs: Values, active: Mask, gs: Values) -> Values:
         return self._run(self._pull, active, xs, gs, [])
 
-    def curvature(self, xs: Values, active: Active, gs: Values, ts: Values) -> Values:
+    def curvature(self, xs: Values, active: Mask, gs: Values, ts: Values) -> Values:
         """`ts` has an entry for each active input, which may be None."""
         return self._run(self._curvature, active, xs, gs, ts)
 
-    def _run(self, rule: Any, active: Active, xs: Values, gs: Values, ts: Values) -> Values:
+    def _run(self, rule: Any, active: Mask, xs: Values, gs: Values, ts: Values) -> Values:
         require_a_thread()
         adjoint_types = compress(self.result_types, self.continuous)
         tangent_types = (spec.dtype for spec in compress(self._inputs, active))
@@ -114,7 +114,7 @@ class Trace:
             self._rules[key] = self._traced_rule(rule, active, arguments)
         return _arrays(self._rules[key](*arguments))
 
-    def _traced_rule(self, rule: Any, active: Active, arguments: Any) -> Any:
+    def _traced_rule(self, rule: Any, active: Mask, arguments: Any) -> Any:
         what = {"_pull": "gradient", "_push": "tangent"}.get(rule.__name__, "Hessian action")
         try:
             concrete = _concrete(lambda xs, gs, ts: rule(xs, active, gs, ts), arguments)
@@ -136,10 +136,10 @@ class Trace:
     def _outputs(self, xs: Tensors) -> Tensors:
         return list(compress(self._forward(*xs), self.continuous))
 
-    def _pull(self, xs: Tensors, active: Active, gs: Tensors, ts: Tensors) -> Tensors:
+    def _pull(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
         return _pulled(lambda: self._outputs(xs), list(compress(xs, active)), lambda ys: gs)
 
-    def _push(self, xs: Tensors, active: Active, gs: Tensors, ts: Tensors) -> Tensors:
+    def _push(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
         # The gradient is linear in its weights, and its transpose is the tangent.
         with tf.GradientTape(watch_accessed_variables=False) as outer:
             weights: list[Any] = []
@@ -152,7 +152,7 @@ class Trace:
             shares = _pulled(lambda: self._outputs(xs), list(compress(xs, active)), watched)
         return _gradient(outer, shares, weights, ts)
 
-    def _curvature(self, xs: Tensors, active: Active, gs: Tensors, ts: Tensors) -> Tensors:
+    def _curvature(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
         sources = list(compress(xs, active))
         return _pulled(lambda: self._pull(xs, active, gs, []), sources, lambda shares: ts)
 

@@ -24,10 +24,10 @@ def build(subject: Subject) -> Group:
 
 class _Builder:
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.graph, self.plan = subject, subject.store.graph, subject.plan
+        self.subject, self.graph, self.subgraph = subject, subject.store.graph, subject.subgraph
         graph = self.graph
-        self.root = Group("functional" if self.plan else "tape", Kind.SCOPE)
-        self.marked = value_markings(self.plan) if self.plan else {}
+        self.root = Group("functional" if self.subgraph else "tape", Kind.SCOPE)
+        self.marked = value_markings(self.subgraph) if self.subgraph else {}
         self.sizes = kept_bytes(subject.store)
         self.forms: list[Form] = [
             form_of(variable) if spec is None else spec.shape
@@ -43,7 +43,7 @@ class _Builder:
         self.looks: dict[Hashable, Look] = {}
         self.numbers = {
             slot: number
-            for slots in ((self.plan.outputs, self.plan.inputs) if self.plan else ())
+            for slots in ((self.subgraph.outputs, self.subgraph.inputs) if self.subgraph else ())
             for number, slot in enumerate(slots)
             if len(slots) > 1
         }
@@ -72,7 +72,7 @@ class _Builder:
     def _add_blocks(self) -> list[Node]:
         """Returns the outputs that stand at the top level."""
         graph, wiring, edges, sizes = self.graph, self.graph.wiring, self.edges, self.sizes
-        outputs = set(self.plan.outputs if self.plan else ())
+        outputs = set(self.subgraph.outputs if self.subgraph else ())
         on_top = outputs if len(outputs) <= _TOP_OUTPUTS else ()
         shown, last = self.marked.keys() | self.names.keys(), list[Node]()
         places, insides = Places(self.root), Insides(self.subject.origin, self._edge_of)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tapekit.errors import InputError
-from tapekit.graph.collector import building
+from tapekit.ir.collector import building
 from tapekit.view import dot, files, graphdef, logs
 from tapekit.view.building import build
 from tapekit.view.outline import Outline

@@ -8,7 +8,7 @@ from typing import Any
 
 from tapekit.errors import InputError
 from tapekit.graph.graph import Graph
-from tapekit.ops.base import Op
+from tapekit.ir.op import Op
 from tapekit.view.picture import Edge, Group, Kind, Look, Node, Role
 from tapekit.view.places import Places
 from tapekit.view.words import block_label, form_of, node_label, readable, value_name

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from numbers import Integral
 
 from tapekit.errors import InputError
-from tapekit.graph.collector import building
+from tapekit.ir.collector import building
 from tapekit.view.building import build
 from tapekit.view.folding import folded
 from tapekit.view.picture import Group, Node, Role, totals
@@ -25,7 +25,7 @@ class Outline:
             raise InputError(
                 f"depth is {depth!r}. Give the number of levels of scopes to open, from 0."
             )
-        self.is_functional = subject.plan is not None
+        self.is_functional = subject.subgraph is not None
         self.root = bounded(folded(build(subject)))
         self.totals = totals(self.root)
         self.opened = self._opened(depth)

@@ -8,10 +8,16 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from tapekit.backends.interpreter import Step
 from tapekit.errors import MissingRuleError, bytes_text
-from tapekit.sweeps.plan import Plan
-from tapekit.sweeps.runner import Runner
+from tapekit.ir.function import Node as FunctionNode
+from tapekit.ir.function import first_origin
+from tapekit.ops.elementwise import Elementwise
+from tapekit.ops.linear import Flat
+from tapekit.ops.multilinear import Bilinear
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.memory import size_of
 from tapekit.view.outline import Outline
 from tapekit.view.picture import Group, Node
@@ -33,72 +39,75 @@ class Measurements:
 
 
 def measure(
-    store: Store, plan: Plan, replay: Callable[[], None], runner: Callable[[], Runner]
+    store: Store, subgraph: Subgraph, replay: Callable[[], None], point: Callable[[], Point]
 ) -> Measurements:
     """Runs each sweep once, at the current point."""
 
     def weights() -> Any:
-        return random_seeds(store, plan.outputs, dual=True)
+        return random_seeds(store, subgraph.outputs, dual=True)
 
     def directions() -> Any:
-        return random_seeds(store, plan.inputs, dual=False)
+        return random_seeds(store, subgraph.inputs, dual=False)
 
     sweeps: dict[str, Callable[[], object]] = {
         "replay": replay,
-        "adjoint": lambda: runner().gradient(weights()),
-        "tangent": lambda: runner().tangent(directions()),
-        "hessian": lambda: runner().hessian(weights(), directions(), {}),
+        "adjoint": lambda: point().gradient(weights()),
+        "tangent": lambda: point().tangent(directions()),
+        "hessian": lambda: point().hessian(weights(), directions(), {}),
     }
     result = Measurements()
     for name, sweep in sweeps.items():
-        store.observer = clock = _Clock(store)
-        store.last_adjoint = None
+        store.observer = clock = _Clock()
+        store.left = {}
         try:
             sweep()
         except (MissingRuleError, OpaqueError) as error:
             result.notes.append(f"No {name} sweep: {error}")
         else:
             result.seconds[name] = clock.seconds
-            result.sizes[name] = _second_order_bytes(plan) if name == "hessian" else Counter()
+            result.sizes[name] = _second_order_bytes(subgraph) if name == "hessian" else Counter()
         finally:
-            store.observer = store.last_adjoint = None
+            store.observer, store.left = None, {}
     return result
 
 
 class _Clock:
     """Charges each moment to the innermost node that is running."""
 
-    def __init__(self, store: Store) -> None:
-        self.producer = store.graph.wiring.producer
+    def __init__(self) -> None:
         self.seconds: Counter[int] = Counter()
         self.charged = 0.0
 
-    def __call__(self, title: str, steps: Sequence[Any]) -> Iterator[Any]:
+    def __call__(self, steps: Sequence[Step]) -> Iterator[Step]:
         for step in steps:
-            if len(step) == 3:
-                node = self.producer[step[1]]
-            else:  # A step of a replay names its node if it is foreign, and else its output.
-                node = step[2] if step[1] is None else self.producer[step[2]]
             before, start = self.charged, perf_counter()
             yield step
             own = perf_counter() - start - (self.charged - before)
-            self.seconds[node] += own  # type: ignore[assignment]
+            if (node := first_origin(step.node.origin)) is not None:
+                self.seconds[node] += own  # type: ignore[assignment]
             self.charged += own
 
 
-def _second_order_bytes(plan: Plan) -> Counter[int]:
-    """A Hessian action holds the adjoints and the tangents that curved blocks read."""
-    graph, sizes = plan.graph, Counter[int]()
-    tangents = plan.second_order_tangents
-
-    def size(slot: int) -> int:
+def _second_order_bytes(subgraph: Subgraph) -> Counter[int]:
+    """A Hessian action holds the cotangents of curved blocks, and the tangents that they read."""
+    graph, sizes = subgraph.graph, Counter[int]()
+    curved = [node for node in subgraph.nodes if _is_curved(node, subgraph.active)]
+    held = Counter({slot for node in curved for slot in node.inputs})
+    held.update(slot for node in curved for slot in node.outputs)
+    for slot in subgraph.computed.intersection(held):
         spec = graph.specs[slot]
-        return spec.size * spec.dtype.itemsize if spec else size_of(graph.variables[slot].output)
-
-    for node in plan.nodes:
-        for slot in graph.wiring.outputs[node]:
-            sizes[node] += size(slot) * ((node in plan.curved) + (slot in tangents))
+        size = spec.size * spec.dtype.itemsize if spec else size_of(graph.variables[slot].output)
+        sizes[graph.wiring.producer[slot]] += size * held[slot]
     return sizes
+
+
+def _is_curved(node: FunctionNode, active: set[int]) -> bool:
+    """Whether its derivative reads a value that varies."""
+    slots = (*node.inputs, *node.outputs[:1])
+    read = node.op.kept(tuple(map(active.__contains__, node.inputs)))
+    return not isinstance(node.op, Flat | Elementwise | Bilinear) or any(
+        slots[k] in active for k in read
+    )
 
 
 @dataclass(frozen=True)

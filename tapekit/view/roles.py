@@ -6,7 +6,7 @@ from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.discrete import Query, StopGradient
 from tapekit.ops.elementwise import Elementwise
-from tapekit.sweeps.plan import Plan
+from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.picture import Role
 from tapekit.view.subject import Subject
 
@@ -36,28 +36,29 @@ def helpers_of(graph: Graph, node: int) -> list[int]:
     return helpers
 
 
-def serves_path(plan: Plan, helper: int) -> bool:
+def serves_path(subgraph: Subgraph, helper: int) -> bool:
     """Whether a node is the helper of one on the path, and varies with the controls."""
-    graph, wiring = plan.graph, plan.graph.wiring
-    return not plan.active.isdisjoint(wiring.inputs[helper]) and any(
-        not plan.active.isdisjoint(wiring.outputs[reader]) and helper in helpers_of(graph, reader)
+    graph, wiring = subgraph.graph, subgraph.graph.wiring
+    return not subgraph.active.isdisjoint(wiring.inputs[helper]) and any(
+        not subgraph.active.isdisjoint(wiring.outputs[reader])
+        and helper in helpers_of(graph, reader)
         for slot in wiring.outputs[helper]
         for reader in wiring.consumers[slot]
     )
 
 
 def block_markings(subject: Subject) -> dict[int, Marking]:
-    graph, plan = subject.store.graph, subject.plan
+    graph, subgraph = subject.store.graph, subject.subgraph
     markings = dict.fromkeys(subject.nodes, _PLAIN)
-    others = markings.keys() - (plan.nodes if plan else ())
-    if plan is not None:
-        markings.update(dict.fromkeys(plan.nodes, _ON_PATH))
-    if plan is not None and others:
-        ends = graph.wiring.written_by(graph.guards).union(plan.outputs)
-        needed = graph.wiring.upstream(ends, plan.free)
-        varying = graph.wiring.downstream(plan.inputs, plan.free)
+    others = markings.keys() - (subgraph.numbers if subgraph else ())
+    if subgraph is not None:
+        markings.update(dict.fromkeys(subgraph.numbers, _ON_PATH))
+    if subgraph is not None and others:
+        ends = graph.wiring.written_by(graph.guards).union(subgraph.outputs)
+        needed = graph.wiring.upstream(ends, subgraph.free)
+        varying = graph.wiring.downstream(subgraph.inputs, subgraph.free)
         for node in others:
-            if node in needed and serves_path(plan, node):
+            if node in needed and serves_path(subgraph, node):
                 markings[node] = _ON_PATH
             elif node in needed:
                 markings[node] = _REPLAYED if node in varying else _CONSTANT
@@ -67,26 +68,26 @@ def block_markings(subject: Subject) -> dict[int, Marking]:
     return markings
 
 
-def value_markings(plan: Plan) -> dict[int, Marking]:
+def value_markings(subgraph: Subgraph) -> dict[int, Marking]:
     """By slot, for the controls and the outputs."""
     markings: dict[int, Marking] = {
-        slot: (Role.OUTPUT, "" if slot in plan.active else "no derivative reaches it")
-        for slot in plan.outputs
+        slot: (Role.OUTPUT, "" if slot in subgraph.active else "no derivative reaches it")
+        for slot in subgraph.outputs
     }
-    markings.update(dict.fromkeys(plan.inputs, (Role.CONTROL, "")))
-    markings.update({slot: (Role.UNUSED, why) for slot, why in unused_controls(plan).items()})
+    markings.update(dict.fromkeys(subgraph.inputs, (Role.CONTROL, "")))
+    markings.update({slot: (Role.UNUSED, why) for slot, why in unused_controls(subgraph).items()})
     return markings
 
 
-def unused_controls(plan: Plan) -> dict[int, str]:
+def unused_controls(subgraph: Subgraph) -> dict[int, str]:
     """The slots of the controls whose derivative is always zero, each with the reason."""
-    graph, wiring = plan.graph, plan.graph.wiring
-    unused = set(plan.inputs) - wiring.read_by(plan.nodes) - set(plan.outputs)
+    graph, wiring = subgraph.graph, subgraph.graph.wiring
+    unused = set(subgraph.inputs) - wiring.read_by(subgraph.numbers) - set(subgraph.outputs)
     if not unused:
         return {}
-    needed = wiring.upstream(plan.outputs, plan.free)
+    needed = wiring.upstream(subgraph.outputs, subgraph.free)
     stops = [node for node in needed if type(graph.ops[node]) is StopGradient]
-    stopped = wiring.read_by(wiring.upstream(wiring.read_by(stops), plan.free).union(stops))
+    stopped = wiring.read_by(wiring.upstream(wiring.read_by(stops), subgraph.free).union(stops))
     read = wiring.read_by(needed)
     return {
         slot: "it reaches the output only through stop_gradient"
@@ -94,6 +95,6 @@ def unused_controls(plan: Plan) -> dict[int, str]:
         else "it reaches the output only through masks or indices"
         if slot in read
         else "it does not reach the output"
-        for slot in plan.inputs
+        for slot in subgraph.inputs
         if slot in unused
     }

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tapekit.errors import MissingRuleError, TapeError
-from tapekit.ops.base import Value
-from tapekit.sweeps.clients import as_adjoint, borrows_from
-from tapekit.sweeps.foreign_values import from_vector, to_vector, with_entries
+from tapekit.ir.types import Value
+from tapekit.ops.clients import as_adjoint, borrows_from
+from tapekit.ops.foreign_values import with_entries
+from tapekit.sweeps.foreign_vectors import from_vector, to_vector
 from tapekit.sweeps.store import Store
 
 Vector = np.ndarray[Any, Any]

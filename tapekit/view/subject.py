@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tapekit.graph.graph import Graph
-from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 
 
 @dataclass(frozen=True)
@@ -18,5 +18,5 @@ class Subject:
     """In order."""
     origin: Callable[[Any], tuple[Graph, int] | None]
     """Finds the graph and the node of a block that any living tape has recorded."""
-    plan: Plan | None = None
+    subgraph: Subgraph | None = None
     """That of a functional."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import Source, file_and_line
-from tapekit.sweeps.clients import client_label, client_name
+from tapekit.ops.clients import client_label, client_name
 from tapekit.view.picture import Form, Look
 
 _LONGEST_NAME = 60

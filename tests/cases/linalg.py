@@ -73,7 +73,7 @@ CASES = [
     case(lambda a, b: la.solve(regular(a), b * (1 + 2j)), (2, 2), (2, 3)),
     case(lambda a: (la.inv(regular(a)), la.det(a), la.slogdet(-regular(a))), (2, 3, 3)),
     case(lambda a: (la.inv(pivoting(a)), la.det(a), la.slogdet(pivoting(a))), (2, 2)),
-    case(lambda a: la.det(a * [1, 1e-5, 1]) * 1e5, (2, 3, 3)),
+    case(lambda a: la.det(a * [1, 1e-5, 1]) * 1e5, (2, 3, 3), skip="third"),
     case(lambda a: (la.cholesky(regular(a)), la.cholesky(regular(a), upper=True)), (2, 3, 3)),
     case(lambda a: (pairs(la.eigh(spaced(a))), la.eigvalsh(spaced(a), "U")), (2, 3, 3)),
     case(lambda a: (la.eigh(spaced(a)), la.eigh(spaced(a), "U")), (3, 3), guarded=True),

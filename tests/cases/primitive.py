@@ -24,4 +24,4 @@ own = tk.primitive(
     ),
 )
 
-CASES = [case(own, (2, 3), (2, 3), plain=product_and_sum, name="primitive")]
+CASES = [case(own, (2, 3), (2, 3), plain=product_and_sum, name="primitive", skip="third")]

@@ -24,7 +24,7 @@ from mpi4py import MPI
 
 import tapekit as tk
 from tapekit.mpi import EnsembleFunctional
-from tapekit.sweeps.foreign_values import scaled
+from tapekit.ops.foreign_values import scaled
 
 MANUAL = Path(__file__).parents[2] / "docs" / "clients.md"
 

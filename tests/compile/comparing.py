@@ -32,8 +32,12 @@ def assert_same_sweeps(f, reference, x, second_order=True):
         assert_close(f.derivative(), reference.derivative())
 
 
+def build(f):
+    return f._path.builds.get(f._path)
+
+
 def machine(f):
-    return f._path.builds.get(f._path).machine
+    return build(f).machine
 
 
 def check(model, x0, checkpointing=None, marked=True, second_order=True):

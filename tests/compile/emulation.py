@@ -9,11 +9,10 @@ from collections import defaultdict
 import numpy as np
 import scipy.special
 
-from tapekit.compile.algebra import terms
-from tapekit.compile.algebra.functions import FUNCTIONS
-from tapekit.compile.linking import memory, scripts
-from tapekit.compile.loops import fusion, nests
-from tapekit.compile.segments import layout, saving
+from tapekit.backends.native import memory, scripts, terms
+from tapekit.backends.native.functions import FUNCTIONS
+from tapekit.backends.native.loops import fusion, nests
+from tapekit.compile import layout, saving
 
 
 class Emulator:

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import scipy.sparse
 from cases import filters, products, shapes
-from comparing import assert_close, assert_same_sweeps, check, functional, machine
+from comparing import assert_close, assert_same_sweeps, build, check, functional, machine
 from emulation import emulate
 
 import tapekit as tk
 import tapekit.scipy.special
-from tapekit.compile.algebra.symbols import can_trace
-from tapekit.ops.ufuncs import RULES
+from tapekit.backends.native.symbols import can_trace
+from tapekit.ops.rules import RULES
 from tapekit.scipy import ndimage
 
 X0 = np.sin(1.3 * np.arange(1, 13)).reshape(3, 4)
@@ -156,7 +156,7 @@ def test_moving_indices_are_data_and_cost_only_their_own_entries(emulated):
     f = check(model, np.sin(np.arange(800.0)).reshape(200, 4), second_order=False)
     assert runs(f)[-1] >= 198
     assert machine(f).memory.nbytes < 20 * 800 * 8
-    routines = machine(f).program.templates[0].forward, machine(f).program.templates[0].adjoint
+    routines = build(f).segments[0].routines
     assert max(nest.entries for r in routines for k in r.kernels for nest in k.nests) == 4
 
 

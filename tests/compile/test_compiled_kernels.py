@@ -9,12 +9,12 @@ import numba
 import numpy as np
 import pytest
 from checkpoint_schedules import MultistageCheckpointSchedule
-from comparing import assert_close, check, functional
+from comparing import assert_close, check, functional, machine
 
 import tapekit as tk
 from benchmarks import workloads
-from tapekit.compile.algebra.functions import FUNCTIONS
-from tapekit.compile.native import cache, driver
+from tapekit.backends.native.codegen import cache, driver
+from tapekit.backends.native.functions import FUNCTIONS
 
 
 def wave(n, n_steps, **options):
@@ -57,14 +57,14 @@ def test_a_small_system_runs_its_whole_loop_in_one_call():
     model, x0 = workloads.lorenz96(50, dt=0.01)
     f = check(lambda x, np, steps: model(x), x0, second_order=False)
     assert "run 50 times" in f.summary()
-    batches = f._path.builds.get(f._path).machine._forward._actions
+    batches = machine(f).link(machine(f).first).script._actions
     assert sum(isinstance(action, driver.Batch) for action in batches) == 1
 
 
 def test_every_function_agrees_with_numpy():
     import scipy.special
 
-    from tapekit.compile.native.printing import _OPERATORS
+    from tapekit.backends.native.codegen.printing import _OPERATORS
 
     names = [name for name in FUNCTIONS if name not in _OPERATORS and name != "where"]
     lines = ["def kernel(table, first, last):", "    a, b = array(table, 0), array(table, 1)"]

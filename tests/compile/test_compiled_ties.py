@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from comparing import assert_close, functional, machine
+from comparing import assert_close, build, functional, machine
 
 OFFSETS = np.full(3, 200, np.uint8)
 THIRDS = np.full((3, 3), 1 / 3)
@@ -35,7 +35,7 @@ def check_at_zero(step, jacobian):
     assert_close(f.derivative(v), v @ jacobian @ jacobian)
     assert not machine(f).retries
     assert_close(f.hessian(v, adj_input=v), functional(model, np.zeros(3)).hessian(v, adj_input=v))
-    assert not machine(f).program.stretches
+    assert not build(f).layout.reasons
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -6,7 +6,7 @@ import pytest
 
 import tapekit as tk
 from tapekit.arrays.recording import record
-from tapekit.ops.base import Linear
+from tapekit.ops.linear import Flat
 
 
 def recorded(function, point=(0.0, 0.0, 1.0)):
@@ -87,13 +87,20 @@ def test_ties_behind_a_control_inside_the_tape_and_an_adjfloat():
     assert {finding.line for finding in f.check()} == {upwind.__code__.co_firstlineno + 1}
 
 
-@pytest.mark.parametrize(("rule", "problem"), [("pull", "adjoint"), ("push", "tangent")])
+@pytest.mark.parametrize(
+    ("rule", "problem"), [("transposed_map", "adjoint"), ("linear_map", "tangent")]
+)
 def test_a_complex_derivative_of_a_real_value(rule, problem):
     def tilted(self, derivative, *values):
-        return (derivative + 1j,) if rule == "pull" else derivative[0] + 1j
+        return (derivative + 1j,) if problem == "adjoint" else derivative[0] + 1j
 
-    members = {"name": "same", "forward": lambda self, x: +x, "transpose": lambda self, g: g}
-    op = type("Planted", (Linear,), {**members, rule: tilted})()
+    members = {
+        "name": "same",
+        "apply": lambda self, x: +x,
+        "linear_map": lambda self, ts, xs: ts[0],
+        "transposed_map": lambda self, g, *rest: [g],
+    }
+    op = type("Planted", (Flat,), {**members, rule: tilted})()
     (finding,) = recorded(lambda x: record(op, x)).check()
     assert (finding.problem, finding.block) == (f"wrong {problem}", "same")
     assert "complex" in finding.detail

@@ -13,7 +13,8 @@ from tapekit.arrays.recording import apply_rule, record, view
 from tapekit.arrays.registry import implements
 from tapekit.ops.complex_parts import CONJUGATE, IMAGINARY, REAL
 from tapekit.ops.discrete import STOP_GRADIENT, Query
-from tapekit.ops.ufuncs import ROOT, RULES, SINC
+from tapekit.ops.rules import RULES
+from tapekit.ops.ufuncs import ROOT, SINC
 
 
 def stop_gradient(x: Any) -> Any:

@@ -18,7 +18,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError
-from tapekit.ops.base import Shape
+from tapekit.ir.types import Shape
 from tapekit.ops.contraction import Labels, contraction
 from tapekit.ops.indexing import hollow
 

@@ -13,7 +13,8 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Shape, along
+from tapekit.ir.types import Shape
+from tapekit.ops.base import along
 from tapekit.ops.fourier import OPPOSITE_NORM, fourier
 
 

@@ -21,8 +21,10 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError
+from tapekit.ir.op import Op
+from tapekit.ir.types import Shape
 from tapekit.ops import moves
-from tapekit.ops.base import Op, Shape, numbered
+from tapekit.ops.base import numbered
 from tapekit.ops.indexing import hollow
 
 

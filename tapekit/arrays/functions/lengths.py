@@ -20,7 +20,8 @@ from tapekit.arrays.recording import apply_rule, data_of
 from tapekit.arrays.registry import implements
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError
-from tapekit.ops.ufuncs import LENGTH, RULES
+from tapekit.ops.rules import RULES
+from tapekit.ops.ufuncs import LENGTH
 from tapekit.tape.working import working_tape
 
 _BYPASSED = (

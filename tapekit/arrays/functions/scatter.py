@@ -16,7 +16,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, note_constants, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.discrete import Query
 from tapekit.ops.indexing import AddAt
 

@@ -25,7 +25,7 @@ from tapekit.arrays.recording import apply_rule, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.discrete import Query
-from tapekit.ops.ufuncs import WHERE
+from tapekit.ops.elementwise import WHERE
 
 
 @implements(np.where)

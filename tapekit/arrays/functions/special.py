@@ -12,8 +12,7 @@ from tapekit.arrays.recording import apply_rule, data_of
 from tapekit.arrays.registry import implements
 from tapekit.errors import UnsupportedError
 from tapekit.ops import special as rules
-from tapekit.ops.elementwise import Rule
-from tapekit.ops.ufuncs import RULES
+from tapekit.ops.rules import RULES, Rule
 
 RULES.update({rule.function: rule for rule in rules.ROWS})
 

@@ -11,8 +11,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from tapekit.arrays import indexing
 from tapekit.arrays.lifting import lift, working_type
 from tapekit.arrays.recording import guarded, record
+from tapekit.ir.types import Shape, Value
 from tapekit.ops import moves
-from tapekit.ops.base import Shape, Value, numbered
+from tapekit.ops.base import numbered
 from tapekit.ops.discrete import INTEGER, MASK
 from tapekit.ops.indexing import Take
 

@@ -21,7 +21,7 @@ from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.operands import is_sparse, part_of, snapshot_of
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 
 def _fixed(read: Callable[[Any], Any]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from tapekit.arrays.recording import record
 from tapekit.arrays.sparse.entries import Entries, assembled, entries_from
 from tapekit.errors import InputError, require_memory
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.indexing import AddAt
 from tapekit.ops.sparse_entries import Assemble, Pairs, Terms
 from tapekit.ops.sparse_pattern import Pattern, Size

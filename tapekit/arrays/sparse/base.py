@@ -19,7 +19,7 @@ from tapekit.arrays.sparse.moving import Kind, Part
 from tapekit.arrays.sparse.sharing import check_still_shared
 from tapekit.arrays.sparse.storage import LISTED, Storage
 from tapekit.errors import UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 
 _ASKING_FOR_OTHERS = {
     "__instancecheck__",

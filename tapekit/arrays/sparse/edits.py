@@ -11,7 +11,7 @@ from tapekit.arrays.array import is_taped
 from tapekit.arrays.recording import data_of, note_constants
 from tapekit.arrays.sparse.algebra import picked
 from tapekit.arrays.sparse.entries import Entries, assembled
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.sparse_entries import Assemble, Terms
 from tapekit.ops.sparse_sharing import frozen
 

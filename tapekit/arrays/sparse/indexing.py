@@ -16,7 +16,7 @@ from tapekit.arrays.sparse.entries import of_triplets
 from tapekit.arrays.sparse.layout import Layout, seen_as
 from tapekit.arrays.sparse.moving import Kind, Part, moved
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.discrete import INTEGER
 
 _WHOLE = slice(None)

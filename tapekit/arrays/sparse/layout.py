@@ -21,7 +21,7 @@ from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.sparse.entries import Entries, recording_of
 from tapekit.arrays.sparse.moving import Kind
 from tapekit.errors import BranchError, UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.discrete import Guard, Query
 from tapekit.ops.sparse_pattern import Pattern
 

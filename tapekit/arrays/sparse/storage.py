@@ -21,7 +21,7 @@ from tapekit.arrays.sparse.layout import Layout, changed, filled, places_of, unk
 from tapekit.arrays.sparse.sharing import Member, Sharing
 from tapekit.arrays.variable import Flaw
 from tapekit.errors import UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.sparse_pattern import Pattern, with_data
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.tape.working import working_tape

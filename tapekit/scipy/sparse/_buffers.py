@@ -19,7 +19,7 @@ from tapekit.arrays.sparse.matrix import FORMATS
 from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import UnsupportedError
-from tapekit.ops.ownership import is_unshared
+from tapekit.ir.ownership import is_unshared
 from tapekit.scipy._plain import call_scipy, is_followed, is_recorded, standing_for
 
 _SCALINGS = "__imul__", "__itruediv__"

@@ -21,7 +21,8 @@ from tapekit.arrays.sparse import SparseMatrix, solving
 from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.operands import as_stored, part_of, sort_as_solvers_do
 from tapekit.errors import InputError, SolveError, UnsupportedError
-from tapekit.ops.base import Linear, Value
+from tapekit.ir.types import Value
+from tapekit.ops.linear import Linear
 from tapekit.ops.sparse_products import on_columns
 from tapekit.scipy._plain import has_taped, untaped
 from tapekit.solvers.protocol import Solver

@@ -16,7 +16,7 @@ from tapekit.arrays.sparse import SparseMatrix, solving
 from tapekit.arrays.sparse.entries import of_scipy
 from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.sparse_sharing import shared
 from tapekit.scipy._plain import has_taped, standing_for
 from tapekit.solvers.krylov import Krylov

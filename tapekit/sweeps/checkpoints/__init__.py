@@ -1,5 +1,5 @@
-"""Sweeps in bounded memory: time steps are computed again from snapshots, as a schedule says.
+"""A tape in bounded memory. `ad.checkpointing` has the transform, and this is what the tape adds.
 
-`checkpointing` is the way in. A `timeline` cuts the graph into steps, which a `stepper` runs one at
-a time, in the order that the `executor` reads from `schedules`. `runner` has the derivatives.
+`checkpointing` is the way in: it drops values while recording, and chooses a schedule for a
+`budget`. `lifetimes` cuts the graph into time steps, and `point` has the derivatives.
 """

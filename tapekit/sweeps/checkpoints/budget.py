@@ -12,9 +12,11 @@ from typing import Any
 
 from tapekit.errors import CheckpointError, bytes_text
 from tapekit.graph.wiring import LEAF
-from tapekit.sweeps.checkpoints.timeline import Timeline
-from tapekit.sweeps.replay import Program
+from tapekit.ir.pruning import deaths
+from tapekit.ir.types import Slots
+from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
 from tapekit.sweeps.store import ELSEWHERE, Store
+from tapekit.sweeps.subgraph import function_of
 
 _PREFIXES = "", "k", "m", "g", "t"
 
@@ -56,7 +58,7 @@ def measured(store: Store, slot: int) -> int:
 class Usage:
     """In bytes. `sizes` has those of the dropped values that are no arrays."""
 
-    def __init__(self, store: Store, timeline: Timeline, sizes: Mapping[int, int]) -> None:
+    def __init__(self, store: Store, lifetimes: Lifetimes, sizes: Mapping[int, int]) -> None:
         self._store, self._sizes = store, sizes
         graph, kept = store.graph, store.kept
         slots = [
@@ -72,15 +74,15 @@ class Usage:
             }.values()
         )
         """The user's own objects of foreign types, which their block variables keep alive."""
-        self.derivatives = inputs + self._bytes(timeline.lasting)
+        self.derivatives = inputs + self._bytes(lifetimes.lasting)
         """One derivative of each input and long-lived value."""
-        needs = [self._dropped(slots) for slots in timeline.needs]
-        self.all_needs = self._dropped({slot for slots in timeline.needs for slot in slots})
-        pairs = zip(timeline.handed_on, timeline.expiring)
+        needs = [self._dropped(slots) for slots in lifetimes.needs]
+        self.all_needs = self._dropped({slot for slots in lifetimes.needs for slot in slots})
+        pairs = zip(lifetimes.handed_on, lifetimes.expiring)
         self.snapshot = max(accumulate(self._dropped(a) - self._dropped(b) for a, b in pairs))
         temporaries = (
-            self._peak(Program(store, nodes, timeline.handed_on[step]))
-            for step, nodes in enumerate(timeline.nodes)
+            self._peak(nodes, lifetimes.handed_on[step])
+            for step, nodes in enumerate(lifetimes.nodes)
         )
         self.step = max(map(sum, zip(needs, temporaries))) + 2 * self.snapshot
         """A running step, with its incoming values and their adjoints."""
@@ -90,7 +92,7 @@ class Usage:
                 for slot in slots
                 if graph.wiring.producer[slot] != LEAF
             )
-            for slots in timeline.needs
+            for slots in lifetimes.needs
         )
         """What a Hessian adds to a step: adjoints of what it reads, and kept tangents."""
         del self._store
@@ -114,10 +116,11 @@ class Usage:
     def _dropped(self, slots: Iterable[int]) -> int:
         return self._bytes(slot for slot in slots if not self._store.kept[slot])
 
-    def _peak(self, program: Program) -> int:
-        wiring, now, peak = self._store.graph.wiring, 0, 0
-        for _, run, out, _, dead in program.steps:
-            now += self._dropped(wiring.outputs[out] if run is None else (out,))
+    def _peak(self, nodes: list[int], handed_on: Slots) -> int:
+        function, now, peak = function_of(self._store.graph, nodes), 0, 0
+        lasting = [*handed_on, *function.captured]
+        for node, dead in zip(function.nodes, deaths(function.nodes, lasting)):
+            now += self._dropped(node.outputs)
             peak = max(peak, now)
             now -= self._dropped(dead)
         return peak

@@ -13,16 +13,11 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 import numpy as np
 from checkpoint_schedules import SingleMemoryStorageSchedule
 
+from tapekit.ad.schedules import Actions, unused_copy
 from tapekit.errors import CheckpointError, bytes_text
 from tapekit.graph.wiring import LEAF, Slots
 from tapekit.sweeps.checkpoints.budget import Usage, measured, parse_bytes, too_small
-from tapekit.sweeps.checkpoints.executor import Executor
-from tapekit.sweeps.checkpoints.runner import CheckpointedRunner
-from tapekit.sweeps.checkpoints.schedules import Actions, unused_copy
-from tapekit.sweeps.checkpoints.stepper import Stepper
-from tapekit.sweeps.checkpoints.timeline import Timeline
-from tapekit.sweeps.plan import Keep, Plan
-from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
 from tapekit.sweeps.store import Store
 
 _INNER_SHARE = 1 / 8
@@ -35,7 +30,7 @@ _STORES: WeakSet[Store] = WeakSet()
 def _disown_snapshots() -> None:
     """A forked child runs forward again, since its parent may remove the files at any time."""
     for store in _STORES:
-        store.epoch += 1
+        store.epoch, store.left = store.epoch + 1, {}
 
 
 if hasattr(os, "register_at_fork"):
@@ -62,15 +57,13 @@ class Checkpointing:
             raise CheckpointError("gc_timestep_frequency must be a positive integer.")
         self.schedule = None if schedule is None else unused_copy(schedule)
         self.budget = None if memory is None else parse_bytes(memory)
-        self._after_step = _collecting(gc_every, generation)
+        self.after_step = _collecting(gc_every, generation)
         self._recorded_steps = 1
         self._swept_nodes = 0
         """The values of the nodes before this one have been dropped."""
         self._sizes: dict[int, int] = {}
         self._actions: dict[tuple[int, int | None], Actions] = {}
-        self._usages: WeakKeyDictionary[Timeline, Usage] = WeakKeyDictionary()
-        self._ready: tuple[Timeline, int, Executor] | None = None
-        """The snapshots of the last replay, and the store's epoch then."""
+        self._usages: WeakKeyDictionary[Lifetimes, Usage] = WeakKeyDictionary()
 
     # Recording
 
@@ -89,7 +82,7 @@ class Checkpointing:
         self._recorded_steps = steps
         store.forget_plans()
         needed = self._drop_finished_steps(store) + store.constants.nbytes
-        self._after_step()
+        self.after_step()
         if self.budget is not None and needed > self.budget:
             raise too_small(self.budget, needed, store.constants.nbytes)
 
@@ -102,7 +95,7 @@ class Checkpointing:
         """Gives the bytes dropped. The first step stays: it holds the set-up. So do scalars."""
         graph, wiring, places = store.graph, store.graph.wiring, store.graph.places
         nodes = range(self._swept_nodes, len(graph.ops))
-        self._swept_nodes, self._ready, total = len(graph.ops), None, 0
+        self._swept_nodes, store.left, total = len(graph.ops), {}, 0
         for slot in wiring.read_by(nodes) | wiring.written_by(nodes):
             node, value = wiring.producer[slot], store.values[slot]
             if node == LEAF or not places[node].timestep or slot in store.held:
@@ -130,41 +123,10 @@ class Checkpointing:
 
     # Sweeps
 
-    def replay(
-        self, store: Store, inputs: Slots, outputs: Slots | None, progress: Progress
-    ) -> None:
-        self._ready = None
-        timeline = self.timeline(store, outputs)
-        store.invalidate_after(inputs)
-        store.invalidate(set(store.side_effects).intersection(timeline.foreign))
-        executor = self.executor(store, timeline)
-        executor.forward(Stepper(store, timeline), progress, "Evaluating functional")
-        self._ready = timeline, store.epoch, executor
-
-    def runner(
-        self, store: Store, plan: Plan, outputs: Slots | None, progress: Progress, keep: Keep
-    ) -> CheckpointedRunner:
-        return CheckpointedRunner(store, plan, progress, keep, self, self.timeline(store, outputs))
-
-    def timeline(self, store: Store, outputs: Slots | None) -> Timeline:
+    def lifetimes(self, store: Store, outputs: Slots | None) -> Lifetimes:
         count = self._count(store)
-        key = Timeline, count, outputs, store.side_effects, frozenset(store.held)
-        return store.planned(key, lambda: Timeline(store, count, outputs))
-
-    def executor(self, store: Store, timeline: Timeline, lanes: int = 1) -> Executor:
-        """A new pass, in place of the last replay's. Its snapshots hold `lanes` of each value."""
-        self._ready = None
-        return Executor(self._actions_for(store, timeline, lanes), self._after_step)
-
-    def after_forward(self, stepper: Stepper, progress: Progress) -> Executor:
-        """An executor that is ready for the pass back: that of the last replay, if it will do."""
-        store, timeline = stepper.store, stepper.timeline
-        if self._ready is not None and self._ready[:2] == (timeline, store.epoch):
-            executor, self._ready = self._ready[2], None
-        else:
-            executor = self.executor(store, timeline)
-            executor.forward(stepper, progress, "Evaluating functional")
-        return executor
+        key = Lifetimes, count, outputs, store.side_effects, frozenset(store.held)
+        return store.planned(key, lambda: Lifetimes(store, count, outputs))
 
     def _count(self, store: Store) -> int:
         """After a last `end_timestep()`, what follows belongs to the step before it."""
@@ -187,15 +149,15 @@ class Checkpointing:
             f'or with a budget such as memory="2 GB", which needs no count.'
         )
 
-    def _usage(self, store: Store, timeline: Timeline) -> Usage:
-        if timeline not in self._usages:
-            self._usages[timeline] = Usage(store, timeline, self._sizes)
-        return self._usages[timeline]
+    def _usage(self, store: Store, lifetimes: Lifetimes) -> Usage:
+        if lifetimes not in self._usages:
+            self._usages[lifetimes] = Usage(store, lifetimes, self._sizes)
+        return self._usages[lifetimes]
 
-    def _actions_for(self, store: Store, timeline: Timeline, lanes: int) -> Actions:
-        count, snapshots = timeline.count, None
+    def actions(self, store: Store, lifetimes: Lifetimes, lanes: int) -> Actions:
+        count, snapshots = lifetimes.count, None
         if self.budget is not None:
-            usage = self._usage(store, timeline)
+            usage = self._usage(store, lifetimes)
             snapshots = usage.snapshots_within(self.budget, store.constants.nbytes, lanes)
         if (count, snapshots) not in self._actions:
             self._actions[count, snapshots] = (
@@ -208,8 +170,8 @@ class Checkpointing:
     def describe(self, store: Store | None) -> list[str]:
         assert store is not None
         try:
-            timeline = self.timeline(store, None)
-            actions, usage = self._actions_for(store, timeline, 1), self._usage(store, timeline)
+            lifetimes = self.lifetimes(store, None)
+            actions, usage = self.actions(store, lifetimes, 1), self._usage(store, lifetimes)
         except CheckpointError as error:
             return [f"Checkpointing cannot run: {error}"]
         in_ram, on_disk = actions.most_snapshots()
@@ -217,11 +179,11 @@ class Checkpointing:
             "" if self.budget is None else f", chosen for a budget of {bytes_text(self.budget)}"
         )
         return [
-            f"Checkpointing: {actions.name} over {timeline.count:,} steps{budget}",
+            f"Checkpointing: {actions.name} over {lifetimes.count:,} steps{budget}",
             f"  snapshots: {in_ram:,} in RAM and {on_disk:,} on disk, of up to "
             f"{bytes_text(usage.snapshot)} each; a running step takes {bytes_text(usage.step)}",
             f"  never dropped: {bytes_text(store.constants.nbytes)} of plain arrays, and "
             f"{bytes_text(usage.kept + usage.objects)} of inputs and long-lived values",
             f"  replay and gradient run {actions.forward_steps:,} forward steps, "
-            f"{actions.forward_steps / timeline.count:.2f} for each",
+            f"{actions.forward_steps / lifetimes.count:.2f} for each",
         ]

@@ -8,23 +8,35 @@ many. A form may also mix its cells, and so the caller checks the result.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from tapekit.ad.batches import width_in_cache
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Matrix
+from tapekit.ir.builder import Builder
+from tapekit.ir.function import Function, memoised
+from tapekit.ir.types import OBJECT, Mask, Value, Values
+from tapekit.ops.base import Matrix, total
 from tapekit.ops.cells import FromCells, ToCells
-from tapekit.sweeps.jacobians.dense import width_in_cache
-from tapekit.sweeps.plan import Plan
+from tapekit.ops.linear import Flat
+from tapekit.sweeps.jacobians.sparse import swept
+from tapekit.sweeps.point import Change, Point
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 
 
-class Assembly:
-    """The nodes from some `ToCells` to one `FromCells`, as a shortcut of the sparse sweep."""
+class Assembly(Flat):
+    """Stands for the nodes from some `ToCells` to one `FromCells`, in a sparse Jacobian.
 
-    def __init__(self, plan: Plan, node: int, starts: list[int]) -> None:
-        graph, wiring = plan.graph, plan.graph.wiring
+    Its operands are the coefficients, and then their `jacobians`.
+    """
+
+    name = "assembly"
+
+    def __init__(self, subgraph: Subgraph, node: int, starts: list[int]) -> None:
+        graph, wiring = subgraph.graph, subgraph.graph.wiring
         self._sum, self._entries = graph.op(node), wiring.inputs[node][0]
         groups: dict[tuple[int, int], dict[int, ToCells]] = defaultdict(dict)
         for start in starts:
@@ -32,42 +44,88 @@ class Assembly:
             assert isinstance(op, ToCells)
             groups[wiring.inputs[start][0], id(op.dofs)][wiring.outputs[start][0]] = op
         self.inputs = tuple(slot for slot, _ in groups)
-        self._parts = [(ops, Plan(graph, ops, [self._entries])) for ops in groups.values()]
+        self._parts = [(ops, Subgraph(graph, ops, [self._entries])) for ops in groups.values()]
+
+    def apply(self, *xs: Value) -> Value:
+        raise NotImplementedError
+
+    def reads(self, active: Mask) -> Iterable[int]:
+        return (len(self.inputs),)
+
+    def linear_map(self, ts: Values, xs: Values) -> Value:
+        return total(None if t is None else (matrix @ t.T).T for matrix, t in zip(xs[-1], ts))
+
+    def transposed_map(self, g: Value, xs: Values, active: Mask) -> Values:
+        return [*[g @ matrix for matrix in xs[-1]], None]
+
+    def jacobian(self, position: int, xs: Values) -> Matrix:
+        return xs[-1][position]
 
     def jacobians(self, store: Store) -> list[Matrix]:
         """By each of `inputs`."""
-        return [self._jacobian(Runner(store, plan), ops) for ops, plan in self._parts]
+        return [self._jacobian(Point(store, subgraph), ops) for ops, subgraph in self._parts]
 
-    def _jacobian(self, runner: Runner, ops: dict[int, ToCells]) -> Matrix:
+    def _jacobian(self, point: Point, ops: dict[int, ToCells]) -> Matrix:
         assert isinstance(self._sum, FromCells)
-        source, spec = next(iter(ops.values())), runner.plan.graph.spec(self._entries)
-        count, width = len(source.dofs), width_in_cache(runner.plan)
+        source, spec = next(iter(ops.values())), point.function.graph.spec(self._entries)
+        count, width = len(source.dofs), width_in_cache(point.function)
         local = np.zeros((count, spec.size), spec.dtype)
         for start in range(0, count, width):
             chosen = slice(start, start + width)
             seeds = {slot: np.stack(op.functions[chosen]) for slot, op in ops.items()}
-            (batch,) = runner.tangent(seeds)
+            (batch,) = point.tangent(seeds)
             if batch is not None:
                 local[chosen] = batch
         return self._sum.assembled(local.reshape(count, *self._sum.dofs.shape), source)
 
 
-def assemblies(plan: Plan) -> dict[int, Assembly]:
-    """By the node of its `FromCells`. It is empty unless each of those ends one."""
-    ends = [node for node in plan.nodes if isinstance(plan.graph.ops[node], FromCells)]
-    found = {node: _starts(plan, node) for node in ends}
-    return {n: Assembly(plan, n, s) for n, s in found.items()} if all(found.values()) else {}
+class Assembled(Point):
+    """A point for sparse Jacobians, at which the assemblies of the function are single nodes."""
+
+    def _whole(self) -> Function:
+        return _with_assemblies(self.function)[0]
+
+    def _runner(self, extras: Mapping[int, Value], change: Change | None) -> Runner:
+        found = {
+            slot: op.jacobians(self.store)
+            for slot, op in _with_assemblies(self.function)[1].items()
+        }
+        return super()._runner({**extras, **found}, change)
+
+    def sparse_jacobian(self) -> Matrix | None:
+        """None unless each `FromCells` ends an assembly."""
+        function = self.function
+        return (
+            swept(self, None, function.inputs, function.outputs)
+            if _with_assemblies(function)[1]
+            else None
+        )
 
 
-def _starts(plan: Plan, end: int) -> list[int]:
+@memoised
+def _with_assemblies(subgraph: Subgraph) -> tuple[Function, dict[int, Assembly]]:
+    """With each assembly by the slot of its last operand."""
+    ends = [node for node in subgraph.numbers if isinstance(subgraph.graph.ops[node], FromCells)]
+    starts = {node: _starts(subgraph, node) for node in ends}
+    builder, found = Builder(subgraph), {}
+    for number, node in zip(subgraph.numbers, subgraph.nodes):
+        if number in starts and all(starts.values()):
+            slot = builder.slot(OBJECT)
+            op = found[slot] = Assembly(subgraph, number, starts[number])
+            node = node._replace(op=op, inputs=(*op.inputs, slot))
+        builder.nodes.append(node)
+    return builder.finish(()).replace(inputs=subgraph.inputs, outputs=subgraph.outputs), found
+
+
+def _starts(subgraph: Subgraph, end: int) -> list[int]:
     """The nodes that bring all that varies into the cells, or none if there is another way in."""
-    graph, wiring = plan.graph, plan.graph.wiring
+    graph, wiring = subgraph.graph, subgraph.graph.wiring
     last = graph.op(end)
     assert isinstance(last, FromCells)
     starts, seen, todo = [], set(), list(wiring.inputs[end])
     for slot in todo:
         node = wiring.producer[slot]
-        if slot in seen or slot not in plan.active:
+        if slot in seen or slot not in subgraph.active:
             continue
         seen.add(slot)
         op = None if node == LEAF else graph.ops[node]

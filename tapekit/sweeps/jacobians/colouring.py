@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from tapekit.ops.base import Value
+from tapekit.ad.batches import width_in_cache
+from tapekit.ir.types import Value
 from tapekit.ops.sparse_pattern import Pattern
-from tapekit.sweeps.jacobians.dense import pushed, width_in_cache
-from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.jacobians.dense import pushed
+from tapekit.sweeps.point import Point
 
 
 def probe(size: int) -> Value:
@@ -29,13 +30,13 @@ class Colouring:
         """Where each entry lies among the tangents."""
         self.probe = probe(pattern.shape[1])
 
-    def tangents(self, runner: Runner) -> Value:
+    def tangents(self, point: Point) -> Value:
         """A row for each colour, and a last one for the probe."""
-        count, width = self.count + 1, width_in_cache(runner.plan)
+        count, width = self.count + 1, width_in_cache(point.function)
         batches = (
             self._seeds(start, min(start + width, count)) for start in range(0, count, width)
         )
-        return np.concatenate([pushed(runner, seeds) for seeds in batches])
+        return np.concatenate([pushed(point, seeds) for seeds in batches])
 
     def _seeds(self, start: int, stop: int) -> Value:
         seeds = (self.colours == np.arange(start, stop)[:, None]).astype(float)

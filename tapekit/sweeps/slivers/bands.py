@@ -16,14 +16,15 @@ from tapekit.errors import BranchError
 from tapekit.graph.graph import Graph
 from tapekit.graph.repeats import first_copies
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Gather, Linear, Value
+from tapekit.ir.types import Value
+from tapekit.ops.linear import Gather, Linear
+from tapekit.sweeps.point import Lookup
 from tapekit.sweeps.slivers.margins import (
     INEQUALITIES,
     NEGLIGIBLE,
     SLIVER,
     TOLERANCE,
     Guards,
-    Lookup,
     Suspect,
     flipping,
     largest,
@@ -52,7 +53,7 @@ class _Shift(NamedTuple):
 
 def suspects(passes: Passes, guards: Guards, with_scalars: bool) -> Iterator[Suspect]:
     """Among these guard nodes. Only `with_scalars` does it take on the work of `tolerances`."""
-    graph, ties = passes.plan.graph, []
+    graph, ties = passes.subgraph.graph, []
     for guard, (tests, nodes) in guards.items():
         for node in tests:
             name, operands = graph.label(node), graph.wiring.inputs[node]
@@ -116,7 +117,7 @@ class _Band:
     """Shifts of one quantity. The guard of any of them may close either side."""
 
     def __init__(self, passes: Passes, shifts: list[_Shift]) -> None:
-        graph, (guard, _, *slots) = passes.plan.graph, shifts[0]
+        graph, (guard, _, *slots) = passes.subgraph.graph, shifts[0]
         self.graph, self.passes, self.shifts, self.node = graph, passes, shifts, shifts[-1].guard
         self.terms = [slot for slot in slots if slot is not None]
         for slot in list(self.terms):

@@ -13,13 +13,12 @@ from tapekit.graph.graph import Graph
 from tapekit.graph.place import Source
 from tapekit.graph.spelling import is_call, subscripts
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Gather
-from tapekit.sweeps.plan import Plan
+from tapekit.ops.linear import Gather
+from tapekit.sweeps.point import Lookup
 from tapekit.sweeps.slivers.margins import (
     CHOICES,
     INEQUALITIES,
     TOLERANCE,
-    Lookup,
     Sides,
     Suspect,
     is_size,
@@ -28,6 +27,7 @@ from tapekit.sweeps.slivers.margins import (
     sides,
 )
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 
 _FEWEST, _MANY = 5, 12
 """Visits to a line: the fewest that can be told from chance, and enough to need no bracket."""
@@ -37,9 +37,9 @@ _SOON = 100
 _SIGNED = INEQUALITIES | CHOICES | {"sign", "signbit"}
 
 
-def suspects(store: Store, plan: Plan, nodes: Collection[int]) -> Iterator[Suspect]:
+def suspects(store: Store, subgraph: Subgraph, nodes: Collection[int]) -> Iterator[Suspect]:
     """Among `nodes`. The tests need not be guards: `np.where` and `argmin` bisect as well."""
-    graph, lines = plan.graph, defaultdict[Any, list[int]](list)
+    graph, lines = subgraph.graph, defaultdict[Any, list[int]](list)
     for node in nodes:
         if (op := graph.ops[node]) is not None and op.name in _SIGNED:
             lines[graph.sources[node]].append(node)
@@ -50,7 +50,7 @@ def suspects(store: Store, plan: Plan, nodes: Collection[int]) -> Iterator[Suspe
         if not _searches_a_table(graph, source, visits[0]):
             for entry in range(len(samples(graph, visits[0]))):
                 for run in _closing(graph, visits, entry):
-                    if not _is_polished(plan, store, run):
+                    if not _is_polished(subgraph, store, run):
                         yield from _Bisection(graph, run, entry).visits()
 
 
@@ -130,12 +130,12 @@ def _searches_a_table(graph: Graph, source: Source | None, node: int) -> bool:
     return is_call(source) or subscripts(source) > min(taped_entries, 1)
 
 
-def _is_polished(plan: Plan, store: Store, run: _Run) -> bool:
+def _is_polished(subgraph: Subgraph, store: Store, run: _Run) -> bool:
     """Whether a residual within the last margins goes on into the output, as in a Newton step."""
-    graph, wiring = plan.graph, plan.graph.wiring
+    graph, wiring = subgraph.graph, subgraph.graph.wiring
     width = max(map(abs, run.margins[-3:]))
-    start = bisect(plan.nodes, run.nodes[-3])
-    for node in plan.nodes[max(start - 2, 0) : start + _SOON]:
+    start = bisect(subgraph.numbers, run.nodes[-3])
+    for node in subgraph.numbers[max(start - 2, 0) : start + _SOON]:
         slot = wiring.outputs[node][0]
         value = store.values[slot]
         if graph.label(node) in ("add", "subtract") and isinstance(value, float):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Protocol
@@ -13,7 +13,9 @@ from tapekit.errors import SolveError
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import file_and_line
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Op, Value, Values
+from tapekit.ir.op import Op
+from tapekit.ir.types import Value, Values
+from tapekit.sweeps.point import Lookup
 
 INEQUALITIES = {"less", "less_equal", "greater", "greater_equal"}
 _EQUALITIES = {"equal", "not_equal", "array_equal", "array_equiv", "isclose", "allclose"}
@@ -35,7 +37,6 @@ NEGLIGIBLE = 1e-4
 """Beside its own terms, a residual whose slope is so small is within the error of its loop."""
 
 Sides = tuple[float, float]
-Lookup = Callable[[int], Value]
 Guards = dict[int, tuple[list[int], set[int]]]
 """By the node of each: its `tests_of`."""
 

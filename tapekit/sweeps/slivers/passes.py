@@ -10,12 +10,12 @@ from collections.abc import Hashable
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.moves import Copy
 from tapekit.sweeps.nearby import FAILURES, Nearby, between
-from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.slivers.margins import largest, line_of
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 
 _STEP, _CONTRACTION = 1e-9, 1e-3
 _DEPTH = 7
@@ -25,19 +25,19 @@ _DEPTH = 7
 class Passes:
     """It judges each line once, at its first guard that is a sliver."""
 
-    def __init__(self, store: Store, plan: Plan) -> None:
-        self.store, self.plan = store, plan
+    def __init__(self, store: Store, subgraph: Subgraph) -> None:
+        self.store, self.subgraph = store, subgraph
         self._verdicts: dict[Hashable, bool] = {}
 
     def excuse(self, guard: int) -> bool:
-        if (line := line_of(self.plan.graph, guard)) not in self._verdicts:
+        if (line := line_of(self.subgraph.graph, guard)) not in self._verdicts:
             pairs = self._iterates(guard)
             self._verdicts[line] = any(self._has_converged(*pair) for pair in pairs[:2])
         return self._verdicts[line]
 
     def _iterates(self, guard: int) -> list[tuple[int, int]]:
         """Old and new, as in `new - old`, or in `new = old + step` with a test of the step."""
-        graph, wiring = self.plan.graph, self.plan.graph.wiring
+        graph, wiring = self.subgraph.graph, self.subgraph.graph.wiring
         nodes, pairs = [guard], []
         for _ in range(_DEPTH):
             slots = wiring.read_by(nodes)
@@ -50,7 +50,7 @@ class Passes:
                         olds = [_uncopied(graph, s) for s in wiring.inputs[node] if s != slot]
                         pairs += [[old, wiring.outputs[node][0]] for old in olds]
             nodes = sorted({wiring.producer[slot] for slot in slots} - {LEAF})
-        active = self.plan.active
+        active = self.subgraph.active
         return [
             (old, new)
             for old, new in pairs
@@ -58,13 +58,13 @@ class Passes:
         ]
 
     def _has_converged(self, old: int, new: int) -> bool:
-        graph, wiring = self.plan.graph, self.plan.graph.wiring
+        graph, wiring = self.subgraph.graph, self.subgraph.graph.wiring
         body = wiring.upstream([new], [old]) & wiring.downstream([old], [new])
-        nodes = between(self.plan, [new])
-        if not body or nodes is None or old in self.plan.free:
+        nodes = between(self.subgraph, [new])
+        if not body or nodes is None or old in self.subgraph.free:
             return False
         wanted = wiring.read_by(body) - wiring.written_by(body) | {new}
-        nearby = Nearby(self.store, self.plan, nodes | body)
+        nearby = Nearby(self.store, self.subgraph, nodes | body)
         values = {slot: value for slot, value in nearby.start(_STEP).items() if slot in wanted}
         try:
             for node, value in nearby.run(_STEP):

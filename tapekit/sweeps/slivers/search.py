@@ -10,57 +10,57 @@ from operator import attrgetter
 import numpy as np
 
 from tapekit.errors import MissingRuleError
-from tapekit.graph.collector import building
 from tapekit.graph.spelling import is_assertion
-from tapekit.ops.base import Value
+from tapekit.ir.collector import building
+from tapekit.ir.types import Value
 from tapekit.ops.discrete import Guard
-from tapekit.sweeps.foreign_values import from_vector, to_vector
+from tapekit.sweeps.foreign_vectors import from_vector, to_vector
 from tapekit.sweeps.nearby import random_direction
-from tapekit.sweeps.plan import Plan, Seeds, State
+from tapekit.sweeps.point import Lookup, Point
 from tapekit.sweeps.replay import read
-from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.slivers import bands, bisections, tolerances
-from tapekit.sweeps.slivers.margins import Lookup, Suspect, tests_of
+from tapekit.sweeps.slivers.margins import Suspect, tests_of
 from tapekit.sweeps.slivers.passes import Passes
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Seeds, Subgraph
 
 
 class Search:
     """While the guards hold, so does the verdict, unless all tangents of a margin were zero."""
 
-    def __init__(self, plan: Plan, guards: Sequence[int]) -> None:
-        self.plan, self.guards = plan, guards
+    def __init__(self, subgraph: Subgraph, guards: Sequence[int]) -> None:
+        self.subgraph, self.guards = subgraph, guards
         self._is_settled, self._moves = False, -1
 
-    def run(self, store: Store, runner_for: Callable[[Plan], Runner]) -> None:
-        """Raise if the path is a sliver. `runner_for` brings the path up to date first."""
-        plan = self.plan
+    def run(self, store: Store, point_of: Callable[[Subgraph], Point]) -> None:
+        """Raise if the path is a sliver. `point_of` brings the path up to date first."""
+        subgraph = self.subgraph
         if self._is_settled or self._moves == store.moves:
             return
-        passes = Passes(store, plan)
+        passes = Passes(store, subgraph)
         suspects, narrow = self._suspects(store, passes)
         with np.errstate(all="ignore"):
             is_settled = True
             if suspects:
                 watched = {s for suspect in suspects for s in suspect.reads if self._has(s)}
-                frozen = plan.free.difference(plan.inputs)
-                runner = runner_for(Plan(store.graph, plan.inputs, sorted(watched), frozen))
-                is_settled = self._judge(runner, suspects)
+                frozen = subgraph.free.difference(subgraph.inputs)
+                here = point_of(Subgraph(store.graph, subgraph.inputs, sorted(watched), frozen))
+                is_settled = self._judge(here, suspects)
             if narrow:
-                is_settled &= tolerances.judge(store, plan, narrow, passes)
+                is_settled &= tolerances.judge(store, subgraph, narrow, passes)
         self._is_settled, self._moves = is_settled, store.moves
 
     def _has(self, slot: int) -> bool:
-        return self.plan.graph.variables[slot] is not None
+        return self.subgraph.graph.variables[slot] is not None
 
     @building
     def _suspects(
         self, store: Store, passes: Passes
     ) -> tuple[list[Suspect], list[tolerances.Band]]:
-        graph, plan = self.plan.graph, self.plan
+        graph, subgraph = self.subgraph.graph, self.subgraph
         wiring = graph.wiring
-        moving = wiring.downstream(plan.inputs, plan.free)
-        nodes = moving & wiring.upstream([*plan.outputs, *self.guards], plan.free)
+        moving = wiring.downstream(subgraph.inputs, subgraph.free)
+        nodes = moving & wiring.upstream([*subgraph.outputs, *self.guards], subgraph.free)
         guards = {
             node: tests_of(graph, node)
             for node in map(wiring.producer.__getitem__, self.guards)
@@ -70,34 +70,31 @@ class Search:
         # A foreign block has no private replay.
         has_foreign = not nodes.isdisjoint(graph.foreign)
         found = [
-            *bisections.suspects(store, plan, nodes),
+            *bisections.suspects(store, subgraph, nodes),
             *bands.suspects(passes, guards, has_foreign),
         ]
-        return sorted(found, key=attrgetter("node")), tolerances.suspects(plan, guards)
+        return sorted(found, key=attrgetter("node")), tolerances.suspects(subgraph, guards)
 
-    def _judge(self, runner: Runner, suspects: list[Suspect]) -> bool:
-        directions, waiting = self._directions(runner.store), suspects[::-1]
-        verdicts, value = [], partial(read, runner.store)
+    def _judge(self, here: Point, suspects: list[Suspect]) -> bool:
+        directions, verdicts = self._directions(here.store), list[bool]()
 
-        def judge_up_to(node: int, tangent: Lookup) -> None:
-            while waiting and waiting[-1].node <= node:
-                verdicts.append(waiting.pop().judge(value, tangent))
+        def see(value: Lookup, tangent: Lookup) -> None:
+            verdicts.append(suspects[len(verdicts)].judge(value, tangent))
 
-        def see(node: int, tangents: State) -> None:
-            judge_up_to(node, tangents.__getitem__)
-
+        places = [(each.node, tuple(filter(self._has, each.reads))) for each in suspects]
         try:
-            runner.watch(directions, see)
+            here.watch(directions, places, see)
         except MissingRuleError:
-            tangent = cache(lambda slot: self._by_adjoint(runner, slot, directions))
-            judge_up_to(len(self.plan.graph.ops), tangent)
+            tangent = cache(lambda slot: self._by_adjoint(here, slot, directions))
+            while len(verdicts) < len(suspects):
+                see(partial(read, here.store), tangent)
         finally:
-            runner.store.drop(runner.plan.outputs)
+            here.store.drop(here.function.outputs)
         return all(verdicts)
 
     def _directions(self, store: Store) -> dict[int, Value]:
-        graph, random, directions = self.plan.graph, np.random.default_rng(0), {}
-        for slot in self.plan.inputs:
+        graph, random, directions = self.subgraph.graph, np.random.default_rng(0), {}
+        for slot in self.subgraph.inputs:
             variable, spec = graph.variables[slot], graph.specs[slot]
             with suppress(MissingRuleError):  # A foreign type need not show its entries.
                 point = read(store, slot) if spec else to_vector(variable, variable.output)
@@ -105,14 +102,14 @@ class Search:
                 directions[slot] = direction if spec else from_vector(variable, direction)
         return directions
 
-    def _by_adjoint(self, runner: Runner, slot: int, directions: Seeds) -> Value:
+    def _by_adjoint(self, here: Point, slot: int, directions: Seeds) -> Value:
         """Where a block has no tangent: the size of one, from a gradient with the same weights."""
-        graph = self.plan.graph
-        if slot not in runner.plan.active:
+        graph = self.subgraph.graph
+        if slot not in here.function.active:
             return None
         shape = graph.spec(slot).shape
         weights = np.random.default_rng(0).choice([-1.0, 1.0], shape) / np.prod(shape) ** 0.5
-        parts = zip(self.plan.inputs, runner.gradient({slot: np.asarray(weights)[()]}))
+        parts = zip(self.subgraph.inputs, here.gradient({slot: np.asarray(weights)[()]}))
         slope = sum(
             np.vdot(part, directions[s]) for s, part in parts if part is not None and graph.specs[s]
         )

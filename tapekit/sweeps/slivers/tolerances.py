@@ -16,7 +16,6 @@ from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.discrete import STOP_GRADIENT
 from tapekit.sweeps.nearby import FAILURES, Nearby, between
-from tapekit.sweeps.plan import Plan
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.slivers.margins import (
     INEQUALITIES,
@@ -32,6 +31,7 @@ from tapekit.sweeps.slivers.margins import (
 )
 from tapekit.sweeps.slivers.passes import Passes
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 
 _STEP = 1e-3
 _GROWTH = 30
@@ -60,8 +60,8 @@ def _undone(sides: Sides, base: float | None) -> Sides:
         return np.power(base, sides[0]), np.power(base, sides[1])
 
 
-def suspects(plan: Plan, guards: Guards) -> list[Band]:
-    graph, found = plan.graph, []
+def suspects(subgraph: Subgraph, guards: Guards) -> list[Band]:
+    graph, found = subgraph.graph, []
     largest: dict[Hashable, float] = defaultdict(float)
     for guard, (tests, _) in guards.items():
         for node in tests:
@@ -98,14 +98,14 @@ def _is_number(graph: Graph, slot: int) -> bool:
     return graph.variables[slot] is None and not graph.spec(slot).shape
 
 
-def judge(store: Store, plan: Plan, bands: list[Band], passes: Passes) -> bool:
+def judge(store: Store, subgraph: Subgraph, bands: list[Band], passes: Passes) -> bool:
     """Raise for a sliver. False says that the point may have hidden one."""
-    graph, wiring = plan.graph, plan.graph.wiring
+    graph, wiring = subgraph.graph, subgraph.graph.wiring
     constant = wiring.written_by(n for n, op in enumerate(graph.ops) if op is STOP_GRADIENT)
-    nodes = between(plan, _slots(bands), constant)
+    nodes = between(subgraph, _slots(bands), constant)
     if nodes is None:
         return True
-    nearby, here = Nearby(store, plan, nodes), {s: float(read(store, s)) for s in _slots(bands)}
+    nearby, here = Nearby(store, subgraph, nodes), {s: float(read(store, s)) for s in _slots(bands)}
 
     def at(step: float) -> dict[int, float]:
         wanted, node = _slots(bands), LEAF
@@ -122,7 +122,7 @@ def judge(store: Store, plan: Plan, bands: list[Band], passes: Passes) -> bool:
         own, tolerance = band.sizes(there)
         if not own > max(_GROWTH * abs(band.sizes(here)[0]), NEGLIGIBLE * _STEP * band.scale):
             return False
-        return own * (SLIVER if _goes_on(plan, band) else 1) / _STEP > tolerance
+        return own * (SLIVER if _goes_on(subgraph, band) else 1) / _STEP > tolerance
 
     for step in _STEP, -_STEP:
         there = at(step)
@@ -143,9 +143,9 @@ def _slots(bands: Iterable[Band]) -> set[int]:
     return {slot for band in bands for slot in (band.small, band.tolerance)}
 
 
-def _goes_on(plan: Plan, band: Band) -> bool:
+def _goes_on(subgraph: Subgraph, band: Band) -> bool:
     """A branch that goes on with the small value itself, as a series does, has its slope."""
-    wiring, node = plan.graph.wiring, plan.graph.wiring.producer[band.small]
-    slots = [band.small, *(wiring.inputs[node] if is_size(plan.graph, band.small) else ())]
+    wiring, node = subgraph.graph.wiring, subgraph.graph.wiring.producer[band.small]
+    slots = [band.small, *(wiring.inputs[node] if is_size(subgraph.graph, band.small) else ())]
     readers = (reader for slot in slots for reader in wiring.consumers[slot] if reader > band.guard)
-    return not plan.active.isdisjoint(wiring.written_by(readers))
+    return not subgraph.active.isdisjoint(wiring.written_by(readers))

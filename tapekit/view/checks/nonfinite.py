@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 
 import numpy as np
 
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Value
-from tapekit.sweeps.plan import Keep, Plan
-from tapekit.sweeps.runner import Runner
+from tapekit.ir.types import Value
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.spaces import random_seeds, space_of
 from tapekit.view.words import readable, value_name
 
@@ -49,17 +50,19 @@ def origins(
             yield node, flaw, detail
 
 
-def gradient_suspects(store: Store, plan: Plan, runner: Callable[[Keep], Runner]) -> set[int]:
+def gradient_suspects(store: Store, subgraph: Subgraph, point: Callable[[], Point]) -> set[int]:
     """The nodes that may be where a gradient stops being finite. Empty if it is finite."""
 
     def is_flawed(slot: int, adjoint: Value) -> bool:
         return adjoint is not None and bool(flaw_of(space_of(store, slot).vector(adjoint)))
 
-    weights = random_seeds(store, plan.outputs, dual=True)
-    if not any(map(is_flawed, plan.inputs, runner(Keep.NOTHING).gradient(weights))):
+    weights = random_seeds(store, subgraph.outputs, dual=True)
+    if not any(map(is_flawed, subgraph.inputs, point().gradient(weights))):
         return set()
     if store.checkpointing is not None:
-        return set(plan.nodes)
-    (keeping := runner(Keep.EVERYTHING)).gradient(weights)
-    flawed = {slot for slot in plan.active if is_flawed(slot, keeping.state[slot])}
-    return {node for node in plan.nodes if not flawed.isdisjoint(store.graph.wiring.inputs[node])}
+        return set(subgraph.numbers)
+    slots = tuple(subgraph.active)
+    flawed = set(compress(slots, map(is_flawed, slots, point().gradient(weights, slots))))
+    return {
+        node for node in subgraph.numbers if not flawed.isdisjoint(store.graph.wiring.inputs[node])
+    }

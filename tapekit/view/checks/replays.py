@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.view.checks import sandbox
 from tapekit.view.checks.differences import largest

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.sweeps import foreign
+from tapekit.sweeps.foreign_calls import replay_block
 from tapekit.sweeps.store import ELSEWHERE, Store
 
 
@@ -45,7 +45,7 @@ def sandbox(store: Store) -> Iterator[Saved]:
 def changed(store: Store) -> None:
     """Make all that was cached for the point out of date."""
     store.epoch += 1
-    store.last_adjoint = store.last_sides = None
+    store.left, store.last_sides = {}, None
 
 
 def run(store: Store, node: int) -> None:
@@ -64,4 +64,4 @@ def run(store: Store, node: int) -> None:
             store.values[slot] = ELSEWHERE
             graph.variables[slot].install(graph.variables[slot].raw)
     graph.blocks[node].reset()
-    foreign.replay(store, node)
+    replay_block(store, node)

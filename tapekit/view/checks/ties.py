@@ -11,11 +11,11 @@ from collections.abc import Collection, Hashable
 
 import numpy as np
 
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.elementwise import Elementwise
-from tapekit.sweeps.plan import Plan
-from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.checks import sandbox
 from tapekit.view.checks.differences import largest
 from tapekit.view.checks.trial import Product
@@ -30,14 +30,14 @@ _ROOM = 2**28
 
 
 class Ties:
-    """`nodes` compute the plan's outputs. Use it inside a sandbox."""
+    """`nodes` compute the subgraph's outputs. Use it inside a sandbox."""
 
-    def __init__(self, store: Store, plan: Plan, nodes: list[int]) -> None:
+    def __init__(self, store: Store, subgraph: Subgraph, nodes: list[int]) -> None:
         graph, wiring = store.graph, store.graph.wiring
-        self.store, self.plan = store, plan
-        skipped = set(graph.guards).union(wiring.producer[slot] for slot in plan.free)
+        self.store, self.subgraph = store, subgraph
+        skipped = set(graph.guards).union(wiring.producer[slot] for slot in subgraph.free)
         self.nodes = [node for node in nodes if node not in skipped]
-        self._moving = wiring.upstream(plan.outputs) & wiring.downstream(plan.inputs)
+        self._moving = wiring.upstream(subgraph.outputs) & wiring.downstream(subgraph.inputs)
         self.found: dict[int, tuple[Value, Value]] = {}
         """By node: the flat positions of its ties, and its choices there."""
 
@@ -81,9 +81,9 @@ class Ties:
 
 class _Probe:
     def __init__(self, ties: Ties, saved: sandbox.Saved) -> None:
-        self.ties, self.saved, store, plan = ties, saved, ties.store, ties.plan
+        self.ties, self.saved, store, subgraph = ties, saved, ties.store, ties.subgraph
         saved.restore()
-        self.controls = Product(store, plan.inputs)
+        self.controls = Product(store, subgraph.inputs)
         self.point = self.controls.get()
         self.direction = self.controls.in_proportion(self.point, np.random.default_rng(0))
         wiring = store.graph.wiring
@@ -105,7 +105,7 @@ class _Probe:
 
     def gradient(self, step: float, frozen: Collection[int] = ()) -> Vector:
         """A step away, where the `frozen` nodes choose at their ties as they do here."""
-        store, plan = self.ties.store, self.ties.plan
+        store, subgraph = self.ties.store, self.ties.subgraph
         self.saved.restore()
         moved = map(self.controls.split, (self.point, step * self.direction))
         for (space, x), (_, displacement) in zip(*moved):
@@ -120,9 +120,9 @@ class _Probe:
                 store.values[wiring.outputs[node][0]] = output[()]
             if store.checkpointing is None:
                 store.drop(s for s in wiring.inputs[node] if self._is_spent(s, node))
-        weights = random_seeds(store, plan.outputs, dual=True)
-        return self.controls.vector(Runner(store, plan).gradient(weights))
+        weights = random_seeds(store, subgraph.outputs, dual=True)
+        return self.controls.vector(Point(store, subgraph).gradient(weights))
 
     def _is_spent(self, slot: int, node: int) -> bool:
-        plan = self.ties.plan
-        return self.last_reader[slot] == node and slot not in (*plan.inputs, *plan.outputs)
+        subgraph = self.ties.subgraph
+        return self.last_reader[slot] == node and slot not in (*subgraph.inputs, *subgraph.outputs)

@@ -9,12 +9,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from tapekit.errors import MissingRuleError
-from tapekit.ops.base import Value
-from tapekit.sweeps.foreign import has_matrix_method
+from tapekit.ir.types import Value
+from tapekit.sweeps.foreign_calls import has_matrix_method
 from tapekit.sweeps.nearby import sizes_of
-from tapekit.sweeps.plan import Plan
-from tapekit.sweeps.runner import Runner
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.checks import sandbox
 from tapekit.view.checks.differences import Verdict, judge, largest
 from tapekit.view.roles import helpers_of
@@ -68,12 +68,12 @@ class Product:
 class Trial:
     """Expects the node's inputs and outputs in the store."""
 
-    def __init__(self, store: Store, path: Plan, node: int) -> None:
+    def __init__(self, store: Store, path: Subgraph, node: int) -> None:
         graph, self.store, self.node = store.graph, store, node
         read, written = graph.wiring.inputs[node], graph.wiring.outputs[node]
         inputs = [slot for slot in dict.fromkeys(read) if slot in path.active]
         outputs = [slot for slot, active in zip(written, path.active_outputs(node)) if active]
-        self.runner = Runner(store, Plan(graph, inputs, outputs, frozen=read))
+        self.here = Point(store, Subgraph(graph, inputs, outputs, frozen=read))
         self.helpers = helpers_of(graph, node)
         self.saved = sandbox.Saved(store, read + written)
         self.inputs, self.outputs = Product(store, inputs), Product(store, outputs)
@@ -155,12 +155,12 @@ class Trial:
     def _matrix(self, v: Vector, t: Vector) -> list[Problem]:
         """A block's own method for Jacobians has to agree with its tangent."""
         graph, failures = self.store.graph, list[Problem]()
-        slots = self.runner.plan.inputs + self.runner.plan.outputs
+        slots = self.here.function.inputs + self.here.function.outputs
         if has_matrix_method(graph.blocks[self.node]) and all(graph.specs[s] for s in slots):
             seeds = {s: np.stack([d, 2 * d]) for s, d in self.inputs.seeds(v).items()}
 
             def second_column() -> Vector:
-                columns = self.runner.tangent(seeds, [(2,)])
+                columns = self.here.tangent(seeds, [(2,)])
                 return self.outputs.vector([None if c is None else c[1] for c in columns])
 
             column = _attempt("tangent matrix", second_column, failures)
@@ -183,16 +183,16 @@ class Trial:
         return float(abs((left.sum() - right.sum()).real) / size / scale)
 
     def _push(self, v: Vector) -> Vector:
-        return self.outputs.vector(self.runner.tangent(self.inputs.seeds(v)))
+        return self.outputs.vector(self.here.tangent(self.inputs.seeds(v)))
 
     def pull(self, g: Vector, part: slice = _ALL) -> Vector:
-        return self.inputs.vector(self.runner.gradient(self.outputs.seeds(g, dual=True)))[part]
+        return self.inputs.vector(self.here.gradient(self.outputs.seeds(g, dual=True)))[part]
 
     def _bend(self, g: Vector, v: Vector, h: Vector | None = None) -> Vector:
         seeds = {} if h is None else self.outputs.seeds(h, dual=True)
-        self.store.last_adjoint = self.store.last_sides = None
+        self.store.left, self.store.last_sides = {}, None
         weights = self.outputs.seeds(g, dual=True)
-        return self.inputs.vector(self.runner.hessian(weights, self.inputs.seeds(v), seeds))
+        return self.inputs.vector(self.here.hessian(weights, self.inputs.seeds(v), seeds))
 
     def _judged(self, read: Callable[[], Vector], v: Vector, y: Vector, claim: Vector) -> Verdict:
         def function(displacement: Vector) -> Vector | None:

@@ -9,17 +9,17 @@ import numpy as np
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
-from tapekit.ops.base import Op
+from tapekit.ir.op import Op
 from tapekit.ops.custom import Custom
 from tapekit.ops.dense_solve import DenseSolve
 from tapekit.ops.dense_systems import Definite
 from tapekit.ops.eigen import Eigenvalues, Eigenvectors
 from tapekit.ops.factorisations import Cholesky
-from tapekit.sweeps.plan import Keep, Plan
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.replay import refresh
-from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import ELSEWHERE, Store
+from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.checks import nonfinite, sandbox
 from tapekit.view.checks.replays import Replays, vectors
 from tapekit.view.checks.report import Findings, Report
@@ -39,19 +39,19 @@ _AT_A_TIE = (
 
 def check(
     store: Store,
-    plan: Plan,
+    subgraph: Subgraph,
     ends: Collection[int],
-    runner: Callable[[Keep], Runner],
+    point: Callable[[], Point],
     progress: Progress,
 ) -> Report:
     """`ends` are the slots that a replay computes."""
     try:
-        suspects, failure = nonfinite.gradient_suspects(store, plan, runner), None
+        suspects, failure = nonfinite.gradient_suspects(store, subgraph, point), None
     except Exception as error:
         suspects, failure = set(), error
     wiring, always = store.graph.wiring, store.side_effects
     nodes = wiring.upstream({*ends, *wiring.read_by(always)}, store.held).union(always)
-    walk = _Walk(store, plan, sorted(nodes), suspects, has_gradient=failure is None)
+    walk = _Walk(store, subgraph, sorted(nodes), suspects, has_gradient=failure is None)
     with sandbox.sandbox(store) as saved:
         walk.run(saved, progress)
     if walk.ties.found and failure is None and not walk.faults.found:
@@ -60,10 +60,12 @@ def check(
         raise failure  # No block fails by itself, and the sweep's own error says where it did.
     report = Report()
     report += walk.faults.in_order()
-    report.blocks, report.tested = (_with_helpers(plan, ns) for ns in (plan.nodes, walk.tested))
-    for slot, why in unused_controls(plan).items():
+    report.blocks, report.tested = (
+        _with_helpers(subgraph, ns) for ns in (subgraph.numbers, walk.tested)
+    )
+    for slot, why in unused_controls(subgraph).items():
         name = value_name(store.graph.variables[slot])
-        label = plan.inputs.index(slot) if name is None else f"'{readable(name)}'"
+        label = subgraph.inputs.index(slot) if name is None else f"'{readable(name)}'"
         report.notes.append(f"the derivative by control {label} is zero: {why}.")
     report.notes += map(str, walk.doubts.in_order())
     if walk.replays.lacks_recording:
@@ -74,11 +76,11 @@ def check(
     return report
 
 
-def _with_helpers(plan: Plan, nodes: Collection[int]) -> int:
+def _with_helpers(subgraph: Subgraph, nodes: Collection[int]) -> int:
     """How many blocks these are, as the pictures count those on the path."""
-    helpers = {helper for node in nodes for helper in helpers_of(plan.graph, node)}
-    inputs = plan.graph.wiring.inputs
-    return len(nodes) + sum(not plan.active.isdisjoint(inputs[helper]) for helper in helpers)
+    helpers = {helper for node in nodes for helper in helpers_of(subgraph.graph, node)}
+    inputs = subgraph.graph.wiring.inputs
+    return len(nodes) + sum(not subgraph.active.isdisjoint(inputs[helper]) for helper in helpers)
 
 
 def _is_users(graph: Graph, node: int) -> bool:
@@ -92,10 +94,10 @@ def _needs_symmetry(op: Op) -> bool:
     return isinstance(op, Cholesky | Eigenvalues | Eigenvectors)
 
 
-def _chosen(plan: Plan) -> set[int]:
+def _chosen(subgraph: Subgraph) -> set[int]:
     """The nodes to try: all the user's, and of tapekit's some from each line, spread evenly."""
-    graph, chosen, lines = plan.graph, set(), defaultdict[Hashable, list[int]](list)
-    for node in plan.nodes:
+    graph, chosen, lines = subgraph.graph, set(), defaultdict[Hashable, list[int]](list)
+    for node in subgraph.numbers:
         if _is_users(graph, node):
             chosen.add(node)
         elif not _needs_symmetry(op := graph.op(node)):
@@ -109,20 +111,30 @@ def _chosen(plan: Plan) -> set[int]:
 
 class _Walk:
     def __init__(
-        self, store: Store, plan: Plan, nodes: list[int], suspects: set[int], has_gradient: bool
+        self,
+        store: Store,
+        subgraph: Subgraph,
+        nodes: list[int],
+        suspects: set[int],
+        has_gradient: bool,
     ) -> None:
         self.nodes, self.has_gradient = nodes, has_gradient
-        self.store, self.graph, self.plan, self.suspects = store, store.graph, plan, suspects
+        self.store, self.graph, self.subgraph, self.suspects = (
+            store,
+            store.graph,
+            subgraph,
+            suspects,
+        )
         self.faults, self.doubts = Findings(self.graph), Findings(self.graph)
-        self.chosen = _chosen(plan)
+        self.chosen = _chosen(subgraph)
         self.flaws: dict[int, str] = {}
         """By slot, for the values that are not finite."""
         self.last_flawed_adjoint: int | None = None
         self.tested: list[int] = []
-        self.replays, self.ties = Replays(store), Ties(store, plan, nodes)
+        self.replays, self.ties = Replays(store), Ties(store, subgraph, nodes)
 
     def run(self, saved: sandbox.Saved, progress: Progress) -> None:
-        wiring, nodes, ends = self.graph.wiring, self.nodes, self.plan.outputs
+        wiring, nodes, ends = self.graph.wiring, self.nodes, self.subgraph.outputs
         last_reader = {
             slot: node
             for node in nodes
@@ -150,7 +162,7 @@ class _Walk:
     def try_ties(self) -> None:
         why = "the run does not fit in memory without its checkpoints"
         if self.ties.fit_in_memory:
-            refresh(self.store, self.plan.free)
+            refresh(self.store, self.subgraph.free)
             try:
                 with sandbox.sandbox(self.store) as saved:
                     for node, change in sorted(self.ties.faults(saved).items()):
@@ -187,7 +199,7 @@ class _Walk:
 
     def _try(self, node: int, can_differ: bool) -> None:
         try:
-            trial = Trial(self.store, self.plan, node)
+            trial = Trial(self.store, self.subgraph, node)
             if node in self.suspects and nonfinite.flaw_of(trial.pull(np.ones_like(trial.y))):
                 self.last_flawed_adjoint = node
             if node in self.chosen:

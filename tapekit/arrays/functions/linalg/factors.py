@@ -15,7 +15,7 @@ from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, SolveError, UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.discrete import Query
 from tapekit.ops.factorisations import Cholesky
 

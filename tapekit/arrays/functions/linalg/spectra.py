@@ -15,7 +15,7 @@ from tapekit.arrays.functions.linalg.solves import inv, spread
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.base import Value
+from tapekit.ir.types import Value
 from tapekit.ops.discrete import Query
 from tapekit.ops.eigen import Eigenvalues, Eigenvectors
 from tapekit.ops.matrices import column_products

@@ -1,0 +1,10 @@
+"""Derivatives, as transforms from one `Function` to another.
+
+There are two: `jvp` linearises, and `transpose` turns the result round. A gradient is the one after
+the other, and each further order is one more JVP. `stages` composes them into what a back end runs.
+
+- `checkpointing` repeats parts of a gradient, as one of the `schedules` says, and `disk` holds its
+  snapshots.
+- `variants` gives some nodes of a function a further operand: a seed, the side of a tie, or zeros.
+- `masking` and `sparsity` run a derivative on other values than arrays.
+"""

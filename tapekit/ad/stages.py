@@ -1,0 +1,98 @@
+"""The functions that a back end runs for the derivatives of one function at a point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from tapekit.ad.jvp import along, gradient, linearize
+from tapekit.ir.function import Function, Node, memoised
+from tapekit.ir.pruning import pruned
+from tapekit.ir.types import Slots
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Its function captures values at the point, and what the stage `after` which it runs has left.
+
+    The inputs of that one are the first of its own.
+    """
+
+    title: str
+    function: Function
+    results: int
+    """How many of its outputs are results. The others are left for later stages."""
+    after: Stage | None = None
+    is_first: bool = False
+    """Whether others run after it."""
+    is_used_up: bool = False
+    """Whether what it leaves serves only once."""
+
+
+def stage(
+    title: str,
+    function: Function,
+    after: Stage | None = None,
+    leaves: Iterable[int] | None = None,
+    is_used_up: bool = False,
+) -> Stage:
+    final = pruned(function.replace(outputs=[*function.outputs, *(leaves or ())]))
+    return Stage(title, final, len(function.outputs), after, leaves is not None, is_used_up)
+
+
+class Stages:
+    """For a point at which all values of `function` are known. Arguments are slots."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.known = len(function.nodes)
+        """The values of so many nodes at the start are at hand, and the others are computed."""
+
+    def forward(self) -> Stage | None:
+        """What has to run before the known values are at hand."""
+        return None
+
+    @memoised
+    def tangent(self, active: Slots, wanted: Slots) -> Stage:
+        linear = linearize(self.function, active, wanted, self._repeats(self.function)).linear
+        return stage("TLM", linear, self.forward())
+
+    @memoised
+    def whole(self, weighted: Slots, wanted: Slots) -> Function:
+        """The function and its gradient."""
+        return gradient(self.function, weighted, wanted)
+
+    @memoised
+    def gradient(self, weighted: Slots, wanted: Slots) -> Stage:
+        whole = self.whole(weighted, wanted)
+        return stage("adjoint", whole.replace(whole.nodes[self.known :]), self.forward())
+
+    @memoised
+    def hessian(self, weighted: Slots, wanted: Slots, active: Slots, seeded: Slots) -> Stage:
+        """The JVP of the gradient. Its inputs: the weights, the directions, the weights' tangents.
+
+        What depends on the weights alone is a stage of its own, whose results are the gradient.
+        """
+        whole = self.whole(weighted, wanted)
+        seeds = [whole.inputs[weighted.index(slot)] for slot in seeded]
+        primal, linear = linearize(whole, [*active, *seeds], whole.outputs, self._repeats(whole))
+        action = pruned(linear.replace(inputs=whole.inputs + linear.inputs))
+        first = primal.replace(primal.nodes[self.known :])
+        if all(map(self._repeats(whole), first.nodes)):
+            return stage("Hessian", action, self.forward())
+        leaves = [slot for slot in action.captured if slot in first.computed]
+        return stage("Hessian", action, stage("adjoint", first, self.forward(), leaves))
+
+    @memoised
+    def higher(self, weighted: Slots | None, wanted: Slots, active: tuple[Slots, ...]) -> Stage:
+        """Along any number of directions: of the gradient, or else of the `wanted` slots.
+
+        It captures only the function's arguments.
+        """
+        function = self.function.replace(inputs=(), outputs=wanted)
+        base = function if weighted is None else self.whole(weighted, wanted)
+        return stage("derivative", along(base, active))
+
+    def _repeats(self, function: Function) -> Callable[[Node], bool]:
+        """Which nodes of `function` its tangent computes again."""
+        return lambda node: False

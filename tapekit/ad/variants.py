@@ -1,0 +1,173 @@
+"""Variants of a function, in which some nodes have one more operand. They have the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Container, Sequence
+from functools import cache, partial
+from itertools import compress
+from typing import Any, cast
+
+import numpy as np
+
+from tapekit.ir.builder import Builder, Tangents, Var, emit, mask_of, present, spread
+from tapekit.ir.function import Function, Node
+from tapekit.ir.op import Op
+from tapekit.ir.types import OBJECT, Mask, Shape, Spec, Value, make_spec
+from tapekit.ops.arithmetic import Kink, add
+from tapekit.ops.base import Discrete, packed
+from tapekit.ops.elementwise import Elementwise
+from tapekit.ops.rules import Rule
+
+
+def with_operands(
+    function: Function, changed: Callable[[Node], tuple[Op, Spec | None] | None]
+) -> tuple[Function, dict[int, int]]:
+    """`changed` gives a node's new operation, and the spec of its new operand, if it gets one.
+
+    Also gives the slot of each new operand, by its node's first output.
+    """
+    builder, slots = Builder(function), {}
+    for node in function.nodes:
+        if (change := changed(node)) is not None:
+            slot = slots[node.outputs[0]] = builder.slot(change[1])
+            node = Node(change[0], (*node.inputs, slot), node.outputs, node.origin)
+        builder.nodes.append(node)
+    return builder.finish(()).replace(inputs=function.inputs, outputs=function.outputs), slots
+
+
+class _Wrapped(Op):
+    """`op` of the first `count` operands."""
+
+    def __init__(self, op: Op, count: int) -> None:
+        self.op, self.name, self.count = op, op.name, count
+        self.arity = count if op.arity is None else op.arity
+        self.in_place, self.has_effect, self.is_multiple = (
+            op.in_place,
+            op.has_effect,
+            op.is_multiple,
+        )
+
+    def apply(self, *xs: Value) -> Value:
+        return self.op.apply(*xs)
+
+
+# Seeds
+
+
+def seeded(function: Function, slots: Collection[int]) -> tuple[Function, dict[int, int]]:
+    """With an argument for each of these computed slots, whose tangent is added to the slot's own.
+
+    So its cotangent is that of the slot.
+    """
+    builder, seeds, make = Builder(function), {}, cache(_Seeded)
+    for node in function.nodes:
+        op, inputs, outputs, origin = node
+        if any(chosen := tuple([slot in slots for slot in outputs])):
+            new = {slot: builder.slot(function.specs[slot]) for slot in compress(outputs, chosen)}
+            node = Node(make(op, len(inputs), chosen), (*inputs, *new.values()), outputs, origin)
+            seeds.update(new)
+        builder.nodes.append(node)
+    return builder.finish(()).replace(inputs=function.inputs, outputs=function.outputs), seeds
+
+
+class _Seeded(_Wrapped):
+    def __init__(self, op: Op, count: int, chosen: Mask) -> None:
+        super().__init__(op, count)
+        self.chosen = chosen
+
+    def jvp(self, ts: Tangents, y: Any, xs: Sequence[Var]) -> Any:
+        own, seeds = ts[: self.count], spread(ts[self.count :], self.chosen)
+        found = self.op.jvp(own, y, xs[: self.count]) if any(own) else None
+        if not self.is_multiple:
+            return add(found, seeds[0])
+        return list(map(add, found or [None] * len(seeds), seeds))
+
+
+# Ties
+
+
+class Side:
+    """What one node chooses at its ties.
+
+    A second derivative has products of slopes, so their means would give
+    `maximum(x, 0)**2 + minimum(x, 0)**2` half its curvature. With the sides that one direction
+    leads to, all kinks belong to one smooth piece of the function.
+    """
+
+    def __init__(self, turns_nearby: Callable[[], Value]) -> None:
+        self.turns_nearby = turns_nearby
+        """Decides where the direction leaves a tie closed, as it does in `maximum(0, x**2)`."""
+        self.choice: Callable[[], Value]
+
+
+def sided(function: Function, is_probe: bool) -> tuple[Function, dict[int, int]]:
+    """Each kink that splits gets a `Side`. The tangent of a probe sets that, and others obey it."""
+    make = cache(partial(_Sided, is_probe))
+    return with_operands(
+        function, lambda node: (make(node.op, len(node.inputs)), OBJECT) if node.op.splits else None
+    )
+
+
+class _Sided(_Wrapped):
+    def __init__(self, is_probe: bool, op: Op, count: int) -> None:
+        super().__init__(op, count)
+        self.is_probe = is_probe
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        kink, (*ts, _) = cast(Kink, self.op), ts
+        values = [xs[k] for k in sorted(self.op.kept(mask_of(ts)))]
+        spec = make_spec(np.broadcast_shapes(*[x.shape for x in values]), np.dtype(bool))
+        if self.is_probe:
+            choice = emit(_Choose(kink, mask_of(ts)), spec, xs[-1], *present(ts), *values)
+        else:
+            choice = emit(_CHOSEN, spec, xs[-1])
+        return kink.jvp_by(choice, ts, y)
+
+
+class _Choose(Discrete):
+    name = "side"
+
+    def __init__(self, kink: Kink, active: Mask) -> None:
+        self.kink, self.active = kink, active
+
+    def apply(self, *xs: Value) -> Value:
+        side, *operands = xs
+        ts, values = spread(operands, self.active), operands[sum(self.active) :]
+        choice = self.kink.choice(ts, values, side.turns_nearby())
+        side.choice = packed(choice)
+        return choice
+
+
+class _Chosen(Discrete):
+    name = "side"
+
+    def apply(self, *xs: Value) -> Value:
+        return xs[0].choice()
+
+
+_CHOSEN = _Chosen()
+
+
+# Steady zeros
+
+
+def steadied(function: Function, outputs: Container[int]) -> tuple[Function, dict[int, int]]:
+    """The elementwise nodes with these outputs get a packed mask of steady zeros, or None.
+
+    A root has no derivative at zero, and needs none where it is zero at every point nearby.
+    """
+    make = cache(lambda op: _Steady(op.rule, op.shapes))
+    return with_operands(
+        function, lambda node: (make(node.op), OBJECT) if node.outputs[0] in outputs else None
+    )
+
+
+class _Steady(Elementwise):
+    def __init__(self, rule: Rule, shapes: tuple[Shape, ...]) -> None:
+        super().__init__(rule, shapes)
+        self.arity, self.extras = len(shapes), (len(shapes),)
+
+    def mended(self, term: Value, *extras: Value) -> Value:
+        if not extras or extras[0] is None:
+            return term
+        return np.where(extras[0]() & ~np.isfinite(term), 0.0, term)[()]

@@ -1,0 +1,1 @@
+"""What runs a `Function`: the `interpreter`, and `native/`, which makes machine code of it."""

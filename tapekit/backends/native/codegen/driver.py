@@ -1,0 +1,105 @@
+"""Runs a list of kernel calls without returning to Python, on as many threads as Numba is set to.
+
+A parallel region for each kernel would cost as much as a step of a small grid does. So the threads
+walk the whole list together. Each takes its own share of a call and then any that is still free,
+so that a thread which the system holds back is not waited for.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+
+from tapekit.backends.native.codegen.cache import address_of
+
+# A call is three words: its kernel, its table, and the extent of its shared loop or 0. The board
+# counts the finished shares, says whether the caller has started, and then notes for each share
+# the last call in which it was claimed. A helper whose caller never starts gives up.
+_SOURCE = """
+def kernel(table, thread, threads):
+    calls, length, board, pause = table[0], table[1], table[2], table[3]
+    if threads > 1 and thread == 0:
+        count(board + 8)
+    due = spins = 0
+    while thread != 0 and peek(board + 8) == 0:
+        give_way(pause)
+        spins += 1
+        if spins > 100000:
+            return
+    for turn in range(1, length + 1):
+        row = calls + 24 * (turn - 1)
+        function, arguments, extent = peek(row), peek(row + 8), peek(row + 16)
+        if threads == 1:
+            call(function, arguments, 0, extent)
+            continue
+        shares = smaller(threads, extent) if extent else 1
+        for attempt in range(shares):
+            share = (thread + attempt) % shares
+            note = board + 128 * (share + 1)
+            if (extent != 0 or thread == 0) and peek(note) < turn and claim(note, turn):
+                call(function, arguments, extent * share // shares, extent * (share + 1) // shares)
+                count(board)
+        due += shares
+        spins = 0
+        while peek(board) < due:
+            spins += 1
+            if spins > 20000:
+                give_way(pause)
+"""
+
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+@cache
+def driver() -> Callable[..., None]:
+    return _KERNEL(address_of(_SOURCE))
+
+
+@cache
+def _pause() -> int | None:
+    system: Any = ctypes
+    posix = os.name == "posix"
+    function = ctypes.CDLL(None).sched_yield if posix else system.windll.kernel32.SwitchToThread
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tapekit")
+
+
+class Batch:
+    """Calls, as rows of a kernel's address, where its table starts, and its extent."""
+
+    def __init__(self, calls: Any, tables: Any, most_threads: int) -> None:
+        self._tables = np.array(tables, np.int64)
+        self._calls = np.array(calls, np.int64).reshape(-1, 3)
+        self._calls[:, 1] = self._tables.ctypes.data + 8 * self._calls[:, 1]
+        self._head = np.array([self._calls.ctypes.data, len(self._calls), 0, _pause()], np.int64)
+        self._address, self._most_threads = self._head.ctypes.data, most_threads
+
+    def __call__(self) -> None:
+        threads = min(self._most_threads, numba.get_num_threads()) if self._most_threads > 1 else 1
+        if threads == 1:
+            driver()(self._address, 0, 1)
+            return
+        # A helper may start late, when all is done. Its own board then tells it so.
+        board = np.zeros(16 * (threads + 2), np.int64)
+        head = self._head.copy()
+        head[2] = board.ctypes.data + 64
+        pool, run = _helpers(os.getpid()), driver()
+
+        def helping(thread: int, alive: Any = (self, board)) -> None:
+            run(head.ctypes.data, thread, threads)
+
+        for thread in range(1, threads):
+            pool.submit(helping, thread)
+        run(head.ctypes.data, 0, threads)

@@ -1,0 +1,244 @@
+"""The description of a kernel: nests of counted loops around loads, arithmetic and stores.
+
+It knows no target. Buffers of different numbers do not overlap, unless both are only read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+from tapekit.backends.native.functions import REAL
+from tapekit.backends.native.loops.ordering import AxisOrders, Order
+from tapekit.backends.native.loops.scalars import Entry, Index, Scalar, Scalars, entry_in_part, flat
+from tapekit.backends.native.terms import Kind, Term
+from tapekit.ir.types import Shape
+
+Span = tuple[int, int]
+
+_LONG = 12
+"""A span of this length gets a loop of its own, without tests, which can then be vectorised."""
+
+_TESTS = "inside", "wrap", "clamp"
+_MOST_LONG_SPANS = 4
+_WORTH_A_CORE = 0.75
+
+
+class Write(NamedTuple):
+    buffer: int
+    offset: Scalar
+    value: Scalar
+    combine: str | None
+    """The function of the old entry and the value that is stored, unless the value itself is."""
+
+
+class Piece(NamedTuple):
+    """The body for some spans of the innermost axis. It loads all before it writes anything."""
+
+    counter: Scalar | None
+    """None where there is only one entry."""
+    spans: tuple[Span, ...]
+    writes: tuple[Write, ...]
+    core: tuple[Write, ...] = ()
+    """The same with fewer tests, for where the outer counters are in the nest's `core`."""
+
+
+@dataclass
+class Nest:
+    outer: list[Scalar]
+    """The counters around the pieces. Each runs from `low` to `high`."""
+    core: list[Scalar]
+    """The same counters again, with the ranges that keep clear of the boundaries."""
+    pieces: list[Piece]
+    shared_depth: int | None
+    """The depth of a loop whose turns are independent, and many enough for threads."""
+    extent: int
+    """The length of that loop."""
+    entries: int
+
+    def scalars(self) -> list[Scalar]:
+        return scalars_of([write for piece in self.pieces for write in piece.writes])
+
+
+def scalars_of(writes: Sequence[Write]) -> list[Scalar]:
+    """All that `writes` compute. Operands come first."""
+    found, todo = set(), [x for write in writes for x in (write.offset, write.value)]
+    while todo:
+        scalar = todo.pop()
+        if scalar not in found:
+            found.add(scalar)
+            todo.extend(scalar.operands)
+    return sorted(found, key=lambda scalar: scalar.serial)
+
+
+class NestBuilder:
+    """One loop over `shape`, which writes each target into a buffer and loads `sources`."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        order: Order,
+        targets: Sequence[tuple[Term, int]],
+        sources: Mapping[Term, int],
+        orders: AxisOrders,
+    ) -> None:
+        self.shape, self.targets, self.sources, self.orders = shape, targets, sources, orders
+        self.scalars = Scalars()
+        self._values: dict[tuple[Term, Entry], Scalar] = {}
+        self._axes = [k for k in order if shape[k] > 1]
+        self._entry = [Index(0)] * len(shape)
+        for depth, k in enumerate(self._axes, 1):
+            self._entry[k] = self.scalars.counter(depth, 0, shape[k])
+
+    def nest(self, shared_axis: int | None) -> Nest:
+        if (merged := self._merged(shared_axis)) is not None:
+            return merged
+        outer = self._outer_counters()
+        pieces = self._pieces() if self._axes else [self._piece((0, 1))]
+        for k, counter in zip(self._axes, outer):
+            ends = [0, *sorted(self.scalars.breaks.get(counter, ())), self.shape[k]]
+            start, stop = max(pairwise(ends), key=lambda span: span[1] - span[0])
+            if 2 * (stop - start) > self.shape[k]:
+                self._entry[k] = self.scalars.counter(counter.depth, start, stop)
+        core = self._outer_counters()
+        if core != outer:
+            pieces = list(map(self._with_core, pieces))
+        if shared_axis is None:
+            return Nest(outer, core, pieces, None, 0, prod(self.shape))
+        depth = self._axes.index(shared_axis) + 1
+        return Nest(outer, core, pieces, depth, self.shape[shared_axis], prod(self.shape))
+
+    def _merged(self, shared_axis: int | None) -> Nest | None:
+        """The inner loops as one, if all that they touch lies in a row."""
+        axes, scalars = self._axes, self.scalars
+        if len(axes) < 2:
+            return None
+        writes = self._piece((0, self.shape[axes[-1]])).writes
+        if any(x.depth and x.operation in _TESTS for x in scalars_of(writes)):
+            return None
+        counters = [self._entry[k].parts[0][0] for k in axes]
+        factors = [dict(index.parts) for index in scalars.flat_indices]
+        depth, length = len(axes), self.shape[axes[-1]]
+        while depth > 1 and all(
+            f.get(counters[depth - 2], 0) == length * f.get(counters[-1], 0) for f in factors
+        ):
+            depth -= 1
+            length *= self.shape[axes[depth - 1]]
+        if depth == len(axes):
+            return None
+        for k in axes[depth - 1 : -1]:
+            self._entry[k] = Index(0)
+        self._axes = [*axes[: depth - 1], axes[-1]]
+        # The counter runs past its stated range, which no test depends on.
+        piece = self._piece((0, self.shape[axes[-1]]))._replace(spans=((0, length),))
+        outer = self._outer_counters()
+        if shared_axis is None:
+            return Nest(outer, outer, [piece], None, 0, prod(self.shape))
+        shared = min(depth, axes.index(shared_axis) + 1)
+        extent = length if shared == depth else self.shape[shared_axis]
+        return Nest(outer, outer, [piece], shared, extent, prod(self.shape))
+
+    def _outer_counters(self) -> list[Scalar]:
+        return [self._entry[k].parts[0][0] for k in self._axes[:-1]]
+
+    def _with_core(self, piece: Piece) -> Piece:
+        (start, stop), *others = piece.spans
+        if others or stop - start < _LONG:
+            return piece
+        core, inner = self._piece((start, stop)).writes, len(self._axes)
+        old, new = (sum(x.depth == inner for x in scalars_of(w)) for w in (piece.writes, core))
+        return piece._replace(core=core) if new <= _WORTH_A_CORE * old else piece
+
+    def _pieces(self) -> list[Piece]:
+        whole = self._piece((0, self.shape[self._axes[-1]]))
+        long, short, todo = [], [], [whole]
+        while todo:
+            piece = todo.pop()
+            ((start, stop),) = piece.spans
+            breaks = self.scalars.breaks.get(piece.counter) if piece.counter else None
+            if not breaks:
+                long.append(piece)
+                continue
+            for span in pairwise([start, *sorted(breaks), stop]):
+                if span[1] - span[0] >= _LONG:
+                    todo.append(self._piece(span))
+                else:
+                    short.append(span)
+        if not long or len(long) > _MOST_LONG_SPANS:
+            return [whole]
+        # The edges share the general body, unless their own bodies are shorter, as for zeros.
+        edges = [self._piece(span) for span in short[:4]]
+        own_length = sum(len(scalars_of(edge.writes)) for edge in edges)
+        if len(short) > 4 or own_length > len(scalars_of(whole.writes)):
+            edges = [whole._replace(spans=_joined(short))]
+        return sorted(long + edges, key=lambda piece: piece.spans)
+
+    def _piece(self, span: Span) -> Piece:
+        indices, counter = list(self._entry), None
+        if self._axes:
+            index = indices[self._axes[-1]] = self.scalars.counter(len(self._axes), *span)
+            counter = index.parts[0][0] if index.parts else None
+        writes = tuple(self._write(term, buffer, tuple(indices)) for term, buffer in self.targets)
+        return Piece(counter, (span,), writes)
+
+    def _offset(self, array: Term, entry: Entry) -> Scalar:
+        order = self.orders.of_memory(array)
+        shape = tuple(array.shape[k] for k in order)
+        return self.scalars.offset(tuple(entry[k] for k in order), shape)
+
+    def _write(self, term: Term, buffer: int, entry: Entry) -> Write:
+        scalars = self.scalars
+        if term.kind is not Kind.PATCH or term in self.sources:
+            value = scalars.typed(self._value(term, entry), REAL)
+            return Write(buffer, self._offset(term, entry), value, None)
+        if term.window is None:
+            offset = scalars.position(self._value(term.operands[2], entry), term.size)
+        else:
+            offset = self._offset(term, scalars.entry_in_array(term.window, entry))
+        value = scalars.typed(self._value(term.operands[1], entry), REAL)
+        return Write(buffer, offset, value, term.data or ("add" if term.adds else None))
+
+    def _value(self, term: Term, entry: Entry) -> Scalar:
+        if (term, entry) not in self._values:
+            self._values[term, entry] = self._computed(term, entry)
+        return self._values[term, entry]
+
+    def _computed(self, term: Term, entry: Entry) -> Scalar:
+        scalars, window = self.scalars, term.window
+        if term.kind is Kind.FILL:
+            return scalars.number(0.0 if term.data is None else term.data)
+        if term in self.sources:
+            return scalars.load(self.sources[term], self._offset(term, entry))
+        if term.kind is Kind.POSITION:
+            return scalars.from_index(flat(entry, term.shape))
+        if term.kind is Kind.APPLY:
+            return scalars.apply(term.data, [self._value(x, entry) for x in term.operands])
+        array = term.operands[0]
+        if window is None:
+            if len(term.operands) == 1:
+                return scalars.load(self.sources[array], scalars.offset(entry, term.shape))
+            position = scalars.position(self._value(term.operands[1], entry), array.size)
+            return scalars.load(self.sources[array], position)
+        if term.kind is Kind.READ:
+            return self._value(array, scalars.entry_in_array(window, entry))
+        inside = scalars.inside(window, entry)
+        if inside is False:
+            return self._value(array, entry)
+        value = self._value(term.operands[1], entry_in_part(window, entry))
+        if term.adds:
+            value = scalars.apply("add", [self._value(array, entry), value])
+        if inside is True or (array.kind is Kind.FILL and array.data is None):
+            return value
+        return scalars.apply("where", [inside, value, self._value(array, entry)])
+
+
+def _joined(spans: Sequence[Span]) -> tuple[Span, ...]:
+    joined: list[Span] = []
+    for start, stop in sorted(spans):
+        if joined and joined[-1][1] == start:
+            start = joined.pop()[0]
+        joined.append((start, stop))
+    return tuple(joined)

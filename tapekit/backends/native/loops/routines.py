@@ -1,0 +1,131 @@
+"""Puts fused loops into kernels, and gives each stored term a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tapekit.backends.native.loops.fusion import Fusion, shared_axis
+from tapekit.backends.native.loops.nests import Nest, NestBuilder
+from tapekit.backends.native.terms import Kind, Term, Terms
+
+_LOOP_LENGTH = 12
+_KERNEL_LENGTH = 250
+"""Loops join a kernel up to so many scalars: the time to compile one grows faster than it does."""
+
+
+@dataclass
+class Kernel:
+    """Nests that run one after the other. One that threads share has a kernel to itself."""
+
+    nests: list[Nest]
+    length: int
+
+    @property
+    def extent(self) -> int:
+        return self.nests[0].extent
+
+    @property
+    def work(self) -> int:
+        return sum(nest.entries * len(nest.scalars()) // len(nest.pieces) for nest in self.nests)
+
+
+class Routine:
+    """Computes `wanted` from `known`. The first buffers are the known terms, in order.
+
+    It patches a known term in place if it has no other use for it, and may write any result into
+    those that are `spent`. `overwritten` names the buffers for which it does either.
+    """
+
+    def __init__(
+        self, known: Sequence[Term], wanted: Sequence[Term], spent: Collection[Term] = ()
+    ) -> None:
+        self.sizes = [term.size for term in known]
+        self.overwritten: set[int] = set()
+        self.kernels: list[Kernel] = []
+        self._count, self._wanted, self._spent = len(known), set(wanted), set(spent)
+        self._fusion = fusion = Fusion(known, wanted)
+        self._buffers = {term: number for number, term in enumerate(known)}
+        self._idle: list[int] = []
+        self._last_loop = {
+            array: number
+            for number, loop in enumerate(fusion.loops)
+            for term in loop
+            for array in fusion.needs(term)
+        }
+        for number, loop in enumerate(fusion.loops):
+            self._add_loop(number, loop)
+        self.results = [self._buffers[term] for term in wanted]
+        self.loops = sum(len(kernel.nests) for kernel in self.kernels)
+
+    def _add_loop(self, number: int, loop: list[Term]) -> None:
+        buffers, fusion = self._buffers, self._fusion
+        ending = [x for x in buffers if self._last_loop.get(x) == number and x not in self._wanted]
+        targets = []
+        for term in loop:
+            old = next((x for x in ending if self._can_replace(term, x, loop)), None)
+            if old is None:
+                buffer = self._new_buffer(term.size)
+                if term.kind is Kind.PATCH:
+                    self._copy(term.operands[0], buffer)
+            else:
+                ending.remove(old)
+                buffer = buffers[old]
+                if buffer < self._count:
+                    self.overwritten.add(buffer)
+            targets.append((term, buffer))
+        shape, order, shared = fusion.nest_of(loop[0])
+        self._add_nest(NestBuilder(shape, order, targets, buffers, fusion.axes).nest(shared))
+        buffers.update(targets)
+        ending += [x for x in loop if self._last_loop.get(x) == number and x not in self._wanted]
+        self._idle += [buffers[x] for x in ending if x not in fusion.known]
+
+    def _can_replace(self, term: Term, old: Term, loop: list[Term]) -> bool:
+        fusion = self._fusion
+        if term.kind is Kind.PATCH:
+            alone = not any(old in fusion.needs(other) for other in loop if other is not term)
+            return old is term.operands[0] and alone and fusion.spares_its_base(term)
+        return (
+            old.shape == term.shape
+            and fusion.axes.of_memory(old) == fusion.axes.of_memory(term)
+            and (old in self._spent or old not in fusion.known)
+            and not any(other.kind is Kind.PATCH and other.operands[0] is old for other in loop)
+            and all(fusion.reads_in_step(other, old) for other in loop)
+        )
+
+    def _new_buffer(self, size: int) -> int:
+        for buffer in reversed(self._idle):
+            if self.sizes[buffer] == size:
+                self._idle.remove(buffer)
+                return buffer
+        self.sizes.append(size)
+        return len(self.sizes) - 1
+
+    def _copy(self, base: Term, buffer: int) -> None:
+        if base.kind is not Kind.FILL or base.data is not None:
+            axes = self._fusion.axes
+            order = axes.of_memory(base)
+            builder = NestBuilder(base.shape, order, [(base, buffer)], self._buffers, axes)
+            self._add_nest(builder.nest(shared_axis(base.shape, order)))
+
+    def _add_nest(self, nest: Nest) -> None:
+        length = len(nest.scalars()) + _LOOP_LENGTH * (len(nest.outer) + len(nest.pieces))
+        last = self.kernels[-1] if self.kernels else None
+        if last and not (last.extent or nest.extent) and last.length + length <= _KERNEL_LENGTH:
+            last.nests.append(nest)
+            last.length += length
+        else:
+            self.kernels.append(Kernel([nest], length))
+
+
+@lru_cache(maxsize=256)
+def copying(size: int) -> Routine:
+    terms = Terms()
+    source = terms.input((size,))
+    return Routine([source], [terms.apply("negative", terms.apply("negative", source))])
+
+
+@lru_cache(maxsize=256)
+def zeroing(size: int) -> Routine:
+    return Routine([], [Terms().fill((size,), 0)])

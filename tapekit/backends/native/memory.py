@@ -1,0 +1,123 @@
+"""Plans memory while a sweep is linked. A place is reused as soon as the last lease on it ends."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tapekit.ir.types import Spec, Value
+
+_LINE, _PAGE = 8, 512
+_FIRST_CHUNK, _LARGEST_CHUNK = 2**12, 2**23
+"""All in doubles."""
+
+
+class Buffer:
+    """Doubles at a fixed address."""
+
+    __slots__ = ("address", "data", "leases", "size")
+
+    def __init__(self, data: Any, address: int) -> None:
+        self.data, self.size, self.address, self.leases = data, data.size, address, 0
+
+    def get(self, spec: Spec) -> Value:
+        if not spec.shape:
+            return spec.dtype.type(self.data[0])
+        return self.data.reshape(spec.shape).astype(spec.dtype)
+
+    def put(self, value: Value) -> None:
+        """None is zero."""
+        shape = getattr(value, "shape", ())
+        data = self.data.reshape(shape) if len(shape) > 1 else self.data
+        data[...] = 0 if value is None else value
+
+
+class Cell:
+    """Holds any Python object, for values that no kernel reads."""
+
+    __slots__ = ("leases", "value")
+
+    def __init__(self) -> None:
+        self.leases = 0
+        self.value: Value = None
+
+    def get(self, spec: Spec | None) -> Value:
+        return self.value
+
+    def put(self, value: Value) -> None:
+        self.value = value
+
+
+class Lease:
+    """Keeps a place from being reused. A linked sweep refers to places, and never to leases."""
+
+    __slots__ = ("home", "place")
+
+    def __init__(self, place: Any, home: list[Any] | None) -> None:
+        """`home` takes the place back. Without one, it is never written to or reused."""
+        self.place, self.home = place, home
+        place.leases += 1
+
+    def __del__(self) -> None:
+        self.place.leases -= 1
+        if not self.place.leases and self.home is not None:
+            self.home.append(self.place)
+
+    def share(self) -> Lease:
+        return Lease(self.place, self.home)
+
+    @property
+    def is_sole(self) -> bool:
+        return bool(self.place.leases == 1 and self.home is not None)
+
+
+class Memory:
+    """Untouched pages cost nothing, so planning takes no memory before a sweep has run."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.ended_cells: list[Cell] = []
+        self._idle: dict[int, list[Buffer]] = defaultdict(list)
+        self._chunks: list[Any] = []
+        self._chunk = np.empty(0)
+        self._constants: dict[int, tuple[Value, Buffer]] = {}
+        self._used = self._address = 0
+
+    def buffer(self, size: int) -> Lease:
+        """The one that was freed last is the likeliest to be in the cache."""
+        idle = self._idle[size]
+        return Lease(idle.pop() if idle else self._fresh(size), idle)
+
+    def cell(self) -> Lease:
+        return Lease(Cell(), self.ended_cells)
+
+    def fixed(self, size: int) -> Lease:
+        return Lease(self._fresh(size), None)
+
+    def constant(self, value: Value) -> Lease:
+        """Doubles that lie in order already are read where they are."""
+        if id(value) not in self._constants:
+            if value.ndim and value.dtype == np.float64 and value.flags.c_contiguous:
+                buffer = Buffer(value.reshape(-1), value.ctypes.data)
+            else:
+                buffer = self._fresh(value.size)
+                buffer.put(value)
+            self._constants[id(value)] = value, buffer
+        return Lease(self._constants[id(value)][1], None)
+
+    def _fresh(self, size: int) -> Buffer:
+        # Arrays that all start at one offset in their pages would compete for the same cache sets.
+        room = size if size < _LINE else size + 2 * _LINE + (size >= _PAGE) * 8 * _LINE
+        if self._used + room > len(self._chunk):
+            wanted = min(max(_FIRST_CHUNK, self.nbytes // 32), _LARGEST_CHUNK)
+            self._chunk = np.empty(room * max(1, wanted // room))
+            self._chunks.append(self._chunk)
+            self._used, self._address = 0, self._chunk.ctypes.data
+        start = self._used
+        if size >= _LINE:
+            start += -(self._address // 8 + start) % _LINE
+        self._used += room
+        self.nbytes += 8 * room
+        return Buffer(self._chunk[start : start + size], self._address + 8 * start)

@@ -1,0 +1,79 @@
+"""The operations of a compiled body, beside the elementwise ones. They work on terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from tapekit.backends.native.terms import Term, Terms
+from tapekit.backends.native.windows import Window
+from tapekit.ir.builder import Tangents, Var
+from tapekit.ir.types import Mask, Shape, Value
+from tapekit.ops.base import Discrete
+from tapekit.ops.linear import Flat
+
+Place = Window | Term
+"""A part of an array: a window, or flat positions."""
+
+
+class Part(NamedTuple):
+    """A term of a sum. It is added at `place`, or to the whole."""
+
+    term: Term
+    place: Place | None = None
+
+
+class Primitive(Discrete):
+    """`value(terms, *operands)`. If it `is_check`, that is a mask of the entries that fail."""
+
+    name = "primitive"
+
+    def __init__(self, value: Callable[..., Term], is_check: bool = False) -> None:
+        self.value, self.has_effect = value, is_check
+
+    def apply(self, *xs: Value) -> Value:
+        raise NotImplementedError
+
+
+class LinearPrimitive(Flat):
+    """Linear in its first operands, which have `shapes`. Its functions get the others last.
+
+    With a `value`, it is linear only near the point, and splits the `ties` that it finds.
+    """
+
+    name = "primitive"
+
+    def __init__(
+        self,
+        shapes: Sequence[Shape],
+        forward: Callable[..., Term],
+        back: Callable[..., Sequence[Part]],
+        value: Callable[..., Term] | None = None,
+        ties: Callable[..., Term] | None = None,
+    ) -> None:
+        self.shapes, self.forward, self.back = shapes, forward, back
+        self.value, self.ties, self.splits = value or forward, ties, ties is not None
+
+    def apply(self, *xs: Value) -> Value:
+        raise NotImplementedError
+
+    linear_map = transposed_map = apply  # type: ignore[assignment]
+
+    def reads(self, active: Mask) -> Iterable[int]:
+        return range(len(self.shapes), len(active))
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        own = [*ts[: len(self.shapes)], *[None] * (len(ts) - len(self.shapes))]
+        return super().jvp(own, y, xs) if any(own) else None
+
+
+def read_at(terms: Terms, x: Term, place: Place) -> Term:
+    return terms.read(x, place) if isinstance(place, Window) else terms.take(x, place)
+
+
+def update_at(
+    terms: Terms, base: Term, x: Term, place: Place, adds: bool, selects: bool | None = None
+) -> Term:
+    if isinstance(place, Window):
+        return terms.update(base, x, place, adds, selects)
+    return terms.scatter(base, x, place, adds)

@@ -1,0 +1,114 @@
+"""A sweep as a list of actions: batches of kernel calls, and Python between them."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from tapekit.backends.native.codegen.cache import address_of
+from tapekit.backends.native.codegen.driver import Batch, driver
+from tapekit.backends.native.codegen.printing import printed
+from tapekit.backends.native.loops.routines import Routine, copying, zeroing
+from tapekit.backends.native.memory import Cell, Lease, Memory
+from tapekit.sweeps.progress import Progress
+
+_BATCH_WORK = 10**9
+"""Scalar operations. Between two batches, Python sees Ctrl-C and moves the progress bar."""
+
+_WORTH_THREADS, _SHARE = 5 * 10**6, 10**5
+"""The least work for which other threads are woken, and the least in one call for each."""
+
+
+class _Call(NamedTuple):
+    address: int
+    buffers: list[int]
+    parameters: list[int]
+    extent: int
+    work: int
+
+
+class Kernels:
+    """The machine code of routines. `origins` counts where it came from."""
+
+    def __init__(self) -> None:
+        self.origins: Counter[str] = Counter()
+        self._calls: WeakKeyDictionary[Routine, list[_Call]] = WeakKeyDictionary()
+        self._sources: dict[str, int] = {}
+        driver()
+
+    def calls(self, routine: Routine) -> list[_Call]:
+        calls = self._calls.get(routine)
+        if calls is None:
+            calls = []
+            for kernel in routine.kernels:
+                source, buffers, parameters = printed(kernel)
+                if source not in self._sources:
+                    self._sources[source] = address_of(source, self.origins)
+                address = self._sources[source]
+                calls.append(_Call(address, buffers, parameters, kernel.extent, kernel.work))
+            self._calls[routine] = calls
+        return calls
+
+
+class Script:
+    def __init__(self, memory: Memory, kernels: Kernels) -> None:
+        self.memory, self.kernels = memory, kernels
+        self._actions: list[Callable[[], object]] = []
+        self._begin_batch()
+
+    def _begin_batch(self) -> None:
+        self._rows, self._tables = array("q"), array("q")
+        self._work = self._shared = self._largest = 0
+
+    def call(
+        self, routine: Routine, leases: list[Lease], parameters: Sequence[int] = ()
+    ) -> list[Lease]:
+        """The routine's results. It takes over `leases`, and writes in place where one is sole."""
+        for number in routine.overwritten:
+            leases[number] = self.owned(leases[number])
+        leases += map(self.memory.buffer, routine.sizes[len(leases) :])
+        addresses, tables = [lease.place.address for lease in leases], self._tables
+        for address, buffers, wanted, extent, work in self.kernels.calls(routine):
+            self._rows.extend((address, len(tables), extent))
+            tables.extend([addresses[number] for number in buffers])
+            tables.extend([parameters[number] for number in wanted])
+            self._work += work
+            if extent:
+                self._shared, self._largest = self._shared + work, max(self._largest, work)
+        if self._work > _BATCH_WORK:
+            self.end_batch()
+        results = [leases[number].share() for number in routine.results]
+        leases.clear()
+        return results
+
+    def owned(self, lease: Lease) -> Lease:
+        return lease if lease.is_sole else self.call(copying(lease.place.size), [lease])[0]
+
+    def zeros(self, size: int) -> Lease:
+        return self.call(zeroing(size), [])[0]
+
+    def python(self, function: Callable[..., object], *arguments: object) -> None:
+        self.end_batch()
+        self._actions.append(partial(function, *arguments))
+
+    def end_batch(self) -> None:
+        if ended := self.memory.ended_cells:
+            self._actions.append(partial(_empty, ended[:]))
+            ended.clear()
+        if self._rows:
+            threads = max(1, self._largest // _SHARE) if self._shared > _WORTH_THREADS else 1
+            self._actions.append(Batch(self._rows, self._tables, threads))
+            self._begin_batch()
+
+    def run(self, title: str, progress: Progress) -> None:
+        for action in progress(title, self._actions):
+            action()
+
+
+def _empty(cells: list[Cell]) -> None:
+    for cell in cells:
+        cell.value = None

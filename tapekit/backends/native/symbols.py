@@ -1,0 +1,125 @@
+"""Runs the formulas of an elementwise rule on symbols, which turns them into terms."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import inf, log, pi
+from typing import Any
+
+import numpy as np
+
+from tapekit.backends.native.functions import FUNCTIONS
+from tapekit.backends.native.terms import Term, Terms
+from tapekit.ir.op import OUTPUT
+from tapekit.ops.rules import Rule
+
+
+def _log_add_exp(a: Any, b: Any) -> Any:
+    return np.where(a == b, a + log(2), np.maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    rest = np.fmod(a, b)
+    return np.where(rest == 0, np.copysign(0.0, b), np.where((rest < 0) ^ (b < 0), rest + b, rest))
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    rest = np.fmod(a, b)
+    return np.where(b == 0, a / b, np.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) ^ (b < 0))))
+
+
+_COMPOSITES: dict[str, Callable[..., Any]] = {
+    "positive": lambda a: a,
+    "conjugate": lambda a: a,
+    "square": lambda a: a * a,
+    "reciprocal": lambda a: 1 / a,
+    "fabs": abs,
+    "float_power": np.power,
+    "sign": lambda a: np.where(a > 0, 1.0, np.where(a < 0, -1.0, abs(a))),
+    "signbit": lambda a: np.copysign(1.0, a) < 0,
+    "heaviside": lambda a, b: np.where(a > 0, 1.0, np.where(a < 0, 0.0, np.where(a == 0, b, a))),
+    "fmax": lambda a, b: np.where((a < b) | (a != a), b, a),
+    "fmin": lambda a, b: np.where((a > b) | (a != a), b, a),
+    "isnan": lambda a: a != a,
+    "isinf": lambda a: abs(a) == inf,
+    "isfinite": lambda a: abs(a) < inf,
+    "deg2rad": lambda a: a * (pi / 180),
+    "radians": lambda a: a * (pi / 180),
+    "rad2deg": lambda a: a * (180 / pi),
+    "degrees": lambda a: a * (180 / pi),
+    "logaddexp": _log_add_exp,
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "expit": lambda a: 1 / (1 + np.exp(-a)),
+    # No integer is ever computed in a kernel, so these meet masks alone.
+    "bitwise_and": np.logical_and,
+    "bitwise_or": np.logical_or,
+    "bitwise_xor": np.logical_xor,
+    "invert": np.logical_not,
+}
+
+
+class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
+    """Stands for an array of reals. What it cannot follow raises a TypeError."""
+
+    def __init__(self, terms: Terms, term: Term) -> None:
+        self._terms, self._term = terms, term
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        homes = np, sys.modules.get("scipy.special")
+        if method != "__call__" or options or all(getattr(h, name, 0) is not ufunc for h in homes):
+            return NotImplemented
+        if name in _COMPOSITES:
+            return _COMPOSITES[name](*map(self._lifted, operands))
+        return self._apply(name, operands) if name in FUNCTIONS else NotImplemented
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        if function is np.where and len(operands) == 3:
+            return self._apply("where", operands)
+        return NotImplemented
+
+    def __getitem__(self, index: Any) -> _Symbol:
+        if not isinstance(index, tuple) or index:
+            raise TypeError("A symbol has no entries.")
+        return self
+
+    def __bool__(self) -> bool:
+        raise TypeError("A symbol has no value.")
+
+    def __array__(self, *arguments: Any, **options: Any) -> Any:
+        raise TypeError("A symbol has no value.")
+
+    def _lifted(self, value: Any) -> _Symbol:
+        if isinstance(value, _Symbol):
+            return value
+        if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+            raise TypeError("A formula may only mix symbols with real numbers.")
+        return _Symbol(self._terms, self._terms.fill(self._term.shape, float(value)))
+
+    def _apply(self, name: str, operands: Sequence[Any]) -> _Symbol:
+        terms = [self._lifted(operand)._term for operand in operands]
+        return _Symbol(self._terms, self._terms.apply(name, *terms))
+
+
+def formula_term(terms: Terms, formula: Callable[..., Any], operands: Sequence[Term]) -> Term:
+    symbols = [_Symbol(terms, operand) for operand in operands]
+    return symbols[0]._lifted(formula(*symbols))._term
+
+
+@cache
+def can_trace(rule: Rule, count: int) -> bool:
+    """Whether a rule of `count` operands, and all its partials, are made of known functions."""
+    terms = Terms()
+    xs = [terms.input(()) for _ in range(count)]
+    try:
+        y = formula_term(terms, rule.function, xs)
+        for partial in (*rule.first.values(), *rule.second.values()):
+            values = [y if position == OUTPUT else xs[position] for position in partial.positions]
+            for formula in filter(None, (partial.formula, partial.cofactor)):
+                formula_term(terms, formula, values)
+    except (TypeError, AttributeError, ValueError):
+        return False
+    return True

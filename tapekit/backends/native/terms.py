@@ -1,0 +1,218 @@
+"""Whole-array expressions without side effects. Equal terms are one object."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tapekit.backends.native.windows import Window, broadcasting, keeping, squeezing
+from tapekit.ir.types import Shape
+
+_LARGEST_EXPONENT = 16
+"""Up to here, a fixed power is made of products and a root, or else of `exp` and `log`."""
+
+_MOST = 0.6
+"""An update of this share of an array is cheaper as a selection than as a second loop."""
+
+_LONG_SUM, _LONG_ROW = 4096, 16
+
+NEUTRAL = {None: 0.0, "maximum": -np.inf, "minimum": np.inf}
+
+
+class Kind(Enum):
+    INPUT = auto()
+    FILL = auto()
+    """The number `data` everywhere. With None, entries that will all be overwritten."""
+    POSITION = auto()
+    """Each entry's own flat position."""
+    APPLY = auto()
+    """The function named `data`, of operands of the term's own shape."""
+    READ = auto()
+    """An operand through `window`, or at flat positions (a second operand), or else reshaped."""
+    SELECT = auto()
+    """An update of a box, written as a choice for each entry, so that it fuses with its readers."""
+    PATCH = auto()
+    """An update in the base's own memory: through `window`, or at positions (a third operand)."""
+
+
+@dataclass(eq=False, slots=True)
+class Term:
+    """The operands of an update are its base and its source. It `adds` or it assigns.
+
+    A patch whose `data` names a function combines entries with that, in place of adding them.
+    """
+
+    serial: int
+    kind: Kind
+    shape: Shape
+    operands: tuple[Term, ...]
+    data: Any
+    window: Window | None
+    adds: bool
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def is_fill(self, value: float) -> bool:
+        return self.kind is Kind.FILL and self.data == value
+
+
+def ancestors(terms: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
+    """`terms` and all that they need, without looking behind `stop`. Operands come first."""
+    found, todo = set(), list(terms)
+    while todo:
+        term = todo.pop()
+        if term not in found:
+            found.add(term)
+            if term not in stop:
+                todo.extend(term.operands)
+    return sorted(found, key=lambda term: term.serial)
+
+
+class Terms:
+    """Makes terms, and simplifies them where that leaves the result as it is."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Term] = {}
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def _make(
+        self,
+        kind: Kind,
+        shape: Shape,
+        operands: tuple[Term, ...] = (),
+        data: Any = None,
+        window: Window | None = None,
+        adds: bool = False,
+    ) -> Term:
+        key = kind, shape, operands, repr(data), window, adds
+        if key not in self._known:
+            self._known[key] = Term(len(self), kind, shape, operands, data, window, adds)
+        return self._known[key]
+
+    def input(self, shape: Shape) -> Term:
+        return self._make(Kind.INPUT, shape, data=len(self))
+
+    def fill(self, shape: Shape, value: float | None) -> Term:
+        return self._make(Kind.FILL, shape, data=None if value is None else float(value))
+
+    def positions(self, shape: Shape) -> Term:
+        return self._make(Kind.POSITION, shape)
+
+    def apply(self, name: str, *operands: Term) -> Term:
+        shape, first, last = operands[0].shape, operands[0], operands[-1]
+        if all(operand.kind is Kind.FILL for operand in operands) and hasattr(np, name):
+            with np.errstate(all="ignore"):
+                return self.fill(shape, getattr(np, name)(*[operand.data for operand in operands]))
+        if name == "multiply" and (first.is_fill(1) or last.is_fill(1)):
+            return last if first.is_fill(1) else first
+        if name == "where" and first.kind is Kind.FILL:
+            return operands[1] if first.data else last
+        if name == "power" and last.kind is Kind.FILL and abs(last.data) <= _LARGEST_EXPONENT:
+            return self._power(first, last.data)
+        # Arithmetic on broadcast scalars is done once.
+        varying = [operand for operand in operands if operand.kind is not Kind.FILL]
+        if shape and varying and all(map(_is_broadcast_scalar, varying)):
+            scalars = [x.operands[0] if x.operands else self.fill((), x.data) for x in operands]
+            return self.broadcast(self.apply(name, *scalars), shape)
+        return self._make(Kind.APPLY, shape, operands, name)
+
+    def _power(self, x: Term, exponent: float) -> Term:
+        if 2 * exponent % 1:
+            logarithm = self.apply("log", x)
+            return self.apply(
+                "exp", self.apply("multiply", logarithm, self.fill(x.shape, exponent))
+            )
+        if exponent < 0:
+            return self.apply("divide", self.fill(x.shape, 1), self._power(x, -exponent))
+        if exponent < 1:
+            return self.apply("sqrt", x) if exponent else self.fill(x.shape, 1)
+        if exponent % 2:
+            return self.apply("multiply", self._power(x, exponent - 1), x)
+        root = self._power(x, exponent / 2)
+        return self.apply("multiply", root, root)
+
+    def add(self, a: Term | None, b: Term) -> Term:
+        return b if a is None else self.apply("add", a, b)
+
+    def read(self, x: Term, window: Window) -> Term:
+        if window.is_identity:
+            return x
+        if x.kind is Kind.FILL:
+            return self.fill(window.part, x.data)
+        if _is_broadcast_scalar(x):
+            return self.broadcast(x.operands[0], window.part)
+        if x.kind in (Kind.SELECT, Kind.PATCH) and x.window == window and not x.adds:
+            return x.operands[1]
+        return self._make(Kind.READ, window.part, (x,), window=window)
+
+    def broadcast(self, x: Term, shape: Shape) -> Term:
+        return self.read(x, broadcasting(x.shape, shape))
+
+    def reshape(self, x: Term, shape: Shape) -> Term:
+        if (window := squeezing(x.shape, shape)) is not None:
+            return self.read(x, window)
+        if x.kind is Kind.FILL:
+            return self.fill(shape, x.data)
+        if x.kind is Kind.READ and x.window is None and len(x.operands) == 1:
+            return self.reshape(x.operands[0], shape)
+        return self._make(Kind.READ, shape, (x,))
+
+    def take(self, x: Term, positions: Term) -> Term:
+        return self._make(Kind.READ, positions.shape, (x, positions))
+
+    def scatter(self, base: Term, source: Term, positions: Term, adds: bool) -> Term:
+        return self._make(Kind.PATCH, base.shape, (base, source, positions), adds=adds)
+
+    def update(
+        self, base: Term, source: Term, window: Window, adds: bool, selects: bool | None = None
+    ) -> Term:
+        """`base`, with `source` assigned or added to a part. Adding may also sum entries up."""
+        if (inverse := window.inverse()) is not None:
+            whole = self.read(source, inverse)
+            return self.add(base, whole) if adds and not base.is_fill(0) else whole
+        if not window.is_injective:
+            return self.reduce(base, source, window)
+        if base.kind in (Kind.SELECT, Kind.PATCH) and base.window == window and not base.data:
+            # `x[part] += y` and its adjoint come to this.
+            earlier, part = base.operands
+            if adds:
+                source = self.add(None if part.is_fill(0) else part, source)
+            return self.update(earlier, source, window, adds and base.adds, selects)
+        if (
+            not adds
+            and source.kind is Kind.READ
+            and (*source.operands, source.window) == (base, window)
+        ):
+            return base
+        if selects is None:
+            selects = selection_suits(window)
+        kind = Kind.SELECT if selects else Kind.PATCH
+        adds = adds and not base.is_fill(0)
+        return self._make(kind, base.shape, (base, source), window=window, adds=adds)
+
+    def reduce(self, base: Term, source: Term, window: Window, extreme: str | None = None) -> Term:
+        """Adds entries up, or takes their `maximum` or `minimum`."""
+        rows, *rest = source.shape or (1,)
+        if base.size == 1 and rows > 1 and prod(rest) >= _LONG_ROW and source.size >= _LONG_SUM:
+            # Row by row: threads can share that, and their number does not change the result.
+            start = self.fill((rows,), NEUTRAL[extreme])
+            source = self.reduce(start, source, keeping((rows,), source.shape, [0]), extreme)
+            window = window._replace(part=(rows,))
+        return self._make(Kind.PATCH, base.shape, (base, source), extreme, window, True)
+
+
+def selection_suits(window: Window) -> bool:
+    return window.is_box and window.share >= _MOST
+
+
+def _is_broadcast_scalar(term: Term) -> bool:
+    return term.kind is Kind.READ and term.window is not None and not term.window.array

@@ -1,0 +1,166 @@
+"""Builds the body of a segment from few operations: elementwise ones, reads and updates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapekit.backends.native.primitives import LinearPrimitive, Part, Primitive, read_at, update_at
+from tapekit.backends.native.terms import Term, Terms, selection_suits
+from tapekit.backends.native.windows import Parameter, Window, broadcasting, keeping
+from tapekit.ir.builder import Builder, Var
+from tapekit.ir.op import Op
+from tapekit.ir.types import Shape, Spec, Value, make_spec
+from tapekit.ops.discrete import STOP_GRADIENT
+from tapekit.ops.elementwise import elementwise
+from tapekit.ops.rules import Rule
+
+Starts = Sequence[int | Parameter]
+
+
+class Form(NamedTuple):
+    """An operation as `build(body, operands, shape, starts, *details)`, which gives its output.
+
+    Nodes with equal `build`, `details` and shapes share their code, whatever their `starts`.
+    """
+
+    build: Callable[..., Var]
+    details: tuple[Hashable, ...] = ()
+    starts: tuple[int, ...] = ()
+
+
+def doubles(shape: Shape) -> Spec:
+    """In a kernel all values are such, masks and positions too."""
+    return make_spec(shape, np.dtype(float))
+
+
+class Body(Builder):
+    """A place is a window, or a variable with flat positions. Equal values are made once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables: dict[int, Value] = {}
+        """By slot: inputs for constant arrays that belong to operations."""
+        self.below: dict[int, int] = {}
+        """By slot: inputs that are known to hold positions, each with a bound."""
+
+    def _once(self, op: Op, shape: Shape, operands: Sequence[Var], *key: Hashable) -> Var:
+        key = *key, shape, *[x.slot for x in operands]
+        if key not in self.known:
+            self.known[key] = self.add(op, doubles(shape), operands)
+        made: Var = self.known[key]
+        return made
+
+    def table(self, values: Value) -> Var:
+        slot = next((slot for slot, table in self.tables.items() if table is values), None)
+        table = self.input(doubles(values.shape)) if slot is None else Var(self, slot)
+        self.tables[table.slot] = values
+        return table
+
+    def discrete(self, shape: Shape, value: Callable[..., Term], *operands: Var) -> Var:
+        """`value(terms, *operands)`, which no derivative crosses."""
+        return self.add(Primitive(value), doubles(shape), operands)
+
+    def stopped(self, x: Var) -> Var:
+        return self._once(STOP_GRADIENT, x.shape, [x], STOP_GRADIENT)
+
+    def filled(self, shape: Shape, value: float | None) -> Var:
+        return self._once(Primitive(lambda terms: terms.fill(shape, value)), shape, (), repr(value))
+
+    def watch(self, failed: Callable[..., Term], *operands: Var) -> Var:
+        """Sets off the alarm if any entry of `failed(terms, *operands)` holds."""
+        return self.add(Primitive(failed, is_check=True), doubles(()), operands)
+
+    def positions(self, given: Var, size: int) -> Var:
+        """What NumPy would wrap around or refuse sets off the alarm."""
+
+        def outside(terms: Terms, x: Term) -> Term:
+            below = terms.apply("less", x, terms.fill(x.shape, 0))
+            above = terms.apply("greater_equal", x, terms.fill(x.shape, size))
+            return terms.apply("logical_or", below, above)
+
+        if self.below.get(given.slot, size + 1) > size:
+            self.watch(outside, given)
+        return given
+
+    def elementwise(self, rule: Rule, shape: Shape, *operands: Var) -> Var:
+        wide = [self.broadcast(x, shape) for x in operands]
+        return self._once(elementwise(rule, (shape,) * len(wide)), shape, wide, rule)
+
+    def linear(
+        self,
+        shape: Shape,
+        operands: Sequence[Var],
+        others: Sequence[Var],
+        key: Hashable,
+        *functions: Any,
+    ) -> Var:
+        """`functions` are those of a `LinearPrimitive`."""
+        op = LinearPrimitive([x.shape for x in operands], *functions)
+        return self._once(op, shape, [*operands, *others], key)
+
+    def read(self, x: Var, place: Window | Var) -> Var:
+        if isinstance(place, Window) and place.is_identity:
+            return x
+
+        shape, positions, window = _parted(place)
+
+        def forward(terms: Terms, t: Term, at: Any = window) -> Term:
+            return read_at(terms, t, at)
+
+        def back(terms: Terms, g: Term, at: Any = window) -> list[Part]:
+            return [Part(g, at)]
+
+        return self.linear(shape, [x], positions, ("read", window), forward, back)
+
+    def broadcast(self, x: Var, shape: Shape) -> Var:
+        return self.read(x, broadcasting(x.shape, shape))
+
+    def reshape(self, x: Var, shape: Shape) -> Var:
+        old = x.shape
+        return self.linear(
+            shape,
+            [x],
+            (),
+            "reshape",
+            lambda terms, t: terms.reshape(t, shape),
+            lambda terms, g: [Part(terms.reshape(g, old))],
+        )
+
+    def update(self, base: Var, x: Var, place: Window | Var, adds: bool) -> Var:
+        """An assignment must reach no entry twice."""
+        shape, positions, window = _parted(place)
+
+        def forward(terms: Terms, t_base: Term, t: Term, at: Any = window) -> Term:
+            return update_at(terms, t_base, t, at, adds)
+
+        def back(terms: Terms, g: Term, at: Any = window) -> list[Part]:
+            rest = g if adds else update_at(terms, g, terms.fill(shape, 0), at, False)
+            return [Part(rest), Part(read_at(terms, g, at))]
+
+        return self.linear(base.shape, [base, x], positions, (adds, window), forward, back)
+
+    def sum(self, x: Var, shape: Shape, kept: Sequence[int]) -> Var:
+        return self.update(self.filled(shape, 0), x, keeping(shape, x.shape, kept), True)
+
+    def join(self, parts: Sequence[Var], windows: Sequence[Window]) -> Var:
+        """An array that the windows tile. A few ghost cells around one large part fuse."""
+        shape, selects = windows[0].array, len(parts) <= 5 and any(map(selection_suits, windows))
+
+        def forward(terms: Terms, *ts: Term) -> Term:
+            whole = terms.fill(shape, None)
+            for t, window in zip(ts, windows):
+                whole = terms.update(whole, t, window, False, selects)
+            return whole
+
+        def back(terms: Terms, g: Term) -> list[Part]:
+            return [Part(terms.read(g, window)) for window in windows]
+
+        return self.linear(shape, parts, (), tuple(windows), forward, back)
+
+
+def _parted(place: Window | Var) -> tuple[Shape, list[Var], Window | None]:
+    """The shape of the part, and the positions or else the window."""
+    return (place.part, [], place) if isinstance(place, Window) else (place.shape, [place], None)

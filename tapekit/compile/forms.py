@@ -1,0 +1,327 @@
+"""What each operation is in terms of reads, updates and elementwise rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tapekit.backends.native.functions import FUNCTIONS, MASK
+from tapekit.backends.native.primitives import Part
+from tapekit.backends.native.symbols import can_trace
+from tapekit.backends.native.terms import NEUTRAL, Term, Terms
+from tapekit.backends.native.windows import Axis, Window, keeping, window
+from tapekit.compile.decomposing import Body, Form, Starts
+from tapekit.compile.product_forms import PRODUCTS
+from tapekit.ir.builder import Var
+from tapekit.ir.op import Op
+from tapekit.ir.types import Shape, Spec
+from tapekit.ops import discrete, extremes, indexing, moves
+from tapekit.ops.elementwise import Elementwise
+from tapekit.ops.rules import RULES, Rule
+from tapekit.ops.stencils import Extend, Widths
+from tapekit.ops.sums import Sum
+
+_NO_LOOP_FORM = "it has no loop form"
+_EXTREMES: dict[Any, str] = {np.argmax: "maximum", np.argmin: "minimum"}
+_MOST_OPERANDS, _WIDEST_MARGIN = 64, 8
+
+_OF_MASKS = {name for name, function in FUNCTIONS.items() if function.result == MASK}.union(
+    ("isfinite", "isinf", "isnan", "signbit", "where", "maximum", "minimum", "multiply"),
+    ("bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
+)
+"""The rules that give a mask, and do so too if their operands are taken as reals."""
+
+
+def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> Form | str:
+    """How to compile an operation, or else why not."""
+    translate = _FORMS.get(type(op))
+    specs = [spec for spec in (*operands, output) if spec is not None]
+    if translate is None or output is None or len(specs) <= len(operands):
+        return _NO_LOOP_FORM
+    if any(spec.dtype.kind == "c" for spec in specs):
+        return "its values are complex"
+    if isinstance(op, discrete.Query):
+        is_searchable = specs[0].size and specs[0].dtype in (np.float64, bool)
+        return translate(op, specs) if is_searchable else _NO_LOOP_FORM
+    if not (output.dtype in (np.float64, np.bool_) or _counts(op, specs)) or any(
+        spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8 for spec in specs
+    ):
+        return "its values are not doubles or masks"
+    if not all(spec.size for spec in specs):
+        return "an array is empty"
+    if len(operands) > _MOST_OPERANDS:
+        return "it has very many operands"
+    if output.dtype == bool and _converts_to_mask(op, specs[:-1]):
+        return "it converts to a mask"
+    return translate(op, specs)
+
+
+def _converts_to_mask(op: Op, operands: Sequence[Spec]) -> bool:
+    """Whether a kernel would leave other numbers than 0 and 1 in the output."""
+    if isinstance(op, Elementwise | discrete.Guard):
+        return False
+    moved = operands[: 2 if op.in_place else 1 if isinstance(op, indexing.Take) else None]
+    return type(op) in (Sum, indexing.AddAt, *PRODUCTS) or any(x.dtype != bool for x in moved)
+
+
+def _counts(op: Op, specs: Sequence[Spec]) -> bool:
+    """`1 - mask` and its like give small integers, which doubles hold exactly."""
+    is_simple = type(op) is Elementwise and op.name in ("add", "subtract", "multiply", "where")
+    small = all(spec.dtype == bool or not spec.shape for spec in specs[:-1])
+    return is_simple and small and specs[-1].dtype == np.int64 and specs[-1].size > 1
+
+
+def _elementwise(op: Elementwise, specs: Sequence[Spec]) -> Form | str:
+    *operands, output = specs
+    if all(spec.dtype.kind in "iu" for spec in operands) and output.dtype == bool:
+        return "it compares integers"
+    if (output.dtype == bool and op.name not in _OF_MASKS) or not can_trace(op.rule, len(operands)):
+        return "kernels lack this function, or one in its derivatives"
+    is_integer_product = op.name == "multiply" and output.dtype == np.int64
+    return Form(_integer_product if is_integer_product else _apply, (op.rule,))
+
+
+def _apply(body: Body, xs: list[Var], shape: Shape, starts: Starts, rule: Rule) -> Var:
+    return body.elementwise(rule, shape, *xs)
+
+
+def _integer_product(body: Body, xs: list[Var], shape: Shape, starts: Starts, rule: Rule) -> Var:
+    """Adding zero clears the sign of `-1 * False`, which `copysign` or `arctan2` would see."""
+    product = body.stopped(body.elementwise(rule, shape, *xs))
+    return body.elementwise(RULES[np.add], shape, product, body.filled(shape, 0))
+
+
+def _sliced(shape: Shape, index: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
+    """The axes of a basic index, and apart from them their starts."""
+    axes, starts, source = list[Axis](), list[int](), 0
+    for entry in index:
+        if isinstance(entry, slice):
+            start, _, step = entry.indices(shape[len(starts)])
+            axes.append(Axis(source, 0, step))
+            starts.append(start)
+        elif entry is not None:
+            axes.append(Axis(None))
+            starts.append(entry % shape[len(starts)])
+        source += entry is None or isinstance(entry, slice)
+    return tuple(axes), tuple(starts)
+
+
+def _placed(array: Shape, part: Shape, axes: Sequence[Axis], starts: Starts) -> Window:
+    return window(array, part, (axis._replace(start=at) for axis, at in zip(axes, starts)))
+
+
+def _read(body: Body, xs: list[Var], shape: Shape, starts: Starts, *axes: Axis) -> Var:
+    return body.read(xs[0], _placed(xs[0].shape, shape, axes, starts))
+
+
+def _roll(op: moves.Roll, specs: Sequence[Spec]) -> Form:
+    shape = op.operand_shape
+    rolled = op.axis % len(shape)
+    starts = tuple(-op.shift % n if k == rolled else 0 for k, n in enumerate(shape))
+    return Form(_read, tuple(Axis(k, wraps=k == rolled) for k in range(len(shape))), starts)
+
+
+def _assignment(op: indexing.SetSlice, specs: Sequence[Spec]) -> Form:
+    axes, starts = _sliced(op.shape, op.index)
+    return Form(_assign, (op.part_shape, axes), starts)
+
+
+def _assign(
+    body: Body, xs: list[Var], shape: Shape, starts: Starts, part: Shape, axes: Sequence[Axis]
+) -> Var:
+    source = body.broadcast(xs[1], part)
+    return body.update(xs[0], source, _placed(shape, part, axes, starts), False)
+
+
+def _take(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
+    return body.read(xs[0], body.positions(xs[1], xs[0].spec.size))
+
+
+def _put(op: indexing.Put, specs: Sequence[Spec]) -> Form | str:
+    return Form(_scatter, (False,)) if op.distinct else "it may assign to an entry twice"
+
+
+def _scatter(body: Body, xs: list[Var], shape: Shape, starts: Starts, adds: bool) -> Var:
+    base, source, positions = xs
+    source = body.broadcast(source, positions.shape)
+    return body.update(base, source, body.positions(positions, prod(shape)), adds)
+
+
+def _same(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
+    return body.broadcast(xs[0], shape)
+
+
+def _stopped(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
+    return body.stopped(xs[0])
+
+
+def _reshape(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
+    return body.reshape(xs[0], shape)
+
+
+def _join(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) -> Var:
+    windows, start = [], 0
+    for x in xs:
+        axes = (Axis(k, start if k == axis % len(shape) else 0) for k in range(len(shape)))
+        windows.append(window(shape, x.shape, axes))
+        start += x.shape[axis]
+    return body.join(xs, windows)
+
+
+def _sum(op: Sum, specs: Sequence[Spec]) -> Form:
+    rank = len(op.operand_shape)
+    return Form(_reduce, tuple(k for k in range(rank) if op.keepdims or k - rank not in op.axes))
+
+
+def _reduce(body: Body, xs: list[Var], shape: Shape, starts: Starts, *kept: int) -> Var:
+    return body.sum(xs[0], shape, kept)
+
+
+def _stack(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) -> Var:
+    k = axis % len(shape)
+    parts = [body.reshape(x, (*shape[:k], 1, *shape[k + 1 :])) for x in xs]
+    return _join(body, parts, shape, starts, axis)
+
+
+def _extension(op: Extend, specs: Sequence[Spec]) -> Form | str:
+    if max(map(max, op.widths), default=0) > _WIDEST_MARGIN:
+        return "its margin is wide"
+    rank, repeated = len(op.widths), {}
+    for outside, source in op.copies:
+        axis = rank + 1 - len(outside)
+        repeated.update({(axis, int(a)): int(b) for a, b in zip(outside[1], source[1])})
+    return Form(_extend, (op.widths, tuple(repeated.items())))
+
+
+def _extend(
+    body: Body, xs: list[Var], shape: Shape, starts: Starts, widths: Widths, copies: Any
+) -> Var:
+    """`copies` pairs an axis and a layer of the result with the layer that it repeats."""
+    x, repeated = xs[0], dict(copies)
+    for axis, (before, after) in enumerate(widths):
+        thin, layers = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), []
+        for at in (*range(before), *range(shape[axis] - after, shape[axis])):
+            if (axis, at) in repeated:
+                first = repeated[axis, at] - before
+                axes = (Axis(k, first if k == axis else 0) for k in range(len(shape)))
+                layers.append(body.read(x, window(x.shape, thin, axes)))
+            else:
+                layers.append(body.filled(thin, 0))
+        wide = (*shape[: axis + 1], *x.shape[axis + 1 :])
+        x = _join(body, [*layers[:before], x, *layers[before:]], wide, (), axis)
+    return x
+
+
+def _query(op: discrete.Query, specs: Sequence[Spec]) -> Form | str:
+    if op.function in (np.any, np.all) and not op.options:
+        return Form(_any_or_all, ("maximum" if op.function is np.any else "minimum",))
+    if op.function in _EXTREMES and not op.options and specs[0].dtype == np.float64:
+        return Form(_locate, (_EXTREMES[op.function],))
+    if op.function is extremes.reaching:
+        return _along_axes(_reaching, **op.options)
+    return _NO_LOOP_FORM
+
+
+def _extreme(terms: Terms, x: Term, extreme: str, along: Window) -> Term:
+    return terms.reduce(terms.fill(along.array, NEUTRAL[extreme]), x, along, extreme)
+
+
+def _any_or_all(body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme: str) -> Var:
+    def value(terms: Terms, x: Term) -> Term:
+        holds = terms.apply("not_equal", x, terms.fill(x.shape, 0))
+        return _extreme(terms, holds, extreme, keeping((), x.shape, ()))
+
+    return body.discrete(shape, value, *xs)
+
+
+def _along_axes(build: Callable[..., Var], ufunc: np.ufunc, axes: Shape) -> Form | str:
+    return Form(build, (ufunc.__name__, axes)) if ufunc.__name__ in NEUTRAL else _NO_LOOP_FORM
+
+
+def _reducing(shape: Shape, axes: Shape) -> Window:
+    kept = [k for k in range(len(shape)) if k not in axes]
+    return keeping(tuple(shape[k] for k in kept), shape, kept)
+
+
+def _reaching(
+    body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme: str, axes: Shape
+) -> Var:
+    along = _reducing(shape, axes)
+    return body.discrete(shape, lambda terms, x: _is_best(terms, x, extreme, along), *xs)
+
+
+def _is_best(terms: Terms, x: Term, extreme: str, along: Window) -> Term:
+    """As in NumPy, a NaN beats all."""
+    is_equal = terms.apply("equal", x, terms.read(_extreme(terms, x, extreme, along), along))
+    return terms.apply("logical_or", is_equal, terms.apply("not_equal", x, x))
+
+
+def _shared_extreme(
+    body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme: str, axes: Shape
+) -> Var:
+    along = _reducing(xs[0].shape, axes)
+
+    def chosen(terms: Terms, t: Term, reached: Term) -> Term:
+        return terms.apply("where", reached, t, terms.fill(t.shape, 0))
+
+    def forward(terms: Terms, t: Term, reached: Term, count: Term) -> Term:
+        total = terms.update(terms.fill(shape, 0), chosen(terms, t, reached), along, True)
+        return terms.apply("divide", total, count)
+
+    def back(terms: Terms, g: Term, reached: Term, count: Term) -> list[Part]:
+        return [Part(chosen(terms, terms.read(terms.apply("divide", g, count), along), reached))]
+
+    def value(terms: Terms, x: Term, reached: Term, count: Term) -> Term:
+        return _extreme(terms, x, extreme, along)
+
+    def ties(terms: Terms, reached: Term, count: Term) -> Term:
+        return terms.apply("greater", count, terms.fill(shape, 1))
+
+    others = [xs[1], body.update(body.filled(shape, 0), xs[1], along, True)]
+    return body.linear(shape, xs[:1], others, (extreme, axes), forward, back, value, ties)
+
+
+def _locate(body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme: str) -> Var:
+    """The first of equal entries is the one found."""
+
+    def value(terms: Terms, x: Term) -> Term:
+        along, beyond = keeping((), x.shape, ()), terms.fill(x.shape, x.size)
+        found = _is_best(terms, x, extreme, along)
+        positions = terms.apply("where", found, terms.positions(x.shape), beyond)
+        return _extreme(terms, positions, "minimum", along)
+
+    return body.discrete(shape, value, *xs)
+
+
+def _guard(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
+    wide = np.broadcast_shapes(*[x.shape for x in xs])
+    operands = [body.broadcast(x, wide) for x in xs]
+    return body.watch(lambda terms, *sides: terms.apply("not_equal", *sides), *operands)
+
+
+_FORMS: dict[type, Callable[[Any, Sequence[Spec]], Form | str]] = {
+    Elementwise: _elementwise,
+    indexing.Slice: lambda op, specs: Form(_read, *_sliced(op.operand_shape, op.index)),
+    indexing.SetSlice: _assignment,
+    indexing.Take: lambda op, specs: Form(_take),
+    indexing.Put: _put,
+    indexing.AddAt: lambda op, specs: Form(_scatter, (True,)),
+    moves.Copy: lambda op, specs: Form(_same),
+    moves.Broadcast: lambda op, specs: Form(_same),
+    moves.Reshape: lambda op, specs: Form(_reshape),
+    moves.Transpose: lambda op, specs: Form(_read, (*map(Axis, op.inverse),), (0,) * len(op.axes)),
+    moves.Roll: _roll,
+    moves.Concatenate: lambda op, specs: Form(_join, (op.axis,)),
+    Sum: _sum,
+    moves.Stack: lambda op, specs: Form(_stack, (op.axis,)),
+    Extend: _extension,
+    discrete.Query: _query,
+    extremes.Extreme: lambda op, specs: _along_axes(_shared_extreme, op.ufunc, op.axes),
+    **PRODUCTS,
+    discrete.StopGradient: lambda op, specs: Form(_stopped),
+    discrete.Guard: lambda op, specs: Form(_guard),
+}
+"""By exact type: a subclass may mean something else."""

@@ -1,0 +1,171 @@
+"""Divides the nodes of a replay into units, which run as kernels or in the interpreter."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from pyadjoint.adjfloat import AdjFloatExprBlock
+
+from tapekit.compile.decomposing import Form
+from tapekit.compile.forms import form_of
+from tapekit.graph.graph import Graph
+from tapekit.graph.wiring import LEAF
+from tapekit.ir.loops import TurnFinder
+from tapekit.ops.sparse_products import ConstantProduct
+
+_FEWEST_USES = 4
+_FEWEST_NODES, _LEAST_GAIN, _ENTRIES_PER_NODE = 3, 9, 4096
+"""A run between interpreted nodes has to repay its copies. Each node gains one, and one more for
+so many entries."""
+
+
+class Structure(NamedTuple):
+    """What segments must have in common. An operand from 0 is a node, and `~k` is input `k`."""
+
+    tokens: tuple[int, ...]
+    operands: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """Consecutive nodes of one time step. They become one call."""
+
+    start: int
+    stop: int
+    step: int
+    inputs: Sequence[int] = ()
+
+
+@dataclass
+class Layout:
+    """Positions count `nodes`. Slots that no node here writes, or that are `free`, are external."""
+
+    graph: Graph
+    nodes: list[int]
+    steps: list[int]
+    """The time step of each node, where checkpointing divides them."""
+    free: Collection[int]
+    results: Collection[int]
+    reasons: dict[int, str] = field(default_factory=dict)
+    """By position: why a node is interpreted."""
+
+    def __post_init__(self) -> None:
+        wiring = self.graph.wiring
+        self.made_at = {
+            slot: position
+            for position, node in enumerate(self.nodes)
+            for slot in wiring.outputs[node]
+            if slot not in self.free
+        }
+        self.last_read = {s: k for k, node in enumerate(self.nodes) for s in wiring.inputs[node]}
+        self.last_read.update(dict.fromkeys(self.results, len(self.nodes)))
+        self.forms: list[Any] = [None] * len(self.nodes)
+        """A `Form` for each node that has one."""
+        self.tokens: list[int] = []
+        self._recognise()
+        if self.reasons:
+            self._leave_short_runs()
+
+    def is_constant(self, slot: int) -> bool:
+        return self.graph.variables[slot] is None and self.graph.wiring.producer[slot] == LEAF
+
+    def outlives(self, slot: int, unit: Unit) -> bool:
+        return self.last_read.get(slot, -1) >= unit.stop
+
+    def _recognise(self) -> None:
+        graph, specs, wiring = self.graph, self.graph.specs, self.graph.wiring
+        known: dict[Hashable, tuple[Form | str, int]] = {}
+        numbers: dict[Hashable, int] = {}
+        uses = Counter(map(graph.ops.__getitem__, self.nodes))
+        for position, node in enumerate(self.nodes):
+            op, slots = graph.ops[node], wiring.inputs[node] + wiring.outputs[node]
+            key = op, *[id(specs[slot]) for slot in slots]
+            if key not in known:
+                *operands, output = [specs[slot] for slot in slots] or [None]
+                form: Form | str = "it is a foreign block"
+                if isinstance(graph.blocks[node], AdjFloatExprBlock):
+                    form = "AdjFloat follows Python's arithmetic; tapekit.array(0.5) compiles"
+                elif type(op) is ConstantProduct and uses[op] < _FEWEST_USES:
+                    form = "its matrix is used too seldom to repay a copy for kernels"
+                elif op is not None:
+                    form = form_of(op, operands, output)
+                shapes = [spec and (spec.shape, spec.continuous) for spec in (*operands, output)]
+                token = None if isinstance(form, str) else (*form[:2], *shapes)
+                known[key] = form, numbers.setdefault(token, len(numbers))
+            form, number = known[key]
+            if isinstance(form, str):
+                self.reasons[position] = form
+            else:
+                self.forms[position] = form
+            self.tokens.append(number)
+
+    def runs(self) -> Iterator[Unit]:
+        """The turns of all loops, cut again around each node that cannot be compiled."""
+        count, places = len(self.nodes), map(self.graph.places.__getitem__, self.nodes)
+        marks = [(step, place.turn, place.timestep) for step, place in zip(self.steps, places)]
+        marked = [0, *(k for k in range(1, count) if marks[k] != marks[k - 1]), count]
+        finder = TurnFinder(self.graph.sites(self.nodes), self._crossing())
+        cuts = {*marked, *(cut for span in pairwise(marked) for cut in finder.cuts(*span))}
+        cuts.update(self.reasons, [position + 1 for position in self.reasons])
+        for start, stop in pairwise(sorted(cuts)):
+            if start not in self.reasons:
+                yield Unit(start, stop, self.steps[start])
+
+    def _leave_short_runs(self) -> None:
+        for before, after in pairwise([-1, *sorted(self.reasons), len(self.nodes)]):
+            unit = Unit(before + 1, after, 0)
+            sizes = [self.graph.spec(slot).size for slot in self.written(unit)]
+            gain = len(sizes) + sum(sizes) / _ENTRIES_PER_NODE
+            if len(sizes) < _FEWEST_NODES or gain < _LEAST_GAIN:
+                self.leave(unit, "it is too short a run between interpreted blocks")
+
+    def _crossing(self) -> Any:
+        specs, changes = self.graph.specs, [0] * (len(self.nodes) + 2)
+        for slot, position in self.made_at.items():
+            size = spec.size if (spec := specs[slot]) else 1
+            changes[position + 1] += size
+            changes[self.last_read.get(slot, position) + 1] -= size
+        return np.cumsum(changes, dtype=float)
+
+    def structure(self, unit: Unit) -> Structure:
+        """Also gives the unit its inputs. Each use of a constant is an input of its own, so that
+        two which happen to be equal in one turn do not make that turn differ."""
+        wiring, made_at = self.graph.wiring, self.made_at
+        start, operands, inputs = unit.start, list[int](), list[int]()
+        numbers: dict[int, int] = {}
+        for node in self.nodes[start : unit.stop]:
+            for slot in wiring.inputs[node]:
+                number = made_at.get(slot, -1) - start
+                if number < 0:
+                    if slot not in numbers or self.is_constant(slot):
+                        numbers[slot] = ~len(inputs)
+                        inputs.append(slot)
+                    number = numbers[slot]
+                operands.append(number)
+        unit.inputs = inputs
+        return Structure(tuple(self.tokens[start : unit.stop]), tuple(operands))
+
+    def starts(self, unit: Unit) -> tuple[int, ...]:
+        return tuple([at for form in self.forms[unit.start : unit.stop] for at in form.starts])
+
+    def written(self, unit: Unit) -> list[int]:
+        outputs = self.graph.wiring.outputs
+        return [slot for node in self.nodes[unit.start : unit.stop] for slot in outputs[node]]
+
+    def leave(self, unit: Unit, reason: str) -> None:
+        self.reasons.update(dict.fromkeys(range(unit.start, unit.stop), reason))
+
+    def interpreted(self) -> list[Unit]:
+        """The interpreted nodes, as far as they follow each other within one time step."""
+        units: list[Unit] = []
+        for position in sorted(self.reasons):
+            if units and (units[-1].stop, units[-1].step) == (position, self.steps[position]):
+                units[-1].stop += 1
+            else:
+                units.append(Unit(position, position + 1, self.steps[position]))
+        return units

@@ -1,0 +1,145 @@
+"""The forms of products in which moving the data costs more than the arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
+from math import prod
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tapekit.backends.native.primitives import Part
+from tapekit.backends.native.terms import Term, Terms
+from tapekit.backends.native.windows import Axis, keeping, window
+from tapekit.compile.decomposing import Body, Form, Starts
+from tapekit.ir.builder import Var
+from tapekit.ir.types import Shape, Spec, Value
+from tapekit.ops.base import Matrix
+from tapekit.ops.contraction import Contraction
+from tapekit.ops.convolution import Convolve
+from tapekit.ops.matmul import MatMul
+from tapekit.ops.rules import RULES
+from tapekit.ops.sparse_products import ConstantProduct
+from tapekit.ops.stencils import Correlate
+
+_SMALL_PRODUCT, _MOST_REUSE = 2**13, 4
+"""BLAS gets what has more multiplications than this: in all, and for each entry that it moves."""
+
+_WIDEST = 16
+"""The most terms in a row of a sparse matrix, or taps in a filter, that are written out."""
+
+Labels = Sequence[Hashable]
+
+
+def _matmul(op: MatMul, specs: Sequence[Spec]) -> Form | str:
+    left, right = op.shapes
+    if len(left) > 2 or len(right) > 2:
+        return "it multiplies stacks of matrices"
+    labels = "ij"[-len(left) :], "jk"[: len(right)]
+    return _contraction(specs, *labels, "".join(labels).replace("j", ""))
+
+
+def _contraction(specs: Sequence[Spec], *labels: Any) -> Form | str:
+    lengths = dict(zip(labels[0] + labels[1], specs[0].shape + specs[1].shape))
+    if prod(lengths.values()) > max(_SMALL_PRODUCT, _MOST_REUSE * max(x.size for x in specs)):
+        return "BLAS is faster"
+    return Form(_contract, labels)
+
+
+def _contract(body: Body, xs: list[Var], shape: Shape, _: Starts, *labels: Labels) -> Var:
+    lengths = {label: n for x, own in zip(xs, labels) for label, n in zip(own, x.shape)}
+    order, wide = list(lengths), tuple(lengths.values())
+    *read, written = ([order.index(label) for label in own] for own in labels)
+    factors = [body.read(x, keeping(x.shape, wide, axes)) for x, axes in zip(xs, read)]
+    return body.sum(body.elementwise(RULES[np.multiply], wide, *factors), shape, written)
+
+
+def _convolution(op: Convolve, specs: Sequence[Spec]) -> Form | str:
+    return Form(_convolve, (op.start,)) if min(op.lengths) <= _WIDEST else "its filter is long"
+
+
+def _convolve(body: Body, xs: list[Var], shape: Shape, _: Starts, start: int) -> Var:
+    taps, signal = sorted(xs, key=lambda x: x.shape)
+    (count,), (length,) = taps.shape, signal.shape
+    wide = (length + 2 * (count - 1),)
+    inside = window(wide, signal.shape, [Axis(0, count - 1)])
+    padded = body.update(body.filled(wide, 0), signal, inside, False)
+    reverse = body.read(taps, window(taps.shape, taps.shape, [Axis(0, count - 1, -1)]))
+    return _correlate(body, [padded, reverse], shape, (), start)
+
+
+def _correlation(op: Correlate, specs: Sequence[Spec]) -> Form | str:
+    return Form(_correlate, (0,)) if specs[1].size <= 2 * _WIDEST else "its filter is long"
+
+
+def _correlate(body: Body, xs: list[Var], shape: Shape, _: Starts, start: int) -> Var:
+    x, taps = xs
+    terms = []
+    for tap in np.ndindex(taps.shape):
+        weight = body.read(taps, window(taps.shape, (), [Axis(None, at) for at in tap]))
+        shifted = window(x.shape, shape, [Axis(k, start + at) for k, at in enumerate(tap)])
+        terms.append(body.elementwise(RULES[np.multiply], shape, weight, body.read(x, shifted)))
+    return reduce(lambda a, b: body.elementwise(RULES[np.add], shape, a, b), terms)
+
+
+_ROWS: WeakKeyDictionary[ConstantProduct, list[Any]] = WeakKeyDictionary()
+
+
+def _padded_rows(matrix: Matrix) -> tuple[Value, Value] | None:
+    """The k-th entry of every row side by side, and its column. A row that has none gives -1."""
+    matrix = matrix.tocsr()
+    counts = np.diff(matrix.indptr)
+    width = max(1, counts.max())
+    if width > _WIDEST or width * len(counts) > 2 * matrix.nnz + 2 * len(counts):
+        return None
+    rows = np.repeat(np.arange(len(counts)), counts)
+    place = np.arange(matrix.nnz) - matrix.indptr[rows], rows
+    entries, columns = np.zeros((width, len(counts))), np.full((width, len(counts)), -1.0)
+    entries[place], columns[place] = matrix.data, matrix.indices
+    return entries, columns
+
+
+def _sparse(op: ConstantProduct, specs: Sequence[Spec]) -> Form | str:
+    if op.action.trailing:
+        return "it multiplies a sparse matrix with a dense one"
+    if op not in _ROWS:
+        _ROWS[op] = [_padded_rows(op.matrix), _padded_rows(op.matrix.T)]
+    if any(rows is None for rows in _ROWS[op]):
+        return "its rows or columns are long, or very uneven"
+    return Form(_sparse_product, (op,))
+
+
+def _sparse_product(body: Body, xs: list[Var], shape: Shape, _: Starts, op: ConstantProduct) -> Var:
+    """The transpose has rows of its own, so the adjoint is a gather too."""
+    tables = [body.table(table) for rows in _ROWS[op] for table in rows]
+
+    def times(terms: Terms, x: Term, *tables: Term) -> Term:
+        width, height = tables[0].shape
+        zero, products = terms.fill((height,), 0), []
+        for k in range(width):
+            row = window((width, height), (height,), [Axis(None, k), Axis(0)])
+            entries, columns = (terms.read(table, row) for table in tables)
+            exists = terms.apply("greater_equal", columns, zero)
+            product = terms.apply("multiply", entries, terms.take(x, columns))
+            products.append(terms.apply("where", exists, product, zero))
+        return reduce(terms.add, products)
+
+    return body.linear(
+        shape,
+        xs,
+        tables,
+        op,
+        lambda terms, t, *tables: times(terms, t, *tables[:2]),
+        lambda terms, g, *tables: [Part(times(terms, g, *tables[2:]))],
+    )
+
+
+PRODUCTS: dict[type, Callable[[Any, Sequence[Spec]], Form | str]] = {
+    MatMul: _matmul,
+    Contraction: lambda op, specs: _contraction(specs, *op.labels, op.output),
+    Convolve: _convolution,
+    Correlate: _correlation,
+    ConstantProduct: _sparse,
+}

@@ -1,0 +1,155 @@
+"""A call that runs as kernels. Each body and each of its derivatives is compiled only once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import compress
+from typing import cast
+
+from tapekit.ad.jvp import call_rule
+from tapekit.ad.transpose import call_transposed
+from tapekit.backends.native.loops.fusion import Fusion
+from tapekit.backends.native.loops.routines import Routine
+from tapekit.backends.native.lowering import Compiled, Lowering
+from tapekit.backends.native.terms import ancestors
+from tapekit.compile.saving import choose_saved
+from tapekit.ir.calls import Call, Derivation
+from tapekit.ir.function import Function, Node
+from tapekit.ir.op import Op
+from tapekit.ir.pruning import needed_by, pruned
+from tapekit.ir.types import Mask, Spec
+from tapekit.ops.arithmetic import Zeros
+
+
+class Segment(Compiled):
+    """Whatever a node asks for, it takes a tangent for each argument that is not `inactive`.
+
+    So first and last turns share the code of the others, and are given zeros.
+    """
+
+    def __init__(self, body: Function, inactive: Container[int]) -> None:
+        super().__init__(body)
+        self.inactive = inactive
+        self.active = tuple([slot not in inactive for slot in body.arguments])
+        self.summed: Mask = ()
+        """If it is linear: the inputs that may have a cotangent from a later reader."""
+        self._shared: Segment | None = None
+
+    @property
+    def shared(self) -> Segment:
+        return self._shared or self
+
+    def placed(self, parameters: Sequence[int]) -> Segment:
+        if not parameters:
+            return self
+        other = object.__new__(Segment)
+        other.body, other.has_effect, other.fuses = self.body, self.has_effect, self.fuses
+        other._shared, other.parameters = self, parameters
+        return other
+
+    def like(self, derived: Call) -> Call:
+        return cast(Segment, derived).placed(self.parameters)
+
+    def derived(self, body: Function, kind: Derivation) -> Segment:
+        other = Segment(body, self.inactive)
+        other.fuses, other.spent = True, self.spent
+        if kind == "linear":
+            other.summed = self.summed
+        elif kind == "transposed":
+            other.spent = body.inputs
+        elif kind == "fused":
+            varying, count = compress(self.body.arguments, self.active), len(self.active)
+            pairs = zip(varying, body.inputs[count:])
+            other.spent = {s for pair in pairs if pair[0] in self.spent for s in pair}
+        return other
+
+    def signature(self, active: Mask, wanted: Mask) -> tuple[Mask, Mask]:
+        return self.active, (True,) * len(wanted)
+
+    def transposed_signature(self, given: Mask, summed: Mask) -> tuple[Mask, Mask]:
+        return (True,) * len(given), self.summed
+
+    def narrowed(self, wanted: Mask) -> tuple[Op, Sequence[int] | None, Mask]:
+        op, taken = self.shared.final
+        return self.like(op), taken, (True,) * len(wanted)
+
+    @cached_property
+    def final(self) -> tuple[Segment, list[int]]:
+        """Without the arguments that its kernels do not read, and the positions of the others."""
+        body = pruned(self.body.replace(inputs=self.body.arguments))
+        lowered = Lowering(body)
+        read = set(ancestors(lowered.ends()[1]))
+        taken = [k for k, term in enumerate(lowered.arguments) if term in read]
+        # Where a read finds what an update has just written, the rest of that array is not needed.
+        unread = [slot for slot, term in zip(body.inputs, lowered.arguments) if term not in read]
+        blanks = [Node(Zeros(cast(Spec, body.specs[s])), (), (s,), None) for s in unread]
+        final = body.replace([*blanks, *body.nodes], [body.inputs[k] for k in taken])
+        return self.derived(final, "pruned"), taken
+
+
+class Forward(Segment):
+    """The segment of a recording. After its `live` outputs, it gives what it saves.
+
+    `live` says of each whether others want its derivatives. `shares` has what saving an input
+    costs, as a share of its size: it may be there anyway. `summed` inputs have later readers.
+    """
+
+    def __init__(
+        self,
+        body: Function,
+        varying: Sequence[int],
+        live: Mask,
+        shares: Mapping[int, float],
+        summed: Container[int],
+    ) -> None:
+        active = set(varying)
+        for op, inputs, outputs, _ in body.nodes:
+            if op.differentiable and not active.isdisjoint(inputs):
+                active.update(outputs)
+        inactive = set(range(body.size)) - active
+        useful = needed_by(body, compress(body.outputs, live)) & active
+        self.saved, self.saved_size = _saved(body, active, useful, shares)
+        further = sorted(self.saved.difference(body.inputs, body.outputs))
+        super().__init__(body.replace(outputs=[*body.outputs, *further]), inactive)
+        self.summed = tuple([slot in summed for slot in compress(body.inputs, self.active)])
+        self._live = live + (False,) * len(further)
+        self._all = tuple([slot in useful for slot in self.body.outputs])
+
+    def signature(self, active: Mask, wanted: Mask) -> tuple[Mask, Mask]:
+        is_for_curvature = any(map(operator.gt, map(operator.and_, wanted, self._all), self._live))
+        return self.active, self._all if is_for_curvature else self._live
+
+    def recomputes(self, node: Node) -> bool:
+        return not node.op.has_effect and self.saved.isdisjoint(node.outputs)
+
+    def saves(self, node: Node) -> Iterator[int]:
+        """The slots of a node of this segment that its derivatives may read."""
+        slots = zip(node.inputs + node.outputs, self.body.inputs + self.body.outputs)
+        return (outer for outer, inner in slots if inner in self.saved)
+
+    @property
+    def routines(self) -> tuple[Routine, Routine]:
+        """Forward and back."""
+        linear = cast(Segment, call_rule(self, self.active, self._live).linear)
+        back = call_transposed(linear, (True,) * len(linear.body.outputs), linear.summed)[0]
+        return self.final[0].routine, cast(Segment, back).final[0].routine
+
+
+def _saved(
+    body: Function, active: set[int], useful: set[int], shares: Mapping[int, float]
+) -> tuple[set[int], int]:
+    """The slots to save, and how many entries that adds to each turn."""
+    lowered = Lowering(body)
+    terms = {slot: lowered.term(slot) for slot in (*body.inputs, *sorted(body.computed))}
+    needed = {
+        terms[(*inputs, *outputs)[position]]
+        for op, inputs, outputs, _ in body.nodes
+        if op.differentiable and outputs[0] in useful
+        for position in op.kept(tuple(map(active.__contains__, inputs)))
+    }
+    prices = {terms[slot]: share for slot, share in shares.items()}
+    chosen = set(choose_saved(needed, Fusion(*lowered.ends()).stored, prices, {*terms.values()}))
+    size = sum(term.size for term in chosen if prices.get(term, 1) >= 0.25)
+    return {slot for slot, term in terms.items() if term in chosen}, size

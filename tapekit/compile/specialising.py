@@ -1,0 +1,150 @@
+"""Makes the segment of a family.
+
+What is the same in all of its units goes into the code, if it shapes the loops: offsets, arrays of
+zeros, exponents. All else is data.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from tapekit.backends.native.windows import Parameter, keeping
+from tapekit.compile.decomposing import Body, doubles
+from tapekit.compile.families import Family
+from tapekit.compile.layout import Layout
+from tapekit.compile.segment import Forward
+from tapekit.ir.builder import Builder, Var
+from tapekit.ir.function import Node
+from tapekit.ir.types import Shape, Slots, Value
+
+T = TypeVar("T")
+
+
+class SegmentMaker:
+    """`whole` gets the slots of what the segments save, and of the tables that they read."""
+
+    def __init__(
+        self, layout: Layout, values: Sequence[Value], families: Sequence[Family], whole: Builder
+    ) -> None:
+        self.layout, self.values, self.whole = layout, values, whole
+        self._readers = Counter(s for f in families for unit in f.units for s in set(unit.inputs))
+        self._is_zero, self._in_order = cache(self._find_zero), cache(self._transposed)
+
+    def make(self, family: Family) -> tuple[Forward, list[Node]]:
+        """With a node for each of the family's units."""
+        layout, units, body = self.layout, family.units, Body()
+        columns, exponents = list(zip(*(unit.inputs for unit in units))), self._exponents(family)
+        values: dict[int, Var] = {}
+        inputs: dict[tuple[Slots, bool], Var] = {}
+        orders: list[Shape | None] = []
+        for k, column in enumerate(columns):
+            shape, role = layout.graph.spec(column[0]).shape, (column, ~k in family.active)
+            if (literal := self._literal(column, k in exponents)) is not None:
+                values[~k] = body.filled(shape, literal)
+                continue
+            if role not in inputs:
+                orders.append(order := self._memory_order(column))
+                x = body.input(doubles(tuple(shape[axis] for axis in order) if order else shape))
+                inputs[role] = body.read(x, keeping(x.shape, shape, order)) if order else x
+                if below := self._bound(set(column)):
+                    body.below[inputs[role].slot] = below
+            values[~k] = inputs[role]
+        parameters = self._add_statements(body, family, values)
+        live, roles = sorted(family.live), dict(zip(body.inputs, inputs))
+        segment = Forward(
+            body.finish(values[k] for k in live),
+            [slot for slot, (_, is_active) in roles.items() if is_active],
+            tuple([k in family.active for k in live]),
+            {slot: self._share(roles[slot][0]) if slot in roles else 0.0 for slot in body.inputs},
+            {
+                slot
+                for slot, (column, _) in roles.items()
+                if any(map(layout.outlives, column, units))
+            },
+        )
+        tables = [self.whole.constant(table).slot for table in body.tables.values()]
+        saved = [segment.body.specs[slot] for slot in segment.body.outputs[len(live) :]]
+        nodes = []
+        for i, unit in enumerate(units):
+            given = (column[i] for column, _ in inputs)
+            read = [self._in_order(s, order) if order else s for s, order in zip(given, orders)]
+            written = layout.written(unit)
+            outputs = *[written[k] for k in live], *map(self.whole.slot, saved)
+            op = segment.placed([column[i] for column in parameters])
+            nodes.append(Node(op, (*read, *tables), outputs, layout.nodes[unit.start]))
+        return segment, nodes
+
+    def _add_statements(self, body: Body, family: Family, values: dict[int, Var]) -> list[Slots]:
+        """Gives each offset that differs between the units."""
+        layout, first = self.layout, family.units[0]
+        starts = list(zip(*map(layout.starts, family.units)))
+        varying = _numbered(column for column in starts if len(set(column)) > 1)
+        at = (Parameter(varying[column]) if column in varying else column[0] for column in starts)
+        forms, specs = (
+            layout.forms[first.start : first.stop],
+            map(layout.graph.spec, layout.written(first)),
+        )
+        for k, (form, operands, spec) in enumerate(zip(forms, self._operands(family), specs)):
+            xs, own = [values[operand] for operand in operands], tuple(islice(at, len(form.starts)))
+            made = form.build(body, xs, spec.shape, own, *form.details)
+            values[k] = made if spec.continuous else body.stopped(made)
+        return list(varying)
+
+    def _transposed(self, constant: int, order: Shape) -> int:
+        return self.whole.constant(self.values[constant].transpose(order)).slot
+
+    def _operands(self, family: Family) -> list[tuple[int, ...]]:
+        unit, inputs = family.units[0], self.layout.graph.wiring.inputs
+        operands = iter(family.structure.operands)
+        nodes = self.layout.nodes[unit.start : unit.stop]
+        return [tuple(islice(operands, len(inputs[node]))) for node in nodes]
+
+    def _exponents(self, family: Family) -> set[int]:
+        unit, graph = family.units[0], self.layout.graph
+        nodes = self.layout.nodes[unit.start : unit.stop]
+        powers = (graph.op(node).name in ("power", "float_power") for node in nodes)
+        return {~operands[-1] for power, operands in zip(powers, self._operands(family)) if power}
+
+    def _literal(self, column: Sequence[int], is_exponent: bool) -> float | None:
+        slots = set(column)
+        if not all(map(self.layout.is_constant, slots)):
+            return None
+        value = self.values[column[0]]
+        if np.ndim(value):
+            return 0.0 if all(map(self._is_zero, slots)) else None
+        return float(value) if is_exponent and len(slots) == 1 else None
+
+    def _find_zero(self, slot: int) -> bool:
+        value = self.values[slot]
+        return value.dtype.kind == "f" and not (value.any() or np.signbit(value).any())
+
+    def _share(self, column: Sequence[int]) -> float:
+        """It is rough, so that the code does not depend on the number of steps."""
+        made = [slot for slot in set(column) if slot in self.layout.made_at]
+        readers = max((self._readers[slot] for slot in made), default=0)
+        return 0.0 if not made or readers > 8 else 0.25 if readers > 3 else 1.0
+
+    def _bound(self, slots: Collection[int]) -> int | None:
+        if not all(map(self.layout.is_constant, slots)):
+            return None
+        values = [self.values[slot] for slot in slots]
+        if any(value.dtype.kind not in "iu" or value.min() < 0 for value in values):
+            return None
+        return 1 + max(int(value.max()) for value in values)
+
+    def _memory_order(self, column: Sequence[int]) -> tuple[int, ...] | None:
+        if not all(map(self.layout.is_constant, column)):
+            return None
+        strides = self.values[column[0]].strides
+        order = tuple(sorted(range(len(strides)), key=lambda k: -strides[k]))
+        return None if 0 in strides or order == tuple(sorted(order)) else order
+
+
+def _numbered(items: Iterable[T]) -> dict[T, int]:
+    return {item: number for number, item in enumerate(dict.fromkeys(items))}

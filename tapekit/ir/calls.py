@@ -1,0 +1,196 @@
+"""A function as an operation. Calls that share a body share its transforms and its code too."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import compress, pairwise
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tapekit.ir.builder import Builder
+from tapekit.ir.function import Function, Location, Node, memoised
+from tapekit.ir.loops import TurnFinder
+from tapekit.ir.op import Op
+from tapekit.ir.pruning import pruned
+from tapekit.ir.types import Mask, Specs, Value
+
+_SHORTEST, _USUAL, _SHORT_FUNCTION = 6, 32, 200
+"""In nodes: a body that repays its call, one whose call costs next to nothing, and a function
+that is one body."""
+_FEWEST_TURNS = 3
+
+Derivation = Literal["primal", "linear", "transposed", "fused", "pruned"]
+
+_CALLS: WeakValueDictionary[Hashable, Call] = WeakValueDictionary()
+
+
+class Call(Op):
+    """Its operands are the arguments of its body. Back ends run it, and `ad/` has its rules.
+
+    A back end whose code is dear to make has a subclass, which leaves the transforms fewer choices.
+    """
+
+    name = "call"
+    is_multiple = True
+    fuses = False
+    """Whether its outputs are best computed again, in one body with their tangents."""
+
+    def __init__(self, body: Function) -> None:
+        self.body = body
+        self.has_effect = any(node.op.has_effect for node in body.nodes)
+
+    def apply(self, *xs: Value) -> Value:
+        raise NotImplementedError
+
+    @property
+    def shared(self) -> Call:
+        """The one whose transforms serve for it."""
+        return self
+
+    def like(self, derived: Call) -> Call:
+        """A call that was derived from `shared`, with what is this one's own."""
+        return derived
+
+    def derived(self, body: Function, kind: Derivation) -> Call:
+        return Call(body)
+
+    def signature(self, active: Mask, wanted: Mask) -> tuple[Mask, Mask]:
+        """The operands that get tangents, and the outputs that give them: these, or more."""
+        return active, wanted
+
+    def transposed_signature(self, given: Mask, summed: Mask) -> tuple[Mask, Mask]:
+        """The outputs that get cotangents, and the inputs whose sums so far it goes on from."""
+        return given, summed
+
+    def recomputes(self, node: Node) -> bool:
+        """Whether derivatives compute this node of the body again."""
+        return False
+
+    def narrowed(self, wanted: Mask) -> tuple[Op, Sequence[int] | None, Mask]:
+        op, taken = self.shared._narrowed(wanted)
+        return self.like(op), taken, wanted
+
+    @memoised
+    def _narrowed(self, wanted: Mask) -> tuple[Call, list[int]]:
+        body = pruned(self.body.replace(inputs=(), outputs=compress(self.body.outputs, wanted)))
+        positions = {slot: k for k, slot in enumerate(self.body.arguments)}
+        return self.derived(body, "pruned"), [positions[slot] for slot in body.captured]
+
+
+def outlined(
+    function: Function, nodes: Sequence[Node], outputs: Iterable[int] | None = None
+) -> Node:
+    """Some nodes of `function` as one call, which gives `outputs`, or else all their values."""
+    numbers: dict[int, int] = {}
+    inputs, computed, wiring = [], [], []
+    for _, read, written, _ in nodes:
+        for slot in read:
+            if slot not in numbers:
+                numbers[slot] = len(numbers)
+                inputs.append(slot)
+            wiring.append(numbers[slot])
+        for slot in written:
+            numbers[slot] = len(numbers)
+            computed.append(slot)
+            wiring.append(-1)
+    ops, _, _, origins = zip(*nodes)
+    specs, results = function.specs, tuple(computed if outputs is None else outputs)
+    given = None if outputs is None else tuple([numbers[slot] for slot in results])
+    key = ops, tuple(wiring), given, function.has_complex, *[id(specs[s]) for s in inputs]
+    call = _CALLS.get(key)
+    if call is None:
+        body = _renumbered(nodes, numbers, inputs, results, specs, function.has_complex)
+        call = _CALLS[key] = Call(body)
+    return Node(call, tuple(inputs), results, origins)
+
+
+def _renumbered(
+    nodes: Sequence[Node],
+    numbers: dict[int, int],
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    specs: Specs,
+    has_complex: bool,
+) -> Function:
+    new = numbers.__getitem__
+    body = [
+        Node(op, tuple(map(new, read)), tuple(map(new, written)), position)
+        for position, (op, read, written, _) in enumerate(nodes)
+    ]
+    ends = map(new, inputs), map(new, outputs)
+    return Function(body, *ends, [specs[slot] for slot in numbers], len(numbers), {}, has_complex)
+
+
+def rolled(function: Function, sites: Callable[[Iterable[Any]], Any]) -> Function:
+    """With the turns of its loops as calls of shared bodies. Each call gives all its values.
+
+    `sites` numbers the places in the program of the nodes with some origins.
+    """
+    nodes = function.nodes
+    if len(nodes) < _SHORTEST:
+        return function.replace()
+    if len(nodes) <= _SHORT_FUNCTION:  # It may have been recorded before.
+        return function.replace([outlined(function, nodes)])
+    new: list[Node] = []
+    pieces = [nodes[start:stop] for start, stop in _pieces(nodes, sites([n.origin for n in nodes]))]
+    outlines = [tuple([id(node.op) for node in piece]) for piece in pieces]
+    counts = Counter(outlines)
+    for piece, outline in zip(pieces, outlines):
+        is_shared = len(piece) >= _SHORTEST and counts[outline] >= _FEWEST_TURNS
+        new += [outlined(function, piece)] if is_shared else piece
+    return function.replace(new)
+
+
+def _pieces(nodes: Sequence[Node], sites: Any) -> Iterator[tuple[int, int]]:
+    """An operation that differs from turn to turn, such as `source[n]`, stands between two."""
+    count, uses = len(nodes), Counter([node.op for node in nodes])
+    rare = [k for k, node in enumerate(nodes) if uses[node.op] < _FEWEST_TURNS]
+    fixed = {*rare, *(k + 1 for k in rare), count}
+    cuts = [0]
+    for cut in sorted(fixed.union(TurnFinder(sites, np.ones(count + 1)).cuts(0, count)) - {0}):
+        if cut in fixed or cut - cuts[-1] >= _USUAL:
+            cuts.append(cut)
+    return pairwise(cuts)
+
+
+def mapped(function: Function, change: Callable[[Node, Specs], Op]) -> Function:
+    """With another operation at each node, also inside calls."""
+    calls: dict[Op, Op] = {}
+
+    def in_body(body: Function) -> Function:
+        nodes = []
+        for node in body.nodes:
+            if isinstance(node.op, Call) and node.op not in calls:
+                calls[node.op] = Call(in_body(node.op.body))
+            nodes.append(node._replace(op=calls.get(node.op) or change(node, body.specs)))
+        return body.replace(nodes)
+
+    return in_body(function)
+
+
+def flattened(function: Function) -> Function:
+    """Without calls."""
+    builder = Builder(function)
+
+    def copy(body: Function, slots: dict[int, int], origins: Location) -> None:
+        for op, inputs, outputs, origin in body.nodes:
+            if origins is not None:
+                is_known = isinstance(origins, tuple) and isinstance(origin, int)
+                origin = origins[origin] if is_known else None  # type: ignore[index]
+            read = tuple([slots.get(slot, slot) for slot in inputs])
+            if isinstance(op, Call):
+                inner = dict(zip(op.body.arguments, read))
+                inner.update({s: builder.constant(c).slot for s, c in op.body.constants.items()})
+                copy(op.body, inner, origin or ())
+                slots.update(zip(outputs, map(inner.__getitem__, op.body.outputs)))
+            else:
+                slots.update({slot: builder.slot(body.specs[slot]) for slot in outputs})
+                builder.nodes.append(Node(op, read, tuple([slots[s] for s in outputs]), origin))
+
+    slots: dict[int, int] = {}
+    copy(function, slots, None)
+    outputs = [slots.get(slot, slot) for slot in function.outputs]
+    return builder.finish(()).replace(inputs=function.inputs, outputs=outputs)

@@ -1,0 +1,118 @@
+"""A program: nodes in running order, between numbered values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
+
+from tapekit.ir.collector import building
+from tapekit.ir.types import Slots, Specs, Value
+
+if TYPE_CHECKING:
+    from tapekit.ir.op import Op
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Owner = TypeVar("Owner")
+
+ZERO = -1
+"""In place of an output's slot: a derivative that is zero at every point. Its value is None."""
+
+Location: TypeAlias = "int | tuple[Location, ...] | None"
+"""The recorded node that a node stands for. A call has those of its body's nodes."""
+
+
+class Node(NamedTuple):
+    op: Op
+    inputs: Slots
+    outputs: Slots
+    origin: Location
+
+
+class Function:
+    """It never changes, and a transform makes a new one, which numbers the old values as before.
+
+    Its `inputs` are given at each call. So is what it has `captured`: all else that it reads and
+    does not compute. A derivative is linear in its inputs, and captures the values at the point.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        inputs: Iterable[int],
+        outputs: Iterable[int],
+        specs: Specs,
+        size: int,
+        constants: Mapping[int, Value],
+        has_complex: bool,
+    ) -> None:
+        self.nodes, self.inputs, self.outputs = nodes, tuple(inputs), tuple(outputs)
+        self.specs, self.constants, self.has_complex = specs, constants, has_complex
+        self.size = size
+        """All slots are below it."""
+
+    @cached_property
+    def computed(self) -> set[int]:
+        return {slot for node in self.nodes for slot in node.outputs}
+
+    @cached_property
+    def captured(self) -> Slots:
+        read = {slot for node in self.nodes for slot in node.inputs}.union(self.outputs)
+        return tuple(sorted(read.difference(self.computed, self.inputs, self.constants, [ZERO])))
+
+    @cached_property
+    def arguments(self) -> Slots:
+        return self.inputs + self.captured
+
+    def replace(
+        self,
+        nodes: Sequence[Node] | None = None,
+        inputs: Iterable[int] | None = None,
+        outputs: Iterable[int] | None = None,
+    ) -> Function:
+        return Function(
+            self.nodes if nodes is None else nodes,
+            self.inputs if inputs is None else inputs,
+            self.outputs if outputs is None else outputs,
+            self.specs,
+            self.size,
+            self.constants,
+            self.has_complex,
+        )
+
+
+def memoised(make: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
+    """Keeps each result on the first argument, so that it lives as long as that does."""
+    name, build = f"_memo of {make.__qualname__}", building(make)
+
+    @wraps(make)
+    def remembered(owner: Any, /, *key: Hashable) -> T:
+        try:
+            return cast(T, owner.__dict__[name][key])
+        except KeyError:
+            pass
+        made = cast(Any, build)(owner, *key)
+        return cast(T, owner.__dict__.setdefault(name, {}).setdefault(key, made))
+
+    return cast(Any, remembered)  # type: ignore[no-any-return]
+
+
+def first_origin(origin: Location) -> int | None:
+    while isinstance(origin, tuple):
+        origin = origin[0]
+    return origin
+
+
+def note_origin(error: BaseException, origin: Location) -> None:
+    """`error` arose in a node. Each call that it passes on its way out adds its own."""
+    vars(error).setdefault("origins", []).append(origin)
+
+
+def take_origin(error: BaseException) -> int | None:
+    """The recorded node in which `error` arose."""
+    origins = vars(error).pop("origins", [None])
+    origin = origins.pop()
+    while isinstance(origin, tuple) and origins and origins[-1] is not None:
+        origin = origin[origins.pop()]
+    return first_origin(origin)

@@ -1,0 +1,88 @@
+"""Finds the loops in a straight run of nodes, and cuts it into their turns.
+
+A node's *site* numbers the place in the program that recorded it. Nothing here affects a result:
+a poor cut only costs fusion, or kernels that could have been shared.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+_SHORT = 48
+"""A piece of so many nodes is not searched for loops. Unrolled, they fuse."""
+
+_LONGEST = 400
+_WORTHWHILE = 0.7
+"""A cut has to leave no more than this share of the code."""
+
+
+class TurnFinder:
+    """`crossing[k]` is the amount of data that is alive just before node `k`."""
+
+    def __init__(self, sites: Any, crossing: Any) -> None:
+        self.sites, self.crossing = sites, crossing
+        self._cuts: dict[bytes, list[int]] = {}
+        self._heads: set[int] = set()
+
+    def cuts(self, start: int, stop: int) -> list[int]:
+        """Where new segments begin, between `start` and `stop`."""
+        if stop - start <= _SHORT:
+            return []
+        key = self.sites[start:stop].tobytes()
+        if key not in self._cuts:
+            found = self._turns(start, stop) or self._halves(start, stop)
+            for a, b in pairwise([start, *found, stop]) if found else ():
+                found += self.cuts(a, b)
+            self._cuts[key] = sorted(cut - start for cut in found)
+        return [start + cut for cut in self._cuts[key]]
+
+    def _turns(self, start: int, stop: int) -> list[int]:
+        """The turns of the outermost loop whose turns are much alike."""
+        sites = self.sites[start:stop]
+        kinds, which, counts = np.unique(sites, return_inverse=True, return_counts=True)
+        crossing = np.bincount(which, self.crossing[start:stop]) / counts
+        last = np.zeros_like(kinds)
+        np.maximum.at(last, which, np.arange(len(sites)))
+        untried = counts > 1
+        while untried.any():
+            # The first turns may lack some sites, so counts that are close belong to one loop.
+            loop = untried & (counts <= 1.3 * counts[untried].min() + 1)
+            untried &= ~loop
+            narrow = np.flatnonzero(loop & (crossing <= 1.1 * crossing[loop].min()))
+            head = min(narrow, key=lambda k: (kinds[k] not in self._heads, last[k]))
+            cuts = self._narrowed(start, [start + int(k) for k in np.flatnonzero(which == head)])
+            pieces = Counter(self.sites[a:b].tobytes() for a, b in pairwise([start, *cuts, stop]))
+            usual = max(pieces, key=pieces.__getitem__)
+            code = sum(map(len, pieces))
+            # What follows the loop is no part of its last turn.
+            tail = self.sites[cuts[-1] : stop].tobytes()
+            if tail != usual and tail.startswith(usual):
+                cuts.append(cuts[-1] + len(usual) // sites.itemsize)
+                code -= len(usual)
+            if code <= _WORTHWHILE * sites.nbytes:
+                self._heads.add(kinds[head])
+                return cuts
+        return []
+
+    def _narrowed(self, start: int, cuts: list[int]) -> list[int]:
+        """A turn may begin in a function that it calls several times, before its first own site."""
+        sites, middle = self.sites, len(cuts) // 2
+        before, at = cuts[middle - 1], cuts[middle]
+        back = int(np.argmin(self.crossing[at:before:-1]))
+        if self.crossing[at - back] < 0.9 * self.crossing[at]:
+            lead = sites[at - back : at]
+            cuts = [
+                cut - back if np.array_equal(sites[max(start, cut - back) : cut], lead) else cut
+                for cut in cuts
+            ]
+        return sorted(set(cuts) - {start})
+
+    def _halves(self, start: int, stop: int) -> list[int]:
+        if stop - start <= _LONGEST:
+            return []
+        quarter = (stop - start) // 4
+        return [start + quarter + int(np.argmin(self.crossing[start + quarter : stop - quarter]))]

@@ -1,0 +1,229 @@
+"""The derivatives of a function in bounded memory. Each computes the values that it reads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, groupby
+from typing import Any, cast
+from weakref import WeakKeyDictionary, proxy
+
+import numpy as np
+
+from tapekit.ad.checkpointing import SET_UP, CheckpointedStages, Steps
+from tapekit.ad.schedules import Actions
+from tapekit.ad.stages import Stage, Stages
+from tapekit.ir.builder import Builder, Tangents, Var, emit, mask_of, present, spread
+from tapekit.ir.calls import outlined, rolled
+from tapekit.ir.function import Function, Node
+from tapekit.ir.op import Op
+from tapekit.ir.types import OBJECT, SCALAR, Mask, Slots, Value, Values
+from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
+from tapekit.sweeps.point import Change, Lookup, Point
+from tapekit.sweeps.progress import Progress
+from tapekit.sweeps.replay import pin, read, replay_steps, run_replay
+from tapekit.sweeps.runner import Interpreter, Runner
+from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Seeds, Subgraph, function_of
+
+_LONG_STEP = 200
+"""In nodes. Such a step may have loops of its own."""
+
+
+class EndOfStep(Op):
+    """Lets go of what foreign `blocks` remember of their cotangents, or else collects garbage."""
+
+    name = "end of step"
+    is_multiple = has_effect = True
+
+    def __init__(self, is_back: bool, blocks: Sequence[Any], collect: Callable[[], None]) -> None:
+        self.is_back, self.blocks, self.collect = is_back, blocks, collect
+
+    def apply(self, *xs: Value) -> Value:
+        if not self.is_back:
+            self.collect()
+        for block in self.blocks:
+            block.reset_adjoint_state()
+        return ()
+
+
+def steps_of(store: Store, lifetimes: Lifetimes, function: Subgraph) -> Steps:
+    blocks, collect = defaultdict(list), store.checkpointing.after_step
+    for node in function.foreign:
+        blocks[lifetimes.step_of(node)].append(store.graph.blocks[node])
+
+    def end(step: int, is_back: bool) -> Op:
+        return EndOfStep(is_back, blocks[step] if is_back else (), collect)
+
+    return Steps(lifetimes.count, lifetimes.step_of, lifetimes.lasting, end)
+
+
+def schedule_of(store: Store, lifetimes: Lifetimes, factor: int = 1) -> Callable[[int], Actions]:
+    weak: Any = proxy(store)  # Its snapshots go as soon as the tape does.
+    return lambda lanes: cast(Actions, weak.checkpointing.actions(weak, lifetimes, factor * lanes))
+
+
+def in_steps(lifetimes: Lifetimes, function: Subgraph, outputs: Iterable[int]) -> Function:
+    """All nodes that a replay runs, with the set-up first."""
+    graph, free = function.graph, function.free
+    numbers = [
+        node
+        for node in sorted(chain.from_iterable(lifetimes.nodes), key=lifetimes.step_of)
+        if graph.ops[node] is None or graph.wiring.outputs[node][0] not in free
+    ]
+    return function_of(graph, numbers, function.inputs, outputs, free)
+
+
+def set_up(store: Store, lifetimes: Lifetimes) -> None:
+    if any(map(store.stale.__getitem__, lifetimes.set_up_slots)):
+        run_replay(store, replay_steps(store, lifetimes.set_up))
+
+
+def _as_calls(function: Function, lifetimes: Lifetimes) -> Function:
+    """With a call for each time step, which a schedule may repeat at the cost of one node."""
+    groups = groupby(function.nodes, lambda node: lifetimes.step_of(cast(int, node.origin)))
+    parts = [(step, function.replace(list(nodes))) for step, nodes in groups]
+    nodes, wanted = list[Node](), set(function.outputs)
+    for step, part in reversed(parts):
+        inner = rolled(part, lifetimes.graph.sites) if len(part.nodes) > _LONG_STEP else part
+        given = [slot for node in part.nodes for slot in node.outputs if slot in wanted]
+        nodes += reversed(inner.nodes) if step == SET_UP else [outlined(part, inner.nodes, given)]
+        wanted.update([slot for node in part.nodes for slot in node.inputs])
+    return function.replace(nodes[::-1])
+
+
+class CheckpointedPoint(Point):
+    def __init__(
+        self, store: Store, function: Subgraph, progress: Progress, targets: Slots | None
+    ) -> None:
+        super().__init__(store, function, progress)
+        self.lifetimes: Lifetimes = store.checkpointing.lifetimes(store, targets)
+        self.targets = targets or ()
+
+    def replay(self) -> None:
+        """It leaves the snapshots for a gradient like the last one."""
+        store, function = self.store, self.function
+        store.invalidate_after(function.free)
+        store.invalidate(set(store.side_effects).intersection(self.lifetimes.foreign))
+        self._run_forward()
+
+    def check_guards(self) -> None:
+        """A derivative computes only what it needs."""
+        graph, stale = self.store.graph, self.store.stale
+        checked = graph.wiring.written_by([*graph.guards, *graph.tried]).intersection(self.targets)
+        if any(map(stale.__getitem__, checked)):
+            self._run_forward()
+
+    def _run_forward(self) -> None:
+        stages, function = self._stages(self._whole()), self.function
+        stage = stages.replay(
+            *_LAST_GRADIENT.get(stages, (tuple(dict.fromkeys(function.outputs)), function.inputs))
+        )
+        self._runner({}, None).run(stage, [])
+
+    def reachable(self, by_tangents: bool) -> Slots:
+        function, kept = self.function, self.store.kept
+        if not by_tangents:
+            return function.inputs
+        return tuple([slot for slot in function.active if kept[slot]])
+
+    def watch(
+        self,
+        directions: Seeds,
+        places: Sequence[tuple[int, Slots]],
+        see: Callable[[Lookup, Lookup], None],
+    ) -> None:
+        whole, waiting = self._whole(), iter(places)
+        builder = Builder(whole)
+        report, seen = builder.slot(OBJECT), [builder.slot(SCALAR) for _ in places]
+        looks = [
+            Node(_LOOK, (report, *slots, *directions), (output,), node)
+            for (node, slots), output in zip(places, seen)
+        ]
+
+        def order(node: Node) -> tuple[int, int]:
+            number = cast(int, node.origin)
+            return max(self.lifetimes.step_of(number), 0 if node.op is _LOOK else SET_UP), number
+
+        def look(values: Values, tangents: Values) -> None:
+            slots = next(waiting)[1]
+            known = dict(zip(slots, values))
+            see(
+                lambda s: known[s] if s in known else read(self.store, s),
+                dict(zip(slots, tangents)).get,
+            )
+
+        nodes = sorted([*whole.nodes, *looks], key=order)
+        function = builder.finish(()).replace(nodes, whole.inputs, seen)
+        stage = self._stages(function).tangent(tuple(directions), tuple(seen))
+        self._runner({report: look}, None).run(stage, list(directions.values()))
+
+    def _whole(self) -> Function:
+        """Its outputs are all that the store keeps."""
+        store, lifetimes = self.store, self.lifetimes
+
+        def build() -> Function:
+            whole = in_steps(lifetimes, self.function, ())
+            return whole.replace(outputs=[s for s in sorted(whole.computed) if store.kept[s]])
+
+        return store.planned((in_steps, self.function, lifetimes, store.kept.count(1)), build)
+
+    def _stages(self, function: Function) -> CheckpointedStages:
+        store, lifetimes = self.store, self.lifetimes
+
+        def build() -> CheckpointedStages:
+            steps, calls = steps_of(store, lifetimes, self.function), _as_calls(function, lifetimes)
+            return CheckpointedStages(calls, steps, schedule_of(store, lifetimes))
+
+        return store.planned((CheckpointedStages, function), build)
+
+    def _runner(self, extras: Mapping[int, Value], change: Change | None) -> Runner:
+        return _CheckpointedInterpreter(self, extras, change)
+
+    def _gradient_stage(self, stages: Stages, weighted: Slots, wanted: Slots) -> Stage:
+        _LAST_GRADIENT[stages] = weighted, wanted
+        return stages.gradient(weighted, wanted)
+
+
+_LAST_GRADIENT: WeakKeyDictionary[Stages, tuple[Slots, Slots]] = WeakKeyDictionary()
+
+
+class _CheckpointedInterpreter(Interpreter):
+    def __init__(
+        self, point: CheckpointedPoint, extras: Mapping[int, Value], change: Change | None
+    ) -> None:
+        super().__init__(point.store, point.progress, point.lifetimes.count, extras, change)
+        self.lifetimes, self.computed = point.lifetimes, point._whole().computed
+
+    def _execute(self, stage: Stage, seeds: Values) -> list[Value]:
+        store, function = self.store, stage.function
+        set_up(store, self.lifetimes)
+        given = {*self.extras, *(self.left[stage.after].values if stage.after else ())}
+        pin(store, [slot for slot in function.captured if slot not in given])
+        results = super()._execute(stage, seeds)
+        if stage.is_first:
+            store.drop(self.computed)
+            for slot, value in zip(function.outputs, results):
+                store.put(slot, value)
+            np.frombuffer(store.stale, bool)[list(self.computed)] = False
+        return results
+
+
+class _Look(Op):
+    """Its tangent hands the values and the tangents of its operands to the first of them."""
+
+    name = "look"
+
+    def __init__(self, active: Mask = ()) -> None:
+        self.active = active
+
+    def apply(self, *xs: Value) -> Value:
+        if count := len(self.active):
+            xs[0](xs[1:count], spread(xs[count:], self.active)[1:])
+        return np.float64(0)
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var:
+        return emit(_Look(mask_of(ts)), y.spec, *xs, *present(ts))
+
+
+_LOOK = _Look()

@@ -1,0 +1,115 @@
+"""Calls the methods of a block that is not tapekit's, with its values in the store."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tapekit.errors import CheckpointError, MissingRuleError, TapeError
+from tapekit.graph.origins import CONVERTED, Origin
+from tapekit.ir.types import Value
+from tapekit.sweeps import undeclared
+from tapekit.sweeps.client_faults import announce_point, mended
+from tapekit.sweeps.store import ELSEWHERE, Store
+
+
+def call(
+    store: Store, node: int, method: str, controls: Collection[int] = (), **arguments: Any
+) -> None:
+    block = store.graph.blocks[node]
+    outer, store.running_node = store.running_node, node
+    token = CONVERTED.set(read := Origin(None))
+    try:
+        with mended(block, method):
+            getattr(block, method)(**arguments)
+    except NotImplementedError as error:
+        if isinstance(error, TapeError):
+            raise
+        detail = f" It said: {error}." if error.args and isinstance(error.args[0], str) else ""
+        pruning = ", and pass prune_replay=True" if method == "recompute" else ""
+        raise MissingRuleError(
+            f"{type(block).__name__} does not implement {method}.{detail} Give it the method "
+            f"{method}_component, or choose controls and outputs whose path avoids it{pruning}."
+        ) from error
+    finally:
+        store.running_node = outer
+        CONVERTED.reset(token)
+    if read.parents:
+        undeclared.check(store, node, read.parents, controls)
+
+
+@contextmanager
+def recomputed(store: Store, node: int) -> Iterator[None]:
+    """Run a block. Until the exit, even the outputs that are controls hold what it computed."""
+    outputs = store.graph.wiring.outputs[node]
+    # A block skips all its outputs if one is marked as a control.
+    marked = [v for slot in outputs if (v := store.graph.variables[slot]).is_control]
+    try:
+        for variable in marked:
+            variable.is_control = False
+        announce_point(store.graph.blocks[node], (id(store), store.epoch))
+        call(store, node, "recompute")
+        yield
+    finally:
+        for variable in marked:
+            variable.is_control = True
+        for slot in outputs:
+            if slot in store.held:
+                store.restore_held(slot)
+
+
+def replay_block(store: Store, node: int) -> None:
+    outputs = store.graph.wiring.outputs[node]
+    with recomputed(store, node):
+        pass
+    for slot in outputs:
+        if store.graph.specs[slot] is None and store.graph.variables[slot].finish_replay():
+            store.values[slot] = ELSEWHERE
+        store.stale[slot] = False
+    for slot in outputs:
+        if store.values[slot] is None:
+            _find_output(store, slot)
+
+
+def _find_output(store: Store, slot: int) -> None:
+    variable = store.graph.variables[slot]
+    if store.graph.specs[slot] is not None or variable.raw is None:
+        store.stale[slot] = True
+        raise CheckpointError(
+            "Checkpointing dropped an output of this block, and its recompute_component gave none. "
+            "Return the value from that method."
+        )
+    if variable.raw is variable.output:
+        # It wrote into the user's object, which the next step will use again.
+        variable.raw = variable.output._ad_create_checkpoint()
+    store.values[slot] = ELSEWHERE
+
+
+def has_matrix_method(block: Any) -> bool:
+    return getattr(block, "_offers_tlm_matrix", False) is True
+
+
+@contextmanager
+def lent(
+    store: Store, values: Iterable[tuple[int, Value]], written: Sequence[int] = ()
+) -> Iterator[None]:
+    """For a while, the store has these values as fresh ones, and may compute `written`."""
+    graph, stale = store.graph, store.stale
+    given = {
+        slot: value for slot, value in values if store.values[slot] is not value or stale[slot]
+    }
+    before = [(s, store.values[s], stale[s]) for s in (*given, *written) if s not in store.held]
+    # A foreign block may read, and so refresh, any other slot.
+    flags = bytes(stale) if before and graph.foreign else None
+    try:
+        for slot, value in given.items():
+            store.put(slot, value)
+        yield
+    finally:
+        for slot, value, was_stale in before:
+            store.values[slot], stale[slot] = value, was_stale
+            if value is None and graph.specs[slot] is None:
+                graph.variables[slot].raw = None
+        if flags is not None:
+            stale[: len(flags)] = flags
