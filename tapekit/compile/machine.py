@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, cast
 
 from tapekit.ad.stages import Stage, Stages
@@ -91,7 +92,7 @@ class Machine(Runner):
         for place, seed in zip(inputs, owned(function, seeds)):
             place.put(seed)
         with running(store, stage.title):
-            script.run(f"Evaluating {stage.title}", self.progress)
+            script.run(partial(self.progress, f"Evaluating {stage.title}"))
         pairs = zip(results, function.outputs)
         found = [place and place.get(cast(Spec, function.specs[slot])) for place, slot in pairs]
         if stage.is_first:

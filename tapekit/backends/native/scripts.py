@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from tapekit.backends.native.codegen.cache import address_of
@@ -14,7 +14,6 @@ from tapekit.backends.native.codegen.driver import Batch, driver
 from tapekit.backends.native.codegen.printing import printed
 from tapekit.backends.native.loops.routines import Routine, copying, zeroing
 from tapekit.backends.native.memory import Cell, Lease, Memory
-from tapekit.sweeps.progress import Progress
 
 _BATCH_WORK = 10**9
 """Scalar operations. Between two batches, Python sees Ctrl-C and moves the progress bar."""
@@ -104,8 +103,9 @@ class Script:
             self._actions.append(Batch(self._rows, self._tables, threads))
             self._begin_batch()
 
-    def run(self, title: str, progress: Progress) -> None:
-        for action in progress(title, self._actions):
+    def run(self, watch: Callable[[Sequence[Any]], Iterable[Any]]) -> None:
+        """`watch` yields the actions that it is given."""
+        for action in watch(self._actions):
             action()
 
 
