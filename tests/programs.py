@@ -16,6 +16,8 @@ from random import Random
 
 import numpy as np
 
+import tapekit as tk
+
 SHAPES = [(6,), (8,), (3, 4), (4, 4), (2, 3, 2)]
 
 
@@ -294,3 +296,20 @@ class _Writer:
             self.last_branch()
         lines = ["def model(x, np, steps, path):", *self.lines, "    return total", ""]
         return Program("\n".join(lines), self.x0)
+
+
+def third_order(f, u, v):
+    """The derivative of `f.hessian(u)` along `v`, for a functional with one control."""
+    (control,), (output,) = f._path.inputs, f._path.outputs
+    with tk.stop_annotating():
+        (found,) = f._at_point().derivative({output: np.float64(1)}, [{control: u}, {control: v}])
+    return np.zeros_like(u) if found is None else found
+
+
+def assert_third_order(f, point, u, v, note=""):
+    """Against differences of the second."""
+    ahead, behind = ((f(point + h * v), f.hessian(u))[1] for h in (1e-6, -1e-6))
+    f(point)
+    expected = (ahead - behind) / 2e-6
+    allowed = 1e-5 * max(1, np.abs(expected).max())
+    np.testing.assert_allclose(third_order(f, u, v), expected, atol=allowed, rtol=0, err_msg=note)

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from programs import generate
+from checkpoint_schedules import MultistageCheckpointSchedule
+from programs import assert_third_order, generate
 
 import tapekit as tk
 import tapekit.numpy as tnp
@@ -34,6 +35,7 @@ def check(program, at_start=False):
         assert f.jacobian() == pytest.approx(gradient, abs=1e-11), program.source
         ahead, behind = ((f(point + h * v), f.derivative())[1] for h in (1e-6, -1e-6))
         assert action == pytest.approx((ahead - behind) / 2e-6, rel=1e-5, abs=1e-6), program.source
+        assert_third_order(f, point, v, program.point(8) - program.x0, program.source)
     return replayed
 
 
@@ -48,6 +50,17 @@ def test_time_loops(branches):
     programs = [generate(seed, 8, n_steps=4, branches=branches) for seed in range(25)]
     replayed = sum(map(check, programs))
     assert 25 < replayed < 75 if branches else replayed == 75
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_third_order_under_checkpointing(seed):
+    program = generate(600 + seed, 8, n_steps=5, branches=False)
+    with tk.push_tape() as tape:
+        tape.enable_checkpointing(MultistageCheckpointSchedule(5, 1, seed % 2))
+        x = tk.array(program.x0)
+        f = tk.ReducedFunctional(program.model(x, tnp, tape.timestepper), tk.Control(x))
+    u, v = (program.point(k) - program.x0 for k in (8, 9))
+    assert_third_order(f, program.point(1, 0.1), u, v, program.source)
 
 
 @pytest.mark.parametrize("start", [0.0, 0.7])

@@ -1,5 +1,6 @@
 """Random programs give the same results compiled and interpreted."""
 
+import numpy as np
 import programs
 import pytest
 import stencils
@@ -9,7 +10,7 @@ from checkpoint_schedules import (
     SingleDiskStorageSchedule,
     StorageType,
 )
-from comparing import assert_same_sweeps, check, functional
+from comparing import assert_same_sweeps, check, functional, machine
 from emulation import emulate
 
 import tapekit as tk
@@ -31,7 +32,15 @@ def checkpointing(seed):
 
 def check_program(program, seed):
     schedule = checkpointing(seed)
-    check(program.model, program.x0, schedule, marked=schedule is not None or seed % 3 == 0)
+    f = check(program.model, program.x0, schedule, marked=schedule is not None or seed % 3 == 0)
+    check_third_order(f, program.x0)
+
+
+def check_third_order(f, x0):
+    u, v = (np.cos(k * np.arange(x0.size)).reshape(x0.shape) for k in (1, 2))
+    programs.assert_third_order(f, x0 + 0.01 * u, u, v)
+    assert machine(f).retries == 0
+    assert any(stage.title == "derivative" for stage in machine(f)._linked)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -65,6 +74,12 @@ def test_views_and_writes_in_machine_code():
     program = programs.generate(1, 4, STEPS, branches=False)
     for seed in (0, 1):
         check(program.model, program.x0, checkpointing(seed), second_order=False)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_third_order_in_machine_code(seed):
+    program = programs.generate(1, 4, STEPS, branches=False)
+    check_third_order(check(program.model, program.x0, checkpointing(seed)), program.x0)
 
 
 def test_stencils_in_machine_code():
