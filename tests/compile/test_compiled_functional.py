@@ -292,3 +292,21 @@ def test_a_control_that_is_left_out_needs_no_rule_between_kernels():
     f = tk.ReducedFunctional(y, [tk.Control(x), tk.Control(p)], derivative_components=[0])
     f.compile()([X0, 2 * X0])
     assert_close(f.derivative()[0], (1 + 0.1 * np.cos(2 * X0)) ** 5)
+
+
+def test_a_control_in_the_set_up_keeps_the_value_that_it_is_given():
+    def model(x, rate, steps):
+        u, gain = x, np.exp(x)
+        for _ in steps(range(5)):
+            u = np.sin(u) + 0.1 * rate * gain
+        return np.sum(u * u)
+
+    with tk.push_tape() as tape:
+        tape.enable_checkpointing(MultistageCheckpointSchedule(5, 2, 0))
+        x = tk.array(X0)
+        rate = np.cos(x)
+        cost = model(x, rate, lambda steps: tape.timestepper(iter(steps)))
+    f = tk.ReducedFunctional(cost, [tk.Control(x), tk.Control(rate)]).compile()
+    assert f([X0 / 2, X0]) == pytest.approx(model(X0 / 2, X0, iter))
+    ahead, behind = (model(X0 / 2, X0 + step, iter) for step in (1e-6, -1e-6))
+    assert np.sum(f.derivative()[1]) == pytest.approx((ahead - behind) / 2e-6)

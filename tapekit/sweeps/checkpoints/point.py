@@ -76,7 +76,10 @@ def in_steps(lifetimes: Lifetimes, function: Subgraph, outputs: Iterable[int]) -
 
 def set_up(store: Store, lifetimes: Lifetimes) -> None:
     if any(map(store.stale.__getitem__, lifetimes.set_up_slots)):
-        run_replay(store, replay_steps(store, lifetimes.set_up))
+        # A control among them may have been set since `lifetimes` were found.
+        makers = map(store.graph.wiring.producer.__getitem__, store.held)
+        overruled = {node for node in makers if store.graph.ops[node] is not None}
+        run_replay(store, replay_steps(store, lifetimes.set_up - overruled))
 
 
 def _as_calls(function: Function, lifetimes: Lifetimes) -> Function:
