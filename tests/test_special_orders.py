@@ -18,3 +18,10 @@ def test_a_fractional_order_is_cut_down_in_the_derivatives_too(function):
 
 def test_a_huber_loss_without_a_quadratic_part_is_flat():
     assert tk.trace(lambda r: scipy.special.huber(0.0, r), 0.0).hessian(1.0) == 0
+
+
+def test_a_polynomial_written_with_powers_has_every_derivative_at_zero():
+    f = tk.trace(lambda x: np.sum(x ** np.arange(5)), 0.0)
+    (control,), (output,), one = f._path.inputs, f._outputs, np.float64(1)
+    found = [f._at_point().derivative({output: one}, [{control: one}] * k)[0] for k in range(5)]
+    assert found == [1, 2, 6, 24, 0]

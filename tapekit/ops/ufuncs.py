@@ -23,7 +23,9 @@ def horner(coefficients: Iterable[float], x: Value) -> Value:
 
 def _power_term(factor: Value, a: Value, exponent: Value) -> Value:
     """`factor * a**exponent`, which is zero where the factor is, even at `a = 0`."""
-    return factor * a ** (exponent if isinstance(factor, Symbol) else exponent * (factor != 0))
+    if isinstance(factor, Symbol):  # It may vary, and then its derivative needs the power.
+        return factor * a ** (exponent * ((factor != 0) | (a != 0)))
+    return factor * a ** (exponent * (factor != 0))
 
 
 def _times_log(factor: Value, a: Value) -> Value:
