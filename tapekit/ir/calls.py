@@ -99,7 +99,9 @@ def outlined(
     ops, _, _, origins = zip(*nodes)
     specs, results = function.specs, tuple(computed if outputs is None else outputs)
     given = None if outputs is None else tuple([numbers[slot] for slot in results])
-    key = ops, tuple(wiring), given, function.has_complex, *[id(specs[s]) for s in inputs]
+    # The body keeps these alive. A key that did could reach its own call through a user's function.
+    identities = *map(id, ops), *[id(specs[s]) for s in inputs]
+    key = identities, tuple(wiring), given, function.has_complex
     call = _CALLS.get(key)
     if call is None:
         body = _renumbered(nodes, numbers, inputs, results, specs, function.has_complex)
