@@ -30,6 +30,7 @@ from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.tape import Tape
 from tapekit.tape.tape_block import TapeBlock, record_tape_block
 from tapekit.tape.working import push_tape
+from tapekit.transforms import grad, hessian, jacobian, value_and_grad
 
 if TYPE_CHECKING:
     from tapekit.arrays.primitive import primitive
@@ -55,6 +56,9 @@ __all__ = [
     "compute_tlm",
     "continue_annotation",
     "get_working_tape",
+    "grad",
+    "hessian",
+    "jacobian",
     "laplace",
     "minimize",
     "pause_annotation",
@@ -67,6 +71,7 @@ __all__ = [
     "stop_gradient",
     "taylor_test",
     "trace",
+    "value_and_grad",
 ]
 
 # These load at their first use, with the libraries behind them.

@@ -212,6 +212,9 @@ class _Traced(ReducedFunctional):
         if self._is_compiled:
             self.compile()
 
+    def _retracer(self) -> Callable[..., ReducedFunctional]:
+        return partial(_traced_at, self._function)
+
     def compile(self) -> Self:
         """Compile this recording, and each later one."""
         super().compile()
@@ -224,6 +227,14 @@ class _Traced(ReducedFunctional):
     tlm = _recording_again(ReducedFunctional.tlm)
     hessian = _recording_again(ReducedFunctional.hessian)
     jacobian = _recording_again(ReducedFunctional.jacobian)
+
+
+def _traced_at(
+    function: Callable[..., Any], point: list[Value], others: dict[Any, Value]
+) -> ReducedFunctional:
+    """A functional of new controls, recorded with these values of what it closes over."""
+    with _showing(others):
+        return _Traced(function, list(map(_control, point)), {})
 
 
 @contextmanager

@@ -18,13 +18,11 @@ from tapekit.arrays.recording import Node
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import UnsupportedError
-from tapekit.graph.place import Place, Scope
+from tapekit.graph.place import Place
 from tapekit.graph.repeats import first_copies
-from tapekit.graph.wiring import LEAF
 from tapekit.ir.types import Value, Values, make_spec
 from tapekit.sweeps.closure import Closure
-from tapekit.sweeps.store import Store
-from tapekit.tape.blocks import OpBlock
+from tapekit.tape.extraction import extracted
 from tapekit.tape.recorder import Recorder
 from tapekit.tape.tape import Tape
 from tapekit.tape.working import recorder_of, working_tape
@@ -44,7 +42,7 @@ def capture(
     try:
         with pyadjoint.set_working_tape(tape):
             THREAD.context._annotation_enabled = True  # A worker's flag comes back on exit.
-            arrays = [recorder.argument(value) for value in arguments]
+            arrays = [argument(recorder, value) for value in arguments]
             inputs = [array._variable.slot for array in arrays]
             results = [lift(result) for result in function(*arrays)]
             # An operand of this tape draws the others in, wherever they were computed.
@@ -57,6 +55,15 @@ def capture(
             return recorder.extracted(inputs, outputs)
     finally:
         recorder.close()
+
+
+def argument(recorder: Recorder, value: Value) -> Array:
+    """A taped copy of `value`, which only this recording knows."""
+    array = wrap(np.array(value))
+    array._variable = variable = ArrayVariable(make_spec(array.shape, array.dtype))
+    variable.home = recorder.home
+    variable.slot = recorder.store.add_slot(variable, variable.spec, array._held)
+    return array
 
 
 class _InnerRecorder(Recorder):
@@ -86,13 +93,6 @@ class _InnerRecorder(Recorder):
     def place(self, place: Place) -> None:
         self.enclosing.place = place
 
-    def argument(self, value: Value) -> Array:
-        array = wrap(np.array(value))
-        array._variable = variable = ArrayVariable(make_spec(array.shape, array.dtype))
-        variable.home = self.home
-        variable.slot = self.store.add_slot(variable, variable.spec, array._held)
-        return array
-
     def slot_of(self, variable: Any, value: Value = None, as_left: bool = False) -> int:
         if self._closed_over is None:
             raise UnsupportedError(self.home.wiring.refusal)
@@ -113,34 +113,16 @@ class _InnerRecorder(Recorder):
     def extracted(self, arguments: list[int], outputs: list[int]) -> tuple[Closure, list[Array]]:
         """The recording without repeats and dead ends, and the values that it closes over."""
         assert self._closed_over is not None
-        old, new = self.store, Store()
-        graph, wiring, relative = old.graph, old.graph.wiring, _RelativeScopes(self._start)
+        graph, wiring, nodes = self.store.graph, self.store.graph.wiring, []
         first = first_copies(graph, range(len(graph.ops)), self._equal_leaves())
         wanted = {first.get(s, s) for s in (*outputs, *wiring.written_by(graph.guards))}
         for node in reversed(range(len(graph.ops))):
             if wiring.outputs[node][0] in wanted:
+                nodes.append(node)
                 wanted.update(first.get(slot, slot) for slot in wiring.inputs[node])
-        slots: dict[int, int] = {}
-        for slot in sorted(wanted.union(arguments)):
-            variable, node = graph.variables[slot], wiring.producer[slot]
-            constant = old.values[slot] if variable is None else None
-            producer = LEAF if node == LEAF else len(new.graph.ops)
-            slots[slot] = new.add_slot(variable, graph.specs[slot], constant, producer)
-            if node != LEAF:
-                ins = tuple([slots[first.get(s, s)] for s in wiring.inputs[node]])
-                place = Place(relative[graph.places[node].scope])
-                block = OpBlock(new.graph.variables, ins, slots[slot])
-                block.op = graph.op(node)
-                new.graph.add_node(block.op, block, ins, (slots[slot],), place, graph.sources[node])
-        for slot, kept in enumerate(old.kept):
-            if kept and first.get(slot, slot) in slots:
-                new.kept[slots[first.get(slot, slot)]] = True
-        closed_over = [slot for slot in self._closed_over if slot in slots]
-        function = Closure(
-            new,
-            [slots[slot] for slot in (*arguments, *closed_over)],
-            [slots[first.get(slot, slot)] for slot in outputs],
-        )
+        closed_over = [slot for slot in self._closed_over if slot in wanted]
+        inputs = [*arguments, *closed_over]
+        function, _ = extracted(self.store, nodes, inputs, outputs, first, self._start)
         return function, [self._closed_over[slot] for slot in closed_over]
 
     def _equal_leaves(self) -> dict[int, int]:
@@ -155,40 +137,39 @@ class _InnerRecorder(Recorder):
         return equal
 
 
-class _RelativeScopes(dict[Scope | None, Scope | None]):
-    """Each scope, as seen from inside `start`."""
+class HoistingTape(Tape):
+    """It takes the nodes that depend on its own values, and leaves the others to `enclosing`."""
 
-    def __init__(self, start: Scope | None) -> None:
-        super().__init__({start: None, None: None})
-
-    def __missing__(self, scope: Scope) -> Scope:
-        relative = self[scope] = Scope(scope.name, self[scope.parent], scope.is_sub_tape)
-        return relative
-
-
-class _InnerTape(Tape):
-    def __init__(self, enclosing: Any, what: str) -> None:
+    def __init__(self, enclosing: Any) -> None:
         super().__init__()
         self.enclosing = enclosing
         self._is_of_worker = THREAD.context._annotation_enabled is None
         """Then `enclosing` is only a guess, and the operands say whose work this is."""
-        self._recorder = self.inner = _InnerRecorder(recorder_of(enclosing), what)
 
     def tape_for(self, operands: Sequence[Any]) -> Any:
         """The tape for a node with these operands."""
         for operand in filter(is_taped, operands) if self._is_of_worker else ():
             root = root_of(operand)
-            if not isinstance(root._tape, _InnerTape) and root._thread != THREAD.context.key:
+            if not isinstance(root._tape, HoistingTape) and root._thread != THREAD.context.key:
                 THREAD.context.joins(root._tape, root._thread)
-        for operand in operands:
-            if isinstance(operand, Array):
-                variable = root_of(operand)._variable
-                if getattr(variable, "home", None) is self.inner.home:
-                    return self
         enclosing = self.enclosing
-        if isinstance(enclosing, _InnerTape):
-            return enclosing.tape_for(operands)
-        return (self._is_of_worker and THREAD.context.borrowed_tape()) or enclosing
+        if self._is_of_worker and not isinstance(enclosing, HoistingTape):
+            enclosing = THREAD.context.borrowed_tape() or enclosing
+        if enclosing is None:
+            return self
+        home = recorder_of(self).home  # The outputs of foreign blocks get theirs now.
+        for operand in operands:
+            variable = root_of(operand)._variable if isinstance(operand, Array) else None
+            if getattr(variable, "home", None) is home:
+                return self
+        is_nested = isinstance(enclosing, HoistingTape) and enclosing is not self
+        return enclosing.tape_for(operands) if is_nested else enclosing
+
+
+class _InnerTape(HoistingTape):
+    def __init__(self, enclosing: Any, what: str) -> None:
+        super().__init__(enclosing)
+        self._recorder = self.inner = _InnerRecorder(recorder_of(enclosing), what)
 
     def add_block(self, block: Any) -> int:
         for variable in block.get_dependencies():

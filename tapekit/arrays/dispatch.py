@@ -87,6 +87,9 @@ def call_without_rule(function: Any, args: Any, kwargs: Any) -> Any:
     if function in _READERS or callers.is_display(sys._getframe()):
         return call_plain(function, args, kwargs)
     leaves = list(filter(nests.is_recorded, nests.leaves((args, kwargs))))
+    if all(isinstance(leaf, Array) and not escapes.is_bound(leaf) for leaf in leaves):
+        plain = _unwrapped(args, kwargs, _unwritable)
+        return origins.inherit(function(*plain[0], **plain[1]), leaves)
     if not all(isinstance(leaf, Array) and leaf.dtype.kind in "biu" for leaf in leaves):
         raise escapes.unsupported(function)
 

@@ -20,8 +20,18 @@ from tapekit.arrays.remedies import ON_PURPOSE
 from tapekit.errors import UnsupportedError
 from tapekit.ir.types import Value
 from tapekit.ops.discrete import BRANCH, INTEGER, MASK
+from tapekit.tape import looks
 
 _TESTS: dict[Any, Any] = {math.isfinite: np.isfinite, math.isinf: np.isinf, math.isnan: np.isnan}
+
+
+def is_bound(array: Any) -> bool:
+    """Whether it has to stay on the tape. What follows from a functional's results alone may go."""
+    if not is_live(array):
+        return False
+    variable = root_of(array)._variable
+    recorder = variable and getattr(variable, "home", None) and variable.home.recorder()
+    return not (recorder and variable.slot in looks.slots_of(recorder.store.graph))
 
 
 def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, Any]:
@@ -38,7 +48,7 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
         root_of(array)._lent |= is_lent
         # SciPy takes an ndarray without a base for its own copy, and overwrites it.
         return np.array(data.view(), dtype, copy=copy)
-    if is_live(array) and not callers.is_display(caller):
+    if is_bound(array) and not callers.is_display(caller):
         if array.dtype.kind in "fc":
             raise _refusal(caller, "a plain array")
         guarded(array, MASK if array.dtype == bool else INTEGER)
@@ -61,7 +71,7 @@ def _find_in_drawn_mesh(mesh: Any) -> Any:
 
 def to_number(array: Array) -> Value:
     caller = sys._getframe(2)
-    if is_live(array) and not (callers.is_display(caller) or callers.is_formatting(caller)):
+    if is_bound(array) and not (callers.is_display(caller) or callers.is_formatting(caller)):
         if array.dtype.kind not in "fc":
             guarded(array, INTEGER)
         elif (test := _test_called(caller)) is not None:
@@ -79,7 +89,7 @@ def _test_called(caller: FrameType) -> Any:
 
 def to_plain(array: Array, how: str) -> Value:
     """The data, for the method `how` whose result cannot be taped."""
-    if is_live(array):
+    if is_bound(array):
         caller = sys._getframe(2)
         if callers.is_display(caller):
             return array._current()

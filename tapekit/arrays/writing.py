@@ -190,7 +190,7 @@ def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
 def store_result(out: Any, result: Any, function: Any) -> Any:
     """Put a new result of `function` into its argument `out`."""
     if not isinstance(out, Array):
-        has_derivative = is_live(result) and result.dtype.kind in "fc"
+        has_derivative = escapes.is_bound(result) and result.dtype.kind in "fc"
         if has_derivative and not callers.is_display(sys._getframe()):
             raise escapes.into_plain_array()
         np.copyto(out, np.asarray(result))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 
 from tapekit.ir.builder import mask_of, spread
 from tapekit.ir.function import Function, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Mask, Slots, Value, Values
 from tapekit.ops.base import Matrix
-from tapekit.sweeps.jacobians.repeated import repeated_jacobian
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.runner import run_on
 from tapekit.sweeps.slivers.search import Search
@@ -50,13 +49,19 @@ class Closure(Function):
 
     def frame_at(self, inputs: Values, results: Slots) -> Store:
         """A store with `results`, and all that their derivatives read."""
-        function, frame = self._computing(results, True), copy(self.store)
+        function = self._computing(results, True)
+        return self.frame_of(inputs, dict(zip(function.outputs, self._run(function, inputs))))
+
+    def frame_of(self, inputs: Values, computed: Mapping[int, Value]) -> Store:
+        frame = copy(self.store)
         frame.values, frame.stale = values, _ = list(frame.values), bytearray(frame.stale)
-        for slot, value in zip(self.inputs, inputs, strict=True):
-            values[slot] = value
-        for slot, value in zip(function.outputs, self._run(function, inputs)):
+        for slot, value in chain(zip(self.inputs, inputs, strict=True), computed.items()):
             values[slot] = value
         return frame
+
+    def bytes_in(self, frame: Store) -> int:
+        """The size of what it has computed there, and keeps."""
+        return sum(getattr(frame.values[slot], "nbytes", 0) for slot in self.computed)
 
     @memoised
     def between(self, active: Mask, outputs: Slots) -> Subgraph:
@@ -87,9 +92,7 @@ class Evaluation:
 
     @property
     def nbytes(self) -> int:
-        """The size of what it computed and keeps."""
-        values = map(self.frame.values.__getitem__, self.function.computed)
-        return sum(getattr(value, "nbytes", 0) for value in values)
+        return self.function.bytes_in(self.frame)
 
     def refuse_slivers(self) -> None:
         """Raise if the recorded path holds only on a sliver around this point."""
@@ -119,6 +122,8 @@ class Evaluation:
 
     def jacobian(self, position: int) -> Matrix:
         """The derivative by one input, as a CSR array whose indices may be read-only."""
+        from tapekit.sweeps.jacobians.repeated import repeated_jacobian
+
         point = self.point(tuple(k == position for k in range(len(self.function.inputs))))
         return repeated_jacobian(point)
 

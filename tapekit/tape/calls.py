@@ -49,6 +49,9 @@ def giving(name: str) -> Callable[[F], F]:
             result = method(self, *arguments, **options)
             if not annotate_tape():
                 return result
+            taped = results.Recording.of(self, method.__name__, result, arguments, options)
+            if taped is not None:
+                return taped
             given = [*arguments, *options.values()]
             return results.handed_out(result, name, results.of_point(self), given)
 

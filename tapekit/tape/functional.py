@@ -148,6 +148,11 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         """The store's count of moves at the last gradient, and that gradient's weights."""
 
     @property
+    def _alters_derivatives(self) -> bool:
+        callbacks = self.derivative_cb_pre, self.derivative_cb_post
+        return bool(self.derivative_components) or callbacks != (_same_controls, _same_derivatives)
+
+    @property
     def _last_weights(self) -> Any:
         """Those of the last gradient, if it was taken at this point."""
         moves, weights = self._weighed

@@ -15,7 +15,7 @@ from tapekit.sweeps.slivers.search import Search
 from tapekit.sweeps.split_abs import with_split_abs
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Subgraph
-from tapekit.tape import lost_paths
+from tapekit.tape import looks, lost_paths
 
 if TYPE_CHECKING:
     from tapekit.sweeps.checkpoints.point import CheckpointedPoint
@@ -44,16 +44,19 @@ class Path:
         """The slots of the guards before the end. A sweep runs those whose inputs have moved."""
         if not (self.store.graph.guards or self.store.graph.tried):
             return ()
-        return self.store.planned(("guards", self.within, self.end), self._find_guards)
+        return self.store.planned(
+            ("guards", self.within, self.end, self.outputs), self._find_guards
+        )
 
     def _find_guards(self) -> tuple[int, ...]:
         graph, end, within = self.store.graph, self.end[0], self.within
-        return tuple(
+        guards = tuple(
             graph.wiring.outputs[node][0]
             for node in sorted({*graph.guards, *graph.tried})
             if node < end and (within is None or node in within)
             if not getattr(graph.ops[node], "is_void", False)
         )
+        return looks.steering(graph, guards, self.outputs) if self.outputs else guards
 
     def vet(self, derivative: bool = False) -> None:
         """Raise if the recording is not the program, or has no useful derivative at the point."""

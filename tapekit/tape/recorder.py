@@ -106,7 +106,7 @@ class Recorder:
             slot = self.leaves[variable] = store.add_slot(variable, None, ELSEWHERE)
             graph.placeholders.append(slot)
             return slot
-        if variable.home is not None and variable.home.wiring.refusal:
+        if variable.home and variable.home.wiring.refusal and variable.home not in self.homes:
             raise UnsupportedError(variable.home.wiring.refusal)
         if variable.spec is None:
             value = ELSEWHERE

@@ -1,5 +1,5 @@
-"""Results of tapekit's own, given while a tape is recording. None is recorded, so each that depends
-on a taped value is marked, and a functional that reads it raises. Looking at one does no harm."""
+"""Results of tapekit's own, given while a tape is recording. One that depends on a taped value and
+cannot be recorded is marked, and a functional that reads it raises. Looking at one does no harm."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ class Origins:
 
     of: Callable[[Any], list[Origin]]
     marked: Callable[[Any, list[Origin], str], Any]
+
+
+class Recording:
+    """`transforms.methods` fills this in, since it knows how to record a functional."""
+
+    of: Callable[[Any, str, Any, Any, Any], Any]
 
 
 def of_point(functional: Any) -> list[Origin]:
@@ -51,8 +57,8 @@ def handed_out(result: Any, name: str, point: Iterable[Origin], arguments: Any =
             if origin.recorded is not None and origin.recorded.wiring.refusal:
                 raise UnsupportedError(
                     f"{name} is not recorded, and here it depends on the argument of a function "
-                    f"that is recorded once, such as a residual. Write that part as taped code, or "
-                    f"give it its rules with tapekit.primitive."
+                    f"that is recorded once, such as a residual. Write that part as taped code, "
+                    f"with tapekit.grad for a derivative, or as a tapekit.primitive."
                 )
     return Origins.marked(result, parents, name)
 

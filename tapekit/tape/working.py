@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pyadjoint
@@ -20,12 +20,11 @@ from tapekit.tape.recorder import Recorder
 from tapekit.tape.tape import Tape
 
 
-@contextmanager
-def push_tape() -> Iterator[Tape]:
+def push_tape() -> AbstractContextManager[Tape]:
     """Record on a new tape, in this thread. The old working tape and flag come back on any exit.
 
-    Yields:
-        The tape.
+    Returns:
+        A context manager, which gives the tape.
 
     >>> import tapekit as tk
     >>> with tk.push_tape():
@@ -34,7 +33,12 @@ def push_tape() -> Iterator[Tape]:
     >>> tk.compute_gradient(J, tk.Control(x))
     6.0
     """
-    tape, context = Tape(), THREAD.context
+    return pushed()
+
+
+@contextmanager
+def pushed(tape: Tape | None = None) -> Iterator[Tape]:
+    tape, context = tape or Tape(), THREAD.context
     before = context._working_tape, context._annotation_enabled, context.mode
     enclosing = context.open_tapes()
     try:

@@ -259,12 +259,11 @@ def of(x, outputs=energy):
     return tk.ReducedFunctional(outputs(x), tk.Control(x))
 
 
-RESULTS = {
+RECORDED = {
     "a call": lambda x: functional_of(energy, X)(2 * x),
     "a call on a list": lambda x: functional_of(energy, X)([x[0], 1.0, 2.0]),
     "a trace": lambda x: tk.trace(energy, X)(x),
     "a gradient after a call": lambda x: ((f := functional_of(energy, X))(x), f.derivative())[1],
-    "a gradient after an update": updated,
     "compute_gradient": lambda x: tk.compute_gradient(energy(x), tk.Control(x)),
     "work on a gradient": lambda x: np.sqrt(G @ of(x).derivative() ** 2 + 1e5)[1],
     "a list of results": lambda x: np.array([of(x).tlm(X), 1.0]),
@@ -274,6 +273,9 @@ RESULTS = {
     "a taped direction": lambda x: functional_of(energy, X).tlm(x),
     "a Hessian action": lambda x: of(x).hessian(X),
     "a Jacobian": lambda x: numpy.linalg.det(of(x, np.sin).jacobian()),
+}
+RESULTS = {
+    "a gradient after an update": updated,
     "a sparse Jacobian": lambda x: ((J := of(x, np.sin).jacobian(sparse=True)).T @ J).diagonal(),
     "its product": lambda x: of(x, np.sin).jacobian(sparse=True) @ tk.array(X),
     "an operator": lambda x: of(x).hessian_operator() @ X,
@@ -282,7 +284,22 @@ RESULTS = {
     "a variance": lambda x: posterior(x).variance(),
     "samples": lambda x: posterior(x).sample(2, 0),
     "eigenvalues": lambda x: posterior(x).eigenvalues,
+    "a call on its own tape": lambda x: of(x)(2 * x),
 }
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_result_of_a_functional_is_recorded(name):
+    def recorded(start):
+        with tk.push_tape():
+            x = tk.array(start)
+            J = np.sum(RECORDED[name](x)) + x @ x
+        return float(J), tk.ReducedFunctional(J, tk.Control(x))
+
+    f, point, step = recorded(X)[1], X + 0.25, numpy.array([1e-5, -2e-5, 3e-5])
+    assert f(point) == pytest.approx(recorded(point)[0])
+    change = recorded(point + step)[0] - recorded(point - step)[0]
+    assert 2 * f.derivative() @ step == pytest.approx(change, rel=1e-6)
 
 
 @pytest.mark.parametrize("name", RESULTS)
@@ -292,7 +309,7 @@ def test_a_result_of_tapekits_own_in_a_model(name):
         result = RESULTS[name](x)
         looked_at, J = x @ x, np.sum(result) + x @ x
         with tk.stop_annotating():
-            constant = RESULTS["a call"](x)
+            constant = RECORDED["a call"](x)
         meant = constant + looked_at
     with pytest.raises(InputError, match="Such a result is not recorded"):
         tk.ReducedFunctional(J, tk.Control(x))
@@ -316,9 +333,9 @@ def test_a_result_on_floats():
         lambda force: integrate.solve_ivp(lambda t, u: -force(u), (0, 1), tk.array(X)),
     ],
 )
-def test_a_force_from_an_energy_is_refused_at_once(solve):
+def test_a_force_from_an_operator_is_refused_at_once(solve):
     with pytest.raises(UnsupportedError, match="recorded once"), tk.push_tape():
-        solve(lambda u: tk.compute_gradient(energy(u), tk.Control(u)))
+        solve(lambda u: of(u).hessian_operator() @ X)
 
 
 def test_results_may_be_looked_at_and_handed_to_an_optimiser():

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from math import prod
 
 import numpy as np
 
-from tapekit.ad.batches import batch_width, largest_size, require_room
+from tapekit.ad.batches import batch_width, hessian_width, largest_size, require_room
 from tapekit.graph.graph import Graph
 from tapekit.ir.types import Shape, Value
 from tapekit.sweeps.foreign_calls import has_matrix_method
@@ -94,4 +94,29 @@ def run(point: Point) -> Value:
     for block in column_blocks(point):
         result[:, start : start + block.shape[1]] = block
         start += block.shape[1]
+    return result
+
+
+def hessians(point: Point) -> Value:
+    """For each entry of the outputs, its Hessian by all entries of the inputs."""
+    subgraph, graph = point.function, point.function.graph
+    inputs, outputs = subgraph.inputs, subgraph.outputs
+    shapes, ends = ([shape_of(graph, slot) for slot in slots] for slots in (inputs, outputs))
+    sizes = list(map(prod, shapes))
+    rows, columns = sum(map(prod, ends)), sum(sizes)
+    require_room(rows * columns, columns)
+    result = np.zeros((rows, columns, columns))
+    # A memory budget allows for one direction, and so do the rules of foreign blocks.
+    is_batched = subgraph.is_stored_throughout and point.store.checkpointing is None
+    width = hessian_width(subgraph) if is_batched else 1
+    for row, start in product(range(rows), range(0, columns, width)):
+        stop = min(start + width, columns)
+        weights = {s: w[0] for s, w in unit_seeds(graph, outputs, ends, row, row + 1).items()}
+        seeds = unit_seeds(graph, inputs, shapes, start, stop)
+        if width == 1:
+            actions = point.hessian(weights, {slot: t[0] for slot, t in seeds.items()}, {})
+            actions = [None if action is None else action[None] for action in actions]
+        else:
+            actions = point.hessian(weights, seeds, {})
+        result[row, start:stop] = _side_by_side(graph, inputs, actions, sizes, stop - start)
     return result

@@ -1,0 +1,122 @@
+"""The results of a cut at its operands: plain ones, or nodes of the working tape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import compress, product
+from typing import Any
+
+import numpy as np
+
+from tapekit.arrays import origins
+from tapekit.arrays.array import is_taped
+from tapekit.arrays.recording import Node, data_of
+from tapekit.graph.origins import Origin
+from tapekit.ir.builder import mask_of
+from tapekit.ir.op import Op
+from tapekit.ir.types import Mask, Shape, Slots, Value
+from tapekit.tape import looks
+from tapekit.transforms import ops
+from tapekit.transforms.cuts import Cut, Frame, T
+
+_LOST = "a functional or a foreign block"
+
+
+class Evaluation:
+    """`operands` are lifted, one for each input of `cut`.
+
+    A method is given `known` if its result is at hand, as the list that it would give.
+    """
+
+    def __init__(
+        self, cut: Cut, operands: Sequence[Any], frame: Frame | None = None, scale: float = 1.0
+    ) -> None:
+        self.cut, self.operands, self.scale = cut, operands, scale
+        self.frame = frame or cut.at(list(map(data_of, operands)))
+        self.lost: list[Origin] = []
+        """What the results depend on besides, in a way that no derivative can follow."""
+        self._taped: Any = None
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._taped is not None
+
+    def during(self, work: Callable[[], T]) -> T:
+        """Check the guards, and let all results that `work` asks for share that run."""
+
+        def checked() -> T:
+            self.frame.check()
+            return work()
+
+        return self.frame.during(checked)
+
+    def record(self, name: str, may_be_looked_at: bool = False) -> None:
+        """Put it on the working tape, and all results from now on. Its guards have to hold."""
+        node = Node(self.operands)
+        self._taped = node.result(ops.evaluate(self.cut, name), self.frame)
+        if may_be_looked_at and not hasattr(node.tape, "tape_for"):
+            looks.note_source(node.recorder.store.graph, self._taped._variable.slot)
+        if self.cut.has_guards:
+            Node([self._taped]).variable(ops.HOLDS, np.True_, depth=1)
+
+    def values(self, chosen: Slots, known: Any = None) -> list[Any]:
+        op = ops.outputs_of(self.cut, chosen)
+        return self._parts(op, op.packing, [], known)
+
+    def action(
+        self,
+        chosen: Slots,
+        wanted: Mask | None,
+        weights: Sequence[Any] = (),
+        directions: Sequence[Any] | None = None,
+        known: Any = None,
+    ) -> list[Any]:
+        """The gradient by the `wanted` inputs, its derivative along `directions`, or a tangent."""
+        moved = None if directions is None else mask_of(directions)
+        op = ops.action(ops.outputs_of(self.cut, chosen), wanted, moved)
+        packed = [np.concatenate(list(map(np.ravel, weights)))] if len(weights) > 1 else weights
+        return self._parts(
+            op, op.packing, [*packed, *compress(directions or (), moved or ())], known
+        )
+
+    def blocks(self, chosen: Slots, wanted: Mask, order: int, known: Any = None) -> list[Any]:
+        """Those of a Jacobian or a Hessian: by output, then by input, and then by input again."""
+        op = ops.table(ops.outputs_of(self.cut, chosen), wanted, order)
+        axes = [op.rows, *[op.columns] * order]
+        spans = list(product(*[axis.spans for axis in axes]))
+        shapes = [sum((s.shape for s in specs), ()) for specs in product(*[a.specs for a in axes])]
+        whole = None
+        if known is not None:
+            whole = np.empty(op.spec.shape)
+            for span, block in zip(spans, known):
+                whole[span] = np.reshape(block, whole[span].shape)
+        whole = self._result(op, [], whole)
+        return [self._finished(_part(whole, span, shape)) for span, shape in zip(spans, shapes)]
+
+    def _parts(self, op: Op, packing: ops.Packing, seeds: list[Any], known: Any) -> list[Any]:
+        whole = self._result(op, seeds, known and np.array(packing.packed(known), float)[()])
+        if packing.is_single:
+            return [self._finished(whole)]
+        pairs = zip(packing.spans, packing.specs)
+        return [self._finished(_part(whole, (span,), spec.shape)) for span, spec in pairs]
+
+    def _result(self, op: Op, seeds: list[Any], known: Value) -> Any:
+        if self._taped is None:
+            return op.apply(self.frame, *map(data_of, [*self.operands, *seeds]))
+        node = Node([self._taped, *self.operands, *seeds])
+        return node.result(op, node.apply(op) if known is None or self.scale != 1 else known)
+
+    def _finished(self, result: Any) -> Any:
+        if self.scale != 1:
+            result = result * self.scale
+        if is_taped(result):
+            return result + origins.marked(0.0, self.lost, _LOST) if self.lost else result
+        result = result if result.ndim else result.item()
+        return origins.marked(result, self.lost, _LOST) if self.lost else result
+
+
+def _part(whole: Any, spans: tuple[slice, ...], shape: Shape) -> Any:
+    if not shape:
+        return whole[tuple([span.start for span in spans])]
+    part = np.reshape(whole[spans], shape)
+    return part.copy() if is_taped(part) or part.size < whole.size else part

@@ -1,0 +1,203 @@
+"""Cuts a functional from its tape. Nothing here moves its point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import RLock
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tapekit.arrays import origins
+from tapekit.arrays.array import carrier
+from tapekit.context import THREAD
+from tapekit.errors import BranchError
+from tapekit.graph.origins import Origin
+from tapekit.ir.types import Mask, Slots, Value, Values
+from tapekit.sweeps.point import Point
+from tapekit.sweeps.replay import read
+from tapekit.sweeps.turns import Use, in_turn
+from tapekit.tape.extraction import extracted
+from tapekit.tape.path import Path
+from tapekit.tape.working import foreign_nodes
+from tapekit.transforms.cuts import Alone, Cut, Frame, OnTape, T
+from tapekit.transforms.functions import behind, leaf_of
+
+_BRANCHES = 8
+"""How many recordings of a traced function are kept."""
+
+
+class Piece(NamedTuple):
+    """The cut's inputs are the controls, and then the `others`, which are slots of the path's."""
+
+    path: Path
+    cut: Cut
+    others: Slots
+    lost: list[Origin]
+
+
+_PIECES: WeakKeyDictionary[Any, dict[bool, Piece]] = WeakKeyDictionary()
+
+
+def piece_of(functional: Any, is_inside: bool = False) -> Piece | None:
+    """`is_inside` its own recording, it takes as operands what no control reaches.
+
+    It is None there if it has foreign blocks, which cannot run at two points of one tape.
+    """
+    path, pieces = functional._path, _PIECES.setdefault(functional, {})
+    if is_inside not in pieces or pieces[is_inside].path is not path:
+        make = _inside if is_inside else _whole
+        if (piece := in_turn(path.store, Use.OTHER, make, functional, path)) is None:
+            return None
+        pieces[is_inside] = piece
+    return pieces[is_inside]
+
+
+def _inside(functional: Any, path: Path) -> Piece | None:
+    """The guards stay with the recording."""
+    graph, wiring, outputs = path.store.graph, path.store.graph.wiring, path.outputs or ()
+    nodes, moving = [], set(path.inputs)
+    for node in sorted(wiring.upstream(outputs, path.inputs)):
+        if not moving.isdisjoint(wiring.inputs[node]):
+            nodes.append(node)
+            moving.update(wiring.outputs[node])
+    outside = sorted(wiring.read_by(nodes).union(outputs) - moving)
+    others = tuple([slot for slot in outside if graph.variables[slot] is not None])
+    if not all(map(graph.ops.__getitem__, nodes)) or not all(map(graph.specs.__getitem__, others)):
+        return None
+    return Piece(
+        path, Alone(extracted(path.store, nodes, path.inputs + others, outputs)[0], ()), others, []
+    )
+
+
+def _whole(functional: Any, path: Path) -> Piece:
+    path.vet()
+    nodes, others, lost = behind(path)
+    cut = _cut(functional, path, nodes, others)
+    if hasattr(functional, "_retracer"):
+        variables = [path.store.graph.variables[slot] for slot in others]
+        cut = Retraced(cut, partial(_retraced, functional._retracer(), variables))
+    return Piece(path, cut, others, lost)
+
+
+def _cut(functional: Any, path: Path, nodes: set[int], others: Slots) -> Cut:
+    store = path.store
+    if type(path) is Path and store.checkpointing is None and not store.graph.foreign:
+        function, slots = extracted(store, nodes, path.inputs + others, path.outputs or ())
+        return Alone(function, tuple([slots[slot] for slot in path.guards()]))
+    side_effects = () if functional._prune_replay else foreign_nodes(functional.tape)
+    return OnTape(functional.tape, path, others, side_effects, is_shared=True)
+
+
+def operand_at(path: Path, slot: int) -> Any:
+    """An operand with the value of a slot at the point.
+
+    One that has moved is no longer its variable's own value. It is a constant, marked with what it
+    was set from, and with that variable unless this is a control.
+    """
+    store = path.store
+    variable, set_from = store.graph.variables[slot], store.set_from.get(slot)
+    if set_from is None:
+        if store.graph.wiring.producer[slot] < 0:
+            return leaf_of(store, slot)
+        value = in_turn(store, Use.OTHER, read, store, slot)
+        return carrier(variable, np.float64(value) if type(value) is float else value)
+    value = np.asarray(store.values[slot])[()]
+    if slot not in path.inputs:
+        if not set_from and np.array_equal(value, variable.own_value()):
+            return carrier(variable, value)
+        set_from = [*set_from, variable.origin]
+    return origins.marked(value, list(set_from), "a functional") if set_from else value
+
+
+class Retraced(Cut):
+    """A traced function, which is recorded again at a point where it takes another path."""
+
+    def __init__(self, first: Cut, record: Callable[[Values], tuple[Cut, bool]]) -> None:
+        self.graph, self.inputs, self.outputs = first.graph, first.inputs, first.outputs
+        self.has_guards, self._record = first.has_guards, record
+        self._branches = [(first, True)]
+        """Each with whether its inputs are all that other recordings could move."""
+
+    def at(self, values: Values, is_recorded: bool = True) -> Frame:
+        return _EitherFrame(partial(self._frame_at, values, is_recorded))
+
+    def _frame_at(self, values: Values, is_recorded: bool) -> Frame:
+        for cut, is_closed in self._branches:
+            try:
+                if is_closed:
+                    (frame := cut.at(values)).check()
+                    return frame
+            except Exception as error:
+                if not (isinstance(error, BranchError) or getattr(error, "is_from_replay", False)):
+                    raise
+        cut, is_closed = self._record(values)
+        if cut.outputs != self.outputs or (is_recorded and not is_closed):
+            raise BranchError(
+                "At this point a traced functional would take a path with other shapes, or with "
+                "other taped values, than where it was called. Record the caller with "
+                "tapekit.trace too."
+            )
+        if is_closed:
+            self._branches = [(cut, True), *self._branches[: _BRANCHES - 1]]
+        (frame := cut.at(values)).check()
+        return frame
+
+
+_RETRACING = RLock()
+
+
+def _retraced(
+    record: Callable[..., Any], variables: Sequence[Any], values: Values
+) -> tuple[Cut, bool]:
+    count = len(values) - len(variables)
+    moved = {
+        variable: value
+        for variable, value in zip(variables, values[count:])
+        if not np.array_equal(value, variable.own_value())
+    }
+    context = THREAD.context
+    running, context.running = context.running, []  # The new recording is no part of a sweep.
+    try:
+        with _RETRACING:
+            functional = record(values[:count], moved)
+    finally:
+        context.running = running
+    path, graph = functional._path, functional._path.store.graph
+    nodes, leaves, lost = behind(path)
+    others = tuple(map(functional._recorder.slot_of, variables, values[count:]))
+    new = [graph.variables[slot] for slot in leaves if slot not in others]
+    is_closed = not lost and all(len(v.readers) == 1 and not v.origin.parents for v in new)
+    return _cut(functional, path, nodes, others), is_closed and not any(v.home for v in new)
+
+
+class _EitherFrame(Frame):
+    """That of the branch which holds."""
+
+    def __init__(self, find: Callable[[], Frame]) -> None:
+        self._find = find
+        self._found: Frame | None = None
+
+    @property
+    def found(self) -> Frame:
+        if self._found is None:
+            self._found = self._find()
+        return self._found
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return 0 if self._found is None else self._found.nbytes
+
+    def check(self) -> None:
+        self.found.check()
+
+    def outputs(self) -> Sequence[Value]:
+        return self.found.outputs()
+
+    def during(self, work: Callable[[], T]) -> T:
+        return self.found.during(work)
+
+    def _point(self, active: Mask, chosen: Slots) -> Point:
+        return self.found._point(active, chosen)

@@ -1,0 +1,141 @@
+"""Records a Python function on a tape of its own, and cuts it from that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pyadjoint
+
+from tapekit.arrays.array import carrier, is_live
+from tapekit.arrays.capture import HoistingTape, argument
+from tapekit.arrays.recording import Node, data_of, record
+from tapekit.context import THREAD
+from tapekit.graph.origins import Origin
+from tapekit.graph.wiring import LEAF
+from tapekit.ir.types import Slots
+from tapekit.ops import moves
+from tapekit.sweeps.closure import Closure
+from tapekit.sweeps.store import Store
+from tapekit.tape.extraction import extracted
+from tapekit.tape.path import Path
+from tapekit.tape.working import foreign_nodes, pushed, recorder_of, working_tape
+from tapekit.transforms.cuts import Alone, OnTape
+from tapekit.transforms.evaluation import Evaluation
+
+_LEAKED = (
+    "This value was computed inside a function that tapekit.grad or its kin differentiate, and is "
+    "used outside it. Return it from that function, with has_aux=True, or compute it again."
+)
+
+_CUTS: WeakValueDictionary[Hashable, Alone] = WeakValueDictionary()
+"""The steps of a time loop record the same function again and again."""
+
+
+class OwnTape(HoistingTape):
+    """A whole tape, so that foreign blocks and checkpointing work on it."""
+
+    def __init__(self) -> None:
+        super().__init__(working_tape() if THREAD.context._annotation_enabled else None)
+        if self.enclosing is not None:
+            outer, own = recorder_of(self.enclosing), self._recorder
+            own.homes, own.store.constants = own.homes + outer.homes, outer.store.constants
+
+
+def is_recording(operands: Sequence[Any]) -> bool:
+    """A worker is, if an operand has told it whose work this is."""
+    context = THREAD.context
+    if context._annotation_enabled is None:
+        return any(map(is_live, operands)) or context.borrowed_tape() is not None
+    return context._annotation_enabled
+
+
+def is_recording_elsewhere() -> bool:
+    """Whether the main thread is, and not just for a derivative of its own."""
+    tape = pyadjoint.tape._working_tape
+    is_on = THREAD.context._annotation_enabled is None and pyadjoint.tape._annotation_enabled
+    return bool(is_on) and not isinstance(tape, OwnTape)
+
+
+def evaluated(
+    function: Callable[..., Sequence[Any]], arguments: Sequence[Any], name: str
+) -> Evaluation:
+    """`function` gets a taped copy of each lifted argument, and gives a list of lifted values."""
+    is_recording(arguments)  # A worker joins their tape.
+    tape = OwnTape()
+    recorder = tape._recorder
+    with pushed(tape):
+        leaves = [argument(recorder, np.asarray(data_of(x), float)) for x in arguments]
+        for leaf in leaves:  # With an origin, it shows at once that nothing has left the tape.
+            leaf._variable._origin = Origin(leaf._variable)
+        results = function(*[record(moves.copy(x.shape, x.dtype, name="array"), x) for x in leaves])
+        node = Node([leaves[0], *results])  # The first draws the others in.
+    recorder.settle(final=True)
+    store, outputs = recorder.store, tuple(node.slots[1:])
+    for slot, value in zip(outputs, node.values[1:]):
+        recorder.keep(slot, value)
+    path = Path(store, tuple([leaf._variable.slot for leaf in leaves]), outputs)
+    path.vet()
+    nodes, closed_over, lost = behind(path)
+    if not is_recording(arguments):
+        cut = OnTape(tape, path, (), foreign_nodes(tape), is_shared=False)
+        return Evaluation(cut, [leaf._held for leaf in leaves])
+    operands = [*map(_as_real, arguments), *[leaf_of(store, slot) for slot in closed_over]]
+    is_recorded = any(map(is_live, operands))
+    if is_recorded and store.checkpointing is None and not store.graph.foreign:
+        found = _alone(path, nodes, closed_over, operands)
+    else:
+        found = Evaluation(OnTape(tape, path, closed_over, foreign_nodes(tape), False), operands)
+    found.lost = lost
+    if is_recorded:
+        found.record(name)
+        recorder.home.wiring.refusal = _LEAKED
+    return found
+
+
+def _as_real(x: Any) -> Any:
+    return x if x.dtype == float else x.astype(float)
+
+
+def behind(path: Path) -> tuple[set[int], Slots, list[Origin]]:
+    """The nodes of a path, the taped leaves that they read too, and the origins of foreign ones."""
+    graph, wiring = path.store.graph, path.store.graph.wiring
+    ends = [*(path.outputs or ()), *path.guards()]
+    nodes = wiring.upstream(ends, path.inputs)
+    read = sorted(wiring.read_by(nodes).union(ends).difference(path.inputs))
+    leaves = [s for s in read if wiring.producer[s] == LEAF and graph.variables[s] is not None]
+    lost = [wiring.origins[s] for s in leaves if graph.specs[s] is None and s in wiring.origins]
+    return nodes, tuple([slot for slot in leaves if graph.specs[slot] is not None]), lost
+
+
+def leaf_of(store: Store, slot: int) -> Any:
+    """An operand that reads the variable of a leaf."""
+    value = store.values[slot]
+    return carrier(
+        store.graph.variables[slot], np.float64(value) if type(value) is float else value
+    )
+
+
+def _alone(path: Path, nodes: set[int], closed_over: Slots, operands: list[Any]) -> Evaluation:
+    old, outputs = path.store, path.outputs or ()
+    function, slots = extracted(old, nodes, path.inputs + closed_over, outputs)
+    cut = Alone(function, tuple([slots[slot] for slot in path.guards()]))
+    if not function.graph.has_tests:  # Those remember their sides as they were recorded.
+        cut = _CUTS.setdefault((_outline(function), cut.guards), cut)
+    known = {
+        slots[s]: old.values[s] for s in slots if function.store.kept[slots[s]] or s in outputs
+    }
+    is_whole = all(value is not None for value in known.values())
+    frame = cut.at(list(map(data_of, operands)), known if is_whole else None)
+    return Evaluation(cut, operands, frame)
+
+
+def _outline(function: Closure) -> Hashable:
+    """A recording stores equal constant arrays once, so their identities tell them apart."""
+    graph = function.graph
+    values = [id(x) if np.ndim(x) else repr(x) for x in function.store.values if x is not None]
+    lines = [source and (id(source[0]), source[1]) for source in graph.sources]
+    parts = graph.ops, graph.wiring.inputs, graph.specs, function.outputs, values, lines
+    return len(function.inputs), *map(tuple, parts)

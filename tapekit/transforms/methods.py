@@ -1,0 +1,205 @@
+"""Puts the results of a functional's own methods on the working tape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from pyadjoint import get_working_tape
+from pyadjoint.enlisting import Enlist
+
+from tapekit.arrays.array import carrier, is_live
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import Node
+from tapekit.arrays.variable import ArrayVariable
+from tapekit.graph.origins import Origin
+from tapekit.ir.types import Slots
+from tapekit.tape import results
+from tapekit.tape.arguments import one_each
+from tapekit.tape.functional import ReducedFunctional
+from tapekit.tape.working import recorder_of
+from tapekit.transforms.evaluation import Evaluation
+from tapekit.transforms.functionals import operand_at, piece_of
+from tapekit.transforms.functions import is_recording
+
+
+class _SetFrom(list[Origin]):
+    """The origins of a control's value, which was that of the taped `operand`."""
+
+    operand: Any
+
+
+def _recorded(f: Any, method: str, result: Any, args: Any, kwargs: Any) -> Any:
+    """`result` as taped values. None if it is a constant, or if it cannot be recorded."""
+    if not isinstance(f, ReducedFunctional) or get_working_tape() is None:
+        return None
+    if not all(variable.spec for variable in (*f._control_variables, *f._output_variables)):
+        return None
+    return _METHODS[method](f, result, *args, **kwargs)
+
+
+def _call(f: Any, result: Any, values: Any) -> Any:
+    if not results.Origins.of(values) or _is_inside(f):  # Its own tape has just moved.
+        return None
+    given = lifted(one_each(values, f._control_variables, "control"))
+    if not any(map(is_live, given)):
+        return None
+    node, set_from = Node(given), f._path.store.set_from
+    for slot, there, value in zip(f._path.inputs, node.slots, node.values):
+        if (variable := node.recorder.store.graph.variables[there]) is not None:
+            set_from[slot] = taken = _SetFrom(set_from[slot])
+            taken.operand = carrier(variable, value)
+    if (found := _evaluation(f, f._output_variables)) is None:
+        return None
+    return f._functionals.delist(found.values(_all(f), _listed(f._functionals, result)))
+
+
+def _derivative(f: Any, result: Any, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
+    if f._alters_derivatives or (found := _evaluation(f, f._control_variables, adj_input)) is None:
+        return None
+    known = _listed(f.controls, result)
+    return f.controls.delist(
+        found.action(_all(f), _wanted(f, found), _weights(f, adj_input), None, known)
+    )
+
+
+def _tlm(f: Any, result: Any, m_dot: Any) -> Any:
+    if (found := _evaluation(f, f._output_variables, m_dot)) is None:
+        return None
+    known = _listed(f._functionals, result)
+    return f._functionals.delist(found.action(_all(f), None, (), _along(f, found, m_dot), known))
+
+
+def _hessian(
+    f: Any,
+    result: Any,
+    m_dot: Any,
+    hessian_input: Any = None,
+    evaluate_tlm: bool = True,
+    apply_riesz: bool = False,
+    *,
+    adj_input: Any = None,
+) -> Any:
+    found = _evaluation(f, f._control_variables, m_dot, hessian_input, adj_input)
+    if found is None:
+        return None
+    weights = _weights(f, f._last_weights if adj_input is None else adj_input)
+    along, wanted = (
+        _along(f, found, f._last_direction if m_dot is None else m_dot),
+        _wanted(f, found),
+    )
+    known = _listed(f.controls, result) if hessian_input is None else None
+    parts = found.action(_all(f), wanted, weights, along, known)
+    if hessian_input is not None:
+        parts = list(map(np.add, parts, found.action(_all(f), wanted, _weights(f, hessian_input))))
+    return f.controls.delist(parts)
+
+
+def _jacobian(f: Any, result: Any, sparse: bool = False) -> Any:
+    if sparse or (found := _evaluation(f, ())) is None:
+        return None
+    known = chain.from_iterable(_listed(f.controls, row) for row in _listed(f._functionals, result))
+    blocks = iter(found.blocks(_all(f), _wanted(f, found), 1, list(known)))
+    rows = [f.controls.delist([next(blocks) for _ in f.controls]) for _ in f._outputs]
+    return f._functionals.delist(rows)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "__call__": _call,
+    "derivative": _derivative,
+    "tlm": _tlm,
+    "hessian": _hessian,
+    "jacobian": _jacobian,
+}
+
+
+def _evaluation(f: Any, like: Sequence[Any], *seeds: Any) -> Evaluation | None:
+    """At the point, if a control or a seed is taped. The results are `like` these variables."""
+    path, store = f._path, f._path.store
+    if not all(isinstance(variable, ArrayVariable) for variable in like):
+        return None
+    given = lifted(list(_flat(seeds)))
+    is_set = [slot in store.set_from and _taken(f, slot) is None for slot in path.inputs]
+    if all(is_set) and not any(map(is_live, given)):
+        return None
+    piece = piece_of(f, is_inside := _is_inside(f))
+    if piece is None or (is_inside and _follows_a_move(f, piece.others)):
+        return None
+    operands = [
+        operand_at(path, slot) if (taken := _taken(f, slot)) is None else taken
+        for slot in path.inputs + piece.others
+    ]
+    if not is_recording(given):
+        return None
+    found = Evaluation(piece.cut, operands, scale=float(f.scale))
+    found.lost = piece.lost
+    found.record("functional", may_be_looked_at=True)
+    return found
+
+
+def _is_inside(f: Any) -> bool:
+    return f._recorder.home in recorder_of(get_working_tape()).homes
+
+
+def _follows_a_move(f: Any, others: Slots) -> bool:
+    """Whether a computed operand differs at the point from the value that is being recorded."""
+    store, wiring = f._path.store, f._path.store.graph.wiring
+    slots = [s for s in f._path.inputs + others if s not in store.set_from]
+    moved = store.set_from.keys()
+    return bool(moved) and not moved.isdisjoint(wiring.read_by(wiring.upstream(slots)))
+
+
+def _taken(f: Any, slot: int) -> Any:
+    """The taped value that an input was set from, if the working tape can still read that."""
+    operand = getattr(f._path.store.set_from.get(slot), "operand", None)
+    if operand is None or operand._variable.home is None:
+        return operand
+    return operand if operand._variable.home in recorder_of(get_working_tape()).homes else None
+
+
+def _flat(seeds: Any) -> Any:
+    for seed in seeds:
+        if isinstance(seed, list | tuple):
+            yield from _flat(seed)
+        elif results.Origins.of(seed):
+            yield seed
+
+
+def lifted(values: Sequence[Any]) -> list[Any]:
+    """In double precision. None stays."""
+    arrays = [None if value is None else lift(value) for value in values]
+    return [x if x is None or x.dtype == float else x.astype(float) for x in arrays]
+
+
+def _all(f: Any) -> Slots:
+    return tuple(range(len(f._outputs)))
+
+
+def _wanted(f: Any, found: Evaluation) -> tuple[bool, ...]:
+    return tuple([k < len(f.controls) for k in range(len(found.operands))])
+
+
+def _listed(like: Enlist, result: Any) -> list[Any]:
+    return list(result) if like.listed else [result]
+
+
+def _weights(f: Any, given: Any) -> list[Any]:
+    variables = f._output_variables
+    if len(variables) > 1 and isinstance(given, Real):
+        given = [given] * len(variables)
+    each = lifted([0.0 if w is None else w for w in one_each(given, variables, "output")])
+    shapes = [variable.spec.shape for variable in variables]
+    return [w if w.shape == shape else w * np.ones(shape) for w, shape in zip(each, shapes)]
+
+
+def _along(f: Any, found: Evaluation, given: Any) -> list[Any]:
+    each = lifted(one_each(given, f._control_variables, "control"))
+    if all(direction is None for direction in each):
+        each[0] = np.zeros(f._control_variables[0].spec.shape)[()]
+    return [*each, *[None] * (len(found.operands) - len(each))]
+
+
+results.Recording.of = _recorded
