@@ -13,6 +13,7 @@ from pyadjoint import (
     stop_annotating,
 )
 
+from tapekit import pickling as _pickling  # noqa: F401
 from tapekit.arrays.array import Array
 from tapekit.arrays.functions.arithmetic import stop_gradient
 from tapekit.arrays.lifting import array

@@ -1,5 +1,6 @@
 """The errors that tapekit raises. Each is also the built-in error that NumPy users would catch."""
 
+import pickle
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -40,6 +41,10 @@ class UnsupportedError(TapeError, TypeError):
         super().__init__(*args)
         for listener in self.listeners:
             listener(self)
+
+
+class PicklingError(UnsupportedError, pickle.PicklingError):
+    """A functional holds something that cannot be sent to another process, or copied."""
 
 
 class MissingRuleError(TapeError, NotImplementedError):

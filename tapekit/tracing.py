@@ -20,15 +20,9 @@ from tapekit.ir.types import Value
 from tapekit.named import NamedFunctional
 from tapekit.ops.moves import Copy
 from tapekit.tape import calls
-from tapekit.tape.functional import ReducedFunctional
+from tapekit.tape.functional import OPTIONS, ReducedFunctional
 from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.working import push_tape
-
-_OPTIONS = ["derivative_components", "scale"] + [
-    f"{sweep}_cb_{when}"
-    for sweep in ("eval", "derivative", "hessian", "tlm")
-    for when in ("pre", "post")
-]
 
 
 def trace(function: Callable[..., Any], controls: Any, **options: Any) -> ReducedFunctional:
@@ -186,13 +180,13 @@ class _Traced(ReducedFunctional):
             functional = outputs.delist(list(map(_output, outputs)))
         # Half of a new functional would not work, so the old one stays until all is ready.
         fresh = ReducedFunctional(functional, self._given, tape=tape, **options)
-        self.__dict__.update(vars(fresh))
+        self.__dict__.update(vars(fresh), _recorded_at=point)
 
     @calls.alone()
     def _record(self) -> None:
         """At the point, which includes the inputs that the function closes over."""
         old, remembered = self._path.store, (self._last_weights, self._last_direction)
-        options = {name: getattr(self, name) for name in _OPTIONS}
+        options = {name: getattr(self, name) for name in OPTIONS}
         point = [old.values[slot] for slot in self._path.inputs]
         moved = {old.graph.variables[slot]: slot for slot in old.set_from}
         others = {

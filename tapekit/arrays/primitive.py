@@ -67,6 +67,7 @@ def primitive(
     def call(*args: Any, **settings: Any) -> Any:
         return _call(rules, args, settings)
 
+    vars(call)["rules"] = rules  # A pickle finds them by the primitive's name.
     return call
 
 

@@ -19,6 +19,9 @@ Owner = TypeVar("Owner")
 ZERO = -1
 """In place of an output's slot: a derivative that is zero at every point. Its value is None."""
 
+MEMO = "_memo of "
+"""How the attributes of `memoised` begin."""
+
 Location: TypeAlias = "int | tuple[Location, ...] | None"
 """The recorded node that a node stands for. A call has those of its body's nodes."""
 
@@ -84,7 +87,7 @@ class Function:
 
 def memoised(make: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
     """Keeps each result on the first argument, so that it lives as long as that does."""
-    name, build = f"_memo of {make.__qualname__}", building(make)
+    name, build = f"{MEMO}{make.__qualname__}", building(make)
 
     @wraps(make)
     def remembered(owner: Any, /, *key: Hashable) -> T:

@@ -35,6 +35,9 @@ class Pattern:
         starts, columns = (frozen(a.astype(kind, copy=False)) for a in (indptr, indices))
         return shared((shape, starts, columns), lambda: Pattern(shape, starts.array, columns.array))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pattern.compressed, (self.shape, self.indptr, self.indices)
+
     @staticmethod
     def of_triplets(shape: Size, rows: Value, columns: Value) -> tuple[Pattern, Value]:
         """The pattern of entries that may repeat, and the position of each of them in its data."""

@@ -70,6 +70,9 @@ class SparsePencil(Pencil):
         self._factors: dict[int, dict[float, _Pinned]] = {}
         """By the id of a living spectrum, and then by eigenvalue."""
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_shifted_pattern": None, "_factors": {}}
+
     def _matrices(self, stored: Values) -> tuple[Matrix, Matrix]:
         dtype = np.result_type(*stored)
         a, *mass = (

@@ -142,13 +142,17 @@ class Compiling:
         if isinstance(path, CompiledPath):
             return self
         self._hold()
-        builds = _Builds(path)
-        builds.get(path)
-        self._path = CompiledPath(
-            **{f.name: getattr(path, f.name) for f in fields(path)}, builds=builds
-        )
-        path.store.remarks_by_topic[f"compiled {id(builds)}"] = partial(_remarks, ref(builds))
+        ready = compiled(path)
+        ready.builds.get(path)
+        self._path = ready
         return self
+
+
+def compiled(path: Path) -> CompiledPath:
+    """Its machine code is built at first use."""
+    builds = _Builds(path)
+    path.store.remarks_by_topic[f"compiled {id(builds)}"] = partial(_remarks, ref(builds))
+    return CompiledPath(**{f.name: getattr(path, f.name) for f in fields(path)}, builds=builds)
 
 
 def _would_raise(outputs: Iterable[Any]) -> bool:

@@ -39,6 +39,12 @@ if TYPE_CHECKING:
 
 Callback = Callable[..., Any]
 
+OPTIONS = ["derivative_components", "scale"] + [
+    f"{sweep}_cb_{when}"
+    for sweep in ("eval", "derivative", "hessian", "tlm")
+    for when in ("pre", "post")
+]
+
 
 def _nothing(*arguments: Any) -> None: ...
 
@@ -411,16 +417,21 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
         Its choice of the foreign blocks that a replay runs holds from now on too.
         """
-        store, values = self._path.store, {}
+        store = self._path.store
         if recorder_of(self.tape, final=True) is not self._recorder:
             raise InputError("The tape of this functional was cleared. Record the model again.")
+        if not store.is_running:
+            store.hold_only(self._held_controls())
+            store.side_effects = () if self._prune_replay else foreign_nodes(self.tape)
+
+    def _held_controls(self) -> dict[int, Value]:
+        """The values of those inside the graph that have been set."""
+        values = {}
         for slot in self._inner:
-            if (given := store.given.get(slot)) is not None:
+            if (given := self._path.store.given.get(slot)) is not None:
                 own, value = self._own.get(slot, (None, None))
                 values[slot] = value if own is given else given.value
-        if not store.is_running:
-            store.hold_only(values)
-            store.side_effects = () if self._prune_replay else foreign_nodes(self.tape)
+        return values
 
     def _replay(self) -> None:
         self._hold()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -57,6 +58,7 @@ class Checkpointing:
             raise CheckpointError("gc_timestep_frequency must be a positive integer.")
         self.schedule = None if schedule is None else unused_copy(schedule)
         self.budget = None if memory is None else parse_bytes(memory)
+        self._collection = gc_every, generation
         self.after_step = _collecting(gc_every, generation)
         self._recorded_steps = 1
         self._swept_nodes = 0
@@ -64,6 +66,18 @@ class Checkpointing:
         self._sizes: dict[int, int] = {}
         self._actions: dict[tuple[int, int | None], Actions] = {}
         self._usages: WeakKeyDictionary[Lifetimes, Usage] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self.schedule, self.budget, *self._collection
+        return Checkpointing, arguments, {"_sizes": self._sizes}
+
+    def for_a_copy(self, store: Store, slots: Mapping[int, int]) -> Checkpointing:
+        """The same, for a store that numbers these slots anew and has none of their values yet."""
+        other = copy(self)
+        objects = (s for s in slots if store.graph.spec(s).dtype.hasobject)
+        sizes = {slot: measured(store, slot) for slot in objects} | self._sizes
+        other._sizes = {slots[slot]: size for slot, size in sizes.items() if slot in slots}
+        return other
 
     # Recording
 

@@ -1,0 +1,120 @@
+"""Gives functionals their methods for `pickle` and `copy`."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from functools import cache
+from typing import Any
+
+from pyadjoint import AdjFloat, Control, stop_annotating
+
+from tapekit.errors import PicklingError
+from tapekit.ir.collector import building
+from tapekit.named import NamedFunctional
+from tapekit.pickling import objects, traces, users, versions
+from tapekit.pickling.recordings import IN_EACH_WORKER, Recording
+from tapekit.tape.compiling import CompiledPath, compiled
+from tapekit.tape.functional import OPTIONS, ReducedFunctional
+from tapekit.tape.tape import Tape
+from tapekit.tracing import _Traced
+
+State = tuple[bytes, list[Any], dict[str, Any]]
+"""What `objects` gives, and the attributes that are the user's."""
+
+_REMEDY = (
+    "Define the functions and classes in it at the top level of a module, or use joblib or Dask, "
+    "which send lambdas too."
+)
+
+
+def reduce(functional: ReducedFunctional) -> tuple[Any, ...]:
+    """The state comes after the instance, since a callback may refer to its functional."""
+    return versions.blank, (versions.Stamp(), type(functional)), _state(functional, None)
+
+
+def deep_copy(functional: ReducedFunctional, memo: dict[int, Any]) -> ReducedFunctional:
+    copy = memo[id(functional)] = object.__new__(type(functional))
+    with stop_annotating():
+        restore(copy, deepcopy(_state(functional, memo), memo))
+    return copy
+
+
+@building
+def restore(functional: Any, state: State) -> None:
+    data, outside, attributes = state
+    if isinstance(functional, NamedFunctional):
+        functional.__dict__.update(attributes)
+        return
+    with stop_annotating():
+        tape = Tape()
+        recording, is_compiled, ours = objects.loads(data, outside, tape._recorder.store)
+        fresh = recording.functional(tape)
+    vars(functional).update(vars(fresh) | attributes)
+    functional._recorder.functionals.add(functional)
+    for name, value in ours.items():
+        setattr(functional, name, value)
+    if is_compiled:
+        functional._path = compiled(functional._path)
+    if isinstance(functional, _Traced):
+        functional._given = functional.controls.delist(list(functional.controls))
+
+
+@building
+def _state(functional: ReducedFunctional, memo: dict[int, Any] | None) -> State:
+    if isinstance(functional, NamedFunctional):
+        return b"", [], functional.__dict__
+    with functional._path.store.turns.lock, stop_annotating():
+        attributes = _attributes(functional)
+        ours = {name: getattr(functional, name) for name in ("_last_weights", "_last_direction")}
+        if isinstance(functional, _Traced):
+            del attributes["_given"], attributes["_function"]
+            function = traces.function_for_a_copy(functional, memo)
+            # These may share arrays with the recording.
+            ours["_recorded_at"] = attributes.pop("_recorded_at")
+            (ours if memo is None else attributes)["_function"] = function
+        recording, path = Recording.of(functional), functional._path
+        try:
+            whole = recording, isinstance(path, CompiledPath), ours
+            data, outside = objects.dumps(whole, path.store)
+        except Exception:
+            _blame_a_block(functional, recording, is_pickle=False)
+            raise
+        if memo is None and outside and users.failure_of(outside):
+            _blame_a_block(functional, recording, is_pickle=True)
+        for name, value in attributes.items() if memo is None else ():
+            if error := users.failure_of(value):
+                raise _refusal(name, error, _REMEDY) from error
+    return data, outside, attributes
+
+
+def _attributes(functional: ReducedFunctional) -> dict[str, Any]:
+    """Its options, and what a subclass or the user has added."""
+    attributes = objects.without_caches(type(functional), functional.__dict__)
+    return {name: value for name, value in attributes.items() if name not in _made_anew()}
+
+
+@cache
+def _made_anew() -> set[str]:
+    x = AdjFloat(0.0)
+    return vars(ReducedFunctional(x, Control(x), tape=Tape())).keys() - {*OPTIONS, "_prune_replay"}
+
+
+def _blame_a_block(functional: ReducedFunctional, recording: Recording, is_pickle: bool) -> None:
+    """Raise for the first operation that does not pickle."""
+    store, ops = functional._path.store, set(recording.graph.ops)
+    for node, op in enumerate(store.graph.ops):
+        if op in ops:
+            ops.remove(op)
+            try:
+                outside = objects.dumps(op, store)[1]
+            except Exception as error:
+                remedy = f"{IN_EACH_WORKER.capitalize()}."
+                raise _refusal(store.graph.describe(node), error, remedy) from error
+            if is_pickle and (failure := users.failure_of(outside)):
+                raise _refusal(store.graph.describe(node), failure, _REMEDY) from failure
+
+
+def _refusal(culprit: str, error: Exception, remedy: str) -> PicklingError:
+    return PicklingError(
+        f"This functional cannot be pickled, because of its {culprit}: {error}. {remedy}"
+    )

@@ -1,0 +1,72 @@
+"""Nodes of a graph as flat lists, which pickle quickly and without recursion."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pyadjoint import AdjFloat
+
+from tapekit.arrays.variable import ArrayVariable
+from tapekit.graph.graph import Graph
+from tapekit.graph.place import Place, Source
+from tapekit.graph.wiring import LEAF
+from tapekit.ir.op import Op
+from tapekit.ir.types import Slots, Spec
+from tapekit.tape.blocks import OpBlock
+from tapekit.tape.variables import FloatVariable, variable_of
+
+_NOTES = "tf_name", "sides"
+"""What pictures, errors and the search for slivers read from a variable."""
+
+
+class FlatGraph(NamedTuple):
+    ops: list[Op]
+    inputs: list[Slots]
+    outputs: list[int]
+    places: list[Place]
+    sources: list[Source | None]
+    specs: list[Spec]
+    variables: list[bool | float]
+    """By slot: False for a constant, True for an array, and the value of an `AdjFloat`."""
+    notes: list[tuple[int, str, Any]]
+
+    @staticmethod
+    def of(graph: Graph, nodes: Sequence[int], slots: Mapping[int, int]) -> FlatGraph:
+        """`slots` gives the new numbers, in order. None of `nodes` may be foreign."""
+        wiring, renumber = graph.wiring, slots.__getitem__
+        variables = [graph.variables[slot] for slot in slots]
+        lines: dict[Any, Source] = {}
+        sources = (graph.sources[node] for node in nodes)
+        return FlatGraph(
+            [graph.op(node) for node in nodes],
+            [tuple(map(renumber, wiring.inputs[node])) for node in nodes],
+            [slots[wiring.outputs[node][0]] for node in nodes],
+            [graph.places[node] for node in nodes],
+            [at and lines.setdefault((id(at[0]), at[1]), at) for at in sources],
+            [graph.spec(slot) for slot in slots],
+            [v.own_value() if isinstance(v, FloatVariable) else v is not None for v in variables],
+            [
+                (slot, name, note)
+                for name in _NOTES
+                for slot, variable in enumerate(variables)
+                if (note := getattr(variable, name, None))
+            ],
+        )
+
+    def fill(self, graph: Graph) -> None:
+        """Give an empty graph these nodes, with variables and blocks of their own."""
+        producers = {slot: node for node, slot in enumerate(self.outputs)}
+        for slot, (kind, spec) in enumerate(zip(self.variables, self.specs)):
+            variable = None
+            if kind is not False:
+                variable = ArrayVariable(spec) if kind is True else variable_of(AdjFloat(kind))
+            graph.add_slot(variable, spec, producers.get(slot, LEAF))
+        for slot, name, note in self.notes:
+            setattr(graph.variables[slot], name, note)
+        for op, inputs, output, place, source in zip(
+            self.ops, self.inputs, self.outputs, self.places, self.sources
+        ):
+            block = OpBlock(graph.variables, inputs, output)
+            block.op = op
+            graph.add_node(op, block, inputs, (output,), place, source)

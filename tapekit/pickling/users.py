@@ -1,0 +1,99 @@
+"""The user's own functions and objects, which pickle only as far as Python lets them."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from contextlib import suppress
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any
+
+import pyadjoint
+
+from tapekit.ops.custom import Rules
+from tapekit.pickling.names import is_importable, named
+
+_LIBRARIES = {*sys.stdlib_module_names, "tapekit", "numpy", "scipy", "pyadjoint"}
+_LIBRARIES |= {"checkpoint_schedules", "uarray"}
+_IS_EMBEDDING = ContextVar("is_embedding", default=False)
+
+
+def is_users(value: Any) -> bool:
+    """Whether the caller's own pickler gets it. A functional inside another goes that way too."""
+    if type(value) is FunctionType:
+        # A wrapper may have the name of what it wraps.
+        module = value.__globals__.get("__name__", "")
+        if is_importable(value):
+            module = value.__module__
+    elif issubclass(type(value), pyadjoint.ReducedFunctional | ByName):
+        return True
+    else:
+        module = (value if issubclass(type(value), type) else type(value)).__module__
+    return module.partition(".")[0] not in _LIBRARIES
+
+
+def _by_value() -> Any:
+    """A pickler of lambdas, if the program has one loaded, as joblib, Dask and Ray do."""
+    names = (name for name in list(sys.modules) if name.endswith("cloudpickle") or name == "dill")
+    return sys.modules.get(min(names, key=len, default=""))
+
+
+class _Probe(pickle.Pickler):
+    """Writes nowhere. The object may refer to the functional that is being pickled."""
+
+    def __init__(self) -> None:
+        super().__init__(self, pickle.HIGHEST_PROTOCOL)
+
+    def write(self, data: Any) -> None: ...
+
+    def reducer_override(self, value: Any) -> Any:
+        is_functional = issubclass(type(value), pyadjoint.ReducedFunctional)
+        return (int, ()) if is_functional else NotImplemented
+
+
+def failure_of(value: Any) -> Exception | None:
+    """Why it will not pickle. Where another pickler may be the caller, that one has to tell."""
+    try:
+        _Probe().dump(value)
+    except Exception as error:
+        return error if _by_value() is None else None
+    return None
+
+
+class ByName:
+    """It is unpickled as what a module has under a name."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self.module, self.name = module, name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return named, (self.module, self.name)
+
+
+def by_name(rules: Rules) -> Any:
+    """The primitive with these rules, if a module has it. Its rules may then be lambdas."""
+    for function in filter(callable, rules):
+        module = getattr(function, "__module__", None) or ""
+        for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+            if type(value) is FunctionType and vars(value).get("rules") is rules:
+                if is_importable(value):
+                    return value
+                # The workers of cloudpickle's users do not run the main script.
+                if module != "__main__" or _by_value() is None:
+                    return ByName(module, name)
+    return None
+
+
+def embedded(function: Any) -> bytes | None:
+    """A pickle of its own, for a function that may never be needed. None if there is none."""
+    if _IS_EMBEDDING.get():  # The function refers to its own functional.
+        return None
+    token = _IS_EMBEDDING.set(True)
+    try:
+        with suppress(Exception):
+            data: bytes = (_by_value() or pickle).dumps(function)
+            return data
+        return None
+    finally:
+        _IS_EMBEDDING.reset(token)
