@@ -4,7 +4,8 @@ SciPy's integrators choose the steps on each replay. The derivatives are those o
 fixed, and a step is halved where it is too long for them.
 
 Begin with `recording.py`, which puts the two `ops` on the tape. A `trajectory` is the forward run,
-and `sweeps.py` goes over its `steps` with derivatives. `judge.py` and `jumps.py` check those.
+and `sweeps.py` goes over its `steps` with derivatives. A step is a `Function` of `step_ops` and of
+those in `radau.py`, so `ad/` derives it. `error_control.py` and `jumps.py` check the results.
 
 A control can have a shape in time that the solution does not feel. `features.py` reads such shapes
 from the recording. `pieces.py` finds those in `t` ahead of the run, whose `schedule` follows them,

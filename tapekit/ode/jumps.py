@@ -1,7 +1,7 @@
 """Looks for a jump of the right-hand side, or of its slope, whose time depends on the controls.
 
-Moving a jump changes the solution at first order, and moving a kink at second. No derivative of a
-step sees that.
+Moving a jump changes the solution at first order, moving a kink at second, and so on. No
+derivative of a step sees that.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tapekit.errors import SolveError
+from tapekit.ir.builder import mask_of
 from tapekit.ir.types import Mask, Value, Values
 from tapekit.ode.right_side import Stage
 from tapekit.ode.schedule import Stretch
+from tapekit.ode.steps import Derivatives, Jet
 from tapekit.ode.switches import Switches
 from tapekit.ode.trajectory import Trajectory
 
@@ -107,25 +109,42 @@ def refuse_jumps(trajectory: Trajectory, varying: Mask, states: Iterable[Value])
 
 
 class KinkSearch:
-    """For one Hessian action, in which the parameters have the tangents `ts`."""
+    """For a derivative whose order is one more than that of these `components` of a jet.
 
-    def __init__(self, trajectory: Trajectory, ts: Values) -> None:
-        self.trajectory, self.ts, self.duration = trajectory, ts, trajectory.duration
-        varying = tuple(t is not None for t in ts)
-        self._watched = _watching(trajectory, varying, True) if trajectory.methods else []
-        self._peak: Value = 0.0
+    It misses the shift of a switch at which one of those components of the slope jumps.
+    """
 
-    def refuse_in(self, step: int, y: Value, dy: Value) -> None:
-        """To be called for each step, with the state and its tangent at the end."""
-        end, f = _Point(self.trajectory.nodes[step + 1], y), self.trajectory.stretches[step]
-        for crossings in self._watched:
-            self._peak = peak = np.maximum(self._peak, abs(dy))
-            for t, before, after in crossings.up_to(end, f):
-                kink = after.push(dy, self.ts) - before.push(dy, self.ts)
+    def __init__(self, trajectory: Trajectory, derivatives: Derivatives, components: int) -> None:
+        self.trajectory, self.derivatives, self._components = trajectory, derivatives, components
+        directions = derivatives.directions[: components.bit_length() - 1]
+        varying = tuple(map(any, zip(*map(mask_of, directions))))
+        is_needed = trajectory.methods and directions
+        self._watched = _watching(trajectory, varying, True) if is_needed else []
+        self._peaks: Values = [0.0] * components
+
+    def refuse_in(self, step: int, y: Jet) -> None:
+        """To be called for each step, with the state at its end."""
+        if not self._watched:
+            return
+        trajectory, y = self.trajectory, y[: self._components]
+        end, f = _Point(trajectory.nodes[step + 1], y[0]), trajectory.stretches[step]
+        self._peaks = [np.maximum(peak, abs(dy)) for peak, dy in zip(self._peaks, y[1:])]
+        for t, *sides in (each for crossings in self._watched for each in crossings.up_to(end, f)):
+            tangents = self.derivatives.of_stages(sides, [[each] * 2 for each in y])
+            for component, (peak, (_, (before, after))) in enumerate(zip(self._peaks, tangents), 1):
                 size = peak + 1e-2 * peak.max(-1, keepdims=True)
-                if np.any(abs(kink) * self.duration > _KINK * size):
-                    raise SolveError(
-                        f"The right-hand side has a kink near t = {t:.4g}, at a time that "
-                        f"depends on the controls. Gradients and Gauss-Newton products are right, "
-                        f"but a Hessian action would miss that. {_REMEDY}"
-                    )
+                if np.any(abs(after - before) * trajectory.duration > _KINK * size):
+                    raise SolveError(_kink_message(t, component.bit_count()))
+
+
+def _kink_message(t: float, order: int) -> str:
+    place = f"near t = {t:.4g}, at a time that depends on the controls."
+    if order == 1:
+        return (
+            f"The right-hand side has a kink {place} Gradients and Gauss-Newton products are "
+            f"right, but a Hessian action or a higher derivative would miss that. {_REMEDY}"
+        )
+    return (
+        f"The right-hand side's derivative of order {order} jumps {place} A derivative of order "
+        f"{order + 1} or more would miss that. {_REMEDY}"
+    )

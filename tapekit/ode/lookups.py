@@ -31,7 +31,7 @@ def cut_at_feature(trajectory: Trajectory, index: int, start: float, step: Step)
     It begins at the time `start`, and is the step `index` or a part of it.
     """
     stage = step.stages[0]
-    function = stage.evaluation.function
+    function = stage.function
     features = function.store.planned(Features, partial(_features, function))
     shortest = max(_CROSSING * trajectory.rtol * trajectory.duration, _RESOLVED * abs(start))
     if not features.slots or abs(step.h) < shortest:

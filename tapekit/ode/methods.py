@@ -1,8 +1,9 @@
-"""Runge-Kutta methods as tables: SciPy's own, and what is needed to judge their derivatives."""
+"""Runge-Kutta methods as tables: SciPy's own, and the error estimates of their derivatives."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from tapekit.ir.types import Value
 class NullRules:
     """Rows of `weights` for a step's slopes, whose sums vanish to as high an order as any can.
 
-    They estimate the error of a tangent or an adjoint without another evaluation. For
+    They estimate the error of a tangent or a cotangent without another evaluation. For
     `y' = z y / h` their norm is about `|z|**order |y|`. One alone would be blind to some `z`.
     """
 
@@ -52,18 +53,39 @@ class Method:
         self._error, self.reach, count = error, reach, len(self.b)
         a, c = self.a[:count, :count], self.c[:count]
         self.of_tangent = NullRules(np.ones(count), a, c)
-        self.of_adjoint = NullRules(self.b, a.T, c)
-        is_blind = np.allclose(self.of_adjoint.weights * self.b, 0)
-        self.sees_quadrature = not is_blind and self.of_adjoint.order == self.of_tangent.order
-        """Whether `of_adjoint` judges an integral over the step well. That of DOP853 reads only
-        stages without a weight, and that of RK23 takes a straight line for an error."""
+        self.of_cotangent = NullRules(self.b, a.T, c)
+        self.of_quadrature = copy(self.of_tangent)
+        """For the stages that have a weight."""
+        self.of_quadrature.weights = self.of_tangent.weights[:, self.b != 0]
+        is_blind = np.allclose(self.of_cotangent.weights * self.b, 0)
+        self.sees_quadrature = not is_blind and self.of_cotangent.order == self.of_tangent.order
+        """Whether `of_cotangent` sees the error of an integral over the step. That of DOP853 reads
+        only stages without a weight, and that of RK23 takes a straight line for an error."""
+        self._table = np.append(1.0, np.linalg.inv(self.a) if self.is_implicit else self.a)
+        self._to_end = np.append(1.0, self.b)[None]
 
-    def weights(self, fractions: Value) -> Value:
-        """Of the stages that are needed: a row for each fraction, and then one for the end."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        return method, (self.solver.__name__,)
+
+    def table(self, h: float) -> Value:
+        """A one, and then the entries of `h * a`, or of its inverse if the method is implicit."""
+        table = self._table * (1 / h if self.is_implicit else h)
+        table[0] = 1
+        return table
+
+    def entries(self, row: int) -> list[tuple[int, int]]:
+        """Of that matrix: the column of each that is not zero, and its place in the table."""
+        return [(j, 1 + row * len(self.c) + j) for j in np.flatnonzero(self.a[row]).tolist()]
+
+    def weights(self, fractions: Value, h: float) -> Value:
+        """Of the first state and the slopes that are needed: by fraction, and then for the end."""
         if not len(fractions) or fractions[0] == 1:
-            return np.broadcast_to(self.b, (len(fractions) + 1, len(self.b)))
-        rows = self.inside(np.append(fractions, 1.0)[:, None])
-        rows[-1] = np.pad(self.b, (0, len(self.c) - len(self.b)))
+            rows = h * self._to_end.repeat(len(fractions) + 1, 0)
+        else:
+            rows = np.zeros((len(fractions) + 1, 1 + len(self.c)))
+            rows[:-1, 1:] = h * self.inside(fractions[:, None])
+            rows[-1, 1 : 1 + len(self.b)] = h * self.b
+        rows[:, 0] = 1
         return rows
 
     def largest_z(self, rtol: float, leniency: float) -> float:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from weakref import ref
 
 import numpy as np
 
 from tapekit.ir.types import Mask, Value, Values
-from tapekit.ode.right_side import Branch, RightSide, Shares
+from tapekit.ode.right_side import Branch, RightSide
+from tapekit.ode.steps import Jet
 from tapekit.ode.sweeps import Sweep
 from tapekit.ode.trajectory import Problem, Trajectory
 from tapekit.ops.base import Discrete, batch_of
@@ -49,20 +50,42 @@ class Solution(Opaque):
         return (0,)
 
     def tangent(self, ts: Values, y: Value, xs: Values) -> Value:
-        return Sweep(xs[0], ts[2:]).tangent(_first_tangent(xs[0], ts))
+        return self.higher_order(None, [ts], y, xs, ())
 
     def cotangent(self, g: Value, y: Value, xs: Values, active: Mask) -> Values:
-        g = g.astype(xs[0].outputs.dtype, copy=False)
-        return _by_operand(*Sweep(xs[0], (), active[2:]).adjoint(g), active)
+        return _cotangents(xs[0], g, None, [], active)
 
     def second_order(
         self, g: Value, ts: Values, h: Value, ty: Value, y: Value, xs: Values, active: Mask
     ) -> Values:
-        dtype, sweep = xs[0].outputs.dtype, Sweep(xs[0], ts[2:], active[2:])
-        first = _first_tangent(xs[0], ts)
-        h = np.zeros((), dtype) if h is None else h.astype(dtype)
-        h = np.broadcast_to(h, first.shape[:-1] + g.shape)
-        return _by_operand(*sweep.second_order(g.astype(dtype), h, first), active)
+        return _cotangents(xs[0], g, h, [ts], active)
+
+    def higher_order(
+        self, g: Value, directions: Sequence[Values], y: Value, xs: Values, active: Mask
+    ) -> Value:
+        if g is not None:
+            return _cotangents(xs[0], g, None, directions, active)
+        return Sweep(xs[0], [ts[2:] for ts in directions]).tangent(_first_jet(xs[0], directions))
+
+
+def _cotangents(
+    trajectory: Trajectory, g: Value, h: Value, directions: Sequence[Values], active: Mask
+) -> Values:
+    """The derivative of the VJP of `g` along the directions, plus the VJP of `h`."""
+    first, dtype = _first_jet(trajectory, directions), trajectory.outputs.dtype
+    rest = np.zeros((), dtype) if h is None else h.astype(dtype)
+    seeds = [np.broadcast_to(rest, dy.shape[:-1] + g.shape) for dy in first[1:]]
+    sweep = Sweep(trajectory, [ts[2:] for ts in directions], active[2:])
+    of_state, of_parameters = sweep.cotangent(first, [g.astype(dtype, copy=False), *seeds])
+    return [None, of_state, *map(of_parameters.get, range(len(active) - 2))]
+
+
+def _first_jet(trajectory: Trajectory, directions: Sequence[Values]) -> Jet:
+    jet = [trajectory.snapshots.states.get(0)]
+    for ts in directions:
+        dy = _first_tangent(trajectory, ts)
+        jet += [dy, *[np.zeros_like(dy)] * (len(jet) - 1)]
+    return jet
 
 
 def _first_tangent(trajectory: Trajectory, ts: Values) -> Value:
@@ -72,10 +95,6 @@ def _first_tangent(trajectory: Trajectory, ts: Values) -> Value:
     pairs = zip(ts[2:], trajectory.f.parameters)
     batch = next(batch_of(t, parameter.shape) for t, parameter in pairs if t is not None)
     return np.zeros(batch + outputs.shape[1:], outputs.dtype)
-
-
-def _by_operand(of_state: Value, shares: Shares, active: Mask) -> Values:
-    return [None, of_state, *map(shares.get, range(len(active) - 2))]
 
 
 SOLUTION = Solution()

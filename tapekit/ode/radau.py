@@ -1,29 +1,34 @@
-"""A step of the Radau IIA method. Its unknowns `Z` are the stages' states minus the first.
+"""The stages of the Radau IIA method, as an implicit operation.
 
-They solve `A⁻¹ Z / h = f(y + Z)`. That, and the linear equations of the derivatives, are all solved
-by one iteration, with factors from a single Jacobian that serve for as long as it converges fast.
+Their states `Y` solve `A⁻¹ (Y - y) / h = f(Y)`. That, and the linear equations of the derivatives,
+are all solved by one iteration, with factors from a single Jacobian that serve for as long as it
+converges fast.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
 
 from tapekit.errors import SolveError
-from tapekit.ir.types import Mask, Value, Values
+from tapekit.ir.builder import Tangents, Var, emit, present
+from tapekit.ir.op import Op
+from tapekit.ir.types import OBJECT, Mask, Value
 from tapekit.ode.methods import Method
 from tapekit.ode.right_side import Stage
-from tapekit.ode.schedule import Stretch
-from tapekit.ode.steps import Bend, Pulled, Pushed, Step, by_parameter, mix
-from tapekit.ops.base import Matrix
+from tapekit.ode.step_ops import combination, mix, slope_at
+from tapekit.ops.arithmetic import SUBTRACT, Derived, add
+from tapekit.ops.base import Discrete, Matrix
 from tapekit.ops.dense_systems import GENERAL
 from tapekit.ops.sparse_pattern import Pattern, split
 from tapekit.solvers.factor import Factor
 
+T = TypeVar("T")
 Loads = Callable[[Value], Value]
 """The right side of the stages' equations, for their unknowns. None stands for zeros."""
 
@@ -50,7 +55,8 @@ class Iteration:
         values, vectors = np.linalg.eig(self.inverse)
         order = np.argsort(values.imag)[[1, 2, 0]]
         self.shifts = values[order[0]].real, values[order[1]]
-        self._from_modes, self._to_modes = vectors[:, order], np.linalg.inv(vectors[:, order])
+        out, into = vectors[:, order], np.linalg.inv(vectors[:, order])
+        self._modes = _in_real_parts(into, out), _in_real_parts(out.T, into.T)
         self.tolerance = float(np.clip(1e-2 * rtol, 1e-14, 1e-7))
         self._factors: list[Any] = []
         self._pattern: Pattern | None = None
@@ -81,13 +87,17 @@ class Iteration:
         return x.T.reshape(rows.shape)
 
     def _correction(self, residual: Value, transposed: bool) -> Value:
-        into, out = self._to_modes, self._from_modes
-        into, out = (out.T, into.T) if transposed else (into, out)
-        loads = mix(np.stack([into[0].real, into[1].real, into[1].imag]), residual)
+        into, out = self._modes[transposed]
+        loads = mix(into, residual)
         real = self.divide(0, loads[0], transposed)
         pair = self.divide(1, loads[1] + 1j * loads[2], transposed)
-        back = np.stack([out[:, 0].real, 2 * out[:, 1].real, -2 * out[:, 1].imag], 1)
-        return mix(back, np.stack([real, pair.real, pair.imag]))
+        return mix(out, np.array([real, pair.real, pair.imag]))
+
+    def smoothed(self, x: Value, h: float, transposed: bool) -> Value:
+        """`x` without what a step damps, as the equation does, but does not resolve."""
+        for _ in range(2):
+            x = self.divide(0, self.shifts[0] / h * x, transposed)
+        return x
 
     def solve(self, loads: Loads, h: float, stage: Stage, transposed: bool, size: Value) -> Value:
         """The `x` with `A⁻¹ x / h == loads(x)`, or with the transpose, to be added to `size`."""
@@ -101,13 +111,13 @@ class Iteration:
         matrix = (self.inverse.T if back else self.inverse) / h
         x = self._correction(loads(None), back)
         scale = np.maximum(_sizes(x) + size, np.finfo(float).tiny)
-        last = np.max(_sizes(x) / scale)
+        last = (_sizes(x) / scale).max()
         for _ in range(_ITERATIONS):
             if last <= self.tolerance:
                 return x
             change = self._correction(loads(x) - mix(matrix, x), back)
             x += change
-            now = np.max(_sizes(change) / scale)
+            now = (_sizes(change) / scale).max()
             rate, last = now / last, now
             if now * rate <= self.tolerance * (1 - rate) or (rate > _FAST and now < _ROUNDING):
                 return x
@@ -121,67 +131,114 @@ def _sizes(x: Value) -> Value:
     return np.abs(x).max(axis=(0, -1))
 
 
-class RadauStep(Step):
-    """`z` spares it the nonlinear solve."""
+def _in_real_parts(into: Value, out: Value) -> tuple[Value, Value]:
+    """The maps to the modes and back, for the real one and the two parts of a complex one."""
+    back = np.stack([out[:, 0].real, 2 * out[:, 1].real, -2 * out[:, 1].imag], 1)
+    return np.stack([into[0].real, into[1].real, into[1].imag]), back
 
-    def __init__(
-        self,
-        iteration: Iteration,
-        method: Method,
-        f: Stretch,
-        t: float,
-        h: float,
-        y: Value,
-        rows: Value,
-        z: Value = None,
-    ) -> None:
-        super().__init__(method, h, y, rows @ iteration.inverse)
-        self.iteration, times = iteration, t + method.c * h
+
+def collocated(
+    method: Method, table: Var, given: list[Var], starts: list[Var], parameters: list[list[Var]]
+) -> tuple[list[Var], list[Var]]:
+    """The stages and their slopes. `given` are the first operands of `_Newton`."""
+    builder, spec = table.builder, starts[0].spec
+    stages = builder.add_multiple(_Newton(method), [OBJECT] * 3, [*given, starts[0]])
+    op = _Collocation(method, list(map(len, parameters)))
+    operands = [*given[:2], *stages, *starts, *chain.from_iterable(parameters), table]
+    states = builder.add_multiple(op, [spec] * 3, operands)
+    # The equation gives the slopes without the cancellation that a stiff `f` would bring.
+    return stages, op.divided(table, [emit(SUBTRACT, spec, *pair) for pair in zip(states, starts)])
+
+
+class _Newton(Discrete):
+    """Finds the three `Stage`s, unless it is given `z = Y - y`."""
+
+    name, is_multiple = "stages", True
+
+    def __init__(self, method: Method) -> None:
+        self.method = method
+
+    def apply(self, *xs: Value) -> Value:
+        iteration, h, t, f, z, y = xs
+
+        def stages(z: Value) -> list[Stage]:
+            return list(map(f.at, t + self.method.c * h, [y] * 3 if z is None else y + z))
 
         def slopes(z: Value) -> Value:
-            states = [y] * 3 if z is None else y + z
-            return np.stack([f.at(time, state).value for time, state in zip(times, states)])
+            return np.array([stage.value for stage in stages(z)])
 
-        self.z = iteration.solve(slopes, h, f.at(t, y), False, abs(y).max()) if z is None else z
-        self.stages = [f.at(time, state) for time, state in zip(times, y + self.z)]
+        return stages(
+            iteration.solve(slopes, h, f.at(t, y), False, abs(y).max()) if z is None else z
+        )
 
-    def end(self) -> Value:
-        return self.y + self.z[-1]
 
-    def _solve(self, loads: Loads, transposed: bool, size: Value) -> Value:
-        return self.iteration.solve(loads, self.h, self.stages[1], transposed, size)
+class _Collocation(Op):
+    """`Y`, from the `Iteration`, `h`, the stages, `y` and the parameters of each, and the table.
 
-    def push(self, dy: Value, ts: Values) -> Pushed:
-        def slopes(dz: Value) -> Value:
-            points = [dy] * 3 if dz is None else dy + dz
-            return np.stack([stage.push(point, ts) for stage, point in zip(self.stages, points)])
+    `counts` are the numbers of those parameters.
+    """
 
-        dz = self._solve(slopes, False, abs(dy).max(-1))
-        return Pushed(dy + mix(self.rows, dz), dy + dz, mix(self.iteration.inverse, dz))
+    name, is_multiple, arity = "collocation", True, 5
 
-    def pull(self, seeds: Value, active: Mask, bend: Bend | None = None) -> Pulled:
-        direct = fixed = mix(self.rows[-len(seeds) :].T, seeds)
-        if bend is not None:
-            firsts = zip(self.stages, bend.weights, bend.points)
-            bent = [stage.curvature(w, dy, bend.ts, active, None) for stage, w, dy in firsts]
-            fixed = direct + np.stack([to_state for to_state, _ in bent])
+    def __init__(self, method: Method, counts: list[int]) -> None:
+        self.method, self.counts = method, counts
 
-        def loads(w: Value) -> Value:
-            if w is None:
+    def apply(self, *xs: Value) -> Value:
+        return [stage.inputs[1] for stage in xs[2:]]
+
+    def divided(self, table: Var, xs: Tangents) -> list[Var]:
+        """`A⁻¹ xs / h`."""
+        rows = map(self.method.entries, range(3))
+        return [combination(table, [(k, xs[j]) for j, k in row]) for row in rows]
+
+    def by_stage(self, operands: Sequence[T]) -> list[list[T]]:
+        """The operands of each slope, from the stages, their states and all parameters."""
+        parameters = iter(operands[6:])
+        return [[*operands[i:6:3], *islice(parameters, n)] for i, n in enumerate(self.counts)]
+
+    def jvp(self, ts: Tangents, y: list[Var], xs: Sequence[Var]) -> Tangents:
+        operands = [*xs[:5], *y, *xs[8:-1]]
+        pairs = zip(self.by_stage(operands[2:]), self.by_stage([*[None] * 6, *ts[8:-1]]))
+        forcing = [slope_at(*own).tangent(moves) for own, moves in pairs]
+        return _Correct(self, False).of(
+            list(map(add, self.divided(xs[-1], ts[5:8]), forcing)), operands
+        )
+
+
+class _Correct(Derived):
+    """Solves `(A⁻¹ / h - f_Y) x = loads`, or `back` with the transpose.
+
+    After the three loads come the `Iteration`, `h`, the stages, `Y` and the parameters.
+    """
+
+    is_multiple, arity = True, 8
+
+    def __init__(self, equation: _Collocation, back: bool) -> None:
+        self.equation, self.back = equation, back
+
+    def of(self, loads: Tangents, operands: Sequence[Var]) -> list[Var]:
+        given = present(loads)  # All depend on the state, which has a tangent.
+        return given[0].builder.add_multiple(self, [x.spec for x in given], [*given, *operands])
+
+    def apply(self, *xs: Value) -> Value:
+        fixed, (iteration, h, *stages), back = np.array(xs[:3]), xs[3:], self.back
+
+        def loads(x: Value) -> Value:
+            if x is None:
                 return fixed
-            return fixed + np.stack([stage.pull(g, None)[0] for stage, g in zip(self.stages, w)])
+            return fixed + [stage.times_jacobian(row, back) for stage, row in zip(stages, x)]
 
-        w = self._solve(loads, True, 0.0)
-        shares = [
-            stage.pull(g, active)[1] if any(active) else {} for stage, g in zip(self.stages, w)
-        ]
-        if bend is not None:
-            for own, (_, more) in zip(shares, bent):
-                own.update({i: own.get(i, 0.0) + share for i, share in more.items()})
-        # The equation gives Jᵀw without the cancellation that a stiff J would bring.
-        return Pulled(w, mix(self.iteration.inverse.T / self.h, w) - direct, by_parameter(shares))
+        return list(iteration.solve(loads, h, stages[1], back, 0.0))
 
-    def smoothed(self, x: Value, transposed: bool) -> Value:
-        for _ in range(2):
-            x = self.iteration.divide(0, self.iteration.shifts[0] / self.h * x, transposed)
-        return x
+    def jvp(self, ts: Tangents, y: list[Var], xs: Sequence[Var]) -> Tangents:
+        bends = []
+        for x, own, moves in zip(y, *map(self.equation.by_stage, (xs[5:], ts[5:]))):
+            site, along = slope_at(*own), [None, x, *[None] * (len(own) - 2)]
+            if self.back:
+                bends.append(site.derivative(x, [moves], tuple(map(bool, along)))[1])
+            else:
+                bends.append(site.tangent(along, moves))
+        return self.of(list(map(add, ts, bends)), xs[3:])
+
+    def transposed(self, g: Tangents, xs: Sequence[Var], linear: Mask) -> Tangents:
+        return [*_Correct(self.equation, not self.back).of(g, xs[3:]), *[None] * (len(xs) - 3)]

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from math import comb
+from functools import lru_cache
 from typing import Generic, TypeVar
 
+from checkpoint_schedules import Copy, Forward, Move
+
+from tapekit.ad.schedules import Actions
+
 State = TypeVar("State")
+
+_binomial = lru_cache(maxsize=64)(Actions.binomial)
 
 
 class Snapshots(Generic[State]):
@@ -29,26 +35,29 @@ class Snapshots(Generic[State]):
         self, count: int, advance: Callable[[int, State], State]
     ) -> Iterator[tuple[int, State]]:
         """Each of `count` steps with its state, from the last. It holds `limit` more states."""
-        stack = [(step, state) for step, state in self.states.items() if step < count]
-        room = len(stack) + (self.limit or 0)
-        while stack:
-            step, state = stack[-1]
-            if step == count - 1:
-                yield stack.pop()
-                count -= 1
-                continue
-            target = step + _first_stretch(count - step, room - len(stack))
-            for between in range(step, target):
-                state = advance(between, state)
-            stack.append((target, state))
+        kept = [(step, state) for step, state in self.states.items() if step < count]
+        room = len(kept) + (self.limit or 0)
+        while kept:
+            start, state = kept.pop()
+            if start == count - 1:
+                yield start, state
+            else:
+                actions = _binomial(count - start, room - len(kept))
+                yield from _followed(actions, start, state, advance)
+            count = start
 
 
-def _first_stretch(steps: int, free: int) -> int:
-    """How far to go before the next snapshot, by Griewank's binomial rule."""
-    if free <= 0:
-        return steps - 1
-    repeats = 1
-    while comb(free + 1 + repeats, repeats) < steps:
-        repeats += 1
-    # What follows the snapshot has one less to work with, and as many repeats.
-    return max(1, steps - comb(free + repeats, repeats))
+def _followed(
+    actions: Actions, start: int, state: State, advance: Callable[[int, State], State]
+) -> Iterator[tuple[int, State]]:
+    held: dict[int, State] = {}
+    for action in actions.forward + actions.backward:
+        if isinstance(action, Copy | Move):
+            state = held.pop(action.n) if isinstance(action, Move) else held[action.n]
+        elif isinstance(action, Forward) and action.write_adj_deps:
+            yield start + action.n0, state  # The caller runs this step itself.
+        elif isinstance(action, Forward):
+            if action.write_ics:
+                held[action.n0] = state
+            for step in action:
+                state = advance(start + step, state)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -10,14 +10,13 @@ import numpy as np
 
 from tapekit.errors import SolveError
 from tapekit.ir.types import Mask, Value, Values
-from tapekit.ode.judge import Judge, norm
+from tapekit.ode.error_control import ErrorControl, Scales, norm
 from tapekit.ode.jumps import KinkSearch, refuse_jumps
 from tapekit.ode.lookups import cut_at_feature
 from tapekit.ode.methods import method
-from tapekit.ode.radau import Iteration, NotConverged, RadauStep
-from tapekit.ode.right_side import Shares
+from tapekit.ode.radau import Iteration, NotConverged
 from tapekit.ode.snapshots import Snapshots
-from tapekit.ode.steps import Bend, ExplicitStep, Pulled, Pushed, Step
+from tapekit.ode.steps import Contributions, Cotangent, Derivatives, Jet, Step, Tangent
 from tapekit.ode.trajectory import Trajectory
 
 T = TypeVar("T")
@@ -36,17 +35,19 @@ class Span(NamedTuple):
     depth: int = 0
 
 
-class State(NamedTuple):
-    y: Value
-    dy: Value = None
-
-
 class Costate(NamedTuple):
-    """The adjoint of the state, and the parameters' shares so far, with their sizes."""
+    """The cotangent of the state, and the contributions to the parameters so far, with sizes."""
 
     value: Value
-    shares: Shares
-    sizes: Shares
+    contributions: Contributions
+    sizes: Contributions
+
+    def before(self, incoming: Value, step: Cotangent) -> Costate:
+        sums, sizes, batch = dict(self.contributions), dict(self.sizes), incoming.shape[:-1]
+        for i, parts in step.parameters.items():
+            sums[i] = parts.sum(0) + sums.get(i, 0.0)
+            sizes[i] = norm(parts.reshape(len(parts), *batch, -1)).sum(0) + sizes.get(i, 0.0)
+        return Costate(incoming + step.state.sum(0), sums, sizes)
 
 
 class _TooLong(Exception):
@@ -55,14 +56,15 @@ class _TooLong(Exception):
 
 
 class Sweep:
-    """`ts` has the tangents of the parameters, and `active` says whose adjoints are wanted."""
+    """Each of `directions` has the parameters' tangents. The `active` ones get cotangents."""
 
-    def __init__(self, trajectory: Trajectory, ts: Values = (), active: Mask = ()):
-        self.trajectory, self.ts, self.active = trajectory, ts, active
+    def __init__(self, trajectory: Trajectory, directions: Sequence[Values], active: Mask = ()):
+        self.trajectory, self.derivatives = trajectory, Derivatives(directions, active)
+        self._varying = active or tuple(any(t is not None for t in ts) for ts in zip(*directions))
         self.times = trajectory.direction * trajectory.times
         self.at_start = self._passed(trajectory.nodes[0])
         self._steps = range(len(trajectory.methods))
-        self.judge, self._halvings = Judge(trajectory, ts, active), 0
+        self.control, self._halvings = ErrorControl(trajectory, self.derivatives, self._varying), 0
 
     @cached_property
     def _iteration(self) -> Iteration:
@@ -80,11 +82,11 @@ class Sweep:
     def _step(self, span: Span, y: Value, due: Value) -> Step:
         trajectory, h = self.trajectory, span.stop - span.start
         chosen, f = trajectory.methods[span.step], trajectory.stretches[span.step]
-        rows = chosen.weights((trajectory.times[due] - span.start) / h)
+        weights = chosen.weights((trajectory.times[due] - span.start) / h, h)
         known = None if span.depth else trajectory.insides.get(span.step)
-        if not chosen.is_implicit:
-            return ExplicitStep(chosen, f, span.start, h, y, rows, known or ())
-        return RadauStep(self._iteration, chosen, f, span.start, h, y, rows, known)
+        if chosen.is_implicit:
+            return Step(chosen, h, y, weights, (), self._iteration).solved(f, span.start, known)
+        return Step(chosen, h, y, weights, known or ()).solved(f, span.start, None)
 
     def _seeing(self, span: Span, step: Step) -> Step:
         """`step`, if its stages see all that a derivative depends on."""
@@ -110,74 +112,64 @@ class Sweep:
 
     # Forward
 
-    def _pushed(self, span: Span, step: Step, dy: Value) -> Pushed:
-        pushed = step.push(dy, self.ts)
-        if span.depth < _DEEPEST and not self.judge.accepts_tangent(span.step, step, dy, pushed):
-            raise _TooLong
-        return pushed
+    def _tangents(self, span: Span, step: Step, y: Jet, found: Iterator[Value]) -> list[Tangent]:
+        """The first of what was `found`: one for each component of `y` after its value."""
+        tangents = []
+        for component, tangent in zip(range(1, len(y)), found):
+            tangents.append(tangent)
+            if span.depth < _DEEPEST and not self.control.accepts_tangent(
+                span.step, step, y, component, tangent
+            ):
+                raise _TooLong
+        return tangents
 
-    def _advanced(self, span: Span, state: State, outputs: Value = None) -> State:
-        """The state at the span's end. With `outputs`, the tangents on the way go there."""
+    def _advanced(self, span: Span, y: Jet, outputs: Value = None) -> Jet:
+        """The state at the span's end. With `outputs`, its last component on the way goes there."""
 
-        def whole() -> State:
+        def whole() -> Jet:
             due = np.arange(0) if outputs is None else self._due(span)
-            step = self._step(span, state.y, due)
-            if state.dy is None:
-                return State(step.end())
-            ends = self._pushed(span, self._seeing(span, step), state.dy).ends
+            step = self._step(span, y[0], due)
+            if len(y) == 1:
+                return [step.end()]
+            found = self.derivatives.of_step(self._seeing(span, step), y)
+            tangents = self._tangents(span, step, y, found)
             if len(due):
-                outputs[due] = ends[:-1]
-            return State(step.end(), ends[-1].copy() if len(due) else ends[-1])
+                outputs[due] = tangents[-1].ends[:-1]
+            is_last = span.stop == self.trajectory.nodes[span.step + 1]
+            end = self.trajectory.snapshots.states.get(span.step + 1) if is_last else None
+            return [step.end() if end is None else end, *[each.ends[-1] for each in tangents]]
 
-        def halves(first: Span, second: Span) -> State:
-            return self._advanced(second, self._advanced(first, state, outputs), outputs)
+        def halves(first: Span, second: Span) -> Jet:
+            return self._advanced(second, self._advanced(first, y, outputs), outputs)
 
         return self._halving(span, whole, halves)
 
-    def _next(self, step: int, state: State, outputs: Value = None) -> State:
-        state = self._advanced(self._span(step), state, outputs)
-        return state._replace(y=self.trajectory.snapshots.states.get(step + 1, state.y))
+    def _next(self, step: int, y: Jet) -> Jet:
+        return self._advanced(self._span(step), y)
 
     def _states(self) -> Iterator[Value]:
         """At the end of each step. Those that the trajectory has not kept are computed again."""
         kept = {**self.trajectory.snapshots.states, len(self._steps): self.trajectory.last}
         y = kept[0]
         for step in self._steps:
-            yield (y := kept[step + 1] if step + 1 in kept else self._next(step, State(y)).y)
+            yield (y := kept[step + 1] if step + 1 in kept else self._next(step, [y])[0])
 
-    def tangent(self, dy: Value) -> Value:
-        """Of the outputs, from that of the first state."""
-        refuse_jumps(self.trajectory, tuple(t is not None for t in self.ts), self._states())
-        outputs = np.empty((len(self.times), *dy.shape), dy.dtype)
-        outputs[: self.at_start] = dy
-        state = State(self.trajectory.snapshots.states.get(0), dy)
+    def tangent(self, y: Jet) -> Value:
+        """The derivative of the outputs along all directions, from the jet of the first state."""
+        refuse_jumps(self.trajectory, self._varying, self._states())
+        kinks = KinkSearch(self.trajectory, self.derivatives, len(y) // 2)
+        outputs = np.empty((len(self.times), *y[-1].shape), y[-1].dtype)
+        outputs[: self.at_start] = y[-1]
         for step in self._steps:
-            state = self._next(step, state, outputs)
+            kinks.refuse_in(step, y := self._advanced(self._span(step), y, outputs))
         return np.moveaxis(outputs, 0, -2)
 
     # Backward
 
-    def adjoint(self, g: Value) -> tuple[Value, Shares]:
-        """Of the first state and of the parameters."""
-        refuse_jumps(self.trajectory, self.active, self._states())
-        snapshots = Snapshots[State](self.trajectory.snapshots.limit)
-        snapshots.states = {i: State(y) for i, y in self.trajectory.snapshots.states.items()}
-        return self._backward(snapshots, [g])
-
-    def second_order(self, g: Value, h: Value, dy: Value) -> tuple[Value, Shares]:
-        """The derivative of `adjoint(g)` along the tangents, plus `adjoint(h)`."""
-        limit = self.trajectory.snapshots.limit
-        snapshots = Snapshots[State](limit and max(2, limit // (1 + dy[..., :1].size)))
-        state = State(self.trajectory.snapshots.states.get(0), dy)
-        kinks = KinkSearch(self.trajectory, self.ts)
-        for step in self._steps:
-            snapshots.offer(step, state)
-            state = self._next(step, state)
-            kinks.refuse_in(step, *state)
-        return self._backward(snapshots, [g, h])
-
-    def _backward(self, snapshots: Snapshots[State], seeds: list[Value]) -> tuple[Value, Shares]:
-        seeds = [np.moveaxis(g, -2, 0) for g in seeds]
+    def cotangent(self, y: Jet, seeds: Jet) -> tuple[Value, Contributions]:
+        """The last component of those of the first state and the parameters."""
+        refuse_jumps(self.trajectory, self._varying, self._states())
+        snapshots, seeds = self._snapshots(y), [np.moveaxis(g, -2, 0) for g in seeds]
         is_seeded = np.any([g.any(axis=tuple(range(1, g.ndim))) for g in seeds], axis=0)
         costates = [Costate(np.zeros(g.shape[1:], g.dtype), {}, {}) for g in seeds]
         last = self.times[is_seeded].max(initial=-np.inf)
@@ -185,50 +177,53 @@ class Sweep:
             np.searchsorted(self.trajectory.direction * np.array(self.trajectory.nodes), last)
         )
 
-        def retreated(span: Span, state: State, later: list[Costate]) -> list[Costate]:
+        def retreated(span: Span, y: Jet, later: list[Costate]) -> list[Costate]:
             def whole() -> list[Costate]:
                 due = self._due(span)
                 due = due[is_seeded[due]]
-                return self._pulled(span, state, due, [g[due] for g in seeds], later)
+                return self._costates(span, y, due, [g[due] for g in seeds], later)
 
             def halves(first: Span, second: Span) -> list[Costate]:
-                return retreated(
-                    first, state, retreated(second, self._advanced(first, state), later)
-                )
+                return retreated(first, y, retreated(second, self._advanced(first, y), later))
 
             return self._halving(span, whole, halves)
 
         for step, state in snapshots.backwards(count, self._next):
             costates = retreated(self._span(step), state, costates)
-        return costates[-1].value + seeds[-1][: self.at_start].sum(0), costates[-1].shares
+        return costates[-1].value + seeds[-1][: self.at_start].sum(0), costates[-1].contributions
 
-    def _pulled(
-        self, span: Span, state: State, due: Value, seeds: list[Value], later: list[Costate]
+    def _snapshots(self, y: Jet) -> Snapshots[Jet]:
+        kept, width = self.trajectory.snapshots, 1 + sum(dy[..., :1].size for dy in y[1:])
+        # With each further direction, a step's own values take more of the budget.
+        width *= len(self.derivatives.directions) or 1
+        snapshots = Snapshots[Jet](kept.limit and max(2, kept.limit // width))
+        if len(y) == 1:
+            snapshots.states = {step: [state] for step, state in kept.states.items()}
+            return snapshots
+        kinks = KinkSearch(self.trajectory, self.derivatives, len(y))
+        for step in self._steps:
+            snapshots.offer(step, y)
+            kinks.refuse_in(step, y := self._next(step, y))
+        return snapshots
+
+    def _costates(
+        self, span: Span, y: Jet, due: Value, seeds: Jet, later: list[Costate]
     ) -> list[Costate]:
-        """The costates at the span's start: of first order, and of second if there is a tangent."""
-        is_inside = self.trajectory.times[due] != span.stop
-        step = self._seeing(span, self._step(span, state.y, due[is_inside]))
-        points = None if state.dy is None else self._pushed(span, step, state.dy).points
-        earlier, bend, floor = [], None, 0.0
-        for own, costate in zip(seeds, later):
-            rows = costate.value[None]
-            if len(due):
-                rows = np.concatenate([own[is_inside], rows + own[~is_inside].sum(0)])
-            pulled = step.pull(rows, self.active, bend)
-            incoming = rows[0] if len(rows) == 1 else rows.sum(0)
-            size = np.maximum(norm(rows).max(0), floor)
-            earlier.append(self._joined(costate, incoming, pulled))
-            judged = span.step, step, rows, pulled, size, earlier[-1].sizes, bend
-            if span.depth < _DEEPEST and not self.judge.accepts_adjoint(*judged):
+        """Those at the span's start. `seeds` are the cotangents of the outputs that are `due`."""
+        is_inside, control = self.trajectory.times[due] != span.stop, self.control
+        step = self._seeing(span, self._step(span, y[0], due[is_inside]))
+        ends = [costate.value[None] for costate in later]
+        if len(due):
+            pairs = zip(seeds, ends)
+            ends = [np.concatenate([g[is_inside], end + g[~is_inside].sum(0)]) for g, end in pairs]
+        found = self.derivatives.of_step(step, y, ends)
+        tangents, is_checked = self._tangents(span, step, y, found), span.depth < _DEEPEST
+        earlier, scales = list[Costate](), list[Scales]()
+        for rows, costate, cotangent in zip(ends, later, found):
+            earlier.append(costate.before(rows[0] if len(rows) == 1 else rows.sum(0), cotangent))
+            scales.append(control.scales(y, rows, cotangent, earlier[-1].sizes, scales))
+            if is_checked and not control.accepts_cotangent(span.step, step, cotangent, scales[-1]):
                 raise _TooLong
-            if points is not None:
-                bend = Bend(pulled.weights, points, self.ts, incoming)
-                floor = self.judge.second_order_floor(size, state.y, state.dy)
+        if is_checked and not control.accepts_quadrature(span.step, step, y, tangents, scales):
+            raise _TooLong
         return earlier
-
-    def _joined(self, later: Costate, incoming: Value, pulled: Pulled) -> Costate:
-        shares, sizes, batch = dict(later.shares), dict(later.sizes), incoming.shape[:-1]
-        for i, parts in pulled.shares.items():
-            shares[i] = parts.sum(0) + shares.get(i, 0.0)
-            sizes[i] = norm(parts.reshape(len(parts), *batch, -1)).sum(0) + sizes.get(i, 0.0)
-        return Costate(incoming + pulled.parts.sum(0), shares, sizes)

@@ -75,7 +75,7 @@ class Trajectory:
         """What spares a step from being computed again: its stages, or their states if implicit."""
         self._inside_bytes, self._room = 0, _SPARE_BYTES if limit is None else 0
         self._recent: deque[Stage] = deque(maxlen=_MOST_STAGES)
-        self._stage_bytes = f.at(self.nodes[0], y0).evaluation.nbytes + y0.nbytes + _OBJECT_BYTES
+        self._stage_bytes = f.at(self.nodes[0], y0).nbytes + _OBJECT_BYTES
         self.resting = 0
         """How many steps pass before the solution leaves its start by more than the tolerance."""
         self.free_of_jumps: set[Mask] = set()
@@ -208,7 +208,8 @@ class Trajectory:
         x = np.random.default_rng(0).normal(size=solver.n)
         sizes = []
         for _ in range(_POWER_ITERATIONS):
-            x = solver.step_size * stage.push(x, None)
+            with np.errstate(all="ignore"):
+                x = solver.step_size * stage.times_jacobian(x)
             sizes.append(np.linalg.norm(x))
         # Two iterations at once, since the largest eigenvalues may be a complex pair.
         least = _STIFF if is_due else max(_STIFF, _WORTH_SWITCHING_AT_REST / remaining)

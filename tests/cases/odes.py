@@ -20,6 +20,6 @@ def sums(y, x):
 
 
 CASES = [
-    case(two_steps, (2,), (), skip="0-d empty broadcast narrow third"),
+    case(two_steps, (2,), (), skip="0-d empty broadcast narrow"),
     case(sums, (2, 3), (3,)),
 ]
