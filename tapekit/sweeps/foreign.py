@@ -224,6 +224,8 @@ class _Tangent(_Derivative):
 class _Cotangent(_Derivative):
     """From those of the `weighted` outputs. It adds to the sums so far of the `summed` inputs."""
 
+    has_effect = True  # The block remembers what its second order reads.
+
     def __init__(self, block: Foreign, ins: list[int], weighted: list[int], summed: list[int]):
         super().__init__(block, ins)
         self.weighted, self.summed = weighted, summed
