@@ -25,11 +25,11 @@ from tapekit.ops.discrete import MASK
 from tapekit.ops.indexing import (
     Key,
     Locate,
-    Put,
     Slice,
-    Take,
     flat_positions,
+    putting,
     slicing,
+    taking,
 )
 
 _BYPASSED = Flaw(
@@ -117,7 +117,7 @@ def _from_root(view: Array, part: Slice) -> Any:
         result = recording.record(slicing(root.shape, key), root)
     else:
         positions = views.root_positions(view)[part.index]
-        result = recording.record(Take(root.shape, part.shape), root, positions)
+        result = recording.record(taking(root.shape, part.shape), root, positions)
     for each in views.chain(view):
         if each._variable is not None:
             each._variable.flaw = _BYPASSED
@@ -140,7 +140,7 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
         part = recording.wrap_result(array._current()[plain], is_taped(array))
         return origins.inherit(part, (array,))
     positions = _located(shape, entries)
-    result = recording.record(Take(shape, positions.shape), array, positions)
+    result = recording.record(taking(shape, positions.shape), array, positions)
     if key is None and len(result.shape) > 1 and callers.is_user(sys._getframe(2)):
         result._held = array._current()[plain]  # In NumPy's memory order. See `forms`.
     if key is None or not result.shape or not shape:
@@ -261,9 +261,9 @@ def write_at(
     writing.check_writable(target)
     root, positions = root_of(target), _located(target.shape, entries)
     if target is not root:
-        take = Take(target.shape, positions.shape)
+        take = taking(target.shape, positions.shape)
         positions = recording.record(take, views.root_positions(target), positions)
     source = writing.fitted(source, positions.shape, target)
     shapes = root.shape, positions.shape, source.shape
-    op = Put(*shapes, False) if build is None else build(*shapes)
+    op = putting(*shapes, False) if build is None else build(*shapes)
     writing.write_through(target, op, source, positions)

@@ -19,7 +19,7 @@ from tapekit.ir.op import Op
 from tapekit.ir.ownership import owns
 from tapekit.ir.types import Shape, Value
 from tapekit.ops.complex_parts import IMAGINARY, REAL, ComplexPart
-from tapekit.ops.indexing import Put, Slice, slice_setting, slicing
+from tapekit.ops.indexing import Slice, putting, slice_setting, slicing
 from tapekit.ops.moves import Copy
 
 _SOLE = sys.getrefcount([np.empty(0)][0]) + 1
@@ -236,7 +236,7 @@ def scatter(
     source = fitted(source, positions.shape, target)
     if build is None:
         distinct = distinct or np.unique(positions).size == positions.size
-        op: Op = Put(root.shape, positions.shape, source.shape, distinct)
+        op: Op = putting(root.shape, positions.shape, source.shape, distinct)
     else:
         op = build(root.shape, positions.shape, source.shape)
     write_through(target, op, source, positions)

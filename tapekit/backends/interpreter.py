@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,14 +25,11 @@ _HOT, _LONGEST_PRINTED = 30, 5000
 """Printing a node costs as much as so many runs of it save."""
 
 
-class Step(NamedTuple):
-    kind: int
-    run: Callable[..., Value]
-    output: Any
-    """A slot, or several if the step is `MULTIPLE`."""
-    inputs: Slots
-    dead: Slots
-    node: Node
+Step = tuple[int, Callable[..., Value], Any, Slots, Slots, Node]
+"""Its kind, what it calls, its output or outputs, its inputs, what dies at it, and its node.
+
+A named tuple would unpack more slowly.
+"""
 
 
 Watch = Callable[[Sequence[Step]], Iterable[Step]]
@@ -55,7 +52,7 @@ def step_of(node: Node, dead: Slots, specs: Specs) -> Step:
             spare = (k for k, slot in enumerate(inputs) if slot in dead and specs[slot] == spec)
             if ways := [(k, into) for k in spare if (into := op.overwriting(k))]:
                 kind, run = MOVING, partial(_reusing, run, ways)
-    return tuple.__new__(Step, (kind, run, output, inputs, dead, node))
+    return kind, run, output, inputs, dead, node
 
 
 def _unpacking(run: Callable[..., Value], operands: list[Value]) -> Value:
@@ -153,8 +150,8 @@ class Executable:
                 line = f"x = [{names(inputs)}]; del [{names(early)}]; {target} = f{k}(x)"
             lines.append(f"  {line}; del [{names(late)}]")
         lines += [f"  return [{names(self._outputs)}]", " except Exception as e: note(e); raise"]
-        origins = [step.node.origin for step in self.steps]
-        scope: dict[str, Any] = {f"f{k}": step.run for k, step in enumerate(self.steps)}
+        origins = [node.origin for *_, node in self.steps]
+        scope: dict[str, Any] = {f"f{k}": step[1] for k, step in enumerate(self.steps)}
         scope.update({f"v{slot + 1}": value for slot, value in self._constants.items()})
         scope["note"] = lambda error: note_origin(error, origins[error.__traceback__.tb_lineno - 4])
         exec(compile("\n".join(lines), __file__ + " (printed)", "exec"), scope)

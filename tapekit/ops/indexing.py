@@ -260,6 +260,9 @@ class AddAt(Write):
 
 slicing = lru_cache(maxsize=8192)(Slice)
 slice_setting = lru_cache(maxsize=8192)(SetSlice)
+taking = lru_cache(maxsize=1024)(Take)
+putting = lru_cache(maxsize=1024)(Put)
+adding_at = lru_cache(maxsize=1024)(AddAt)
 
 
 def add_at(flat: Value, positions: Value, entries: Value) -> None:

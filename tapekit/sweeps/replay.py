@@ -44,9 +44,9 @@ def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent)
     watch = store.observer or partial(progress, "Evaluating functional")
     node = None
     with store.sweeping():
-        for step in steps if graph.foreign else ():
-            if step.kind == MULTIPLE:
-                graph.blocks[step.node.origin].reset()  # type: ignore[index]
+        for kind, _, _, _, _, each in steps if graph.foreign else ():
+            if kind == MULTIPLE:
+                graph.blocks[cast(int, each.origin)].reset()
         try:
             for kind, run, output, inputs, dead, node in watch(steps):
                 if kind == BINARY:

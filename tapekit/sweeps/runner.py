@@ -102,7 +102,7 @@ class Interpreter(Runner):
         parts = {title: steps}
         if title == "Hessian":  # It turns back at the last block.
             turn = max(
-                range(len(steps)), key=lambda k: first_origin(steps[k].node.origin) or 0, default=0
+                range(len(steps)), key=lambda k: first_origin(steps[k][-1].origin) or 0, default=0
             )
             parts = {"TLM": steps[:turn], title: steps[turn:]}
         for name, part in parts.items():

@@ -83,7 +83,7 @@ class _Clock:
             before, start = self.charged, perf_counter()
             yield step
             own = perf_counter() - start - (self.charged - before)
-            if (node := first_origin(step.node.origin)) is not None:
+            if (node := first_origin(step[-1].origin)) is not None:
                 self.seconds[node] += own  # type: ignore[assignment]
             self.charged += own
 

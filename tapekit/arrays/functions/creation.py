@@ -17,7 +17,7 @@ from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import moves
 from tapekit.ops.discrete import Query
-from tapekit.ops.indexing import Put
+from tapekit.ops.indexing import putting
 from tapekit.ops.ufuncs import ROUNDINGS
 
 
@@ -87,7 +87,7 @@ def diagflat(v: Any, k: int = 0) -> Any:
     n = v.size + abs(k)
     positions = np.arange(v.size) * (n + 1) + (k if k > 0 else -k * n)
     zeros = np.broadcast_to(np.zeros((), v.dtype), (n, n))
-    return record(Put((n, n), v.shape, v.shape, True), zeros, v, positions)
+    return record(putting((n, n), v.shape, v.shape, True), zeros, v, positions)
 
 
 @implements(np.linspace)

@@ -18,7 +18,7 @@ from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Value
 from tapekit.ops.discrete import Query
-from tapekit.ops.indexing import AddAt
+from tapekit.ops.indexing import adding_at
 
 COMBINING = np.multiply, np.divide, np.maximum, np.minimum
 
@@ -55,12 +55,12 @@ def _writes(function: Any, first: str = "a") -> Callable[[Any], Any]:
 
 @_writes(np.add.at)
 def add_at(a: Array, indices: Any, b: Any, /) -> None:
-    indexing.write_at(a, indices, lift(b), AddAt)
+    indexing.write_at(a, indices, lift(b), adding_at)
 
 
 @_writes(np.subtract.at)
 def subtract_at(a: Array, indices: Any, b: Any, /) -> None:
-    indexing.write_at(a, indices, -lift(b), AddAt)
+    indexing.write_at(a, indices, -lift(b), adding_at)
 
 
 def _combining(ufunc: np.ufunc) -> None:
@@ -156,7 +156,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     if weights.dtype.kind == "c":
         raise UnsupportedError("bincount takes real weights. Use np.add.at for complex ones.")
     zeros = np.broadcast_to(0.0, length)
-    return record(AddAt((length,), x.shape, x.shape), zeros, weights, x)
+    return record(adding_at((length,), x.shape, x.shape), zeros, weights, x)
 
 
 @implements(np.histogram)

@@ -11,7 +11,7 @@ from tapekit.arrays.recording import record
 from tapekit.arrays.sparse.entries import Entries, assembled, entries_from
 from tapekit.errors import InputError, require_memory
 from tapekit.ir.types import Value
-from tapekit.ops.indexing import AddAt
+from tapekit.ops.indexing import adding_at
 from tapekit.ops.sparse_entries import Assemble, Pairs, Terms
 from tapekit.ops.sparse_pattern import Pattern, Size
 from tapekit.ops.sparse_products import Action, ConstantProduct, SparseProduct
@@ -137,7 +137,7 @@ def to_dense(a: Entries) -> Any:
     check_dense_fits(a.shape)
     positions = a.pattern.rows * a.shape[1] + a.pattern.columns
     zeros = np.broadcast_to(np.zeros((), a.data.dtype), a.shape)
-    return record(AddAt(a.shape, positions.shape, positions.shape), zeros, a.data, positions)
+    return record(adding_at(a.shape, positions.shape, positions.shape), zeros, a.data, positions)
 
 
 def picked(a: Entries, rows: Value, columns: Value) -> Any:

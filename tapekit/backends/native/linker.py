@@ -128,13 +128,14 @@ def _interpret(
     spent: Sequence[Cell],
     targets: Sequence[Buffer | Cell],
 ) -> None:
+    kind, run, *_, node = step
     operands = [place.get(spec) for place, spec in sources]
     for cell in spent:
         cell.value = None
     try:
-        result = step.run(*operands) if step.kind < MOVING else step.run(operands)
+        result = run(*operands) if kind < MOVING else run(operands)
     except Exception as error:
-        note_origin(error, step.node.origin)
+        note_origin(error, node.origin)
         raise
-    for place, value in zip(targets, result if step.kind == MULTIPLE else [result]):
+    for place, value in zip(targets, result if kind == MULTIPLE else [result]):
         place.put(value)
