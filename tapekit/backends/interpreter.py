@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.ir.calls import Call
-from tapekit.ir.function import ZERO, Function, Node, memoised, note_origin
+from tapekit.ir.function import ZERO, Function, Location, Node, memoised, note_origin
 from tapekit.ir.ownership import LARGE, owns, take
 from tapekit.ir.pruning import deaths
 from tapekit.ir.types import Slots, Specs, Value
@@ -25,15 +25,15 @@ _HOT, _LONGEST_PRINTED = 30, 5000
 """Printing a node costs as much as so many runs of it save."""
 
 
-Step = tuple[int, Callable[..., Value], Any, Slots, Slots, Node]
-"""Its kind, what it calls, its output or outputs, its inputs, what dies at it, and its node.
+Step = tuple[int, Callable[..., Value], Any, Slots, Slots]
+"""Its kind, what it calls, its output or outputs, its inputs, and what dies at it.
 
 A named tuple would unpack more slowly.
 """
 
 
-Watch = Callable[[Sequence[Step]], Iterable[Step]]
-"""Yields the steps that it is given, and so sees each of them run."""
+Watch = Callable[[Sequence[Step], Sequence[Location]], Iterable[Step]]
+"""Given steps and their origins, it yields the steps, and so sees each of them run."""
 
 
 def step_of(node: Node, dead: Slots, specs: Specs) -> Step:
@@ -52,7 +52,7 @@ def step_of(node: Node, dead: Slots, specs: Specs) -> Step:
             spare = (k for k, slot in enumerate(inputs) if slot in dead and specs[slot] == spec)
             if ways := [(k, into) for k in spare if (into := op.overwriting(k))]:
                 kind, run = MOVING, partial(_reusing, run, ways)
-    return kind, run, output, inputs, dead, node
+    return kind, run, output, inputs, dead
 
 
 def _unpacking(run: Callable[..., Value], operands: list[Value]) -> Value:
@@ -94,6 +94,7 @@ class Executable:
         nodes, specs = function.nodes, function.specs
         pairs = zip(nodes, deaths(nodes, [*function.outputs, *self._constants]))
         self.steps = [step_of(node, dead, specs) for node, dead in pairs]
+        self._origins = [node.origin for node in nodes]
         self._runs = 0
         self._printed: Callable[[list[Value]], list[Value]] | None = None
 
@@ -108,9 +109,10 @@ class Executable:
         values = dict(zip(self._arguments, arguments))
         values.update(self._constants)
         arguments.clear()
-        node = operands = None
+        steps, step = watch(self.steps, self._origins) if watch else self.steps, None
         try:
-            for kind, run, output, inputs, dead, node in watch(self.steps) if watch else self.steps:  # noqa: B007
+            for step in steps:
+                kind, run, output, inputs, dead = step
                 if kind == BINARY:
                     values[output] = run(values[inputs[0]], values[inputs[1]])
                 elif kind == UNARY:
@@ -129,7 +131,8 @@ class Executable:
                     del values[slot]
         except BaseException as error:
             values.clear()  # The traceback would keep them.
-            note_origin(error, node and node.origin)
+            ran = (origin for own, origin in zip(self.steps, self._origins) if own is step)
+            note_origin(error, next(ran, None))
             raise
         return [values[slot] for slot in self._outputs]
 
@@ -140,17 +143,18 @@ class Executable:
             return "".join(f"v{slot + 1}, " for slot in slots)
 
         lines = ["def run(x):", f" [{names(self._arguments)}] = x; x.clear()", " try:"]
-        for k, (kind, _, output, inputs, dead, node) in enumerate(self.steps):
+        for k, (kind, _, output, inputs, dead) in enumerate(self.steps):
+            written = set(output) if kind == MULTIPLE else {output}
             target = f"[{names(output)}]" if kind == MULTIPLE else f"v{output + 1}"
-            early = [slot for slot in dead if kind >= MOVING and slot not in node.outputs]
-            late = [slot for slot in dead if kind < MOVING or slot in node.outputs]
+            early = [slot for slot in dead if kind >= MOVING and slot not in written]
+            late = [slot for slot in dead if kind < MOVING or slot in written]
             if kind < MOVING:
                 line = f"{target} = f{k}({names(inputs)})"
             else:
                 line = f"x = [{names(inputs)}]; del [{names(early)}]; {target} = f{k}(x)"
             lines.append(f"  {line}; del [{names(late)}]")
         lines += [f"  return [{names(self._outputs)}]", " except Exception as e: note(e); raise"]
-        origins = [node.origin for *_, node in self.steps]
+        origins = self._origins
         scope: dict[str, Any] = {f"f{k}": step[1] for k, step in enumerate(self.steps)}
         scope.update({f"v{slot + 1}": value for slot, value in self._constants.items()})
         scope["note"] = lambda error: note_origin(error, origins[error.__traceback__.tb_lineno - 4])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import compress, pairwise
 from typing import Any, Literal
@@ -25,6 +25,8 @@ _FEWEST_TURNS = 3
 Derivation = Literal["primal", "linear", "transposed", "fused", "pruned"]
 
 _CALLS: WeakValueDictionary[Hashable, Call] = WeakValueDictionary()
+_RECENT: deque[Call] = deque(maxlen=64)
+"""They stay, with their derivatives, for a program that records the same function again."""
 
 
 class Call(Op):
@@ -106,6 +108,8 @@ def outlined(
     if call is None:
         body = _renumbered(nodes, numbers, inputs, results, specs, function.has_complex)
         call = _CALLS[key] = Call(body)
+        if len(ops) <= _SHORT_FUNCTION and all(op.is_light for op in ops):
+            _RECENT.append(call)
     return Node(call, tuple(inputs), results, origins)
 
 

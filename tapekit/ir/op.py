@@ -43,6 +43,8 @@ class Op(ABC):
     """It has the rule `accumulated`."""
     splits = False
     """At a tie, its slope is the mean of those of the sides."""
+    is_light = False
+    """It holds no data and nothing of a user's, so a cache may keep it after its tape has gone."""
     is_guard = False
     guesses: Container[int] = ()
     """The operands that lose no derivative as constants, as a first guess does not."""

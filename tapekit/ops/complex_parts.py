@@ -9,6 +9,7 @@ from tapekit.ops.linear import Linear
 class ComplexPart(Linear):
     """Linear over the reals."""
 
+    is_light = True
     passes_entries = True
 
 

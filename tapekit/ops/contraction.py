@@ -24,6 +24,7 @@ class Contraction(Bilinear):
     """No label repeats within an array, and each is on at least two of the three arrays."""
 
     name = "einsum"
+    is_light = True
 
     def __init__(self, shapes: tuple[Shape, Shape], labels: tuple[Labels, Labels], output: Labels):
         self.shapes, self.labels, self.output = shapes, labels, output

@@ -18,6 +18,7 @@ from tapekit.ops.rules import Partial, Rule
 class Elementwise(Op):
     """A rule, applied to operands of given shapes."""
 
+    is_light = True
     can_fail = False
     extras: tuple[int, ...] = ()
     """The positions of further operands, which `mended` gets."""

@@ -35,6 +35,7 @@ def reaching(x: Value, ufunc: np.ufunc, axes: Shape) -> Value:
 class Extreme(Gather):
     """`ufunc.reduce` of its first operand. The second is the mask that `search` gives."""
 
+    is_light = True
     splits = True
 
     def __init__(self, ufunc: np.ufunc, operand_shape: Shape, axes: Shape) -> None:

@@ -29,6 +29,8 @@ class Fourier(Linear):
     `lengths` are those of the signal, not of a half spectrum. `is_complex` is said of the operand.
     """
 
+    is_light = True
+
     def __init__(
         self,
         library: ModuleType,

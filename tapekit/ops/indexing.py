@@ -58,6 +58,7 @@ def flat_positions(shape: Shape, index: Any) -> Value:
 
 class Slice(Gather):
     name = "slice"
+    is_light = True
 
     def __init__(self, operand_shape: Shape, key: Key) -> None:
         self.operand_shape, self.key = operand_shape, key
@@ -87,6 +88,7 @@ class Take(Gather):
     """`x.flat[positions]`."""
 
     name = "take"
+    is_light = True
 
     def __init__(self, operand_shape: Shape, shape: Shape) -> None:
         self.operand_shape, self.shape = operand_shape, shape
@@ -125,6 +127,7 @@ class Locate(Discrete):
 class Write(Flat):
     """Changes a part of its first operand with its second, which broadcasts to that part."""
 
+    is_light = True
     in_place = True
 
     def __init__(self, shape: Shape, part_shape: Shape, source_shape: Shape) -> None:

@@ -14,6 +14,7 @@ class MatMul(Bilinear):
     """`a @ b`. The rules see both operands as stacks of matrices of one rank."""
 
     name = "matmul"
+    is_light = True
 
     def __init__(self, left: Shape, right: Shape) -> None:
         self.shapes = left, right

@@ -28,6 +28,8 @@ _SHORT = 400
 class Move(Linear):
     """Each entry of the output is one entry of the operand."""
 
+    is_light = True
+
     def __init__(self, operand_shape: Shape) -> None:
         self.operand_shape = operand_shape
 
@@ -166,6 +168,7 @@ class Roll(Move):
 
 class Concatenate(Flat):
     name = "concatenate"
+    is_light = True
 
     def __init__(self, shapes: Sequence[Shape], axis: int) -> None:
         self.shapes = tuple(shapes)
@@ -194,6 +197,7 @@ class Stack(Flat):
     """Joins operands of one shape along a new axis."""
 
     name = "stack"
+    is_light = True
 
     def __init__(self, operand_shape: Shape, count: int, axis: int) -> None:
         self.operand_shape = operand_shape

@@ -15,6 +15,7 @@ _REDUCE: Value = np.add.reduce
 
 class Sum(Linear):
     name = "sum"
+    is_light = True
 
     def __init__(self, operand_shape: Shape, axes: tuple[int, ...], keepdims: bool) -> None:
         self.operand_shape, self.keepdims = operand_shape, keepdims
@@ -46,6 +47,7 @@ summing = lru_cache(maxsize=1024)(Sum)
 
 class CumulativeSum(Linear):
     name = "cumsum"
+    is_light = True
 
     def __init__(self, shape: Shape, axis: int) -> None:
         self.shape, self.axis = shape, axis - len(shape)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
-from typing import cast
 
 from tapekit.backends.interpreter import BINARY, GENERAL, MOVING, MULTIPLE, UNARY, Step, step_of
 from tapekit.errors import BranchError, locate
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.collector import building
-from tapekit.ir.function import first_origin
 from tapekit.ir.types import Slots, Value
 from tapekit.sweeps.foreign_calls import replay_block
 from tapekit.sweeps.progress import Progress, silent
@@ -23,7 +20,10 @@ _CATCHABLE = ValueError, ArithmeticError, LookupError, Warning
 
 
 def replay_steps(store: Store, nodes: Iterable[int], results: Collection[int] = ()) -> list[Step]:
-    """What they compute is dropped after its last use, unless it is kept or among `results`."""
+    """What they compute is dropped after its last use, unless it is kept or among `results`.
+
+    The step of a foreign block has its node in place of its outputs.
+    """
     graph, kept = store.graph, store.kept
     ordered = function_of(graph, sorted(nodes)).nodes
     passing = {slot for node in ordered for slot in node.outputs if not kept[slot]}
@@ -34,21 +34,25 @@ def replay_steps(store: Store, nodes: Iterable[int], results: Collection[int] = 
         if passing:
             dead = tuple(passing.intersection(node.inputs + node.outputs))
             passing.difference_update(dead)
-        steps.append(step_of(node, dead, graph.specs))
+        step = step_of(node, dead, graph.specs)
+        steps.append(step if step[0] != MULTIPLE else (MULTIPLE, step[1], node.origin, (), dead))
     return steps[::-1]
 
 
 def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent) -> None:
     """On the store's own values, where foreign blocks look for theirs."""
     values, kept, stale, graph = store.values, store.kept, store.stale, store.graph
-    watch = store.observer or partial(progress, "Evaluating functional")
-    node = None
+    kind, output = UNARY, None
     with store.sweeping():
-        for kind, _, _, _, _, each in steps if graph.foreign else ():
-            if kind == MULTIPLE:
-                graph.blocks[cast(int, each.origin)].reset()
+        for step in steps if graph.foreign else ():
+            if step[0] == MULTIPLE:
+                graph.blocks[step[2]].reset()
+        if store.observer is None:
+            watched = progress("Evaluating functional", steps)
+        else:
+            watched = store.observer(steps, [_node_of(graph, step[0], step[2]) for step in steps])
         try:
-            for kind, run, output, inputs, dead, node in watch(steps):
+            for kind, run, output, inputs, dead in watched:
                 if kind == BINARY:
                     values[output] = run(values[inputs[0]], values[inputs[1]])
                 elif kind == UNARY:
@@ -60,7 +64,7 @@ def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent)
                     store.drop(dead)
                     values[output] = run(operands)
                 else:
-                    replay_block(store, cast(int, node.origin))
+                    replay_block(store, output)
                     store.drop(dead)
                     continue
                 stale[output] = False
@@ -68,8 +72,12 @@ def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent)
                     if not kept[slot]:
                         values[slot] = None
         except Exception as error:
-            locate_in(graph, error, node and first_origin(node.origin), "functional")
+            locate_in(graph, error, _node_of(graph, kind, output), "functional")
             raise
+
+
+def _node_of(graph: Graph, kind: int, output: int | None) -> int | None:
+    return output if output is None or kind == MULTIPLE else graph.wiring.producer[output]
 
 
 def locate_in(graph: Graph, error: Exception, node: int | None, title: str) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from tapekit.ad.stages import Stage
 from tapekit.backends.interpreter import Step, Watch, executable
 from tapekit.ir.calls import flattened
-from tapekit.ir.function import Function, first_origin, take_origin
+from tapekit.ir.function import Function, Location, first_origin, take_origin
 from tapekit.ir.types import Value, Values
 from tapekit.ops.foreign_values import detached
 from tapekit.sweeps.progress import Progress, silent
@@ -98,12 +98,12 @@ class Interpreter(Runner):
             return self.store.observer
         return partial(self._with_bars, stage.title)
 
-    def _with_bars(self, title: str, steps: Sequence[Step]) -> Iterator[Step]:
+    def _with_bars(
+        self, title: str, steps: Sequence[Step], origins: Sequence[Location]
+    ) -> Iterator[Step]:
         parts = {title: steps}
         if title == "Hessian":  # It turns back at the last block.
-            turn = max(
-                range(len(steps)), key=lambda k: first_origin(steps[k][-1].origin) or 0, default=0
-            )
+            turn = max(range(len(steps)), key=lambda k: first_origin(origins[k]) or 0, default=0)
             parts = {"TLM": steps[:turn], title: steps[turn:]}
         for name, part in parts.items():
             ends = np.linspace(0, len(part), (self.length or 1) + 1).astype(int)

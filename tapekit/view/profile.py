@@ -10,8 +10,8 @@ from typing import Any
 
 from tapekit.backends.interpreter import Step
 from tapekit.errors import MissingRuleError, bytes_text
+from tapekit.ir.function import Location, first_origin
 from tapekit.ir.function import Node as FunctionNode
-from tapekit.ir.function import first_origin
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.linear import Flat
 from tapekit.ops.multilinear import Bilinear
@@ -78,12 +78,12 @@ class _Clock:
         self.seconds: Counter[int] = Counter()
         self.charged = 0.0
 
-    def __call__(self, steps: Sequence[Step]) -> Iterator[Step]:
-        for step in steps:
+    def __call__(self, steps: Sequence[Step], origins: Sequence[Location]) -> Iterator[Step]:
+        for step, origin in zip(steps, origins):
             before, start = self.charged, perf_counter()
             yield step
             own = perf_counter() - start - (self.charged - before)
-            if (node := first_origin(step[-1].origin)) is not None:
+            if (node := first_origin(origin)) is not None:
                 self.seconds[node] += own  # type: ignore[assignment]
             self.charged += own
 

@@ -9,7 +9,7 @@ from tapekit.backends.interpreter import MOVING, MULTIPLE, Step, step_of
 from tapekit.backends.native.lowering import Compiled
 from tapekit.backends.native.memory import Buffer, Cell, Lease
 from tapekit.backends.native.scripts import Script
-from tapekit.ir.function import ZERO, Function, Node, note_origin
+from tapekit.ir.function import ZERO, Function, Location, Node, note_origin
 from tapekit.ir.pruning import deaths
 from tapekit.ir.types import Slots, Spec
 from tapekit.ops.arithmetic import Zeros
@@ -108,7 +108,7 @@ class Linker:
         spent = [lease.place for lease in leases if lease.is_sole and isinstance(lease.place, Cell)]
         results = list(map(self._new_place, node.outputs))
         step, targets = step_of(node, (), self._specs), [lease.place for lease in results]
-        self.script.python(_interpret, step, sources, spent, targets)
+        self.script.python(_interpret, step, node.origin, sources, spent, targets)
         leases.clear()
         return results
 
@@ -124,18 +124,19 @@ def _check(alarm: Buffer) -> None:
 
 def _interpret(
     step: Step,
+    origin: Location,
     sources: Sequence[tuple[Buffer | Cell, Any]],
     spent: Sequence[Cell],
     targets: Sequence[Buffer | Cell],
 ) -> None:
-    kind, run, *_, node = step
+    kind, run, *_ = step
     operands = [place.get(spec) for place, spec in sources]
     for cell in spent:
         cell.value = None
     try:
         result = run(*operands) if kind < MOVING else run(operands)
     except Exception as error:
-        note_origin(error, node.origin)
+        note_origin(error, origin)
         raise
     for place, value in zip(targets, result if kind == MULTIPLE else [result]):
         place.put(value)
