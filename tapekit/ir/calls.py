@@ -130,33 +130,41 @@ def _renumbered(
     return Function(body, *ends, [specs[slot] for slot in numbers], len(numbers), {}, has_complex)
 
 
-def rolled(function: Function, sites: Callable[[Iterable[Any]], Any]) -> Function:
-    """With the turns of its loops as calls of shared bodies. Each call gives all its values.
+def rolled(
+    function: Function, sites: Callable[[Iterable[Any]], Any], cuts: Sequence[int] | None = None
+) -> Function:
+    """With the turns of its loops as calls of shared bodies, each of which gives all its values.
 
-    `sites` numbers the places in the program of the nodes with some origins.
+    `sites` numbers the places in the program of the nodes with some origins. With `cuts`, no call
+    spans those positions, and each gives only what is read after it.
     """
-    nodes = function.nodes
-    if len(nodes) < _SHORTEST:
-        return function.replace()
-    if len(nodes) <= _SHORT_FUNCTION:  # It may have been recorded before.
-        return function.replace([outlined(function, nodes)])
-    new: list[Node] = []
-    pieces = [nodes[start:stop] for start, stop in _pieces(nodes, sites([n.origin for n in nodes]))]
-    outlines = [tuple([id(node.op) for node in piece]) for piece in pieces]
-    counts = Counter(outlines)
-    for piece, outline in zip(pieces, outlines):
-        is_shared = len(piece) >= _SHORTEST and counts[outline] >= _FEWEST_TURNS
-        new += [outlined(function, piece)] if is_shared else piece
-    return function.replace(new)
+    nodes = list(function.nodes)
+    if len(nodes) <= _SHORT_FUNCTION and cuts is None:  # It may have been recorded before.
+        return function.replace([outlined(function, nodes)] if len(nodes) >= _SHORTEST else nodes)
+    pieces = [nodes[a:b] for a, b in _pieces(nodes, sites([n.origin for n in nodes]), cuts or ())]
+    outlines = [tuple([node.op for node in piece]) for piece in pieces]
+    counts, read, new = Counter(outlines), set(function.outputs), list[Node]()
+    for piece, outline in zip(reversed(pieces), reversed(outlines)):
+        if len(piece) < _SHORTEST or counts[outline] < _FEWEST_TURNS:
+            new += reversed(piece)
+        elif cuts is None:
+            new.append(outlined(function, piece))
+        else:
+            given = [slot for node in piece for slot in node.outputs if slot in read]
+            new.append(outlined(function, piece, given))
+        if cuts is not None:
+            read.update([slot for node in piece for slot in node.inputs])
+    return function.replace(new[::-1])
 
 
-def _pieces(nodes: Sequence[Node], sites: Any) -> Iterator[tuple[int, int]]:
+def _pieces(nodes: Sequence[Node], sites: Any, given: Sequence[int]) -> Iterator[tuple[int, int]]:
     """An operation that differs from turn to turn, such as `source[n]`, stands between two."""
     count, uses = len(nodes), Counter([node.op for node in nodes])
     rare = [k for k, node in enumerate(nodes) if uses[node.op] < _FEWEST_TURNS]
-    fixed = {*rare, *(k + 1 for k in rare), count}
+    fixed = {*rare, *(k + 1 for k in rare), *given, count}
     cuts = [0]
-    for cut in sorted(fixed.union(TurnFinder(sites, np.ones(count + 1)).cuts(0, count)) - {0}):
+    finder, spans = TurnFinder(sites, np.ones(count + 1)), pairwise([0, *given, count])
+    for cut in sorted(fixed.union(*[finder.cuts(*span) for span in spans]) - {0}):
         if cut in fixed or cut - cuts[-1] >= _USUAL:
             cuts.append(cut)
     return pairwise(cuts)

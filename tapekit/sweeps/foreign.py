@@ -21,7 +21,6 @@ from tapekit.context import THREAD
 from tapekit.errors import MissingRuleError
 from tapekit.graph.graph import Graph
 from tapekit.ir.builder import Tangents, Var, present, spread
-from tapekit.ir.function import Node
 from tapekit.ir.op import Op
 from tapekit.ir.types import Mask, Shape, Slots, Value, Values, is_continuous
 from tapekit.ops.arithmetic import Derived
@@ -42,11 +41,6 @@ _CLEARED = {
     "is_control_dependent": False,
     "is_functional_dependency": True,
 }
-
-
-def foreign_node(graph: Graph, number: int, free: frozenset[int]) -> Node:
-    op = Foreign(graph, number, free)
-    return Node(op, op.ins, op.outs, number)
 
 
 def _store() -> Store:

@@ -8,13 +8,11 @@ the stable softplus, `maximum(x, 0) + log1p(exp(-abs(x)))`, with none.
 from __future__ import annotations
 
 from bisect import bisect_left
-from typing import cast
 
 import numpy as np
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
-from tapekit.ir.function import Node
 from tapekit.ir.op import Op
 from tapekit.ops.elementwise import Elementwise, elementwise
 from tapekit.ops.ufuncs import ONE_SIDED, SPLIT_ABS
@@ -30,23 +28,20 @@ _SIGNS = "copysign", "sign", "signbit"
 
 def with_split_abs(store: Store, subgraph: Subgraph, is_one_block: bool = False) -> Subgraph:
     """Changes a new subgraph, and its graph. For one block, its formula stands for the path."""
-    graph, ops = subgraph.graph, {node.op for node in subgraph.nodes}
+    graph, ops = subgraph.graph, set(subgraph.ops)
     sided = {op for op in ops if isinstance(op, Elementwise) and op.name in SPLIT_ABS}
     if not sided:
         return subgraph
     if is_one_block:
         ops = set(filter(None, map(graph.ops.__getitem__, _formula(graph, subgraph.numbers[0]))))
-    found = [
-        (k, subgraph.numbers[k], each) for k, each in enumerate(subgraph.nodes) if each.op in sided
-    ]
+    found = [(k, subgraph.numbers[k], op) for k, op in enumerate(subgraph.ops) if op in sided]
     operands = {graph.wiring.inputs[node] for _, node, _ in found}
     if len(operands) > 1 or any(op.splits for op in ops):
         first, last = _formula(graph, found[0][1]), _formula(graph, found[-1][1])
         tests = [n for n in range(first.start, last.stop) if _is_test(graph.ops[n])]
-        for k, node, each in found:
-            if isinstance(op := each.op, Elementwise) and not _follows_a_test(store, node, tests):
-                graph.ops[node] = elementwise(SPLIT_ABS[op.name], op.shapes)
-                cast(list[Node], subgraph.nodes)[k] = each._replace(op=graph.op(node))
+        for k, node, op in found:
+            if isinstance(op, Elementwise) and not _follows_a_test(store, node, tests):
+                graph.ops[node] = subgraph.ops[k] = elementwise(SPLIT_ABS[op.name], op.shapes)
     return subgraph
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from tapekit.graph.graph import Graph
 from tapekit.ir.function import Function, Node
 from tapekit.ir.types import Mask, Value
-from tapekit.sweeps.foreign import foreign_node
+from tapekit.sweeps.foreign import Foreign
 
 Seeds = Mapping[int, Value]
 """By slot. All have the same batch axis or none, but weights of a Hessian never have one."""
@@ -21,16 +22,33 @@ def function_of(
     free: frozenset[int] = frozenset(),
 ) -> Function:
     """These nodes, with the graph's slots. They leave the `free` ones as they are."""
-    nodes, specs = _nodes(graph, numbers, free), graph.specs
+    nodes, specs = list(_Nodes(graph, list(numbers), free)), graph.specs
     return Function(nodes, inputs, outputs, specs, len(specs), {}, graph.has_complex)
 
 
-def _nodes(graph: Graph, numbers: Iterable[int], free: frozenset[int]) -> list[Node]:
-    ops, inputs, outputs, new = graph.ops, graph.wiring.inputs, graph.wiring.outputs, tuple.__new__
-    return [
-        new(Node, (ops[k], inputs[k], outputs[k], k)) if ops[k] else foreign_node(graph, k, free)
-        for k in numbers
-    ]
+class _Nodes(Sequence[Node]):
+    """Made as they are read. Kept, they would slow down each of Python's full collections."""
+
+    def __init__(self, graph: Graph, numbers: list[int], free: frozenset[int]) -> None:
+        self.numbers, self._wiring = numbers, graph.wiring
+        self.ops = [graph.ops[k] or Foreign(graph, k, free) for k in numbers]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[Node]:
+        inputs, outputs, new = self._wiring.inputs, self._wiring.outputs, tuple.__new__
+        for op, k in zip(self.ops, self.numbers):
+            if type(op) is Foreign:
+                yield Node(op, op.ins, op.outs, k)
+            else:
+                yield new(Node, (op, inputs[k], outputs[k], k))
+
+    def __reversed__(self) -> Iterator[Node]:
+        return reversed(list(self))
 
 
 class Subgraph(Function):
@@ -61,7 +79,8 @@ class Subgraph(Function):
         if outputs is not None:
             self.numbers, self.active = self._useful(outputs)
         self.foreign = [node for node in self.numbers if graph.ops[node] is None]
-        nodes, specs = _nodes(graph, self.numbers, self.free), graph.specs
+        nodes, specs = _Nodes(graph, self.numbers, self.free), graph.specs
+        self.ops = nodes.ops
         super().__init__(nodes, inputs, outputs or (), specs, len(specs), {}, graph.has_complex)
 
     def _varying(self, candidates: Iterable[int]) -> tuple[list[int], set[int]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any, cast
 from weakref import WeakKeyDictionary, proxy
 
@@ -14,7 +14,7 @@ from tapekit.ad.checkpointing import SET_UP, CheckpointedStages, Steps
 from tapekit.ad.schedules import Actions
 from tapekit.ad.stages import Stage, Stages
 from tapekit.ir.builder import Builder, Tangents, Var, emit, mask_of, present, spread
-from tapekit.ir.calls import outlined, rolled
+from tapekit.ir.calls import rolled
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
 from tapekit.ir.types import OBJECT, SCALAR, Mask, Slots, Value, Values
@@ -25,9 +25,6 @@ from tapekit.sweeps.replay import pin, read, replay_steps, run_replay
 from tapekit.sweeps.runner import Interpreter, Runner
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Seeds, Subgraph, function_of
-
-_LONG_STEP = 200
-"""In nodes. Such a step may have loops of its own."""
 
 
 class EndOfStep(Op):
@@ -82,17 +79,14 @@ def set_up(store: Store, lifetimes: Lifetimes) -> None:
         run_replay(store, replay_steps(store, lifetimes.set_up - overruled))
 
 
-def _as_calls(function: Function, lifetimes: Lifetimes) -> Function:
-    """With a call for each time step, which a schedule may repeat at the cost of one node."""
-    groups = groupby(function.nodes, lambda node: lifetimes.step_of(cast(int, node.origin)))
-    parts = [(step, function.replace(list(nodes))) for step, nodes in groups]
-    nodes, wanted = list[Node](), set(function.outputs)
-    for step, part in reversed(parts):
-        inner = rolled(part, lifetimes.graph.sites) if len(part.nodes) > _LONG_STEP else part
-        given = [slot for node in part.nodes for slot in node.outputs if slot in wanted]
-        nodes += reversed(inner.nodes) if step == SET_UP else [outlined(part, inner.nodes, given)]
-        wanted.update([slot for node in part.nodes for slot in node.inputs])
-    return function.replace(nodes[::-1])
+def _rolled_in_steps(function: Function, lifetimes: Lifetimes) -> Function:
+    """The set-up stays as it is, since its values are those of the store."""
+    nodes = function.nodes
+    steps = [lifetimes.step_of(cast(int, node.origin)) for node in nodes]
+    known = steps.count(SET_UP)
+    cuts = [k - known for k in range(known + 1, len(nodes)) if steps[k] != steps[k - 1]]
+    rest = rolled(function.replace(nodes[known:]), lifetimes.graph.sites, cuts)
+    return function.replace([*nodes[:known], *rest.nodes])
 
 
 class CheckpointedPoint(Point):
@@ -175,7 +169,10 @@ class CheckpointedPoint(Point):
         store, lifetimes = self.store, self.lifetimes
 
         def build() -> CheckpointedStages:
-            steps, calls = steps_of(store, lifetimes, self.function), _as_calls(function, lifetimes)
+            steps, calls = (
+                steps_of(store, lifetimes, self.function),
+                _rolled_in_steps(function, lifetimes),
+            )
             return CheckpointedStages(calls, steps, schedule_of(store, lifetimes))
 
         return store.planned((CheckpointedStages, function), build)
