@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from inspect import Parameter, signature
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pyadjoint import Control, OverloadedType, stop_annotating
@@ -168,6 +168,7 @@ def _recording_again(method: Callable[..., Any]) -> Any:
 
 class _Traced(ReducedFunctional):
     _is_compiled = False
+    _sample: tuple[list[Value], list[Value]]
 
     def __init__(self, function: Callable[..., Any], controls: Any, options: Any) -> None:
         self._function, self._given = function, controls
@@ -180,7 +181,8 @@ class _Traced(ReducedFunctional):
             functional = outputs.delist(list(map(_output, outputs)))
         # Half of a new functional would not work, so the old one stays until all is ready.
         fresh = ReducedFunctional(functional, self._given, tape=tape, **options)
-        self.__dict__.update(vars(fresh), _recorded_at=point)
+        recorded = [variable.own_value() for variable in fresh._output_variables]
+        self.__dict__.update(vars(fresh), _sample=(point, recorded))
 
     @calls.alone()
     def _record(self) -> None:
@@ -206,8 +208,8 @@ class _Traced(ReducedFunctional):
         if self._is_compiled:
             self.compile()
 
-    def _retracer(self) -> Callable[..., ReducedFunctional]:
-        return partial(_traced_at, self._function)
+    def _retracer(self) -> Retracer:
+        return Retracer(self._function, self._sample)
 
     def compile(self) -> Self:
         """Compile this recording, and each later one."""
@@ -223,12 +225,15 @@ class _Traced(ReducedFunctional):
     jacobian = _recording_again(ReducedFunctional.jacobian)
 
 
-def _traced_at(
-    function: Callable[..., Any], point: list[Value], others: dict[Any, Value]
-) -> ReducedFunctional:
-    """A functional of new controls, recorded with these values of what it closes over."""
-    with _showing(others):
-        return _Traced(function, list(map(_control, point)), {})
+class Retracer(NamedTuple):
+    function: Callable[..., Any]
+    sample: tuple[list[Value], list[Value]]
+    """A point and the outputs there, by which another process checks its `function`."""
+
+    def __call__(self, point: list[Value], others: dict[Any, Value]) -> ReducedFunctional:
+        """A functional of new controls, recorded with these values of what it closes over."""
+        with _showing(others):
+            return _Traced(self.function, list(map(_control, point)), {})
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """`pickle` and `copy` of functionals. Importing it gives `ReducedFunctional` their methods.
 
-Begin with `functionals`. It cuts the path out of its tape with `recordings`, and `objects` turns
-that into bytes. All that is the user's goes to the caller's own pickler, which may be cloudpickle.
+Begin with `functionals`. It cuts the path out of its tape with `points` and `recordings`, and
+`objects` turns that into bytes. What is the user's goes to the caller's own pickler, which may be
+cloudpickle.
 """
 
 from importlib import import_module

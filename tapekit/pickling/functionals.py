@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pyadjoint import AdjFloat, Control, stop_annotating
@@ -11,9 +11,10 @@ from pyadjoint import AdjFloat, Control, stop_annotating
 from tapekit.errors import PicklingError
 from tapekit.ir.collector import building
 from tapekit.named import NamedFunctional
-from tapekit.pickling import objects, traces, users, versions
-from tapekit.pickling.recordings import IN_EACH_WORKER, Recording
-from tapekit.tape.compiling import CompiledPath, compiled
+from tapekit.pickling import cuts, objects, traces, users, versions
+from tapekit.pickling.points import Snapshot
+from tapekit.pickling.recordings import IN_EACH_WORKER
+from tapekit.sweeps.store import Store
 from tapekit.tape.functional import OPTIONS, ReducedFunctional
 from tapekit.tape.tape import Tape
 from tapekit.tracing import _Traced
@@ -47,14 +48,12 @@ def restore(functional: Any, state: State) -> None:
         return
     with stop_annotating():
         tape = Tape()
-        recording, is_compiled, ours = objects.loads(data, outside, tape._recorder.store)
-        fresh = recording.functional(tape)
+        snapshot, ours = objects.loads(data, outside, tape._recorder.store)
+        fresh = snapshot.functional(tape)
     vars(functional).update(vars(fresh) | attributes)
     functional._recorder.functionals.add(functional)
     for name, value in ours.items():
         setattr(functional, name, value)
-    if is_compiled:
-        functional._path = compiled(functional._path)
     if isinstance(functional, _Traced):
         functional._given = functional.controls.delist(list(functional.controls))
 
@@ -68,19 +67,17 @@ def _state(functional: ReducedFunctional, memo: dict[int, Any] | None) -> State:
         ours = {name: getattr(functional, name) for name in ("_last_weights", "_last_direction")}
         if isinstance(functional, _Traced):
             del attributes["_given"], attributes["_function"]
-            function = traces.function_for_a_copy(functional, memo)
-            # These may share arrays with the recording.
-            ours["_recorded_at"] = attributes.pop("_recorded_at")
-            (ours if memo is None else attributes)["_function"] = function
-        recording, path = Recording.of(functional), functional._path
+            closes_over = traces.closes_over_the_point(functional._path)
+            function = traces.function_for_a_copy(functional._retracer(), closes_over, memo)
+            ours.update(_function=function, _sample=attributes.pop("_sample"))
+        snapshot, store = Snapshot.of(functional), functional._path.store
         try:
-            whole = recording, isinstance(path, CompiledPath), ours
-            data, outside = objects.dumps(whole, path.store)
+            data, outside = objects.dumps((snapshot, ours), store, partial(cuts.reduce, memo))
         except Exception:
-            _blame_a_block(functional, recording, is_pickle=False)
+            _blame_a_block(store, snapshot, memo)
             raise
         if memo is None and outside and users.failure_of(outside):
-            _blame_a_block(functional, recording, is_pickle=True)
+            _blame_a_block(store, snapshot, memo)
         for name, value in attributes.items() if memo is None else ():
             if error := users.failure_of(value):
                 raise _refusal(name, error, _REMEDY) from error
@@ -99,18 +96,20 @@ def _made_anew() -> set[str]:
     return vars(ReducedFunctional(x, Control(x), tape=Tape())).keys() - {*OPTIONS, "_prune_replay"}
 
 
-def _blame_a_block(functional: ReducedFunctional, recording: Recording, is_pickle: bool) -> None:
+def _blame_a_block(store: Store, snapshot: Snapshot, memo: dict[int, Any] | None) -> None:
     """Raise for the first operation that does not pickle."""
-    store, ops = functional._path.store, set(recording.graph.ops)
+    ops = set(snapshot.recording.graph.ops)
     for node, op in enumerate(store.graph.ops):
         if op in ops:
             ops.remove(op)
             try:
-                outside = objects.dumps(op, store)[1]
+                outside = objects.dumps(op, store, partial(cuts.reduce, memo))[1]
+            except PicklingError:
+                raise  # It names a block inside this one.
             except Exception as error:
                 remedy = f"{IN_EACH_WORKER.capitalize()}."
                 raise _refusal(store.graph.describe(node), error, remedy) from error
-            if is_pickle and (failure := users.failure_of(outside)):
+            if memo is None and (failure := users.failure_of(outside)):
                 raise _refusal(store.graph.describe(node), failure, _REMEDY) from failure
 
 

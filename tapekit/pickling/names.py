@@ -32,14 +32,14 @@ def is_importable(function: Any) -> bool:
     return found is function
 
 
-def singletons() -> dict[int, Name]:
+def singletons() -> dict[int, tuple[Name, Any]]:
     """By id: the operations, rules and markers that tapekit may compare by identity."""
     modules = (name for name in list(sys.modules) if name.startswith(("tapekit.", _DISPATCHING)))
     return _singletons(tuple(modules))
 
 
 @lru_cache(maxsize=1)
-def _singletons(modules: tuple[str, ...]) -> dict[int, Name]:
+def _singletons(modules: tuple[str, ...]) -> dict[int, tuple[Name, Any]]:
     # A module that defines a name is listed before those that import it.
     constants = [entry for module in modules for entry in _constants(module)]
     # Dicts come last, since a module that the worker has not imported may have added to them.
@@ -57,7 +57,7 @@ def _singletons(modules: tuple[str, ...]) -> dict[int, Name]:
     ]
     if fft := sys.modules.get(_DISPATCHING):
         found += [((_DISPATCHING, name), getattr(fft, name)) for name in fft.__all__]
-    return {id(value): name for name, value in reversed(found)}
+    return {id(value): (name, value) for name, value in reversed(found)}
 
 
 def _constants(module: str) -> Iterator[tuple[Name, Any]]:

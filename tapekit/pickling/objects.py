@@ -21,7 +21,6 @@ from weakref import ref
 
 import numpy as np
 
-from tapekit.errors import PicklingError
 from tapekit.graph.graph import Graph
 from tapekit.ir.function import MEMO
 from tapekit.ir.types import Spec, Value, make_spec
@@ -33,13 +32,17 @@ from tapekit.pickling.names import is_importable, named, singletons
 from tapekit.sweeps.store import Store
 
 Reduced = Any
+Reducer = Callable[[Any], Reduced]
 
 _PROTOCOL = 5
 
 
-def dumps(value: Any, store: Store) -> tuple[bytes, list[Any]]:
-    """The bytes, and the user's objects. `store` is that of the tape that `value` comes from."""
-    pickler = _Pickler(file := BytesIO(), store)
+def dumps(value: Any, store: Store, further: Reducer) -> tuple[bytes, list[Any]]:
+    """The bytes, and the user's objects. `store` is that of the tape that `value` comes from.
+
+    `further` reduces what these rules do not know, and gives None for all else.
+    """
+    pickler = _Pickler(file := BytesIO(), store, further)
     pickler.dump(value)
     return file.getvalue(), pickler.outside[1:]
 
@@ -64,15 +67,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: BytesIO, store: Store) -> None:
+    def __init__(self, file: BytesIO, store: Store, further: Reducer) -> None:
         super().__init__(file, _PROTOCOL)
-        self.store, self.singletons = store, singletons()
+        self.store, self.further, self.singletons = store, further, singletons()
         self.outside: list[Any] = [store]
 
     def reducer_override(self, value: Any) -> Reduced:
         kind = type(value)
-        if name := self.singletons.get(id(value)):
-            return named, name
+        if known := self.singletons.get(id(value)):
+            return named, known[0]
         if value is self.store:
             return _outside, (0,)
         if kind is Rules and (primitive := users.by_name(value)):
@@ -85,13 +88,13 @@ class _Pickler(pickle.Pickler):
         if reduce := _REDUCERS.get(kind):
             return reduce(value)
         if kind.__module__.startswith("tapekit.tensorflow."):
-            raise PicklingError("it runs TensorFlow")
+            raise pickle.PicklingError("it runs TensorFlow")
         if kind.__name__ == "SuperLU":
             from tapekit.solvers.triangles import Triangles
 
             return Triangles, (value.L, value.U, value.perm_r, value.perm_c)
         if kind.__module__.startswith("tapekit.") and hasattr(value, "__dict__"):
-            return _reduce_instance(value)
+            return self.further(value) or _reduce_instance(value)
         return NotImplemented
 
 
@@ -184,7 +187,7 @@ def _reduce_array(array: Value) -> Reduced:
     return np.broadcast_to, (unrepeated.copy(), array.shape)
 
 
-_REDUCERS: dict[type, Callable[[Any], Reduced]] = {
+_REDUCERS: dict[type, Reducer] = {
     FunctionType: _reduce_function,
     CellType: _reduce_cell,
     type(cache(int)): _reduce_cached,

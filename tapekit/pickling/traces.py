@@ -6,6 +6,7 @@ import dis
 import os
 import pickle
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from types import CodeType, FunctionType, MethodType
@@ -20,6 +21,8 @@ from tapekit.arrays.recording import data_of
 from tapekit.errors import BranchError
 from tapekit.pickling import users
 from tapekit.tape.working import push_tape
+from tapekit.tracing import Retracer
+from tapekit.transforms.api import Transform
 
 _RUN = os.urandom(8)
 _UNPICKLED = (
@@ -51,10 +54,10 @@ class Sent:
     """The function, which is loaded at first need. A worker's globals need not be the program's,
     so there it has to read the same numbers, and to give the recorded outputs once more."""
 
-    def __init__(self, data: bytes, traced: Any) -> None:
+    def __init__(self, data: bytes, retracer: Retracer) -> None:
         self.data, self.process = data, (_RUN, os.getpid())
-        self.point, self.numbers = traced._recorded_at, _global_numbers(traced._function)
-        self.outputs = [variable.own_value() for variable in traced._output_variables]
+        self.point, self.outputs = retracer.sample
+        self.numbers = _global_numbers(retracer.function)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments)
@@ -86,24 +89,23 @@ class Sent:
         )
 
 
-def function_for_a_copy(traced: Any, memo: dict[int, Any] | None) -> Any:
-    """`memo` is that of `deepcopy`, which gets the result next. It is None for a pickle."""
-    function = traced._function
+def function_for_a_copy(retracer: Retracer, closes_over: bool, memo: dict[int, Any] | None) -> Any:
+    """`memo` is that of `deepcopy`, and None for a pickle."""
+    function = retracer.function
     if isinstance(function, Missing | Sent):
         return function
-    if _closes_over_the_point(traced._path):
+    if closes_over:
         return Missing(_CLOSED_OVER)
     if memo is None:
-        return Sent(data, traced) if (data := users.embedded(function)) else Missing(_UNPICKLED)
-    try:
-        deepcopy(function, trial := dict(memo))
+        return Sent(data, retracer) if (data := users.embedded(function)) else Missing(_UNPICKLED)
+    with suppress(Exception):  # Its object may hold a file or a lock, and is then shared.
+        function = deepcopy(function, trial := dict(memo))
         memo.update(trial)
-    except Exception:  # Its object may hold a file or a lock.
-        memo[id(function)] = function
-    return function
+        memo.setdefault(id(memo), []).append(trial)  # Its id is among the keys, and stays taken.
+    return users.Shared(function)
 
 
-def _closes_over_the_point(path: Any) -> bool:
+def closes_over_the_point(path: Any) -> bool:
     """The function would read the original's input, where the copy has one of its own."""
     store, consumers = path.store, path.store.graph.wiring.consumers
     waiting = (slot for moves in (store.turns.missed or {}).values() for slot in moves)
@@ -116,7 +118,9 @@ def _global_numbers(function: Any) -> dict[tuple[str, str], float]:
     found, written, todo = {}, set(), [function]
     for each in todo:
         parts: list[Any] = []
-        if isinstance(each, partial | MethodType):
+        if isinstance(each, Transform):
+            parts = [each.fun]
+        elif isinstance(each, partial | MethodType):
             parts = [each.func, *each.args] if isinstance(each, partial) else [each.__func__]
         elif isinstance(each, FunctionType) and users.is_users(each):
             for step in _instructions(each.__code__):

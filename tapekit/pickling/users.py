@@ -16,7 +16,9 @@ from tapekit.pickling.names import is_importable, named
 
 _LIBRARIES = {*sys.stdlib_module_names, "tapekit", "numpy", "scipy", "pyadjoint"}
 _LIBRARIES |= {"checkpoint_schedules", "uarray"}
-_IS_EMBEDDING = ContextVar("is_embedding", default=False)
+_EMBEDDING: ContextVar[tuple[int, ...]] = ContextVar("embedding", default=())
+_DEEPEST = 3
+"""Functions may refer to each other's functionals, and each would embed all the others."""
 
 
 def is_users(value: Any) -> bool:
@@ -26,7 +28,7 @@ def is_users(value: Any) -> bool:
         module = value.__globals__.get("__name__", "")
         if is_importable(value):
             module = value.__module__
-    elif issubclass(type(value), pyadjoint.ReducedFunctional | ByName):
+    elif issubclass(type(value), pyadjoint.ReducedFunctional | ByName | Shared):
         return True
     else:
         module = (value if issubclass(type(value), type) else type(value)).__module__
@@ -71,6 +73,16 @@ class ByName:
         return named, (self.module, self.name)
 
 
+class Shared:
+    """`deepcopy` gives its value, as it is."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.value
+
+
 def by_name(rules: Rules) -> Any:
     """The primitive with these rules, if a module has it. Its rules may then be lambdas."""
     for function in filter(callable, rules):
@@ -87,13 +99,14 @@ def by_name(rules: Rules) -> Any:
 
 def embedded(function: Any) -> bytes | None:
     """A pickle of its own, for a function that may never be needed. None if there is none."""
-    if _IS_EMBEDDING.get():  # The function refers to its own functional.
+    around, owner = _EMBEDDING.get(), id(getattr(function, "__self__", function))
+    if owner in around or len(around) == _DEEPEST:
         return None
-    token = _IS_EMBEDDING.set(True)
+    token = _EMBEDDING.set((*around, owner))
     try:
         with suppress(Exception):
             data: bytes = (_by_value() or pickle).dumps(function)
             return data
         return None
     finally:
-        _IS_EMBEDDING.reset(token)
+        _EMBEDDING.reset(token)

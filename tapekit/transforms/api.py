@@ -12,6 +12,7 @@ import numpy as np
 from tapekit import trees
 from tapekit.arrays import origins
 from tapekit.errors import InputError
+from tapekit.pickling import versions
 from tapekit.transforms.subjects import Subject, subject_of
 
 Argnums = int | Sequence[int]
@@ -44,6 +45,9 @@ class Transform:
 
     def __repr__(self) -> str:
         return f"<{self.__name__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return versions.blank, (versions.Stamp(), type(self)), self.__dict__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         subject = subject_of(self.fun, args, kwargs, self.argnums, self.has_aux)

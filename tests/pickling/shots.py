@@ -23,6 +23,10 @@ def evaluated(pickled, point):
         return str(error)
 
 
+def quartic(x):
+    return np.sum(x**4)
+
+
 def kinked(x):
     return x**2 if x > 0 else -SLOPE * x**3
 

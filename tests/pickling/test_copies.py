@@ -23,7 +23,7 @@ import tapekit as tk
 from tapekit import fem, solvers
 from tapekit.errors import BranchError, CheckpointError, SolveError
 from tapekit.ops.discrete import STOP_GRADIENT
-from tapekit.pickling import users, versions
+from tapekit.pickling import versions
 from tapekit.scipy import integrate, optimize, sparse
 from tapekit.scipy.sparse import linalg
 
@@ -36,17 +36,6 @@ LAPLACE = scipy.sparse.diags_array(
 
 def unpickled(value):
     return pickle.loads(pickle.dumps(value))
-
-
-@pytest.fixture(params=[unpickled, copy.deepcopy], ids=["pickle", "deepcopy"])
-def clone(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def only_pythons_pickle(monkeypatch):
-    """Another test may have imported a package that brings cloudpickle."""
-    monkeypatch.setattr(users, "_by_value", lambda: None)
 
 
 def record(model, start, **options):
