@@ -54,8 +54,14 @@ def record(step, point, checkpointed):
 
 @pytest.fixture
 def printed(monkeypatch):
-    bodies, original = [], Executable._print
-    monkeypatch.setattr(Executable, "_print", lambda self: bodies.append(self) or original(self))
+    """The bodies that run as printed code. Some were printed for an earlier recording."""
+    bodies, original = [], Executable.__call__
+
+    def call(self, *arguments):
+        bodies.extend([self] if self._printed else [])
+        return original(self, *arguments)
+
+    monkeypatch.setattr(Executable, "__call__", call)
     return bodies
 
 
