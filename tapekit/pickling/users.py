@@ -28,7 +28,7 @@ def is_users(value: Any) -> bool:
         module = value.__globals__.get("__name__", "")
         if is_importable(value):
             module = value.__module__
-    elif issubclass(type(value), pyadjoint.ReducedFunctional | ByName | Shared):
+    elif issubclass(type(value), pyadjoint.ReducedFunctional | Made | Shared):
         return True
     else:
         module = (value if issubclass(type(value), type) else type(value)).__module__
@@ -63,14 +63,14 @@ def failure_of(value: Any) -> Exception | None:
     return None
 
 
-class ByName:
-    """It is unpickled as what a module has under a name."""
+class Made:
+    """It is unpickled as the result of a call."""
 
-    def __init__(self, module: str, name: str) -> None:
-        self.module, self.name = module, name
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return named, (self.module, self.name)
+        return self.function, self.arguments
 
 
 class Shared:
@@ -92,8 +92,9 @@ def by_name(rules: Rules) -> Any:
                 if is_importable(value):
                     return value
                 # The workers of cloudpickle's users do not run the main script.
-                if module != "__main__" or _by_value() is None:
-                    return ByName(module, name)
+                if module == "__main__" and _by_value() and (data := embedded(value)):
+                    return Made(pickle.loads, data)
+                return Made(named, module, name)
     return None
 
 
