@@ -70,7 +70,7 @@ def _given(functional: ReducedFunctional) -> dict[int, Value]:
         given = missed.get(Turns, {}) | missed.get(THREAD.context, {})
     following = wiring.downstream(functional._path.inputs) if functional._inner else set()
     for slot in functional._inner:
-        if not store.moved and wiring.producer[slot] not in following:
+        if store.graph.specs[slot] and not store.moved and wiring.producer[slot] not in following:
             given[slot] = store.graph.variables[slot].own_value()
     return given | functional._held_controls()
 

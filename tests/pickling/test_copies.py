@@ -461,6 +461,23 @@ def test_a_foreign_block_is_refused_only_on_the_path(clone):
     assert clone(record(lambda x: (doubled(x), x**2)[1], 1.0))(3.0) == 9
 
 
+class Tally(pyadjoint.OverloadedType):
+    def _ad_create_checkpoint(self):
+        return self
+
+
+@pytest.mark.parametrize(("is_computed", "named"), [(False, "holds a Tally"), (True, "'Double'")])
+def test_a_control_of_a_foreign_type_is_refused(clone, is_computed, named):
+    with tk.push_tape() as tape:
+        x, tally = tk.array(2.0), Tally()
+        if is_computed:
+            tape.add_block(block := Double())
+            block.add_output(tally.create_block_variable())
+        f = tk.ReducedFunctional(x**2, [tk.Control(x), tk.Control(tally)])
+    with pytest.raises(tk.TapeError, match=named):
+        clone(f)
+
+
 def test_a_placeholder_is_refused(clone):
     with tk.push_tape():
         x, a = tk.AdjFloat(2.0), tk.AdjFloat(3.0)
