@@ -58,7 +58,8 @@ class _Builds:
 
         if self.whole.store.graph.placeholders:
             return [_PLACEHOLDERS]
-        build = self._builds.get(self.whole.inputs)
+        is_new = self._key is None  # As that of a copy is.
+        build = self.get(self.whole) if is_new else self._builds.get(self.whole.inputs)
         return () if build is None else list(describe(build))
 
 

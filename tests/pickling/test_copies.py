@@ -338,6 +338,7 @@ def test_a_compiled_functional_stays_compiled():
     assert g.derivative() == pytest.approx(3 * POINT**2)
     assert g(START) == pytest.approx(np.sum(START**3))
     assert "Compiled" in g.summary()
+    assert "Compiled" in unpickled(g).summary()
 
 
 # What stays behind
