@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from numbers import Real
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -42,15 +43,19 @@ def _handing_out(method: Callable[..., Value]) -> Callable[..., Value]:
 class _Operator(LinearOperator):
     """SciPy's solvers get plain products. The user's may find their way into a recording."""
 
-    def __init__(self, shape: Any, ahead: Any, back: Any, origins: list[Origin]) -> None:
+    def __init__(self, shape: Any, ahead: Any, back: Any, origins: list[Origin], make: Any) -> None:
         super().__init__(float, shape)
-        self.origins, self._ahead, self._back = origins, ahead, back
+        self.origins, self._ahead, self._back, self._make = origins, ahead, back, make
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return call, (self._make,)
 
     def _matmat(self, x: Value) -> Value:
         return self._ahead(x)
 
     def _adjoint(self) -> _Operator:
-        return _Operator(self.shape[::-1], self._back, self._ahead, self.origins)
+        make = partial(_Operator._adjoint, self)
+        return _Operator(self.shape[::-1], self._back, self._ahead, self.origins, make)
 
     _transpose = _adjoint
 
@@ -69,9 +74,12 @@ class Products:
         self.point = self.flat.point()
         self.origins = results.of_point(functional)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Products, (self.flat.functional,), {"point": self.point}
+
     def jacobian(self) -> LinearOperator:
         shape = self.flat.outputs.size, self.flat.controls.size
-        return self._operator(shape, self._tangents, self._gradients)
+        return self._operator(shape, self._tangents, self._gradients, self.jacobian)
 
     def gauss_newton(self) -> LinearOperator:
         if self.flat.outputs.shapes == [()]:
@@ -83,14 +91,13 @@ class Products:
         def product(columns: Value) -> Value:
             return self._gradients(self._tangents(columns))
 
-        return self._operator((self.flat.controls.size,) * 2, product, product)
+        return self._operator((self.flat.controls.size,) * 2, product, product, self.gauss_newton)
 
     def hessian(self, weight: float | None = None) -> LinearOperator:
         """The weights default to those that the functional's own `hessian` would take now."""
         flat = self.flat
-        weights = _flat_weights(
-            flat.functional._last_weights if weight is None else weight, flat.outputs
-        )
+        given = flat.functional._last_weights if weight is None else weight
+        weights, make = _flat_weights(given, flat.outputs), partial(self.hessian, given)
 
         def sweep(here: Point, directions: dict[int, Value]) -> Sequence[Value]:
             seeds = flat.functional._weights(flat.outputs.arguments(weights))
@@ -102,11 +109,17 @@ class Products:
 
             return self._apply(columns, flat.controls, flat.controls, single, sweep, scaled=True)
 
-        return self._operator((flat.controls.size,) * 2, product, product)
+        return self._operator((flat.controls.size,) * 2, product, product, make)
 
     def _operator(
-        self, shape: tuple[int, ...], forward: Callable[..., Any], backward: Callable[..., Any]
+        self,
+        shape: tuple[int, ...],
+        forward: Callable[..., Any],
+        backward: Callable[..., Any],
+        make: Callable[[], LinearOperator],
     ) -> LinearOperator:
+        """`make` gives the same operator again, for a pickle."""
+
         def at_point(product: Callable[[Value], Value]) -> Callable[[Value], Value]:
             def apply(given: Value) -> Value:
                 with stop_annotating(), self.flat.at(self.point):
@@ -121,7 +134,7 @@ class Products:
             return alone if isinstance(self.flat.functional, ReducedFunctional) else apply
 
         ahead, back = at_point(forward), at_point(backward)
-        return _Operator(shape, ahead, back, self.origins)
+        return _Operator(shape, ahead, back, self.origins, make)
 
     def _tangents(self, columns: Value) -> Value:
         def sweep(here: Point, directions: dict[int, Value]) -> Sequence[Value]:

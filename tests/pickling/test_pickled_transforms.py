@@ -49,6 +49,21 @@ def test_a_transform_of_named_parameters(clone):
     assert clone(tk.grad(f))({"a": 1.0, "b": 5.0}) == {"a": 25, "b": 10}
 
 
+def test_operators_keep_their_point_and_weights(clone):
+    f = record(lambda x: x[:1] ** 3 * x[1:], X)
+    f.derivative([10.0])
+    jacobian, hessian, normal = (
+        f.jacobian_operator(),
+        f.hessian_operator(),
+        f.hessian_operator(True),
+    )
+    f(np.ones(2))
+    assert (clone(jacobian) @ np.ones(2)).tolist() == [44]
+    assert (clone(jacobian.T) @ np.ones(1)).tolist() == [36, 8]
+    assert (clone(hessian) @ np.ones(2)).tolist() == [480, 120]
+    assert (clone(normal) @ np.ones(2)).tolist() == [36 * 44, 8 * 44]
+
+
 def test_another_version_refuses_a_transform():
     own = versions.version().encode()
     with pytest.raises(tk.TapeError, match="no storage format"):
