@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Generic, TypeVar
 
-from checkpoint_schedules import Copy, Forward, Move
-
-from tapekit.ad.schedules import Actions
+from checkpoint_schedules.multistage import n_advance
 
 State = TypeVar("State")
 
-_binomial = lru_cache(maxsize=64)(Actions.binomial)
+_binomial_advance = getattr(n_advance, "py_func", n_advance)
+"""The rule of `Actions.binomial`. Numba would take a second and 20 MB to compile it."""
 
 
 class Snapshots(Generic[State]):
@@ -35,29 +33,15 @@ class Snapshots(Generic[State]):
         self, count: int, advance: Callable[[int, State], State]
     ) -> Iterator[tuple[int, State]]:
         """Each of `count` steps with its state, from the last. It holds `limit` more states."""
-        kept = [(step, state) for step, state in self.states.items() if step < count]
-        room = len(kept) + (self.limit or 0)
-        while kept:
-            start, state = kept.pop()
-            if start == count - 1:
-                yield start, state
-            else:
-                actions = _binomial(count - start, room - len(kept))
-                yield from _followed(actions, start, state, advance)
-            count = start
-
-
-def _followed(
-    actions: Actions, start: int, state: State, advance: Callable[[int, State], State]
-) -> Iterator[tuple[int, State]]:
-    held: dict[int, State] = {}
-    for action in actions.forward + actions.backward:
-        if isinstance(action, Copy | Move):
-            state = held.pop(action.n) if isinstance(action, Move) else held[action.n]
-        elif isinstance(action, Forward) and action.write_adj_deps:
-            yield start + action.n0, state  # The caller runs this step itself.
-        elif isinstance(action, Forward):
-            if action.write_ics:
-                held[action.n0] = state
-            for step in action:
-                state = advance(start + step, state)
+        stack = [(step, state) for step, state in self.states.items() if step < count]
+        room = len(stack) + (self.limit or 0)
+        while stack:
+            step, state = stack[-1]
+            if step == count - 1:
+                yield stack.pop()
+                count -= 1
+                continue
+            target = step + _binomial_advance(count - step, 1 + max(0, room - len(stack)))
+            for between in range(step, target):
+                state = advance(between, state)
+            stack.append((target, state))
