@@ -65,6 +65,8 @@ class Sweep:
         self.at_start = self._passed(trajectory.nodes[0])
         self._steps = range(len(trajectory.methods))
         self.control, self._halvings = ErrorControl(trajectory, self.derivatives, self._varying), 0
+        self._halves: dict[int, tuple[Span, Step]] = {}
+        """The latest at each depth. The way back passes over a first half, and then returns."""
 
     @cached_property
     def _iteration(self) -> Iteration:
@@ -84,9 +86,12 @@ class Sweep:
         chosen, f = trajectory.methods[span.step], trajectory.stretches[span.step]
         weights = chosen.weights((trajectory.times[due] - span.start) / h, h)
         known = None if span.depth else trajectory.insides.get(span.step)
-        if chosen.is_implicit:
-            return Step(chosen, h, y, weights, (), self._iteration).solved(f, span.start, known)
-        return Step(chosen, h, y, weights, known or ()).solved(f, span.start, None)
+        stages, z = ((), known) if chosen.is_implicit else (known or (), None)
+        last_span, last = self._halves.get(span.depth, (None, None))
+        if last and last_span == span and last.y is y:
+            stages = last.stages
+        iteration = self._iteration if chosen.is_implicit else None
+        return Step(chosen, h, y, weights, stages, iteration).solved(f, span.start, z)
 
     def _seeing(self, span: Span, step: Step) -> Step:
         """`step`, if its stages see all that a derivative depends on."""
@@ -129,6 +134,8 @@ class Sweep:
         def whole() -> Jet:
             due = np.arange(0) if outputs is None else self._due(span)
             step = self._step(span, y[0], due)
+            if span.depth and self.trajectory.snapshots.limit is None:
+                self._halves[span.depth] = span, step
             if len(y) == 1:
                 return [step.end()]
             found = self.derivatives.of_step(self._seeing(span, step), y)
