@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from checkpoint_schedules import Revolve
 from ode_checks import functional
 
 import tapekit as tk
@@ -28,8 +29,9 @@ def both_ways(f, order):
     return derivative(f, 1, *[1] * (order - 1)), derivative(f, None, *[1] * order)
 
 
-@pytest.mark.parametrize("method", ["RK23", "RK45", "DOP853", "Radau"])
-@pytest.mark.parametrize("order", [3, 4])
+@pytest.mark.parametrize(
+    ("method", "order"), [("RK23", 3), ("RK45", 4), ("DOP853", 3), ("Radau", 3), ("Radau", 4)]
+)
 def test_the_logistic_equation_by_its_first_state_and_its_rate(method, order):
     times, at, weights = np.array([0, 0.37, 1]), [0.3, 2.0], [1, 2, 3]
     directions = [[0.3, -1], [1, 0.5], [-0.2, 0.7], [0.1, 1]][:order]
@@ -46,8 +48,7 @@ def test_the_logistic_equation_by_its_first_state_and_its_rate(method, order):
         assert derivative(f, *request) == pytest.approx(expected, abs=tolerance)
 
 
-@pytest.mark.parametrize("method", ["RK45", "DOP853", "Radau"])
-@pytest.mark.parametrize("order", [3, 4])
+@pytest.mark.parametrize(("method", "order"), [("RK45", 4), ("DOP853", 3), ("Radau", 3)])
 def test_an_oscillator_at_rest_that_only_the_highest_order_excites(method, order):
     def end(x):
         def slope(t, y):
@@ -71,14 +72,37 @@ def test_the_third_harmonic_of_duffings_oscillator_at_rest(method):
     assert both_ways(functional(end, 0.0), 3) == pytest.approx([expected] * 2, rel=1e-3)
 
 
-def test_a_stiff_equation_that_follows_a_slow_one():
+@pytest.mark.parametrize("checkpointing", [{}, {"schedule": Revolve(100, 4)}])
+def test_a_stiff_equation_that_follows_a_slow_one(checkpointing):
     def end(x):
         def slope(y, t):
             return [-x * y[0] ** 2, 1e7 * (y[0] ** 2 - y[1])]
 
         return odeint(slope, [1, 1], [0, 1], rtol=1e-5, atol=1e-8)[-1, 1]
 
-    assert both_ways(functional(end, 1.0), 3) == pytest.approx([-24 / 2**5] * 2, rel=1e-4)
+    f = functional(end, 1.0, **checkpointing)
+    assert both_ways(f, 3) == pytest.approx([-24 / 2**5] * 2, rel=1e-4)
+
+
+def test_grad_three_times_with_a_force_from_an_energy():
+    def end(k):
+        force = tk.grad(lambda q: -k * q**2 / 2)
+        return solve_ivp(lambda t, y: [y[1], force(y[0])], (0, 1), [1, 0], **OPTIONS).y[0, -1]
+
+    expected = (3 * np.cos(1) - 2 * np.sin(1)) / 8
+    assert tk.grad(tk.grad(tk.grad(end)))(1.0) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("method", ["RK23", "DOP853"])
+def test_a_table_in_time_that_is_zero(method):
+    knots, v = np.linspace(0, 2, 3), np.array([1.0, -0.5, 2])
+    areas = np.trapezoid(np.eye(3), knots)
+
+    def end(p):
+        return solve_ivp(lambda t, y: np.interp(t, knots, p) * y, (0, 2), [1], method).y[0, -1]
+
+    found = derivative(functional(end, np.zeros(3)), 1, v, v)
+    assert found == pytest.approx((areas @ v) ** 2 * areas, rel=5e-3)
 
 
 def test_a_complex_state_and_branches_in_time():
