@@ -168,13 +168,15 @@ class Tensor(Derived):
         """Derivatives commute, so any tangent can trade places with the open one."""
         site, parts = self.site(xs), cast(list[Var | None], [None] * len(xs))
         own, _, _, directions = self.parted(xs)
-        weight, _, _, places = self.parted(range(self._count))
+        weight, seed, _, places = self.parted(range(self._count))
         if self.wanted is None:
             own = g[0]
         else:
             directions.append(spread(g, self.wanted))
         if weight is not None and linear[weight]:
             parts[weight] = site.tangent(*directions)
+        if seed is not None and linear[seed]:
+            parts[seed] = site.tangent(directions[-1])
         for k, positions in enumerate(places):
             if any(wanted := tuple([p is not None and linear[p] for p in positions])):
                 found = site.derivative(own, directions[:k] + directions[k + 1 :], wanted)
