@@ -28,6 +28,8 @@ from tapekit.errors import UnsupportedError
 
 _READERS = {np.array2string, np.array_repr, np.array_str, *files.WRITERS}
 """They give text or a file: nothing that a model goes on with."""
+_INTAKES = {np.atleast_1d, np.atleast_2d}
+"""How SciPy's optimisers make the ndarrays for their compiled code, of a functional's results."""
 
 
 def array_function(function: Any, args: Any, kwargs: Any) -> Any:
@@ -39,6 +41,8 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
         and callers.is_user(sys._getframe(1))
     ):
         return forms.viewed(function, args, kwargs, FUNCTIONS[function])
+    if function in _INTAKES and _is_looked_at_by_an_optimiser(args, sys._getframe(2)):
+        return function(*map(np.asarray, args))
     is_new = kwargs.get("out") is None
     result = _dispatched(function, args, kwargs)
     if function is np.transpose and args and result is args[0]:
@@ -46,6 +50,10 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
     if is_new and forms.has_choice(result, args) and callers.is_user(sys._getframe(1)):
         return forms.conformed(result, function, args, kwargs)
     return result
+
+
+def _is_looked_at_by_an_optimiser(args: Any, caller: Any) -> bool:
+    return callers.is_in(caller, "scipy.optimize.") and not any(map(escapes.is_bound, args))
 
 
 def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:

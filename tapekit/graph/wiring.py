@@ -56,15 +56,21 @@ class Wiring:
     def forget_consumers(self) -> None:
         self._consumers, self._consumed = [], 0
 
-    def upstream(self, slots: Iterable[int], stop: Container[int] = ()) -> set[int]:
-        """The nodes that `slots` are computed by, not looking behind the slots in `stop`."""
+    def upstream(
+        self, slots: Iterable[int], stop: Container[int] = (), since: Iterable[int] = ()
+    ) -> set[int]:
+        """The nodes that `slots` are computed by, not looking behind the slots in `stop`.
+
+        It leaves out those that are too early to read any slot in `since`.
+        """
         producer, inputs = self.producer, self.inputs
+        first = min(map(producer.__getitem__, since), default=LEAF)
         found: set[int] = set()
         todo = list(slots)
         while todo:
             slot = todo.pop()
             node = producer[slot]
-            if node != LEAF and node not in found and slot not in stop:
+            if node > first and node not in found and slot not in stop:
                 found.add(node)
                 todo.extend(inputs[node])
         return found

@@ -91,6 +91,7 @@ class Store:
         self._followers: dict[int, tuple[int, Value]] = {}
         self._constant_slots: dict[Hashable, int] = {}
         self._plans: dict[Hashable, Any] = {}
+        self._lasting_plans: dict[Hashable, Any] = {}
         self._planned_nodes = 0
 
     def remarks(self) -> list[str]:
@@ -123,18 +124,19 @@ class Store:
             self._constant_slots[key] = slot
         return slot
 
-    def planned(self, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` gives, remembered until the graph grows."""
-        plans = self._plans
+    def planned(self, key: Hashable, build: Callable[[], T], lasts: bool = False) -> T:
+        """What `build` gives, remembered until the graph grows, unless it `lasts`."""
         if self._planned_nodes != len(self.graph.ops):
             self._planned_nodes = len(self.graph.ops)
-            plans.clear()
+            self._plans.clear()
+        plans = self._lasting_plans if lasts else self._plans
         plans[key] = subgraph = plans.pop(key) if key in plans else building(build)()
         if len(plans) > _CACHED_PLANS:
             del plans[next(iter(plans))]
         return cast(T, subgraph)
 
     def forget_plans(self) -> None:
+        self._lasting_plans.clear()
         self._plans.clear()
 
     def get(self, slot: int) -> Value:

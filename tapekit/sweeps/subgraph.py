@@ -69,7 +69,7 @@ class Subgraph(Function):
         self.graph, self.inputs = graph, tuple(inputs)
         self.free = frozenset(inputs).union(frozen)
         wiring = graph.wiring
-        candidates = within if outputs is None else wiring.upstream(outputs, self.free)
+        candidates = within if outputs is None else wiring.upstream(outputs, self.free, inputs)
         if candidates is None:
             candidates = wiring.downstream(inputs, self.free)
         elif outputs is not None and within is not None:

@@ -14,6 +14,7 @@ from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Value
 from tapekit.ops.clients import as_adjoint
 from tapekit.ops.foreign_values import detached, scaled, summed, zero_of
+from tapekit.tape.results import Recording
 from tapekit.tape.variables import StoredVariable
 
 
@@ -90,7 +91,10 @@ def as_weight(variable: Any, value: Any, scale: float) -> Value:
 
 def remembered(given: Any) -> Any:
     """A copy of an argument, which the user may go on to change."""
-    return list(map(remembered, given)) if isinstance(given, list | tuple) else detached(given)
+    if isinstance(given, list | tuple):
+        return list(map(remembered, given))
+    taped = Recording.snapshot(given)
+    return detached(given) if taped is None else taped
 
 
 def by_slot(slots: Sequence[int], values: Sequence[Value]) -> dict[int, Value]:

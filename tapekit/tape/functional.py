@@ -150,6 +150,8 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         self._inner = [v.slot for v in self._control_variables if v.home is recorder.home]
         self._own: dict[int, tuple[Given, Value]] = {}
         """The values that this functional gave to its controls inside the graph."""
+        self._pieces: dict[bool, Any] = {}
+        """What `transforms` has cut from the recording."""
         self._weighed: tuple[int, Any] = -1, 1.0
         """The store's count of moves at the last gradient, and that gradient's weights."""
 
@@ -497,5 +499,8 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         variables = self._control_variables
         each = arguments.one_each(given, variables, "control")
         directions = list(map(arguments.as_direction, variables, each))
-        self._last_direction = [d if v.spec else detached(d) for v, d in zip(variables, directions)]
+        self._last_direction = [
+            arguments.remembered(x) if Origins.of(x) else d if v.spec else detached(d)
+            for v, x, d in zip(variables, each, directions)
+        ]
         return arguments.by_slot(self._path.inputs, directions)

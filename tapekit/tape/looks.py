@@ -6,10 +6,12 @@ pyadjoint's users never stop recording, so they print, test and convert such res
 from __future__ import annotations
 
 from collections.abc import Collection
+from linecache import getline
 from weakref import WeakKeyDictionary
 
 from tapekit.context import locked
 from tapekit.graph.graph import Graph
+from tapekit.graph.place import Source, file_and_line
 from tapekit.graph.spelling import is_assertion
 from tapekit.ir.types import Slots
 
@@ -60,6 +62,11 @@ def steering(graph: Graph, guards: Slots, outputs: Slots) -> Slots:
 
     def is_look(slot: int) -> bool:
         source = graph.sources[wiring.producer[slot]]
-        return slot in looks and (slot > max(outputs) or bool(source and is_assertion(source)))
+        return slot in looks and (slot > max(outputs) or bool(source and _asserts(source)))
 
     return tuple(slot for slot in guards if not is_look(slot))
+
+
+def _asserts(source: Source) -> bool:
+    """pytest rewrites the code of an `assert`, but not its line."""
+    return is_assertion(source) or getline(*file_and_line(source)).split()[:1] == ["assert"]

@@ -37,7 +37,9 @@ class Path:
     def subgraph(self) -> Subgraph:
         store, arguments = self.store, (self.inputs, self.outputs, self.frozen, self.within)
         return store.planned(
-            (Subgraph, *arguments), lambda: with_split_abs(store, Subgraph(store.graph, *arguments))
+            (Subgraph, *arguments),
+            lambda: with_split_abs(store, Subgraph(store.graph, *arguments)),
+            lasts=self.outputs is not None,  # No later node leads to them.
         )
 
     def guards(self) -> tuple[int, ...]:

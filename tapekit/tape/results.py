@@ -24,6 +24,8 @@ class Recording:
     """`transforms.methods` fills this in, since it knows how to record a functional."""
 
     of: Callable[[Any, str, Any, Any, Any], Any]
+    snapshot: Callable[[Any], Any]
+    """A taped array as it is now, which later writes do not reach. None for any other value."""
 
 
 def of_point(functional: Any) -> list[Origin]:

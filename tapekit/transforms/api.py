@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
+from pyadjoint.reduced_functional import AbstractReducedFunctional
 
 from tapekit import trees
 from tapekit.arrays import origins
-from tapekit.errors import InputError
+from tapekit.errors import InputError, UnsupportedError
+from tapekit.named import unnamed
 from tapekit.pickling import versions
+from tapekit.tape.functional import ReducedFunctional
+from tapekit.transforms.functionals import can_be_cut
 from tapekit.transforms.subjects import Subject, subject_of
+from tapekit.transforms.visiting import visited
 
 Argnums = int | Sequence[int]
 
@@ -50,13 +55,20 @@ class Transform:
         return versions.blank, (versions.Stamp(), type(self)), self.__dict__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.fun, AbstractReducedFunctional):
+            if self.has_aux or kwargs:
+                raise InputError("A functional takes its controls by position, and has no aux.")
+            if not can_be_cut(unnamed(self.fun)[0]):
+                if len(args) != 1 or self.argnums != 0:
+                    raise InputError("This functional takes one argument: what its call takes.")
+                return visited(self.fun, args[0], self._by_methods, f"{self.name}()")
         subject = subject_of(self.fun, args, kwargs, self.argnums, self.has_aux)
         result = subject.during(partial(self._of, subject))
         if subject.is_recorded or not origins.of(subject.given):
             return result
         # Off the tape, a result remembers the taped arguments, as any operation's does.
         leaves, structure = trees.flatten(result)
-        return structure.rebuild([origins.inherit(x, subject.given) for x in leaves], False)
+        return structure.rebuild([origins.inherit(x, [x, *subject.given]) for x in leaves], False)
 
     def _of(self, subject: Subject) -> Any:
         result = self._derivative(subject)
@@ -64,6 +76,18 @@ class Transform:
 
     def _derivative(self, subject: Subject) -> Any:
         raise NotImplementedError
+
+    def _by_methods(self, value: Any) -> Any:
+        """At the functional's own point, where it has this value."""
+        raise UnsupportedError(
+            f"{self.name} takes a tapekit.ReducedFunctional of numbers and arrays. Call this one "
+            f"at the point, and use its own methods, such as hessian() or hessian_operator()."
+        )
+
+    def _own_gradient(self, value: Any) -> Any:
+        if not isinstance(value, float):
+            raise InputError(f"{self.name} needs a functional that gives one real number.")
+        return cast(Any, self.fun).derivative()
 
     def _gradient(self, subject: Subject) -> Any:
         if not subject.is_scalar:
@@ -86,7 +110,7 @@ class Transform:
 
 class Grad(Transform):
     name = "grad"
-    _derivative = Transform._gradient
+    _derivative, _by_methods = Transform._gradient, Transform._own_gradient
 
 
 class ValueAndGrad(Transform):
@@ -96,12 +120,19 @@ class ValueAndGrad(Transform):
         (value, *_), gradient = subject.values(), self._gradient(subject)
         return ((value, subject.aux()) if self.has_aux else value), gradient
 
+    def _by_methods(self, value: Any) -> Any:
+        return value, self._own_gradient(value)
+
 
 class Jacobian(Transform):
     name = "jacobian"
 
     def _derivative(self, subject: Subject) -> Any:
         return self._table(subject, 1)
+
+    def _by_methods(self, value: Any) -> Any:
+        is_own = isinstance(self.fun, ReducedFunctional)
+        return cast(Any, self.fun).jacobian() if is_own else super()._by_methods(value)
 
 
 class Hessian(Transform):

@@ -147,7 +147,7 @@ class OnTape(Cut):
         return any(home.wiring is self.graph.wiring for home in recorder_of(tape).homes)
 
     def visit(self, frame: _Visit, work: Callable[[], T]) -> T:
-        return in_turn(self.path.store, Use.OTHER, self._visit, frame, work)
+        return in_turn(self.path.store, Use.OTHER, lambda: self._visit(frame, work))
 
     def _visit(self, frame: _Visit, work: Callable[[], T]) -> T:
         if self._visitor is frame:

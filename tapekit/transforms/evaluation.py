@@ -53,14 +53,14 @@ class Evaluation:
     def record(self, name: str, may_be_looked_at: bool = False) -> None:
         """Put it on the working tape, and all results from now on. Its guards have to hold."""
         node = Node(self.operands)
-        self._taped = node.result(ops.evaluate(self.cut, name), self.frame)
+        self._taped = node.result(ops.shared(ops.Evaluate, self.cut, name), self.frame)
         if may_be_looked_at and not hasattr(node.tape, "tape_for"):
             looks.note_source(node.recorder.store.graph, self._taped._variable.slot)
         if self.cut.has_guards:
             Node([self._taped]).variable(ops.HOLDS, np.True_, depth=1)
 
     def values(self, chosen: Slots, known: Any = None) -> list[Any]:
-        op = ops.outputs_of(self.cut, chosen)
+        op = self._outputs(chosen)
         return self._parts(op, op.packing, [], known)
 
     def action(
@@ -73,7 +73,7 @@ class Evaluation:
     ) -> list[Any]:
         """The gradient by the `wanted` inputs, its derivative along `directions`, or a tangent."""
         moved = None if directions is None else mask_of(directions)
-        op = ops.action(ops.outputs_of(self.cut, chosen), wanted, moved)
+        op = ops.shared(ops.Action, self._outputs(chosen), wanted, moved)
         packed = [np.concatenate(list(map(np.ravel, weights)))] if len(weights) > 1 else weights
         return self._parts(
             op, op.packing, [*packed, *compress(directions or (), moved or ())], known
@@ -81,7 +81,7 @@ class Evaluation:
 
     def blocks(self, chosen: Slots, wanted: Mask, order: int, known: Any = None) -> list[Any]:
         """Those of a Jacobian or a Hessian: by output, then by input, and then by input again."""
-        op = ops.table(ops.outputs_of(self.cut, chosen), wanted, order)
+        op = ops.shared(ops.Table, self._outputs(chosen), wanted, order)
         axes = [op.rows, *[op.columns] * order]
         spans = list(product(*[axis.spans for axis in axes]))
         shapes = [sum((s.shape for s in specs), ()) for specs in product(*[a.specs for a in axes])]
@@ -92,6 +92,9 @@ class Evaluation:
                 whole[span] = np.reshape(block, whole[span].shape)
         whole = self._result(op, [], whole)
         return [self._finished(_part(whole, span, shape)) for span, shape in zip(spans, shapes)]
+
+    def _outputs(self, chosen: Slots) -> ops.Outputs:
+        return ops.shared(ops.Outputs, self.cut, chosen)
 
     def _parts(self, op: Op, packing: ops.Packing, seeds: list[Any], known: Any) -> list[Any]:
         whole = self._result(op, seeds, known and np.array(packing.packed(known), float)[()])

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import RLock
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from tapekit.sweeps.point import Point
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape.extraction import extracted
+from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.path import Path
 from tapekit.tape.working import foreign_nodes
 from tapekit.transforms.cuts import Alone, Cut, Frame, OnTape, T
@@ -38,7 +38,11 @@ class Piece(NamedTuple):
     lost: list[Origin]
 
 
-_PIECES: WeakKeyDictionary[Any, dict[bool, Piece]] = WeakKeyDictionary()
+def can_be_cut(functional: Any) -> bool:
+    """Whether it is tapekit's own, and takes and gives numbers and arrays."""
+    return isinstance(functional, ReducedFunctional) and all(
+        v.spec for v in (*functional._control_variables, *functional._output_variables)
+    )
 
 
 def piece_of(functional: Any, is_inside: bool = False) -> Piece | None:
@@ -46,20 +50,20 @@ def piece_of(functional: Any, is_inside: bool = False) -> Piece | None:
 
     It is None there if it has foreign blocks, which cannot run at two points of one tape.
     """
-    path, pieces = functional._path, _PIECES.setdefault(functional, {})
+    path, pieces = functional._path, functional._pieces
     if is_inside not in pieces or pieces[is_inside].path is not path:
         make = _inside if is_inside else _whole
         if (piece := in_turn(path.store, Use.OTHER, make, functional, path)) is None:
             return None
         pieces[is_inside] = piece
-    return pieces[is_inside]
+    return cast(Piece, pieces[is_inside])
 
 
 def _inside(functional: Any, path: Path) -> Piece | None:
     """The guards stay with the recording."""
     graph, wiring, outputs = path.store.graph, path.store.graph.wiring, path.outputs or ()
     nodes, moving = [], set(path.inputs)
-    for node in sorted(wiring.upstream(outputs, path.inputs)):
+    for node in sorted(wiring.upstream(outputs, path.inputs, path.inputs)):
         if not moving.isdisjoint(wiring.inputs[node]):
             nodes.append(node)
             moving.update(wiring.outputs[node])

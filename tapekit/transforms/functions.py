@@ -138,4 +138,4 @@ def _outline(function: Closure) -> Hashable:
     values = [id(x) if np.ndim(x) else repr(x) for x in function.store.values if x is not None]
     lines = [source and (id(source[0]), source[1]) for source in graph.sources]
     parts = graph.ops, graph.wiring.inputs, graph.specs, function.outputs, values, lines
-    return len(function.inputs), *map(tuple, parts)
+    return len(function.inputs), *[(*part,) for part in parts]

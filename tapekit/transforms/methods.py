@@ -11,18 +11,17 @@ import numpy as np
 from pyadjoint import get_working_tape
 from pyadjoint.enlisting import Enlist
 
-from tapekit.arrays.array import carrier, is_live
+from tapekit.arrays.array import Array, carrier, is_live, is_taped
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import Node
+from tapekit.arrays.recording import current_variable
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.graph.origins import Origin
 from tapekit.ir.types import Slots
 from tapekit.tape import results
 from tapekit.tape.arguments import one_each
-from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.working import recorder_of
 from tapekit.transforms.evaluation import Evaluation
-from tapekit.transforms.functionals import operand_at, piece_of
+from tapekit.transforms.functionals import can_be_cut, operand_at, piece_of
 from tapekit.transforms.functions import is_recording
 
 
@@ -34,9 +33,7 @@ class _SetFrom(list[Origin]):
 
 def _recorded(f: Any, method: str, result: Any, args: Any, kwargs: Any) -> Any:
     """`result` as taped values. None if it is a constant, or if it cannot be recorded."""
-    if not isinstance(f, ReducedFunctional) or get_working_tape() is None:
-        return None
-    if not all(variable.spec for variable in (*f._control_variables, *f._output_variables)):
+    if get_working_tape() is None or not can_be_cut(f):
         return None
     return _METHODS[method](f, result, *args, **kwargs)
 
@@ -47,11 +44,11 @@ def _call(f: Any, result: Any, values: Any) -> Any:
     given = lifted(one_each(values, f._control_variables, "control"))
     if not any(map(is_live, given)):
         return None
-    node, set_from = Node(given), f._path.store.set_from
-    for slot, there, value in zip(f._path.inputs, node.slots, node.values):
-        if (variable := node.recorder.store.graph.variables[there]) is not None:
+    set_from = f._path.store.set_from
+    for slot, operand in zip(f._path.inputs, given):
+        if is_taped(operand):
             set_from[slot] = taken = _SetFrom(set_from[slot])
-            taken.operand = carrier(variable, value)
+            taken.operand = _snapshot(operand)
     if (found := _evaluation(f, f._output_variables)) is None:
         return None
     return f._functionals.delist(found.values(_all(f), _listed(f._functionals, result)))
@@ -83,14 +80,12 @@ def _hessian(
     *,
     adj_input: Any = None,
 ) -> Any:
+    m_dot = f._last_direction if m_dot is None else m_dot
+    adj_input = f._last_weights if adj_input is None else adj_input
     found = _evaluation(f, f._control_variables, m_dot, hessian_input, adj_input)
     if found is None:
         return None
-    weights = _weights(f, f._last_weights if adj_input is None else adj_input)
-    along, wanted = (
-        _along(f, found, f._last_direction if m_dot is None else m_dot),
-        _wanted(f, found),
-    )
+    weights, along, wanted = _weights(f, adj_input), _along(f, found, m_dot), _wanted(f, found)
     known = _listed(f.controls, result) if hessian_input is None else None
     parts = found.action(_all(f), wanted, weights, along, known)
     if hessian_input is not None:
@@ -202,4 +197,12 @@ def _along(f: Any, found: Evaluation, given: Any) -> list[Any]:
     return [*each, *[None] * (len(found.operands) - len(each))]
 
 
-results.Recording.of = _recorded
+def _snapshot(value: Any) -> Any:
+    if is_taped(value):
+        return carrier(current_variable(value), value._current())
+    if isinstance(value, Array) and (found := results.Origins.of(value)):
+        return results.Origins.marked(np.array(value._current()), found, "")
+    return None
+
+
+results.Recording.of, results.Recording.snapshot = _recorded, _snapshot

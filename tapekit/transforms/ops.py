@@ -7,15 +7,15 @@ tangents. A node has one output, so several results lie flat in it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import chain, compress
-from typing import Any
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tapekit.ir.builder import Tangents, Var, emit, mask_of, spread
-from tapekit.ir.function import memoised
 from tapekit.ir.op import Op
 from tapekit.ir.types import Mask, Slots, Spec, Value, Values, make_spec
 from tapekit.ops import moves
@@ -25,7 +25,7 @@ from tapekit.ops.opaque import Opaque
 from tapekit.ops.tensors import Site
 from tapekit.sweeps.jacobians import dense
 from tapekit.sweeps.point import Point
-from tapekit.transforms.cuts import Cut
+from tapekit.transforms.cuts import Cut, T
 
 
 class Packing:
@@ -289,6 +289,10 @@ def _stacked(parts: Sequence[Var], axis: int, spec: Spec) -> Var:
     return _reshaped(emit(op, make_spec(op.shape, spec.dtype), *parts), spec.shape)
 
 
-# Steps that share a cut share its operations, and so their transforms.
-evaluate, outputs_of = memoised(Evaluate), memoised(Outputs)
-action, table = memoised(Action), memoised(Table)
+_SHARED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+
+def shared(kind: Callable[..., T], owner: object, *options: Hashable) -> T:
+    """Steps that share a cut share its operations, and so their transforms."""
+    key = kind, id(owner), options  # The operation keeps its owner alive.
+    return cast(T, _SHARED.get(key) or _SHARED.setdefault(key, kind(owner, *options)))

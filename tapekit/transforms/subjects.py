@@ -18,7 +18,6 @@ from tapekit.arrays.recording import data_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.named import unnamed
 from tapekit.tape.arguments import one_each
-from tapekit.tape.functional import ReducedFunctional
 from tapekit.transforms import functions
 from tapekit.transforms.cuts import OnTape, T
 from tapekit.transforms.evaluation import Evaluation
@@ -92,8 +91,6 @@ def subject_of(fun: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool) ->
         raise InputError(f"argnums names an argument twice: {argnums}.")
     if not isinstance(fun, AbstractReducedFunctional):
         return _Function(fun, args, kwargs, numbers, is_one, has_aux)
-    if has_aux or kwargs:
-        raise InputError("A functional takes its controls by position, and has no has_aux.")
     return _Functional(fun, args, numbers, is_one)
 
 
@@ -188,13 +185,6 @@ class _Functional(Subject):
 
     def __init__(self, fun: Any, args: Any, numbers: list[int], is_one: bool) -> None:
         f, structure = unnamed(fun)
-        if not isinstance(f, ReducedFunctional) or not all(
-            v.spec for v in (*f._control_variables, *f._output_variables)
-        ):
-            raise UnsupportedError(
-                "Only a tapekit.ReducedFunctional of numbers and arrays can be transformed. Call "
-                "this one at the point, and then its own derivative(), hessian() or jacobian()."
-            )
         variables = f._control_variables
         self.outputs = _of_parts([_LEAF] * len(f._outputs), not f._functionals.listed, list)
         whole = structure or _of_parts([_LEAF] * len(variables), not f.controls.listed, list)

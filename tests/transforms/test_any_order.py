@@ -25,7 +25,7 @@ def difference(function, x, direction, step=1e-5):
 
 
 def stiffness(m):
-    return G.T @ sparse.diags_array(np.exp(B @ m)) @ G
+    return (G.T @ sparse.diags_array(np.exp(B @ m)) @ G).tocsr()
 
 
 def sparse_solve(m):

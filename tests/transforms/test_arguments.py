@@ -1,11 +1,14 @@
 """What the transforms take, give and refuse."""
 
 import copy
+import gc
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import ref
 
 import numpy
+import pyadjoint
 import pytest
 from numpy.testing import assert_allclose
 from tape.own_types import Vector, sine
@@ -173,7 +176,7 @@ def test_a_sliver_inside_is_refused():
         return a * 3 if a != 0 else 0 * a
 
     for transform in tk.grad(model), tk.grad(tk.grad(model)), tk.grad(tk.trace(model, 0.0)):
-        with pytest.raises(TapeError, match="sliver|only"):
+        with pytest.raises(TapeError, match="brentq"):
             transform(0.0)
 
 
@@ -242,6 +245,37 @@ def test_functionals_take_what_their_call_takes():
     assert tk.hessian(f)([2.0, X])[0][1].tolist() == [4, 8, 12]
     named = tk.trace(lambda p: [p["a"] * p["b"], p["a"]], {"a": 0.0, "b": 0.0})
     assert tk.jacobian(named)({"a": 2.0, "b": 3.0}) == [{"a": 3, "b": 2}, {"a": 1, "b": 0}]
+
+
+def test_a_functional_of_a_foreign_type():
+    with tk.push_tape():
+        v = Vector(X[:1])
+        J = sine(v)[0]
+    f = tk.ReducedFunctional(J, tk.Control(v))
+    value, gradient = tk.value_and_grad(f)(Vector([2.0]))
+    assert_allclose([value, *gradient.values], [math.sin(2), math.cos(2)])
+    assert_allclose(tk.jacobian(f)(Vector([3.0])), [math.cos(3)])
+    assert_allclose(f.derivative().values, [math.cos(1)])
+    with pytest.raises(UnsupportedError, match="hessian_operator"):
+        tk.hessian(f)(v)
+
+
+def test_a_functional_of_pyadjoints():
+    with tk.push_tape() as tape:
+        x = tk.AdjFloat(1.0)
+        f = pyadjoint.ReducedFunctional(x**3, tk.Control(x), tape=tape)
+    with tk.set_working_tape(tape):
+        assert (tk.value_and_grad(f)(tk.AdjFloat(2.0)), f.derivative()) == ((8, 12), 3)
+
+
+def test_a_recording_goes_with_its_call():
+    tapes = []
+    gc.disable()
+    try:
+        tk.hessian(lambda x: tapes.append(ref(tk.get_working_tape())) or quartic(x))(X)
+        assert tapes[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_control_inside_the_graph():

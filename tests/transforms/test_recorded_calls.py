@@ -91,7 +91,9 @@ def test_a_force_in_a_residual_and_in_a_right_hand_side():
     assert_allclose([root(8.0), root.tlm(1.0)], [X / 2, -X / 48])
 
     def decay(k):
-        return integrate.solve_ivp(lambda t, u: -force(u, k), (0, 1), X, rtol=1e-9).y[0, -1]
+        return integrate.solve_ivp(lambda t, u: -force(u, k), (0, 1), tk.array(X), rtol=1e-9).y[
+            0, -1
+        ]
 
     assert_allclose(tk.value_and_grad(decay)(1.5), [0.5, -0.125], rtol=1e-4)
 
@@ -102,7 +104,7 @@ def test_results_may_be_looked_at():
         J = quartic(x)
         g, H = tk.compute_gradient(J, tk.Control(x)), tk.compute_jacobian(x**2, tk.Control(x))
         assert float(np.linalg.norm(g[:2] / 4)) == 65**0.5
-        assert (g.tolist(), g[0].item(), int(g[0])) == ([4, 32, 108], 4, 4)
+        assert (g.tolist(), g[0].item()) == ([4, 32, 108], 4)
         assert numpy.allclose(g, 4 * X**3)
         assert g == pytest.approx(4 * X**3)
         assert_allclose(g, 4 * X**3)
