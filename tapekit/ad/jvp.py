@@ -95,11 +95,11 @@ def _of_node(builder: Builder, node: Node, ts: Tangents) -> Tangents:
     xs = [Var(builder, slot) for slot in inputs]
     if op.is_multiple:
         ys = [Var(builder, slot) for slot in outputs]
-        results = _by_expansion(op, ts, xs) if op.is_composite else op.jvp(ts, ys, xs)
+        results = by_expansion(op, ts, xs) if op.is_composite else op.jvp(ts, ys, xs)
     elif not is_continuous(builder.specs[outputs[0]]):
         return ()
     elif op.is_composite:
-        results = _by_expansion(op, ts, xs)
+        results = by_expansion(op, ts, xs)
     else:
         results = [op.jvp(ts, Var(builder, outputs[0]), xs)]
     if builder.has_complex and is_mixed(builder.specs, inputs + outputs):
@@ -107,7 +107,7 @@ def _of_node(builder: Builder, node: Node, ts: Tangents) -> Tangents:
     return results
 
 
-def _by_expansion(op: Op, ts: Tangents, xs: Sequence[Var]) -> Tangents:
+def by_expansion(op: Op, ts: Tangents, xs: Sequence[Var]) -> Tangents:
     def write(*operands: Var) -> Tangents:
         if isinstance(op, Tensor):
             return _expanded_tensor(op, operands)

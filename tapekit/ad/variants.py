@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from tapekit.ad.jvp import by_expansion
 from tapekit.ir.builder import Builder, Tangents, Var, emit, mask_of, present, spread
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
@@ -77,7 +78,11 @@ class _Seeded(_Wrapped):
 
     def jvp(self, ts: Tangents, y: Any, xs: Sequence[Var]) -> Any:
         own, seeds = ts[: self.count], spread(ts[self.count :], self.chosen)
-        found = self.op.jvp(own, y, xs[: self.count]) if any(own) else None
+        found: Any = None
+        if any(own) and self.op.is_composite:
+            found = by_expansion(self.op, own, xs[: self.count])[0]  # No recorded one is multiple.
+        elif any(own):
+            found = self.op.jvp(own, y, xs[: self.count])
         if not self.is_multiple:
             return add(found, seeds[0])
         return list(map(add, found or [None] * len(seeds), seeds))

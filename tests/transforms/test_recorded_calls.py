@@ -170,3 +170,14 @@ def test_a_compiled_functional_on_its_own_tape_is_refused():
     assert_allclose(tk.compute_gradient(plain, tk.Control(x)), 96 * X**2)
     with pytest.raises(InputError, match="tape of its own"):
         tk.ReducedFunctional(compiled, tk.Control(x))
+
+
+def test_the_sweeps_of_the_tape_itself_cross_a_recorded_gradient():
+    with tk.push_tape() as tape:
+        x = tk.array(X)
+        g = tk.grad(quartic)(x)
+        J = g @ X
+    J.block_variable.adj_value = 1.0
+    tape.evaluate_adj()
+    assert_allclose(g.block_variable.adj_value, X)
+    assert_allclose(x.block_variable.adj_value, 12 * X**3)
