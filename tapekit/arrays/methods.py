@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays import aliases, callers, escapes, indexing, writing
-from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError, UnsupportedError
 
@@ -64,7 +64,7 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., None]:
 def _view(array: Array, *kind: Any, **options: Any) -> Any:
     if not (kind or options):
         return array[...]
-    if is_live(array) and not callers.is_below_library(sys._getframe(1)):
+    if escapes.is_bound(array) and not callers.is_below_library(sys._getframe(1)):
         raise UnsupportedError("A taped array cannot be viewed as another type. Use x.astype.")
     return np.asarray(array).view(*kind, **options)
 
@@ -112,7 +112,7 @@ def attribute(array: Array, name: str) -> Any:
     if name in _OF_THE_DATA:
         return getattr(np.asarray(array._current()), name)
     if not name.startswith("_") and hasattr(np.ndarray, name):
-        if not is_live(array):
+        if not escapes.is_bound(array):
             plain = np.asarray(array)  # It is a view, and so has a base of its own.
             return getattr(array._current() if name == "base" else plain, name)
         raise _MissingAttributeError(

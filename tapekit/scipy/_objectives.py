@@ -13,6 +13,9 @@ from typing import Any
 
 from scipy.optimize import NonlinearConstraint
 
+from tapekit.arrays import nests
+from tapekit.arrays.array import Array
+from tapekit.arrays.escapes import is_bound
 from tapekit.arrays.origins import inherit
 from tapekit.errors import UnsupportedError
 from tapekit.scipy._plain import has_taped, is_recorded
@@ -48,7 +51,7 @@ class _Watch:
         """Off the tape: the last values, which tell what the result was computed from."""
 
     def see(self, value: Any, cause: str) -> Any:
-        if is_recorded(value):
+        if is_recorded(value) and not _is_only_looked_at(value):
             raise _refusal(self.name, cause)
         if has_taped(value):
             self.taped[cause] = value
@@ -77,6 +80,12 @@ class _Watched:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.__wrapped__(*args, **kwargs)
         return self._watch.see(result, "a function that it calls gives a taped value")
+
+
+def _is_only_looked_at(value: Any) -> bool:
+    """Whether all that is taped in it follows from a functional's results alone."""
+    taped = filter(has_taped, nests.leaves([value]))
+    return all(isinstance(leaf, Array) and not is_bound(leaf) for leaf in taped)
 
 
 def _refusal(name: str, cause: str) -> UnsupportedError:

@@ -33,9 +33,9 @@ _ELSEWHERE = (
 _RESULT = (
     "a result of {call} that depends on the control, {control}. Such a result is not recorded, so "
     "its derivative would be lost. Write that part as taped code, with tapekit.grad for a "
-    "derivative and tapekit.solve_nonlinear for an optimum. Record a functional that is called on "
-    "a tape of its own, with push_tape(). If a constant is meant, make the call under "
-    "tapekit.stop_annotating()."
+    "derivative and tapekit.solve_nonlinear for an optimum. A call of a functional is recorded if "
+    "that has a tape of its own, and gets and gives a tapekit.array. If a constant is meant, make "
+    "the call under tapekit.stop_annotating()."
 )
 
 

@@ -100,12 +100,13 @@ class Transform:
 
     def _table(self, subject: Subject, order: int) -> Any:
         blocks = iter(subject.blocks(order))
+        return subject.by_output(_nested(subject, blocks, order))
 
-        def below(depth: int) -> Iterator[Any]:
-            while True:
-                yield next(blocks) if depth == 0 else subject.by_input(below(depth - 1))
 
-        return subject.by_output(below(order))
+def _nested(subject: Subject, blocks: Iterator[Any], depth: int) -> Iterator[Any]:
+    """The blocks in trees of the inputs' structure, so many deep."""
+    while True:
+        yield subject.by_input(_nested(subject, blocks, depth - 1)) if depth else next(blocks)
 
 
 class Grad(Transform):

@@ -80,7 +80,7 @@ def _whole(functional: Any, path: Path) -> Piece:
     path.vet()
     nodes, others, lost = behind(path)
     cut = _cut(functional, path, nodes, others)
-    if hasattr(functional, "_retracer"):
+    if cut.has_guards and hasattr(functional, "_retracer"):
         variables = [path.store.graph.variables[slot] for slot in others]
         cut = Retraced(cut, partial(_retraced, functional._retracer(), variables))
     return Piece(path, cut, others, lost)

@@ -41,6 +41,8 @@ def _recorded(f: Any, method: str, result: Any, args: Any, kwargs: Any) -> Any:
 def _call(f: Any, result: Any, values: Any) -> Any:
     if not results.Origins.of(values) or _is_inside(f):  # Its own tape has just moved.
         return None
+    if not _are_arrays(f._output_variables):
+        return None
     given = lifted(one_each(values, f._control_variables, "control"))
     if not any(map(is_live, given)):
         return None
@@ -114,7 +116,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 def _evaluation(f: Any, like: Sequence[Any], *seeds: Any) -> Evaluation | None:
     """At the point, if a control or a seed is taped. The results are `like` these variables."""
     path, store = f._path, f._path.store
-    if not all(isinstance(variable, ArrayVariable) for variable in like):
+    if not _are_arrays(like):
         return None
     given = lifted(list(_flat(seeds)))
     is_set = [slot in store.set_from and _taken(f, slot) is None for slot in path.inputs]
@@ -133,6 +135,11 @@ def _evaluation(f: Any, like: Sequence[Any], *seeds: Any) -> Evaluation | None:
     found.lost = piece.lost
     found.record("functional", may_be_looked_at=True)
     return found
+
+
+def _are_arrays(variables: Sequence[Any]) -> bool:
+    """A result that is an `AdjFloat` has to stay one."""
+    return all(isinstance(variable, ArrayVariable) for variable in variables)
 
 
 def _is_inside(f: Any) -> bool:

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tapekit as tk
 import tapekit.numpy as np
 from tapekit.errors import BranchError, InputError, UnsupportedError
-from tapekit.scipy import integrate
+from tapekit.scipy import integrate, optimize
 
 X = numpy.array([1.0, 2.0, 3.0])
 
@@ -148,14 +148,13 @@ def test_an_optimisers_loop_leaves_the_tape_as_it_is():
 
 
 @pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B", "SLSQP", "trust-constr"])
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_scipy_minimises_a_functional_while_recording(method, wrapped):
+@pytest.mark.parametrize("module", [scipy.optimize, optimize])
+def test_scipy_minimises_a_functional_while_recording(method, module):
     with tk.push_tape():
         x, data = tk.array(X), tk.array([3.0, 1.0, 2.0])
         J = np.sum(np.cosh(x - data))
         both = tk.value_and_grad(tk.ReducedFunctional(J, tk.Control(x)))
-        objective = (lambda p: both(p)) if wrapped else both
-        best = scipy.optimize.minimize(objective, X, jac=True, method=method)
+        best = module.minimize(both, X, jac=True, method=method)
     assert_allclose(best.x, data.value, atol=1e-3)
     assert tk.ReducedFunctional(J, tk.Control(data))(X) == 3
 
