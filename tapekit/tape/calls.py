@@ -11,6 +11,7 @@ from pyadjoint import annotate_tape
 from tapekit.errors import BranchError
 from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape import results
+from tapekit.tape.variables import SPARED
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,13 +47,18 @@ def giving(name: str) -> Callable[[F], F]:
     def decorate(method: F) -> F:
         @wraps(method)
         def call(self: Any, *arguments: Any, **options: Any) -> Any:
-            result = method(self, *arguments, **options)
             if not annotate_tape():
-                return result
+                return method(self, *arguments, **options)
+            given = [*arguments, *options.values()]
+            is_taped_call = method.__name__ == "__call__" and results.Origins.of(given)
+            token = SPARED.set(results.Recording.callers(self) if is_taped_call else ())
+            try:
+                result = method(self, *arguments, **options)
+            finally:
+                SPARED.reset(token)
             taped = results.Recording.of(self, method.__name__, result, arguments, options)
             if taped is not None:
                 return taped
-            given = [*arguments, *options.values()]
             return results.handed_out(result, name, results.of_point(self), given)
 
         return cast(F, call)

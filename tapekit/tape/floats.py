@@ -81,4 +81,9 @@ def _on_floats(partial: Partial, order: dict[int, int]) -> Partial:
     partial = replace(partial, positions=tuple(order[i] for i in partial.positions))
     if (formula := partial.formula) is None:
         return partial
-    return replace(partial, formula=lambda *values: formula(*map(np.float64, values)))
+    return replace(partial, formula=lambda *values: formula(*map(_as_double, values)))
+
+
+def _as_double(value: Any) -> Any:
+    """Past the second order, a formula gets symbols."""
+    return np.float64(value) if isinstance(value, float | int) else value

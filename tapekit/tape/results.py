@@ -3,7 +3,7 @@ cannot be recorded is marked, and a functional that reads it raises. Looking at 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from pyadjoint import annotate_tape, get_working_tape
@@ -24,6 +24,7 @@ class Recording:
     """`transforms.methods` fills this in, since it knows how to record a functional."""
 
     of: Callable[[Any, str, Any, Any, Any], Any]
+    callers: Callable[[Any], Container[Any]]
     snapshot: Callable[[Any], Any]
     """A taped array as it is now, which later writes do not reach. None for any other value."""
 

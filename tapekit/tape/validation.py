@@ -9,7 +9,9 @@ import pyadjoint
 from pyadjoint.placeholder import Placeholder
 
 from tapekit.errors import InputError, UnsupportedError
+from tapekit.tape.lost_paths import NOT_RECORDED
 from tapekit.tape.recorder import Recorder, recorder_of_variable
+from tapekit.tape.results import Origins
 from tapekit.tape.tape import Tape
 from tapekit.tape.variables import settle_all, variable_of
 from tapekit.tape.working import recorder_of
@@ -48,6 +50,8 @@ def find_tape(outputs: Sequence[Any], controls: Sequence[Any], tape: Any) -> Any
         return Tape()
     homes = {recorder_of_variable(variable) for variable in computed}
     if None in homes:
+        if calls := [origin.result_of for origin in Origins.of([*outputs]) if origin.result_of]:
+            raise InputError(f"An output is on no tape: it follows from {calls[0]}. {NOT_RECORDED}")
         raise InputError(
             "An output of this functional is on no tape: it was computed while recording was off, "
             "or from no taped value, or its tape was cleared. Compute it from tapekit.array "

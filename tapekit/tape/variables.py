@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 
 UNSETTLED: WeakSet[Recorder] = WeakSet()
 """The recorders that have blocks which are not in their graphs yet."""
+
+SPARED: ContextVar[Container[Store]] = ContextVar("spared", default=())
+"""The stores that a move does not reach: those whose recording calls the functional that moves."""
 
 
 def settle_all() -> None:
@@ -168,7 +172,7 @@ class Variable(BlockVariable):
         """
         context = THREAD.context
         with LOCK:
-            stores = list(self.stores())
+            stores = [place for place in self.stores() if place[0] not in SPARED.get()]
             for store, slot in stores:
                 is_leaf = self.home is None or store.graph.wiring is not self.home.wiring
                 if store in context.running:

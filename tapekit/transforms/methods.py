@@ -15,13 +15,15 @@ from tapekit.arrays.array import Array, carrier, is_live, is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import current_variable
 from tapekit.arrays.variable import ArrayVariable
+from tapekit.context import THREAD
 from tapekit.graph.origins import Origin
 from tapekit.ir.types import Slots
+from tapekit.sweeps.store import Store
 from tapekit.tape import results
 from tapekit.tape.arguments import one_each
 from tapekit.tape.working import recorder_of
 from tapekit.transforms.evaluation import Evaluation
-from tapekit.transforms.functionals import can_be_cut, operand_at, piece_of
+from tapekit.transforms.functionals import Piece, can_be_cut, operand_at, piece_of
 from tapekit.transforms.functions import is_recording
 
 
@@ -46,13 +48,14 @@ def _call(f: Any, result: Any, values: Any) -> Any:
     given = lifted(one_each(values, f._control_variables, "control"))
     if not any(map(is_live, given)):
         return None
-    set_from = f._path.store.set_from
-    for slot, operand in zip(f._path.inputs, given):
-        if is_taped(operand):
-            set_from[slot] = taken = _SetFrom(set_from[slot])
-            taken.operand = _snapshot(operand)
-    if (found := _evaluation(f, f._output_variables)) is None:
-        return None
+    store, piece = f._path.store, piece_of(f)
+    assert piece is not None
+    with store.turns.lock:
+        for slot, operand in zip(f._path.inputs, given):
+            if is_taped(operand) and store.turns.mover == THREAD.context.key:
+                store.set_from[slot] = taken = _SetFrom(store.set_from[slot])
+                taken.operand = _snapshot(operand)
+    found = _on_the_tape(f, piece, [*given, *[operand_at(piece.path, s) for s in piece.others]])
     return f._functionals.delist(found.values(_all(f), _listed(f._functionals, result)))
 
 
@@ -125,12 +128,16 @@ def _evaluation(f: Any, like: Sequence[Any], *seeds: Any) -> Evaluation | None:
     piece = piece_of(f, is_inside := _is_inside(f))
     if piece is None or (is_inside and _follows_a_move(f, piece.others)):
         return None
-    operands = [
-        operand_at(path, slot) if (taken := _taken(f, slot)) is None else taken
-        for slot in path.inputs + piece.others
-    ]
-    if not is_recording(given):
-        return None
+    with store.turns.lock:
+        store.turns.refuse_overtaken()
+        operands = [
+            operand_at(path, slot) if (taken := _taken(f, slot)) is None else taken
+            for slot in path.inputs + piece.others
+        ]
+    return _on_the_tape(f, piece, operands) if is_recording(given) else None
+
+
+def _on_the_tape(f: Any, piece: Piece, operands: list[Any]) -> Evaluation:
     found = Evaluation(piece.cut, operands, scale=float(f.scale))
     found.lost = piece.lost
     found.record("functional", may_be_looked_at=True)
@@ -204,6 +211,14 @@ def _along(f: Any, found: Evaluation, given: Any) -> list[Any]:
     return [*each, *[None] * (len(found.operands) - len(each))]
 
 
+def _callers(functional: Any) -> list[Store]:
+    """The stores that are being recorded, but for the functional's own."""
+    tapes = filter(None, [get_working_tape(), *THREAD.context.open_tapes()])
+    recorders = (home.recorder() for tape in tapes for home in recorder_of(tape).homes)
+    own = getattr(functional, "_recorder", None)
+    return [each.store for each in recorders if own and each and each is not own]
+
+
 def _snapshot(value: Any) -> Any:
     if is_taped(value):
         return carrier(current_variable(value), value._current())
@@ -213,3 +228,4 @@ def _snapshot(value: Any) -> Any:
 
 
 results.Recording.of, results.Recording.snapshot = _recorded, _snapshot
+results.Recording.callers = _callers

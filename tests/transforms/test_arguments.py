@@ -247,6 +247,15 @@ def test_functionals_take_what_their_call_takes():
     assert tk.jacobian(named)({"a": 2.0, "b": 3.0}) == [{"a": 3, "b": 2}, {"a": 1, "b": 0}]
 
 
+def test_a_functional_of_floats_has_every_order():
+    with tk.push_tape():
+        x = tk.AdjFloat(1.0)
+        f = tk.ReducedFunctional(x**4 + 1 / x + 2**x * x, tk.Control(x))
+    log = math.log(2)
+    third = 48 - 6 / 16 + 4 * log**2 * (2 * log + 3)
+    assert tk.grad(tk.grad(tk.grad(f)))(2.0) == pytest.approx(third)
+
+
 def test_a_functional_of_a_foreign_type():
     with tk.push_tape():
         v = Vector(X[:1])

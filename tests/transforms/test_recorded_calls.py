@@ -28,6 +28,24 @@ def test_a_call_moves_the_point_and_its_sweeps_do_not():
     assert_allclose(f.derivative(), 32 * X**3)
 
 
+def test_a_call_does_not_move_its_caller_through_a_control_that_they_share():
+    x = tk.array(X)
+    with tk.push_tape():
+        f = tk.ReducedFunctional(quartic(x), tk.Control(x))
+    with tk.push_tape():
+        J = x @ x + f(x) + f(2 * x)
+    assert_allclose(tk.compute_gradient(J, tk.Control(x)), 2 * X + 68 * X**3)
+    assert_allclose(f.derivative(), 32 * X**3)
+
+
+def test_calls_on_the_tape_of_the_functional_name_the_remedy():
+    with tk.push_tape():
+        x, y = tk.array(X), tk.array(X)
+        J = tk.ReducedFunctional(quartic(x), tk.Control(x))(2 * y)
+    with pytest.raises(InputError, match="tape of its own"):
+        tk.compute_gradient(J, tk.Control(y))
+
+
 def test_a_traced_functional_records_again_inside_another():
     shift = tk.array(0.0)
     f = tk.trace(lambda x: x**2 if x > shift else -(x**3), 1.0)
