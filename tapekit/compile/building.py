@@ -1,4 +1,4 @@
-"""Makes the compiled function of a replay, with or without a schedule, and its machine."""
+"""Makes the compiled function of a replay, with or without a schedule, and its executable."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import cast
 
 from tapekit.ad.checkpointing import SET_UP, CheckpointedStages
 from tapekit.ad.stages import Stage, Stages, stage
+from tapekit.compile.executable import NativeExecutable
 from tapekit.compile.families import find_families
 from tapekit.compile.layout import Layout
-from tapekit.compile.machine import Machine
 from tapekit.compile.segment import Forward
 from tapekit.compile.specialising import SegmentMaker
 from tapekit.errors import CheckpointError
@@ -29,7 +29,7 @@ from tapekit.sweeps.subgraph import Subgraph, function_of
 
 
 class Build:
-    """`machine` is None where there is nothing to compile. `roots` run on every replay."""
+    """`executable` is None where there is nothing to compile. `roots` run on every replay."""
 
     def __init__(self, store: Store, part: Subgraph, guards: Slots) -> None:
         self.store, self.part, graph, targets = store, part, store.graph, part.outputs + guards
@@ -51,12 +51,12 @@ class Build:
         read |= graph.wiring.read_by(self.layout.nodes).union(targets)
         self.boundary = {s for s in read.difference(self.layout.made_at) if graph.variables[s]}
         """What the store has to supply, and the guards that only other leaves can flip."""
-        self.machine: Machine | None = None
+        self.executable: NativeExecutable | None = None
         if self.segments and lifetimes:
-            self.machine = self._within_budget(function, lifetimes)
+            self.executable = self._within_budget(function, lifetimes)
         elif self.segments:
             stages = _SavingStages(function, self._saves & function.computed)
-            self.machine = self._machine(stages, stages.forward(), lambda: None)
+            self.executable = self._executable(stages, stages.forward(), lambda: None)
 
     def _in_calls(self, flat: Function, known: int) -> Function:
         """The same function, with a node for each unit."""
@@ -83,14 +83,16 @@ class Build:
         """The slots that a gradient is weighted and wanted at."""
         return tuple(dict.fromkeys(self.part.outputs)), self.part.inputs
 
-    def _machine(self, stages: Stages, first: Stage, prepare: Callable[[], None]) -> Machine:
-        machine = Machine(self.store, stages, first, self.boundary, prepare)
-        machine.link(first)
+    def _executable(
+        self, stages: Stages, first: Stage, prepare: Callable[[], None]
+    ) -> NativeExecutable:
+        executable = NativeExecutable(self.store, stages, first, self.boundary, prepare)
+        executable.link(first)
         with suppress(CheckpointError):  # A schedule without a pass back still replays.
-            machine.link(stages.gradient(*self.ends))
-        return machine
+            executable.link(stages.gradient(*self.ends))
+        return executable
 
-    def _within_budget(self, function: Function, lifetimes: Lifetimes) -> Machine | None:
+    def _within_budget(self, function: Function, lifetimes: Lifetimes) -> NativeExecutable | None:
         """A budget is reckoned with the interpreter's values. Where kernels take more, they get
         fewer snapshots, and if that is not enough the interpreter runs."""
         store, budget = self.store, self.store.checkpointing.budget
@@ -105,13 +107,13 @@ class Build:
                 actions = schedule_of(store, lifetimes, factor)
                 stages = CheckpointedStages(function, steps._replace(end=end), actions)
                 first = stages.replay(*self.ends)
-                machine = self._machine(stages, first, partial(set_up, store, lifetimes))
-                if budget is None or machine.memory.nbytes + store.constants.nbytes <= budget:
-                    return machine
+                executable = self._executable(stages, first, partial(set_up, store, lifetimes))
+                if budget is None or executable.memory.nbytes + store.constants.nbytes <= budget:
+                    return executable
         return None
 
     def drop_stale_values(self) -> None:
-        """The machine holds its own, and the interpreter would compute these again anyway."""
+        """The executable holds its own, and the interpreter would compute these again anyway."""
         store = self.store
         if not self._has_dropped and not store.graph.foreign:
             self._has_dropped = True

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyadjoint.adjfloat import AdjFloatExprBlock
 
-from tapekit.compile.decomposing import Form
-from tapekit.compile.forms import form_of
+from tapekit.compile.body import Decomposition
+from tapekit.compile.decompositions import decomposition_of
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.loops import TurnFinder
@@ -65,7 +65,7 @@ class Layout:
         self.last_read = {s: k for k, node in enumerate(self.nodes) for s in wiring.inputs[node]}
         self.last_read.update(dict.fromkeys(self.results, len(self.nodes)))
         self.forms: list[Any] = [None] * len(self.nodes)
-        """A `Form` for each node that has one."""
+        """A `Decomposition` for each node that has one."""
         self.tokens: list[int] = []
         self._recognise()
         if self.reasons:
@@ -79,7 +79,7 @@ class Layout:
 
     def _recognise(self) -> None:
         graph, specs, wiring = self.graph, self.graph.specs, self.graph.wiring
-        known: dict[Hashable, tuple[Form | str, int]] = {}
+        known: dict[Hashable, tuple[Decomposition | str, int]] = {}
         numbers: dict[Hashable, int] = {}
         uses = Counter(map(graph.ops.__getitem__, self.nodes))
         for position, node in enumerate(self.nodes):
@@ -87,13 +87,13 @@ class Layout:
             key = op, *[id(specs[slot]) for slot in slots]
             if key not in known:
                 *operands, output = [specs[slot] for slot in slots] or [None]
-                form: Form | str = "it is a foreign block"
+                form: Decomposition | str = "it is a foreign block"
                 if isinstance(graph.blocks[node], AdjFloatExprBlock):
                     form = "AdjFloat follows Python's arithmetic; tapekit.array(0.5) compiles"
                 elif type(op) is ConstantProduct and uses[op] < _FEWEST_USES:
                     form = "its matrix is used too seldom to repay a copy for kernels"
                 elif op is not None:
-                    form = form_of(op, operands, output)
+                    form = decomposition_of(op, operands, output)
                 shapes = [spec and (spec.shape, spec.continuous) for spec in (*operands, output)]
                 token = None if isinstance(form, str) else (*form[:2], *shapes)
                 known[key] = form, numbers.setdefault(token, len(numbers))
@@ -107,7 +107,7 @@ class Layout:
     def runs(self) -> Iterator[Unit]:
         """The turns of all loops, cut again around each node that cannot be compiled."""
         count, places = len(self.nodes), map(self.graph.places.__getitem__, self.nodes)
-        marks = [(step, place.turn, place.timestep) for step, place in zip(self.steps, places)]
+        marks = [(step, place.iteration, place.timestep) for step, place in zip(self.steps, places)]
         marked = [0, *(k for k in range(1, count) if marks[k] != marks[k - 1]), count]
         finder = TurnFinder(self.graph.sites(self.nodes), self._crossing())
         cuts = {*marked, *(cut for span in pairwise(marked) for cut in finder.cuts(*span))}

@@ -1,4 +1,4 @@
-"""Derivatives from a machine, and from the interpreter where the machine cannot give them."""
+"""Derivatives from machine code, and from the interpreter where that cannot give them."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import numpy as np
 
 from tapekit.ad.masking import has_nan
 from tapekit.ad.stages import Stage, Stages
-from tapekit.backends.native.linker import Alarm
+from tapekit.backends.native.linker import GuardFailure
 from tapekit.compile.building import Build
-from tapekit.compile.machine import Machine
+from tapekit.compile.executable import NativeExecutable
 from tapekit.ir.function import Function
 from tapekit.ir.types import Slots, Value
 from tapekit.ops.arithmetic import TieError
@@ -33,7 +33,7 @@ class CompiledPoint(Point):
     ) -> None:
         super().__init__(build.store, function, progress)
         self._build, self._make_interpreter = build, interpreter
-        self._machine = cast(Machine, build.machine)
+        self._executable = cast(NativeExecutable, build.executable)
 
     @cached_property
     def _interpreter(self) -> Point:
@@ -42,11 +42,11 @@ class CompiledPoint(Point):
     def _mended(self, request: Request, sides: Sides | None = None) -> list[Value]:
         width = self._width(request)
         if sides is None and self._can_run(request, width):
-            with suppress(Alarm, TieError):
+            with suppress(GuardFailure, TieError):
                 found = self._natively(request) if width is None else self._by_rows(request, width)
                 if not has_nan(found):
                     return found
-            self._machine.retries += 1
+            self._executable.retries += 1
         return self._interpreter._mended(request, sides)
 
     def _run(self, request: Request, *variant: Any, **named: Any) -> list[Value]:
@@ -82,18 +82,18 @@ class CompiledPoint(Point):
         return [None if each[0] is None else np.stack(each) for each in zip(*rows)]
 
     def _natively(self, request: Request) -> list[Value]:
-        """A gradient is by all of the machine's inputs, so that one script serves."""
-        self._machine.progress, inputs = self.progress, self._build.part.inputs
+        """A gradient is by all of the executable's inputs, so that one script serves."""
+        self._executable.progress, inputs = self.progress, self._build.part.inputs
         if request.weights is None:
             return super()._run(request)
         found = dict(zip(inputs, super()._run(request._replace(wanted=inputs))))
         return [found[slot] for slot in request.wanted]
 
     def _stages(self, function: Function) -> Stages:
-        return self._machine.stages
+        return self._executable.stages
 
     def _runner(self, extras: Mapping[int, Value], change: Change | None) -> Runner:
-        return self._machine
+        return self._executable
 
     def _gradient_stage(self, stages: Stages, weighted: Slots, wanted: Slots) -> Stage:
         return stages.gradient(weighted, wanted)

@@ -14,19 +14,19 @@ _MOST_LINES = 12
 
 
 def describe(build: Build) -> Iterator[str]:
-    machine, layout, graph = build.machine, build.layout, build.store.graph
-    if machine is None and build.segments:
+    executable, layout, graph = build.executable, build.layout, build.store.graph
+    if executable is None and build.segments:
         yield "Compiled: nothing, since the kernels' buffers would exceed the memory budget"
         return
     total = len(layout.nodes)
     head = f"Compiled: {total - len(layout.reasons):,} of {counted(total, 'block')} fused"
-    if machine is not None:
-        origins = ", ".join(f"{n} {origin}" for origin, n in machine.kernels.origins.items())
-        head += f"; kernels: {origins or 'none'}; buffers: {bytes_text(machine.memory.nbytes)}"
+    if executable is not None:
+        origins = ", ".join(f"{n} {origin}" for origin, n in executable.kernels.origins.items())
+        head += f"; kernels: {origins or 'none'}; buffers: {bytes_text(executable.memory.nbytes)}"
     yield head
-    if machine is not None and machine.retries:
+    if executable is not None and executable.retries:
         yield (
-            f"  {counted(machine.retries, 'derivative')} held a NaN and ran again in the "
+            f"  {counted(executable.retries, 'derivative')} held a NaN and ran again in the "
             f"interpreter. A root or a quotient at zero is the usual cause: add a small constant. "
             f"A Hessian does so too where a maximum, a minimum or an abs is at a tie."
         )

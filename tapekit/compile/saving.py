@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from tapekit.backends.native.functions import DEAR, FUNCTIONS
 from tapekit.backends.native.loops.fusion import IN_CACHE
-from tapekit.backends.native.terms import Kind, Term, ancestors
+from tapekit.backends.native.terms import Term, TermKind, ancestors
 
 _ENDLESS = 2**30
 
@@ -26,7 +26,7 @@ def choose_saved(
     A term that the replay has `stored` anyway costs half. An input costs its share of that,
     since other segments may read the same array. Only terms `among` these can be saved.
     """
-    terms = [term for term in ancestors(needed) if term.kind is not Kind.FILL]
+    terms = [term for term in ancestors(needed) if term.kind is not TermKind.FILL]
     if not terms:
         return []
     prices = [term.size * shares.get(term, 1 if term in stored else 2) for term in terms]
@@ -51,11 +51,11 @@ def choose_saved(
 
 
 def _is_cheap(term: Term, stored: Collection[Term]) -> bool:
-    if term.kind is Kind.INPUT or (term in stored and term.size <= IN_CACHE):
+    if term.kind is TermKind.INPUT or (term in stored and term.size <= IN_CACHE):
         return False
-    if term.kind is Kind.READ and term.operands[0].kind is Kind.PATCH:
+    if term.kind is TermKind.READ and term.operands[0].kind is TermKind.PATCH:
         # A few sensors must not have the whole field computed again.
         return 8 * term.size > term.operands[0].size
-    if term.kind is Kind.PATCH:
+    if term.kind is TermKind.PATCH:
         return term.window is not None and term.window.is_injective
-    return term.kind is not Kind.APPLY or FUNCTIONS[term.data].cost < DEAR
+    return term.kind is not TermKind.APPLY or FUNCTIONS[term.data].cost < DEAR

@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from tapekit.backends.native.windows import Parameter, keeping
-from tapekit.compile.decomposing import Body, doubles
+from tapekit.compile.body import Body, doubles
 from tapekit.compile.families import Family
 from tapekit.compile.layout import Layout
 from tapekit.compile.segment import Forward

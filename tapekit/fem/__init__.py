@@ -1,8 +1,8 @@
 """scikit-fem's assembly and boundary conditions, for taped values.
 
 Begin with `assembly.py`, which calls a form on the `fields` that a `geometry` gives. The result
-goes through `constraints.py` to `solving.py`. `unmoved` and `meshes` refuse what has stayed behind
-when the mesh moves.
+goes through `constraints.py` to `solving.py`. `mesh_checks` and `meshes` refuse what has stayed
+behind when the mesh moves.
 """
 
 try:

@@ -33,8 +33,8 @@ from tapekit.fem.fields import (
     remembered,
 )
 from tapekit.fem.geometry import Geometry, Moved, stays
+from tapekit.fem.mesh_checks import calling, note_derivatives
 from tapekit.fem.skfem_helpers import serve_working_tape
-from tapekit.fem.unmoved import calling, note_derivatives
 from tapekit.ops.cells import FromCells
 from tapekit.scipy import sparse
 from tapekit.tape.tape_block import record_tape_block

@@ -136,8 +136,8 @@ def describe(label: str, place: Place, source: Source | None) -> str:
         words.append("at the top level")
     else:
         words.append(f"in scope {'/'.join(scope.name for scope in place.scope.path())!r}")
-    if place.turn is not None:
-        words.append(f"at step {place.turn.number}")
+    if place.iteration is not None:
+        words.append(f"at step {place.iteration.number}")
     if source is not None:
         words.append("({}:{})".format(*file_and_line(source)))
     return " ".join(words)

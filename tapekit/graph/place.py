@@ -31,18 +31,18 @@ class Scope:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Turn:
+class Iteration:
     """One pass through the body of a `timestepper` loop."""
 
     number: int
     scope: Scope | None
     """The scope in which the loop itself stands."""
-    outer: Turn | None
+    outer: Iteration | None
 
 
 class Place(NamedTuple):
     scope: Scope | None = None
-    turn: Turn | None = None
+    iteration: Iteration | None = None
     timestep: int = 0
     """pyadjoint's count: work before a loop is in its first step, and work after it in its last."""
 

@@ -60,13 +60,13 @@ class Untaped:
         return (ahead - self.gradient(weights)) / step
 
 
-Function = FlatFunctional | Untaped
+ConstraintFunction = FlatFunctional | Untaped
 
 
 class Constraint(NamedTuple):
     """`lower <= function(x) <= upper`, entry by entry."""
 
-    function: Function
+    function: ConstraintFunction
     lower: Value
     upper: Value
 
@@ -79,7 +79,7 @@ def constraints_of(
     if isinstance(given, list | tuple | MergedConstraints):
         return [c for part in given for c in constraints_of(part, layout, start, structure)]
     function, jacobian, limits = _parts(given, layout)
-    flat: Function
+    flat: ConstraintFunction
     if isinstance(function, AbstractReducedFunctional):
         flat = in_order_of(structure, function)
         size = flat.outputs.size

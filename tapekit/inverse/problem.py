@@ -9,7 +9,7 @@ import numpy as np
 from scipy import optimize, sparse
 
 from tapekit.errors import InputError
-from tapekit.inverse.constraints import Constraint, Function, constraints_of
+from tapekit.inverse.constraints import Constraint, ConstraintFunction, constraints_of
 from tapekit.inverse.metric import Metric, as_matrix
 from tapekit.ir.types import Value
 from tapekit.tape.arguments import one_each
@@ -58,7 +58,7 @@ class Problem:
     def controls(self, y: Value) -> Value:
         return np.clip(self.metric.colour(y), *self._box)
 
-    def value(self, function: Function, y: Value) -> Value:
+    def value(self, function: ConstraintFunction, y: Value) -> Value:
         """Leaves the tape of `function` at `y`. It replays only if something has moved."""
         x, known = self.controls(y), self._values.get(id(function))
         if known is None or not all(np.array_equal(x, p) for p in (known[0], function.point())):
@@ -66,16 +66,16 @@ class Problem:
             known = self._values[id(function)] = x, function(x)
         return known[1]
 
-    def gradient(self, function: Function, y: Value, weights: Value = _ONE) -> Value:
+    def gradient(self, function: ConstraintFunction, y: Value, weights: Value = _ONE) -> Value:
         self.value(function, y)
         return self.metric.whiten_gradient(function.gradient(weights))
 
-    def tangent(self, function: Function, y: Value, direction: Value) -> Value:
+    def tangent(self, function: ConstraintFunction, y: Value, direction: Value) -> Value:
         self.value(function, y)
         return function.tangent(self.metric.colour(direction))
 
     def hessian(
-        self, function: Function, y: Value, direction: Value, weights: Value = _ONE
+        self, function: ConstraintFunction, y: Value, direction: Value, weights: Value = _ONE
     ) -> Value:
         self.value(function, y)
         action = function.hessian(self.metric.colour(np.ravel(direction)), weights)

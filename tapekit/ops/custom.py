@@ -19,7 +19,7 @@ from tapekit.ops.opaque import Opaque, plus_cotangent
 OPERAND: Any = object()
 """Marks the places of the operands among a call's arguments."""
 
-Kind = tuple[Shape, np.dtype[Any]]
+ShapeAndType = tuple[Shape, np.dtype[Any]]
 _NEEDS = {
     "vjp": "gradients and Hessian actions",
     "jvp": "tangents, Jacobians and Hessian actions",
@@ -67,7 +67,7 @@ class Outputs:
         dtypes = [dtype for _, dtype in self.kinds]
         self.dtype = np.result_type(float, *dtypes) if self.is_tuple else dtypes[0]
 
-    def parts(self) -> Iterator[tuple[slice, Kind]]:
+    def parts(self) -> Iterator[tuple[slice, ShapeAndType]]:
         return zip((slice(*ends) for ends in pairwise(self.ends)), self.kinds)
 
     def packed(self, parts: Values, batch: Shape = ()) -> Value:
@@ -244,7 +244,7 @@ def _numbers(value: Any, who: str) -> Value:
     return array
 
 
-def _kind(value: Value) -> Kind:
+def _kind(value: Value) -> ShapeAndType:
     """Floats are in double precision on the tape."""
     dtype = {"f": float, "c": complex}.get(value.dtype.kind, value.dtype)
     return value.shape, np.dtype(dtype)

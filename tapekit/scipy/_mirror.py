@@ -11,7 +11,7 @@ from tapekit.arrays.dispatch import array_function
 from tapekit.arrays.lifting import holds_overloaded
 from tapekit.arrays.registry import implements
 
-Function = Callable[..., Any]
+AnyFunction = Callable[..., Any]
 
 
 class Mirror:
@@ -29,7 +29,7 @@ class Mirror:
             raise AttributeError(f"module {self.namespace['__name__']!r} has no attribute {name!r}")
         return getattr(self.library, name)
 
-    def taped(self, version: Function, name: str | None = None) -> Function:
+    def taped(self, version: AnyFunction, name: str | None = None) -> AnyFunction:
         """The library's function of that name, which runs `version` on taped arguments."""
         own = getattr(self.library, name or version.__name__)
         implements(own)(version)

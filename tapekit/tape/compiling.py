@@ -22,7 +22,7 @@ from tapekit.tape.path import Path
 
 if TYPE_CHECKING:
     from tapekit.compile.building import Build
-    from tapekit.compile.machine import Machine
+    from tapekit.compile.executable import NativeExecutable
 
 _PLACEHOLDERS = "Compiled: nothing, since a Placeholder reads what the last replay left on the tape"
 
@@ -32,11 +32,11 @@ class _MissingExtraError(TapeError, ImportError):
 
 
 class _Builds:
-    """The machines of one functional. They last until what a replay runs changes."""
+    """The executables of one functional. They last until what a replay runs changes."""
 
     def __init__(self, whole: Path) -> None:
         self.whole = whole
-        self.last_replayed: Machine | None = None
+        self.last_replayed: NativeExecutable | None = None
         self._key: Hashable = None
         self._builds: dict[tuple[int, ...], Build] = {}
 
@@ -68,29 +68,29 @@ class CompiledPath(Path):
     builds: _Builds = field(kw_only=True, compare=False)
 
     def replay(self, progress: Progress) -> None:
-        from tapekit.backends.native.linker import Alarm
+        from tapekit.backends.native.linker import GuardFailure
 
         builds, store = self.builds, self.store
         self.vet()
         builds.last_replayed = None
         store.invalidate_after(self.inputs + self.frozen)
         build = builds.get(self)
-        if build is not None and build.machine is not None:
+        if build is not None and build.executable is not None:
             store.invalidate(build.roots)
             build.drop_stale_values()
-            with suppress(Alarm):
-                build.machine.progress = progress
-                build.machine.replay()
-                if not _would_raise(build.machine.outputs.values()):
-                    builds.last_replayed = build.machine
+            with suppress(GuardFailure):
+                build.executable.progress = progress
+                build.executable.replay()
+                if not _would_raise(build.executable.outputs.values()):
+                    builds.last_replayed = build.executable
                     return
         super().replay(progress)
 
     @contextmanager
     def showing_outputs(self) -> Iterator[None]:
-        machine = self.builds.last_replayed
-        is_current = machine is not None and machine.outputs_epoch == self.store.epoch
-        with lent(self.store, machine.outputs.items() if machine and is_current else ()):
+        executable = self.builds.last_replayed
+        is_current = executable is not None and executable.outputs_epoch == self.store.epoch
+        with lent(self.store, executable.outputs.items() if executable and is_current else ()):
             yield
 
     def point(self, progress: Progress) -> Point:
@@ -109,7 +109,7 @@ class CompiledPath(Path):
         if build is not None and self.frozen and build.layout.reasons:
             # Blocks that only the other controls reach may lack a rule, or be dear.
             build = self.builds.get(self)
-        if build is None or build.machine is None:
+        if build is None or build.executable is None:
             return interpreter()
         return CompiledPoint(build, self.subgraph(), progress, interpreter)
 

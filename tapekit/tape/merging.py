@@ -6,7 +6,7 @@ from typing import Any
 
 from tapekit.errors import InputError
 from tapekit.graph.origins import Recorded
-from tapekit.graph.place import Place, Scope, Turn
+from tapekit.graph.place import Iteration, Place, Scope
 from tapekit.graph.wiring import LEAF
 from tapekit.tape.internals import BlockBase
 from tapekit.tape.recorder import Recorder
@@ -90,10 +90,10 @@ class _Places:
     def __init__(self, outer: Place, name: str) -> None:
         self.timestep = outer.timestep
         self.scopes: dict[Scope | None, Scope] = {None: Scope(name, outer.scope, is_sub_tape=True)}
-        self.turns: dict[Turn | None, Turn | None] = {None: outer.turn}
+        self.turns: dict[Iteration | None, Iteration | None] = {None: outer.iteration}
 
     def of(self, place: Place) -> Place:
-        return Place(self._scope(place.scope), self._turn(place.turn), self.timestep)
+        return Place(self._scope(place.scope), self._turn(place.iteration), self.timestep)
 
     def _scope(self, scope: Scope | None) -> Scope:
         if scope is not None and scope not in self.scopes:
@@ -102,7 +102,9 @@ class _Places:
                 self.scopes.setdefault(step, moved)
         return self.scopes[scope]
 
-    def _turn(self, turn: Turn | None) -> Turn | None:
+    def _turn(self, turn: Iteration | None) -> Iteration | None:
         if turn is not None and turn not in self.turns:
-            self.turns[turn] = Turn(turn.number, self._scope(turn.scope), self._turn(turn.outer))
+            self.turns[turn] = Iteration(
+                turn.number, self._scope(turn.scope), self._turn(turn.outer)
+            )
         return self.turns[turn]

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from tapekit.context import LOCK
-from tapekit.graph.place import Turn, current_source
+from tapekit.graph.place import Iteration, current_source
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.groups import Group, flattened
 from tapekit.tape.internals import package_data
@@ -129,19 +129,19 @@ class Tape(TapeViews, Sweeping):
         3
         """
         recorder = self._recorder
-        scope, outer, turn = recorder.place.scope, recorder.place.turn, None
+        scope, outer, turn = recorder.place.scope, recorder.place.iteration, None
         try:
             for number, item in enumerate(self.progress_bar("Taping forward").iter(iterable)):
                 if number:
                     self.end_timestep()
                     if recorder.store.checkpointing is not None:
                         recorder.store.checkpointing.expect_step()
-                turn = Turn(number, scope, outer)
-                recorder.place = recorder.place._replace(turn=turn)
+                turn = Iteration(number, scope, outer)
+                recorder.place = recorder.place._replace(iteration=turn)
                 yield item
         finally:
-            if turn is not None and recorder.place.turn is turn:
-                recorder.place = recorder.place._replace(turn=outer)
+            if turn is not None and recorder.place.iteration is turn:
+                recorder.place = recorder.place._replace(iteration=outer)
 
     def enable_checkpointing(
         self,
@@ -205,7 +205,7 @@ class Tape(TapeViews, Sweeping):
     def clear_tape(self) -> None:
         super().clear_tape()
         place, self._recorder = self._recorder.place, Recorder()
-        self._recorder.place = place._replace(timestep=0, scope=None, turn=None)
+        self._recorder.place = place._replace(timestep=0, scope=None, iteration=None)
         self._top, self._hidden = [], []
 
     def copy(self) -> Tape:

@@ -12,8 +12,8 @@ from tapekit.context import LOCK, THREAD, Context, Mode
 from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.graph.place import current_source
 from tapekit.ir.collector import growing
+from tapekit.tape.adapter import Adapter
 from tapekit.tape.blocks import OpBlock
-from tapekit.tape.guest import Guest
 from tapekit.tape.internals import package_data
 from tapekit.tape.mishaps import Mishap, causes
 from tapekit.tape.recorder import Recorder
@@ -97,7 +97,7 @@ def recorder_of(tape: Any, final: bool = False) -> Recorder:
         recorder = tape._recorder
     else:
         with LOCK:
-            recorder = package_data(tape).setdefault("tapekit", Guest()).caught_up(tape)
+            recorder = package_data(tape).setdefault("tapekit", Adapter()).caught_up(tape)
     if recorder.pending or recorder.mishaps or final:
         recorder.settle(final)
     return recorder

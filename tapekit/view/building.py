@@ -8,7 +8,7 @@ from typing import Any
 from tapekit.graph.wiring import LEAF
 from tapekit.view.insides import Insides
 from tapekit.view.memory import kept_bytes
-from tapekit.view.picture import Edge, Form, Group, Kind, Look, Node, Role
+from tapekit.view.picture import Edge, Form, Group, GroupKind, Look, Node, Role
 from tapekit.view.places import Places, group_by_timestep
 from tapekit.view.roles import Marking, block_markings, value_markings
 from tapekit.view.subject import Subject
@@ -26,7 +26,7 @@ class _Builder:
     def __init__(self, subject: Subject) -> None:
         self.subject, self.graph, self.subgraph = subject, subject.store.graph, subject.subgraph
         graph = self.graph
-        self.root = Group("functional" if self.subgraph else "tape", Kind.SCOPE)
+        self.root = Group("functional" if self.subgraph else "tape", GroupKind.SCOPE)
         self.marked = value_markings(self.subgraph) if self.subgraph else {}
         self.sizes = kept_bytes(subject.store)
         self.forms: list[Form] = [
@@ -52,7 +52,9 @@ class _Builder:
         graph, root = self.graph, self.root
         first = [self._value(slot) for slot in self._top_inputs()]
         last = self._add_blocks()
-        if any(p.timestep for p in graph.places[-1:]) and not any(p.turn for p in graph.places):
+        if any(p.timestep for p in graph.places[-1:]) and not any(
+            p.iteration for p in graph.places
+        ):
             group_by_timestep(root, graph.places)
         root.children = [*first, *root.children, *last]
         return root

@@ -11,7 +11,7 @@ import graphviz
 from tapekit.errors import bytes_text
 from tapekit.view.files import ExportError
 from tapekit.view.outline import Outline
-from tapekit.view.picture import Group, Kind, Node, Role
+from tapekit.view.picture import Group, GroupKind, Node, Role
 from tapekit.view.words import line_text, shape_text, shapes_text, signature_text
 
 _SHORT, _LONG = 300, 1500
@@ -30,11 +30,11 @@ _COLOURS = {  # Fill and outline.
     Role.VALUE: ("#fff9db", "#8a7a33"),
 }
 _CLUSTERS = {
-    Kind.SCOPE: {"style": "rounded", "color": "#868e96"},
-    Kind.SUB_TAPE: {"style": "rounded,bold", "color": "#495057"},
-    Kind.BLOCK: {"style": "rounded,filled", "color": "#1864ab", "fillcolor": "#f5faff"},
-    Kind.LOOP: {"style": "rounded,bold,filled", "color": "#9c36b5", "fillcolor": "#fdf8ff"},
-    Kind.RANGE: {"style": "rounded,dotted", "color": "#adb5bd"},
+    GroupKind.SCOPE: {"style": "rounded", "color": "#868e96"},
+    GroupKind.SUB_TAPE: {"style": "rounded,bold", "color": "#495057"},
+    GroupKind.BLOCK: {"style": "rounded,filled", "color": "#1864ab", "fillcolor": "#f5faff"},
+    GroupKind.LOOP: {"style": "rounded,bold,filled", "color": "#9c36b5", "fillcolor": "#fdf8ff"},
+    GroupKind.RANGE: {"style": "rounded,dotted", "color": "#adb5bd"},
 }
 _CARRIED = "#9c36b5"
 _HUB = {"color": _CARRIED, "fontcolor": _CARRIED, "fontsize": "9", "margin": "0.03"}

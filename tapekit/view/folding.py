@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tapekit.view.picture import Edge, Group, Kind, Look, Node, Role
+from tapekit.view.picture import Edge, Group, GroupKind, Look, Node, Role
 from tapekit.view.repeats import repeats
 from tapekit.view.words import position, readable
 
@@ -102,7 +102,7 @@ class _Folder:
             if not isinstance(image, _Overlay):
                 image = overlay.children[key, count] = self._overlay(child)
             image.members.append(child)
-            if child.kind is not Kind.LOOP:
+            if child.kind is not GroupKind.LOOP:
                 self.todo.append((image, child, passes))
                 continue
             # The fullest pass goes first, and so sets the order.
@@ -140,8 +140,10 @@ def _with_loops(children: list[Node | Group], keys: list[int]) -> list[Node | Gr
         end = start + period * passes
         if end - start < _FEWEST_NODES and all(isinstance(c, Node) for c in children[start:end]):
             continue
-        steps = [Group("", Kind.STEP, children[i : i + period]) for i in range(start, end, period)]
-        result += [*children[done:start], Group("repeated", Kind.LOOP, list(steps))]
+        steps = [
+            Group("", GroupKind.STEP, children[i : i + period]) for i in range(start, end, period)
+        ]
+        result += [*children[done:start], Group("repeated", GroupKind.LOOP, list(steps))]
         done = end
     return result + children[done:] if result else []
 
@@ -165,7 +167,7 @@ def _merged(looks: Sequence[Look], bodies: int) -> Look:
 
 def _finish_group(overlay: _Overlay, bodies: int) -> None:
     group, members = overlay.group, overlay.members
-    if group.kind is Kind.LOOP:
+    if group.kind is GroupKind.LOOP:
         lengths = sorted(len(member.children) for member in members)
         times = f"{lengths[0]}" if lengths[0] == lengths[-1] else f"{lengths[0]}–{lengths[-1]}"
         group.label = f"{max(members, key=lambda loop: len(loop.children)).label} × {times}"

@@ -11,7 +11,7 @@ from typing import Any
 from tensorboard.compat.proto import config_pb2, event_pb2, graph_pb2, node_def_pb2
 
 from tapekit.errors import bytes_text
-from tapekit.view.picture import Group, Kind, Look, Node, Role
+from tapekit.view.picture import Group, GroupKind, Look, Node, Role
 from tapekit.view.profile import Measurements
 from tapekit.view.words import line_text, shapes_text
 
@@ -42,7 +42,7 @@ def _with_warnings(root: Group) -> Group:
         root.children.append(Node(Look("empty tape", None, Role.VALUE), []))
     for position, child in enumerate(root.children):
         if isinstance(child, Node) and child.look.role is Role.UNUSED:
-            root.children[position] = Group(f"UNUSED {child.look.label}", Kind.RANGE, [child])
+            root.children[position] = Group(f"UNUSED {child.look.label}", GroupKind.RANGE, [child])
     return root
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tapekit.errors import InputError
 from tapekit.graph.graph import Graph
 from tapekit.ir.op import Op
-from tapekit.view.picture import Edge, Group, Kind, Look, Node, Role
+from tapekit.view.picture import Edge, Group, GroupKind, Look, Node, Role
 from tapekit.view.places import Places
 from tapekit.view.words import block_label, form_of, node_label, readable, value_name
 
@@ -25,7 +25,7 @@ class Insides:
         self.open: set[int] = set()
         """The ids of the blocks that are being drawn. One may list itself among its parts."""
         self.looks: dict[Any, Look] = {}
-        self.top, self.role = Group("", Kind.BLOCK), Role.BLOCK
+        self.top, self.role = Group("", GroupKind.BLOCK), Role.BLOCK
         """Those of the block that is being drawn."""
 
     def around(self, node: Node, op: Op | None, block: Any) -> Node | Group:
@@ -33,7 +33,7 @@ class Insides:
         if op is None and not hasattr(block, "tf_get_blocks"):
             return node
         self.edges, self.blocks, self.role = {}, [], node.look.role
-        group = self.top = Group(node.look.label, Kind.BLOCK)
+        group = self.top = Group(node.look.label, GroupKind.BLOCK)
         if op is None:
             self._add_parts(group, block, block.tf_get_blocks())
         else:
@@ -66,7 +66,7 @@ class Insides:
             parent = places.group(origin[0].places[origin[1]]) if origin else group
             if inner is None and hasattr(block, "tf_get_blocks"):
                 inner = block.tf_get_blocks()
-            scope = Group(readable(block_label(block)), Kind.BLOCK)
+            scope = Group(readable(block_label(block)), GroupKind.BLOCK)
             if inner is not None:
                 self._add_parts(scope, block, inner)
             if scope.children:
@@ -87,7 +87,7 @@ class Insides:
             label, source, op = node_label(graph, index), graph.sources[index], graph.ops[index]
             operation = operation if op is None else op.name
         if op is not None and op.inner is not None:
-            group.children.append(group := Group(readable(label), Kind.BLOCK))
+            group.children.append(group := Group(readable(label), GroupKind.BLOCK))
             self._add_graph(group, op.inner)
         dependencies, outputs = block.get_dependencies(), block.get_outputs()
         inputs = [self._edge(group, variable) for variable in dependencies]

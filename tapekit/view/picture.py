@@ -63,7 +63,7 @@ Edge: TypeAlias = tuple[Node, int]
 """A node, and which of its results."""
 
 
-class Kind(Enum):
+class GroupKind(Enum):
     SCOPE = "scope"
     SUB_TAPE = "sub-tape"
     BLOCK = "block"
@@ -77,7 +77,7 @@ class Kind(Enum):
 @dataclass(eq=False, slots=True)
 class Group:
     label: str
-    kind: Kind
+    kind: GroupKind
     children: list[Node | Group] = field(default_factory=list)
     note: str = ""
     number: int = 0

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tapekit.graph.place import Place, Scope, Turn
-from tapekit.view.picture import Group, Kind, Node
+from tapekit.graph.place import Iteration, Place, Scope
+from tapekit.view.picture import Group, GroupKind, Node
 from tapekit.view.words import readable
 
-Key = tuple[Scope | None, Turn | None]
+Key = tuple[Scope | None, Iteration | None]
 
 
 class Places:
@@ -18,17 +18,17 @@ class Places:
         self._groups: dict[Key, Group] = {(None, None): root}
 
     def group(self, place: Place) -> Group:
-        key, missing = (place.scope, place.turn), []
+        key, missing = (place.scope, place.iteration), []
         while (group := self._groups.get(key)) is None:
             scope, turn = key
             is_step = turn is not None and (scope is None or turn.scope is scope)
             missing.append((key, turn if is_step else scope))
             key = (scope, turn and turn.outer) if is_step else (scope and scope.parent, turn)
         for key, level in reversed(missing):
-            if isinstance(level, Turn):
+            if isinstance(level, Iteration):
                 group = add_step(group, level.number)
             elif level is not None:
-                kind = Kind.SUB_TAPE if level.is_sub_tape else Kind.SCOPE
+                kind = GroupKind.SUB_TAPE if level.is_sub_tape else GroupKind.SCOPE
                 group.children.append(group := Group(readable(level.name), kind))
             self._groups[key] = group
         return group
@@ -37,9 +37,9 @@ class Places:
 def add_step(parent: Group, number: int) -> Group:
     """A new step, in the loop that `parent` ends with if it continues that."""
     loop = parent.children[-1] if parent.children else None
-    if not (isinstance(loop, Group) and loop.kind is Kind.LOOP and loop.number < number):
-        parent.children.append(loop := Group("", Kind.LOOP))
-    step = Group(f"step {number}", Kind.STEP, number=number)
+    if not (isinstance(loop, Group) and loop.kind is GroupKind.LOOP and loop.number < number):
+        parent.children.append(loop := Group("", GroupKind.LOOP))
+    step = Group(f"step {number}", GroupKind.STEP, number=number)
     loop.children.append(step)
     loop.label, loop.number = steps_label(loop.children), number
     return step

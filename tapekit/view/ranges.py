@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import groupby, islice, takewhile
 
-from tapekit.view.picture import Group, Kind, Node
+from tapekit.view.picture import Group, GroupKind, Node
 from tapekit.view.places import steps_label
 from tapekit.view.words import readable
 
@@ -42,7 +42,9 @@ def _in_ranges(children: Children) -> Children:
     result: Children = []
     for staying, run in runs:
         for part in (run[start : start + size] for start in range(0, len(run), size)):
-            result += part if staying or len(part) == 1 else [Group(_label(part), Kind.RANGE, part)]
+            result += (
+                part if staying or len(part) == 1 else [Group(_label(part), GroupKind.RANGE, part)]
+            )
     return result
 
 
@@ -52,7 +54,7 @@ def _is_value(child: Node | Group) -> bool:
 
 def _label(part: Children) -> str:
     first, last = part[0], part[-1]
-    if isinstance(first, Group) and first.kind is Kind.STEP:
+    if isinstance(first, Group) and first.kind is GroupKind.STEP:
         return steps_label(part)
     numbers = [child.index for child in part if isinstance(child, Node) and child.index >= 0]
     if 2 * len(numbers) > len(part):

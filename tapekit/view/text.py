@@ -7,7 +7,7 @@ from unicodedata import combining, east_asian_width
 
 from tapekit.errors import bytes_text
 from tapekit.view.outline import Outline
-from tapekit.view.picture import Group, Kind, Node, Role
+from tapekit.view.picture import Group, GroupKind, Node, Role
 from tapekit.view.words import Text, line_text, signature_text
 
 _MARKS = {
@@ -39,7 +39,7 @@ def summary(outline: Outline, remarks: Iterable[str]) -> Text:
 def title(item: Node | Group) -> str:
     if isinstance(item, Node):
         return item.look.label
-    return f"{item.label} (sub-tape)" if item.kind is Kind.SUB_TAPE else item.label
+    return f"{item.label} (sub-tape)" if item.kind is GroupKind.SUB_TAPE else item.label
 
 
 def table(rows: Sequence[Sequence[str]], right: Container[int]) -> str:

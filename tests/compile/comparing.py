@@ -36,8 +36,8 @@ def build(f):
     return f._path.builds.get(f._path)
 
 
-def machine(f):
-    return build(f).machine
+def executable(f):
+    return build(f).executable
 
 
 def check(model, x0, checkpointing=None, marked=True, second_order=True):
@@ -45,7 +45,7 @@ def check(model, x0, checkpointing=None, marked=True, second_order=True):
     f = functional(model, x0, checkpointing, marked).compile()
     x = x0 + 0.01 * np.sin(1 + np.arange(np.size(x0))).reshape(np.shape(x0))
     assert_same_sweeps(f, functional(model, x0), x, second_order)
-    assert machine(f).retries == 0
-    assert machine(f).outputs_epoch == f._path.store.epoch, "the interpreter answered"
+    assert executable(f).retries == 0
+    assert executable(f).outputs_epoch == f._path.store.epoch, "the interpreter answered"
     assert_close(f(x), model(x.copy(), np, iter))
     return f

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoint_schedules import MultistageCheckpointSchedule, NoneCheckpointSchedule
-from comparing import assert_close, assert_same_sweeps, check, functional, machine
+from comparing import assert_close, assert_same_sweeps, check, executable, functional
 
 import tapekit as tk
 from tapekit.scipy import sparse
@@ -183,10 +183,11 @@ def test_checkpointing_bounds_the_buffers():
 
     x0, field = np.linspace(0, 1, 10_000), 80_000
     schedule = {"schedule": MultistageCheckpointSchedule(300, 6, 0)}
-    assert machine(functional(model, x0).compile()).memory.nbytes > 300 * field
-    assert machine(functional(model, x0, schedule).compile()).memory.nbytes < 16 * field
+    assert executable(functional(model, x0).compile()).memory.nbytes > 300 * field
+    assert executable(functional(model, x0, schedule).compile()).memory.nbytes < 16 * field
     assert (
-        machine(functional(model, x0, {"memory": 30 * field}).compile()).memory.nbytes < 30 * field
+        executable(functional(model, x0, {"memory": 30 * field}).compile()).memory.nbytes
+        < 30 * field
     )
 
 
@@ -201,7 +202,7 @@ def test_kernels_that_would_exceed_a_budget_give_way_to_the_interpreter():
         f = functional(model, x0, {"memory": budget}).compile()
         assert_same_sweeps(f, functional(model, x0), 0.9 * x0, second_order=False)
         outcomes.add(gives_way := "would exceed the memory budget" in f.summary())
-        assert gives_way or machine(f).memory.nbytes <= budget
+        assert gives_way or executable(f).memory.nbytes <= budget
     assert outcomes == {True, False}
 
 
@@ -219,7 +220,7 @@ def test_rounds_take_no_memory_and_the_buffers_go_with_the_functional():
         assert -rounds() + rounds() < 20_000
     finally:
         tracemalloc.stop()
-    memory = weakref.ref(machine(f).memory)
+    memory = weakref.ref(executable(f).memory)
     f = None
     assert memory() is None
 
@@ -278,7 +279,7 @@ def test_a_nan_of_the_kernels_own_making_is_retried_beside_foreign_blocks():
 
     f = functional(model, X0).compile()
     assert_same_sweeps(f, functional(model, X0), 1.1 * X0)
-    assert machine(f).retries > 0
+    assert executable(f).retries > 0
 
 
 def test_a_control_that_is_left_out_needs_no_rule_between_kernels():

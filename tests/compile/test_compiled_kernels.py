@@ -9,7 +9,7 @@ import numba
 import numpy as np
 import pytest
 from checkpoint_schedules import MultistageCheckpointSchedule
-from comparing import assert_close, check, functional, machine
+from comparing import assert_close, check, executable, functional
 
 import tapekit as tk
 from benchmarks import workloads
@@ -57,7 +57,7 @@ def test_a_small_system_runs_its_whole_loop_in_one_call():
     model, x0 = workloads.lorenz96(50, dt=0.01)
     f = check(lambda x, np, steps: model(x), x0, second_order=False)
     assert "run 50 times" in f.summary()
-    batches = machine(f).link(machine(f).first).script._actions
+    batches = executable(f).link(executable(f).first).script._actions
     assert sum(isinstance(action, driver.Batch) for action in batches) == 1
 
 

@@ -10,7 +10,7 @@ from checkpoint_schedules import (
     SingleDiskStorageSchedule,
     StorageType,
 )
-from comparing import assert_same_sweeps, check, functional, machine
+from comparing import assert_same_sweeps, check, executable, functional
 from emulation import emulate
 
 import tapekit as tk
@@ -39,8 +39,8 @@ def check_program(program, seed):
 def check_third_order(f, x0):
     u, v = (np.cos(k * np.arange(x0.size)).reshape(x0.shape) for k in (1, 2))
     programs.assert_third_order(f, x0 + 0.01 * u, u, v)
-    assert machine(f).retries == 0
-    assert any(stage.title == "derivative" for stage in machine(f)._linked)
+    assert executable(f).retries == 0
+    assert any(stage.title == "derivative" for stage in executable(f)._linked)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from comparing import assert_close, build, functional, machine
+from comparing import assert_close, build, executable, functional
 
 OFFSETS = np.full(3, 200, np.uint8)
 THIRDS = np.full((3, 3), 1 / 3)
@@ -33,7 +33,7 @@ def check_at_zero(step, jacobian):
     f(np.zeros(3))
     assert_close(f.tlm(v), jacobian @ jacobian @ v)
     assert_close(f.derivative(v), v @ jacobian @ jacobian)
-    assert not machine(f).retries
+    assert not executable(f).retries
     assert_close(f.hessian(v, adj_input=v), functional(model, np.zeros(3)).hessian(v, adj_input=v))
     assert not build(f).layout.reasons
 

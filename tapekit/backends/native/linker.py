@@ -17,7 +17,7 @@ from tapekit.ops.arithmetic import Zeros
 Leases = dict[int, Lease]
 
 
-class Alarm(Exception):
+class GuardFailure(Exception):
     """A check in a kernel has failed: a guard, a range, or a tie in a second derivative."""
 
 
@@ -42,7 +42,7 @@ class Linker:
         self._in_kernels = {
             s for node in nodes if isinstance(node.op, Compiled) for s in node.inputs
         }
-        self._alarm: Lease | None = None
+        self._failures: Lease | None = None
         known.update({slot: self._new_place(slot) for slot in function.inputs})
         self.inputs = [known[slot].place for slot in function.inputs]
         """Where the caller puts them."""
@@ -92,15 +92,15 @@ class Linker:
         shared = cast(Compiled, op.shared)
         if not shared.lowered.watches:
             return self.script.call(shared.routine, leases, op.parameters)
-        leases.insert(0, self._alarm or self.script.zeros(1))
-        self._alarm = None
-        self._alarm, *results = self.script.call(shared.routine, leases, op.parameters)
+        leases.insert(0, self._failures or self.script.zeros(1))
+        self._failures = None
+        self._failures, *results = self.script.call(shared.routine, leases, op.parameters)
         return results
 
     def _check(self) -> None:
-        if self._alarm is not None:
-            self.script.python(_check, self._alarm.place)
-            self._alarm = None
+        if self._failures is not None:
+            self.script.python(_check, self._failures.place)
+            self._failures = None
 
     def _interpret(self, node: Node, leases: list[Lease]) -> list[Lease]:
         self._check()
@@ -117,9 +117,9 @@ def _move(source: Cell, target: Buffer) -> None:
     target.put(source.value)
 
 
-def _check(alarm: Buffer) -> None:
-    if alarm.data[0]:
-        raise Alarm
+def _check(failures: Buffer) -> None:
+    if failures.data[0]:
+        raise GuardFailure
 
 
 def _interpret(

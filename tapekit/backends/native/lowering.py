@@ -9,7 +9,7 @@ from typing import Any, cast
 from tapekit.backends.native.loops.routines import Routine
 from tapekit.backends.native.primitives import LinearPrimitive, Part, Place, Primitive, update_at
 from tapekit.backends.native.symbols import formula_term
-from tapekit.backends.native.terms import Kind, Term, Terms, selection_suits
+from tapekit.backends.native.terms import Term, TermKind, Terms, selection_suits
 from tapekit.backends.native.windows import Window, broadcasting
 from tapekit.ir.builder import spread
 from tapekit.ir.calls import Call
@@ -39,7 +39,7 @@ class Compiled(Call):
         lowered = self.lowered
         pairs = zip(self.body.arguments, lowered.arguments)
         spent = [term for slot, term in pairs if slot in self.spent]
-        return Routine(*lowered.ends(), spent + [lowered.earlier_alarm] * lowered.watches)
+        return Routine(*lowered.ends(), spent + [lowered.earlier_failures] * lowered.watches)
 
 
 class Lowering:
@@ -48,7 +48,7 @@ class Lowering:
     def __init__(self, function: Function) -> None:
         self.terms = terms = Terms()
         self._specs = function.specs
-        self.alarm = self.earlier_alarm = terms.input(())
+        self.failures = self.earlier_failures = terms.input(())
         """Counts the entries at which a check has failed, here and in earlier calls."""
         self.arguments = [terms.input(self._shape(slot)) for slot in function.arguments]
         self._values: dict[int, Term | list[Part]] = dict(zip(function.arguments, self.arguments))
@@ -56,12 +56,14 @@ class Lowering:
         for node in function.nodes:
             self._values.update(zip(node.outputs, self._lowered(node)))
         self.outputs = list(map(self.term, function.outputs))
-        self.watches = self.alarm is not self.earlier_alarm
+        self.watches = self.failures is not self.earlier_failures
 
     def ends(self) -> tuple[list[Term], list[Term]]:
-        """What is known and what is wanted. Each begins with the alarm, if there is a check."""
+        """What is known and what is wanted. Each begins with the failures, if there is a check."""
         count = self.watches
-        return [self.earlier_alarm] * count + self.arguments, [self.alarm] * count + self.outputs
+        return [self.earlier_failures] * count + self.arguments, [
+            self.failures
+        ] * count + self.outputs
 
     def term(self, slot: int) -> Term:
         value = self._values[slot]
@@ -119,7 +121,9 @@ class Lowering:
         return xs[0]
 
     def _watched(self, failed: Term) -> Term:
-        self.alarm = self.terms.update(self.alarm, failed, broadcasting((), failed.shape), True)
+        self.failures = self.terms.update(
+            self.failures, failed, broadcasting((), failed.shape), True
+        )
         return self.terms.fill((), 1)
 
     def _ties(self, kink: Any, values: Sequence[Term]) -> Term:
@@ -186,7 +190,7 @@ class Lowering:
 
 
 def _unmasked(term: Term) -> tuple[Term, Term | None]:
-    if term.kind is Kind.APPLY and term.data == "where" and term.operands[2].is_fill(0):
+    if term.kind is TermKind.APPLY and term.data == "where" and term.operands[2].is_fill(0):
         return term.operands[1], term.operands[0]
     return term, None
 

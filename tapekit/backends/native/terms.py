@@ -24,7 +24,7 @@ _LONG_SUM, _LONG_ROW = 4096, 16
 NEUTRAL = {None: 0.0, "maximum": -np.inf, "minimum": np.inf}
 
 
-class Kind(Enum):
+class TermKind(Enum):
     INPUT = auto()
     FILL = auto()
     """The number `data` everywhere. With None, entries that will all be overwritten."""
@@ -48,7 +48,7 @@ class Term:
     """
 
     serial: int
-    kind: Kind
+    kind: TermKind
     shape: Shape
     operands: tuple[Term, ...]
     data: Any
@@ -60,7 +60,7 @@ class Term:
         return prod(self.shape)
 
     def is_fill(self, value: float) -> bool:
-        return self.kind is Kind.FILL and self.data == value
+        return self.kind is TermKind.FILL and self.data == value
 
 
 def ancestors(terms: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:
@@ -86,7 +86,7 @@ class Terms:
 
     def _make(
         self,
-        kind: Kind,
+        kind: TermKind,
         shape: Shape,
         operands: tuple[Term, ...] = (),
         data: Any = None,
@@ -99,31 +99,31 @@ class Terms:
         return self._known[key]
 
     def input(self, shape: Shape) -> Term:
-        return self._make(Kind.INPUT, shape, data=len(self))
+        return self._make(TermKind.INPUT, shape, data=len(self))
 
     def fill(self, shape: Shape, value: float | None) -> Term:
-        return self._make(Kind.FILL, shape, data=None if value is None else float(value))
+        return self._make(TermKind.FILL, shape, data=None if value is None else float(value))
 
     def positions(self, shape: Shape) -> Term:
-        return self._make(Kind.POSITION, shape)
+        return self._make(TermKind.POSITION, shape)
 
     def apply(self, name: str, *operands: Term) -> Term:
         shape, first, last = operands[0].shape, operands[0], operands[-1]
-        if all(operand.kind is Kind.FILL for operand in operands) and hasattr(np, name):
+        if all(operand.kind is TermKind.FILL for operand in operands) and hasattr(np, name):
             with np.errstate(all="ignore"):
                 return self.fill(shape, getattr(np, name)(*[operand.data for operand in operands]))
         if name == "multiply" and (first.is_fill(1) or last.is_fill(1)):
             return last if first.is_fill(1) else first
-        if name == "where" and first.kind is Kind.FILL:
+        if name == "where" and first.kind is TermKind.FILL:
             return operands[1] if first.data else last
-        if name == "power" and last.kind is Kind.FILL and abs(last.data) <= _LARGEST_EXPONENT:
+        if name == "power" and last.kind is TermKind.FILL and abs(last.data) <= _LARGEST_EXPONENT:
             return self._power(first, last.data)
         # Arithmetic on broadcast scalars is done once.
-        varying = [operand for operand in operands if operand.kind is not Kind.FILL]
+        varying = [operand for operand in operands if operand.kind is not TermKind.FILL]
         if shape and varying and all(map(_is_broadcast_scalar, varying)):
             scalars = [x.operands[0] if x.operands else self.fill((), x.data) for x in operands]
             return self.broadcast(self.apply(name, *scalars), shape)
-        return self._make(Kind.APPLY, shape, operands, name)
+        return self._make(TermKind.APPLY, shape, operands, name)
 
     def _power(self, x: Term, exponent: float) -> Term:
         if 2 * exponent % 1:
@@ -146,13 +146,13 @@ class Terms:
     def read(self, x: Term, window: Window) -> Term:
         if window.is_identity:
             return x
-        if x.kind is Kind.FILL:
+        if x.kind is TermKind.FILL:
             return self.fill(window.part, x.data)
         if _is_broadcast_scalar(x):
             return self.broadcast(x.operands[0], window.part)
-        if x.kind in (Kind.SELECT, Kind.PATCH) and x.window == window and not x.adds:
+        if x.kind in (TermKind.SELECT, TermKind.PATCH) and x.window == window and not x.adds:
             return x.operands[1]
-        return self._make(Kind.READ, window.part, (x,), window=window)
+        return self._make(TermKind.READ, window.part, (x,), window=window)
 
     def broadcast(self, x: Term, shape: Shape) -> Term:
         return self.read(x, broadcasting(x.shape, shape))
@@ -160,17 +160,17 @@ class Terms:
     def reshape(self, x: Term, shape: Shape) -> Term:
         if (window := squeezing(x.shape, shape)) is not None:
             return self.read(x, window)
-        if x.kind is Kind.FILL:
+        if x.kind is TermKind.FILL:
             return self.fill(shape, x.data)
-        if x.kind is Kind.READ and x.window is None and len(x.operands) == 1:
+        if x.kind is TermKind.READ and x.window is None and len(x.operands) == 1:
             return self.reshape(x.operands[0], shape)
-        return self._make(Kind.READ, shape, (x,))
+        return self._make(TermKind.READ, shape, (x,))
 
     def take(self, x: Term, positions: Term) -> Term:
-        return self._make(Kind.READ, positions.shape, (x, positions))
+        return self._make(TermKind.READ, positions.shape, (x, positions))
 
     def scatter(self, base: Term, source: Term, positions: Term, adds: bool) -> Term:
-        return self._make(Kind.PATCH, base.shape, (base, source, positions), adds=adds)
+        return self._make(TermKind.PATCH, base.shape, (base, source, positions), adds=adds)
 
     def update(
         self, base: Term, source: Term, window: Window, adds: bool, selects: bool | None = None
@@ -181,7 +181,11 @@ class Terms:
             return self.add(base, whole) if adds and not base.is_fill(0) else whole
         if not window.is_injective:
             return self.reduce(base, source, window)
-        if base.kind in (Kind.SELECT, Kind.PATCH) and base.window == window and not base.data:
+        if (
+            base.kind in (TermKind.SELECT, TermKind.PATCH)
+            and base.window == window
+            and not base.data
+        ):
             # `x[part] += y` and its adjoint come to this.
             earlier, part = base.operands
             if adds:
@@ -189,13 +193,13 @@ class Terms:
             return self.update(earlier, source, window, adds and base.adds, selects)
         if (
             not adds
-            and source.kind is Kind.READ
+            and source.kind is TermKind.READ
             and (*source.operands, source.window) == (base, window)
         ):
             return base
         if selects is None:
             selects = selection_suits(window)
-        kind = Kind.SELECT if selects else Kind.PATCH
+        kind = TermKind.SELECT if selects else TermKind.PATCH
         adds = adds and not base.is_fill(0)
         return self._make(kind, base.shape, (base, source), window=window, adds=adds)
 
@@ -207,7 +211,7 @@ class Terms:
             start = self.fill((rows,), NEUTRAL[extreme])
             source = self.reduce(start, source, keeping((rows,), source.shape, [0]), extreme)
             window = window._replace(part=(rows,))
-        return self._make(Kind.PATCH, base.shape, (base, source), extreme, window, True)
+        return self._make(TermKind.PATCH, base.shape, (base, source), extreme, window, True)
 
 
 def selection_suits(window: Window) -> bool:
@@ -215,4 +219,4 @@ def selection_suits(window: Window) -> bool:
 
 
 def _is_broadcast_scalar(term: Term) -> bool:
-    return term.kind is Kind.READ and term.window is not None and not term.window.array
+    return term.kind is TermKind.READ and term.window is not None and not term.window.array

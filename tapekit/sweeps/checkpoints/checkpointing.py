@@ -150,7 +150,9 @@ class Checkpointing:
             return count
         if count == 1 and any(getattr(op, "has_own_steps", False) for op in store.graph.ops):
             return count  # The schedule is meant for those, whose number no one knows beforehand.
-        in_a_loop = any(p.turn and p.timestep == count - 1 for p in places[self._swept_nodes :])
+        in_a_loop = any(
+            p.iteration and p.timestep == count - 1 for p in places[self._swept_nodes :]
+        )
         if count != expected and (count != expected + 1 or in_a_loop):
             raise self._wrong_count(str(count))
         return int(expected)

@@ -28,11 +28,11 @@ class Verdict(NamedTuple):
     is_certain: bool = True
 
 
-Function = Callable[[Vector], Vector | None]
+VectorMap = Callable[[Vector], Vector | None]
 """Of a displacement from the point. None where it is not defined."""
 
 
-def judge(function: Function, direction: Vector, base: Vector, claim: Vector) -> Verdict:
+def judge(function: VectorMap, direction: Vector, base: Vector, claim: Vector) -> Verdict:
     """Whether `claim` is the slope along `direction` of a function whose value here is `base`.
 
     An entry is wrong only if no step confirms it, and two steps agree well on something else.
@@ -66,7 +66,7 @@ def judge(function: Function, direction: Vector, base: Vector, claim: Vector) ->
     return Verdict(is_certain=False)
 
 
-def _estimate(function: Function, direction: Vector, base: Vector, step: float) -> Estimate | None:
+def _estimate(function: VectorMap, direction: Vector, base: Vector, step: float) -> Estimate | None:
     up, down = function(step * direction), function(-step * direction)
     if up is None or down is None:
         return None
@@ -74,7 +74,7 @@ def _estimate(function: Function, direction: Vector, base: Vector, step: float) 
 
 
 def _nonlinearity(
-    function: Function, direction: Vector, base: Vector, step: float, whole: Estimate
+    function: VectorMap, direction: Vector, base: Vector, step: float, whole: Estimate
 ) -> Vector:
     """At a tie, a median is straight along every line, but its slopes do not add up."""
     share = np.random.default_rng(1).uniform(-1, 2, direction.shape)

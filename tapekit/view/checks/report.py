@@ -67,7 +67,7 @@ class Findings:
             self.found[key] = node, replace(first, count=first.count + 1)
             return
         scope = "/".join(scope.name for scope in place.scope.path()) if place.scope else ""
-        step = place.turn.number if place.turn else place.timestep or None
+        step = place.iteration.number if place.iteration else place.timestep or None
         where = [
             f"block '{readable(label)}'",
             f"in scope '{readable(scope, 200)}'" if scope else "at the top level",

@@ -12,7 +12,7 @@ from math import prod
 from tapekit.backends.native.functions import FUNCTIONS
 from tapekit.backends.native.loops.ordering import AxisOrders, Order, Reads
 from tapekit.backends.native.loops.scalars import Entry, Scalars, entry_in_part
-from tapekit.backends.native.terms import Kind, Term, ancestors
+from tapekit.backends.native.terms import Term, TermKind, ancestors
 from tapekit.ir.types import Shape
 
 IN_CACHE = 4096
@@ -29,7 +29,7 @@ _SHORTEST_SHARED = 8
 
 def domain(term: Term) -> Shape:
     """The shape of the loop that computes a stored term."""
-    return term.operands[1].shape if term.kind is Kind.PATCH else term.shape
+    return term.operands[1].shape if term.kind is TermKind.PATCH else term.shape
 
 
 def shared_axis(shape: Shape, order: Order, patch: Term | None = None) -> int | None:
@@ -65,19 +65,19 @@ class Fusion:
         depths: dict[Term, int] = {}
         for term in self.terms:
             depths[term] = 1 + max((depths.get(x, 0) for x in term.operands), default=0)
-            if term.kind is Kind.PATCH or depths[term] > _DEEPEST:
+            if term.kind is TermKind.PATCH or depths[term] > _DEEPEST:
                 depths[term] = 0
                 yield term
-            if term.kind is Kind.PATCH and term.operands[0].kind is not Kind.FILL:
+            if term.kind is TermKind.PATCH and term.operands[0].kind is not TermKind.FILL:
                 self._patches[term.operands[0]].append(term)
                 yield term.operands[0]
-            elif term.kind is Kind.READ and term.window is None:
+            elif term.kind is TermKind.READ and term.window is None:
                 yield term.operands[0]
 
     def _overlapping_sources(self) -> Iterator[Term]:
         """As in `x[part] = np.roll(x[part], 1)`. Storing the source is less than copying `x`."""
         for patch in self.reads:
-            if patch.kind is Kind.PATCH and not self.spares_its_base(patch):
+            if patch.kind is TermKind.PATCH and not self.spares_its_base(patch):
                 source = patch.operands[1]
                 if source.size < patch.size and source not in self.known:
                     yield source
@@ -88,12 +88,12 @@ class Fusion:
     def _operand_entries(self, term: Term, entry: Entry) -> list[tuple[Term, Entry | None]]:
         """What one entry of a term reads. The base of a patch is not read, but taken over."""
         first, window = term.operands[:1], term.window
-        if term.kind is Kind.READ:
+        if term.kind is TermKind.READ:
             at = None if window is None else self._scalars.entry_in_array(window, entry)
             return [(first[0], at), *((x, entry) for x in term.operands[1:])]
-        if term.kind is Kind.SELECT and window is not None:
+        if term.kind is TermKind.SELECT and window is not None:
             return [(first[0], entry), (term.operands[1], entry_in_part(window, entry))]
-        return [(x, entry) for x in term.operands[term.kind is Kind.PATCH :]]
+        return [(x, entry) for x in term.operands[term.kind is TermKind.PATCH :]]
 
     def _costs(self) -> dict[Term, int]:
         """What one entry costs, from the stored terms on. Bits let shared work count once."""
@@ -104,8 +104,8 @@ class Fusion:
             if term not in self.known:
                 own = (
                     FUNCTIONS[term.data].cost
-                    if term.kind is Kind.APPLY
-                    else term.kind is Kind.SELECT
+                    if term.kind is TermKind.APPLY
+                    else term.kind is TermKind.SELECT
                 )
                 cone, used = (2**own - 1) << used, used + own
                 for x in term.operands:
@@ -125,7 +125,7 @@ class Fusion:
             if term in self.stored:
                 first = min((n for n, _, _ in uses[term] if isinstance(n, int)), default=None)
                 loop = loop_numbers.get(term, first)
-                if term.kind is Kind.PATCH and not loop_numbers:
+                if term.kind is TermKind.PATCH and not loop_numbers:
                     loop = None
                 uses[term] = {(loop, domain(term), self._own_entry(term))}
             for loop_key, shape, entry in uses[term]:
@@ -139,14 +139,18 @@ class Fusion:
     def nest_of(self, root: Term) -> tuple[Shape, Order, int | None]:
         """The shape of a stored term's loop, the order of its axes, and the one for threads."""
         shape, order = domain(root), self.axes.of_loop[root]
-        return shape, order, shared_axis(shape, order, root if root.kind is Kind.PATCH else None)
+        return (
+            shape,
+            order,
+            shared_axis(shape, order, root if root.kind is TermKind.PATCH else None),
+        )
 
     def _is_worth_storing(
         self, term: Term, cost: int, uses: Collection[tuple[Hashable, Shape, Entry]]
     ) -> bool:
         if not term.operands:
             return False
-        if term.kind is Kind.READ and term.window is not None:
+        if term.kind is TermKind.READ and term.window is not None:
             return self._is_in_the_way(term, len(uses))
         if (len(uses) - 1) * cost > _MOST_REPEATED_CODE:
             return True
@@ -200,8 +204,8 @@ class Fusion:
         )
 
     def needs(self, root: Term) -> set[Term]:
-        base = root.operands[:1] if root.kind is Kind.PATCH else ()
-        stored_base = (x for x in base if x.kind is not Kind.FILL)
+        base = root.operands[:1] if root.kind is TermKind.PATCH else ()
+        stored_base = (x for x in base if x.kind is not TermKind.FILL)
         return {*(term for term, _ in self.reads[root]), *stored_base}
 
     def _schedule(self) -> list[list[Term]]:
@@ -214,7 +218,7 @@ class Fusion:
         done: set[Term] = set()
 
         def would_copy(term: Term) -> bool:
-            return term.kind is Kind.PATCH and len(readers[term.operands[0]] - done) > 1
+            return term.kind is TermKind.PATCH and len(readers[term.operands[0]] - done) > 1
 
         while waiting := [term for term in self.reads if term not in done]:
             # Small loops go first: by the turn of a large one, more may be ready to join it.
@@ -234,8 +238,8 @@ class Fusion:
         return loops
 
     def _can_follow(self, term: Term, array: Term, loop: list[Term]) -> bool:
-        is_base = term.kind is Kind.PATCH and term.operands[0] is array
-        in_register = array in loop and array.kind is not Kind.PATCH
+        is_base = term.kind is TermKind.PATCH and term.operands[0] is array
+        in_register = array in loop and array.kind is not TermKind.PATCH
         return in_register and not is_base and self.reads_in_step(term, array)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tapekit.backends.native.functions import REAL
 from tapekit.backends.native.loops.ordering import AxisOrders, Order
 from tapekit.backends.native.loops.scalars import Entry, Index, Scalar, Scalars, entry_in_part, flat
-from tapekit.backends.native.terms import Kind, Term
+from tapekit.backends.native.terms import Term, TermKind
 from tapekit.ir.types import Shape
 
 Span = tuple[int, int]
@@ -191,7 +191,7 @@ class NestBuilder:
 
     def _write(self, term: Term, buffer: int, entry: Entry) -> Write:
         scalars = self.scalars
-        if term.kind is not Kind.PATCH or term in self.sources:
+        if term.kind is not TermKind.PATCH or term in self.sources:
             value = scalars.typed(self._value(term, entry), REAL)
             return Write(buffer, self._offset(term, entry), value, None)
         if term.window is None:
@@ -208,13 +208,13 @@ class NestBuilder:
 
     def _computed(self, term: Term, entry: Entry) -> Scalar:
         scalars, window = self.scalars, term.window
-        if term.kind is Kind.FILL:
+        if term.kind is TermKind.FILL:
             return scalars.number(0.0 if term.data is None else term.data)
         if term in self.sources:
             return scalars.load(self.sources[term], self._offset(term, entry))
-        if term.kind is Kind.POSITION:
+        if term.kind is TermKind.POSITION:
             return scalars.from_index(flat(entry, term.shape))
-        if term.kind is Kind.APPLY:
+        if term.kind is TermKind.APPLY:
             return scalars.apply(term.data, [self._value(x, entry) for x in term.operands])
         array = term.operands[0]
         if window is None:
@@ -222,7 +222,7 @@ class NestBuilder:
                 return scalars.load(self.sources[array], scalars.offset(entry, term.shape))
             position = scalars.position(self._value(term.operands[1], entry), array.size)
             return scalars.load(self.sources[array], position)
-        if term.kind is Kind.READ:
+        if term.kind is TermKind.READ:
             return self._value(array, scalars.entry_in_array(window, entry))
         inside = scalars.inside(window, entry)
         if inside is False:
@@ -230,7 +230,7 @@ class NestBuilder:
         value = self._value(term.operands[1], entry_in_part(window, entry))
         if term.adds:
             value = scalars.apply("add", [self._value(array, entry), value])
-        if inside is True or (array.kind is Kind.FILL and array.data is None):
+        if inside is True or (array.kind is TermKind.FILL and array.data is None):
             return value
         return scalars.apply("where", [inside, value, self._value(array, entry)])
 

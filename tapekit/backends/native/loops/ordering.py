@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from math import prod
 
 from tapekit.backends.native.loops.scalars import Entry
-from tapekit.backends.native.terms import Kind, Term
+from tapekit.backends.native.terms import Term, TermKind
 from tapekit.ir.types import Shape
 
 Order = tuple[int, ...]
@@ -32,12 +32,12 @@ class AxisOrders:
         self._of_memory: dict[Term, Order] = {}
         fixed = {*wanted, *(x for read in reads.values() for x, at in read if at is None)}
         for term in reversed(list(reads)):
-            if term.kind is Kind.PATCH and (term in fixed or term.window is None):
+            if term.kind is TermKind.PATCH and (term in fixed or term.window is None):
                 fixed.update((term, term.operands[0]))
         for term, read in reads.items():
-            if term.kind is Kind.PATCH:
+            if term.kind is TermKind.PATCH:
                 self._of_memory[term] = self.of_memory(term.operands[0])
-            is_free = term.kind is not Kind.PATCH and term not in fixed
+            is_free = term.kind is not TermKind.PATCH and term not in fixed
             self.of_loop[term] = self._loop_order(term, domains[term], read, is_free)
             if is_free:
                 self._of_memory[term] = self.of_loop[term]
@@ -60,7 +60,7 @@ class AxisOrders:
         for array, axis in voters:
             votes[axis] += min(array.size, prod(shape))
         if not is_free and (own := self._fastest(root)) is not None:
-            through = root.window if root.kind is Kind.PATCH else None
+            through = root.window if root.kind is TermKind.PATCH else None
             votes[through.axes[own].source if through else own] += 2 * min(root.size, prod(shape))
         axes = range(len(shape))
         # Sizes that differ by a boundary count as equal.

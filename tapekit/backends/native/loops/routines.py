@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from tapekit.backends.native.loops.fusion import Fusion, shared_axis
 from tapekit.backends.native.loops.nests import Nest, NestBuilder
-from tapekit.backends.native.terms import Kind, Term, Terms
+from tapekit.backends.native.terms import Term, TermKind, Terms
 
 _LOOP_LENGTH = 12
 _KERNEL_LENGTH = 250
@@ -67,7 +67,7 @@ class Routine:
             old = next((x for x in ending if self._can_replace(term, x, loop)), None)
             if old is None:
                 buffer = self._new_buffer(term.size)
-                if term.kind is Kind.PATCH:
+                if term.kind is TermKind.PATCH:
                     self._copy(term.operands[0], buffer)
             else:
                 ending.remove(old)
@@ -83,14 +83,14 @@ class Routine:
 
     def _can_replace(self, term: Term, old: Term, loop: list[Term]) -> bool:
         fusion = self._fusion
-        if term.kind is Kind.PATCH:
+        if term.kind is TermKind.PATCH:
             alone = not any(old in fusion.needs(other) for other in loop if other is not term)
             return old is term.operands[0] and alone and fusion.spares_its_base(term)
         return (
             old.shape == term.shape
             and fusion.axes.of_memory(old) == fusion.axes.of_memory(term)
             and (old in self._spent or old not in fusion.known)
-            and not any(other.kind is Kind.PATCH and other.operands[0] is old for other in loop)
+            and not any(other.kind is TermKind.PATCH and other.operands[0] is old for other in loop)
             and all(fusion.reads_in_step(other, old) for other in loop)
         )
 
@@ -103,7 +103,7 @@ class Routine:
         return len(self.sizes) - 1
 
     def _copy(self, base: Term, buffer: int) -> None:
-        if base.kind is not Kind.FILL or base.data is not None:
+        if base.kind is not TermKind.FILL or base.data is not None:
             axes = self._fusion.axes
             order = axes.of_memory(base)
             builder = NestBuilder(base.shape, order, [(base, buffer)], self._buffers, axes)

@@ -36,7 +36,7 @@ class _InStore(Cell):
         return self.store.values[self.slot]
 
 
-class Machine(Runner):
+class NativeExecutable(Runner):
     """It never leaves a value in the store, where all that it computes stays stale.
 
     `prepare` brings the values in `boundary` up to date there. A stage is linked at its first use.

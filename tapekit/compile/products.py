@@ -13,7 +13,7 @@ import numpy as np
 from tapekit.backends.native.primitives import Part
 from tapekit.backends.native.terms import Term, Terms
 from tapekit.backends.native.windows import Axis, keeping, window
-from tapekit.compile.decomposing import Body, Form, Starts
+from tapekit.compile.body import Body, Decomposition, Starts
 from tapekit.ir.builder import Var
 from tapekit.ir.types import Shape, Spec, Value
 from tapekit.ops.base import Matrix
@@ -33,7 +33,7 @@ _WIDEST = 16
 Labels = Sequence[Hashable]
 
 
-def _matmul(op: MatMul, specs: Sequence[Spec]) -> Form | str:
+def _matmul(op: MatMul, specs: Sequence[Spec]) -> Decomposition | str:
     left, right = op.shapes
     if len(left) > 2 or len(right) > 2:
         return "it multiplies stacks of matrices"
@@ -41,11 +41,11 @@ def _matmul(op: MatMul, specs: Sequence[Spec]) -> Form | str:
     return _contraction(specs, *labels, "".join(labels).replace("j", ""))
 
 
-def _contraction(specs: Sequence[Spec], *labels: Any) -> Form | str:
+def _contraction(specs: Sequence[Spec], *labels: Any) -> Decomposition | str:
     lengths = dict(zip(labels[0] + labels[1], specs[0].shape + specs[1].shape))
     if prod(lengths.values()) > max(_SMALL_PRODUCT, _MOST_REUSE * max(x.size for x in specs)):
         return "BLAS is faster"
-    return Form(_contract, labels)
+    return Decomposition(_contract, labels)
 
 
 def _contract(body: Body, xs: list[Var], shape: Shape, _: Starts, *labels: Labels) -> Var:
@@ -56,8 +56,12 @@ def _contract(body: Body, xs: list[Var], shape: Shape, _: Starts, *labels: Label
     return body.sum(body.elementwise(RULES[np.multiply], wide, *factors), shape, written)
 
 
-def _convolution(op: Convolve, specs: Sequence[Spec]) -> Form | str:
-    return Form(_convolve, (op.start,)) if min(op.lengths) <= _WIDEST else "its filter is long"
+def _convolution(op: Convolve, specs: Sequence[Spec]) -> Decomposition | str:
+    return (
+        Decomposition(_convolve, (op.start,))
+        if min(op.lengths) <= _WIDEST
+        else "its filter is long"
+    )
 
 
 def _convolve(body: Body, xs: list[Var], shape: Shape, _: Starts, start: int) -> Var:
@@ -70,8 +74,8 @@ def _convolve(body: Body, xs: list[Var], shape: Shape, _: Starts, start: int) ->
     return _correlate(body, [padded, reverse], shape, (), start)
 
 
-def _correlation(op: Correlate, specs: Sequence[Spec]) -> Form | str:
-    return Form(_correlate, (0,)) if specs[1].size <= 2 * _WIDEST else "its filter is long"
+def _correlation(op: Correlate, specs: Sequence[Spec]) -> Decomposition | str:
+    return Decomposition(_correlate, (0,)) if specs[1].size <= 2 * _WIDEST else "its filter is long"
 
 
 def _correlate(body: Body, xs: list[Var], shape: Shape, _: Starts, start: int) -> Var:
@@ -101,14 +105,14 @@ def _padded_rows(matrix: Matrix) -> tuple[Value, Value] | None:
     return entries, columns
 
 
-def _sparse(op: ConstantProduct, specs: Sequence[Spec]) -> Form | str:
+def _sparse(op: ConstantProduct, specs: Sequence[Spec]) -> Decomposition | str:
     if op.action.trailing:
         return "it multiplies a sparse matrix with a dense one"
     if op not in _ROWS:
         _ROWS[op] = [_padded_rows(op.matrix), _padded_rows(op.matrix.T)]
     if any(rows is None for rows in _ROWS[op]):
         return "its rows or columns are long, or very uneven"
-    return Form(_sparse_product, (op,))
+    return Decomposition(_sparse_product, (op,))
 
 
 def _sparse_product(body: Body, xs: list[Var], shape: Shape, _: Starts, op: ConstantProduct) -> Var:
@@ -136,7 +140,7 @@ def _sparse_product(body: Body, xs: list[Var], shape: Shape, _: Starts, op: Cons
     )
 
 
-PRODUCTS: dict[type, Callable[[Any, Sequence[Spec]], Form | str]] = {
+PRODUCTS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]] = {
     MatMul: _matmul,
     Contraction: lambda op, specs: _contraction(specs, *op.labels, op.output),
     Convolve: _convolution,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from cases import filters, products, shapes
-from comparing import assert_close, assert_same_sweeps, build, check, functional, machine
+from comparing import assert_close, assert_same_sweeps, build, check, executable, functional
 from emulation import emulate
 
 import tapekit as tk
@@ -155,7 +155,7 @@ def test_moving_indices_are_data_and_cost_only_their_own_entries(emulated):
 
     f = check(model, np.sin(np.arange(800.0)).reshape(200, 4), second_order=False)
     assert runs(f)[-1] >= 198
-    assert machine(f).memory.nbytes < 20 * 800 * 8
+    assert executable(f).memory.nbytes < 20 * 800 * 8
     routines = build(f).segments[0].routines
     assert max(nest.entries for r in routines for k in r.kernels for nest in k.nests) == 4
 
@@ -183,7 +183,7 @@ def test_the_branch_that_where_leaves_out_does_not_spoil_a_kernel(emulated):
     with np.errstate(all="ignore"):
         f = functional(model, x0).compile()
         assert_same_sweeps(f, functional(model, x0), 1.1 * x0)
-    assert machine(f).retries == 0
+    assert executable(f).retries == 0
 
 
 def test_any_other_needless_nan_is_left_to_the_interpreter(emulated):

@@ -13,7 +13,7 @@ from tapekit.tape.recorder import Recorder, recorder_of_blocks
 from tapekit.tape.stock import has_moved
 
 
-class Guest(TapePackageData):
+class Adapter(TapePackageData):
     """Keeps a recorder on a plain `pyadjoint.Tape`, which does not report its new blocks."""
 
     def __init__(self, recorder: Recorder | None = None) -> None:
@@ -48,8 +48,8 @@ class Guest(TapePackageData):
     def clear(self) -> None:
         self.recorder = self.blocks = None
 
-    def copy(self) -> Guest:
-        return Guest(self.recorder)
+    def copy(self) -> Adapter:
+        return Adapter(self.recorder)
 
     def reset(self) -> None: ...
 

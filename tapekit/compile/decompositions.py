@@ -13,8 +13,8 @@ from tapekit.backends.native.primitives import Part
 from tapekit.backends.native.symbols import can_trace
 from tapekit.backends.native.terms import NEUTRAL, Term, Terms
 from tapekit.backends.native.windows import Axis, Window, keeping, window
-from tapekit.compile.decomposing import Body, Form, Starts
-from tapekit.compile.product_forms import PRODUCTS
+from tapekit.compile.body import Body, Decomposition, Starts
+from tapekit.compile.products import PRODUCTS
 from tapekit.ir.builder import Var
 from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Spec
@@ -35,9 +35,11 @@ _OF_MASKS = {name for name, function in FUNCTIONS.items() if function.result == 
 """The rules that give a mask, and do so too if their operands are taken as reals."""
 
 
-def form_of(op: Op, operands: Sequence[Spec | None], output: Spec | None) -> Form | str:
+def decomposition_of(
+    op: Op, operands: Sequence[Spec | None], output: Spec | None
+) -> Decomposition | str:
     """How to compile an operation, or else why not."""
-    translate = _FORMS.get(type(op))
+    translate = _DECOMPOSITIONS.get(type(op))
     specs = [spec for spec in (*operands, output) if spec is not None]
     if translate is None or output is None or len(specs) <= len(operands):
         return _NO_LOOP_FORM
@@ -74,14 +76,14 @@ def _counts(op: Op, specs: Sequence[Spec]) -> bool:
     return is_simple and small and specs[-1].dtype == np.int64 and specs[-1].size > 1
 
 
-def _elementwise(op: Elementwise, specs: Sequence[Spec]) -> Form | str:
+def _elementwise(op: Elementwise, specs: Sequence[Spec]) -> Decomposition | str:
     *operands, output = specs
     if all(spec.dtype.kind in "iu" for spec in operands) and output.dtype == bool:
         return "it compares integers"
     if (output.dtype == bool and op.name not in _OF_MASKS) or not can_trace(op.rule, len(operands)):
         return "kernels lack this function, or one in its derivatives"
     is_integer_product = op.name == "multiply" and output.dtype == np.int64
-    return Form(_integer_product if is_integer_product else _apply, (op.rule,))
+    return Decomposition(_integer_product if is_integer_product else _apply, (op.rule,))
 
 
 def _apply(body: Body, xs: list[Var], shape: Shape, starts: Starts, rule: Rule) -> Var:
@@ -117,16 +119,18 @@ def _read(body: Body, xs: list[Var], shape: Shape, starts: Starts, *axes: Axis) 
     return body.read(xs[0], _placed(xs[0].shape, shape, axes, starts))
 
 
-def _roll(op: moves.Roll, specs: Sequence[Spec]) -> Form:
+def _roll(op: moves.Roll, specs: Sequence[Spec]) -> Decomposition:
     shape = op.operand_shape
     rolled = op.axis % len(shape)
     starts = tuple(-op.shift % n if k == rolled else 0 for k, n in enumerate(shape))
-    return Form(_read, tuple(Axis(k, wraps=k == rolled) for k in range(len(shape))), starts)
+    return Decomposition(
+        _read, tuple(Axis(k, wraps=k == rolled) for k in range(len(shape))), starts
+    )
 
 
-def _assignment(op: indexing.SetSlice, specs: Sequence[Spec]) -> Form:
+def _assignment(op: indexing.SetSlice, specs: Sequence[Spec]) -> Decomposition:
     axes, starts = _sliced(op.shape, op.index)
-    return Form(_assign, (op.part_shape, axes), starts)
+    return Decomposition(_assign, (op.part_shape, axes), starts)
 
 
 def _assign(
@@ -140,8 +144,8 @@ def _take(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
     return body.read(xs[0], body.positions(xs[1], xs[0].spec.size))
 
 
-def _put(op: indexing.Put, specs: Sequence[Spec]) -> Form | str:
-    return Form(_scatter, (False,)) if op.distinct else "it may assign to an entry twice"
+def _put(op: indexing.Put, specs: Sequence[Spec]) -> Decomposition | str:
+    return Decomposition(_scatter, (False,)) if op.distinct else "it may assign to an entry twice"
 
 
 def _scatter(body: Body, xs: list[Var], shape: Shape, starts: Starts, adds: bool) -> Var:
@@ -171,9 +175,11 @@ def _join(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) ->
     return body.join(xs, windows)
 
 
-def _sum(op: Sum, specs: Sequence[Spec]) -> Form:
+def _sum(op: Sum, specs: Sequence[Spec]) -> Decomposition:
     rank = len(op.operand_shape)
-    return Form(_reduce, tuple(k for k in range(rank) if op.keepdims or k - rank not in op.axes))
+    return Decomposition(
+        _reduce, tuple(k for k in range(rank) if op.keepdims or k - rank not in op.axes)
+    )
 
 
 def _reduce(body: Body, xs: list[Var], shape: Shape, starts: Starts, *kept: int) -> Var:
@@ -186,14 +192,14 @@ def _stack(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) -
     return _join(body, parts, shape, starts, axis)
 
 
-def _extension(op: Extend, specs: Sequence[Spec]) -> Form | str:
+def _extension(op: Extend, specs: Sequence[Spec]) -> Decomposition | str:
     if max(map(max, op.widths), default=0) > _WIDEST_MARGIN:
         return "its margin is wide"
     rank, repeated = len(op.widths), {}
     for outside, source in op.copies:
         axis = rank + 1 - len(outside)
         repeated.update({(axis, int(a)): int(b) for a, b in zip(outside[1], source[1])})
-    return Form(_extend, (op.widths, tuple(repeated.items())))
+    return Decomposition(_extend, (op.widths, tuple(repeated.items())))
 
 
 def _extend(
@@ -215,11 +221,11 @@ def _extend(
     return x
 
 
-def _query(op: discrete.Query, specs: Sequence[Spec]) -> Form | str:
+def _query(op: discrete.Query, specs: Sequence[Spec]) -> Decomposition | str:
     if op.function in (np.any, np.all) and not op.options:
-        return Form(_any_or_all, ("maximum" if op.function is np.any else "minimum",))
+        return Decomposition(_any_or_all, ("maximum" if op.function is np.any else "minimum",))
     if op.function in _EXTREMES and not op.options and specs[0].dtype == np.float64:
-        return Form(_locate, (_EXTREMES[op.function],))
+        return Decomposition(_locate, (_EXTREMES[op.function],))
     if op.function is extremes.reaching:
         return _along_axes(_reaching, **op.options)
     return _NO_LOOP_FORM
@@ -237,8 +243,10 @@ def _any_or_all(body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme
     return body.discrete(shape, value, *xs)
 
 
-def _along_axes(build: Callable[..., Var], ufunc: np.ufunc, axes: Shape) -> Form | str:
-    return Form(build, (ufunc.__name__, axes)) if ufunc.__name__ in NEUTRAL else _NO_LOOP_FORM
+def _along_axes(build: Callable[..., Var], ufunc: np.ufunc, axes: Shape) -> Decomposition | str:
+    return (
+        Decomposition(build, (ufunc.__name__, axes)) if ufunc.__name__ in NEUTRAL else _NO_LOOP_FORM
+    )
 
 
 def _reducing(shape: Shape, axes: Shape) -> Window:
@@ -302,26 +310,28 @@ def _guard(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
     return body.watch(lambda terms, *sides: terms.apply("not_equal", *sides), *operands)
 
 
-_FORMS: dict[type, Callable[[Any, Sequence[Spec]], Form | str]] = {
+_DECOMPOSITIONS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]] = {
     Elementwise: _elementwise,
-    indexing.Slice: lambda op, specs: Form(_read, *_sliced(op.operand_shape, op.index)),
+    indexing.Slice: lambda op, specs: Decomposition(_read, *_sliced(op.operand_shape, op.index)),
     indexing.SetSlice: _assignment,
-    indexing.Take: lambda op, specs: Form(_take),
+    indexing.Take: lambda op, specs: Decomposition(_take),
     indexing.Put: _put,
-    indexing.AddAt: lambda op, specs: Form(_scatter, (True,)),
-    moves.Copy: lambda op, specs: Form(_same),
-    moves.Broadcast: lambda op, specs: Form(_same),
-    moves.Reshape: lambda op, specs: Form(_reshape),
-    moves.Transpose: lambda op, specs: Form(_read, (*map(Axis, op.inverse),), (0,) * len(op.axes)),
+    indexing.AddAt: lambda op, specs: Decomposition(_scatter, (True,)),
+    moves.Copy: lambda op, specs: Decomposition(_same),
+    moves.Broadcast: lambda op, specs: Decomposition(_same),
+    moves.Reshape: lambda op, specs: Decomposition(_reshape),
+    moves.Transpose: lambda op, specs: Decomposition(
+        _read, (*map(Axis, op.inverse),), (0,) * len(op.axes)
+    ),
     moves.Roll: _roll,
-    moves.Concatenate: lambda op, specs: Form(_join, (op.axis,)),
+    moves.Concatenate: lambda op, specs: Decomposition(_join, (op.axis,)),
     Sum: _sum,
-    moves.Stack: lambda op, specs: Form(_stack, (op.axis,)),
+    moves.Stack: lambda op, specs: Decomposition(_stack, (op.axis,)),
     Extend: _extension,
     discrete.Query: _query,
     extremes.Extreme: lambda op, specs: _along_axes(_shared_extreme, op.ufunc, op.axes),
     **PRODUCTS,
-    discrete.StopGradient: lambda op, specs: Form(_stopped),
-    discrete.Guard: lambda op, specs: Form(_guard),
+    discrete.StopGradient: lambda op, specs: Decomposition(_stopped),
+    discrete.Guard: lambda op, specs: Decomposition(_guard),
 }
 """By exact type: a subclass may mean something else."""

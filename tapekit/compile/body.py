@@ -20,7 +20,7 @@ from tapekit.ops.rules import Rule
 Starts = Sequence[int | Parameter]
 
 
-class Form(NamedTuple):
+class Decomposition(NamedTuple):
     """An operation as `build(body, operands, shape, starts, *details)`, which gives its output.
 
     Nodes with equal `build`, `details` and shapes share their code, whatever their `starts`.
@@ -70,11 +70,11 @@ class Body(Builder):
         return self._once(Primitive(lambda terms: terms.fill(shape, value)), shape, (), repr(value))
 
     def watch(self, failed: Callable[..., Term], *operands: Var) -> Var:
-        """Sets off the alarm if any entry of `failed(terms, *operands)` holds."""
+        """Fails the guard if any entry of `failed(terms, *operands)` holds."""
         return self.add(Primitive(failed, is_check=True), doubles(()), operands)
 
     def positions(self, given: Var, size: int) -> Var:
-        """What NumPy would wrap around or refuse sets off the alarm."""
+        """What NumPy would wrap around or refuse fails the guard."""
 
         def outside(terms: Terms, x: Term) -> Term:
             below = terms.apply("less", x, terms.fill(x.shape, 0))
