@@ -99,3 +99,14 @@ def test_a_solve_on_the_way_is_handed_no_nan(checkpointed):
     assert_allclose(f.jacobian(sparse=True).toarray(), jacobian, atol=1e-6)
     ahead, behind = (differences(model, point + h * v, 1e-5) for h in (1e-5, -1e-5))
     assert_allclose(f.hessian(v), v @ (ahead - behind) / 2e-5, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("y", [0.0, 1.3])
+@pytest.mark.parametrize("root", [np.sqrt, lambda z: z**1.5, lambda z: np.hypot(z, z)])
+def test_a_steady_zero_spoils_no_order(root, y):
+    def derivative(y):
+        return y**4 + root(y - y)
+
+    for expected in (4 * y**3, 12 * y**2, 24 * y, 24):
+        derivative = tk.grad(derivative)
+        assert_allclose(derivative(y), expected)

@@ -11,7 +11,7 @@ from tapekit.ir.builder import Tangents, Var, emit
 from tapekit.ir.function import memoised
 from tapekit.ir.op import OUTPUT, Op
 from tapekit.ir.types import Mask, Shape, Value, Values
-from tapekit.ops.arithmetic import SCALE, Derived, add, negative, require_untied, widened
+from tapekit.ops.arithmetic import SCALE, Derived, Unary, add, negative, require_untied, widened
 from tapekit.ops.rules import Partial, Rule
 
 
@@ -181,9 +181,27 @@ class Bend(Derived):
     def expanded(self, *xs: Var) -> Var:
         from tapekit.ops.symbolic import Symbol
 
-        g, t, *values = map(Symbol, xs)
-        result: Symbol = self._product(g, t, _parted(values, self.partial)[0])
-        return result.var
+        count = 2 + len(self.partial.positions)
+        operands, extras = xs[:count], xs[count:]
+
+        def mended(x: Var) -> Var:
+            if not extras:
+                return x
+            x = widened(x, self.op.shape)
+            return emit(_Mend(self.op), x.spec, x, *extras)
+
+        # Tangents leave the formula by its result, and cotangents by its operands.
+        g, t, *values = [Symbol(mended(x)) for x in operands]
+        result: Symbol = self._product(g, t, values)
+        return mended(result.var)
+
+
+class _Mend(Unary):
+    def __init__(self, op: Elementwise) -> None:
+        self.op, self.name = op, op.name
+
+    def apply(self, *xs: Value) -> Value:
+        return self.op.mended(*xs)
 
 
 def _parted(operands: Values, partial: Partial) -> tuple[Values, Values]:
