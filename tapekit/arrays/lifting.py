@@ -11,9 +11,10 @@ from pyadjoint import AdjFloat, OverloadedType, annotate_tape
 
 from tapekit.arrays import origins, recording
 from tapekit.arrays.array import Array, Facade, carrier, is_live, wrap
+from tapekit.context import LOCK
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.moves import Copy
-from tapekit.tape.variables import FloatVariable, track
+from tapekit.tape.variables import Anchor, FloatVariable, track
 
 _FROM_FLOAT = Copy((), np.dtype(float), name="array")
 
@@ -77,6 +78,26 @@ def _from_overloaded(value: Any) -> Any:
     if not isinstance(variable, FloatVariable):
         return recording.converted(value, number)
     return recording.record(_FROM_FLOAT, carrier(variable, number))
+
+
+class _ToFloat(Copy):
+    def apply(self, *xs: Any) -> Any:
+        return float(xs[0])
+
+
+_TO_FLOAT = _ToFloat((), np.dtype(float), name="AdjFloat")
+
+
+def as_float(scalar: Array) -> AdjFloat:
+    """A live scalar as pyadjoint's own type, which stays connected to it."""
+    node, number = recording.Node([scalar]), AdjFloat(float(scalar._current()))
+    store, variable = node.recorder.store, track(number.block_variable)
+    with LOCK:
+        variable.slot = slot = node.variable(_TO_FLOAT, node.values[0], depth=1).slot
+        variable.home, store.graph.variables[slot] = node.recorder.home, variable
+        store.values[slot] = float(number)
+    variable.anchor(Anchor(node.tape))
+    return number
 
 
 def array(values: Any, name: str | None = None) -> Array:

@@ -11,8 +11,9 @@ import numpy as np
 from pyadjoint import get_working_tape
 from pyadjoint.enlisting import Enlist
 
+from tapekit.arrays import nests
 from tapekit.arrays.array import Array, carrier, is_live, is_taped
-from tapekit.arrays.lifting import lift
+from tapekit.arrays.lifting import as_float, lift
 from tapekit.arrays.recording import current_variable
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.context import THREAD
@@ -43,8 +44,6 @@ def _recorded(f: Any, method: str, result: Any, args: Any, kwargs: Any) -> Any:
 def _call(f: Any, result: Any, values: Any) -> Any:
     if not results.Origins.of(values) or _is_inside(f):  # Its own tape has just moved.
         return None
-    if not _are_arrays(f._output_variables):
-        return None
     given = lifted(one_each(values, f._control_variables, "control"))
     if not any(map(is_live, given)):
         return None
@@ -56,23 +55,23 @@ def _call(f: Any, result: Any, values: Any) -> Any:
                 store.set_from[slot] = taken = _SetFrom(store.set_from[slot])
                 taken.operand = _snapshot(operand)
     found = _on_the_tape(f, piece, [*given, *[operand_at(piece.path, s) for s in piece.others]])
-    return f._functionals.delist(found.values(_all(f), _listed(f._functionals, result)))
+    return _like_outputs(f, found.values(_all(f), _listed(f._functionals, result)))
 
 
 def _derivative(f: Any, result: Any, adj_input: Any = 1.0, apply_riesz: bool = False) -> Any:
-    if f._alters_derivatives or (found := _evaluation(f, f._control_variables, adj_input)) is None:
+    if f._alters_derivatives or (found := _evaluation(f, adj_input)) is None:
         return None
     known = _listed(f.controls, result)
-    return f.controls.delist(
-        found.action(_all(f), _wanted(f, found), _weights(f, adj_input), None, known)
+    return _like_controls(
+        f, found.action(_all(f), _wanted(f, found), _weights(f, adj_input), None, known)
     )
 
 
 def _tlm(f: Any, result: Any, m_dot: Any) -> Any:
-    if (found := _evaluation(f, f._output_variables, m_dot)) is None:
+    if (found := _evaluation(f, m_dot)) is None:
         return None
     known = _listed(f._functionals, result)
-    return f._functionals.delist(found.action(_all(f), None, (), _along(f, found, m_dot), known))
+    return _like_outputs(f, found.action(_all(f), None, (), _along(f, found, m_dot), known))
 
 
 def _hessian(
@@ -87,7 +86,7 @@ def _hessian(
 ) -> Any:
     m_dot = f._last_direction if m_dot is None else m_dot
     adj_input = f._last_weights if adj_input is None else adj_input
-    found = _evaluation(f, f._control_variables, m_dot, hessian_input, adj_input)
+    found = _evaluation(f, m_dot, hessian_input, adj_input)
     if found is None:
         return None
     weights, along, wanted = _weights(f, adj_input), _along(f, found, m_dot), _wanted(f, found)
@@ -95,11 +94,11 @@ def _hessian(
     parts = found.action(_all(f), wanted, weights, along, known)
     if hessian_input is not None:
         parts = list(map(np.add, parts, found.action(_all(f), wanted, _weights(f, hessian_input))))
-    return f.controls.delist(parts)
+    return _like_controls(f, parts)
 
 
 def _jacobian(f: Any, result: Any, sparse: bool = False) -> Any:
-    if sparse or (found := _evaluation(f, ())) is None:
+    if sparse or (found := _evaluation(f)) is None:
         return None
     known = chain.from_iterable(_listed(f.controls, row) for row in _listed(f._functionals, result))
     blocks = iter(found.blocks(_all(f), _wanted(f, found), 1, list(known)))
@@ -116,14 +115,12 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _evaluation(f: Any, like: Sequence[Any], *seeds: Any) -> Evaluation | None:
-    """At the point, if a control or a seed is taped. The results are `like` these variables."""
+def _evaluation(f: Any, *seeds: Any) -> Evaluation | None:
+    """At the point, if a control or a seed is taped."""
     path, store = f._path, f._path.store
-    if not _are_arrays(like):
-        return None
-    given = lifted(list(_flat(seeds)))
+    given = list(filter(nests.is_recording, _flat(seeds)))
     is_set = [slot in store.set_from and _taken(f, slot) is None for slot in path.inputs]
-    if all(is_set) and not any(map(is_live, given)):
+    if all(is_set) and not given:
         return None
     piece = piece_of(f, is_inside := _is_inside(f))
     if piece is None or (is_inside and _follows_a_move(f, piece.others)):
@@ -144,9 +141,16 @@ def _on_the_tape(f: Any, piece: Piece, operands: list[Any]) -> Evaluation:
     return found
 
 
-def _are_arrays(variables: Sequence[Any]) -> bool:
-    """A result that is an `AdjFloat` has to stay one."""
-    return all(isinstance(variable, ArrayVariable) for variable in variables)
+def _like_outputs(f: Any, parts: list[Any]) -> Any:
+    return f._functionals.delist(list(map(_like, f._output_variables, parts)))
+
+
+def _like_controls(f: Any, parts: list[Any]) -> Any:
+    return f.controls.delist(list(map(_like, f._control_variables, parts)))
+
+
+def _like(variable: Any, part: Any) -> Any:
+    return part if isinstance(variable, ArrayVariable) else as_float(part)
 
 
 def _is_inside(f: Any) -> bool:

@@ -322,8 +322,8 @@ def test_a_result_on_floats():
         J = x**3
         penalised = J + tk.compute_gradient(J, tk.Control(x)) ** 2
     assert tk.compute_gradient(J, tk.Control(x)) == 12
-    with pytest.raises(InputError, match="Such a result is not recorded"):
-        tk.ReducedFunctional(penalised, tk.Control(x))
+    f = tk.ReducedFunctional(penalised, tk.Control(x))
+    assert (f(1.0), f.derivative(), f.hessian(1.0)) == (10, 39, 114)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,19 @@ def test_calls_on_the_tape_of_the_functional_name_the_remedy():
         tk.compute_gradient(J, tk.Control(y))
 
 
+def test_floats_stay_floats():
+    with tk.push_tape():
+        a = tk.AdjFloat(1.0)
+        f = tk.ReducedFunctional(a**3, tk.Control(a))
+    with tk.push_tape():
+        x = tk.AdjFloat(2.0)
+        parts = f(x * x), f.derivative(), f.tlm(x)
+        J = parts[0] + parts[1] + parts[2]
+    assert list(map(type, parts)) == [tk.AdjFloat] * 3
+    outer = tk.ReducedFunctional(J, tk.Control(x))
+    assert (J, outer(1.0), outer.derivative(), outer.hessian(1.0)) == (208, 7, 33, 126)
+
+
 def test_a_traced_functional_records_again_inside_another():
     shift = tk.array(0.0)
     f = tk.trace(lambda x: x**2 if x > shift else -(x**3), 1.0)
