@@ -101,6 +101,11 @@ class _InnerRecorder(Recorder):
             home = variable.home
             if home is not None and home.wiring.refusal and home not in self.homes:
                 raise UnsupportedError(home.wiring.refusal)
+            if value is None:  # No operation reads it: a functional has it as a control.
+                raise UnsupportedError(
+                    "A function that is recorded once, such as a residual, cannot have a control "
+                    "from outside it. Take that derivative with tapekit.grad."
+                )
             slot = self.leaves[variable] = self.store.add_slot(variable, variable.spec, value)
             self._closed_over[slot] = carrier(variable, value)
         return slot

@@ -150,7 +150,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         self._inner = [v.slot for v in self._control_variables if v.home is recorder.home]
         self._own: dict[int, tuple[Given, Value]] = {}
         """The values that this functional gave to its controls inside the graph."""
-        self._pieces: dict[bool, Any] = {}
+        self._pieces: dict[Any, Any] = {}
         """What `transforms` has cut from the recording."""
         self._weighed: tuple[int, Any] = -1, 1.0
         """The store's count of moves at the last gradient, and that gradient's weights."""

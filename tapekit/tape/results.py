@@ -52,10 +52,16 @@ def handed_out(result: Any, name: str, point: Iterable[Origin], arguments: Any =
     """`result` of the call `name`, which depends on a `point` and on further `arguments`."""
     if not annotate_tape() or not (parents := [*point, *Origins.of(arguments)]):
         return result
-    ancestry = Ancestry(None)
     for parent in parents:
         parent.pruned()
-    if _is_capturing():
+    refuse_capture(name, parents)
+    return Origins.marked(result, parents, name)
+
+
+def refuse_capture(name: str, parents: Iterable[Origin]) -> None:
+    """A function that is recorded once would take the result for a constant."""
+    if hasattr(get_working_tape(), "tape_for"):
+        ancestry = Ancestry(None)
         for origin in (found for parent in parents for found in ancestry.add(parent)):
             if origin.recorded is not None and origin.recorded.wiring.refusal:
                 raise UnsupportedError(
@@ -63,8 +69,3 @@ def handed_out(result: Any, name: str, point: Iterable[Origin], arguments: Any =
                     f"that is recorded once, such as a residual. Write that part as taped code, "
                     f"with tapekit.grad for a derivative, or as a tapekit.primitive."
                 )
-    return Origins.marked(result, parents, name)
-
-
-def _is_capturing() -> bool:
-    return hasattr(get_working_tape(), "tape_for")

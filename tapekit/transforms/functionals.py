@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import RLock
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from tapekit.tape.path import Path
 from tapekit.tape.working import foreign_nodes
 from tapekit.transforms.cuts import Alone, Cut, Frame, OnTape, T
 from tapekit.transforms.functions import behind, leaf_of
+
+P = TypeVar("P")
 
 _BRANCHES = 8
 """How many recordings of a traced function are kept."""
@@ -45,23 +47,23 @@ def can_be_cut(functional: Any) -> bool:
     )
 
 
-def piece_of(functional: Any, is_inside: bool = False) -> Piece | None:
-    """`is_inside` its own recording, it takes as operands what no control reaches.
-
-    It is None there if it has foreign blocks, which cannot run at two points of one tape.
-    """
+def piece_of(functional: Any, cutter: Callable[[Any, Path], P]) -> P:
+    """What one of the functions below gives, remembered."""
     path, pieces = functional._path, functional._pieces
-    if is_inside not in pieces or pieces[is_inside].path is not path:
-        make = _inside if is_inside else _whole
-        if (piece := in_turn(path.store, Use.OTHER, make, functional, path)) is None:
-            return None
-        pieces[is_inside] = piece
-    return cast(Piece, pieces[is_inside])
+    if cutter not in pieces or pieces[cutter][0] is not path:
+        pieces[cutter] = path, in_turn(path.store, Use.OTHER, cutter, functional, path)
+    return cast(P, pieces[cutter][1])
 
 
-def _inside(functional: Any, path: Path) -> Piece | None:
-    """The guards stay with the recording."""
+def inside(functional: Any, path: Path) -> Piece | None:
+    """For its own recording, which keeps the guards and all that no control reaches.
+
+    It is None with foreign blocks, which cannot run at two points of one tape.
+    """
     graph, wiring, outputs = path.store.graph, path.store.graph.wiring, path.outputs or ()
+    homes = {graph.variables[slot].home for slot in path.inputs}
+    if wiring.refusal and homes != {functional._recorder.home}:
+        return None  # A captured function has left a part of the way to the enclosing tape.
     nodes, moving = [], set(path.inputs)
     for node in sorted(wiring.upstream(outputs, path.inputs, path.inputs)):
         if not moving.isdisjoint(wiring.inputs[node]):
@@ -76,7 +78,7 @@ def _inside(functional: Any, path: Path) -> Piece | None:
     )
 
 
-def _whole(functional: Any, path: Path) -> Piece:
+def whole(functional: Any, path: Path) -> Piece:
     path.vet()
     nodes, others, lost = behind(path)
     cut = _cut(functional, path, nodes, others)
@@ -86,11 +88,21 @@ def _whole(functional: Any, path: Path) -> Piece:
     return Piece(path, cut, others, lost)
 
 
+def interpreted(functional: Any, path: Path) -> Piece:
+    """It needs no tape, and so serves while that of the functional is recording."""
+    nodes, others, lost = behind(path)
+    return Piece(path, _alone(path, nodes, others), others, lost)
+
+
+def _alone(path: Path, nodes: set[int], others: Slots) -> Alone:
+    function, slots = extracted(path.store, nodes, path.inputs + others, path.outputs or ())
+    return Alone(function, tuple([slots[slot] for slot in path.guards()]))
+
+
 def _cut(functional: Any, path: Path, nodes: set[int], others: Slots) -> Cut:
     store = path.store
     if type(path) is Path and store.checkpointing is None and not store.graph.foreign:
-        function, slots = extracted(store, nodes, path.inputs + others, path.outputs or ())
-        return Alone(function, tuple([slots[slot] for slot in path.guards()]))
+        return _alone(path, nodes, others)
     side_effects = () if functional._prune_replay else foreign_nodes(functional.tape)
     return OnTape(functional.tape, path, others, side_effects, is_shared=True)
 

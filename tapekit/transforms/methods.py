@@ -24,7 +24,7 @@ from tapekit.tape import results
 from tapekit.tape.arguments import one_each
 from tapekit.tape.working import recorder_of
 from tapekit.transforms.evaluation import Evaluation
-from tapekit.transforms.functionals import Piece, can_be_cut, operand_at, piece_of
+from tapekit.transforms.functionals import Piece, can_be_cut, inside, operand_at, piece_of, whole
 from tapekit.transforms.functions import is_recording
 
 
@@ -47,8 +47,7 @@ def _call(f: Any, result: Any, values: Any) -> Any:
     given = lifted(one_each(values, f._control_variables, "control"))
     if not any(map(is_live, given)):
         return None
-    store, piece = f._path.store, piece_of(f)
-    assert piece is not None
+    store, piece = f._path.store, piece_of(f, whole)
     with store.turns.lock:
         for slot, operand in zip(f._path.inputs, given):
             if is_taped(operand) and store.turns.mover == THREAD.context.key:
@@ -122,7 +121,7 @@ def _evaluation(f: Any, *seeds: Any) -> Evaluation | None:
     is_set = [slot in store.set_from and _taken(f, slot) is None for slot in path.inputs]
     if all(is_set) and not given:
         return None
-    piece = piece_of(f, is_inside := _is_inside(f))
+    piece = piece_of(f, inside if (is_inside := _is_inside(f)) else whole)
     if piece is None or (is_inside and _follows_a_move(f, piece.others)):
         return None
     with store.turns.lock:

@@ -17,11 +17,13 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.named import unnamed
+from tapekit.tape import results
 from tapekit.tape.arguments import one_each
+from tapekit.tape.working import working_tape
 from tapekit.transforms import functions
 from tapekit.transforms.cuts import OnTape, T
 from tapekit.transforms.evaluation import Evaluation
-from tapekit.transforms.functionals import Retraced, operand_at, piece_of
+from tapekit.transforms.functionals import Retraced, interpreted, operand_at, piece_of, whole
 from tapekit.transforms.methods import lifted
 
 
@@ -137,13 +139,13 @@ class _Function(Subject):
                 f"The function returned {result!r}. Return the numbers or dense arrays to "
                 f"differentiate."
             )
-        results = list(map(lift, leaves))
-        if any(x.dtype.kind == "c" for x in results):
+        arrays = list(map(lift, leaves))
+        if any(x.dtype.kind == "c" for x in arrays):
             raise UnsupportedError(
                 "Results must be real, and this one is complex. Use its .real and .imag, or abs()."
             )
         self._aux, self._aux_structure = trees.flatten(aux)
-        return [*lifted(results), *filter(is_taped, self._aux)]
+        return [*lifted(arrays), *filter(is_taped, self._aux)]
 
     def aux(self) -> Any:
         positions = iter(range(len(self._chosen), len(self.evaluation.cut.outputs)))
@@ -187,9 +189,9 @@ class _Functional(Subject):
         f, structure = unnamed(fun)
         variables = f._control_variables
         self.outputs = _of_parts([_LEAF] * len(f._outputs), not f._functionals.listed, list)
-        whole = structure or _of_parts([_LEAF] * len(variables), not f.controls.listed, list)
-        parts = [whole] if len(args) == 1 else list(whole.children.values())
-        if len(parts) != len(args) or (len(args) > 1 and whole.kind is not list):
+        tree = structure or _of_parts([_LEAF] * len(variables), not f.controls.listed, list)
+        parts = [tree] if len(args) == 1 else list(tree.children.values())
+        if len(parts) != len(args) or (len(args) > 1 and tree.kind is not list):
             raise InputError(
                 f"This functional takes one argument, or one for each control, and got {len(args)}."
             )
@@ -209,18 +211,21 @@ class _Functional(Subject):
 def _evaluated(f: Any, given: list[Any]) -> Evaluation:
     plain = [np.asarray(v.as_value(x))[()] for v, x in zip(f._control_variables, given)]
     operands = [lifted([x])[0] if origins.of(x) else own for x, own in zip(given, plain)]
-    piece = piece_of(f)
-    assert piece is not None
+    piece, is_recording = piece_of(f, whole), functions.is_recording(operands)
     others = [operand_at(piece.path, slot) for slot in piece.others]
-    cut, is_recording = piece.cut, functions.is_recording(operands)
     is_recorded = is_recording and any(map(is_live, [*operands, *others]))
-    values = list(map(data_of, [*operands, *others]))
+    lost = piece.lost if is_recorded else [*piece.lost, *origins.of(others)]
+    if is_recorded and isinstance(piece.cut, OnTape) and piece.cut.is_on(working_tape()):
+        if piece.cut.graph.foreign:
+            is_recorded, lost = False, [*lost, *origins.of([*operands, *others])]
+            results.refuse_capture("A functional on the tape that is recording", lost)
+        else:
+            piece = piece_of(f, interpreted)
+    cut, values = piece.cut, list(map(data_of, [*operands, *others]))
     frame = cut.at(values, is_recorded) if isinstance(cut, Retraced) else cut.at(values)
     found = Evaluation(cut, [*operands, *others], frame, float(f.scale))
-    if is_recorded and isinstance(cut, OnTape) and cut.is_on(pyadjoint.get_working_tape()):
-        is_recorded, found.lost = False, origins.of([*operands, *others])
-    elif is_recording or functions.is_recording_elsewhere():
-        found.lost = [*piece.lost, *(() if is_recorded else origins.of(others))]
+    if is_recording or functions.is_recording_elsewhere():
+        found.lost = lost
     if is_recorded:
         frame.check()
         found.record("functional", may_be_looked_at=not any(map(is_live, operands)))

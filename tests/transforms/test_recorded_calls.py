@@ -7,10 +7,11 @@ import pytest
 import scipy.linalg
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
+from tape.own_types import sine
 
 import tapekit as tk
 import tapekit.numpy as np
-from tapekit.errors import BranchError, InputError, UnsupportedError
+from tapekit.errors import BranchError, InputError, TapeError, UnsupportedError
 from tapekit.scipy import integrate, optimize
 
 X = numpy.array([1.0, 2.0, 3.0])
@@ -190,16 +191,35 @@ def test_scipy_minimises_a_functional_while_recording(method, module):
     assert tk.ReducedFunctional(J, tk.Control(data))(X) == 3
 
 
-def test_a_compiled_functional_on_its_own_tape_is_refused():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_functional_is_transformed_on_its_own_tape(compiled):
     with tk.push_tape():
         x = tk.array(X)
         f = tk.ReducedFunctional(quartic(x), tk.Control(x))
-        plain = np.sum(tk.grad(f)(2 * x))
-        f.compile()
-        compiled = np.sum(tk.grad(f)(2 * x)) + x[0]
-    assert_allclose(tk.compute_gradient(plain, tk.Control(x)), 96 * X**2)
+        J = np.sum(tk.grad(f.compile() if compiled else f)(2 * x))
+    assert_allclose(tk.compute_gradient(J, tk.Control(x)), 96 * X**2)
+
+
+def test_one_with_a_foreign_block_is_refused_there():
+    with tk.push_tape():
+        x = tk.array(X)
+        force = tk.grad(tk.ReducedFunctional(np.sum(sine(x, "array")[0]), tk.Control(x)))
+        J = force(2 * x) @ x
+        assert J.value == pytest.approx(numpy.cos(2 * X) @ X)
     with pytest.raises(InputError, match="tape of its own"):
-        tk.ReducedFunctional(compiled, tk.Control(x))
+        tk.ReducedFunctional(J, tk.Control(x))
+    with pytest.raises(UnsupportedError, match="recorded once"), tk.push_tape():
+        x = tk.array(X)
+        force = tk.grad(tk.ReducedFunctional(np.sum(sine(x, "array")[0]), tk.Control(x)))
+        tk.solve_nonlinear(lambda u: force(u) + 2 * u, X)
+
+
+@pytest.mark.parametrize("around", [tk.solve_nonlinear, lambda model, x: tk.grad(model)(x)])
+@pytest.mark.parametrize("energy", [lambda u, k: k**2 * u**2, lambda u, k: k**2 * u**2 * k])
+def test_a_gradient_by_a_value_from_outside_the_function_is_refused(around, energy):
+    with pytest.raises(TapeError, match=r"recorded once|another tape"), tk.push_tape():
+        k = tk.array(2.0)
+        around(lambda u: tk.compute_gradient(energy(u, k), tk.Control(k)) + u - 1, 1.0)
 
 
 def test_the_sweeps_of_the_tape_itself_cross_a_recorded_gradient():
