@@ -48,16 +48,6 @@ def take(holder: Any, key: int) -> Value:
     return value if reusable and value.flags.c_contiguous else np.array(value, order="C")
 
 
-def add_into(holder: Any, key: int, term: Value) -> None:
-    """`holder[key] += term`, where None is zero, without changing what others can see."""
-    if holder[key] is None:
-        holder[key] = term
-    elif term.size >= LARGE and owns(holder, key):
-        holder[key] += term
-    else:
-        holder[key] = holder[key] + term
-
-
 def compact(value: Value) -> Value:
     """`value`, or a copy if it is a small view, which would pin its base and stop writes to it."""
     base = getattr(value, "base", None)

@@ -85,11 +85,6 @@ def gathering(positions: Value, operand_shape: Shape) -> Matrix:
     return sparse_map(rows, positions, 1.0, (rows.size, prod(operand_shape)))
 
 
-def no_dependence(rows: int, columns: int) -> Matrix:
-    """A Jacobian without entries."""
-    return sparse_map(np.empty(0, int), 0, 0.0, (rows, columns))
-
-
 def numbered(shape: Shape) -> Value:
     """An array of `shape` that holds each entry's own flat position."""
     return np.arange(prod(shape)).reshape(shape)
