@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import compress, product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,14 +25,16 @@ _LOST = "a functional or a foreign block"
 class Evaluation:
     """`operands` are lifted, one for each input of `cut`.
 
-    A method is given `known` if its result is at hand, as the list that it would give.
+    A `frame` must not share memory with a plain operand, which the program may write into. Without
+    one, it has to be recorded first. A method is given `known` if its result is at hand, as the
+    list that it would give.
     """
 
     def __init__(
         self, cut: Cut, operands: Sequence[Any], frame: Frame | None = None, scale: float = 1.0
     ) -> None:
         self.cut, self.operands, self.scale = cut, operands, scale
-        self.frame = frame or cut.at(list(map(data_of, operands)))
+        self.frame = cast(Frame, frame)
         self.lost: list[Origin] = []
         """What the results depend on besides, in a way that no derivative can follow."""
         self._taped: Any = None
@@ -53,6 +55,7 @@ class Evaluation:
     def record(self, name: str, may_be_looked_at: bool = False) -> None:
         """Put it on the working tape, and all results from now on. Its guards have to hold."""
         node = Node(self.operands)
+        self.frame = self.frame or self.cut.at(node.values)
         self._taped = node.result(ops.shared(ops.Evaluate, self.cut, name), self.frame)
         if may_be_looked_at and not hasattr(node.tape, "tape_for"):
             looks.note_source(node.recorder.store.graph, self._taped._variable.slot)

@@ -11,23 +11,25 @@ import pyadjoint
 
 from tapekit.arrays.array import carrier, is_live
 from tapekit.arrays.capture import HoistingTape, argument
+from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node, data_of, record
 from tapekit.context import THREAD
 from tapekit.graph.origins import Origin
 from tapekit.graph.wiring import LEAF
-from tapekit.ir.types import Slots
+from tapekit.ir.types import Slots, Values
 from tapekit.ops import moves
 from tapekit.sweeps.closure import Closure
 from tapekit.sweeps.store import Store
 from tapekit.tape.extraction import extracted
 from tapekit.tape.path import Path
 from tapekit.tape.working import foreign_nodes, pushed, recorder_of, working_tape
-from tapekit.transforms.cuts import Alone, OnTape
+from tapekit.transforms.cuts import Alone, Cut, Frame, OnTape
 from tapekit.transforms.evaluation import Evaluation
 
 _LEAKED = (
     "This value was computed inside a function that tapekit.grad or its kin differentiate, and is "
-    "used outside it. Return it from that function, with has_aux=True, or compute it again."
+    "used outside it or by a later call. Return it from that function, with has_aux=True. If it "
+    "is a buffer from outside, let the function write into a copy."
 )
 
 _CUTS: WeakValueDictionary[Hashable, Alone] = WeakValueDictionary()
@@ -79,24 +81,26 @@ def evaluated(
     path = Path(store, tuple([leaf._variable.slot for leaf in leaves]), outputs)
     path.vet()
     nodes, closed_over, lost = behind(path)
-    if not is_recording(arguments):
-        cut = OnTape(tape, path, (), foreign_nodes(tape), is_shared=False)
-        return Evaluation(cut, [leaf._held for leaf in leaves])
-    operands = [*map(_as_real, arguments), *[leaf_of(store, slot) for slot in closed_over]]
-    is_recorded = any(map(is_live, operands))
+    values = [store.values[slot] for slot in path.inputs + closed_over]
+    operands = [*lifted(arguments), *[leaf_of(store, slot) for slot in closed_over]]
+    is_recorded = is_recording(arguments) and any(map(is_live, operands))
     if is_recorded and store.checkpointing is None and not store.graph.foreign:
-        found = _alone(path, nodes, closed_over, operands)
+        cut, frame = _alone(path, nodes, closed_over, values)
     else:
-        found = Evaluation(OnTape(tape, path, closed_over, foreign_nodes(tape), False), operands)
-    found.lost = lost
+        cut = OnTape(tape, path, closed_over, foreign_nodes(tape), is_shared=False)
+        frame = cut.at(values)
+    found = Evaluation(cut, operands, frame)
+    found.lost = lost if is_recording(arguments) else []
     if is_recorded:
         found.record(name)
         recorder.home.wiring.refusal = _LEAKED
     return found
 
 
-def _as_real(x: Any) -> Any:
-    return x if x.dtype == float else x.astype(float)
+def lifted(values: Sequence[Any]) -> list[Any]:
+    """In double precision. None stays."""
+    arrays = [None if value is None else lift(value) for value in values]
+    return [x if x is None or x.dtype == float else x.astype(float) for x in arrays]
 
 
 def behind(path: Path) -> tuple[set[int], Slots, list[Origin]]:
@@ -118,7 +122,7 @@ def leaf_of(store: Store, slot: int) -> Any:
     )
 
 
-def _alone(path: Path, nodes: set[int], closed_over: Slots, operands: list[Any]) -> Evaluation:
+def _alone(path: Path, nodes: set[int], closed_over: Slots, values: Values) -> tuple[Cut, Frame]:
     old, outputs = path.store, path.outputs or ()
     function, slots = extracted(old, nodes, path.inputs + closed_over, outputs)
     cut = Alone(function, tuple([slots[slot] for slot in path.guards()]))
@@ -128,8 +132,7 @@ def _alone(path: Path, nodes: set[int], closed_over: Slots, operands: list[Any])
         slots[s]: old.values[s] for s in slots if function.store.kept[slots[s]] or s in outputs
     }
     is_whole = all(value is not None for value in known.values())
-    frame = cut.at(list(map(data_of, operands)), known if is_whole else None)
-    return Evaluation(cut, operands, frame)
+    return cut, cut.at(values, known if is_whole else None)
 
 
 def _outline(function: Closure) -> Hashable:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -13,7 +13,7 @@ from pyadjoint.enlisting import Enlist
 
 from tapekit.arrays import nests
 from tapekit.arrays.array import Array, carrier, is_live, is_taped
-from tapekit.arrays.lifting import as_float, lift
+from tapekit.arrays.lifting import as_float
 from tapekit.arrays.recording import current_variable
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.context import THREAD
@@ -25,7 +25,7 @@ from tapekit.tape.arguments import one_each
 from tapekit.tape.working import recorder_of
 from tapekit.transforms.evaluation import Evaluation
 from tapekit.transforms.functionals import Piece, can_be_cut, inside, operand_at, piece_of, whole
-from tapekit.transforms.functions import is_recording
+from tapekit.transforms.functions import is_recording, lifted
 
 
 class _SetFrom(list[Origin]):
@@ -178,12 +178,6 @@ def _flat(seeds: Any) -> Any:
             yield from _flat(seed)
         elif results.Origins.of(seed):
             yield seed
-
-
-def lifted(values: Sequence[Any]) -> list[Any]:
-    """In double precision. None stays."""
-    arrays = [None if value is None else lift(value) for value in values]
-    return [x if x is None or x.dtype == float else x.astype(float) for x in arrays]
 
 
 def _all(f: Any) -> Slots:

@@ -261,6 +261,8 @@ class Table(_Derivative):
             xs[0].builder.constant,
         )
         rows, columns = self.rows.spec, self.columns.spec
+        if not self.spec.size:
+            return zeros(xs[0].builder, self.spec)
 
         def along(unit: Value) -> Tangents:
             parts = [constant(part) if part.any() else None for part in self.columns.parts(unit)]

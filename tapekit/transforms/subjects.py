@@ -24,7 +24,7 @@ from tapekit.transforms import functions
 from tapekit.transforms.cuts import OnTape, T
 from tapekit.transforms.evaluation import Evaluation
 from tapekit.transforms.functionals import Retraced, interpreted, operand_at, piece_of, whole
-from tapekit.transforms.methods import lifted
+from tapekit.transforms.functions import lifted
 
 
 class Subject:
@@ -221,7 +221,7 @@ def _evaluated(f: Any, given: list[Any]) -> Evaluation:
             results.refuse_capture("A functional on the tape that is recording", lost)
         else:
             piece = piece_of(f, interpreted)
-    cut, values = piece.cut, list(map(data_of, [*operands, *others]))
+    cut, values = piece.cut, [*plain, *map(data_of, others)]
     frame = cut.at(values, is_recorded) if isinstance(cut, Retraced) else cut.at(values)
     found = Evaluation(cut, [*operands, *others], frame, float(f.scale))
     if is_recording or functions.is_recording_elsewhere():

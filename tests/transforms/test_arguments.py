@@ -74,6 +74,7 @@ def test_shapes():
     assert_allclose(tk.jacobian(np.transpose)(x), numpy.eye(6).reshape(2, 3, 2, 3).swapaxes(0, 1))
     assert tk.hessian(lambda x: x[0] ** 2)(x).shape == (3, 2, 3, 2, 3)
     assert tk.grad(np.sum)(numpy.zeros(0)).shape == (0,)
+    assert tk.grad(lambda x: np.sum(tk.hessian(quartic)(x[:0])))(X).tolist() == [0, 0, 0]
 
 
 def test_constant_and_identical_results():

@@ -47,6 +47,26 @@ def test_calls_on_the_tape_of_the_functional_name_the_remedy():
         tk.compute_gradient(J, tk.Control(y))
 
 
+@pytest.mark.parametrize("zeros", [numpy.zeros, np.zeros])
+@pytest.mark.parametrize("kind", ["call", "functional", "function"])
+def test_a_buffer_of_data_may_be_filled_again(kind, zeros):
+    def model(a, data):
+        return np.sum(a**2 * data**2)
+
+    f = tk.trace(model, [X, X])
+    shot = {
+        "call": lambda a, data: f([a, data]),
+        "functional": lambda a, data: tk.grad(f, 1)(a, data) @ data / 2,
+        "function": lambda a, data: tk.grad(model, 1)(a, data) @ data / 2,
+    }[kind]
+    with tk.push_tape():
+        a, data, J = tk.array(X), zeros(3), 0
+        for k in 1, 2, 0:
+            data[:] = k
+            J = J + shot(a, data)
+    assert_allclose(tk.compute_gradient(J, tk.Control(a)), 10 * X)
+
+
 def test_floats_stay_floats():
     with tk.push_tape():
         a = tk.AdjFloat(1.0)
