@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint bench bench-clients notebooks
-.PHONY: test-examples test-pyadjoint test-tensorflow test-dolfinx test-firedrake
+.PHONY: test-examples test-kernels test-pyadjoint test-tensorflow test-dolfinx test-firedrake
 
 demo: .venv/has-tapekit
 	$(BIN)/python -m tapekit demo
@@ -13,6 +13,9 @@ test: .venv/has-test
 
 test-examples: .venv/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/library_examples
+
+test-kernels: .venv/has-test
+	MACHINE_CODE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/compile
 
 # pyadjoint's sdist has no tests, so this takes a checkout: make test-pyadjoint CHECKOUT=../pyadjoint
 test-pyadjoint: .venv/has-test

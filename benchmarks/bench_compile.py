@@ -69,7 +69,7 @@ def speed_rows(name, workload, for_jax, target):
 
 
 def time_compiling(n_steps):
-    """In a process of its own: the seconds for `compile()`, and for the part that is Numba's."""
+    """In a process of its own: the seconds for `compile()`, and for the part that is LLVM's."""
 
     f = on_tapekit(*workloads.wave(n_steps=n_steps), with_steps=True)
     first = seconds(f.compile)

@@ -137,8 +137,8 @@ class Compiling:
         >>> f.compile()(3.0)
         27.0
         """
-        if not all(map(find_spec, ("numba", "platformdirs"))):
-            raise _MissingExtraError('compile() needs Numba: pip install "tapekit[compile]"')
+        if not all(map(find_spec, ("llvmlite", "numba", "platformdirs"))):
+            raise _MissingExtraError('compile() needs its extra: pip install "tapekit[compile]"')
         path = self._path
         if isinstance(path, CompiledPath):
             return self

@@ -1,9 +1,10 @@
 """Runs generated source as plain Python, and checks each access against its buffer's size.
 
-Numba takes seconds for a program, and this far less. So it lets many more programs through the
-same fusion, printing and linking. It also checks the promise that buffers do not overlap.
+It also checks the promise that buffers do not overlap. With `MACHINE_CODE` set, as by
+`make test-kernels`, the same tests run the real kernels.
 """
 
+import os
 from collections import defaultdict
 
 import numpy as np
@@ -96,9 +97,10 @@ def emulate(monkeypatch, as_if_large=False):
 
     monkeypatch.setattr(memory.Memory, "_fresh", poisoned)
     monkeypatch.setattr(memory.Buffer, "__init__", noted)
-    monkeypatch.setattr(scripts, "address_of", emulator.address_of)
-    monkeypatch.setattr(scripts, "Batch", emulator.batch)
-    monkeypatch.setattr(scripts, "driver", lambda: None)
+    if not os.environ.get("MACHINE_CODE"):
+        monkeypatch.setattr(scripts, "address_of", emulator.address_of)
+        monkeypatch.setattr(scripts, "Batch", emulator.batch)
+        monkeypatch.setattr(scripts, "driver", lambda: None)
     if as_if_large:
         monkeypatch.setattr(layout, "_LEAST_GAIN", 0)
         monkeypatch.setattr(fusion, "SHARED", 4)

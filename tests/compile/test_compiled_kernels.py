@@ -67,7 +67,11 @@ def test_every_function_agrees_with_numpy():
     from tapekit.backends.native.codegen.printing import _OPERATORS
 
     names = [name for name in FUNCTIONS if name not in _OPERATORS and name != "where"]
-    lines = ["def kernel(table, first, last):", "    a, b = array(table, 0), array(table, 1)"]
+    lines = [
+        "def kernel(table, first, last):",
+        "    a = array(table, 0)",
+        "    b = array(table, 1)",
+    ]
     lines += ["    y = array(table, 2)", "    for i in range(last):"]
     for k, name in enumerate(names):
         operands = ["load(a, i)", "load(b, i)"][: len(FUNCTIONS[name].operands)]

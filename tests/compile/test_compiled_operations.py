@@ -193,11 +193,11 @@ def test_any_other_needless_nan_is_left_to_the_interpreter(emulated):
     assert "held a NaN" in f.summary()
 
 
-def test_users_text_and_numbers_stay_out_of_the_source(emulated):
+def test_users_text_and_numbers_stay_out_of_the_source():
     with tk.push_tape() as tape:
         x = tk.array(X0, name="secret")
         with tape.name_scope("secret"):
             y = np.sum(x * 0.123456 * x)
-    tk.ReducedFunctional(y, tk.Control(x)).compile()
-    assert emulated.numbers
-    assert not any("secret" in source or "123456" in source for source in emulated.numbers)
+    sources = executable(tk.ReducedFunctional(y, tk.Control(x)).compile()).kernels._sources
+    assert sources
+    assert not any("secret" in source or "123456" in source for source in sources)

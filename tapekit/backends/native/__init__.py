@@ -4,7 +4,7 @@
    elementwise operations, whose formulas run on `symbols`, and `primitives`, which read and update
    through `windows`.
 2. `loops/` fuses terms into nests of loops. The *kernels* of one body are a *routine*.
-3. `codegen/` prints a kernel for Numba, keeps its machine code, and runs lists of calls.
+3. `codegen/` prints a kernel, compiles it, keeps its machine code, and runs lists of calls.
 4. The `linker` lays out a whole function as a *script*: kernels on buffers that `memory` assigns,
    and the interpreter for all other nodes.
 """

@@ -1,5 +1,6 @@
-"""All that needs Numba or LLVM.
+"""All that needs LLVM.
 
-`printing` writes a kernel as source, whose names `intrinsics` and `exponentials` define. `cache`
-gives the address of its machine code, and `driver` calls lists of such addresses.
+`printing` writes a kernel as source, and `translation` turns that into LLVM IR. `intrinsics` defines
+the names that it calls, with `exponentials` and `libm`. `cache` gives the address of its machine
+code, and `driver` calls lists of such addresses.
 """

@@ -1,4 +1,4 @@
-"""Machine code for a source: from this process, from the disk, or from Numba.
+"""Machine code for a source: from this process, from the disk, or from LLVM.
 
 A file holds a checksum and then object code. Nothing in it is unpickled.
 """
@@ -11,14 +11,17 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from platform import libc_ver
 from tempfile import NamedTemporaryFile
 from threading import Lock
 from typing import Any
 
 import llvmlite
-import numba
 from llvmlite import binding
 from platformdirs import user_cache_path
+
+from tapekit.backends.native.codegen.libm import vector_form
+from tapekit.backends.native.codegen.translation import translated
 
 _LOADED: dict[str, int] = {}
 _LOCK = Lock()
@@ -73,21 +76,12 @@ def _write(name: str, code: bytes) -> None:
 
 
 def _compiled(source: str, name: str) -> bytes:
-    from tapekit.backends.native.codegen.intrinsics import NAMES, SIGNATURE
-
-    scope = {**NAMES, "__name__": __name__}
-    exec(source, scope)
-    compiled = numba.cfunc(SIGNATURE, error_model="numpy")(scope["kernel"])
-    module = binding.parse_assembly(compiled.inspect_llvm())
-    for symbol in (*module.functions, *module.global_variables):
-        if symbol.name == compiled.native_name:
-            symbol.name = name
-        elif not symbol.is_declaration:
-            symbol.linkage = "internal"
-    machine = _target_machine()
-    passes = binding.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions(0)))
+    machine, text = _target_machine(), translated(source, name)
+    text.triple, text.data_layout = machine.triple, str(machine.target_data)
+    module = binding.parse_assembly(str(text))
+    options = binding.PipelineTuningOptions(speed_level=3)
+    builder = binding.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
     return bytes(machine.emit_object(module))
 
 
@@ -99,12 +93,9 @@ def _processor() -> tuple[str, str]:
 @cache
 def _versions() -> str:
     """All that decides the machine code, beside the source."""
-    here = Path(__file__)
-    names = "cache.py", "intrinsics.py", "exponentials.py"
-    own = [here.with_name(name).read_text("utf-8") for name in names]
-    settings = [numba.config.OPT, numba.config.LOOP_VECTORIZE, numba.config.CPU_NAME]
-    libraries = numba.__version__, llvmlite.__version__
-    return repr([*own, *settings, *libraries, binding.get_process_triple(), *_processor()])
+    own = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    system = binding.get_process_triple(), *_processor(), libc_ver(), vector_form()
+    return repr([*own, llvmlite.__version__, *system])
 
 
 def _target_machine() -> Any:

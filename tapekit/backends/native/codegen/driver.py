@@ -24,34 +24,42 @@ from tapekit.backends.native.codegen.cache import address_of
 # the last call in which it was claimed. A helper whose caller never starts gives up.
 _SOURCE = """
 def kernel(table, thread, threads):
-    calls, length, board, pause = table[0], table[1], table[2], table[3]
-    if threads > 1 and thread == 0:
+    calls = table[0]
+    board = table[2]
+    pause = table[3]
+    if (threads > 1) & (thread == 0):
         count(board + 8)
-    due = spins = 0
-    while thread != 0 and peek(board + 8) == 0:
-        give_way(pause)
-        spins += 1
-        if spins > 100000:
-            return
-    for turn in range(1, length + 1):
+    spins = 0
+    if thread != 0:
+        while peek(board + 8) == 0:
+            give_way(pause)
+            spins += 1
+            if spins > 100000:
+                return
+    due = 0
+    for turn in range(1, table[1] + 1):
         row = calls + 24 * (turn - 1)
-        function, arguments, extent = peek(row), peek(row + 8), peek(row + 16)
+        function = peek(row)
+        arguments = peek(row + 8)
+        extent = peek(row + 16)
         if threads == 1:
             call(function, arguments, 0, extent)
-            continue
-        shares = smaller(threads, extent) if extent else 1
-        for attempt in range(shares):
-            share = (thread + attempt) % shares
-            note = board + 128 * (share + 1)
-            if (extent != 0 or thread == 0) and peek(note) < turn and claim(note, turn):
-                call(function, arguments, extent * share // shares, extent * (share + 1) // shares)
-                count(board)
-        due += shares
-        spins = 0
-        while peek(board) < due:
-            spins += 1
-            if spins > 20000:
-                give_way(pause)
+        else:
+            shares = larger(1, smaller(threads, extent))
+            for attempt in range(shares * ((extent != 0) | (thread == 0))):
+                share = (thread + attempt) % shares
+                note = board + 128 * (share + 1)
+                if peek(note) < turn:
+                    if claim(note, turn):
+                        first = extent * share // shares
+                        call(function, arguments, first, extent * (share + 1) // shares)
+                        count(board)
+            due += shares
+            spins = 0
+            while peek(board) < due:
+                spins += 1
+                if spins > 20000:
+                    give_way(pause)
 """
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)

@@ -11,9 +11,8 @@ from math import factorial, inf, nan, sqrt
 from typing import Any
 
 from llvmlite import ir
-from numba.core.cgutils import get_or_insert_function
 
-_DOUBLE, _LONG = ir.DoubleType(), ir.IntType(64)
+from tapekit.backends.native.codegen.instructions import DOUBLE, LONG, call
 
 # ln 2 in two parts. The first has 32 bits, so that its products with exponents are exact.
 _LN2 = Decimal(2).ln()
@@ -29,9 +28,7 @@ class _Emitter:
         self.b = builder
 
     def call(self, name: str, *values: Any) -> Any:
-        kind = ir.FunctionType(_DOUBLE, [_DOUBLE] * len(values))
-        function = get_or_insert_function(self.b.module, kind, f"llvm.{name}.f64")
-        return self.b.call(function, list(map(_real, values)))
+        return call(f"llvm.{name}.f64", self.b, *map(_real, values))
 
     def times_plus(self, a: Any, b: Any, c: Any) -> Any:
         return self.call("fmuladd", a, b, c)
@@ -56,18 +53,18 @@ class _Emitter:
         k = b.fsub(shifted, _real(_ROUNDER))
         r = self.times_plus(k, -_LN2_LOW, self.times_plus(k, -_LN2_HIGH, x))
         tail = self.polynomial(r, [1 / factorial(n) for n in range(2, 14)])
-        whole = b.sub(b.bitcast(shifted, _LONG), b.bitcast(_real(_ROUNDER), _LONG))
+        whole = b.sub(b.bitcast(shifted, LONG), b.bitcast(_real(_ROUNDER), LONG))
         return whole, self.times_plus(b.fmul(r, r), tail, r)
 
     def two_to(self, k: Any) -> Any:
-        return self.b.bitcast(self.b.shl(self.b.add(k, _LONG(1023)), _LONG(52)), _DOUBLE)
+        return self.b.bitcast(self.b.shl(self.b.add(k, LONG(1023)), LONG(52)), DOUBLE)
 
     def exp(self, x: Any, halved: bool = False) -> Any:
         b = self.b
         k, p = self.reduced(self.choose(x, ">", 720, 720, self.choose(x, "<", -750, -750, x)))
         # In two factors, since 2**k itself may be out of range.
-        first = b.ashr(k, _LONG(1))
-        second = b.sub(k, b.add(first, _LONG(int(halved))))
+        first = b.ashr(k, LONG(1))
+        second = b.sub(k, b.add(first, LONG(int(halved))))
         return b.fmul(b.fmul(b.fadd(p, _real(1)), self.two_to(first)), self.two_to(second))
 
     def cosh(self, x: Any) -> Any:
@@ -84,10 +81,10 @@ class _Emitter:
     def log(self, x: Any) -> Any:
         """With `x = 2**k * m` and `m` near 1, `log(m)` is `2 * arctanh((m - 1) / (m + 1))`."""
         b, tiny = self.b, 2.0**-1022
-        bits = b.bitcast(self.choose(x, "<", tiny, b.fmul(x, _real(2.0**54)), x), _LONG)
-        whole = b.ashr(b.sub(bits, b.bitcast(_real(sqrt(0.5)), _LONG)), _LONG(52))
-        f = b.fsub(b.bitcast(b.sub(bits, b.shl(whole, _LONG(52))), _DOUBLE), _real(1))
-        k = b.sitofp(b.trunc(whole, ir.IntType(32)), _DOUBLE)
+        bits = b.bitcast(self.choose(x, "<", tiny, b.fmul(x, _real(2.0**54)), x), LONG)
+        whole = b.ashr(b.sub(bits, b.bitcast(_real(sqrt(0.5)), LONG)), LONG(52))
+        f = b.fsub(b.bitcast(b.sub(bits, b.shl(whole, LONG(52))), DOUBLE), _real(1))
+        k = b.sitofp(b.trunc(whole, ir.IntType(32)), DOUBLE)
         k = b.fsub(k, self.choose(x, "<", tiny, 54, 0))
         s = b.fdiv(f, b.fadd(f, _real(2)))
         square = b.fmul(s, s)
@@ -100,7 +97,7 @@ class _Emitter:
 
 
 def _real(value: Any) -> Any:
-    return _DOUBLE(float(value)) if isinstance(value, int | float) else value
+    return DOUBLE(float(value)) if isinstance(value, int | float) else value
 
 
 def _emitting(method: Callable[[_Emitter, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -1,104 +1,51 @@
-"""The names that generated source calls, for Numba. Each is a few instructions without a branch."""
+"""The names that the source of a kernel calls. Each emits a few instructions without a branch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import inf, nan
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.core.cgutils import get_or_insert_function
-from numba.extending import intrinsic, models, register_model
 
 from tapekit.backends.native.codegen.exponentials import EXPONENTIALS
+from tapekit.backends.native.codegen.instructions import DOUBLE, LONG, call
+from tapekit.backends.native.codegen.libm import call_libm
 from tapekit.backends.native.functions import DEAR, FUNCTIONS
 
-_DOUBLE, _LONG = ir.DoubleType(), ir.IntType(64)
-_REAL, _INDEX, _MASK = types.float64, types.int64, types.boolean
-_TABLE = types.CPointer(_INDEX)
 
-SIGNATURE = types.void(_TABLE, _INDEX, _INDEX)
-NAMES: dict[str, Any] = {"INF": inf, "NAN": nan}
+class Buffer(NamedTuple):
+    """The address of doubles. Its tag tells LLVM that it overlaps no other buffer."""
 
-
-class _Buffer(types.Type):
-    """The address of doubles. Its number tells LLVM that it overlaps no other buffer."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        super().__init__(f"tapekit_buffer_{number}")
+    address: Any
+    tag: Any
 
 
-register_model(_Buffer)(models.OpaqueModel)
+def _array(builder: Any, table: Any, number: Any) -> Buffer:
+    node, zero = builder.module.add_metadata, LONG(0)
+    kind = node([f"buffer {number.constant}", node(["tapekit"]), zero])
+    address = builder.inttoptr(builder.load(builder.gep(table, [number])), DOUBLE.as_pointer())
+    return Buffer(address, node([kind, kind, zero]))
 
 
-def _entry(builder: Any, address: Any, offset: Any) -> Any:
-    return builder.gep(builder.bitcast(address, _DOUBLE.as_pointer()), [offset], inbounds=True)
+def _load(builder: Any, buffer: Buffer, offset: Any) -> Any:
+    value = builder.load(builder.gep(buffer.address, [offset], inbounds=True))
+    value.set_metadata("tbaa", buffer.tag)
+    return value
 
 
-def _tagged(builder: Any, instruction: Any, buffer: _Buffer) -> Any:
-    node, zero = builder.module.add_metadata, _LONG(0)
-    kind = node([buffer.name, node(["tapekit"]), zero])
-    instruction.set_metadata("tbaa", node([kind, kind, zero]))
-    return instruction
-
-
-def _array(context: Any, table: Any, number: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.load(builder.gep(values[0], [values[1]]))
-        return builder.inttoptr(address, ir.IntType(8).as_pointer())
-
-    return _Buffer(number.literal_value)(table, _INDEX), emit
-
-
-def _load(context: Any, buffer: Any, offset: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _tagged(builder, builder.load(_entry(builder, *values)), buffer)
-
-    return _REAL(buffer, _INDEX), emit
-
-
-def _writer(combine: Callable[..., Any] | None) -> Any:
-    def write(context: Any, buffer: Any, offset: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            entry, new = _entry(builder, *values[:2]), values[2]
-            if combine is not None:
-                new = combine(builder, _tagged(builder, builder.load(entry), buffer), new)
-            _tagged(builder, builder.store(new, entry), buffer)
-
-        return types.void(buffer, _INDEX, _REAL), emit
-
-    return intrinsic(write)
+def _store(
+    combine: Callable[..., Any] | None, builder: Any, buffer: Buffer, offset: Any, value: Any
+) -> None:
+    if combine is not None:
+        value = combine(builder, _load(builder, buffer, offset), value)
+    entry = builder.gep(buffer.address, [offset], inbounds=True)
+    builder.store(value, entry).set_metadata("tbaa", buffer.tag)
 
 
 def _sum(builder: Any, old: Any, new: Any) -> Any:
     """Sums alone may be reordered. All other arithmetic rounds as NumPy's, so ties stay ties."""
     return builder.fadd(old, new, flags=["reassoc", "nsz"])
-
-
-def _define(name: str, signature: Any, build: Callable[..., Any]) -> None:
-    """`build(builder, *operands)` emits the instructions."""
-    typed = signature, lambda context, builder, signature, values: build(builder, *values)
-    by_count = {
-        1: lambda context, a: typed,
-        2: lambda context, a, b: typed,
-        3: lambda context, a, b, c: typed,
-        4: lambda context, a, b, c, d: typed,
-    }
-    NAMES[name] = intrinsic(by_count[len(signature.args)])
-
-
-def _calling(symbol: str) -> Callable[..., Any]:
-    def build(builder: Any, *values: Any) -> Any:
-        kind = ir.FunctionType(_DOUBLE, [_DOUBLE] * len(values))
-        function = get_or_insert_function(builder.module, kind, symbol)
-        if not symbol.startswith("llvm."):
-            function.attributes.add("readnone")
-            function.attributes.add("nounwind")
-        return builder.call(function, values)
-
-    return build
 
 
 def _extreme(comparison: str) -> Callable[..., Any]:
@@ -118,12 +65,12 @@ def _smaller(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _clamp(builder: Any, index: Any, length: Any) -> Any:
-    return _smaller(builder, _larger(builder, index, _LONG(0)), builder.sub(length, _LONG(1)))
+    return _smaller(builder, _larger(builder, index, LONG(0)), builder.sub(length, LONG(1)))
 
 
 def _wrap(builder: Any, index: Any, length: Any) -> Any:
     rest = builder.srem(index, length)
-    return builder.select(builder.icmp_signed("<", rest, _LONG(0)), builder.add(rest, length), rest)
+    return builder.select(builder.icmp_signed("<", rest, LONG(0)), builder.add(rest, length), rest)
 
 
 def _inside(builder: Any, index: Any, start: Any, stop: Any) -> Any:
@@ -131,12 +78,12 @@ def _inside(builder: Any, index: Any, start: Any, stop: Any) -> Any:
 
 
 def _call(builder: Any, address: Any, *arguments: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [_LONG] * len(arguments))
+    kind = ir.FunctionType(ir.VoidType(), [LONG] * len(arguments))
     builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
 def _word(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, _LONG.as_pointer())
+    return builder.inttoptr(address, LONG.as_pointer())
 
 
 def _claim(builder: Any, address: Any, turn: Any) -> Any:
@@ -144,36 +91,41 @@ def _claim(builder: Any, address: Any, turn: Any) -> Any:
     return builder.icmp_signed("<", earlier, turn)
 
 
-NAMES.update(array=intrinsic(prefer_literal=True)(_array), load=intrinsic(_load))
-NAMES.update(store=_writer(None), store_add=_writer(_sum))
-for _name in ("maximum", "minimum"):
-    NAMES[f"store_{_name}"] = _writer(_calling(f"llvm.{_name}.f64"))
-for _name, _function in FUNCTIONS.items():
-    if _function.cost >= DEAR:
-        _symbol = "pow" if _name == "power" else _name.replace("arc", "a")
-        _build = EXPONENTIALS.get(_name) or _calling(_symbol)
-        _define(_name, _REAL(*[_REAL] * len(_function.operands)), _build)
-for _name in ("floor", "ceil", "trunc", "rint", "sqrt"):
-    _define(_name, _REAL(_REAL), _calling(f"llvm.{_name}.f64"))
-_define("from_index", _REAL(_INDEX), lambda builder, index: builder.sitofp(index, _DOUBLE))
-_define("absolute", _REAL(_REAL), _calling("llvm.fabs.f64"))
-_define("copysign", _REAL(_REAL, _REAL), _calling("llvm.copysign.f64"))
-_define("maximum", _REAL(_REAL, _REAL), _extreme(">"))
-_define("minimum", _REAL(_REAL, _REAL), _extreme("<"))
-_define("where", _REAL(_MASK, _REAL, _REAL), lambda builder, *values: builder.select(*values))
-_define("as_real", _REAL(_MASK), lambda builder, mask: builder.uitofp(mask, _DOUBLE))
-_define("as_index", _INDEX(_REAL), lambda builder, value: builder.fptosi(value, _LONG))
-_define("larger", _INDEX(_INDEX, _INDEX), _larger)
-_define("smaller", _INDEX(_INDEX, _INDEX), _smaller)
-_define("clamp", _INDEX(_INDEX, _INDEX), _clamp)
-_define("wrap", _INDEX(_INDEX, _INDEX), _wrap)
-_define("inside", _MASK(_INDEX, _INDEX, _INDEX), _inside)
+def _instruction(name: str) -> Callable[..., Any]:
+    return partial(call, f"llvm.{name}.f64")
 
-# The driver's own, which work on addresses.
-_define("call", types.void(_INDEX, _INDEX, _INDEX, _INDEX), _call)
-_define("give_way", types.void(_INDEX), _call)
-_define("peek", _INDEX(_INDEX), lambda b, address: b.load_atomic(_word(b, address), "acquire", 8))
-_define("claim", _MASK(_INDEX, _INDEX), _claim)
-_define(
-    "count", _INDEX(_INDEX), lambda b, at: b.atomic_rmw("add", _word(b, at), _LONG(1), "acq_rel")
-)
+
+INTRINSICS: dict[str, Callable[..., Any]] = {
+    **{
+        name: partial(call_libm, "pow" if name == "power" else name.replace("arc", "a"))
+        for name, function in FUNCTIONS.items()
+        if function.cost >= DEAR
+    },
+    **EXPONENTIALS,
+    **{name: _instruction(name) for name in ("floor", "ceil", "trunc", "rint", "sqrt", "copysign")},
+    "absolute": _instruction("fabs"),
+    "maximum": _extreme(">"),
+    "minimum": _extreme("<"),
+    "where": ir.IRBuilder.select,
+    "array": _array,
+    "load": _load,
+    "store": partial(_store, None),
+    "store_add": partial(_store, _sum),
+    "store_maximum": partial(_store, _instruction("maximum")),
+    "store_minimum": partial(_store, _instruction("minimum")),
+    "from_index": lambda builder, index: builder.sitofp(index, DOUBLE),
+    "as_real": lambda builder, mask: builder.uitofp(mask, DOUBLE),
+    "as_index": lambda builder, value: builder.fptosi(value, LONG),
+    "larger": _larger,
+    "smaller": _smaller,
+    "clamp": _clamp,
+    "wrap": _wrap,
+    "inside": _inside,
+    # The driver's own, which work on addresses.
+    "call": _call,
+    "give_way": _call,
+    "peek": lambda builder, at: builder.load_atomic(_word(builder, at), "acquire", 8),
+    "count": lambda builder, at: builder.atomic_rmw("add", _word(builder, at), LONG(1), "acq_rel"),
+    "claim": _claim,
+}
+"""Each takes a builder, and then the operands."""

@@ -1,4 +1,4 @@
-"""Writes a kernel as Numba source. Only numbers and names of its own making get into it."""
+"""Writes a kernel as source, in Python's notation. Only numbers and its own names get into it."""
 
 from __future__ import annotations
 
@@ -132,7 +132,7 @@ class _Printer:
         if operation in _OPERATORS:
             return _OPERATORS[operation].format(*operands)
         if operation == "number":
-            return f"({data!r})" if isfinite(data) else f"({data!r})".upper()
+            return f"({float(data)!r})" if isfinite(data) else f"({float(data)!r})".upper()
         if operation == "parameter":
             return self.parameters.setdefault(data, f"p{len(self.parameters)}")
         if operation == "affine":
