@@ -18,6 +18,8 @@ from tapekit.ops.elementwise import elementwise
 from tapekit.ops.rules import Rule
 
 Starts = Sequence[int | Parameter]
+Range = tuple[int, int]
+"""The least and the greatest value."""
 
 
 class Decomposition(NamedTuple):
@@ -43,8 +45,8 @@ class Body(Builder):
         super().__init__()
         self.tables: dict[int, Value] = {}
         """By slot: inputs for constant arrays that belong to operations."""
-        self.below: dict[int, int] = {}
-        """By slot: inputs that are known to hold positions, each with a bound."""
+        self.ranges: dict[int, Range] = {}
+        """By slot: what is known of integers, given that no check has failed."""
 
     def _once(self, op: Op, shape: Shape, operands: Sequence[Var], *key: Hashable) -> Var:
         key = *key, shape, *[x.slot for x in operands]
@@ -64,7 +66,10 @@ class Body(Builder):
         return self.add(Primitive(value), doubles(shape), operands)
 
     def stopped(self, x: Var) -> Var:
-        return self._once(STOP_GRADIENT, x.shape, [x], STOP_GRADIENT)
+        same = self._once(STOP_GRADIENT, x.shape, [x], STOP_GRADIENT)
+        if x.slot in self.ranges:
+            self.ranges[same.slot] = self.ranges[x.slot]
+        return same
 
     def filled(self, shape: Shape, value: float | None) -> Var:
         return self._once(Primitive(lambda terms: terms.fill(shape, value)), shape, (), repr(value))
@@ -73,17 +78,27 @@ class Body(Builder):
         """Fails the guard if any entry of `failed(terms, *operands)` holds."""
         return self.add(Primitive(failed, is_check=True), doubles(()), operands)
 
-    def positions(self, given: Var, size: int) -> Var:
-        """What NumPy would wrap around or refuse fails the guard."""
+    def is_within(self, x: Var, low: int, high: int) -> bool:
+        known = self.ranges.get(x.slot)
+        return known is not None and low <= known[0] and known[1] <= high
+
+    def within(self, x: Var, low: int, high: int) -> Var:
+        """`x`. Any entry outside the range fails the guard, and so does a NaN."""
 
         def outside(terms: Terms, x: Term) -> Term:
-            below = terms.apply("less", x, terms.fill(x.shape, 0))
-            above = terms.apply("greater_equal", x, terms.fill(x.shape, size))
-            return terms.apply("logical_or", below, above)
+            above = terms.apply("greater_equal", x, terms.fill(x.shape, low))
+            below = terms.apply("less_equal", x, terms.fill(x.shape, high))
+            return terms.apply("logical_not", terms.apply("logical_and", above, below))
 
-        if self.below.get(given.slot, size + 1) > size:
-            self.watch(outside, given)
-        return given
+        if not self.is_within(x, low, high):
+            self.watch(outside, x)
+            least, greatest = self.ranges.get(x.slot, (low, high))
+            self.ranges[x.slot] = max(low, least), min(high, greatest)
+        return x
+
+    def positions(self, given: Var, size: int) -> Var:
+        """What NumPy would wrap around or refuse fails the guard."""
+        return self.within(given, 0, size - 1)
 
     def elementwise(self, rule: Rule, shape: Shape, *operands: Var) -> Var:
         wide = [self.broadcast(x, shape) for x in operands]

@@ -10,21 +10,26 @@ import numpy as np
 
 from tapekit.backends.native.functions import FUNCTIONS, MASK
 from tapekit.backends.native.primitives import Part
+from tapekit.backends.native.procedures import cumulative_sum
 from tapekit.backends.native.symbols import can_trace
 from tapekit.backends.native.terms import NEUTRAL, Term, Terms
 from tapekit.backends.native.windows import Axis, Window, keeping, window
 from tapekit.compile.body import Body, Decomposition, Starts
+from tapekit.compile.integers import MOST_TERMS, RANGINGS, any_of, converted, locating, of_integers
 from tapekit.compile.products import PRODUCTS
 from tapekit.ir.builder import Var
 from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Spec
 from tapekit.ops import discrete, extremes, indexing, moves
 from tapekit.ops.elementwise import Elementwise
-from tapekit.ops.rules import RULES, Rule
+from tapekit.ops.rules import Rule
 from tapekit.ops.stencils import Extend, Widths
-from tapekit.ops.sums import Sum
+from tapekit.ops.sums import CumulativeSum, Sum
 
 _NO_LOOP_FORM = "it has no loop form"
+_LACKING = "kernels lack this function, or one in its derivatives"
+_SUMMING = Sum, CumulativeSum, indexing.AddAt, *PRODUCTS
+_COMPARING = Elementwise, discrete.Guard
 _EXTREMES: dict[Any, str] = {np.argmax: "maximum", np.argmin: "minimum"}
 _MOST_OPERANDS, _WIDEST_MARGIN = 64, 8
 
@@ -45,55 +50,66 @@ def decomposition_of(
         return _NO_LOOP_FORM
     if any(spec.dtype.kind == "c" for spec in specs):
         return "its values are complex"
-    if isinstance(op, discrete.Query):
-        is_searchable = specs[0].size and specs[0].dtype in (np.float64, bool)
-        return translate(op, specs) if is_searchable else _NO_LOOP_FORM
-    if not (output.dtype in (np.float64, np.bool_) or _counts(op, specs)) or any(
-        spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8 for spec in specs
-    ):
-        return "its values are not doubles or masks"
-    if not all(spec.size for spec in specs):
-        return "an array is empty"
     if len(operands) > _MOST_OPERANDS:
         return "it has very many operands"
+    if any(spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8 for spec in specs) or (
+        output.dtype.kind == "f" and output.dtype != np.float64
+    ):
+        return "its values are not doubles, integers or masks"
+    if not all(spec.size for spec in specs):
+        return _with_empty(op, specs)
+    if isinstance(op, discrete.Query | indexing.Locate):
+        return translate(op, specs)
     if output.dtype == bool and _converts_to_mask(op, specs[:-1]):
         return "it converts to a mask"
-    return translate(op, specs)
+    found, kinds = translate(op, specs), {spec.dtype.kind for spec in specs[:-1]}
+    if isinstance(found, str) or output.dtype.kind == "f":
+        return found
+    if output.dtype == bool:
+        compares = "f" not in kinds and kinds != {"b"} and isinstance(op, _COMPARING)
+        return of_integers(found, specs, any_of) if compares else found
+    if "f" in kinds:
+        return "it converts to integers"
+    if isinstance(op, Elementwise):
+        return of_integers(found, specs, RANGINGS[op.name]) if op.name in RANGINGS else _LACKING
+    if type(op) not in _SUMMING:
+        return of_integers(found, specs, None if type(op) is Extend else any_of)
+    is_exact = type(op) not in PRODUCTS and sum(x.size for x in specs[:-1]) <= MOST_TERMS
+    return of_integers(found, specs, None) if is_exact else "its integers may grow large"
+
+
+def _with_empty(op: Op, specs: Sequence[Spec]) -> Decomposition | str:
+    output = specs[-1]
+    if type(op) in (Elementwise, indexing.Slice, moves.Copy, moves.Reshape, moves.Broadcast, Sum):
+        return Decomposition(_nothing)
+    if isinstance(op, indexing.Write) and output.dtype == np.float64 and 0 in op.part_shape:
+        return Decomposition(_same)
+    if type(op) is moves.Concatenate and output.size and output.dtype == np.float64:
+        return Decomposition(_join, (op.axis,))
+    return "an array is empty"
+
+
+def _nothing(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
+    return body.filled(shape, 0)
 
 
 def _converts_to_mask(op: Op, operands: Sequence[Spec]) -> bool:
     """Whether a kernel would leave other numbers than 0 and 1 in the output."""
-    if isinstance(op, Elementwise | discrete.Guard):
+    if isinstance(op, _COMPARING):
         return False
     moved = operands[: 2 if op.in_place else 1 if isinstance(op, indexing.Take) else None]
-    return type(op) in (Sum, indexing.AddAt, *PRODUCTS) or any(x.dtype != bool for x in moved)
-
-
-def _counts(op: Op, specs: Sequence[Spec]) -> bool:
-    """`1 - mask` and its like give small integers, which doubles hold exactly."""
-    is_simple = type(op) is Elementwise and op.name in ("add", "subtract", "multiply", "where")
-    small = all(spec.dtype == bool or not spec.shape for spec in specs[:-1])
-    return is_simple and small and specs[-1].dtype == np.int64 and specs[-1].size > 1
+    return type(op) in _SUMMING or any(x.dtype != bool for x in moved)
 
 
 def _elementwise(op: Elementwise, specs: Sequence[Spec]) -> Decomposition | str:
     *operands, output = specs
-    if all(spec.dtype.kind in "iu" for spec in operands) and output.dtype == bool:
-        return "it compares integers"
     if (output.dtype == bool and op.name not in _OF_MASKS) or not can_trace(op.rule, len(operands)):
-        return "kernels lack this function, or one in its derivatives"
-    is_integer_product = op.name == "multiply" and output.dtype == np.int64
-    return Decomposition(_integer_product if is_integer_product else _apply, (op.rule,))
+        return _LACKING
+    return Decomposition(_apply, (op.rule,))
 
 
 def _apply(body: Body, xs: list[Var], shape: Shape, starts: Starts, rule: Rule) -> Var:
     return body.elementwise(rule, shape, *xs)
-
-
-def _integer_product(body: Body, xs: list[Var], shape: Shape, starts: Starts, rule: Rule) -> Var:
-    """Adding zero clears the sign of `-1 * False`, which `copysign` or `arctan2` would see."""
-    product = body.stopped(body.elementwise(rule, shape, *xs))
-    return body.elementwise(RULES[np.add], shape, product, body.filled(shape, 0))
 
 
 def _sliced(shape: Shape, index: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
@@ -167,7 +183,7 @@ def _reshape(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
 
 
 def _join(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) -> Var:
-    windows, start = [], 0
+    windows, start, xs = [], 0, [x for x in xs if x.spec.size]
     for x in xs:
         axes = (Axis(k, start if k == axis % len(shape) else 0) for k in range(len(shape)))
         windows.append(window(shape, x.shape, axes))
@@ -184,6 +200,17 @@ def _sum(op: Sum, specs: Sequence[Spec]) -> Decomposition:
 
 def _reduce(body: Body, xs: list[Var], shape: Shape, starts: Starts, *kept: int) -> Var:
     return body.sum(xs[0], shape, kept)
+
+
+def _accumulate(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) -> Var:
+    return body.linear(
+        shape,
+        xs,
+        (),
+        ("cumsum", axis),
+        lambda terms, t: cumulative_sum(terms, t, axis, False),
+        lambda terms, g: [Part(cumulative_sum(terms, g, axis, True))],
+    )
 
 
 def _stack(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) -> Var:
@@ -222,6 +249,10 @@ def _extend(
 
 
 def _query(op: discrete.Query, specs: Sequence[Spec]) -> Decomposition | str:
+    if op.name == "astype":
+        return Decomposition(converted, (specs[-1].dtype,))
+    if specs[0].dtype not in (np.float64, bool):
+        return _NO_LOOP_FORM
     if op.function in (np.any, np.all) and not op.options:
         return Decomposition(_any_or_all, ("maximum" if op.function is np.any else "minimum",))
     if op.function in _EXTREMES and not op.options and specs[0].dtype == np.float64:
@@ -326,6 +357,8 @@ _DECOMPOSITIONS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]
     moves.Roll: _roll,
     moves.Concatenate: lambda op, specs: Decomposition(_join, (op.axis,)),
     Sum: _sum,
+    CumulativeSum: lambda op, specs: Decomposition(_accumulate, (op.axis % len(op.shape),)),
+    indexing.Locate: locating,
     moves.Stack: lambda op, specs: Decomposition(_stack, (op.axis,)),
     Extend: _extension,
     discrete.Query: _query,

@@ -1,4 +1,4 @@
-"""The forms of products in which moving the data costs more than the arithmetic."""
+"""Products: as loops where moving the data costs more than the arithmetic, or else by BLAS."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tapekit.backends.native.primitives import Part
+from tapekit.backends.native.procedures import MatrixProduct
 from tapekit.backends.native.terms import Term, Terms
 from tapekit.backends.native.windows import Axis, keeping, window
-from tapekit.compile.body import Body, Decomposition, Starts
+from tapekit.compile.body import Body, Decomposition, Starts, doubles
 from tapekit.ir.builder import Var
 from tapekit.ir.types import Shape, Spec, Value
 from tapekit.ops.base import Matrix
@@ -38,7 +39,12 @@ def _matmul(op: MatMul, specs: Sequence[Spec]) -> Decomposition | str:
     if len(left) > 2 or len(right) > 2:
         return "it multiplies stacks of matrices"
     labels = "ij"[-len(left) :], "jk"[: len(right)]
-    return _contraction(specs, *labels, "".join(labels).replace("j", ""))
+    loops = _contraction(specs, *labels, "".join(labels).replace("j", ""))
+    return Decomposition(_by_blas) if isinstance(loops, str) else loops
+
+
+def _by_blas(body: Body, xs: list[Var], shape: Shape, _: Starts) -> Var:
+    return body.add(MatrixProduct(False, False), doubles(shape), xs)
 
 
 def _contraction(specs: Sequence[Spec], *labels: Any) -> Decomposition | str:

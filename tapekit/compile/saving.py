@@ -51,7 +51,7 @@ def choose_saved(
 
 
 def _is_cheap(term: Term, stored: Collection[Term]) -> bool:
-    if term.kind is TermKind.INPUT or (term in stored and term.size <= IN_CACHE):
+    if term.kind in (TermKind.INPUT, TermKind.CALL) or (term in stored and term.size <= IN_CACHE):
         return False
     if term.kind is TermKind.READ and term.operands[0].kind is TermKind.PATCH:
         # A few sensors must not have the whole field computed again.

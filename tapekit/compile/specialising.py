@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from tapekit.backends.native.windows import Parameter, keeping
-from tapekit.compile.body import Body, doubles
+from tapekit.compile.body import Body, Range, doubles
 from tapekit.compile.families import Family
 from tapekit.compile.layout import Layout
 from tapekit.compile.segment import Forward
@@ -52,8 +52,8 @@ class SegmentMaker:
                 orders.append(order := self._memory_order(column))
                 x = body.input(doubles(tuple(shape[axis] for axis in order) if order else shape))
                 inputs[role] = body.read(x, keeping(x.shape, shape, order)) if order else x
-                if below := self._bound(set(column)):
-                    body.below[inputs[role].slot] = below
+                if known := self._range(set(column)):
+                    body.ranges[inputs[role].slot] = known
             values[~k] = inputs[role]
         parameters = self._add_statements(body, family, values)
         live, roles = sorted(family.live), dict(zip(body.inputs, inputs))
@@ -130,13 +130,13 @@ class SegmentMaker:
         readers = max((self._readers[slot] for slot in made), default=0)
         return 0.0 if not made or readers > 8 else 0.25 if readers > 3 else 1.0
 
-    def _bound(self, slots: Collection[int]) -> int | None:
+    def _range(self, slots: Collection[int]) -> Range | None:
         if not all(map(self.layout.is_constant, slots)):
             return None
         values = [self.values[slot] for slot in slots]
-        if any(value.dtype.kind not in "iu" or value.min() < 0 for value in values):
+        if any(value.dtype.kind not in "iu" or not value.size for value in values):
             return None
-        return 1 + max(int(value.max()) for value in values)
+        return min(int(x.min()) for x in values), max(int(x.max()) for x in values)
 
     def _memory_order(self, column: Sequence[int]) -> tuple[int, ...] | None:
         if not all(map(self.layout.is_constant, column)):

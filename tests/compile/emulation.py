@@ -26,6 +26,7 @@ class Emulator:
         self.names.update(
             INF=np.inf,
             NAN=np.nan,
+            gemm=self.gemm,
             array=self.array,
             load=self.load,
             store=self.store,
@@ -55,6 +56,12 @@ class Emulator:
         assert 0 <= index < len(array[1])
         assert len(self.users[array[0]]) == 1
         array[1][index] = value
+
+    def gemm(self, a, b, c, rows, columns, inner, left, right):
+        assert len(self.users[c[0]]) == 1
+        a = a[1].reshape(inner, rows).T if left else a[1].reshape(rows, inner)
+        b = b[1].reshape(columns, inner).T if right else b[1].reshape(inner, columns)
+        c[1][:] = (a @ b).ravel()
 
     def combining(self, ufunc):
         return lambda array, i, value: self.store(array, i, ufunc(self.load(array, i), value))

@@ -20,6 +20,29 @@ X0 = np.sin(1.3 * np.arange(1, 13)).reshape(3, 4)
 W = np.cos(np.arange(16.0)).reshape(4, 4)
 SPARSE = scipy.sparse.random_array((12, 12), density=0.2, format="csr", rng=0)
 
+WIDE = np.cos(np.arange(12.0 * 900)).reshape(12, 900) / 30
+
+
+def whole(x):
+    return (5.3 * x).astype(int)
+
+
+def deposited(x, np):
+    total = np.zeros(12)
+    np.add.at(total, whole(x), x * x)
+    return x + total.reshape(3, 4)
+
+
+def squared(x):
+    return x.reshape(24, 24) @ x.reshape(24, 24)
+
+
+def with_empty_parts(x, np):
+    y = x * x
+    y[:, 4:] += x[:, 4:] - x[:, :0]
+    return np.concatenate([y[:0], y + np.sum(x[:0])])
+
+
 FUSED = {
     "extremes": lambda x, np: x * np.max(x) + np.min(x, 0) * np.max(x, 1, keepdims=True),
     "tied extremes": lambda x, np: x * np.max(np.concatenate([x, x])),
@@ -38,6 +61,18 @@ FUSED = {
     "integer zeros": lambda x, np: np.copysign(x, -1 * (x > 0.3)),
     "powers": lambda x, np: x**3 + (2 + x) ** -1.5 + (2 + x) ** (1 / 3) + (2 + x) ** x + 2**x,
     "transposed constant": lambda x, np: x * W[:, :3].T + np.clip(x, -0.4, 0.6),
+    "sums of masks": lambda x, np: x * np.sum(x > 0) / 9 + x * np.cumsum(x > 0.2, 1) / 4,
+    "integers": lambda x, np: (
+        x * (abs(whole(x)) % 3 + whole(x) // 2 - np.maximum(-whole(x), 1)) / 9
+    ),
+    "integer tests": lambda x, np: np.where(whole(x) * whole(x) > 4, x, x * x) * x.astype(bool),
+    "narrow integers": lambda x, np: np.copysign(x, (3.3 * x).astype(np.int8)[::-1]),
+    "taped indices": lambda x, np: x.ravel()[whole(x)] * x[whole(x) % 3, whole(x[0] / 2)],
+    "deposits": lambda x, np: deposited(x, np),
+    "running sums": lambda x, np: np.cumsum(x, 0) * np.cumsum(x, 1) + np.cumsum(x)[-4:] / 9,
+    "BLAS": lambda x, np: x + (np.tanh(WIDE[:, :90].T * x.ravel()) @ (x[0, 0] * WIDE))[:3, :4],
+    "BLAS of one matrix": lambda x, np: x + squared(x.reshape(12, 1) * WIDE[:, :48])[:3, :4],
+    "empty parts": lambda x, np: with_empty_parts(x, np),
     "branches": lambda x, np: x * x if np.all(x < 5) and not np.any(x > 4) and x[0, 0] < 9 else x,
 }
 
@@ -53,19 +88,19 @@ def test_is_fused_whole(emulated, name):
     assert "not fused" not in check(model, X0, second_order=not is_tied).summary()
 
 
-WIDE = np.cos(np.arange(12.0 * 900)).reshape(12, 900) / 30
 UNEVEN = scipy.sparse.csr_array(np.eye(24) + (np.arange(24) == 0))
 
 NOT_FUSED = {
     "it may assign to an entry twice": lambda x, np: assigned(x, [0, 2, 0]),
-    "its values are not doubles or masks": lambda x, np: x * np.sum(x > 0),
-    "it compares integers": lambda x, np: x * (np.argsort(x) > 1),
+    "mixes taped integers with slices": lambda x, np: x[whole(x[:, 0]) % 3, :],
     "it converts to a mask": lambda x, np: x * ((x > 0) @ (W > 0.9)),
-    "an array is empty": lambda x, np: x + np.sum(x[:0]),
+    "an array is empty": lambda x, np: x + x[:, :0] @ W[:0],
     "kernels lack this function": lambda x, np: np.sinc(x),
     "its margin is wide": lambda x, np: ndimage.gaussian_filter1d(x, 3),
     "it multiplies stacks of matrices": lambda x, np: (x[None] @ W[None])[0],
-    "BLAS is faster": lambda x, np: x + (WIDE[:, :90].T @ (x.reshape(12, 1) * WIDE))[:3, :4],
+    "BLAS is faster": lambda x, np: (
+        x + np.einsum("ji,jk", WIDE[:, :90], x.reshape(12, 1) * WIDE)[:3, :4]
+    ),
     "with a dense one": lambda x, np: x + (SPARSE @ np.stack([x.ravel()] * 4, 1))[:3],
     "very uneven": lambda x, np: x + (UNEVEN @ np.tile(x.ravel(), 2))[:4],
 }
@@ -87,6 +122,36 @@ def test_what_kernels_would_get_wrong_or_do_slowly_is_interpreted(emulated, reas
     f = functional(model, X0).compile()
     assert reason in f.summary()
     assert_same_sweeps(f, functional(model, X0), 1.1 * X0)
+
+
+BEYOND_DOUBLES = {
+    "a large conversion": lambda x: (1e17 * x).astype(int) % 1000,
+    "a large product": lambda x: ((1e9 * x).astype(int) * 123456789 + 1) % 1000,
+    "a large constant": lambda x: (whole(x) + (2**60 + 1)) % 1000,
+    "an overflow": lambda x: (100 * x).astype(np.int8) * (100 * x).astype(np.int8),
+    "no sign": lambda x: (3 * abs(x)).astype(np.uint8) - np.uint8(1),
+    "a divisor of zero": lambda x: 7 % whole(x) + 7 // whole(x),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_DOUBLES)
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_integers_that_doubles_would_get_wrong_are_the_interpreter_s(emulated, name):
+    def model(x, np, steps):
+        return sum(np.sum(x * x * BEYOND_DOUBLES[name](x)) for _ in range(4))
+
+    f = functional(model, X0).compile()
+    assert "not fused" not in f.summary()
+    assert_close(f(0.3 * X0), model(0.3 * X0, np, iter))
+    assert_close(f.derivative(), 2.4 * X0 * BEYOND_DOUBLES[name](0.3 * X0))
+
+
+def test_a_taped_index_out_of_range_raises_as_in_numpy(emulated):
+    f = functional(lambda x, np, steps: np.sum(x * x.ravel()[whole(x)]), X0).compile()
+    assert "not fused" not in f.summary()
+    for scale in (3, -3):
+        with pytest.raises(IndexError):
+            f(scale * abs(X0))
 
 
 @pytest.mark.parametrize("cases", [filters, products, shapes], ids=lambda cases: cases.__name__)

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from tapekit.backends.native.loops.routines import Routine
 from tapekit.backends.native.primitives import LinearPrimitive, Part, Place, Primitive, update_at
+from tapekit.backends.native.procedures import MatrixProduct
 from tapekit.backends.native.symbols import formula_term
 from tapekit.backends.native.terms import Term, TermKind, Terms, selection_suits
 from tapekit.backends.native.windows import Window, broadcasting
@@ -93,7 +94,7 @@ class Lowering:
             own, count = cast(LinearPrimitive, op.op), len(op.varying)
             ts = (t or terms.fill(s, 0) for t, s in zip(spread(xs, op.active), own.shapes))
             return [own.forward(terms, *ts, *xs[count:])]
-        if isinstance(op, Primitive | LinearPrimitive):
+        if isinstance(op, Primitive | LinearPrimitive | MatrixProduct):
             value = op.value(terms, *xs)
             return [self._watched(value) if op.has_effect else value]
         if isinstance(op, Untied):

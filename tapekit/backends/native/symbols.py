@@ -53,7 +53,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "remainder": _remainder,
     "floor_divide": _floor_divide,
     "expit": lambda a: 1 / (1 + np.exp(-a)),
-    # No integer is ever computed in a kernel, so these meet masks alone.
+    # These meet masks alone.
     "bitwise_and": np.logical_and,
     "bitwise_or": np.logical_or,
     "bitwise_xor": np.logical_xor,

@@ -6,7 +6,7 @@ from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,15 @@ class TermKind(Enum):
     """An update of a box, written as a choice for each entry, so that it fuses with its readers."""
     PATCH = auto()
     """An update in the base's own memory: through `window`, or at positions (a third operand)."""
+    CALL = auto()
+    """The `Procedure` in `data`, of whole operands. Nothing fuses with it."""
+
+
+class Procedure(NamedTuple):
+    """The source of a kernel, whose buffers are the operands and then the result."""
+
+    source: str
+    work: int
 
 
 @dataclass(eq=False, slots=True)
@@ -165,6 +174,9 @@ class Terms:
         if x.kind is TermKind.READ and x.window is None and len(x.operands) == 1:
             return self.reshape(x.operands[0], shape)
         return self._make(TermKind.READ, shape, (x,))
+
+    def call(self, procedure: Procedure, shape: Shape, *operands: Term) -> Term:
+        return self._make(TermKind.CALL, shape, operands, procedure)
 
     def take(self, x: Term, positions: Term) -> Term:
         return self._make(TermKind.READ, positions.shape, (x, positions))

@@ -20,6 +20,7 @@ import llvmlite
 from llvmlite import binding
 from platformdirs import user_cache_path
 
+from tapekit.backends.native.codegen.blas import link_blas
 from tapekit.backends.native.codegen.libm import vector_form
 from tapekit.backends.native.codegen.translation import translated
 
@@ -107,4 +108,5 @@ def _target_machine() -> Any:
 
 @cache
 def _engine() -> Any:
+    link_blas()
     return binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine())

@@ -1,4 +1,4 @@
-"""The names that the source of a kernel calls. Each emits a few instructions without a branch."""
+"""The names that the source of a kernel calls. Each emits a few instructions."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from tapekit.backends.native.codegen.blas import gemm
 from tapekit.backends.native.codegen.exponentials import EXPONENTIALS
 from tapekit.backends.native.codegen.instructions import DOUBLE, LONG, call
-from tapekit.backends.native.codegen.libm import call_libm
+from tapekit.backends.native.codegen.libm import call_libm, fmod
 from tapekit.backends.native.functions import DEAR, FUNCTIONS
 
 
@@ -107,6 +108,8 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "maximum": _extreme(">"),
     "minimum": _extreme("<"),
     "where": ir.IRBuilder.select,
+    "fmod": fmod,
+    "gemm": gemm,
     "array": _array,
     "load": _load,
     "store": partial(_store, None),

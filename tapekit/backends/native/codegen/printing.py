@@ -7,7 +7,7 @@ from math import isfinite
 from typing import NamedTuple
 
 from tapekit.backends.native.loops.nests import Nest, Piece, scalars_of
-from tapekit.backends.native.loops.routines import Kernel
+from tapekit.backends.native.loops.routines import Kernel, ProcedureCall
 from tapekit.backends.native.loops.scalars import Scalar
 
 _OPERATORS = {
@@ -39,7 +39,9 @@ class Printed(NamedTuple):
     parameters: list[int]
 
 
-def printed(kernel: Kernel) -> Printed:
+def printed(kernel: Kernel | ProcedureCall) -> Printed:
+    if isinstance(kernel, ProcedureCall):
+        return Printed(kernel.procedure.source, kernel.buffers, [])
     printer = _Printer()
     for nest in kernel.nests:
         printer.nest(nest)

@@ -65,7 +65,7 @@ class Fusion:
         depths: dict[Term, int] = {}
         for term in self.terms:
             depths[term] = 1 + max((depths.get(x, 0) for x in term.operands), default=0)
-            if term.kind is TermKind.PATCH or depths[term] > _DEEPEST:
+            if term.kind in (TermKind.PATCH, TermKind.CALL) or depths[term] > _DEEPEST:
                 depths[term] = 0
                 yield term
             if term.kind is TermKind.PATCH and term.operands[0].kind is not TermKind.FILL:
@@ -73,6 +73,8 @@ class Fusion:
                 yield term.operands[0]
             elif term.kind is TermKind.READ and term.window is None:
                 yield term.operands[0]
+            elif term.kind is TermKind.CALL:
+                yield from term.operands
 
     def _overlapping_sources(self) -> Iterator[Term]:
         """As in `x[part] = np.roll(x[part], 1)`. Storing the source is less than copying `x`."""
@@ -88,6 +90,8 @@ class Fusion:
     def _operand_entries(self, term: Term, entry: Entry) -> list[tuple[Term, Entry | None]]:
         """What one entry of a term reads. The base of a patch is not read, but taken over."""
         first, window = term.operands[:1], term.window
+        if term.kind is TermKind.CALL:
+            return [(x, None) for x in term.operands]
         if term.kind is TermKind.READ:
             at = None if window is None else self._scalars.entry_in_array(window, entry)
             return [(first[0], at), *((x, entry) for x in term.operands[1:])]
@@ -228,7 +232,8 @@ class Fusion:
             loop: list[Term] = []
             for term in waiting:
                 if term is first or (
-                    self.nest_of(term) == key
+                    TermKind.CALL not in (first.kind, term.kind)
+                    and self.nest_of(term) == key
                     and not would_copy(term)
                     and all(self._can_follow(term, x, loop) for x in needs[term] - done)
                 ):

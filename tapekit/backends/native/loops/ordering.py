@@ -31,6 +31,7 @@ class AxisOrders:
         self.of_loop: dict[Term, Order] = {}
         self._of_memory: dict[Term, Order] = {}
         fixed = {*wanted, *(x for read in reads.values() for x, at in read if at is None)}
+        fixed.update(term for term in reads if term.kind is TermKind.CALL)
         for term in reversed(list(reads)):
             if term.kind is TermKind.PATCH and (term in fixed or term.window is None):
                 fixed.update((term, term.operands[0]))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from tapekit.backends.native.loops.fusion import Fusion, shared_axis
 from tapekit.backends.native.loops.nests import Nest, NestBuilder
-from tapekit.backends.native.terms import Term, TermKind, Terms
+from tapekit.backends.native.terms import Procedure, Term, TermKind, Terms
 
 _LOOP_LENGTH = 12
 _KERNEL_LENGTH = 250
@@ -31,6 +32,16 @@ class Kernel:
         return sum(nest.entries * len(nest.scalars()) // len(nest.pieces) for nest in self.nests)
 
 
+class ProcedureCall(NamedTuple):
+    procedure: Procedure
+    buffers: list[int]
+    extent: int = 0
+
+    @property
+    def work(self) -> int:
+        return self.procedure.work
+
+
 class Routine:
     """Computes `wanted` from `known`. The first buffers are the known terms, in order.
 
@@ -43,7 +54,7 @@ class Routine:
     ) -> None:
         self.sizes = [term.size for term in known]
         self.overwritten: set[int] = set()
-        self.kernels: list[Kernel] = []
+        self.kernels: list[Kernel | ProcedureCall] = []
         self._count, self._wanted, self._spent = len(known), set(wanted), set(spent)
         self._fusion = fusion = Fusion(known, wanted)
         self._buffers = {term: number for number, term in enumerate(known)}
@@ -57,7 +68,7 @@ class Routine:
         for number, loop in enumerate(fusion.loops):
             self._add_loop(number, loop)
         self.results = [self._buffers[term] for term in wanted]
-        self.loops = sum(len(kernel.nests) for kernel in self.kernels)
+        self.loops = sum(len(k.nests) if isinstance(k, Kernel) else 1 for k in self.kernels)
 
     def _add_loop(self, number: int, loop: list[Term]) -> None:
         buffers, fusion = self._buffers, self._fusion
@@ -75,8 +86,13 @@ class Routine:
                 if buffer < self._count:
                     self.overwritten.add(buffer)
             targets.append((term, buffer))
-        shape, order, shared = fusion.nest_of(loop[0])
-        self._add_nest(NestBuilder(shape, order, targets, buffers, fusion.axes).nest(shared))
+        first, buffer = targets[0]
+        if first.kind is TermKind.CALL:
+            operands = [buffers[x] for x in first.operands]
+            self.kernels.append(ProcedureCall(first.data, [*operands, buffer]))
+        elif first.size:
+            shape, order, shared = fusion.nest_of(first)
+            self._add_nest(NestBuilder(shape, order, targets, buffers, fusion.axes).nest(shared))
         buffers.update(targets)
         ending += [x for x in loop if self._last_loop.get(x) == number and x not in self._wanted]
         self._idle += [buffers[x] for x in ending if x not in fusion.known]
@@ -87,7 +103,8 @@ class Routine:
             alone = not any(old in fusion.needs(other) for other in loop if other is not term)
             return old is term.operands[0] and alone and fusion.spares_its_base(term)
         return (
-            old.shape == term.shape
+            term.kind is not TermKind.CALL
+            and old.shape == term.shape
             and fusion.axes.of_memory(old) == fusion.axes.of_memory(term)
             and (old in self._spent or old not in fusion.known)
             and not any(other.kind is TermKind.PATCH and other.operands[0] is old for other in loop)
@@ -112,7 +129,8 @@ class Routine:
     def _add_nest(self, nest: Nest) -> None:
         length = len(nest.scalars()) + _LOOP_LENGTH * (len(nest.outer) + len(nest.pieces))
         last = self.kernels[-1] if self.kernels else None
-        if last and not (last.extent or nest.extent) and last.length + length <= _KERNEL_LENGTH:
+        is_open = not nest.extent and last and not last.extent
+        if is_open and isinstance(last, Kernel) and last.length + length <= _KERNEL_LENGTH:
             last.nests.append(nest)
             last.length += length
         else:

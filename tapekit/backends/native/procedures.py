@@ -1,0 +1,81 @@
+"""Operations that are no loop over independent entries: running sums, and products by BLAS."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from tapekit.backends.native.terms import Procedure, Term, Terms
+from tapekit.ir.builder import Tangents, Var, emit
+from tapekit.ir.op import Op
+from tapekit.ir.types import Mask, Value
+from tapekit.ops.arithmetic import add
+
+_CUMULATIVE_SUM = """def kernel(table, first, last):
+    x = array(table, 0)
+    y = array(table, 1)
+    for i in range({outer}):
+        start = {size} * i + {start}
+        for k in range({inner}):
+            store(y, start + k, load(x, start + k))
+        for j in range(1, {length}):
+            at = start + {step} * j
+            for k in range({inner}):
+                store(y, at + k, load(y, at + k - {step}) + load(x, at + k))
+"""
+
+_MATRIX_PRODUCT = """def kernel(table, first, last):
+    gemm(array(table, 0), array(table, 1), array(table, 2), {}, {}, {}, {:d}, {:d})
+"""
+
+
+def cumulative_sum(terms: Terms, x: Term, axis: int, is_backward: bool) -> Term:
+    """It adds in NumPy's order. `axis` counts from the start."""
+    length, inner = x.shape[axis], prod(x.shape[axis + 1 :])
+    source = _CUMULATIVE_SUM.format(
+        outer=prod(x.shape[:axis]),
+        length=length,
+        inner=inner,
+        size=length * inner,
+        start=(length - 1) * inner if is_backward else 0,
+        step=-inner if is_backward else inner,
+    )
+    return terms.call(Procedure(source, 4 * x.size), x.shape, x)
+
+
+class MatrixProduct(Op):
+    """Of two matrices, each of which may be `flipped` to its transpose first."""
+
+    name = "matmul"
+
+    def __init__(self, *flipped: bool) -> None:
+        self.flipped = flipped
+
+    def apply(self, *xs: Value) -> Value:
+        raise NotImplementedError
+
+    def value(self, terms: Terms, a: Term, b: Term) -> Term:
+        (rows, inner), (_, columns) = (
+            x.shape[::-1] if flipped else x.shape for x, flipped in zip((a, b), self.flipped)
+        )
+        source = _MATRIX_PRODUCT.format(rows, columns, inner, *self.flipped)
+        return terms.call(Procedure(source, rows * columns * inner // 4), (rows, columns), a, b)
+
+    def reads(self, active: Mask) -> Iterable[int]:
+        return [1 - position for position in (0, 1) if active[position]]
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        t, u = ts
+        return add(t and emit(self, y.spec, t, xs[1]), u and emit(self, y.spec, xs[0], u))
+
+    def transposed(self, g: Var, xs: Sequence[Var], linear: Mask) -> Tangents:
+        (a, b), (left, right) = xs, self.flipped
+        if linear[0]:
+            op, operands = (MatrixProduct(right, True), (b, g))
+            if not left:
+                op, operands = MatrixProduct(False, not right), (g, b)
+            return emit(op, a.spec, *operands), None
+        op, operands = MatrixProduct(True, left), (g, a)
+        if not right:
+            op, operands = MatrixProduct(not left, False), (a, g)
+        return None, emit(op, b.spec, *operands)
