@@ -14,7 +14,7 @@ from tapekit.ir.builder import Builder, Var
 from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Spec, Value, make_spec
 from tapekit.ops.discrete import STOP_GRADIENT
-from tapekit.ops.elementwise import elementwise
+from tapekit.ops.elementwise import WHERE, elementwise
 from tapekit.ops.rules import Rule
 
 Starts = Sequence[int | Parameter]
@@ -70,6 +70,12 @@ class Body(Builder):
         if x.slot in self.ranges:
             self.ranges[same.slot] = self.ranges[x.slot]
         return same
+
+    def held(self, x: Var, mask: Value | None) -> Var:
+        """`x`, whose entries under a constant mask get no derivative."""
+        if mask is None:
+            return x
+        return self.elementwise(WHERE, x.shape, self.table(mask), self.stopped(x), x)
 
     def filled(self, shape: Shape, value: float | None) -> Var:
         return self._once(Primitive(lambda terms: terms.fill(shape, value)), shape, (), repr(value))

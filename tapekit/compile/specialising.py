@@ -19,11 +19,13 @@ from tapekit.compile.body import Body, Range, doubles
 from tapekit.compile.families import Family
 from tapekit.compile.layout import Layout
 from tapekit.compile.segment import Forward
+from tapekit.compile.steady import Statement, SteadyEntries
 from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import Node
 from tapekit.ir.types import Shape, Slots, Value
 
 T = TypeVar("T")
+_POWERS = "power", "float_power"
 
 
 class SegmentMaker:
@@ -41,12 +43,13 @@ class SegmentMaker:
         layout, units, body = self.layout, family.units, Body()
         columns, exponents = list(zip(*(unit.inputs for unit in units))), self._exponents(family)
         values: dict[int, Var] = {}
+        literals: dict[int, float] = {}
         inputs: dict[tuple[Slots, bool], Var] = {}
         orders: list[Shape | None] = []
         for k, column in enumerate(columns):
             shape, role = layout.graph.spec(column[0]).shape, (column, ~k in family.active)
             if (literal := self._literal(column, k in exponents)) is not None:
-                values[~k] = body.filled(shape, literal)
+                values[~k], literals[~k] = body.filled(shape, literal), literal
                 continue
             if role not in inputs:
                 orders.append(order := self._memory_order(column))
@@ -55,7 +58,7 @@ class SegmentMaker:
                 if known := self._range(set(column)):
                     body.ranges[inputs[role].slot] = known
             values[~k] = inputs[role]
-        parameters = self._add_statements(body, family, values)
+        parameters = self._add_statements(body, family, values, literals)
         live, roles = sorted(family.live), dict(zip(body.inputs, inputs))
         segment = Forward(
             body.finish(values[k] for k in live),
@@ -80,18 +83,32 @@ class SegmentMaker:
             nodes.append(Node(op, (*read, *tables), outputs, layout.nodes[unit.start]))
         return segment, nodes
 
-    def _add_statements(self, body: Body, family: Family, values: dict[int, Var]) -> list[Slots]:
+    def _add_statements(
+        self, body: Body, family: Family, values: dict[int, Var], literals: dict[int, float]
+    ) -> list[Slots]:
         """Gives each offset that differs between the units."""
-        layout, first = self.layout, family.units[0]
+        layout, graph, first = self.layout, self.layout.graph, family.units[0]
         starts = list(zip(*map(layout.starts, family.units)))
         varying = _numbered(column for column in starts if len(set(column)) > 1)
         at = (Parameter(varying[column]) if column in varying else column[0] for column in starts)
-        forms, specs = (
+        statements: list[Statement] = []
+        steady = SteadyEntries(statements, [graph.spec(slot).shape for slot in first.inputs])
+        nodes, forms = (
+            layout.nodes[first.start : first.stop],
             layout.forms[first.start : first.stop],
-            map(layout.graph.spec, layout.written(first)),
         )
-        for k, (form, operands, spec) in enumerate(zip(forms, self._operands(family), specs)):
-            xs, own = [values[operand] for operand in operands], tuple(islice(at, len(form.starts)))
+        specs = map(graph.spec, layout.written(first))
+        for k, (node, form, operands, spec) in enumerate(
+            zip(nodes, forms, self._operands(family), specs)
+        ):
+            op, own = graph.op(node), tuple(islice(at, len(form.starts)))
+            moves = any(isinstance(start, Parameter) for start in own)
+            exponent = literals.get(operands[-1]) if op.name in _POWERS else None
+            statements.append(Statement(None if moves else op, operands, spec.shape, exponent))
+            xs = [
+                body.held(values[operand], steady.under_root(k, position))
+                for position, operand in enumerate(operands)
+            ]
             made = form.build(body, xs, spec.shape, own, *form.details)
             values[k] = made if spec.continuous else body.stopped(made)
         return list(varying)
@@ -108,7 +125,7 @@ class SegmentMaker:
     def _exponents(self, family: Family) -> set[int]:
         unit, graph = family.units[0], self.layout.graph
         nodes = self.layout.nodes[unit.start : unit.stop]
-        powers = (graph.op(node).name in ("power", "float_power") for node in nodes)
+        powers = (graph.op(node).name in _POWERS for node in nodes)
         return {~operands[-1] for power, operands in zip(powers, self._operands(family)) if power}
 
     def _literal(self, column: Sequence[int], is_exponent: bool) -> float | None:

@@ -251,6 +251,31 @@ def test_the_branch_that_where_leaves_out_does_not_spoil_a_kernel(emulated):
     assert executable(f).retries == 0
 
 
+DISTANCES = {
+    "sqrt": lambda d, np: np.sqrt(np.sum(d**2, -1)),
+    "norm": lambda d, np: np.linalg.norm(d, axis=-1),
+    "power": lambda d, np: np.sum(d * d, -1) ** 0.75,
+    "hypot": lambda d, np: np.hypot(d[..., 0], d[..., 1]),
+    "periodic": lambda d, np: np.sqrt(np.sum((d - 1.5 * np.rint(d / 1.5)) ** 2, -1)),
+    "one axis is shifted": lambda d, np: np.sqrt(d[..., 0] ** 2 + (d[..., 1] + 0.3) ** 2),
+}
+
+
+@pytest.mark.parametrize("name", DISTANCES)
+def test_a_particle_s_distance_from_itself_does_not_spoil_a_kernel(emulated, name):
+    def model(x, np, steps):
+        for _ in range(4):
+            x = x + 0.1 * np.sum(np.exp(-DISTANCES[name](x[:, None] - x, np)), 1)[:, None]
+        return np.sum(x * x)
+
+    with np.errstate(all="ignore"):
+        f = check(model, X0.reshape(6, 2))
+    x, v = X0.reshape(6, 2) + 0.01, np.cos(np.arange(12.0)).reshape(6, 2)
+    f(x)
+    slope = (model(x + 1e-6 * v, np, iter) - model(x - 1e-6 * v, np, iter)) / 2e-6
+    assert_close(np.sum(f.derivative() * v), slope, 1e-7)
+
+
 def test_any_other_needless_nan_is_left_to_the_interpreter(emulated):
     f = functional(lambda x, np, steps: np.sum(np.sqrt(x)[1:] * 2), np.array([1.0, 4.0])).compile()
     f([0.0, 4.0])
