@@ -15,7 +15,15 @@ from tapekit.backends.native.symbols import can_trace
 from tapekit.backends.native.terms import NEUTRAL, Term, Terms
 from tapekit.backends.native.windows import Axis, Window, keeping, window
 from tapekit.compile.body import Body, Decomposition, Starts
-from tapekit.compile.integers import MOST_TERMS, RANGINGS, any_of, converted, locating, of_integers
+from tapekit.compile.integers import (
+    MOST_TERMS,
+    RANGINGS,
+    any_of,
+    converted,
+    divided,
+    locating,
+    of_integers,
+)
 from tapekit.compile.products import PRODUCTS
 from tapekit.ir.builder import Var
 from tapekit.ir.op import Op
@@ -70,6 +78,8 @@ def decomposition_of(
         return of_integers(found, specs, any_of) if compares else found
     if "f" in kinds:
         return "it converts to integers"
+    if op.name in ("remainder", "floor_divide"):
+        found = Decomposition(divided, (op.name,))
     if isinstance(op, Elementwise):
         return of_integers(found, specs, RANGINGS[op.name]) if op.name in RANGINGS else _LACKING
     if type(op) not in _SUMMING:

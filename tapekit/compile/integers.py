@@ -17,9 +17,9 @@ import numpy as np
 
 from tapekit.compile.body import Body, Decomposition, Range, Starts
 from tapekit.ir.builder import Var
-from tapekit.ir.types import Shape, Spec
+from tapekit.ir.types import Shape, Spec, Value
 from tapekit.ops.elementwise import WHERE
-from tapekit.ops.indexing import Locate
+from tapekit.ops.indexing import Locate, flat_positions, hollow
 from tapekit.ops.rules import RULES
 
 _EXACT, _SMALL = 2**53, 2**31
@@ -101,6 +101,18 @@ def _as_integer(body: Body, x: Var, dtype: np.dtype, known: Range | None) -> Var
     return x
 
 
+def divided(body: Body, xs: list[Var], shape: Shape, starts: Starts, name: str) -> Var:
+    """No quotient of such integers is rounded to a whole number, so `fmod` is not needed."""
+
+    def apply(function: np.ufunc, *operands: Var) -> Var:
+        return body.elementwise(RULES[function], shape, *operands)
+
+    quotient = apply(np.floor, apply(np.divide, *xs))
+    if name == "floor_divide":
+        return quotient
+    return apply(np.subtract, xs[0], apply(np.multiply, quotient, xs[1]))
+
+
 def converted(body: Body, xs: list[Var], shape: Shape, starts: Starts, dtype: np.dtype) -> Var:
     x = body.stopped(xs[0])
     if dtype.kind == "b":
@@ -109,24 +121,43 @@ def converted(body: Body, xs: list[Var], shape: Shape, starts: Starts, dtype: np
 
 
 def locating(op: Locate, specs: Sequence[Spec]) -> Decomposition | str:
-    is_all_taped = len(specs) - 1 == len(op.template) == len(op.operand_shape)
-    if not is_all_taped or any(spec.dtype == bool for spec in specs):
-        return "its index mixes taped integers with slices or constants"
-    return Decomposition(_located, op.operand_shape)
+    """Constants in an index may differ from turn to turn, and would need code for each."""
+    entries = [entry for entry in op.template if entry is not Locate.TAPED]
+    if not all(entry is None or entry is ... or isinstance(entry, slice) for entry in entries):
+        return "its index mixes taped integers with constant ones"
+    if any(spec.dtype == bool for spec in specs):
+        return "its index is a mask"
+    key = [(x.start, x.stop, x.step) if isinstance(x, slice) else x for x in op.template]
+    return Decomposition(_located, (op.operand_shape, *key))
 
 
-def _located(body: Body, xs: list[Var], shape: Shape, starts: Starts, *lengths: int) -> Var:
+def _located(
+    body: Body, xs: list[Var], shape: Shape, starts: Starts, lengths: Shape, *key: Any
+) -> Var:
     def apply(function: np.ufunc, a: Var, b: Var | int) -> Var:
         other = body.filled(a.shape, b) if isinstance(b, int) else b
-        return body.elementwise(
-            RULES[function], np.broadcast_shapes(a.shape, other.shape), a, other
-        )
+        wide = np.broadcast_shapes(a.shape, other.shape)
+        return body.elementwise(RULES[function], wide, a, other)
 
-    parts = []
-    for axis, (x, length) in enumerate(zip(xs, lengths)):
+    def with_taped(entries: Value) -> tuple[Any, ...]:
+        index = (slice(*x) if isinstance(x, tuple) else x for x in key)
+        return tuple(entries if x is Locate.TAPED else x for x in index)
+
+    parts, axes = [], [entry for entry in key if entry is not None]
+    if ... in axes:
+        axes[axes.index(...) : axes.index(...) + 1] = [...] * (len(lengths) - len(axes) + 1)
+    for x, axis in zip(xs, (k for k, entry in enumerate(axes) if entry is Locate.TAPED)):
+        length = lengths[axis]
         if not body.is_within(body.within(x, -length, length - 1), 0, length):
             x = body.elementwise(WHERE, x.shape, apply(np.less, x, 0), apply(np.add, x, length), x)
         parts.append(apply(np.multiply, x, prod(lengths[axis + 1 :])))
     positions = reduce(lambda a, b: apply(np.add, a, b), parts)
+    if positions.shape != shape or len(xs) < len(lengths):
+        # The slices add a constant. NumPy tells where it puts the axes of the index arrays.
+        block = positions.shape
+        first = hollow(lengths)[with_taped(np.zeros(0, int))].shape.index(0)
+        rest = flat_positions(lengths, with_taped(np.zeros((1,) * len(block), int)))
+        positions = body.reshape(positions, block + (1,) * (len(shape) - first - len(block)))
+        positions = apply(np.add, positions, body.table(np.asarray(rest)))
     body.ranges[positions.slot] = 0, prod(lengths) - 1
     return positions

@@ -93,6 +93,16 @@ def test_every_function_agrees_with_numpy():
         np.testing.assert_allclose(found, expected, tolerance, 3e-308, err_msg=name)
 
 
+def test_a_remainder_is_exact_beside_a_multiple_of_its_divisor():
+    rng = np.random.default_rng(0)
+    b = rng.normal(size=999)
+    a = np.rint(rng.normal(size=999) * 10 ** rng.uniform(0, 18, 999)) * b
+    f = functional(lambda a, np, steps: np.stack([a % b, np.fmod(a, b), -a % b]), a).compile()
+    for x in (a, np.nextafter(a, 0), np.nextafter(a, np.inf)):
+        np.testing.assert_array_equal(f(x), [x % b, np.fmod(x, b), -x % b])
+    assert executable(f).outputs_epoch == f._path.store.epoch
+
+
 def test_a_trace_that_records_again_reuses_its_kernels():
     def model(x):
         gain = 0.9 if x[0] > 0 else 0.5

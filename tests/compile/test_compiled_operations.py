@@ -68,6 +68,13 @@ FUSED = {
     "integer tests": lambda x, np: np.where(whole(x) * whole(x) > 4, x, x * x) * x.astype(bool),
     "narrow integers": lambda x, np: np.copysign(x, (3.3 * x).astype(np.int8)[::-1]),
     "taped indices": lambda x, np: x.ravel()[whole(x)] * x[whole(x) % 3, whole(x[0] / 2)],
+    "taped rows": lambda x, np: (
+        x[whole(x[:, 0]) % 3] * x[::-1, whole(x[0] / 2)] + x[whole(x[0, 0]) % 3]
+    ),
+    "taped indices apart": lambda x, np: (
+        np.sum(np.stack([x, x * x, -x], 1)[whole(x) % 3, 1:, None, whole(x[1] / 2)], (2, 3))
+        + x[..., whole(x[:2, :1] / 2)][:, 1]
+    ),
     "deposits": lambda x, np: deposited(x, np),
     "running sums": lambda x, np: np.cumsum(x, 0) * np.cumsum(x, 1) + np.cumsum(x)[-4:] / 9,
     "BLAS": lambda x, np: x + (np.tanh(WIDE[:, :90].T * x.ravel()) @ (x[0, 0] * WIDE))[:3, :4],
@@ -92,7 +99,7 @@ UNEVEN = scipy.sparse.csr_array(np.eye(24) + (np.arange(24) == 0))
 
 NOT_FUSED = {
     "it may assign to an entry twice": lambda x, np: assigned(x, [0, 2, 0]),
-    "mixes taped integers with slices": lambda x, np: x[whole(x[:, 0]) % 3, :],
+    "mixes taped integers with constant": lambda x, np: x[whole(x) % 3, [0, 2, 1, 3]],
     "it converts to a mask": lambda x, np: x * ((x > 0) @ (W > 0.9)),
     "an array is empty": lambda x, np: x + x[:, :0] @ W[:0],
     "kernels lack this function": lambda x, np: np.sinc(x),

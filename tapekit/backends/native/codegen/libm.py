@@ -77,7 +77,7 @@ def fmod(builder: Any, *values: Any) -> Any:
     if "one_fmod" not in module.globals:
         vector = declared(module, "many_fmod", ir.VectorType(DOUBLE, lanes), 2)
         _define_fmod(vector)
-        _through(_single("fmod", vector), vector)
+        _define_fmod(_single("fmod", vector))
     return _call_single("fmod", builder, *values)
 
 
@@ -85,19 +85,20 @@ def _define_fmod(function: ir.Function) -> None:
     function.linkage = "weak_odr"  # Each kernel has it, and LLVM leaves its signature alone.
     function.attributes.add("noinline")
     b, kind = ir.IRBuilder(function.append_basic_block()), function.ftype.return_type
+    count = getattr(kind, "count", 1)
 
     def apply(name: str, *values: Any) -> Any:
-        symbol = f"llvm.{name}.v{kind.count}f64"
+        symbol = f"llvm.{name}.{'' if kind == DOUBLE else f'v{count}'}f64"
         return b.call(declared(b.module, symbol, kind, len(values)), values)
 
     size, divisor = (apply("fabs", x) for x in function.args)
     times = apply("trunc", b.fdiv(size, divisor))
     rest = apply("fma", b.fneg(times), divisor, size)
     is_hard = b.or_(
-        b.fcmp_unordered(">=", times, kind([2.0**52] * kind.count)),
+        b.fcmp_unordered(">=", times, kind(2.0**52)),
         b.fcmp_unordered("uno", rest, rest),
     )
-    lanes = b.bitcast(is_hard, ir.IntType(kind.count))
+    lanes = b.bitcast(is_hard, ir.IntType(count))
     with b.if_then(b.icmp_unsigned("!=", lanes, lanes.type(0)), likely=False):
         b.ret(b.frem(*function.args))
     # The division may have rounded up to a whole number.
