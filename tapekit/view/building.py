@@ -139,5 +139,5 @@ class _Builder:
         if look is None:
             look = self.looks[key] = Look(readable(label), None, role, note, (), key[-1:])
         node = Node(look, [made] if made else [], kept=0 if made else self.sizes[slot])
-        self.edges[slot] = node, 0
+        self.edges[slot], node.slot = (node, 0), slot
         return node

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from contextlib import suppress
 from html import escape
+from textwrap import wrap
 
 import graphviz
 
 from tapekit.errors import bytes_text
 from tapekit.view.files import ExportError
 from tapekit.view.outline import Outline
-from tapekit.view.picture import Group, GroupKind, Node, Role
-from tapekit.view.words import line_text, shape_text, shapes_text, signature_text
+from tapekit.view.picture import NO_BADGE, Alarm, Badge, Group, GroupKind, Node, Role
+from tapekit.view.words import alarm_text, line_text, shape_text, shapes_text, signature_text
 
 _SHORT, _LONG = 300, 1500
 """Total lengths of the edges, past which a layout is rougher, and past which scopes close."""
@@ -28,6 +29,13 @@ _COLOURS = {  # Fill and outline.
     Role.PRUNED: ("#f8f9fa", "#adb5bd"),
     Role.INPUT: ("#fff9db", "#8a7a33"),
     Role.VALUE: ("#fff9db", "#8a7a33"),
+}
+_ALARMS = {
+    Alarm.NAN: ("#ff8787", "#a51111"),
+    Alarm.INFINITY: ("#ff8787", "#a51111"),
+    Alarm.NO_SLOPE: ("#faa2c1", "#a61e4d"),
+    Alarm.BLOWS_UP: ("#ffa94d", "#b34700"),
+    Alarm.DIES: ("#ffe066", "#343a40"),
 }
 _CLUSTERS = {
     GroupKind.SCOPE: {"style": "rounded", "color": "#868e96"},
@@ -115,12 +123,13 @@ class _Drawing:
                 label = _label(group.label, _facts(outline, group), group.note, beside=True)
                 cluster.attr(label=label, labeljust="l", labelloc="t", **_CLUSTERS[group.kind])
             for child in group.children:
+                badge = outline.badges.get(child, NO_BADGE)
                 if isinstance(child, Node):
-                    cluster.node(self.ids[child], **_node(child))
+                    cluster.node(self.ids[child], **_badged(_node(child), badge))
                 elif child in clusters:
                     cluster.subgraph(clusters[child])
                 else:
-                    cluster.node(self.ids[child], **_closed(outline, child))
+                    cluster.node(self.ids[child], **_badged(_closed(outline, child), badge))
 
     def _add_edges(self) -> None:
         for node, box in self.boxes.items():
@@ -203,6 +212,19 @@ def _closed(outline: Outline, group: Group) -> dict[str, str]:
     fill, line = _COLOURS[next(role for role in shows if role in roles)]
     label = _label(group.label, _facts(outline, group), outline.note(group))
     return {"label": label, "shape": "box3d", "style": "filled", "fillcolor": fill, "color": line}
+
+
+def _badged(style: dict[str, str], badge: Badge) -> dict[str, str]:
+    """A box's style, with readings under its label and the colour of their alarm."""
+    readings = [badge.value, badge.adjoint and f"|adjoint| {badge.adjoint}"]
+    lines = [_text(line) for line in readings if line]
+    lines += [f"<b>{_text(line)}</b>" for line in wrap(alarm_text(badge), 44)]
+    added = "".join(f'<br/><font point-size="9">{line}</font>' for line in lines)
+    style = {**style, "label": f"{style['label'][:-1]}{added}>"}
+    if badge.alarm:
+        style["fillcolor"], style["color"] = _ALARMS[badge.alarm]
+        style["penwidth"] = "2.5"
+    return style
 
 
 def _facts(outline: Outline, group: Group) -> str:

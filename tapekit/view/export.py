@@ -73,4 +73,5 @@ def to_tensorboard(
 
 @building
 def _write_log(folder: Path, subject: Subject, measured: Measurements) -> None:
-    logs.write_run(folder, graphdef.events(bounded(build(subject)), measured))
+    root = bounded(build(subject))
+    logs.write_run(folder, graphdef.events(root, measured, subject.badges(root)))

@@ -11,9 +11,9 @@ from typing import Any
 from tensorboard.compat.proto import config_pb2, event_pb2, graph_pb2, node_def_pb2
 
 from tapekit.errors import bytes_text
-from tapekit.view.picture import Group, GroupKind, Look, Node, Role
+from tapekit.view.picture import NO_BADGE, Badge, Badges, Group, GroupKind, Look, Node, Role
 from tapekit.view.profile import Measurements
-from tapekit.view.words import line_text, shapes_text
+from tapekit.view.words import alarm_text, line_text, shapes_text
 
 _SPACE = "\N{NO-BREAK SPACE}"
 _LOOK_ALIKES = str.maketrans({" ": _SPACE, "–": "-", "…": "..", "×": "x", "/": "∕", ":": "꞉"})
@@ -25,9 +25,9 @@ _RESERVED = re.compile(
 )
 
 
-def events(root: Group, measured: Measurements) -> Iterator[Any]:
-    names = _names(_with_warnings(root))
-    yield event_pb2.Event(graph_def=_graph(names).SerializeToString())
+def events(root: Group, measured: Measurements, badges: Badges) -> Iterator[Any]:
+    names = _names(_with_warnings(root), badges)
+    yield event_pb2.Event(graph_def=_graph(names, badges).SerializeToString())
     for tag, seconds in measured.seconds.items():
         event = event_pb2.Event()
         event.tagged_run_metadata.tag = tag
@@ -52,13 +52,16 @@ def _safe(label: str) -> str:
     return f"{_SPACE}{name}{_SPACE}" if _RESERVED.fullmatch(name) else name
 
 
-def _names(root: Group) -> dict[Node, str]:
+def _names(root: Group, badges: Badges) -> dict[Node, str]:
     """Each node's path, in running order. TensorBoard merges equal ones."""
     names: dict[Node, str] = {}
     stack: list[tuple[str, dict[str, int]]] = [("", {})]
     for child, depth in root.walk():
         prefix, taken = stack[depth]
-        name = label = _safe(child.look.label if isinstance(child, Node) else child.label)
+        label = child.look.label if isinstance(child, Node) else child.label
+        if badges and (alarm := badges.get(child, NO_BADGE).alarm):
+            label = f"{alarm.value.upper()}: {label}"  # A trail from the first view to the node.
+        name = label = _safe(label)
         while name in taken:
             taken[label] += 1
             name = f"{label}({taken[label]})"
@@ -77,7 +80,7 @@ def _one_of_each_role(names: dict[Node, str]) -> dict[Node, str]:
     return {samples[role]: names[samples[role]] for role in order if role in samples}
 
 
-def _graph(names: dict[Node, str]) -> Any:
+def _graph(names: dict[Node, str], badges: Badges) -> Any:
     graph = graph_pb2.GraphDef()
     templates: dict[tuple[Look, int], bytes] = {}
     add = graph.node.add
@@ -86,8 +89,19 @@ def _graph(names: dict[Node, str]) -> Any:
         if key not in templates:
             templates[key] = _template(*key).SerializeToString()
         inputs = [f"{names[maker]}:{port}" if port else names[maker] for maker, port in node.inputs]
-        add(name=name, input=inputs).MergeFromString(templates[key])
+        (written := add(name=name, input=inputs)).MergeFromString(templates[key])
+        if badges and node in badges:
+            _add_badge(written, badges[node])
     return graph
+
+
+def _add_badge(node: Any, badge: Badge) -> None:
+    texts = {"value": badge.value, "adjoint norm": badge.adjoint, "alarm": alarm_text(badge)}
+    for key, text in texts.items():
+        if text:
+            node.attr[key].placeholder = text
+    if badge.alarm:
+        node.device = f"/device:{badge.alarm.value.replace(' ', '_')}:0"
 
 
 def _device(look: Look) -> str:

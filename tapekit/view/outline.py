@@ -28,6 +28,7 @@ class Outline:
         self.is_functional = subject.subgraph is not None
         self.root = bounded(folded(build(subject)))
         self.totals = totals(self.root)
+        self.badges = subject.badges(self.root)
         self.opened = self._opened(depth)
         """The open groups, level by level, each with its own level."""
         self.depth = depth

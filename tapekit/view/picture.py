@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
@@ -44,7 +44,7 @@ class Look:
 class Node:
     """A block, or a value that deserves a place of its own."""
 
-    __slots__ = ("carried", "index", "inputs", "kept", "look", "members")
+    __slots__ = ("carried", "index", "inputs", "kept", "look", "members", "slot")
 
     def __init__(self, look: Look, inputs: list[Edge], index: int = -1, kept: int = 0) -> None:
         self.look, self.inputs = look, inputs
@@ -53,6 +53,8 @@ class Node:
         and neither have the blocks inside a block."""
         self.kept = kept
         """Bytes."""
+        self.slot = -1
+        """That of a value."""
         self.members: Sequence[Node] = ()
         """In a folded picture: the nodes that it stands for."""
         self.carried: Sequence[Edge] = ()
@@ -104,6 +106,31 @@ class Group:
 
     def nodes(self) -> list[Node]:
         return [child for child, _ in self.walk() if isinstance(child, Node)]
+
+
+class Alarm(Enum):
+    """What goes wrong at a node. Where several meet, the earliest shows."""
+
+    NAN = "NaN arises"
+    INFINITY = "infinity arises"
+    NO_SLOPE = "adjoint not finite"
+    BLOWS_UP = "adjoint blows up"
+    DIES = "adjoint dies"
+
+
+@dataclass(frozen=True, slots=True)
+class Badge:
+    """The readings on a node or a group, at the current point."""
+
+    value: str = ""
+    adjoint: str = ""
+    remark: str = ""
+    """Why there is an alarm, and in which step."""
+    alarm: Alarm | None = None
+
+
+Badges: TypeAlias = Mapping[Node | Group, Badge]
+NO_BADGE = Badge()
 
 
 @dataclass(slots=True)

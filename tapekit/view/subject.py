@@ -9,6 +9,7 @@ from typing import Any
 from tapekit.graph.graph import Graph
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Subgraph
+from tapekit.view.picture import Badges, Group
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,5 @@ class Subject:
     """Finds the graph and the node of a block that any living tape has recorded."""
     subgraph: Subgraph | None = None
     """That of a functional."""
+    badges: Callable[[Group], Badges] = lambda root: {}
+    """Gives the readings on each part of a picture."""

@@ -7,8 +7,8 @@ from unicodedata import combining, east_asian_width
 
 from tapekit.errors import bytes_text
 from tapekit.view.outline import Outline
-from tapekit.view.picture import Group, GroupKind, Node, Role
-from tapekit.view.words import Text, line_text, signature_text
+from tapekit.view.picture import NO_BADGE, Group, GroupKind, Node, Role
+from tapekit.view.words import Text, alarm_text, line_text, signature_text
 
 _MARKS = {
     Role.UNUSED: "UNUSED CONTROL",
@@ -21,7 +21,8 @@ _MARKS = {
 
 
 def summary(outline: Outline, remarks: Iterable[str]) -> Text:
-    rows = [("", "contents", "kept", "line", "")]
+    readings = ["value", "|adjoint|"] if outline.badges else []
+    rows = [("", "contents", "kept", "line", *readings, "")]
     for item, branch in outline.rows():
         kept = outline.totals[item].kept
         size = bytes_text(kept) if kept else ""
@@ -32,7 +33,11 @@ def summary(outline: Outline, remarks: Iterable[str]) -> Text:
             cells = signature_text(look), size, line_text(look.source), note
         else:
             cells = outline.count_text(item), size, "", outline.note(item)
-        rows.append((branch + title(item), *cells))
+        badge = outline.badges.get(item, NO_BADGE)
+        readings = [badge.value, badge.adjoint] if outline.badges else []
+        alarm = "" if item in outline.opened else alarm_text(badge)
+        last = "; ".join(filter(None, [alarm, cells[-1]]))
+        rows.append((branch + title(item), *cells[:-1], *readings, last))
     return Text("\n".join([table(rows, right={2}), *remarks]))
 
 

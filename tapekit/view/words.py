@@ -12,7 +12,7 @@ from typing import Any
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import Source, file_and_line
 from tapekit.ops.clients import client_label, client_name
-from tapekit.view.picture import Form, Look
+from tapekit.view.picture import Badge, Form, Look
 
 _LONGEST_NAME = 60
 
@@ -87,6 +87,10 @@ def signature_text(look: Look) -> str:
     if look.operation is None:
         return shapes_text(look.results)
     return f"{shapes_text(look.operands)} → {shapes_text(look.results)}".strip()
+
+
+def alarm_text(badge: Badge) -> str:
+    return ": ".join(filter(None, [badge.alarm and badge.alarm.value, badge.remark]))
 
 
 def notebook_cell(filename: str) -> str | None:
