@@ -49,6 +49,11 @@ class NotConvergedError(SolveError):
 
     last: Value
     residuals: list[float]
+    evaluated: Any = None
+    """The recorded residual with its inputs at `last`, in which `check()` looks for a NaN."""
+
+    def __reduce__(self) -> Any:
+        return type(self), self.args, {**vars(self), "evaluated": None}
 
 
 class _Stuck(Exception): ...

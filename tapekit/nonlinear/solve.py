@@ -118,6 +118,10 @@ def _recorded(equations: Equations, newton: Newton, guess: Any, warm_start: bool
     try:
         found = search(parameters.values)
     except (NotConvergedError, OtherBranchError) as error:
+        from tapekit.view.checks.residuals import inside
+
+        for finding in inside(error):
+            error.args = (f"{error.args[0]}\n{finding}",)
         locate(error, describe(_NAME, recorder.place, current_source()))
         if isinstance(error, NotConvergedError) and any(map(is_taped, operands)):
             search.branches.close(error.last - start)
@@ -172,6 +176,7 @@ class _Search:
             u = self.newton.solve(lambda u: Point(system, u, parameters), system.factor, start)
         except NotConvergedError as error:
             last = Point(system, error.last, parameters)
+            error.evaluated = system.function, last.inputs
             if last.keeps_branches():
                 last.check_jacobian()
             raise

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapekit.ad.masking import has_nan, marked, masked, unmarked
+from tapekit.ad.showing import See, shown
 from tapekit.ad.stages import Stage, Stages
 from tapekit.ad.variants import seeded, sided, steadied
 from tapekit.errors import MissingRuleError, SolveError
@@ -42,6 +43,8 @@ class Request(NamedTuple):
     directions: Sequence[Seeds]
     wanted: Slots
     seeds: Seeds
+    see: See | None = None
+    """It is shown each result as soon as that is complete, and only the inputs' are kept."""
 
 
 class Point:
@@ -145,6 +148,15 @@ class Point:
         for _ in places:
             see(partial(read, self.store), dict(zip(self.function.outputs, tangents)).get)
 
+    def watch_gradient(self, weights: Seeds, see: See) -> None:
+        """One gradient, which shows the cotangent of each slot in passing, and keeps none.
+
+        If a NaN makes it run again, the last word on a slot counts.
+        """
+        own = self.function
+        wanted = (*own.inputs, *sorted(own.active - own.free))
+        self._mended(Request(weights, (), wanted, {}, see))
+
     def reachable(self, by_tangents: bool) -> Slots:
         """All slots whose tangents, or else cotangents, can be `wanted` at once."""
         return tuple(self.function.active)
@@ -169,7 +181,7 @@ class Point:
         zeros: SteadyZeros | None = None,
         change: Change | None = None,
     ) -> list[Value]:
-        (weights, directions, wanted, seeds), own = request, self.function
+        (weights, directions, wanted, seeds, see), own = request, self.function
         function, extras = self._whole(), dict[int, Value]()
         if zeros or sides:
             function, extras = _with_extras(function, sides, zeros)
@@ -190,6 +202,8 @@ class Point:
         else:
             stage = stages.higher(None if weights is None else tuple(weights), wanted, slots)
             refresh(self.store, [s for s in stage.function.captured if s not in extras])
+        if see is not None:
+            stage = shown(stage, request.wanted, len(own.inputs), see)
         given = [value for each in (weights or {}, *directions, seeds) for value in each.values()]
         if change is masked:
             return list(

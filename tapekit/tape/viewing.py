@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tapekit.graph.graph import Graph
 from tapekit.ops.clients import is_first_rank
+from tapekit.sweeps.point import Point
 from tapekit.sweeps.progress import silent
+from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape import calls
 from tapekit.tape.groups import flattened
 from tapekit.tape.internals import announce_replay, progress_of
@@ -20,6 +23,7 @@ from tapekit.view.subject import Subject
 if TYPE_CHECKING:
     from tapekit.view.checks.report import Report
     from tapekit.view.profile import Measurements, Profile
+    from tapekit.view.values.survey import Survey
 
 
 class _Views:
@@ -30,6 +34,18 @@ class _Views:
         """What identifies the tape, and what there is to draw."""
         raise NotImplementedError
 
+    def _derivatives(self) -> Callable[[], Point] | None:
+        """What gives the derivatives at the current point, if there is an output."""
+        return None
+
+    def _survey(self, with_images: bool = False) -> Survey:
+        from tapekit.view.values.survey import Survey
+
+        def run() -> Survey:
+            return Survey(self._subject()[1], self._derivatives(), with_images)
+
+        return in_turn(self._subject()[1].store, Use.OTHER, run)
+
     def visualise(
         self,
         output: str | os.PathLike[str] = "log",
@@ -37,6 +53,7 @@ class _Views:
         open_in_browser: bool = False,
         *,
         depth: int | None = None,
+        values: bool = False,
     ) -> Path:
         """Draw the graph. For a TensorBoard log, it prints how to open it.
 
@@ -45,6 +62,8 @@ class _Views:
             launch_tensorboard: Whether to start TensorBoard on the log.
             open_in_browser: Whether to show the result.
             depth: In a drawing, how many levels of scopes are open.
+            values: Whether to show values and adjoints at the current point. A log then also
+                gets Scalars and Images, against the time step.
 
         Returns:
             The path.
@@ -59,22 +78,28 @@ class _Views:
         from tapekit.view import export
 
         path, (tape, subject) = export.as_path(output), self._subject()
+        is_drawing = path.suffix.lower() in export.DRAWINGS
+        survey = self._survey(with_images=not is_drawing) if values else None
+        subject = survey.subject if survey else subject
         if not is_first_rank():
             return path
-        if path.suffix.lower() in export.DRAWINGS:
+        for note in survey.notes if survey else ():
+            print(note)
+        if is_drawing:
             export.to_graphviz(subject, path, depth, open_in_browser)
         else:
             measured = self._measured
             export.to_tensorboard(
-                tape, subject, path, measured, launch_tensorboard, open_in_browser
+                tape, subject, path, measured, survey, launch_tensorboard, open_in_browser
             )
         return path
 
-    def summary(self, depth: int | None = None) -> str:
+    def summary(self, depth: int | None = None, *, values: bool = False) -> str:
         """A tree of scopes and blocks, with counts, shapes and bytes kept.
 
         Args:
             depth: How many levels of scopes are open.
+            values: Whether to show values and adjoints at the current point.
 
         Returns:
             The text.
@@ -88,8 +113,10 @@ class _Views:
         """
         from tapekit.view import outline, text
 
-        _, subject = self._subject()
-        return text.summary(outline.Outline(subject, depth), subject.store.remarks())
+        survey = self._survey() if values else None
+        subject = survey.subject if survey else self._subject()[1]
+        remarks = [*subject.store.remarks(), *(survey.notes if survey else ())]
+        return text.summary(outline.Outline(subject, depth), remarks)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
         from tapekit.view import export
@@ -103,6 +130,29 @@ class TapeViews(_Views):
     def _subject(self) -> tuple[Any, Subject]:
         recorder, nodes = _visible(self)
         return self, Subject(recorder.store, nodes, _origin)
+
+    def check(self) -> Report:
+        """Print where a NaN or an infinity arises, also inside a solve that has failed.
+
+        It needs no output, so it serves when a recording ended in an error. To test derivatives,
+        use the `check()` of a functional.
+
+        Returns:
+            The list of findings, which is empty if all is well.
+
+        >>> import tapekit as tk
+        >>> with tk.push_tape() as tape:
+        ...     J = tk.array(2.0) ** 3
+        >>> len(tape.check())  # doctest: +ELLIPSIS
+        No faults in ...
+        0
+        """
+        from tapekit.view.checks.walk import check_values
+
+        subject = self._subject()[1]
+        report = in_turn(subject.store, Use.OTHER, check_values, subject.store, subject.nodes)
+        _say(report)
+        return report
 
 
 class FunctionalViews(_Views):
@@ -184,6 +234,9 @@ class FunctionalViews(_Views):
         report = check(path.store, subgraph, ends, point, progress_of(self.tape))
         _say(report)
         return report
+
+    def _derivatives(self) -> Callable[[], Point]:
+        return partial(self._interpreted().point, silent)
 
     def _interpreted(self) -> TapePath:
         """Compiled kernels have no blocks to time or to test."""

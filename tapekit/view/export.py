@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import webbrowser
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tapekit.errors import InputError
 from tapekit.ir.collector import building
@@ -16,6 +16,9 @@ from tapekit.view.profile import Measurements
 from tapekit.view.ranges import bounded
 from tapekit.view.subject import Subject
 from tapekit.view.text import summary
+
+if TYPE_CHECKING:
+    from tapekit.view.values.survey import Survey
 
 DRAWINGS = ".dot", ".svg", ".pdf", ".png"
 _OTHER_FORMATS = ".eps", ".gif", ".gv", ".html", ".jpeg", ".jpg", ".json", ".ps", ".txt"
@@ -54,17 +57,20 @@ def to_tensorboard(
     subject: Subject,
     logdir: Path,
     measured: Measurements | None,
+    survey: Survey | None = None,
     launch: bool = False,
     browse: bool = False,
 ) -> None:
     run = logs.run_of(tape, logdir)
     _write_log(logdir / run, subject, measured or Measurements())
-    port, process = logs.launch(logdir) if launch else (6006, None)
+    logs.write_values(logdir / run, survey.events() if survey else ())
+    options = [logs.ALL_FRAMES] if survey else []
+    port, process = logs.launch(logdir, options) if launch else (6006, None)
     address = f"http://localhost:{port}/#graphs"
     if launch:
         print(f"TensorBoard shows the graph at {address} until you stop process {process}.")
     else:
-        print(f"To see the graph, run\n  {logs.command(logdir)}\nand open {address}")
+        print(f"To see the graph, run\n  {logs.command(logdir, options)}\nand open {address}")
     if any(folder.name != run for folder in logdir.iterdir() if folder.is_dir()):
         print(f"The log has several runs. This one is {run!r}.")
     if browse:

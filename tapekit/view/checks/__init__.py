@@ -2,5 +2,6 @@
 
 Begin at `walk`, which runs each block in a `sandbox`. `replays` compares its outputs, and a `trial`
 holds its derivatives against each other and against `differences`. `nonfinite` follows a NaN to
-its origin, `ties` tries the other side of a comparison, and `report` words the findings.
+its origin, also in the `residuals` of solves that fail, and `ties` tries the other side of a
+comparison. `zero_gradients` says where an adjoint dies, and `report` words the findings.
 """

@@ -25,9 +25,13 @@ class Finding:
     count: int = 1
     _where: str = ""
 
-    def __str__(self) -> str:
+    @property
+    def place(self) -> str:
         others = f", and {self.count - 1:,} more from that line" if self.count > 1 else ""
-        return f"{self.problem}: {self._where}{others}\n    {self.detail}"
+        return self._where + others
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.place}\n    {self.detail}"
 
 
 class Report(list[Finding]):

@@ -20,13 +20,15 @@ from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.replay import refresh
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.subgraph import Subgraph
-from tapekit.view.checks import nonfinite, sandbox
+from tapekit.view.checks import nonfinite, residuals, sandbox, zero_gradients
 from tapekit.view.checks.replays import Replays, vectors
-from tapekit.view.checks.report import Findings, Report
+from tapekit.view.checks.report import Finding, Findings, Report
 from tapekit.view.checks.ties import Ties
 from tapekit.view.checks.trial import UNCERTAIN, Trial, error_text
 from tapekit.view.roles import helpers_of, unused_controls
-from tapekit.view.spaces import OpaqueError
+from tapekit.view.spaces import OpaqueError, random_seeds
+from tapekit.view.values.alarms import flawed_values
+from tapekit.view.values.readings import Readings, last_values, replayed
 from tapekit.view.words import position, readable, value_name
 
 _OWN_TRIALS = 1000
@@ -46,11 +48,13 @@ def check(
 ) -> Report:
     """`ends` are the slots that a replay computes."""
     try:
-        suspects, failure = nonfinite.gradient_suspects(store, subgraph, point), None
+        weights, here = random_seeds(store, subgraph.outputs, dual=True), point()
+        gradient, failure = here.gradient(weights), None
+        suspects = nonfinite.gradient_suspects(store, subgraph, here, weights, gradient)
+        zeros = zero_gradients.explained(here, weights, gradient)
     except Exception as error:
-        suspects, failure = set(), error
-    wiring, always = store.graph.wiring, store.side_effects
-    nodes = wiring.upstream({*ends, *wiring.read_by(always)}, store.held).union(always)
+        suspects, zeros, failure = set(), {}, error
+    nodes = replayed(store, ends)
     walk = _Walk(store, subgraph, sorted(nodes), suspects, has_gradient=failure is None)
     with sandbox.sandbox(store) as saved:
         walk.run(saved, progress)
@@ -59,11 +63,11 @@ def check(
     if failure and not (walk.faults.found or isinstance(failure, OpaqueError)):
         raise failure  # No block fails by itself, and the sweep's own error says where it did.
     report = Report()
-    report += walk.faults.in_order()
+    report += walk.faults.in_order() + (walk.inside or residuals.while_recording(store))
     report.blocks, report.tested = (
         _with_helpers(subgraph, ns) for ns in (subgraph.numbers, walk.tested)
     )
-    for slot, why in unused_controls(subgraph).items():
+    for slot, why in (unused_controls(subgraph) | zeros).items():
         name = value_name(store.graph.variables[slot])
         label = subgraph.inputs.index(slot) if name is None else f"'{readable(name)}'"
         report.notes.append(f"the derivative by control {label} is zero: {why}.")
@@ -73,6 +77,19 @@ def check(
             "the point has moved, so the replay of some blocks was compared only with the last "
             "replay. Call check() straight after recording to compare it with that."
         )
+    return report
+
+
+def check_values(store: Store, nodes: Collection[int]) -> Report:
+    """For a tape, which has no derivatives to test."""
+    readings, findings, report = Readings(store), Findings(store.graph), Report()
+    ends = last_values(store, nodes)
+    readings.read_values(nodes, ends, set(nodes))
+    for origin in flawed_values(readings, ends, "the end of the tape"):
+        findings.add(*origin)
+    report += findings.in_order() + residuals.while_recording(store)
+    report.blocks = report.tested = len(nodes)
+    report.notes = [*readings.notes, "only values were checked. A functional tests derivatives."]
     return report
 
 
@@ -131,6 +148,8 @@ class _Walk:
         """By slot, for the values that are not finite."""
         self.last_flawed_adjoint: int | None = None
         self.tested: list[int] = []
+        self.inside: list[Finding] = []
+        """What is wrong inside the solves whose replay failed."""
         self.replays, self.ties = Replays(store), Ties(store, subgraph, nodes)
 
     def run(self, saved: sandbox.Saved, progress: Progress) -> None:
@@ -184,6 +203,7 @@ class _Walk:
         except Exception as error:
             kind = "missing" if isinstance(error, NotImplementedError) else "failing"
             self.faults.add(node, f"{kind} replay", error_text(error))
+            self.inside = self.inside or residuals.inside(error)
             before.restore()
             return len(present) == len(outputs)
         if differs is not None:

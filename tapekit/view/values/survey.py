@@ -1,0 +1,63 @@
+"""All that `values=True` shows of a recording, from one replay and one gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tapekit.ir.collector import building
+from tapekit.sweeps.point import Point
+from tapekit.sweeps.store import Store
+from tapekit.sweeps.subgraph import Seeds
+from tapekit.view.building import build
+from tapekit.view.spaces import space_of
+from tapekit.view.subject import Subject
+from tapekit.view.values.alarms import alarms
+from tapekit.view.values.badges import Badger
+from tapekit.view.values.events import Series
+from tapekit.view.values.readings import Readings, last_values, replayed
+from tapekit.view.values.states import Timeline
+
+
+class Survey:
+    """`point` gives the derivatives of a functional. A tape has values alone."""
+
+    @building
+    def __init__(
+        self, subject: Subject, point: Callable[[], Point] | None, with_series: bool
+    ) -> None:
+        store, path = subject.store, subject.subgraph
+        graph = store.graph
+        timeline = Timeline(graph, build(subject))
+        states = timeline.states()
+        controls = {s: timeline.names.get(s, "control") for s in (path.inputs if path else ())}
+        self._series = Series(graph, controls, states) if with_series else None
+        self._readings = readings = Readings(
+            store, self._series.watchers() if self._series else None
+        )
+        if path is None:
+            needed, ends = set(subject.nodes), last_values(store, subject.nodes)
+        else:
+            needed, ends = replayed(store, path.outputs), path.outputs
+        try:
+            with np.errstate(all="ignore"):
+                if point is not None:
+                    readings.read_adjoints(point(), _ones(store, ends))
+        except Exception as error:  # The values may well show why.
+            readings.notes.append(f"The adjoints are unknown: {error}")
+        readings.read_values(subject.nodes, [*ends, *controls], needed)
+        badger = Badger(readings, timeline, alarms(readings, path, ends, states))
+        self.subject, self.notes = replace(subject, badges=badger), readings.notes
+
+    def events(self) -> list[Any]:
+        return list(self._series.events(self._readings)) if self._series else []
+
+
+def _ones(store: Store, outputs: tuple[int, ...]) -> Seeds:
+    """The weights that `derivative()` takes by default."""
+    specs = store.graph.specs
+    spaces = [space_of(store, s) for s in outputs if (spec := specs[s]) is None or spec.continuous]
+    return {s.slot: s.adjoint(np.ones(s.size, complex if s.is_complex else float)) for s in spaces}
