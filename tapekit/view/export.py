@@ -62,7 +62,7 @@ def to_tensorboard(
     browse: bool = False,
 ) -> None:
     run = logs.run_of(tape, logdir)
-    _write_log(logdir / run, subject, measured or Measurements())
+    _write_log(logdir / run, subject, measured or Measurements(), survey)
     logs.write_values(logdir / run, survey.events() if survey else ())
     options = [logs.ALL_FRAMES] if survey else []
     port, process = logs.launch(logdir, options) if launch else (6006, None)
@@ -78,6 +78,8 @@ def to_tensorboard(
 
 
 @building
-def _write_log(folder: Path, subject: Subject, measured: Measurements) -> None:
-    root = bounded(build(subject))
+def _write_log(
+    folder: Path, subject: Subject, measured: Measurements, survey: Survey | None
+) -> None:
+    root = bounded(survey.picture() if survey else build(subject))
     logs.write_run(folder, graphdef.events(root, measured, subject.badges(root)))

@@ -11,11 +11,15 @@ from faults import LEVELS, chaotic, drained, line_of, recorded, saturated
 from models import cube, minimal_surface, poisson
 from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.graph_pb2 import GraphDef
 from test_check import ListedVector, Vector
+from test_checkpointing import SCHEDULES
+from test_checkpointing_random import flat, record
 
 import tapekit as tk
 from benchmarks import workloads
 from tapekit.scipy import sparse
+from tapekit.view.values import sampling
 
 ALARM = re.compile(r"(NaN arises|infinity arises|adjoint (?:dies|blows up|not finite)): (.*)")
 FIELD = np.linspace(0.5, 1.0, 12).reshape(3, 4)
@@ -107,6 +111,35 @@ def test_a_long_run_is_sampled_and_stays_within_its_budget(tmp_path):
     found = logged(f, tmp_path)
     assert peak < 15e6
     assert len(series(found, "adjoint")) == 100 and len(series(found, "adjoint norm")) == 1000
+
+
+def test_the_graph_of_a_long_run_is_sampled_and_keeps_the_faulty_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "MOST_NODES", 300)
+    (file,) = recorded(drained, LEVELS).visualise(tmp_path, values=True).rglob("*.tapekit")
+    (data,) = filter(None, (event.graph_def for event in LegacyEventFileLoader(str(file)).Load()))
+    nodes = {node.name: node for node in GraphDef.FromString(data).node}
+    (faulty,) = (node for node in nodes.values() if "alarm" in node.attr)
+    assert len(nodes) < 400 and "step 300" in faulty.attr["alarm"].placeholder
+    assert {name for node in nodes.values() for name in node.input} <= nodes.keys()
+    assert sum(not node.input for node in nodes.values()) == 1
+
+
+@pytest.mark.parametrize("seed", range(len(SCHEDULES)))
+def test_any_schedule_gives_the_same_readings_and_keeps_the_point(seed):
+    def readings(f):
+        return re.findall(r"\.py:\d+ +(.*)", re.sub(" +", " ", f.summary(9, values=True)))
+
+    schedule = list(SCHEDULES.values())[seed]
+    bounded = record(seed, lambda tape, n: tape.enable_checkpointing(schedule(n)))
+    whole, untouched = (record(seed, lambda tape, n: None) for _ in range(2))
+    for f, g, plain in zip(bounded, whole, untouched):
+        point = [np.full(np.shape(control.control), 0.7) for control in f.controls]
+        for each in (f, g, plain):
+            each(point)
+        assert readings(f) == readings(g) != []
+        for each in (f, g):
+            assert flat(each.hessian(point)) == pytest.approx(flat(plain.hessian(point)))
+            assert flat(each.derivative()) == pytest.approx(flat(plain.derivative()))
 
 
 PLANTED = {

@@ -2,5 +2,6 @@
 
 Begin at `survey`. It takes `readings` from one replay and one gradient, finds the `states` of each
 loop, and raises `alarms`. `badges` puts all that on a picture. `images` draws fields while the
-sweeps pass them, and `events` writes those and the norms for TensorBoard.
+sweeps pass them, `events` writes those and the norms for TensorBoard, and `sampling` thins its
+graph.
 """

@@ -14,8 +14,6 @@ from tapekit.view.words import line_text
 
 _URGENCY = {None: 0} | {alarm: len(Alarm) - k for k, alarm in enumerate(Alarm)}
 _FLAWS = Alarm.NAN, Alarm.INFINITY
-_MOST_NODES = 50_000
-"""In an unfolded picture with more, only a sample of the steps has readings."""
 
 
 class Badger:
@@ -31,11 +29,9 @@ class Badger:
 
     def __call__(self, root: Group) -> Badges:
         badges: dict[Node | Group, Badge] = {}
-        groups = root.groups()
-        stride = -(-sum(len(group.children) for group in groups) // _MOST_NODES)
-        for group in reversed(groups):
+        for group in reversed(root.groups()):
             for child in group.children:
-                if isinstance(child, Node) and (badge := self._of_node(child, stride)):
+                if isinstance(child, Node) and (badge := self._of_node(child)):
                     badges[child] = badge
             if inside := [badges[child] for child in group.children if child in badges]:
                 # The first of the worst alarms, or else its result.
@@ -43,13 +39,10 @@ class Badger:
                 badges[group] = worst if worst.alarm else inside[-1]
         return badges
 
-    def _of_node(self, node: Node, stride: int) -> Badge | None:
+    def _of_node(self, node: Node) -> Badge | None:
         members, outputs, alarms = node.members or [node], self.graph.wiring.outputs, self.alarms
         if raised := [member.index for member in members if member.index in alarms]:
             return self._alarmed(raised, len(members))
-        steps = None if stride == 1 or node.members else self.timeline.steps.get(node.index)
-        if steps and steps[0][1] % stride:
-            return None
         if self.worst_step and len(members) > 1:
             then = [m for m in members if self.timeline.steps.get(m.index) == self.worst_step]
         else:

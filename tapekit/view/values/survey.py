@@ -13,12 +13,14 @@ from tapekit.sweeps.point import Point
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Seeds
 from tapekit.view.building import build
+from tapekit.view.picture import Group
 from tapekit.view.spaces import space_of
 from tapekit.view.subject import Subject
 from tapekit.view.values.alarms import alarms
 from tapekit.view.values.badges import Badger
 from tapekit.view.values.events import Series
 from tapekit.view.values.readings import Readings, last_values, replayed
+from tapekit.view.values.sampling import sampled
 from tapekit.view.values.states import Timeline
 
 
@@ -31,7 +33,7 @@ class Survey:
     ) -> None:
         store, path = subject.store, subject.subgraph
         graph = store.graph
-        timeline = Timeline(graph, build(subject))
+        timeline = Timeline(graph, root := build(subject))
         states = timeline.states()
         controls = {s: timeline.names.get(s, "control") for s in (path.inputs if path else ())}
         self._series = Series(graph, controls, states) if with_series else None
@@ -51,6 +53,11 @@ class Survey:
         readings.read_values(subject.nodes, [*ends, *controls], needed)
         badger = Badger(readings, timeline, alarms(readings, path, ends, states))
         self.subject, self.notes = replace(subject, badges=badger), readings.notes
+        self._root, self._alarmed = root, badger.alarms
+
+    def picture(self) -> Group:
+        """Unfolded, with a sample of the steps if the run is long."""
+        return sampled(self._root, self._alarmed)
 
     def events(self) -> list[Any]:
         return list(self._series.events(self._readings)) if self._series else []
