@@ -181,6 +181,17 @@ class SharedTests:
         assert "No " not in str(f.profile())
         assert_same([along(model, f.derivative())], expected[1:2])
 
+    def test_values_show_the_norm_of_the_gradient_and_keep_the_point(self, build, tmp_path):
+        model = record(build, group=tk.record_tape_block)
+        f = functional(model)
+        expected = numbers(model, f)
+        text, gradient = f.summary(values=True), f.derivative()
+        f.visualise(tmp_path / "log", values=True)
+        assert "unknown" not in text and f"  {np.linalg.norm(entries(gradient[0])):.3g}" in text
+        assert_same(
+            [along(model, gradient), along(model, f.hessian(model.direction))], expected[1::2]
+        )
+
     def test_check_finds_a_solve_whose_adjoint_is_wrong(self, models):
         model = record(models.linear, group=tk.record_tape_block)
         (block,) = solves(model)
