@@ -14,7 +14,7 @@ import tapekit as tk
 from benchmarks import workloads
 from benchmarks.harness import Row, best_of, median_pair, milliseconds, peak_bytes
 from benchmarks.recording import on_tapekit, pyadjoint_tape
-from tapekit.graph.place import current_source
+from tapekit.graph.calls import current_source
 
 
 def exporter(f, name):

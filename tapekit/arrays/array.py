@@ -56,6 +56,8 @@ class Array(OverloadedType):
     """The tape that computed it, which must live as long as it does."""
     _is_input = False
     """Whether `tapekit.array` made it."""
+    _made_at: Any = None
+    """The user's call of `tapekit.array` that made it."""
     _read_as_constant: tuple[Home, ...] = ()
     """Of a root: the recordings that took its values as constants."""
     _lent = False

@@ -13,6 +13,7 @@ from tapekit.arrays import origins, recording
 from tapekit.arrays.array import Array, Facade, carrier, is_live, wrap
 from tapekit.context import LOCK
 from tapekit.errors import InputError, UnsupportedError
+from tapekit.graph.calls import direct_source
 from tapekit.ops.moves import Copy
 from tapekit.tape.variables import Anchor, FloatVariable, track
 
@@ -123,7 +124,7 @@ def array(values: Any, name: str | None = None) -> Array:
         result: Array = recording.record(Copy(source.shape, dtype, name="array"), source)
     else:
         result = origins.inherit(wrap(np.array(recording.data_of(source), dtype)), [source])
-    result._is_input = True
+    result._is_input, result._made_at = True, direct_source()
     if name is not None:
         result.tf_name = str(name)
     return result

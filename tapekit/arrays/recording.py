@@ -16,9 +16,8 @@ from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.context import LOCK, locked
 from tapekit.errors import InputError, TapeError, UnsupportedError, locate
-from tapekit.graph.graph import describe
 from tapekit.graph.origins import Origin
-from tapekit.graph.place import current_source
+from tapekit.graph.calls import current_site, current_source
 from tapekit.ir.op import OUTPUT, Op
 from tapekit.ir.types import Value, make_spec
 from tapekit.ops.discrete import INTEGER, STOP_GRADIENT, Failure, Guard, Success
@@ -183,7 +182,7 @@ class Node:
             return op.apply(*self.values)
         except Exception as error:
             if isinstance(error, TapeError):
-                locate(error, describe(op.name, self.recorder.place, current_source()))
+                locate(error, self.recorder.describe(op.name))
             self.failed(op, error)
             raise
 
@@ -211,7 +210,8 @@ class Node:
                 variable.slot = slot = store.add_slot(variable, spec, kept, node)
                 block = OpBlock(graph.variables, slots, slot)
                 block.op = op
-                graph.add_node(op, block, slots, (slot,), recorder.place, current_source(depth))
+                source, call = current_site(depth)
+                graph.add_node(op, block, slots, (slot,), recorder.place, source, call)
             except KeyboardInterrupt:
                 recorder.cut_back(node)
                 raise
@@ -308,6 +308,8 @@ def _leaf(array: Array) -> ArrayVariable:
     array._variable = variable = ArrayVariable(make_spec(data.shape, data.dtype))
     array._version = root_of(array)._version
     variable._checkpoint, variable.tf_name = data, array.tf_name
+    if array._made_at is not None:
+        variable.made_at = array._made_at
     root = root_of(array)
     if root._read_as_constant:
         variable.flaw = Flaw(_READ_AS_CONSTANT, root._read_as_constant)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tapekit.arrays.array import Array, read_only, wrap
 from tapekit.errors import TapeError
+from tapekit.graph.calls import Source
 from tapekit.ir.types import Spec, Value
 from tapekit.tape.variables import Anchor, Home, StoredVariable
 
@@ -26,6 +27,8 @@ class ArrayVariable(StoredVariable):
     is_control = floating_type = is_control_dependent = is_functional_dependency = False
     creation_timestep = last_use = -1
     tf_name: str | None = None
+    made_at: Source | None = None
+    """The call of `tapekit.array`, whose statement names it in pictures."""
     flaw: Flaw | None = None
     sides: tuple[tuple[float, float], ...] = ()
     """Of a test: its two sides at a few entries, as recorded."""

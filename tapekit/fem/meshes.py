@@ -17,7 +17,8 @@ from pyadjoint import annotate_tape, get_working_tape
 from scipy.sparse import issparse
 
 from tapekit.errors import InputError
-from tapekit.graph.place import Source, current_source, file_and_line
+from tapekit.graph.calls import Source, current_source
+from tapekit.graph.place import file_and_line
 from tapekit.ir.types import Value
 from tapekit.ops.sparse_products import ConstantProduct
 from tapekit.ops.sparse_solve import Solve

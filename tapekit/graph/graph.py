@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tapekit.graph.place import Place, Source, file_and_line
+from tapekit.graph.calls import Call, Source
+from tapekit.graph.levels import Levels
+from tapekit.graph.place import Place, file_and_line
 from tapekit.graph.spelling import is_tried
+from tapekit.graph.statements import Sites
 from tapekit.graph.wiring import LEAF, Wiring
 from tapekit.ir.types import Spec
 
@@ -29,6 +33,7 @@ class Graph:
         self.blocks: list[Any] = []
         self.places: list[Place] = []
         self.sources: list[Source | None] = []
+        self.calls: list[Call | None] = []
         self.variables: list[Any] = []
         """By slot: the block variable, or None for a constant."""
         self.specs: list[Spec | None] = []
@@ -68,12 +73,14 @@ class Graph:
         outputs: tuple[int, ...],
         place: Place,
         source: Source | None,
+        call: Call | None,
     ) -> None:
         node, wiring = len(self.ops), self.wiring
         self.ops.append(op)
         self.blocks.append(block)
         self.places.append(place)
         self.sources.append(source)
+        self.calls.append(call)
         wiring.inputs.append(inputs)
         wiring.outputs.append(outputs)
         if op is None:
@@ -88,7 +95,7 @@ class Graph:
     def cut_back(self, nodes: int, slots: int) -> None:
         """Take back what an interrupted step of recording has added."""
         wiring = self.wiring
-        for by_node in self.ops, self.blocks, self.places, self.sources:
+        for by_node in self.ops, self.blocks, self.places, self.sources, self.calls:
             del by_node[nodes:]
         del wiring.inputs[nodes:], wiring.outputs[nodes:], wiring.producer[slots:]
         del self.variables[slots:], self.specs[slots:]
@@ -125,19 +132,31 @@ class Graph:
             return str(name() if callable(name) else name)
         return type(block).__name__ if op is None else op.name
 
+    def is_argument(self, node: int) -> bool:
+        """Whether it may be one of the copies that `trace` makes around the function."""
+        return (op := self.ops[node]) is not None and op.name in ("array", "output")
+
+    def calls_of(self, nodes: Iterable[int]) -> Iterator[Call | None]:
+        """Those that decide which function all of `nodes` are inside."""
+        return map(self.calls.__getitem__, filterfalse(self.is_argument, nodes))
+
+    def levels(self, *calls: Call | None) -> Levels:
+        """As seen from the function that holds the first node, the last one and `calls`."""
+        nodes = range(len(self.ops))
+        ends = [next(self.calls_of(inwards), None) for inwards in (nodes, nodes[::-1])]
+        return Levels([*ends, *calls], Sites())
+
     def describe(self, node: int) -> str:
         """A node as error messages name it."""
-        return describe(self.label(node), self.places[node], self.sources[node])
+        where = self.places[node], self.sources[node], self.calls[node]
+        return self.describe_new(self.label(node), *where)
 
-
-def describe(label: str, place: Place, source: Source | None) -> str:
-    words = [f"block {label!r}"]
-    if place.scope is None:
-        words.append("at the top level")
-    else:
-        words.append(f"in scope {'/'.join(scope.name for scope in place.scope.path())!r}")
-    if place.iteration is not None:
-        words.append(f"at step {place.iteration.number}")
-    if source is not None:
-        words.append("({}:{})".format(*file_and_line(source)))
-    return " ".join(words)
+    def describe_new(self, label: str, place: Place, source: Source | None, call: Call | None) -> str:
+        """The same for one that is not in the graph yet."""
+        scope = self.levels(call).scope(place, source, call)
+        words = [f"block {label!r}", f"in scope {scope!r}" if scope else "at the top level"]
+        if place.iteration is not None:
+            words.append(f"at step {place.iteration.number}")
+        if source is not None:
+            words.append("({}:{})".format(*file_and_line(source)))
+        return " ".join(words)

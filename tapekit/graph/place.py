@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from itertools import islice
-from os import sep
-from pathlib import Path
-from types import CodeType
 from typing import NamedTuple
 
-import numpy
-import pyadjoint
+from tapekit.graph.calls import Anchor, Source
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -21,6 +16,8 @@ class Scope:
     name: str
     parent: Scope | None
     is_sub_tape: bool = False
+    anchor: Anchor | None = None
+    """Where the program opened it."""
 
     def path(self) -> list[Scope]:
         """The scopes from the outermost down to this one."""
@@ -38,6 +35,7 @@ class Iteration:
     scope: Scope | None
     """The scope in which the loop itself stands."""
     outer: Iteration | None
+    anchor: Anchor | None = None
 
 
 class Place(NamedTuple):
@@ -45,37 +43,6 @@ class Place(NamedTuple):
     iteration: Iteration | None = None
     timestep: int = 0
     """pyadjoint's count: work before a loop is in its first step, and work after it in its last."""
-
-
-Source = tuple[CodeType, int]
-"""Code and an instruction's offset in it. Finding the line is slow, so it waits until needed."""
-
-_PACKAGE = Path(__file__).parent.parent
-_PYADJOINT = Path(pyadjoint.__file__).parent
-_OTHERS = map(_PYADJOINT.with_name, ("scipy", "skfem", "firedrake", "dolfinx_adjoint"))
-_LIBRARIES = tuple(
-    f"{folder}{sep}" for folder in (_PACKAGE, _PYADJOINT, Path(numpy.__file__).parent, *_OTHERS)
-)
-
-
-class _IsLibrary(dict[str, bool]):
-    def __missing__(self, file: str) -> bool:
-        answer = self[file] = file.startswith(_LIBRARIES) and file != str(_PACKAGE / "demo.py")
-        return answer
-
-
-_IS_LIBRARY = _IsLibrary()
-
-
-def current_source(depth: int = 2) -> Source:
-    """The innermost running line that is the user's, and not a library's.
-
-    The frames within `depth` are known to be tapekit's. Looking at one costs more than all else.
-    """
-    frame = sys._getframe(depth)
-    while _IS_LIBRARY[frame.f_code.co_filename] and (caller := frame.f_back):
-        frame = caller
-    return frame.f_code, frame.f_lasti
 
 
 def file_and_line(source: Source) -> tuple[str, int]:

@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 from types import CodeType
 
-from tapekit.graph.place import Source
+from tapekit.graph.calls import Source
 
 
 @lru_cache(maxsize=256)

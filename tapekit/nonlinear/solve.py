@@ -15,8 +15,6 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.origins import inherit
 from tapekit.arrays.recording import data_of, note_constants, wrap_result
 from tapekit.errors import BranchError, InputError, locate
-from tapekit.graph.graph import describe
-from tapekit.graph.place import current_source
 from tapekit.ir.types import Value, Values
 from tapekit.nonlinear.branches import Branches
 from tapekit.nonlinear.equations import Equations, Unknown
@@ -122,7 +120,7 @@ def _recorded(equations: Equations, newton: Newton, guess: Any, warm_start: bool
 
         for finding in inside(error):
             error.args = (f"{error.args[0]}\n{finding}",)
-        locate(error, describe(_NAME, recorder.place, current_source()))
+        locate(error, recorder.describe(_NAME))
         if isinstance(error, NotConvergedError) and any(map(is_taped, operands)):
             search.branches.close(error.last - start)
             guard_failure(_NAME, search, operands, error)

@@ -9,23 +9,27 @@ from pyadjoint import AdjFloat
 
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.graph.graph import Graph
-from tapekit.graph.place import Place, Source
+from tapekit.graph.calls import Call, Source
+from tapekit.graph.place import Place
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
 from tapekit.ir.types import Slots, Spec
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.variables import FloatVariable, variable_of
 
-_NOTES = "tf_name", "sides"
+_NOTES = "tf_name", "made_at", "sides"
 """What pictures, errors and the search for slivers read from a variable."""
 
 
 class FlatGraph(NamedTuple):
+    callers: list[Call]
+    """Each after its own caller, so that pickle does not recurse through a deep stack."""
     ops: list[Op]
     inputs: list[Slots]
     outputs: list[int]
     places: list[Place]
     sources: list[Source | None]
+    calls: list[Call | None]
     specs: list[Spec]
     variables: list[bool | float]
     """By slot: False for a constant, True for an array, and the value of an `AdjFloat`."""
@@ -38,12 +42,15 @@ class FlatGraph(NamedTuple):
         variables = [graph.variables[slot] for slot in slots]
         lines: dict[Any, Source] = {}
         sources = (graph.sources[node] for node in nodes)
+        calls = [graph.calls[node] for node in nodes]
         return FlatGraph(
+            _outside_in(calls),
             [graph.op(node) for node in nodes],
             [tuple(map(renumber, wiring.inputs[node])) for node in nodes],
             [slots[wiring.outputs[node][0]] for node in nodes],
             [graph.places[node] for node in nodes],
             [at and lines.setdefault((id(at[0]), at[1]), at) for at in sources],
+            calls,
             [graph.spec(slot) for slot in slots],
             [v.own_value() if isinstance(v, FloatVariable) else v is not None for v in variables],
             [
@@ -64,9 +71,20 @@ class FlatGraph(NamedTuple):
             graph.add_slot(variable, spec, producers.get(slot, LEAF))
         for slot, name, note in self.notes:
             setattr(graph.variables[slot], name, note)
-        for op, inputs, output, place, source in zip(
-            self.ops, self.inputs, self.outputs, self.places, self.sources
+        for op, inputs, output, place, source, call in zip(
+            self.ops, self.inputs, self.outputs, self.places, self.sources, self.calls
         ):
             block = OpBlock(graph.variables, inputs, output)
             block.op = op
-            graph.add_node(op, block, inputs, (output,), place, source)
+            graph.add_node(op, block, inputs, (output,), place, source, call)
+
+
+def _outside_in(calls: list[Call | None]) -> list[Call]:
+    found: dict[Call, None] = {}
+    for call in calls:
+        new = []
+        while call is not None and call not in found:
+            new.append(call)
+            call = call.caller
+        found.update(dict.fromkeys(reversed(new)))
+    return list(found)

@@ -41,7 +41,7 @@ class Adapter(TapePackageData):
                 for block in flattened([top]):
                     if id(block) not in known:
                         self.recorder.store.moved |= tape.recompute_count > 0 or has_moved(block)
-                        self.recorder.defer(block, None, tape)
+                        self.recorder.defer(block, None, None, tape)
                 self.seen += 1
         return self.recorder
 

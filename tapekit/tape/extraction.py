@@ -42,7 +42,7 @@ def extracted(
         slot = slots[output] = new.add_slot(graph.variables[output], spec, None, len(new.graph.ops))
         block = OpBlock(new.graph.variables, read, slot)
         block.op, place = op, Place(relative[graph.places[node].scope])
-        new.graph.add_node(op, block, read, (slot,), place, graph.sources[node])
+        new.graph.add_node(op, block, read, (slot,), place, graph.sources[node], graph.calls[node])
         active = [new.graph.variables[s] is not None and new.graph.spec(s).continuous for s in read]
         new.kept[slot] = not spec.shape
         for position in op.kept(tuple(active)):
@@ -58,5 +58,5 @@ class _RelativeScopes(dict[Scope | None, Scope | None]):
         super().__init__({start: None, None: None})
 
     def __missing__(self, scope: Scope) -> Scope:
-        relative = self[scope] = Scope(scope.name, self[scope.parent], scope.is_sub_tape)
+        relative = self[scope] = Scope(scope.name, self[scope.parent], scope.is_sub_tape, scope.anchor)
         return relative

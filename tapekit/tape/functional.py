@@ -16,6 +16,7 @@ from pyadjoint.enlisting import Enlist
 from tapekit.ad.batches import require_room
 from tapekit.context import THREAD
 from tapekit.errors import InputError
+from tapekit.graph.calls import current_source
 from tapekit.ir.types import Value
 from tapekit.ops.foreign_values import detached, scaled
 from tapekit.sweeps.foreign_vectors import shape_of
@@ -101,7 +102,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         *,
         prune_replay: bool = False,
     ) -> None:
-        self._functionals = Enlist(functional)
+        self._functionals, self._made_at = Enlist(functional), current_source()
         with stop_annotating():  # What is refused here is no part of the model.
             validation.check_types(self._functionals, Enlist(controls))
         self._output_variables = [variable_of(output) for output in self._functionals]

@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 
 from tapekit.context import locked
 from tapekit.graph.graph import Graph
-from tapekit.graph.place import Source, file_and_line
+from tapekit.graph.calls import Source
+from tapekit.graph.place import file_and_line
 from tapekit.graph.spelling import is_assertion
 from tapekit.ir.types import Slots
 

@@ -39,7 +39,8 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
         outs = tuple([slots[slot] for slot in written])
         if isinstance(block, BlockBase):
             BlockBase.__init__(block, new.graph.variables, ins, outs[0])
-        new.graph.add_node(op, block, ins, outs, places.of(graph.places[node]), graph.sources[node])
+        where = places.of(graph.places[node]), graph.sources[node], graph.calls[node]
+        new.graph.add_node(op, block, ins, outs, *where)
         if op is None:
             new.tape = tape
         if node in old.recorded and new.checkpointing is None:
@@ -98,13 +99,13 @@ class _Places:
     def _scope(self, scope: Scope | None) -> Scope:
         if scope is not None and scope not in self.scopes:
             for step in scope.path():
-                moved = Scope(step.name, self.scopes[step.parent], step.is_sub_tape)
+                moved = Scope(step.name, self.scopes[step.parent], step.is_sub_tape, step.anchor)
                 self.scopes.setdefault(step, moved)
         return self.scopes[scope]
 
     def _turn(self, turn: Iteration | None) -> Iteration | None:
         if turn is not None and turn not in self.turns:
             self.turns[turn] = Iteration(
-                turn.number, self._scope(turn.scope), self._turn(turn.outer)
+                turn.number, self._scope(turn.scope), self._turn(turn.outer), turn.anchor
             )
         return self.turns[turn]

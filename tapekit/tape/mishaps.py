@@ -8,7 +8,8 @@ from traceback import walk_tb
 from typing import Any, NamedTuple
 
 from tapekit.graph.graph import Graph
-from tapekit.graph.place import Source, file_and_line
+from tapekit.graph.calls import Source
+from tapekit.graph.place import file_and_line
 from tapekit.ops.discrete import Failure
 
 _SHELLS = "IPython.", "code.", "_pyrepl.", "idlelib.", "pdb.", "doctest.", "marimo."

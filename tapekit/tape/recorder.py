@@ -14,8 +14,8 @@ from pyadjoint.placeholder import Placeholder
 
 from tapekit.context import LOCK, THREAD, tapes_of_thread
 from tapekit.errors import InputError, TapeError, UnsupportedError
-from tapekit.graph.graph import describe
-from tapekit.graph.place import Place, Scope, Source
+from tapekit.graph.calls import Call, Source, current_anchor, current_site
+from tapekit.graph.place import Place, Scope
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.collector import building
 from tapekit.ir.ownership import compact
@@ -35,6 +35,7 @@ class _Pending(NamedTuple):
     place: Place
     source: Source | None
     """None for a block that was recorded without tapekit, at whatever point."""
+    call: Call | None
     tape: Any
     thread: int
 
@@ -75,11 +76,15 @@ class Recorder:
     @contextmanager
     def scope(self, name: str, is_sub_tape: bool = False) -> Iterator[None]:
         outer = self.place.scope
-        self.place = self.place._replace(scope=Scope(name, outer, is_sub_tape))
+        self.place = self.place._replace(scope=Scope(name, outer, is_sub_tape, current_anchor()))
         try:
             yield
         finally:
             self.place = self.place._replace(scope=outer)
+
+    def describe(self, label: str) -> str:
+        """The node that is being recorded, as error messages name it."""
+        return self.store.graph.describe_new(label, self.place, *current_site())
 
     def is_stricter(self) -> bool:
         """Whether the model itself has asked NumPy to raise, which a replay does not."""
@@ -133,7 +138,7 @@ class Recorder:
                 store.invalidate([store.graph.wiring.producer[slot]])
         store.kept[slot] = True
 
-    def defer(self, block: Any, source: Source | None, tape: Any) -> None:
+    def defer(self, block: Any, source: Source | None, call: Call | None, tape: Any) -> None:
         with LOCK:
             if not self.pending:
                 if UNSETTLED:
@@ -144,7 +149,7 @@ class Recorder:
                     is_moved = isinstance(variable, ForeignVariable) and variable.moved
                     if is_moved and self.find(variable) is None and not self._awaits(variable):
                         variable.start_afresh(self)
-            entry = block, self.place, source, tape, THREAD.context.key
+            entry = block, self.place, source, call, tape, THREAD.context.key
             # This has a third of the constructor's cost.
             self.pending.append(tuple.__new__(_Pending, entry))
 
@@ -222,7 +227,7 @@ class Recorder:
         self._last_foreign.clear()
 
     def _adopt(self, entry: _Pending, anchor: Anchor) -> None:
-        block, place, source, _, thread = entry
+        block, place, source, call, _, thread = entry
         store, graph, home = self.store, self.store.graph, self.home
         dependencies, outputs = block.get_dependencies(), block.get_outputs()
         if (
@@ -240,8 +245,9 @@ class Recorder:
                 self.keep(slot, variable.recorded())
         for variable in map(track, outputs):
             if isinstance(variable, Placeholder) or variable.home or variable in self.leaves:
+                where = graph.describe_new(type(block).__name__, place, source, call)
                 raise InputError(
-                    f"An output of {describe(type(block).__name__, place, source)} already belongs "
+                    f"An output of {where} already belongs "
                     f"to another block or tape. Add it with output.create_block_variable()."
                 )
         node, slots, op = len(graph.ops), [], float_operation(block)
@@ -250,7 +256,7 @@ class Recorder:
             variable.home, variable._origin = home, None
             variable.anchor(anchor)
             slots.append(variable.slot)
-        graph.add_node(op, block, tuple(inputs), tuple(slots), place, source)
+        graph.add_node(op, block, tuple(inputs), tuple(slots), place, source, call)
         if op is None:
             store.tape = anchor.tape
             if thread in self._last_foreign:

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from tapekit.context import LOCK
-from tapekit.graph.place import Iteration, current_source
+from tapekit.graph.calls import current_anchor, current_site
+from tapekit.graph.place import Iteration
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.groups import Group, flattened
 from tapekit.tape.internals import package_data
@@ -54,19 +55,19 @@ class Tape(TapeViews, Sweeping):
         if recorder is None and leaves:
             self._recorder.store.moved = any(map(has_moved, leaves))
             for block in leaves:
-                self._recorder.defer(block, None, self)
+                self._recorder.defer(block, None, None, self)
 
     # Recording
 
     def add_block(self, block: Any) -> int:
-        source, leaves = current_source(), self._leaves
+        (source, call), leaves = current_site(), self._leaves
         with LOCK:
             if is_group := isinstance(block, Group):
                 block._join(self, self._recorder)
             for leaf in flattened([block]) if is_group else (block,):
                 if not leaves:
                     self._recorder = recorder_of_blocks([leaf], settle=False) or self._recorder
-                self._recorder.defer(leaf, source, self)
+                self._recorder.defer(leaf, source, call, self)
                 leaves.append(leaf)
             self._top.append(block)
             return len(self._top) - 1
@@ -136,7 +137,7 @@ class Tape(TapeViews, Sweeping):
                     self.end_timestep()
                     if recorder.store.checkpointing is not None:
                         recorder.store.checkpointing.expect_step()
-                turn = Iteration(number, scope, outer)
+                turn = Iteration(number, scope, outer, current_anchor())
                 recorder.place = recorder.place._replace(iteration=turn)
                 yield item
         finally:

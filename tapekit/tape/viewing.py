@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tapekit.graph.calls import Source
 from tapekit.graph.graph import Graph
 from tapekit.ops.clients import is_first_rank
 from tapekit.sweeps.point import Point
@@ -160,6 +161,7 @@ class FunctionalViews(_Views):
 
     tape: Any
     _path: TapePath
+    _made_at: Source | None = None
 
     def _hold(self) -> None:
         raise NotImplementedError
@@ -171,7 +173,7 @@ class FunctionalViews(_Views):
             nodes = sorted({*nodes, *subgraph.numbers})
         # pyadjoint's own tapes cannot be referred to weakly.
         tape = self.tape if isinstance(self.tape, TapeViews) else recorder
-        return tape, Subject(recorder.store, nodes, _origin, subgraph)
+        return tape, Subject(recorder.store, nodes, _origin, subgraph, made_at=self._made_at)
 
     @calls.alone()
     def profile(

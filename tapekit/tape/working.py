@@ -10,7 +10,7 @@ import pyadjoint
 
 from tapekit.context import LOCK, THREAD, Context, Mode
 from tapekit.errors import InputError, TapeError, UnsupportedError
-from tapekit.graph.place import current_source
+from tapekit.graph.calls import current_source
 from tapekit.ir.collector import growing
 from tapekit.tape.adapter import Adapter
 from tapekit.tape.blocks import OpBlock

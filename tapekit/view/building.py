@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from tapekit.graph.wiring import LEAF
+from tapekit.view.headings import Headings, argument_names, assigned_name
 from tapekit.view.insides import Insides
 from tapekit.view.memory import kept_bytes
 from tapekit.view.picture import Edge, Form, Group, GroupKind, Look, Node, Role
@@ -41,6 +42,9 @@ class _Builder:
         self.edges: list[Edge | None] = [None] * len(graph.specs)
         """By slot: where its readers get it from."""
         self.looks: dict[Hashable, Look] = {}
+        self.headings = Headings()
+        self.places = Places(self.root, [(graph, subject.nodes)], self.headings)
+        self.variables = self._variables(self.subgraph) if self.subgraph else {}
         self.numbers = {
             slot: number
             for slots in ((self.subgraph.outputs, self.subgraph.inputs) if self.subgraph else ())
@@ -52,6 +56,7 @@ class _Builder:
         graph, root = self.graph, self.root
         first = [self._value(slot) for slot in self._top_inputs()]
         last = self._add_blocks()
+        self.places.finish()
         if any(p.timestep for p in graph.places[-1:]) and not any(
             p.iteration for p in graph.places
         ):
@@ -59,13 +64,31 @@ class _Builder:
         root.children = [*first, *root.children, *last]
         return root
 
+    def _variables(self, subgraph: Subgraph) -> dict[int, str]:
+        """By slot: what the program calls the outputs and the controls."""
+        graph, found = self.graph, dict[int, str]()
+        for position, slots in enumerate([subgraph.outputs, subgraph.inputs]):
+            names = argument_names(self.headings.sites, self.subject.made_at, position, len(slots))
+            found.update(zip(slots, names))
+        copied = [graph.wiring.inputs[n][0] for n in range(len(subgraph.inputs))[: len(graph.ops)] if graph.is_argument(n)]
+        if tuple(copied) == subgraph.inputs and (traced := self.places.levels.root):
+            parameters = traced.code.co_varnames[: traced.code.co_argcount]
+            found.update(zip(copied, [name for name in parameters if name != "self"]))
+        return found
+
+    def _name(self, slot: int) -> str | None:
+        made_at = getattr(self.graph.variables[slot], "made_at", None)
+        if slot in self.names:
+            return self.names[slot]
+        return assigned_name(self.headings.sites, made_at) or self.variables.get(slot)
+
     def _top_inputs(self) -> list[int]:
         wiring, variables, nodes = self.graph.wiring, self.graph.variables, self.subject.nodes
         read = wiring.read_by(nodes)
         outside = read.union(self.marked) - wiring.written_by(nodes)
         inputs = sorted(slot for slot in outside if variables[slot] is not None)
         controls = [slot for slot in inputs if slot in self.marked]
-        named = [slot for slot in inputs if slot in self.marked or slot in self.names]
+        named = [slot for slot in inputs if slot in self.marked or self._name(slot)]
         for slots in (inputs, named, controls):
             if len(slots) <= _TOP_INPUTS:
                 return slots
@@ -77,16 +100,16 @@ class _Builder:
         outputs = set(self.subgraph.outputs if self.subgraph else ())
         on_top = outputs if len(outputs) <= _TOP_OUTPUTS else ()
         shown, last = self.marked.keys() | self.names.keys(), list[Node]()
-        places, insides = Places(self.root), Insides(self.subject.origin, self._edge_of)
-        place, siblings = None, self.root.children
+        places, insides = self.places, Insides(self.subject.origin, self._edge_of, self.headings)
         for index, marking in block_markings(self.subject).items():
-            if graph.places[index] is not place:
-                place = graph.places[index]
-                siblings = places.group(place).children
+            siblings = places.group(graph, index).children
             inputs, kept = [], 0
             for slot in wiring.inputs[index]:
                 if edges[slot] is None and graph.variables[slot] is not None:
-                    siblings.append(self._value(slot))
+                    if slot in shown:
+                        places.add_value(self._value(slot), is_read=True)
+                    else:
+                        siblings.append(self._value(slot))
                 if (edge := edges[slot]) is not None:
                     inputs.append(edge)
                 elif wiring.producer[slot] == LEAF:
@@ -99,8 +122,10 @@ class _Builder:
             for port, slot in enumerate(wiring.outputs[index]):
                 node.kept += sizes[slot]
                 edges[slot] = node, port
-                if slot in shown:
-                    (last if slot in on_top else siblings).append(self._value(slot))
+                if slot in on_top:
+                    last.append(self._value(slot))
+                elif slot in shown:
+                    places.add_value(self._value(slot), is_read=False)
         return last
 
     def _edge_of(self, variable: Any) -> Edge | None:
@@ -130,7 +155,7 @@ class _Builder:
         """A node for a value, from which all that follows reads it."""
         made = self.edges[slot]
         role, note = self.marked.get(slot) or (Role.VALUE if made else Role.INPUT, "")
-        label = self.names.get(slot)
+        label = self._name(slot)
         if label is None:
             label = Role.CONTROL.value if role is Role.UNUSED else role.value
             label += f" {self.numbers[slot]}" if slot in self.numbers else ""

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tapekit.view.picture import Edge, Group, GroupKind, Look, Node, Role
+from tapekit.view.picture import NO_HEADING, Edge, Group, GroupKind, Look, Node, Role
 from tapekit.view.repeats import repeats
 from tapekit.view.words import position, readable
 
@@ -62,11 +62,13 @@ class _Folder:
         return top.group
 
     def _overlay(self, group: Group) -> _Overlay:
-        self.overlays.append(_Overlay(Group(group.label, group.kind)))
+        self.overlays.append(_Overlay(Group(group.label, group.kind, heading=group.heading)))
         return self.overlays[-1]
 
     def _key(self, child: Node | Group) -> int:
         """Equal for what the same code recorded. Numbers in names do not tell them apart."""
+        if isinstance(child, Group) and child.heading is not NO_HEADING:
+            return self._number(child.heading)
         if isinstance(child, Group):
             last: Node | Group = child
             for _ in range(20):
@@ -86,7 +88,7 @@ class _Folder:
     def _lay(self, overlay: _Overlay, body: Group, passes: Passes) -> None:
         overlay.bodies += 1
         children, keys = body.children, list(map(self._key, body.children))
-        while looped := _with_loops(children, keys):
+        while len(keys) > 2 and (looped := _with_loops(children, keys)):
             children, keys = looped, list(map(self._key, looped))
         seen: dict[int, int] = {}
         for child, key in zip(children, keys):

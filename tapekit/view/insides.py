@@ -9,6 +9,7 @@ from typing import Any
 from tapekit.errors import InputError
 from tapekit.graph.graph import Graph
 from tapekit.ir.op import Op
+from tapekit.view.headings import Headings
 from tapekit.view.picture import Edge, Group, GroupKind, Look, Node, Role
 from tapekit.view.places import Places
 from tapekit.view.words import block_label, form_of, node_label, readable, value_name
@@ -17,8 +18,8 @@ Origin = Callable[[Any], tuple[Graph, int] | None]
 
 
 class Insides:
-    def __init__(self, origin: Origin, outer_edge: Callable[[Any], Edge | None]) -> None:
-        self.origin, self.outer_edge = origin, outer_edge
+    def __init__(self, origin: Origin, outer_edge: Callable[[Any], Edge | None], headings: Headings) -> None:
+        self.origin, self.outer_edge, self.headings = origin, outer_edge, headings
         self.edges: dict[Any, Edge] = {}
         """By block variable."""
         self.blocks: list[Node] = []
@@ -46,14 +47,14 @@ class Insides:
         return group
 
     def _add_graph(self, group: Group, graph: Graph) -> None:
-        places = Places(group)
+        places = Places(group, [(graph, range(len(graph.ops)))], self.headings)
         for index, block in enumerate(graph.blocks):
-            self._add_block(places.group(graph.places[index]), block, (graph, index))
+            self._add_block(places.group(graph, index), block, (graph, index))
+        places.finish()
 
     def _add_parts(self, group: Group, owner: Any, parts: Any) -> None:
         self.open.add(id(owner))
-        places = Places(group)
-        todo = _entries(owner, parts)[::-1]
+        todo, found = _entries(owner, parts)[::-1], []
         while todo:
             block, inner = todo.pop()
             if id(block) in self.open:
@@ -63,7 +64,10 @@ class Insides:
                 todo += _entries(block, block._members)[::-1]  # Their places name the sub-tape.
                 continue
             origin = None if hasattr(block, "_members") else self.origin(block)
-            parent = places.group(origin[0].places[origin[1]]) if origin else group
+            found.append((block, inner, origin))
+        places = Places(group, [(at[0], at[1:]) for *_, at in found if at], self.headings)
+        for block, inner, origin in found:
+            parent = places.group(*origin) if origin else group
             if inner is None and hasattr(block, "tf_get_blocks"):
                 inner = block.tf_get_blocks()
             scope = Group(readable(block_label(block)), GroupKind.BLOCK)
@@ -73,6 +77,7 @@ class Insides:
                 parent.children.append(scope)
             if not hasattr(block, "_members"):
                 self._add_block(scope if scope.children else parent, block, origin)
+        places.finish()
         self.open.remove(id(owner))
 
     def _is_recorded(self, block: Any) -> bool:

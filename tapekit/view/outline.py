@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from numbers import Integral
 
@@ -9,12 +10,12 @@ from tapekit.errors import InputError
 from tapekit.ir.collector import building
 from tapekit.view.building import build
 from tapekit.view.folding import folded
-from tapekit.view.picture import Group, Node, Role, totals
+from tapekit.view.picture import Group, GroupKind, Node, Role, totals
 from tapekit.view.ranges import bounded
 from tapekit.view.subject import Subject
 from tapekit.view.words import counted
 
-_ROOM, _ROOM_ON_REQUEST = 200, 1000
+_ROOM, _ROOM_ON_REQUEST = 40, 1000
 """How many blocks and scopes are in sight at most: by default, and with a `depth`."""
 
 
@@ -41,10 +42,13 @@ class Outline:
 
     def _opened(self, depth: int | None) -> dict[Group, int]:
         room = (_ROOM if depth is None else _ROOM_ON_REQUEST) - len(self.root.children)
-        opened, todo = {self.root: 0}, [self.root]
+        opened, todo, functions = {self.root: 0}, [self.root], set[str]()
         for parent in todo:
             for child in parent.children if opened[parent] != depth else ():
-                if isinstance(child, Group) and len(child.children) <= room:
+                if not isinstance(child, Group) or len(child.children) > room:
+                    continue
+                # At first sight a statement is one node, and a function is opened only once.
+                if depth is not None or not (is_plain_statement(child) or _is_known(child, functions)):
                     room -= len(child.children)
                     opened[child] = opened[parent] + 1
                     todo.append(child)
@@ -70,8 +74,36 @@ class Outline:
             text += f", {total.blocks - total.on_path:,} off the path"
         return text
 
+    def operations(self, group: Group) -> str:
+        """Those of a statement."""
+        counts = Counter(node.look.label for node in group.nodes() if node.look.operation)
+        words = [name if count == 1 else f"{name} × {count}" for name, count in counts.items()]
+        return ", ".join(words if len(words) <= 4 else [*words[:3], "…"])
+
     def note(self, group: Group) -> str:
         """Its own, and what must not be lost from sight when it is closed."""
         hidden = () if group in self.opened else self.totals[group].roles
         roles = (role for role in (Role.UNUSED, Role.STOP, Role.CONTROL) if role in hidden)
-        return ", ".join(filter(None, [group.note, *(f"{role.value} inside" for role in roles)]))
+        notes = [group.note, *(f"{role.value} inside" for role in roles)]
+        if hidden and is_plain_statement(group):
+            looks = [node.look for node in group.nodes()]
+            notes += [look.note for look in looks if look.role is Role.STOP]
+            if hidden == {Role.PRUNED}:
+                notes = [group.note, looks[-1].note]
+        return ", ".join(dict.fromkeys(filter(None, notes)))
+
+
+def is_plain_statement(group: Group) -> bool:
+    """Whether it is a statement, and none of its blocks has parts, as a nonlinear solve has."""
+    return group.kind is GroupKind.STATEMENT and all(
+        inner.kind is not GroupKind.BLOCK for inner in group.groups()
+    )
+
+
+def _is_known(group: Group, functions: set[str]) -> bool:
+    """Whether it calls one of `functions`, to which it adds its own."""
+    if group.kind is not GroupKind.CALL:
+        return False
+    is_known = group.label in functions
+    functions.add(group.label)
+    return is_known

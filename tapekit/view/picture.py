@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
-from tapekit.graph.place import Source
+from tapekit.graph.calls import Source
 
 Form: TypeAlias = tuple[int, ...] | str
 """The shape of a value, or the name of its type if it has none."""

@@ -134,7 +134,7 @@ class Profile:
         whole = sum(sums[outline.root][:-1])
         for item, branch in outline.rows():
             (*times, extra), kept = sums[item], outline.totals[item].kept
-            line = line_text(item.look.source) if isinstance(item, Node) else ""
+            line = line_text(item.look.source) if isinstance(item, Node) else item.heading.line
             seconds = dict(zip(measured.seconds, times))
             self.rows.append(Row(title(item), len(branch) // 3, line, seconds, kept, int(extra)))
             share = sum(times) / whole if whole else 0

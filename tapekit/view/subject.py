@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from tapekit.graph.calls import Source
 from tapekit.graph.graph import Graph
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Subgraph
@@ -23,3 +24,5 @@ class Subject:
     """That of a functional."""
     badges: Callable[[Group], Badges] = lambda root: {}
     """Gives the readings on each part of a picture."""
+    made_at: Source | None = None
+    """The call that made a functional, whose arguments name its outputs and controls."""

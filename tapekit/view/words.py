@@ -10,7 +10,8 @@ from types import CodeType
 from typing import Any
 
 from tapekit.graph.graph import Graph
-from tapekit.graph.place import Source, file_and_line
+from tapekit.graph.calls import Source
+from tapekit.graph.place import file_and_line
 from tapekit.ops.clients import client_label, client_name
 from tapekit.view.picture import Badge, Form, Look
 
@@ -111,9 +112,10 @@ def _positions(code: CodeType) -> list[Hashable]:
 
 
 def line_text(source: Source | None, whole_path: bool = False) -> str:
-    if source is None:
-        return ""
-    filename, line = file_and_line(source)
+    return "" if source is None else file_line_text(*file_and_line(source), whole_path)
+
+
+def file_line_text(filename: str, line: int, whole_path: bool = False) -> str:
     name = notebook_cell(filename) or (filename if whole_path else PurePath(filename).name)
     return f"{readable(name, 300)}:{line}"
 

@@ -13,8 +13,6 @@ from tapekit.arrays.array import Array, carrier, is_live
 from tapekit.arrays.recording import Node, data_of, note_constants, record, wrap_result
 from tapekit.arrays.sparse.entries import Entries, recorder_for
 from tapekit.errors import InputError, TapeError, locate
-from tapekit.graph.graph import describe
-from tapekit.graph.place import current_source
 from tapekit.ops.sparse_products import Action
 from tapekit.ops.sparse_sharing import shared
 from tapekit.ops.sparse_solve import Factorise, IterativeSolve, Solve
@@ -62,7 +60,7 @@ def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
         try:
             factor = factor_of(a, solver)
         except TapeError as error:
-            locate(error, describe(op.name, recorder.place, current_source()))
+            locate(error, recorder.describe(op.name))
             raise
         variable = Node([a.data]).variable(op, factor)
         recorder.notes[key] = variable, ref(factor)

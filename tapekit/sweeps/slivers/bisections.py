@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from tapekit.graph.graph import Graph
-from tapekit.graph.place import Source
+from tapekit.graph.calls import Source
 from tapekit.graph.spelling import is_call, subscripts
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.linear import Gather
