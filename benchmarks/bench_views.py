@@ -1,10 +1,9 @@
-"""The views: what an export costs, how it grows, and what source lines cost a recording."""
+"""The views: what an export costs, how it grows, and what the call structure costs a recording."""
 
 import io
 import shutil
-import sys
 import tempfile
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +13,6 @@ import tapekit as tk
 from benchmarks import workloads
 from benchmarks.harness import Row, best_of, median_pair, milliseconds, peak_bytes
 from benchmarks.recording import on_tapekit, pyadjoint_tape
-from tapekit.graph.calls import current_source
 
 
 def exporter(f, name):
@@ -31,29 +29,21 @@ def against_pyadjoint(work, f, name):
     return Row(work, ours / theirs, "× pyadjoint recording 100,000", at_most=1, detail=detail)
 
 
-def no_source(depth=None):
-    return None
-
-
-def source_lines():
+def call_structure():
     model, point = workloads.lorenz96(250)
 
     def without():
-        with ExitStack() as stack:
-            for name, module in list(sys.modules.items()):
-                if (
-                    name.startswith("tapekit")
-                    and vars(module).get("current_source") is current_source
-                ):
-                    stack.enter_context(mock.patch.object(module, "current_source", no_source))
+        """No frame is looked at, so there are no source lines either."""
+        with (
+            mock.patch("tapekit.arrays.recording.current_site", lambda depth: (None, None)),
+            mock.patch("tapekit.tape.tape.current_anchor", lambda: None),
+        ):
             return on_tapekit(model, point, with_steps=True)
 
-    assert ".py:" not in without().summary()
+    assert "rate" in on_tapekit(model, point).summary() and ".py:" not in without().summary()
     ours, bare = median_pair(lambda: on_tapekit(model, point, with_steps=True), without, 51)
-    detail = milliseconds(with_lines=ours, without=bare)
-    return Row(
-        "`lorenz96`: recording with source lines", ours / bare, "× without", 1.15, None, detail
-    )
+    work = "`lorenz96`: recording with calls and source lines"
+    return Row(work, ours / bare, "× without", 1.2, None, milliseconds(captured=ours, without=bare))
 
 
 def in_scopes(count):
@@ -83,7 +73,7 @@ def growth():
 
 
 def rows():
-    yield source_lines()
+    yield call_structure()
     yield against_pyadjoint(
         "TensorBoard export of 100,000 blocks", on_tapekit(*workloads.chain()), "log"
     )

@@ -16,8 +16,8 @@ from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.arrays.variable import ArrayVariable, Flaw
 from tapekit.context import LOCK, locked
 from tapekit.errors import InputError, TapeError, UnsupportedError, locate
-from tapekit.graph.origins import Origin
 from tapekit.graph.calls import current_site, current_source
+from tapekit.graph.origins import Origin
 from tapekit.ir.op import OUTPUT, Op
 from tapekit.ir.types import Value, make_spec
 from tapekit.ops.discrete import INTEGER, STOP_GRADIENT, Failure, Guard, Success

@@ -151,7 +151,9 @@ class Graph:
         where = self.places[node], self.sources[node], self.calls[node]
         return self.describe_new(self.label(node), *where)
 
-    def describe_new(self, label: str, place: Place, source: Source | None, call: Call | None) -> str:
+    def describe_new(
+        self, label: str, place: Place, source: Source | None, call: Call | None
+    ) -> str:
         """The same for one that is not in the graph yet."""
         scope = self.levels(call).scope(place, source, call)
         words = [f"block {label!r}", f"in scope {scope!r}" if scope else "at the top level"]

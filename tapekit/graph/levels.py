@@ -40,7 +40,8 @@ class Levels:
         if call is not None and source is not None:
             call, site = self._seen(call, source[1] if source[0] is call.code else None)
             levels, sites = self._outside.get(call) or self._path_to(call)
-        levels = [*levels, *site.loops, site.statement]
+        statement = site.statement
+        levels = [*levels, *site.loops, None if statement and statement.adds_block else statement]
         sites = sites + [site] * (len(levels) - len(sites))
         if place.scope is not None or place.iteration is not None:
             self._merge(levels, sites, place)
@@ -77,8 +78,10 @@ class Levels:
             self._explicit = place, _explicit(place)
         done = 0
         for level in self._explicit[1]:
-            start, loops = self._opened_at(level.anchor, levels)
-            at = max(start, done)
+            start, site = self._opened_at(level.anchor, levels)
+            at, loops = max(start, done), site.loops
+            if site.statement is levels[-1] and isinstance(level, Scope):
+                levels[-1] = None  # It calls tapekit, which has opened this scope.
             while at < len(levels) - 1 and levels[at] in loops:
                 at += 1
             if isinstance(level, Iteration) and loops and at > done and levels[at - 1] is loops[-1]:
@@ -89,16 +92,16 @@ class Levels:
                 sites.insert(at, sites[at])
             done = at + 1
 
-    def _opened_at(self, anchor: Anchor | None, levels: list[Level]) -> tuple[int, tuple[Loop, ...]]:
-        """Where the function that opened a scope starts among `levels`, and its loops then."""
+    def _opened_at(self, anchor: Anchor | None, levels: list[Level]) -> tuple[int, Site]:
+        """Where the function that opened a scope starts among `levels`, and its instruction then."""
         while anchor is not None:
             call, site = self._seen(*anchor)
             if call in levels:
-                return levels.index(call) + 1, site.loops
+                return levels.index(call) + 1, site
             if call is self.root or call.caller is None:
-                return 0, site.loops
+                return 0, site
             anchor = call.caller, call.offset
-        return 0, ()
+        return 0, NOWHERE
 
     def loop_of(self, turn: Iteration) -> Loop | None:
         loops = self._seen(*turn.anchor)[1].loops if turn.anchor else ()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -59,9 +59,10 @@ class Statement:
         value = getattr(self.node, "body" if isinstance(self.node, ast.Lambda) else "value", None)
         return value and _span(value)
 
-    @property
-    def returns(self) -> bool:
-        return isinstance(self.node, ast.Return | ast.Lambda)
+    @cached_property
+    def adds_block(self) -> bool:
+        """Whether it puts a block on the tape, whose own name says more than this does."""
+        return ".add_block(" in self.text
 
 
 class Loop(Statement):
@@ -87,14 +88,22 @@ class Site(NamedTuple):
         return self.statement.file.text(self.span) if self.statement else ""
 
     @property
+    def is_value(self) -> bool:
+        """Whether it computes all that its statement assigns or returns."""
+        return self.statement is not None and self.statement.value == self.span
+
+    @property
     def names(self) -> tuple[str, ...]:
         """The variables that get its very result."""
         statement = self.statement
         if statement is None or statement.value is None:
             return ()
-        if self.span == statement.value and not isinstance(statement.node, ast.AugAssign):
+        if self.is_value and not isinstance(statement.node, ast.AugAssign):
             return statement.names
-        sides = getattr(statement.node, "targets", [None])[0], getattr(statement.node, "value", None)
+        sides = (
+            getattr(statement.node, "targets", [None])[0],
+            getattr(statement.node, "value", None),
+        )
         pairs = zip(*[getattr(side, "elts", ()) for side in sides])
         return next((tuple(_names(to)) for to, part in pairs if _span(part) == self.span), ())
 
@@ -151,6 +160,7 @@ class Sites(dict[tuple[int, int], Site]):
 
     def _around(self, code: CodeType, span: Span) -> tuple[_File, list[Any]]:
         if (name := code.co_filename) not in self._files:
+            linecache.checkcache(name)
             self._files[name] = _file(name, "".join(linecache.getlines(name)))
         return self._files[name], self._files[name].around(span)
 
@@ -183,7 +193,7 @@ class Sites(dict[tuple[int, int], Site]):
             return name.removesuffix(".__init__").removesuffix(".__call__")
         spans = [span for span in map(_of_position, code.co_positions()) if span]
         _, nodes = self._around(code, max(spans, default=NOWHERE.span))
-        for outer, inner in zip(nodes, nodes[1:]):
+        for outer, inner in pairwise(nodes):
             if isinstance(outer, ast.Assign) and _is_code_of(inner, code):
                 return next(_names(outer.targets[0]), "lambda")
         return "lambda"
@@ -212,7 +222,9 @@ def _parts(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _is_code_of(node: Any, code: CodeType) -> bool:
-    return isinstance(node, _FUNCTIONS) and getattr(node, "name", "<lambda>") == code.co_name
+    if not (isinstance(node, _FUNCTIONS) and getattr(node, "name", "<lambda>") == code.co_name):
+        return False
+    return code.co_firstlineno == [*getattr(node, "decorator_list", ()), node][0].lineno
 
 
 def _repeats(loop: Any, span: Span) -> bool:

@@ -52,6 +52,8 @@ class Op(ABC):
     """Whether it may raise at one point and not at another, as a factorisation does."""
     repeatable = True
     """False if the output also depends on earlier runs."""
+    is_derivative = False
+    """Whether it is a derivative of the recording that the maker of its first operand runs."""
     inner: Any = None
     """The `Graph` of a recording that the operation runs inside itself, for pictures."""
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from pyadjoint import AdjFloat
 
 from tapekit.arrays.variable import ArrayVariable
+from tapekit.graph.calls import Call, Source, common_call
 from tapekit.graph.graph import Graph
-from tapekit.graph.calls import Call, Source
 from tapekit.graph.place import Place
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
@@ -80,11 +80,13 @@ class FlatGraph(NamedTuple):
 
 
 def _outside_in(calls: list[Call | None]) -> list[Call]:
-    found: dict[Call, None] = {}
+    """Without those that all are inside."""
+    common = common_call(calls)
+    found = dict.fromkeys(shared := common.path() if common else [])
     for call in calls:
         new = []
         while call is not None and call not in found:
             new.append(call)
             call = call.caller
         found.update(dict.fromkeys(reversed(new)))
-    return list(found)
+    return list(found)[len(shared) :]

@@ -21,6 +21,7 @@ from weakref import ref
 
 import numpy as np
 
+from tapekit.graph.calls import Call
 from tapekit.graph.graph import Graph
 from tapekit.ir.function import MEMO
 from tapekit.ir.types import Spec, Value, make_spec
@@ -71,6 +72,8 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, _PROTOCOL)
         self.store, self.further, self.singletons = store, further, singletons()
         self.outside: list[Any] = [store]
+        self.outermost = (root := store.graph.levels().root) and root.caller
+        """The calls outside it show in no picture, and their code is large."""
 
     def reducer_override(self, value: Any) -> Reduced:
         kind = type(value)
@@ -78,6 +81,8 @@ class _Pickler(pickle.Pickler):
             return named, known[0]
         if value is self.store:
             return _outside, (0,)
+        if kind is Call and value is self.outermost:
+            return Call, (value.code, None, 0, False)
         if kind is Rules and (primitive := users.by_name(value)):
             return getattr, (primitive, "rules")
         if users.is_users(value):

@@ -58,5 +58,7 @@ class _RelativeScopes(dict[Scope | None, Scope | None]):
         super().__init__({start: None, None: None})
 
     def __missing__(self, scope: Scope) -> Scope:
-        relative = self[scope] = Scope(scope.name, self[scope.parent], scope.is_sub_tape, scope.anchor)
+        relative = self[scope] = Scope(
+            scope.name, self[scope.parent], scope.is_sub_tape, scope.anchor
+        )
         return relative

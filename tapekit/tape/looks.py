@@ -10,8 +10,8 @@ from linecache import getline
 from weakref import WeakKeyDictionary
 
 from tapekit.context import locked
-from tapekit.graph.graph import Graph
 from tapekit.graph.calls import Source
+from tapekit.graph.graph import Graph
 from tapekit.graph.place import file_and_line
 from tapekit.graph.spelling import is_assertion
 from tapekit.ir.types import Slots

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
-from tapekit.graph.graph import Graph
 from tapekit.graph.calls import Source
+from tapekit.graph.graph import Graph
 from tapekit.graph.place import file_and_line
 from tapekit.ops.discrete import Failure
 

@@ -201,6 +201,7 @@ def _derivative(point: Point, weights: Any, directions: list[Any], seeds: Any) -
 class _Derivative(Op):
     """Its own derivatives are those of its expansion into the rules of `Outputs`."""
 
+    is_derivative = True
     is_composite = True
 
     def __init__(self, outputs: Outputs) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from tapekit.graph.wiring import LEAF
+from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.headings import Headings, argument_names, assigned_name
 from tapekit.view.insides import Insides
 from tapekit.view.memory import kept_bytes
@@ -70,7 +71,8 @@ class _Builder:
         for position, slots in enumerate([subgraph.outputs, subgraph.inputs]):
             names = argument_names(self.headings.sites, self.subject.made_at, position, len(slots))
             found.update(zip(slots, names))
-        copied = [graph.wiring.inputs[n][0] for n in range(len(subgraph.inputs))[: len(graph.ops)] if graph.is_argument(n)]
+        first = range(min(len(subgraph.inputs), len(graph.ops)))
+        copied = [graph.wiring.inputs[node][0] for node in first if graph.is_argument(node)]
         if tuple(copied) == subgraph.inputs and (traced := self.places.levels.root):
             parameters = traced.code.co_varnames[: traced.code.co_argcount]
             found.update(zip(copied, [name for name in parameters if name != "self"]))
@@ -117,8 +119,13 @@ class _Builder:
                     kept, sizes[slot] = kept + sizes[slot], 0
             node = Node(self._look(index, marking), inputs, index, kept)
             op = graph.ops[index]
-            is_plain = op is not None and op.inner is None
-            siblings.append(node if is_plain else insides.around(node, op, graph.blocks[index]))
+            if op is None or op.inner is not None:
+                siblings.append(insides.around(node, op, graph.blocks[index]))
+            elif op.is_derivative:
+                of = graph.label(wiring.producer[wiring.inputs[index][0]])
+                siblings.append(Group(readable(f"{op.name} of {of}"), GroupKind.BLOCK, [node]))
+            else:
+                siblings.append(node)
             for port, slot in enumerate(wiring.outputs[index]):
                 node.kept += sizes[slot]
                 edges[slot] = node, port

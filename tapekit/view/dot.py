@@ -11,12 +11,21 @@ import graphviz
 
 from tapekit.errors import bytes_text
 from tapekit.view.files import ExportError
-from tapekit.view.outline import Outline
+from tapekit.view.outline import Outline, is_plain_statement
 from tapekit.view.picture import NO_BADGE, Alarm, Badge, Group, GroupKind, Node, Role
-from tapekit.view.words import alarm_text, line_text, shape_text, shapes_text, signature_text
+from tapekit.view.words import (
+    alarm_text,
+    line_text,
+    readable,
+    shape_text,
+    shapes_text,
+    signature_text,
+)
 
 _SHORT, _LONG = 300, 1500
 """Total lengths of the edges, past which a layout is rougher, and past which scopes close."""
+_WIDTH = 60
+"""Of a label, in characters."""
 _FONT = "Helvetica"
 _INK, _FAINT = "#1f2933", "#66727f"
 _COLOURS = {  # Fill and outline.
@@ -39,6 +48,8 @@ _ALARMS = {
 }
 _CLUSTERS = {
     GroupKind.SCOPE: {"style": "rounded", "color": "#868e96"},
+    GroupKind.CALL: {"style": "rounded,filled", "color": "#0c8599", "fillcolor": "#0c85990a"},
+    GroupKind.STATEMENT: {"style": "rounded,dashed", "color": "#868e96"},
     GroupKind.SUB_TAPE: {"style": "rounded,bold", "color": "#495057"},
     GroupKind.BLOCK: {"style": "rounded,filled", "color": "#1864ab", "fillcolor": "#f5faff"},
     GroupKind.LOOP: {"style": "rounded,bold,filled", "color": "#9c36b5", "fillcolor": "#fdf8ff"},
@@ -77,6 +88,7 @@ class _Drawing:
         # Names are never ids: a colon in one would be read as a port.
         self.ids = {item: f"n{number}" for number, (item, _) in enumerate(outline.rows())}
         self.parents = {child: group for group in outline.opened for child in group.children}
+        self.homes = {child: group for group in outline.root.groups() for child in group.children}
         self.boxes = {
             node: item
             for item in self.parents
@@ -84,6 +96,7 @@ class _Drawing:
             for node in ([item] if isinstance(item, Node) else item.nodes())
         }
         """What each node is drawn as: itself, or a closed group."""
+        self.boxes.update(_copies(outline.root))
         self.clusters = {g: graphviz.Digraph(f"cluster_{self.ids[g]}") for g in outline.opened}
         self.graph = self.clusters[outline.root] = graphviz.Digraph(
             "tape",
@@ -120,12 +133,13 @@ class _Drawing:
         outline, clusters = self.outline, self.clusters
         for group, cluster in reversed(clusters.items()):
             if group is not outline.root:
-                label = _label(group.label, _facts(outline, group), group.note, beside=True)
+                label = _label(_title(group), _facts(outline, group), group.note, beside=True)
                 cluster.attr(label=label, labeljust="l", labelloc="t", **_CLUSTERS[group.kind])
             for child in group.children:
                 badge = outline.badges.get(child, NO_BADGE)
                 if isinstance(child, Node):
-                    cluster.node(self.ids[child], **_badged(_node(child), badge))
+                    if self.boxes[child] is child:
+                        cluster.node(self.ids[child], **_badged(_node(child), badge))
                 elif child in clusters:
                     cluster.subgraph(clusters[child])
                 else:
@@ -141,25 +155,49 @@ class _Drawing:
                 elif look.role is Role.STOP:
                     style = {"color": _COLOURS[Role.STOP][1], "style": "dotted"}
                 # A node shows the shape of its one result itself.
-                if start is not maker or len(look.results) > 1:
-                    form = look.results[min(port, len(look.results) - 1)]
-                    style["label"] = f"< {_text(shape_text(form))}>"
+                words = self._variable(maker, box)
+                is_shown = isinstance(start, Node) or is_plain_statement(start)
+                if (
+                    is_shown
+                    and isinstance(start, Group)
+                    and words == ", ".join(start.heading.names)
+                ):
+                    words = ""
+                if not words and (not is_shown or len(look.results) > 1):
+                    words = shape_text(look.results[min(port, len(look.results) - 1)])
+                if words:
+                    style["label"] = f"< {_text(words)}>"
                 ends = self.ids[start], self.ids[box]
                 if start is not box and self.edges.get(ends, {}).get("color") != _INK:
                     self.edges[ends] = style
 
+    def _variable(self, maker: Node, end: Node | Group) -> str:
+        """What the box `end` calls a value, which may have come out of functions."""
+        around = {end}
+        while end in self.homes:
+            around.add(end := self.homes[end])
+        item: Node | Group = maker
+        names: tuple[str, ...] = ()
+        while (item := self.homes[item]) not in around:
+            if item.kind in (GroupKind.CALL, GroupKind.STATEMENT):
+                names = tuple(n for n in names if n in item.heading.names) or item.heading.names
+        return readable(", ".join(names), 25) if names else ""
+
     def _add_carried(self) -> None:
-        """What many blocks read from an earlier step goes back once, and fans out from there."""
+        """What many boxes read from an earlier step goes back once, and fans out from there."""
         readers: dict[Node | Group, dict[Node | Group, None]] = defaultdict(dict)
+        makers: dict[Node | Group, Node] = {}
         for node, box in self.boxes.items():
             for maker, _ in node.carried:
-                if self.boxes[maker] is not box or box is node:
-                    readers[self.boxes[maker]][box] = None
+                if (start := self.boxes[maker]) is not box or not _has_loop(box):
+                    readers[start][box], makers[start] = None, maker
+        room = self.outline.room - len(set(self.boxes.values()))
         for start, boxes in readers.items():
             ends = [self.ids[box] for box in boxes]
-            if len(ends) > 2:
+            if len(ends) > 2 and (room := room - 1) >= 0:
                 hub = f"{self.ids[start]}_earlier"
-                self.clusters[self._around([start, *boxes])].node(hub, "state", **_HUB)
+                name = self._variable(makers[start], self.outline.root) or "state"
+                self.clusters[self._around([start, *boxes])].node(hub, f"<{_text(name)}>", **_HUB)
                 self.edges.update({(hub, end): {"color": _CARRIED} for end in ends})
                 self._start_through(hub, list(boxes))
                 ends = [hub]
@@ -167,15 +205,17 @@ class _Drawing:
 
     def _start_through(self, hub: str, readers: list[Node | Group]) -> None:
         """What the first step reads in place of an earlier step's result goes the same way."""
-        nodes = [reader for reader in readers if isinstance(reader, Node)]
-        if len(nodes) < len(readers):
-            return
-        for maker, _ in nodes[0].inputs:
-            ends = [(self.ids[self.boxes[maker]], self.ids[node]) for node in nodes]
-            is_first_only = all(len(node.inputs) >= len(node.members[-1].inputs) for node in nodes)
-            if is_first_only and all(pair in self.edges for pair in ends):
-                self.edges[ends[0][0], hub] = [self.edges.pop(pair) for pair in ends][-1]
-                return
+        starts: list[set[Node | Group]] = []
+        for reader in readers:
+            nodes = [reader] if isinstance(reader, Node) else reader.nodes()
+            read = [
+                (self.boxes[maker], _is_start(maker, n)) for n in nodes for maker, _ in n.inputs
+            ]
+            starts.append({box for box, _ in read} - {box for box, first in read if not first})
+        for start in sorted(self.ids[box] for box in set.intersection(*starts))[:1]:
+            ends = [(start, self.ids[reader]) for reader in readers]
+            if all(pair in self.edges for pair in ends):
+                self.edges[start, hub] = [self.edges.pop(pair) for pair in ends][-1]
 
     def _around(self, items: list[Node | Group]) -> Group:
         """The innermost group that holds them all."""
@@ -200,9 +240,7 @@ def _node(node: Node) -> dict[str, str]:
     if look.role in (Role.UNUSED, Role.STOP):
         style["penwidth"] = "2.5"
     kept = f"{bytes_text(node.kept)} kept" if node.kept else ""
-    tip = " | ".join(filter(None, [signature_text(look), kept, line_text(look.source, True)]))
-    # Graphviz reads the escapes of a tooltip twice.
-    style["tooltip"] = graphviz.nohtml(tip.replace("\\", "/").replace("&", "&amp;"))
+    style["tooltip"] = _tooltip(signature_text(look), kept, line_text(look.source, True))
     return {"label": _label(look.label, " · ".join(filter(None, facts)), look.note), **style}
 
 
@@ -210,8 +248,54 @@ def _closed(outline: Outline, group: Group) -> dict[str, str]:
     roles = outline.totals[group].roles
     shows = (Role.UNUSED, Role.STOP, Role.PATH, Role.BLOCK, *Role)
     fill, line = _COLOURS[next(role for role in shows if role in roles)]
-    label = _label(group.label, _facts(outline, group), outline.note(group))
-    return {"label": label, "shape": "box3d", "style": "filled", "fillcolor": fill, "color": line}
+    style = {"shape": "box3d", "style": "filled", "fillcolor": fill, "color": line}
+    title, facts, heading = group.label, _facts(outline, group), group.heading
+    if is_plain_statement(group):
+        last = group.nodes()[-1].look
+        # The text of a statement does not show the name of a block, as it does an operation.
+        is_named = last.label != last.operation or not last.label.islower()
+        named = outline.operations(group) if is_named else ""
+        shape = shapes_text(last.results) if len(heading.names) < 2 else ""
+        facts = " · ".join(filter(None, [named, shape, heading.line]))
+        dashed = ",dashed" if roles == {Role.PRUNED} else ""
+        style.update(shape="box", style=f"filled,rounded{dashed}", margin="0.1,0.04")
+    if group.kind is GroupKind.STATEMENT:
+        title = readable(heading.text, 3 * _WIDTH)
+    if heading.text:
+        style["tooltip"] = _tooltip(heading.text, outline.operations(group), heading.line)
+    return {"label": _label(title, facts, outline.note(group)), **style}
+
+
+def _has_loop(box: Node | Group) -> bool:
+    return isinstance(box, Group) and any(inner.kind is GroupKind.LOOP for inner in box.groups())
+
+
+def _is_start(maker: Node, reader: Node) -> bool:
+    """Whether the usual step reads an earlier step's result in place of `maker`'s."""
+    usual = reader.members[len(reader.members) // 2]
+    return bool(reader.carried) and not any(made in maker.members for made, _ in usual.inputs)
+
+
+def _copies(root: Group) -> dict[Node, Node]:
+    """The copies that `trace` makes of its controls and outputs, each with that value."""
+    nodes = [child for child in root.children if isinstance(child, Node)]
+    pairs = [(maker, node) for node in nodes for maker, _ in node.inputs if maker in nodes]
+    return {
+        copy: value
+        for first, second in pairs
+        for copy, value, name in [(second, first, "array"), (first, second, "output")]
+        if copy.look.operation == name and value.look.operation is None
+    }
+
+
+def _title(group: Group) -> str:
+    return readable(group.heading.text) if group.kind is GroupKind.STATEMENT else group.label
+
+
+def _tooltip(*parts: str) -> str:
+    """Graphviz reads the escapes of a tooltip twice."""
+    tip = " | ".join(filter(None, parts))
+    return graphviz.nohtml(tip.replace("\\", "/").replace("&", "&amp;"))  # type: ignore[no-any-return]
 
 
 def _badged(style: dict[str, str], badge: Badge) -> dict[str, str]:
@@ -233,7 +317,9 @@ def _facts(outline: Outline, group: Group) -> str:
 
 
 def _label(name: str, facts: str, note: str, beside: bool = False) -> str:
-    lines = [f'<font point-size="{13 if beside else 11}"><b>{_text(name)}</b></font>']
+    rows = -(-len(name) // _WIDTH)
+    parts = wrap(name, len(name) // rows + 10, break_on_hyphens=False) if rows > 1 else [name]
+    lines = [f'<font point-size="{13 if beside else 11}"><b>{_text(p)}</b></font>' for p in parts]
     if facts:
         lines.append(f'<font point-size="9" color="{_FAINT}">{_text(facts)}</font>')
     if note:

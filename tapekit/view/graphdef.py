@@ -15,9 +15,13 @@ from tapekit.view.picture import NO_BADGE, Badge, Badges, Group, GroupKind, Look
 from tapekit.view.profile import Measurements
 from tapekit.view.words import alarm_text, line_text, shapes_text
 
+_MOST_NAMES = 6
 _SPACE = "\N{NO-BREAK SPACE}"
-_LOOK_ALIKES = str.maketrans({" ": _SPACE, "–": "-", "…": "..", "×": "x", "/": "∕", ":": "꞉"})
-_UNSAFE = re.compile(rf"[^\w\-.,()\[\]∕꞉{_SPACE}]")
+_SIGNS, _ALIKE = "/:*+=<>@&|~%", "∕꞉∗＋＝˂˃＠＆∣∼％"
+_LOOK_ALIKES = str.maketrans(
+    {" ": _SPACE, "–": "-", "…": "..", "×": "x", **dict(zip(_SIGNS, _ALIKE))}
+)
+_UNSAFE = re.compile(rf"[^\w\-.,()\[\]{_ALIKE}{_SPACE}]")
 # TensorBoard keeps names as keys of JavaScript objects, and hides nodes of some types.
 _RESERVED = re.compile(
     r"__.*|constructor|length|hasOwnProperty|isPrototypeOf|propertyIsEnumerable"
@@ -26,8 +30,8 @@ _RESERVED = re.compile(
 
 
 def events(root: Group, measured: Measurements, badges: Badges) -> Iterator[Any]:
-    names = _names(_with_warnings(root), badges)
-    yield event_pb2.Event(graph_def=_graph(names, badges).SerializeToString())
+    names, statements = _names(_with_warnings(root), badges)
+    yield event_pb2.Event(graph_def=_graph(names, statements, badges).SerializeToString())
     for tag, seconds in measured.seconds.items():
         event = event_pb2.Event()
         event.tagged_run_metadata.tag = tag
@@ -52,13 +56,19 @@ def _safe(label: str) -> str:
     return f"{_SPACE}{name}{_SPACE}" if _RESERVED.fullmatch(name) else name
 
 
-def _names(root: Group, badges: Badges) -> dict[Node, str]:
-    """Each node's path, in running order. TensorBoard merges equal ones."""
+def _names(root: Group, badges: Badges) -> tuple[dict[Node, str], dict[Node, str]]:
+    """Each node's path, in running order, and its statement. TensorBoard merges equal paths."""
     names: dict[Node, str] = {}
-    stack: list[tuple[str, dict[str, int]]] = [("", {})]
+    statements: dict[Node, str] = {}
+    stack: list[tuple[str, dict[str, int], str]] = [("", {}, "")]
     for child, depth in root.walk():
-        prefix, taken = stack[depth]
-        label = child.look.label if isinstance(child, Node) else child.label
+        prefix, taken, statement = stack[depth]
+        if isinstance(child, Node):
+            label = child.look.label
+            if label in taken and child.look.role in (Role.CONTROL, Role.OUTPUT):
+                label += f" ({child.look.role.value})"  # Its statement has its name too.
+        else:
+            label = _loop_label(child) if child.kind is GroupKind.LOOP else child.label
         if badges and (alarm := badges.get(child, NO_BADGE).alarm):
             label = f"{alarm.value.upper()}: {label}"  # A trail from the first view to the node.
         name = label = _safe(label)
@@ -67,10 +77,21 @@ def _names(root: Group, badges: Badges) -> dict[Node, str]:
             name = f"{label}({taken[label]})"
         taken[name] = 1
         if isinstance(child, Node):
-            names[child] = prefix + name
+            names[child], statements[child] = prefix + name, statement
         else:
-            stack[depth + 1 :] = [(f"{prefix}{name}/", {})]
-    return names
+            stack[depth + 1 :] = [(f"{prefix}{name}/", {}, child.heading.text or statement)]
+    return names, statements
+
+
+def _loop_label(loop: Group) -> str:
+    """A closed scope shows only its name, so a loop's says what it calls."""
+    steps = [loop]
+    while steps[0] is loop or any(step.kind is GroupKind.RANGE for step in steps):
+        parts = ([step] if step.kind is GroupKind.STEP else step.children for step in steps)
+        steps = [step for part in parts for step in part if isinstance(step, Group)]
+    called = (g.label for g in steps[-1].groups() if g.kind is GroupKind.CALL)
+    names = list(dict.fromkeys(called))[:_MOST_NAMES]
+    return f"{len(steps)} × {', '.join(names)}" if names else loop.label
 
 
 def _one_of_each_role(names: dict[Node, str]) -> dict[Node, str]:
@@ -80,12 +101,12 @@ def _one_of_each_role(names: dict[Node, str]) -> dict[Node, str]:
     return {samples[role]: names[samples[role]] for role in order if role in samples}
 
 
-def _graph(names: dict[Node, str], badges: Badges) -> Any:
+def _graph(names: dict[Node, str], statements: dict[Node, str], badges: Badges) -> Any:
     graph = graph_pb2.GraphDef()
-    templates: dict[tuple[Look, int], bytes] = {}
+    templates: dict[tuple[Look, int, str], bytes] = {}
     add = graph.node.add
     for node, name in (_one_of_each_role(names) | names).items():
-        key = node.look, node.kept
+        key = node.look, node.kept, statements[node]
         if key not in templates:
             templates[key] = _template(*key).SerializeToString()
         inputs = [f"{names[maker]}:{port}" if port else names[maker] for maker, port in node.inputs]
@@ -109,10 +130,11 @@ def _device(look: Look) -> str:
     return f"/device:{look.role.value.replace(' ', '_')}:0"
 
 
-def _template(look: Look, kept: int) -> Any:
+def _template(look: Look, kept: int, statement: str) -> Any:
     node = node_def_pb2.NodeDef(op=_safe(look.operation or "Value"), device=_device(look))
     texts = {
         "name": "" if _safe(look.label) == look.label else look.label,
+        "statement": statement,
         "source": line_text(look.source),
         "operands": shapes_text(look.operands),
         "kept": bytes_text(kept) if kept else "",

@@ -7,11 +7,12 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from tapekit.graph.calls import Call, Source
-from tapekit.graph.statements import Loop, Site, Sites, Statement, holds
+from tapekit.graph.statements import Loop, Site, Sites, Statement
 from tapekit.view.picture import NO_HEADING, Heading
 from tapekit.view.words import file_line_text, readable
 
 _LONGEST_LABEL, _LONGEST_TEXT = 44, 2000
+_MAKERS = "ReducedFunctional", "trace"
 
 
 class Headings:
@@ -23,14 +24,17 @@ class Headings:
     def statement(self, statement: Statement) -> Heading:
         if statement not in self._made:
             words = ", ".join(statement.names) or statement.text.removeprefix("return ")
-            self._add(statement, words, statement.text, statement, statement.names, statement.returns)
+            self._add(statement, words, statement.text, statement, statement.names)
         return self._made[statement]
 
     def part(self, first: Site, last: Site) -> Heading:
         """What a statement computes before it calls a function."""
         key = last.statement, last.span
         if key not in self._made:
-            text = last.text if holds(last.span, first.span) else f"… {last.text}"
+            assert last.statement is not None
+            text = last.statement.file.text((min(first.span[0], last.span[0]), last.span[1]))
+            if any(text.count(pair[0]) != text.count(pair[1]) for pair in ("()", "[]", "{}")):
+                text = f"… {last.text}"
             self._add(key, ", ".join(last.names) or text, text, last.statement, last.names)
         return self._made[key]
 
@@ -42,10 +46,9 @@ class Headings:
     def call(self, call: Call, site: Site) -> Heading:
         key, statement = (id(call.code), site.statement, site.span), site.statement
         if key not in self._made:
-            returns = bool(statement and statement.returns and statement.value == site.span)
             name, names = self.sites.function_name(call.code), site.names if call.is_direct else ()
-            text = statement.text if statement and statement.value == site.span else site.text
-            self._add(key, name, text, statement, names, returns)
+            text = statement.text if statement and site.is_value else site.text
+            self._add(key, name, text, statement, names)
         return self._made[key]
 
     def _add(
@@ -55,11 +58,10 @@ class Headings:
         text: str,
         statement: Statement | None,
         names: tuple[str, ...] = (),
-        returns: bool = False,
     ) -> None:
         line = file_line_text(statement.file.name, statement.node.lineno) if statement else ""
         text = text and readable(text, _LONGEST_TEXT)
-        self._made[key] = Heading(readable(label, _LONGEST_LABEL), text, line, names, returns)
+        self._made[key] = Heading(readable(label, _LONGEST_LABEL), text, line, names)
 
 
 def assigned_name(sites: Sites, source: Source | None) -> str | None:
@@ -69,10 +71,11 @@ def assigned_name(sites: Sites, source: Source | None) -> str | None:
 
 
 def argument_names(sites: Sites, source: Source | None, position: int, count: int) -> list[str]:
-    """The variables that a call lists in one argument, if there are `count` of them."""
+    """The variables in one argument of the call that made a functional, if there are `count`."""
     call = sites.of(*source).node if source else None
-    given = call.args[position : position + 1] if isinstance(call, ast.Call) else []
-    names = [name for argument in given for name in _listed(argument)]
+    if not (isinstance(call, ast.Call) and ast.unparse(call.func).endswith(_MAKERS)):
+        return []
+    names = [name for argument in call.args[position : position + 1] for name in _listed(argument)]
     return names if len(names) == count else []
 
 

@@ -18,7 +18,9 @@ Origin = Callable[[Any], tuple[Graph, int] | None]
 
 
 class Insides:
-    def __init__(self, origin: Origin, outer_edge: Callable[[Any], Edge | None], headings: Headings) -> None:
+    def __init__(
+        self, origin: Origin, outer_edge: Callable[[Any], Edge | None], headings: Headings
+    ) -> None:
         self.origin, self.outer_edge, self.headings = origin, outer_edge, headings
         self.edges: dict[Any, Edge] = {}
         """By block variable."""

@@ -30,6 +30,7 @@ class Outline:
         self.root = bounded(folded(build(subject)))
         self.totals = totals(self.root)
         self.badges = subject.badges(self.root)
+        self.room = _ROOM if depth is None else _ROOM_ON_REQUEST
         self.opened = self._opened(depth)
         """The open groups, level by level, each with its own level."""
         self.depth = depth
@@ -41,14 +42,13 @@ class Outline:
         return count > 1
 
     def _opened(self, depth: int | None) -> dict[Group, int]:
-        room = (_ROOM if depth is None else _ROOM_ON_REQUEST) - len(self.root.children)
+        room = self.room - len(self.root.children)
         opened, todo, functions = {self.root: 0}, [self.root], set[str]()
         for parent in todo:
             for child in parent.children if opened[parent] != depth else ():
                 if not isinstance(child, Group) or len(child.children) > room:
                     continue
-                # At first sight a statement is one node, and a function is opened only once.
-                if depth is not None or not (is_plain_statement(child) or _is_known(child, functions)):
+                if depth is not None or _opens_at_first(child, functions):
                     room -= len(child.children)
                     opened[child] = opened[parent] + 1
                     todo.append(child)
@@ -82,14 +82,11 @@ class Outline:
 
     def note(self, group: Group) -> str:
         """Its own, and what must not be lost from sight when it is closed."""
-        hidden = () if group in self.opened else self.totals[group].roles
+        hidden = frozenset() if group in self.opened else self.totals[group].roles
         roles = (role for role in (Role.UNUSED, Role.STOP, Role.CONTROL) if role in hidden)
         notes = [group.note, *(f"{role.value} inside" for role in roles)]
-        if hidden and is_plain_statement(group):
-            looks = [node.look for node in group.nodes()]
-            notes += [look.note for look in looks if look.role is Role.STOP]
-            if hidden == {Role.PRUNED}:
-                notes = [group.note, looks[-1].note]
+        if hidden == {Role.PRUNED} and is_plain_statement(group):
+            notes.append(group.nodes()[-1].look.note)
         return ", ".join(dict.fromkeys(filter(None, notes)))
 
 
@@ -100,10 +97,10 @@ def is_plain_statement(group: Group) -> bool:
     )
 
 
-def _is_known(group: Group, functions: set[str]) -> bool:
-    """Whether it calls one of `functions`, to which it adds its own."""
+def _opens_at_first(group: Group, functions: set[str]) -> bool:
+    """A statement is one node, and a function opens once. It is then added to `functions`."""
     if group.kind is not GroupKind.CALL:
-        return False
-    is_known = group.label in functions
+        return not is_plain_statement(group)
+    is_new = group.label not in functions
     functions.add(group.label)
-    return is_known
+    return is_new

@@ -70,10 +70,26 @@ class GroupKind(Enum):
     SUB_TAPE = "sub-tape"
     BLOCK = "block"
     """A block, with what it runs inside itself."""
+    CALL = "call"
+    STATEMENT = "statement"
     LOOP = "loop"
     STEP = "step"
     RANGE = "range"
     """Neighbours, grouped only because their scope has too many children."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Heading:
+    """What the source says of a call, a loop or a statement."""
+
+    label: str = ""
+    text: str = ""
+    line: str = ""
+    names: tuple[str, ...] = ()
+    """The variables that get its result."""
+
+
+NO_HEADING = Heading()
 
 
 @dataclass(eq=False, slots=True)
@@ -84,6 +100,7 @@ class Group:
     note: str = ""
     number: int = 0
     """That of a step, or of a loop's last step."""
+    heading: Heading = NO_HEADING
 
     def walk(self) -> Iterator[tuple[Node | Group, int]]:
         """All that is inside, in order, with its depth from 0. Scopes may nest to any depth."""

@@ -18,7 +18,9 @@ from tapekit.view.words import position, readable
 class Places:
     """Takes the nodes in running order, and makes each group when its first node arrives."""
 
-    def __init__(self, root: Group, nodes: Iterable[tuple[Graph, Iterable[int]]], headings: Headings) -> None:
+    def __init__(
+        self, root: Group, nodes: Iterable[tuple[Graph, Iterable[int]]], headings: Headings
+    ) -> None:
         """`nodes` are all that will arrive."""
         calls = chain.from_iterable(graph.calls_of(some) for graph, some in nodes)
         self.levels, self._headings = Levels(calls, headings.sites), headings
@@ -63,11 +65,13 @@ class Places:
             count += 1
         before, now = old_sites[count], new_sites[count]
         goes_back = now.order < before.order
-        if now.order == before.order and not now.is_inline:
+        if isinstance(turn := new[count], Iteration) and isinstance(old[count], Iteration):
+            goes_back = not turn.number
+        elif now.order == before.order and not now.is_inline:
             goes_back = place.timestep != self._place.timestep or _is_again(old[count], new[count])
         if now.statement and before.statement and goes_back:
             # Under a debugger, the runs of a function from one instruction share their call.
-            while count and isinstance(new[count - 1], Call):
+            while count and isinstance(new[count - 1], Call) and not now.loops:
                 count -= 1
             return count, bool(count) and isinstance(new[count - 1], Loop)
         if now.statement is before.statement and isinstance(old[count], Statement):
@@ -94,10 +98,12 @@ class Places:
                 parent.children.append(group := Group(readable(level.name), kind))
             elif isinstance(level, Call):
                 group = _add(parent, GroupKind.CALL, headings.call(level, site))
-                if OWNERS[level.code.co_filename] and site.statement:
+                if OWNERS[level.code.co_filename] and site.statement and site.is_value:
                     self._libraries.append((group, headings.statement(site.statement)))
             elif isinstance(level, Loop):
-                self._loops.append((loop := _add(parent, GroupKind.LOOP, headings.loop(level)), parent))
+                self._loops.append(
+                    (loop := _add(parent, GroupKind.LOOP, headings.loop(level)), parent)
+                )
                 group = _next_step(loop)
             elif level is not None:
                 group = _add(parent, GroupKind.STATEMENT, headings.statement(level))
@@ -129,7 +135,9 @@ def _is_again(old: Level, new: Level) -> bool:
         ours, theirs = old, new
         while ours.caller is not theirs.caller and ours.caller and theirs.caller:
             ours, theirs = ours.caller, theirs.caller  # Out of a comprehension or a decorator.
-        was_inside = ours.caller is not None and ours.caller.code.co_name.endswith(("comp>", "expr>"))
+        was_inside = ours.caller is not None and ours.caller.code.co_name.endswith(
+            ("comp>", "expr>")
+        )
         return theirs.is_direct and ours.code is theirs.code and not was_inside
     return isinstance(old, Scope) and isinstance(new, Scope)
 
@@ -159,7 +167,9 @@ def _split(loop: Group) -> None:
     period = next(n for n in periods if names[n:] == names[:-n])
     loop.children = []
     for start in range(0, len(nodes), period):
-        _add(_next_step(loop), GroupKind.STATEMENT, heading).children += nodes[start : start + period]
+        _add(_next_step(loop), GroupKind.STATEMENT, heading).children += nodes[
+            start : start + period
+        ]
 
 
 def add_step(parent: Group, number: int, heading: Heading) -> Group:

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable, Sequence
 from unicodedata import combining, east_asian_width
 
 from tapekit.errors import bytes_text
-from tapekit.view.outline import Outline
+from tapekit.view.outline import Outline, is_plain_statement
 from tapekit.view.picture import NO_BADGE, Group, GroupKind, Node, Role
-from tapekit.view.words import Text, alarm_text, line_text, signature_text
+from tapekit.view.words import Text, alarm_text, line_text, readable, shapes_text, signature_text
 
 _MARKS = {
     Role.UNUSED: "UNUSED CONTROL",
@@ -31,8 +31,14 @@ def summary(outline: Outline, remarks: Iterable[str]) -> Text:
             mark = _MARKS.get(look.role, "")
             note = ": ".join(filter(None, [mark if mark != look.label else "", look.note]))
             cells = signature_text(look), size, line_text(look.source), note
+        elif is_plain_statement(item) and item not in outline.opened:
+            note = outline.note(item)
+            if outline.totals[item].roles == {Role.PRUNED}:
+                note = f"{_MARKS[Role.PRUNED]}: {note}"
+            contents = f"{outline.operations(item)} → {shapes_text(item.nodes()[-1].look.results)}"
+            cells = contents, size, item.heading.line, note
         else:
-            cells = outline.count_text(item), size, "", outline.note(item)
+            cells = outline.count_text(item), size, item.heading.line, outline.note(item)
         badge = outline.badges.get(item, NO_BADGE)
         readings = [badge.value, badge.adjoint] if outline.badges else []
         alarm = "" if item in outline.opened else alarm_text(badge)
@@ -44,6 +50,8 @@ def summary(outline: Outline, remarks: Iterable[str]) -> Text:
 def title(item: Node | Group) -> str:
     if isinstance(item, Node):
         return item.look.label
+    if item.kind is GroupKind.STATEMENT:
+        return readable(item.heading.text)
     return f"{item.label} (sub-tape)" if item.kind is GroupKind.SUB_TAPE else item.label
 
 

@@ -9,8 +9,8 @@ from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
-from tapekit.graph.graph import Graph
 from tapekit.graph.calls import Source
+from tapekit.graph.graph import Graph
 from tapekit.graph.place import file_and_line
 from tapekit.ops.clients import client_label, client_name
 from tapekit.view.picture import Badge, Form, Look

@@ -117,7 +117,9 @@ def test_a_block_without_the_method_that_a_sweep_needs(tape, missing, call):
     square = x * x
     with tk.record_tape_block("model"), tape.name_scope("flux"):
         y, block = sine(square, block_type=incomplete)
-    with pytest.raises(tk.TapeError, match=rf"(?s)Incomplete.*{missing}.*'model/flux'") as caught:
+    with pytest.raises(
+        tk.TapeError, match=rf"(?s)Incomplete.*{missing}.*'model/flux/sine/"
+    ) as caught:
         call(tk.ReducedFunctional(y, tk.Control(x)))
     assert isinstance(caught.value, NotImplementedError)
     (variable,) = block.get_dependencies()
@@ -132,7 +134,7 @@ def test_a_block_that_returns_the_wrong_shape(tape, rule):
     a = tk.array([1.0, 2.0])
     with tape.name_scope("flux"):
         f = tk.ReducedFunctional(np.sum(sine(a, "array", wrong)[0]), tk.Control(a))
-    with pytest.raises(tk.TapeError, match=r"(?s)shape \(1,\).*'Wrong' in scope 'flux'"):
+    with pytest.raises(tk.TapeError, match=r"(?s)shape \(1,\).*'Wrong' in scope 'flux/sine/"):
         f([1, 1]), f.hessian([1, 1])
 
 

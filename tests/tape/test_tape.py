@@ -97,7 +97,7 @@ def test_scopes_and_sub_tapes_unwind_on_an_exception(tape):
     assert tape.get_blocks()[1:] == [block]
     f = tk.ReducedFunctional(z, tk.Control(x))
     assert f(3.0) == approx(np.sin(9))
-    with pytest.raises(tk.TapeError, match=r"at the top level \("):
+    with pytest.raises(tk.TapeError, match=r"in scope 'sine/layer/add_to_tape' \("):
         f.derivative()
 
 

@@ -6,7 +6,7 @@ import tapekit as tk
 
 
 def minmod(a, b):
-    return np.where(a * b > 0, np.where(abs(a) < abs(b), a, b), 0.0)
+    return np.maximum(np.minimum(a, b), 0) + np.minimum(np.maximum(a, b), 0)
 
 
 def reconstruct(u):

@@ -128,11 +128,18 @@ def cube(x, kind=Cube, name=None):
     return y
 
 
+_CHAIN = """
+for name in AWKWARD:
+    with tape.name_scope(name):
+        y = cube(y, name=name) * tk.array(1.0, name=name)
+"""
+
+
 def awkward():
     """Each name is that of a value, of a scope and of a block, all in one chain."""
     with tk.push_tape() as tape:
         y = x = tk.array(1.0)
-        for name in AWKWARD:
-            with tape.name_scope(name):
-                y = cube(y, name=name) * tk.array(1.0, name=name)
+        names = {"AWKWARD": AWKWARD, "tape": tape, "tk": tk, "y": y, "cube": cube}
+        exec(_CHAIN, names)  # Without source, no loop lays the names over each other.
+        y = names["y"]
     return tk.ReducedFunctional(y, tk.Control(x))

@@ -130,17 +130,17 @@ def test_the_edges_are_the_dependencies_of_the_tape(seed, exported):
 
 @pytest.mark.parametrize("seed", [4, 27])
 def test_a_tangle_can_be_drawn(seed, drawn):
-    assert len(drawn(random_tape(np.random.default_rng(seed)))) > 100
+    assert len(drawn(random_tape(np.random.default_rng(seed)), depth=9)) > 100
 
 
 def test_scopes_close_until_the_edges_can_be_laid_out(tmp_path):
     rng = np.random.default_rng(0)
     with tk.push_tape() as tape:
-        values = [tk.array(1.0)]
-        for _ in range(150):
-            values.append(rng.choice([np.add, np.hypot, np.maximum])(values[-1], values[0]))
-    assert "box3d" in tape.visualise(tmp_path / "a.dot").read_text()
-    assert tape.summary().count("scalar →") > 100
+        y = x = tk.array(1.0)
+        for function in rng.choice([np.add, np.hypot, np.maximum], 300):
+            y = function(y, x)
+    assert "box3d" in tape.visualise(tmp_path / "a.dot", depth=9).read_text()
+    assert tape.summary(9).count("scalar →") > 200
 
 
 def test_the_edges_of_array_operations_are_their_dependencies(exported):
@@ -161,13 +161,13 @@ def test_a_block_shows_its_operation_shapes_and_line(exported, drawn):
         y, line = np.sum(x, axis=0), inspect.currentframe().f_lineno
         y.tf_name = "total"
     nodes, where = exported(tape), f"test_pictures.py:{line}"
-    assert list(nodes["flux/sum"].input) == ["pressure"]
-    assert list(nodes["flux/total"].input) == ["flux/sum"]
-    assert nodes["flux/sum"].attr["source"].placeholder == where
+    assert list(nodes["flux/y, line/sum"].input) == ["pressure"]
+    assert list(nodes["flux/total"].input) == ["flux/y, line/sum"]
+    assert nodes["flux/y, line/sum"].attr["source"].placeholder == where
     assert [d.size for d in nodes["pressure"].attr["_output_shapes"].list.shape[0].dim] == [3, 4]
-    assert re.search(rf"sum +\(3, 4\) → \(4,\) +{where}", tape.summary())
+    assert re.search(rf"sum +\(3, 4\) → \(4,\) +{where}", tape.summary(2))
     assert re.search(r"pressure +\(3, 4\) +96 B", tape.summary())
-    assert {"flux", "sum", f"(4,) · {where}", "pressure", "total"} <= set(drawn(tape))
+    assert {"flux", "sum", f"(4,) · {where}", "pressure", "total"} <= set(drawn(tape, depth=2))
 
 
 def test_a_functional_marks_each_role(exported, drawn):
@@ -176,18 +176,18 @@ def test_a_functional_marks_each_role(exported, drawn):
         "k": "control",
         "UNUSED bias/bias": "unused_control",
         "UNUSED forgotten/forgotten": "unused_control",
-        "exp": "on_path",
-        "multiply": "pruned",
-        "cos": "pruned",
-        "sum": "on_path",
-        "stop_gradient": "stop_gradient",
-        "add": "on_path",
-        "output": "output",
+        "u/exp": "on_path",
+        "np.cos(u ∗ forgotten)/multiply": "pruned",
+        "np.cos(u ∗ forgotten)/cos": "pruned",
+        "J/sum": "on_path",
+        "J/stop_gradient": "stop_gradient",
+        "J/add": "on_path",
+        "J (output)": "output",
     }
     for text in (f.summary(), "\n".join(drawn(f))):
         assert "it reaches the output only through stop_gradient" in text
         assert "it does not reach the output" in text
-        assert text.count("no output depends on it") == 2
+        assert text.count("no output depends on it") == 1
 
 
 def test_a_control_inside_the_graph_prunes_what_made_it(exported):
@@ -195,12 +195,12 @@ def test_a_control_inside_the_graph_prunes_what_made_it(exported):
         u = np.exp(tk.array([1.0, 2.0]))
         J = np.sum(u)
     nodes = exported(tk.ReducedFunctional(J, tk.Control(u)))
-    assert "pruned" in nodes["exp"].device and list(nodes["sum"].input) == ["control"]
+    assert "pruned" in nodes["u/exp"].device and list(nodes["J/sum"].input) == ["u (control)"]
 
 
 def test_a_solve_is_on_the_path_with_its_factorisation(exported):
     nodes = exported(poisson())
-    assert {"poisson/solve/spsolve", "poisson/solve/factorise"} <= nodes.keys()
+    assert {"poisson/solve/u/spsolve", "poisson/solve/u/factorise"} <= nodes.keys()
     assert not any("pruned" in node.device for node in nodes.values())
 
 
@@ -225,10 +225,10 @@ def test_a_block_may_offer_its_parts(parts, exported):
             return parts(self, inner)
 
     with tk.push_tape() as inner, tk.record_tape_block("law"), inner.name_scope("elastic"):
-        np.cos(np.sin(tk.array(1.0, name="strain")))
+        stress = np.cos(np.sin(tk.array(1.0, name="strain")))  # noqa: F841
     nodes = exported(functional(lambda x: cube(x, Nested), 2.0))
-    assert list(nodes["Nested/Nested"].input) == ["m", "Nested/law/elastic/cos"]
-    assert list(nodes["Nested/law/elastic/sin"].input) == ["Nested/strain"]
+    assert list(nodes["Nested/Nested"].input) == ["m", "Nested/law/elastic/stress/cos"]
+    assert list(nodes["Nested/law/elastic/stress/sin"].input) == ["Nested/strain"]
 
 
 def test_parts_nest_and_a_block_may_offer_only_itself(exported):
@@ -246,7 +246,7 @@ def test_parts_nest_and_a_block_may_offer_only_itself(exported):
             return self
 
     nodes = exported(functional(lambda x: cube(cube(x, Outer), Alone), 2.0))
-    assert {"Outer/a", "Outer/b/c", "Outer/b/d/e", "Alone"} <= nodes.keys()
+    assert {"cube/Outer/a", "cube/Outer/b/c", "cube/Outer/b/d/e", "cube(2)/Alone"} <= nodes.keys()
 
 
 def test_foreign_blocks_have_readable_labels(exported):
@@ -260,7 +260,9 @@ def test_foreign_blocks_have_readable_labels(exported):
 
     with tk.push_tape() as tape:
         cube(cube(cube(tk.AdjFloat(2.0) * 3), Chatty), Brief)
-    assert {"multiply", "Cube", "Chatty", "stiffness"} <= exported(tape).keys()
+    assert {"multiply", "Cube", "Chatty", "stiffness"} <= {
+        name.rpartition("/")[2] for name in exported(tape)
+    }
 
 
 def test_long_scopes_are_grouped(exported):
@@ -284,7 +286,7 @@ def test_steps_are_grouped_also_when_they_are_ended_by_hand(exported):
         for _ in range(40):
             y = np.cos(np.sin(y))
             tape.end_timestep()
-    assert "run/steps 0-39/steps 30-39/step 37/cos" in exported(tape)
+    assert "run/steps 0-39/steps 30-39/step 37/y/cos" in exported(tape)
     assert "steps 0–39 × 40" in tape.summary()
 
 
@@ -294,20 +296,20 @@ def test_scopes_nest_deeper_than_python_recurses(exported, drawn):
         for scope in scopes:
             scope.__enter__()
         np.sin(tk.array(1.0))
-    assert "s/" * len(scopes) + "sin" in exported(tape)
+    assert "s/" * len(scopes) + "np.sin(tk.array(1.0))/sin" in exported(tape)
     assert "1 block" in tape.summary() and "s" in drawn(tape)
 
 
 def test_steps_fold_into_one(drawn):
     f = wave(8, 500)
     lines = drawn(f)
-    assert "steps 0–499 × 500" in lines and lines.count("sum") == 1
+    assert "steps 0–499 × 500" in lines and sum("np.sum" in line for line in lines) == 1
     assert len(f.summary().splitlines()) < 40
     assert f"{len(f.tape.get_blocks()):,} blocks" in f.summary()
 
 
 def test_undeclared_loops_fold_and_rare_blocks_say_how_rare():
-    assert "repeated × 200" in functional(*workloads.chain(200)).summary()
+    assert "for _ in range(n_steps) × 200" in functional(*workloads.chain(200)).summary()
     with tk.push_tape() as tape:
         y = tk.array(1.0)
         for step in tape.timestepper(range(20)):
@@ -317,7 +319,7 @@ def test_undeclared_loops_fold_and_rare_blocks_say_how_rare():
             y = np.cos(y) if step % 10 == 0 else y
     text = tape.summary()
     assert "× 20" in text and "× 4" in text and "stage 0 … stage 3" in text
-    assert re.search(r"cos .* in 2 of 20", text) and text.count("sin") == 1
+    assert re.search(r"cos .* in 2 of 20", text) and text.count("np.sin") == 1
 
 
 def test_undeclared_loops_inside_undeclared_loops_fold():
@@ -329,7 +331,7 @@ def test_undeclared_loops_inside_undeclared_loops_fold():
         return y
 
     text = functional(model, 1.0).summary()
-    assert re.findall(r"× \d+|sin|cos", text) == ["× 100", "× 20", "sin", "cos"]
+    assert re.findall(r"× \d+|np\.\w+", text) == ["× 100", "× 20", "np.sin", "np.cos"]
 
 
 def test_depth_closes_scopes(drawn):
@@ -347,13 +349,13 @@ def test_sub_tapes_optimised_tapes_and_pyadjoints_tapes_show_their_own_blocks(ex
         with tk.record_tape_block("part") as part:
             y = np.sin(np.exp(x))
         J, _ = np.cos(y), np.tan(y)
-    assert exported(part.tape).keys() == {"x", "part/exp", "part/sin"}
+    assert exported(part.tape).keys() == {"x", "part/y/exp", "part/y/sin"}
     tk.ReducedFunctional(J, tk.Control(x)).optimize_tape()
-    assert exported(tape).keys() == {"x", "part/exp", "part/sin", "cos"}
+    assert exported(tape).keys() == {"x", "part/y/exp", "part/y/sin", "J/cos"}
     with pyadjoint.set_working_tape(pyadjoint.Tape()):
         pyadjoint.continue_annotation()
         a = tk.AdjFloat(2.0)
-        assert "multiply" in exported(tk.ReducedFunctional(a * a, tk.Control(a)))
+        assert exported(tk.ReducedFunctional(a * a, tk.Control(a))).keys() >= {"a", "multiply"}
     assert exported(tk.Tape()).keys() == {"empty tape"} and "0 blocks" in tk.Tape().summary()
 
 
@@ -374,13 +376,13 @@ def test_names_are_text_in_every_format(exported, drawn, tmp_path):
     nodes = exported(f)
     assert len(nodes) == 3 * len(AWKWARD) + 2
     assert {source for node in nodes.values() for source in node.input} <= nodes.keys()
-    lines, summary = Counter(drawn(f)), f.summary()
+    lines, summary = Counter(drawn(f, depth=9)), f.summary(9)
     for name in printable:
         assert lines[name] == 3 * AWKWARD.count(name)
         assert f"─ {name} " in summary
     assert "\0" not in summary and max(map(len, summary.splitlines())) < 200
     layout = subprocess.run(
-        ["dot", "-Tjson0", f.visualise(tmp_path / "a.dot")], capture_output=True
+        ["dot", "-Tjson0", f.visualise(tmp_path / "a.dot", depth=9)], capture_output=True
     )
     assert len(json.loads(layout.stdout)["edges"]) == 3 * len(AWKWARD) + 1 and not layout.stderr
 
@@ -449,4 +451,4 @@ def test_a_closed_scope_says_that_it_hides_a_stop():
         x = tk.array(1.0)
         J = x * tk.stop_gradient(x)
     f = tk.ReducedFunctional(J, tk.Control(x))
-    assert "stop_gradient inside" in f.summary(0) and "inside" not in f.summary()
+    assert "stop_gradient inside" in f.summary(0) and "inside" not in f.summary(2)

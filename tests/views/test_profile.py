@@ -48,7 +48,7 @@ def test_time_goes_to_the_scope_and_the_sweep_that_spent_it(memory, capsys):
 
 def test_memory_is_that_of_the_values_and_derivatives_kept():
     f = functional(lambda x: np.sum(np.exp(-x)), np.zeros(1000))
-    rows = {row.name: (row.kept, row.kept_for_hessian) for row in f.profile().rows}
+    rows = {row.name: (row.kept, row.kept_for_hessian) for row in f.profile(depth=1).rows}
     assert rows["exp"] == (8000, 8000) and rows["negative"] == (0, 8000)
     assert rows["functional"] == (16008, 16000)
 

@@ -5,6 +5,7 @@ import re
 import signal
 import webbrowser
 
+import finite_volumes
 import numpy as np
 import pytest
 from browser import board, fetch
@@ -34,6 +35,7 @@ def show(tensorboard):
     profiled.profile()
     viewed = {
         "poisson": poisson(),
+        "unlabelled": finite_volumes.record(),
         "steps": functional(many_steps, [1.0, 1.1], steps=True),
         "profiled": profiled,
         "awkward": awkward(),
@@ -45,12 +47,27 @@ def show(tensorboard):
 
 def test_two_levels_of_scopes_lead_to_the_solve(show):
     graph = show("poisson", "log_k")
-    assert graph.names() == {"log_k", "poisson", "misfit", "output"}
+    assert graph.names() == {"log_k", "poisson", "misfit", "J"}
     graph.expand("poisson")
     graph.expand("poisson/solve")
-    card = graph.card("poisson/solve/spsolve")
+    graph.expand("poisson/solve/u")
+    card = graph.card("poisson/solve/u/spsolve")
     assert "Operation: spsolve" in card and re.search(r"models\.py:\d+", card)
     assert "144" in graph.edge_labels()
+
+
+def test_a_program_without_labels_opens_from_its_functions_down_to_a_statement(show):
+    graph = show("unlabelled", "u0")
+    loop = "200 x step, reconstruct, rusanov, minmod, flux"
+    assert graph.names() == {"u0", loop, "energy", "energy (output)"}
+    path = [loop, "steps 100-109", "step 103", "step", "rusanov", "speed"]
+    for depth in range(len(path)):
+        graph.expand("/".join(path[: depth + 1]))
+    assert "/".join([*path[:4], "reconstruct"]) in graph.names()
+    card = graph.card("/".join([*path, "maximum"]))
+    assert "speed = np.maximum(abs(left), abs(right))" in card
+    graph.colour_by("Device")
+    assert graph.colours()["/".join([*path[:4], "u - courant ∗ (F - np.roll(F, 1))"])]
 
 
 def test_5000_steps_expand_down_to_one(show):
@@ -59,13 +76,14 @@ def test_5000_steps_expand_down_to_one(show):
         path.append(f"steps {scope}")
         graph.expand("/".join(path))
     graph.expand(step := "/".join([*path, "step 3217"]))
-    assert {f"{step}/sin", f"{step}/multiply"} <= graph.names()
+    graph.expand(f"{step}/u")
+    assert {f"{step}/u/sin", f"{step}/u/multiply"} <= graph.names()
 
 
 def test_awkward_names_keep_every_node_edge_and_colour(show):
-    graph = show("awkward", "control")
+    graph = show("awkward", "x")
     assert graph.counts() == [3 * len(AWKWARD) + 2, 3 * len(AWKWARD) + 1]
-    scopes = graph.names() - {"control", "output"}
+    scopes = graph.names() - {"x", "y"}
     assert len(scopes) == len(AWKWARD)
     graph.colour_by("Device")
     assert len(set(map(graph.colours().get, scopes))) == 1
@@ -74,17 +92,19 @@ def test_awkward_names_keep_every_node_edge_and_colour(show):
 def test_the_path_and_the_profile_are_colourings(show):
     graph = show("profiled", "k")
     graph.colour_by("Device")
-    roles = ["k", "exp", "cos", "stop_gradient", "UNUSED bias", "output"]
+    graph.expand("J")
+    unused = "np.cos(u ∗ forgotten)"
+    roles = ["k", "u", unused, "J/stop_gradient", "UNUSED bias", "J (output)"]
     colours, legend = graph.colours(), graph.legend()
     assert len({colours[name] for name in roles}) == len(roles)
-    assert colours["exp"] == colours["sum"]
+    assert colours["J/add"] == colours["J/sum"]
     assert all(role in legend for role in ("on_path", "pruned", "unused_control"))
     assert graph.tags() == ["Default", "adjoint", "hessian", "replay", "tangent"]
     graph.choose_tag("replay")
     graph.colour_by("Compute time")
-    assert (colours := graph.colours())["exp"] != colours["cos"]
+    assert (colours := graph.colours())["u"] != colours[unused]
     graph.colour_by("Memory")
-    assert (colours := graph.colours())["exp"] != colours["sum"]
+    assert (colours := graph.colours())["u"] != colours["J"]
 
 
 def test_the_newer_graph_wins_and_other_tapes_keep_theirs(tensorboard):

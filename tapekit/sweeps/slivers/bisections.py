@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from tapekit.graph.graph import Graph
 from tapekit.graph.calls import Source
+from tapekit.graph.graph import Graph
 from tapekit.graph.spelling import is_call, subscripts
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.linear import Gather
