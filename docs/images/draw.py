@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import finite_volumes
 import models
 from browser import board
 from PIL import Image
@@ -17,6 +18,7 @@ def shrink(path):
 
 def drawings():
     for name, f in {
+        "finite-volumes": finite_volumes.record(),
         "poisson": models.poisson(64),
         "wave": models.wave(64, 500),
         "minimal-surface": models.minimal_surface(3),
@@ -29,17 +31,24 @@ def screenshots():
     f = models.poisson(64)
     f.profile()
     with tempfile.TemporaryDirectory() as log, board(Path(log), shutil.which("chromium")) as server:
-        graph = server.open([server.export(f)], width=1350, height=960)
-        for scope in ("poisson", "poisson/solve"):
-            graph.expand(scope)
-        graph.colour_by("Device")
-        graph.card("poisson/solve/spsolve")
+        solver, poisson = server.export(finite_volumes.record(3)), server.export(f)
+        graph = server.open([solver, poisson], width=1350, height=960).show(solver, "u0")
+        path = [
+            "3 x step, reconstruct, rusanov, minmod, flux",
+            "step 1",
+            "step",
+            "rusanov",
+            "speed",
+        ]
+        for depth in range(len(path)):
+            graph.expand("/".join(path[: depth + 1]))
+        graph.card("/".join([*path, "maximum"]))
         graph.screenshot(HERE / "tensorboard.png")
-        graph.choose_tag("replay")
-        for scope in ("poisson", "poisson/solve"):
+        graph.show(poisson, "log_k").choose_tag("replay")
+        for scope in ("poisson", "poisson/solve", "poisson/solve/u"):
             graph.expand(scope)
         graph.colour_by("Compute time")
-        graph.card("poisson/solve/factorise")
+        graph.card("poisson/solve/u/factorise")
         graph.screenshot(HERE / "profile.png")
     shrink(HERE / "tensorboard.png")
     shrink(HERE / "profile.png")

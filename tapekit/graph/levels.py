@@ -81,7 +81,7 @@ class Levels:
             start, site = self._opened_at(level.anchor, levels)
             at, loops = max(start, done), site.loops
             if site.statement is levels[-1] and isinstance(level, Scope):
-                levels[-1] = None  # It calls tapekit, which has opened this scope.
+                levels[-1] = None  # A call of tapekit opened this scope.
             while at < len(levels) - 1 and levels[at] in loops:
                 at += 1
             if isinstance(level, Iteration) and loops and at > done and levels[at - 1] is loops[-1]:
