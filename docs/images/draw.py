@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import faults
 import finite_volumes
 import models
 from browser import board
@@ -25,6 +26,8 @@ def drawings():
         "zero-gradients": models.zero_gradients(),
     }.items():
         shrink(f.visualise(HERE / f"{name}.png"))
+    drained = faults.recorded(faults.drained, faults.LEVELS, steps=False)
+    shrink(drained.visualise(HERE / "values.png", values=True))
 
 
 def screenshots():

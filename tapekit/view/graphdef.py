@@ -91,7 +91,8 @@ def _loop_label(loop: Group) -> str:
         steps = [step for part in parts for step in part if isinstance(step, Group)]
     called = (g.label for g in steps[-1].groups() if g.kind is GroupKind.CALL)
     names = list(dict.fromkeys(called))[:_MOST_NAMES]
-    return f"{len(steps)} × {', '.join(names)}" if names else loop.label
+    count = steps[-1].number - steps[0].number + 1  # A long run with values has only a sample.
+    return f"{count} × {', '.join(names)}" if names else loop.label
 
 
 def _one_of_each_role(names: dict[Node, str]) -> dict[Node, str]:

@@ -81,6 +81,24 @@ def test_states_and_adjoints_are_logged_against_the_step(way, tmp_path):
     assert f.derivative() == pytest.approx(0.9**40 * FIELD) and f(FIELD) == value
 
 
+def test_states_have_the_names_of_their_variables(tmp_path):
+    def kick(v, force):
+        return v + 0.1 * force
+
+    def model(x):
+        v, w = 0 * x, 1 * x
+        for _ in range(5):
+            v = kick(v, -x)
+            w = kick(w, v)
+            x = x + 0.1 * w
+        return np.sum(x)
+
+    found = logged(recorded(model, FIELD, steps=False), tmp_path)
+    assert {tag for tag in found if tag.endswith("/adjoint")} == {f"{n}/adjoint" for n in "vwx"}
+    assert found["v/state norm"][0] == pytest.approx(0.1 * np.linalg.norm(FIELD))
+    assert list(found["v/state norm"]) == list(range(5))
+
+
 def test_an_image_shows_signs_and_flaws_where_they_are(tmp_path):
     f = recorded(np.sum, [[1.0, 0.0], [np.nan, -1.0]], steps=False)
     image = logged(f, tmp_path)["m/control"][0].convert("RGB")
@@ -149,11 +167,11 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("memory", [None, "2kB"])
+@pytest.mark.parametrize(("steps", "memory"), [(False, None), (True, None), (True, "2kB")])
 @pytest.mark.parametrize("fault", PLANTED)
-def test_a_planted_fault_shows_with_its_line(fault, memory):
+def test_a_planted_fault_shows_with_its_line(fault, steps, memory):
     model, point, alarm, code, words = PLANTED[fault]
-    f = recorded(model, point, memory=memory)
+    f = recorded(model, point, steps, memory)
     for depth in (0, None):
         ((kind, remark),) = alarms(f, depth=depth)
         assert kind == alarm and line_of(model, code) in remark and words in remark
@@ -162,7 +180,9 @@ def test_a_planted_fault_shows_with_its_line(fault, memory):
 @pytest.mark.parametrize("fault", PLANTED)
 def test_only_the_faulty_box_of_a_drawing_has_the_alarm(fault, tmp_path):
     model, point, alarm, code, _ = PLANTED[fault]
-    text = recorded(model, point).visualise(tmp_path / "f.dot", values=True).read_text()
+    text = (
+        recorded(model, point, steps=False).visualise(tmp_path / "f.dot", values=True).read_text()
+    )
     (box,) = (html.unescape(line) for line in text.split("\n") if alarm in line)
     fill = re.search(r'fillcolor="(#\w+)"', box)[1]
     assert line_of(model, code) in box and text.count(fill) == 1

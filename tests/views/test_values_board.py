@@ -13,8 +13,8 @@ from benchmarks import workloads
 def tensorboard(tmp_path_factory, program):
     chromium = program("chromium", "chromium-browser", "google-chrome")
     logdir = tmp_path_factory.mktemp("log")
-    recorded(*workloads.wave(32, 60)).visualise(logdir, values=True)
-    recorded(drained, LEVELS).visualise(logdir, values=True)
+    recorded(*workloads.wave(32, 60), steps=False).visualise(logdir, values=True)
+    recorded(drained, LEVELS, steps=False).visualise(logdir, values=True)
     with board(logdir, chromium) as running:
         running.wait_until(lambda: len(running.runs()) == 2)
         yield running
@@ -48,8 +48,9 @@ def tab(graph, name):
 
 def test_scalars_show_the_norm_of_the_adjoint(tensorboard, graph):
     card = tab(graph, "Scalars").locator("tf-scalar-card:visible", has_text="adjoint norm")
+    points = "all => all.map(path => path.getAttribute('d').split('L').length)"
     curves = card.locator("vz-line-chart2 path[d*='L']")
-    tensorboard.wait_until(lambda: any(c.get_attribute("d").count("L") == 59 for c in curves.all()))
+    tensorboard.wait_until(lambda: 60 in curves.evaluate_all(points))
 
 
 def test_the_slider_changes_the_picture_of_the_adjoint(graph):

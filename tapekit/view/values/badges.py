@@ -34,9 +34,9 @@ class Badger:
                 if isinstance(child, Node) and (badge := self._of_node(child)):
                     badges[child] = badge
             if inside := [badges[child] for child in group.children if child in badges]:
-                # The first of the worst alarms, or else its result.
+                result = next((badge for badge in reversed(inside) if badge.adjoint), inside[-1])
                 worst = max(inside, key=lambda badge: _URGENCY[badge.alarm])
-                badges[group] = worst if worst.alarm else inside[-1]
+                badges[group] = Badge(result.value, result.adjoint, worst.remark, worst.alarm)
         return badges
 
     def _of_node(self, node: Node) -> Badge | None:

@@ -15,7 +15,7 @@ from tapekit.graph.graph import Graph
 from tapekit.view.logs import MOST_FRAMES
 from tapekit.view.values import images
 from tapekit.view.values.readings import Readings, See, norm
-from tapekit.view.values.states import State
+from tapekit.view.values.states import State, steps_text
 
 _MOST_SERIES, _MOST_POINTS = 32, 1000
 _MOST_RUNS = 8
@@ -29,7 +29,8 @@ class Series:
 
     def __init__(self, graph: Graph, controls: Mapping[int, str], states: Sequence[State]) -> None:
         runs = Counter(state.site for state in states)
-        states = [state for state in states if runs[state.site] <= _MOST_RUNS][:_MOST_SERIES]
+        states = [state for state in states if runs[state.site] <= _MOST_RUNS]
+        states = sorted(states, key=lambda state: len(state.outer))[:_MOST_SERIES]
         self.points: dict[int, tuple[str, Sequence[str], int]] = {}
         """By slot: the name of its series, the words for its value and its adjoint, its step."""
         self.framed: set[int] = set()
@@ -40,7 +41,8 @@ class Series:
         per_frame = sum(2 * images.most_bytes(s) for s in shapes if images.is_field(s))
         frames = min(MOST_FRAMES, int(_IMAGE_BYTES / (per_frame or 1)))
         for state, shape in zip(states, shapes):
-            tag, steps = self._tag(state.name), _sample(list(state.slots), _MOST_POINTS)
+            name = f"{state.name} in {steps_text(state.outer)}" if state.outer else state.name
+            tag, steps = self._tag(name), _sample(list(state.slots), _MOST_POINTS)
             self.points.update({state.slots[step]: (tag, _STATE, step) for step in steps})
             if images.is_field(shape):
                 self.framed.update(map(state.slots.__getitem__, _sample(steps, frames)))

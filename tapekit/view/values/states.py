@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tapekit.graph.graph import Graph
 from tapekit.view.picture import Group, GroupKind, Node
-from tapekit.view.words import line_text, position
+from tapekit.view.words import position
 
 Steps = tuple[tuple[Group, int], ...]
 """The loops around a node, from the outside in, each with the number of the step."""
@@ -21,8 +21,15 @@ class State:
 
     name: str
     site: Hashable
+    outer: tuple[int, ...]
+    """The steps of the loops around its own."""
     slots: dict[int, int] = field(default_factory=dict)
     """By step, in order."""
+
+
+def steps_text(numbers: Iterable[int]) -> str:
+    """Such as "step 300", or "step 300 › 2" in an inner loop."""
+    return "step " + " › ".join(map(str, numbers))
 
 
 class Timeline:
@@ -34,9 +41,11 @@ class Timeline:
         """By node, for those in loops."""
         self.names: dict[int, str] = {}
         """By slot: what the picture calls a value."""
+        self._parents: dict[int | Group, Group] = {}
         stack: list[tuple[Steps, Group]] = [((), root)]
         for item, depth in root.walk():
             steps, parent = stack[depth]
+            self._parents[item if isinstance(item, Group) else item.index] = parent
             if isinstance(item, Group):
                 if item.kind is GroupKind.STEP:
                     steps = (*steps, (parent, item.number))
@@ -51,12 +60,12 @@ class Timeline:
             self.steps[node.index] = steps
 
     def step_text(self, slot: int) -> str:
-        """Such as "step 300", or "step 300 › 2" in an inner loop. Empty outside loops."""
+        """Empty outside loops."""
         steps = self.steps.get(self.graph.wiring.producer[slot])
-        return "step " + " › ".join([str(number) for _, number in steps]) if steps else ""
+        return steps_text(number for _, number in steps) if steps else ""
 
     def states(self) -> list[State]:
-        graph, wiring = self.graph, self.graph.wiring
+        wiring = self.graph.wiring
         found: dict[tuple[Group, Hashable], State] = {}
         seen: Counter[Hashable] = Counter()
         for slot, (loop, step) in sorted(self._carried().items()):
@@ -65,12 +74,24 @@ class Timeline:
             seen[loop, site, step] += 1  # A function may be called for several states.
             key = site, seen[loop, site, step]
             if (loop, key) not in found:
-                name = self.names.get(slot) or line_text(graph.sources[node]) or graph.label(node)
-                found[loop, key] = State(name, key)
+                outer = self.steps[node][: self.steps[node].index((loop, step))]
+                name = self.names.get(slot) or self._variable(node, loop)
+                found[loop, key] = State(name, key, tuple(number for _, number in outer))
             found[loop, key].slots[step] = slot
         for (loop, _), state in found.items():
             self._add_last_step(state, loop)
         return [state for state in found.values() if len(state.slots) > 1]
+
+    def _variable(self, node: int, loop: Group) -> str:
+        """The one that gets a node's result, in the function nearest to the loop."""
+        group = self._parents[node]
+        name = group.label if group.kind is GroupKind.STATEMENT else self.graph.label(node)
+        while group is not loop:
+            blocks = [other.index for other in group.nodes() if other.index >= 0]
+            if len(group.heading.names) == 1 and blocks[-1] == node:
+                (name,) = group.heading.names
+            group = self._parents[group]
+        return name
 
     def _add_last_step(self, state: State, loop: Group) -> None:
         """No later step reads it, so it is told by its place in the program."""
