@@ -304,6 +304,11 @@ def test_check_explains_a_zero_gradient(model, why):
     assert all(why in remark for _, remark in alarms(f)) and alarms(f)
 
 
+def test_check_names_the_function_and_the_step_without_a_label():
+    (finding,) = recorded(lambda m: 2 * drained(m), LEVELS, steps=False).check()
+    assert (finding.problem, finding.scope, finding.step) == ("NaN", "drained", 300)
+
+
 def root_of(a):
     def residual(u):
         shifted = u - a

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import file_and_line
+from tapekit.view.places import steps_of
 from tapekit.view.words import counted, line_text, node_label, position, readable
 
 
@@ -19,6 +21,7 @@ class Finding:
     detail: str
     block: str
     scope: str
+    """The scopes that the program opened around it, or without any its functions."""
     step: int | None
     file: str | None
     line: int | None
@@ -60,18 +63,29 @@ class Findings:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.found: dict[Hashable, tuple[int, Finding]] = {}
+        self.found: dict[Hashable, tuple[int, str, str]] = {}
+        """The first node of each line, with its problem and the detail."""
+        self.counts: Counter[Hashable] = Counter()
 
     def add(self, node: int, problem: str, detail: str) -> None:
-        graph = self.graph
-        place, source, label = graph.places[node], graph.sources[node], node_label(graph, node)
-        key = problem, label, position(source)
-        if key in self.found:
-            node, first = self.found[key]
-            self.found[key] = node, replace(first, count=first.count + 1)
-            return
-        scope = "/".join(scope.name for scope in place.scope.path()) if place.scope else ""
-        step = place.iteration.number if place.iteration else place.timestep or None
+        key = problem, node_label(self.graph, node), position(self.graph.sources[node])
+        self.found.setdefault(key, (node, problem, detail))
+        self.counts[key] += 1
+
+    def in_order(self) -> list[Finding]:
+        if not self.found:
+            return []
+        turns = steps_of(self.graph, [node for node, _, _ in self.found.values()])
+        ordered = sorted(self.found.items(), key=lambda item: item[1][0])
+        return [self._finding(*first, self.counts[key], turns) for key, first in ordered]
+
+    def _finding(
+        self, node: int, problem: str, detail: str, count: int, turns: dict[int, int]
+    ) -> Finding:
+        graph, label = self.graph, node_label(self.graph, node)
+        place, source, call = graph.places[node], graph.sources[node], graph.calls[node]
+        scope = graph.levels(call).scope(place, source, call)
+        step = place.iteration.number if place.iteration else place.timestep or turns.get(node)
         where = [
             f"block '{readable(label)}'",
             f"in scope '{readable(scope, 200)}'" if scope else "at the top level",
@@ -80,7 +94,6 @@ class Findings:
         ]
         file, line = file_and_line(source) if source else (None, None)
         text = " ".join(filter(None, where))
-        self.found[key] = node, Finding(problem, detail, label, scope, step, file, line, 1, text)
-
-    def in_order(self) -> list[Finding]:
-        return [finding for _, finding in sorted(self.found.values(), key=lambda pair: pair[0])]
+        if place.scope is not None:
+            scope = "/".join(explicit.name for explicit in place.scope.path())
+        return Finding(problem, detail, label, scope, step, file, line, count, text)
