@@ -93,7 +93,7 @@ class Levels:
             done = at + 1
 
     def _opened_at(self, anchor: Anchor | None, levels: list[Level]) -> tuple[int, Site]:
-        """Where the function that opened a scope starts among `levels`, and its instruction then."""
+        """Where the function that opened a scope starts in `levels`, and its instruction then."""
         while anchor is not None:
             call, site = self._seen(*anchor)
             if call in levels:

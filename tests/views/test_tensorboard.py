@@ -104,7 +104,7 @@ def test_the_path_and_the_profile_are_colourings(show):
     graph.colour_by("Compute time")
     assert (colours := graph.colours())["u"] != colours[unused]
     graph.colour_by("Memory")
-    assert (colours := graph.colours())["u"] != colours[unused]
+    assert (colours := graph.colours())["u"] != colours["J (output)"]
 
 
 def test_the_newer_graph_wins_and_other_tapes_keep_theirs(tensorboard):
