@@ -7,5 +7,6 @@
   shortens long scopes, and an `outline` opens as many as fit on a page.
 - `text`, `dot` and `graphdef` write one format each, in the same `words`. `export` chooses among
   them, `files` writes the result, and `logs` looks after TensorBoard.
+- `values/` reads values and adjoints at the point, for the badges of a picture.
 - `profile` times each block, and `checks/` tests it. Both take their random seeds from `spaces`.
 """
