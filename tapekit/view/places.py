@@ -11,7 +11,7 @@ from tapekit.graph.levels import Level, Levels, Path
 from tapekit.graph.place import Iteration, Place, Scope
 from tapekit.graph.statements import NOWHERE, Loop, Statement
 from tapekit.view.headings import Headings
-from tapekit.view.picture import NO_HEADING, Group, GroupKind, Heading, Look, Node
+from tapekit.view.picture import NO_HEADING, Group, GroupKind, Heading, Look, Node, Role
 from tapekit.view.words import position, readable
 
 
@@ -211,3 +211,18 @@ def group_by_timestep(root: Group, places: list[Place]) -> None:
             if span and (step is None or step.number not in span):
                 step = add_step(group, min(span), NO_HEADING)
             (step or group).children.append(child)
+
+
+def steps_of(graph: Graph, nodes: Iterable[int]) -> dict[int, int]:
+    """The turn of the outermost loop that each of `nodes` is in, if it is in one."""
+    root, everything = Group("", GroupKind.SCOPE), range(len(graph.ops))
+    places = Places(root, [(graph, everything)], Headings())
+    for index in everything:
+        look = Look("", graph.label(index), Role.BLOCK, source=graph.sources[index])
+        places.group(graph, index).children.append(Node(look, [], index))
+    places.finish()
+    wanted, found = set(nodes), dict[int, int]()
+    for step in reversed(root.groups()):
+        if step.kind is GroupKind.STEP:
+            found.update({node.index: step.number for node in step.nodes() if node.index in wanted})
+    return found
