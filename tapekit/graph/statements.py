@@ -176,7 +176,9 @@ class Sites(dict[tuple[int, int], Site]):
             return NOWHERE
         nodes = nodes[functions[-1] if functions else 0 :]
         last = next((n for n in reversed(nodes) if isinstance(n, ast.stmt)), nodes[0])
-        turns = dis.opname[code.co_code[offset]] == "FOR_ITER"
+        # A caller's offset may be that of a cache entry after its instruction.
+        names = (dis.opname[opcode] for opcode in code.co_code[offset::-2])
+        turns = next(name for name in names if name != "CACHE") == "FOR_ITER"
         loops = [n for n in nodes if isinstance(n, _LOOPS) and (turns or _repeats(n, span))]
         # From Python 3.12, a comprehension jumps back within its function's own code.
         if inline := next((_span(n) for n in nodes if isinstance(n, _COMPREHENSIONS)), None):

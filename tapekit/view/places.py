@@ -32,8 +32,8 @@ class Places:
         """The last node's place, the first instruction of its statement, and its own."""
         self._loops: list[tuple[Group, Group]] = []
         """Those without a `timestepper`, each with its parent."""
-        self._libraries: list[tuple[Group, Heading]] = []
-        """Calls of a library, each with the user's statement."""
+        self._libraries: list[tuple[Group, Group]] = []
+        """Calls of a library, each with its parent."""
 
     def group(self, graph: Graph, node: int) -> Group:
         place, source, call = graph.places[node], graph.sources[node], graph.calls[node]
@@ -78,7 +78,8 @@ class Places:
             if new[count] is old[count]:
                 return count + 1, False
             if isinstance(new[count], Call):
-                self._head(self._open[-1], self._headings.part(self._first, before))
+                group, heading = self._open[-1], self._headings.part(self._first, before)
+                group.label, group.heading = heading.label, heading
         return count, False
 
     def _enter(self, path: Path, count: int, turns: bool) -> None:
@@ -98,8 +99,8 @@ class Places:
                 parent.children.append(group := Group(readable(level.name), kind))
             elif isinstance(level, Call):
                 group = _add(parent, GroupKind.CALL, headings.call(level, site))
-                if OWNERS[level.code.co_filename] and site.statement and site.is_value:
-                    self._libraries.append((group, headings.statement(site.statement)))
+                if OWNERS[level.code.co_filename] and site.statement:
+                    self._libraries.append((group, parent))
             elif isinstance(level, Loop):
                 self._loops.append(
                     (loop := _add(parent, GroupKind.LOOP, headings.loop(level)), parent)
@@ -110,15 +111,17 @@ class Places:
                 self._first = site
             groups.append(group)
 
-    def _head(self, group: Group, heading: Heading) -> None:
-        group.label, group.heading = heading.label, heading
-
     def finish(self) -> None:
         """Drop the levels that say nothing, now that all nodes are there."""
-        for group, heading in self._libraries:
-            if len(nodes := group.nodes()) == 1:
-                group.kind, group.children = GroupKind.STATEMENT, [*nodes]
-                self._head(group, heading)
+        for group, parent in self._libraries:
+            nodes = group.nodes()
+            ends = [end for end, node in enumerate(nodes, 1) if node.look.operation]
+            # The user's own call says more than a library's scopes around one block.
+            if len(ends) == 1:
+                group.kind, group.children = GroupKind.STATEMENT, [*nodes[: ends[0]]]
+                if values := nodes[ends[0] :]:
+                    after = parent.children.index(group) + 1
+                    parent.children[after:after] = values
         for loop, _ in self._loops:
             if len(loop.children) == 1:
                 _split(loop)

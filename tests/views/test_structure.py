@@ -164,10 +164,11 @@ def test_methods_lambdas_decorators_comprehensions_and_generators():
     ]
 
 
-def test_a_librarys_function_is_a_scope():
-    from skfem.helpers import dot
+def test_a_librarys_function_is_a_scope_unless_it_is_one_block():
+    from skfem.helpers import det, dot
 
-    assert body(lambda u: 2 * dot(u, u))[:2] == ["dot", " einsum"]
+    assert body(lambda u: det(np.outer(u, u)))[1:3] == ["det", " slice"]
+    assert body(lambda u: 2 * dot(u, u)) == ["dot(u, u)", "2 * dot(u, u)"]
 
 
 def test_a_recorded_gradient_and_a_called_functional_are_scopes():
