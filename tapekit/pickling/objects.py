@@ -81,7 +81,7 @@ class _Pickler(pickle.Pickler):
             return named, known[0]
         if value is self.store:
             return _outside, (0,)
-        if kind is Call and value is self.outermost:
+        if isinstance(value, Call) and value is self.outermost:
             return Call, (value.code, None, 0, False)
         if kind is Rules and (primitive := users.by_name(value)):
             return getattr, (primitive, "rules")

@@ -70,16 +70,6 @@ def test_a_program_without_labels_opens_from_its_functions_down_to_a_statement(s
     assert graph.colours()["/".join([*path[:4], "u - courant ∗ (F - np.roll(F, 1))"])]
 
 
-def test_5000_steps_expand_down_to_one(show):
-    graph, path = show("steps", "steps 0-4999"), []
-    for scope in ("0-4999", "3000-3999", "3200-3299", "3210-3219"):
-        path.append(f"steps {scope}")
-        graph.expand("/".join(path))
-    graph.expand(step := "/".join([*path, "step 3217"]))
-    graph.expand(f"{step}/u")
-    assert {f"{step}/u/sin", f"{step}/u/multiply"} <= graph.names()
-
-
 def test_awkward_names_keep_every_node_edge_and_colour(show):
     graph = show("awkward", "x")
     assert graph.counts() == [3 * len(AWKWARD) + 2, 3 * len(AWKWARD) + 1]
@@ -105,6 +95,17 @@ def test_the_path_and_the_profile_are_colourings(show):
     assert (colours := graph.colours())["u"] != colours[unused]
     graph.colour_by("Memory")
     assert (colours := graph.colours())["u"] != colours["J (output)"]
+
+
+def test_5000_steps_expand_down_to_one(show):
+    """It is the last on this page, since TensorBoard is slow to leave so large a graph."""
+    graph, path = show("steps", "steps 0-4999"), []
+    for scope in ("0-4999", "3000-3999", "3200-3299", "3210-3219"):
+        path.append(f"steps {scope}")
+        graph.expand("/".join(path))
+    graph.expand(step := "/".join([*path, "step 3217"]))
+    graph.expand(f"{step}/u")
+    assert {f"{step}/u/sin", f"{step}/u/multiply"} <= graph.names()
 
 
 def test_the_newer_graph_wins_and_other_tapes_keep_theirs(tensorboard):
