@@ -482,3 +482,37 @@ def test_ordinary_programs(model):
 )
 def test_ties_and_series_at_zero(model, slope):
     assert record(model, 0.0).derivative() == slope
+
+
+@pytest.mark.parametrize(("n", "shift"), [(50, 0.3), (40, 0.1), (64, 0.37)])
+def test_a_shock_that_passes_a_limiter_is_no_bisection(n, shift):
+    def model(u):
+        for _ in range(200):
+            b = np.roll(u, -1) - u
+            a = np.roll(b, 1)
+            slope = np.where(a * b > 0, np.where(abs(a) < abs(b), a, b), 0.0)
+            left, right = u + slope / 2, np.roll(u - slope / 2, -1)
+            flux = (left**2 + right**2) / 4 - np.maximum(left, right) * (right - left) / 2
+            u = u - 0.2 * (flux - np.roll(flux, 1))
+        return np.sum(u**2)
+
+    u0 = 1.5 + numpy.sin(2 * numpy.pi * (numpy.arange(n) + shift) / n)
+    v = 1e-7 * numpy.cos(numpy.arange(n))
+    slope = (model(u0 + v) - model(u0 - v)) / 2
+    assert tk.trace(model, u0).derivative() @ v == pytest.approx(slope, rel=1e-4)
+
+
+def test_a_bisection_of_arrays_that_has_a_root_in_few_of_its_runs():
+    def model(x):
+        total = 0.0
+        for level in (-1, -2, 1, -3, -4):
+            low, high = numpy.zeros(3), numpy.full(3, 10.0)
+            for _ in range(25):
+                middle = (low + high) / 2
+                is_above = middle**2 > level * x
+                low, high = np.where(is_above, low, middle), np.where(is_above, middle, high)
+            total = total + np.sum(low * x)
+        return total
+
+    with pytest.raises(tk.TapeError, match="bisection"):
+        tk.trace(model, numpy.array([2.0, 3.0, 5.0])).derivative()

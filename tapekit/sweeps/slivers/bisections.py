@@ -74,9 +74,11 @@ class _Run:
         last = margins[-6:]
         above, below = [m for m in last if m > 0], [-m for m in last if m <= 0]
         is_nested = all(side == sorted(side, reverse=True) for side in (above, below))
-        steps = [abs(after - before) for before, after in pairwise(last[-5:])]
-        halves = all(0.2 * before < after < 0.75 * before for before, after in pairwise(steps))
-        return is_nested and (halves or _shrinkage(margins) < 0.02)
+        return is_nested and (self.steps_shrink_by(0.2, 0.75) or _shrinkage(margins) < 0.02)
+
+    def steps_shrink_by(self, least: float, most: float) -> bool:
+        steps = [abs(after - before) for before, after in pairwise(self.margins[-5:])]
+        return all(least * before < after < most * before for before, after in pairwise(steps))
 
 
 def _closing(graph: Graph, visits: Sequence[int], entry: int) -> list[_Run]:
@@ -97,8 +99,12 @@ def _closing(graph: Graph, visits: Sequence[int], entry: int) -> list[_Run]:
             run.margins.append(margin)
         run.count += 1
     closing = [run for run in runs if run.closes_in()]
-    is_most = 2 * sum(run.count for run in closing) > len(visits)
-    return [run for run in closing if is_most or _shrinkage(run.margins[-_MANY:]) < 0.01]
+    if 2 * sum(run.count for run in closing) > len(visits):
+        return closing
+    if graph.spec(graph.wiring.outputs[visits[0]][0]).shape:
+        # A wave that passes a limiter's entry closes in too, but not by exact halves.
+        closing = [run for run in closing if run.steps_shrink_by(0.45, 0.55)]
+    return [run for run in closing if _shrinkage(run.margins[-_MANY:]) < 0.01]
 
 
 def _sampled(pairs: Sequence[Sides], entry: int) -> Sides:
