@@ -46,6 +46,8 @@ FLOORS = {
 NO_DIFFERENCES = {"round", "around", "minres", "broyden1", "broyden2"}
 # The condition number of a singular matrix is all rounding error.
 NO_ORACLE = {("numpy.linalg.inv", "cond")}
+# They give memory as they found it, which may by chance be the same twice.
+UNDEFINED = {"empty", "empty_like"}
 # These test the type of an argument themselves, and raise their own error for a taped one.
 REJECTING = {"milp", "nditer", "ndarray", "pdist", "quadratic_assignment", "spalde"}
 REJECTING |= {"reverse_cuthill_mckee"}
@@ -65,6 +67,8 @@ def confined(tmp_path, monkeypatch):
 
 
 def outcome_of(call):
+    if call.name in UNDEFINED:
+        return "not run"
     try:
         return compare(call, call.name not in NO_DIFFERENCES)
     except Exception as error:
