@@ -516,3 +516,19 @@ def test_a_bisection_of_arrays_that_has_a_root_in_few_of_its_runs():
 
     with pytest.raises(tk.TapeError, match="bisection"):
         tk.trace(model, numpy.array([2.0, 3.0, 5.0])).derivative()
+
+
+def test_a_golden_section_of_arrays_that_has_a_minimum_in_few_of_its_runs():
+    def model(x):
+        total = 0.0
+        for level in (-1, -2, 1, -3, -4):
+            a, b = numpy.zeros(3), numpy.full(3, 10.0)
+            for _ in range(35):
+                c, d = b - 0.618 * (b - a), a + 0.618 * (b - a)
+                is_left = (c - level * x) ** 2 < (d - level * x) ** 2
+                a, b = np.where(is_left, a, c), np.where(is_left, d, b)
+            total = total + np.sum(a * x)
+        return total
+
+    with pytest.raises(tk.TapeError, match="bisection"):
+        tk.trace(model, numpy.array([2.0, 3.0, 5.0])).derivative()

@@ -99,12 +99,19 @@ def _closing(graph: Graph, visits: Sequence[int], entry: int) -> list[_Run]:
             run.margins.append(margin)
         run.count += 1
     closing = [run for run in runs if run.closes_in()]
-    if 2 * sum(run.count for run in closing) > len(visits):
+    if _are_most(closing, visits):
         return closing
-    if graph.spec(graph.wiring.outputs[visits[0]][0]).shape:
+    # A search whose bracket holds no root settles too, on an end of it.
+    settling = [r for r in runs if len(r.margins) >= _FEWEST and r.steps_shrink_by(0.2, 0.75)]
+    is_array = bool(graph.spec(graph.wiring.outputs[visits[0]][0]).shape)
+    if is_array and not _are_most(settling, visits):
         # A wave that passes a limiter's entry closes in too, but not by exact halves.
         closing = [run for run in closing if run.steps_shrink_by(0.45, 0.55)]
     return [run for run in closing if _shrinkage(run.margins[-_MANY:]) < 0.01]
+
+
+def _are_most(runs: Sequence[_Run], visits: Sequence[int]) -> bool:
+    return 2 * sum(run.count for run in runs) > len(visits)
 
 
 def _sampled(pairs: Sequence[Sides], entry: int) -> Sides:
