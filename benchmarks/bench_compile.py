@@ -3,14 +3,12 @@
 import os
 import subprocess
 import sys
-from functools import partial
 from tempfile import TemporaryDirectory
 
 import numpy as np
 from checkpoint_schedules import MultistageCheckpointSchedule
 
-import tapekit.numpy
-from benchmarks import mixed_models, peers, stencil_models, workloads
+from benchmarks import peers, stencil_models, workloads
 from benchmarks.harness import Row, best_of, milliseconds, seconds
 from benchmarks.recording import on_tapekit
 
@@ -21,11 +19,6 @@ MODELS = [
         (name, getattr(stencil_models, name), getattr(stencil_models, f"{name}_for_jax"), 1.5)
         for name in ("reaction_diffusion", "heat_3d", "finite_volumes")
     ),
-]
-MIXED = [
-    ("`particles`", mixed_models.particles, 2),
-    ("`closure`", mixed_models.closure, 1.5),
-    *((f"Diffusion with `{f}`", partial(mixed_models.diffusion, f), 2) for f in ("sin", "log1p")),
 ]
 
 
@@ -73,20 +66,6 @@ def speed_rows(name, workload, for_jax, target):
 
         way = fastest_jax(action, for_jax, x, v)
         yield race("`wave` compiled: replay and Hessian action", at_a_new_point, way, target)
-
-
-def mixed_row(name, workload, target):
-    jax, (model, x) = peers.jax_in_double_precision(), workload()
-
-    def for_jax(scan):
-        def loop(step, state, count):
-            return scan(lambda state, _: (step(state), None), state, np.arange(count))[0]
-
-        return partial(model, jax.numpy, loop)
-
-    f = on_tapekit(partial(model, tapekit.numpy, mixed_models.python_loop), x).compile()
-    way = fastest_jax(jax.value_and_grad, for_jax, x)
-    return race(f"{name} compiled: value and gradient", lambda: (f(x), f.derivative()), way, target)
 
 
 def time_compiling(n_steps):
@@ -141,7 +120,5 @@ def rows():
         os.environ["TAPEKIT_CACHE_DIR"] = cache
         for model in MODELS:
             yield from speed_rows(*model)
-        for model in MIXED:
-            yield mixed_row(*model)
         yield checkpointed_row()
     yield from compiling_rows()

@@ -5,12 +5,14 @@ from functools import partial
 import numpy as np
 
 import tapekit as tk
-from benchmarks import workloads
+from benchmarks.cases import library
+from benchmarks.explicit_models import burgers
 from benchmarks.harness import Row, best_of, milliseconds
 
 
 def rows():
-    model, m = workloads.burgers()
+    final_state, m = burgers()
+    model = partial(final_state, library("plain"))
     state, misfit = tk.trace(model, m), tk.trace(lambda m: np.sum((model(m) - 1) ** 2), m)
     hessian, jacobian = best_of(partial(tk.hessian(misfit), m), partial(tk.jacobian(state), m))
     detail = milliseconds(Hessian=hessian, Jacobian=jacobian)
