@@ -14,7 +14,7 @@ from tapekit.errors import SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
 from tapekit.ops.sparse_pattern import Pattern, split, with_data
-from tapekit.solvers.banded import Band, BandedLU
+from tapekit.solvers.banded import Band, BandedLU, BandOrdering
 from tapekit.solvers.protocol import Prepared
 
 _WEAK_DIAGONAL = 0.02
@@ -99,7 +99,7 @@ class _Analysis:
         size = pattern.shape[0]
         self.diagonal = np.flatnonzero(pattern.rows == pattern.indices)
         self.band = Band.of(pattern)
-        self.ordering: _Ordering | None = None
+        self.ordering: BandOrdering | _Ordering | None = None
         self.probe = np.random.default_rng(0).uniform(0.5, 1.5, size)
         self.is_symmetric, self.rank = False, size
         if self.band is None and size:
@@ -121,7 +121,7 @@ def factorise(pattern: Pattern, data: Value, rescale: bool = True) -> Prepared:
         raise singular(f"its entries allow a rank of {analysis.rank} at most")
     if analysis.is_symmetric and trial.has_strong(analysis.diagonal):
         # Pivots stay on the diagonal where that proves accurate, since it halves the fill.
-        analysis.ordering = analysis.ordering or _Ordering(pattern)
+        analysis.ordering = analysis.ordering or BandOrdering.of(pattern) or _Ordering(pattern)
         fast = analysis.ordering.factorise(data)
         if trial.is_stable(fast) and not trial.is_noise(fast):
             return fast
