@@ -137,7 +137,7 @@ class Compiling:
         >>> f.compile()(3.0)
         27.0
         """
-        if not all(map(find_spec, ("llvmlite", "numba", "platformdirs"))):
+        if not all(map(find_spec, ("llvmlite", "platformdirs"))):
             raise _MissingExtraError('compile() needs its extra: pip install "tapekit[compile]"')
         path = self._path
         if isinstance(path, CompiledPath):

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
 from checkpoint_schedules import MultistageCheckpointSchedule
@@ -15,6 +14,7 @@ import tapekit as tk
 from benchmarks import workloads
 from tapekit.backends.native.codegen import cache, driver
 from tapekit.backends.native.functions import FUNCTIONS
+from tapekit.backends.native.threads import thread_count
 
 
 def wave(n, n_steps, **options):
@@ -22,18 +22,25 @@ def wave(n, n_steps, **options):
     return functional(lambda c, np, steps: model(c, steps), c, **options).compile(), c
 
 
-def test_wave_equals_the_adjoint_by_hand_on_any_number_of_threads():
+def test_wave_equals_the_adjoint_by_hand_on_any_number_of_threads(monkeypatch):
     (f, c), results = wave(160, 60), []
-    before = numba.get_num_threads()
-    try:
-        for threads in (1, numba.config.NUMBA_NUM_THREADS):
-            numba.set_num_threads(threads)
-            results.append((f(1.1 * c), f.derivative()))
-    finally:
-        numba.set_num_threads(before)
-    for found, again, expected in zip(*results, workloads.wave_by_hand(1.1 * c, 60)):
+    for threads in "123":
+        monkeypatch.setenv("TAPEKIT_NUM_THREADS", threads)
+        results.append((f(1.1 * c), f.derivative()))
+    for found, *others, expected in zip(*results, workloads.wave_by_hand(1.1 * c, 60)):
         assert_close(found, expected, 1e-12)
-        np.testing.assert_array_equal(found, again)
+        np.testing.assert_array_equal([found, found], others)
+
+
+def test_the_environment_sets_the_number_of_threads(monkeypatch):
+    monkeypatch.delenv("TAPEKIT_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1,4")
+    assert thread_count() == 1
+    monkeypatch.setenv("TAPEKIT_NUM_THREADS", "3")
+    assert thread_count() == 3
+    monkeypatch.setenv("TAPEKIT_NUM_THREADS", "0")
+    with pytest.raises(ValueError, match="TAPEKIT_NUM_THREADS to a positive integer"):
+        thread_count()
 
 
 @pytest.mark.parametrize(
@@ -151,9 +158,9 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     check(lambda x, np, steps: np.sum(x * x[::-1] * x), np.arange(1.0, 8), second_order=False)
 
 
-def test_without_numba_the_error_names_the_extra(monkeypatch):
+def test_without_llvm_the_error_names_the_extra(monkeypatch):
     f = functional(lambda x, np, steps: np.sum(x * x), np.ones(2))
-    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
     with pytest.raises(tk.TapeError, match=r"tapekit\[compile\]"):
         f.compile()
     assert f([1.0, 2.0]) == 5

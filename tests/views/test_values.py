@@ -66,7 +66,7 @@ def test_each_node_has_its_range_and_the_norm_of_its_adjoint():
 def test_states_and_adjoints_are_logged_against_the_step(way, tmp_path):
     f = recorded(decay, 2 * FIELD, memory="1kB" if way == "checkpointed" else None)
     if way == "compiled":
-        pytest.importorskip("numba")
+        pytest.importorskip("llvmlite")
         f.compile()
     value = f(FIELD)
     found, size = logged(f, tmp_path), np.linalg.norm(FIELD)

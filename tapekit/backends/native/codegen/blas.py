@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.extending import get_cython_function_address
+from scipy.linalg import cython_blas
 
 from tapekit.backends.native.codegen.instructions import DOUBLE, LONG
 
@@ -13,7 +14,17 @@ _SYMBOL, _BYTE = "tapekit_dgemm", ir.IntType(8)
 
 
 def link_blas() -> None:
-    binding.add_symbol(_SYMBOL, get_cython_function_address("scipy.linalg.cython_blas", "dgemm"))
+    binding.add_symbol(_SYMBOL, exported_address(cython_blas, "dgemm"))
+
+
+def exported_address(module: Any, name: str) -> int:
+    """Of a C function of a Cython module."""
+    capsule, kind, api = module.__pyx_capi__[name], ctypes.PYFUNCTYPE, ctypes.pythonapi
+    signature = kind(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
+    pointer = kind(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", api)
+    )
+    return int(pointer(capsule, signature(capsule)))
 
 
 def gemm(builder: Any, a: Any, b: Any, c: Any, *numbers: Any) -> None:

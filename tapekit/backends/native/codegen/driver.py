@@ -1,4 +1,4 @@
-"""Runs a list of kernel calls without returning to Python, on as many threads as Numba is set to.
+"""Runs a list of kernel calls without returning to Python, on several threads.
 
 A parallel region for each kernel would cost as much as a step of a small grid does. So the threads
 walk the whole list together. Each takes its own share of a call and then any that is still free,
@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 
 from tapekit.backends.native.codegen.cache import address_of
+from tapekit.backends.native.threads import thread_count
 
 # A call is three words: its kernel, its table, and the extent of its shared loop or 0. The board
 # counts the finished shares, says whether the caller has started, and then notes for each share
@@ -81,7 +81,7 @@ def _pause() -> int | None:
 @cache
 def _helpers(process: int) -> ThreadPoolExecutor:
     """A forked process has none of its parent's threads."""
-    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tapekit")
+    return ThreadPoolExecutor(os.cpu_count(), "tapekit")
 
 
 class Batch:
@@ -95,7 +95,7 @@ class Batch:
         self._address, self._most_threads = self._head.ctypes.data, most_threads
 
     def __call__(self) -> None:
-        threads = min(self._most_threads, numba.get_num_threads()) if self._most_threads > 1 else 1
+        threads = min(self._most_threads, thread_count()) if self._most_threads > 1 else 1
         if threads == 1:
             driver()(self._address, 0, 1)
             return
