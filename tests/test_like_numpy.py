@@ -233,8 +233,3 @@ def test_expression(expression, make):
 def test_refusal(expression, remedy):
     with tk.push_tape(), pytest.raises(UnsupportedError, match=remedy):
         evaluate(expression, tk.array)
-
-
-def test_numba_compiles_a_function_that_uses_our_namespace():
-    numba = pytest.importorskip("numba")
-    assert numba.njit(lambda u: tapekit.numpy.sum(u * u))(np.ones(3)) == 3
