@@ -147,6 +147,11 @@ def remembered(basis: Any, key: Hashable, build: Callable[[], T]) -> T:
     return result
 
 
+def known_bases() -> list[Any]:
+    """Those that have been used and still live, from the latest back."""
+    return list(_BY_BASIS)[::-1]
+
+
 def mesh_of(basis: Any) -> Hashable:
     """What all bases on one mesh share. Naming its boundaries makes another mesh object."""
     return remembered(basis, mesh_of, lambda: hash(points_of(basis).tobytes()))

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from tapekit.arrays.sparse.operands import as_stored, is_sparse, part_of
 from tapekit.errors import InputError
 from tapekit.fem.constraints import condense, dofs_of, like_load, vector_of
 from tapekit.fem.meshes import check_system
+from tapekit.fem.rigid_modes import rigid_modes
 from tapekit.scipy.sparse._eigen import eigsh
+from tapekit.solvers.amg import AMG, on_free_rows
 from tapekit.solvers.protocol import Solver
 from tapekit.tape.tape_block import record_tape_block
 
@@ -40,7 +43,7 @@ def solve(
             `b` makes it an eigenproblem of the symmetric pair.
         x: The values at `D`, in a vector of full length. The default is zero.
         I, D: The free degrees of freedom, or else the fixed ones.
-        solver: One of `tapekit.solvers`.
+        solver: One of `tapekit.solvers`. For a vector element, `AMG` gets the rigid modes.
         options: For `eigsh`. The default is the `k=5` eigenvalues that are nearest to `sigma=10`,
             as in scikit-fem.
 
@@ -62,15 +65,24 @@ def solve(
     if x is not None and I is None and D is None:
         raise InputError("x gives values for fixed degrees of freedom. Name those with D=.")
     check_system(A, b)
+    given = I if D is None else D
     with record_tape_block("solve"):
         if D is not None or not (I is None or _is_condensed(A, x, I)):
             A, b, x, I = condense(A, b, x, I, D)
         if is_sparse(b):
             values, vectors = _eigenpairs(A, b, solver, options)
             return values, vectors if I is None else _expanded(vectors, x, I)
+        if isinstance(solver, AMG) and not isinstance(I, tuple):
+            solver = _with_modes(solver, A.shape[0] if I is None else len(x), I, given)
         entries, transposed = as_stored(A)
         u = solving.solve(entries, vector_of(b, A.shape[0], "b", columns=True), solver, transposed)
         return u if I is None else _expanded(u, x, I)
+
+
+def _with_modes(solver: AMG, size: int, free: Any, dofs: Any) -> AMG:
+    if solver.modes is None and solver.hierarchy is None:
+        solver = replace(solver, modes=rigid_modes(size, dofs))
+    return solver if free is None else on_free_rows(solver, dofs_of(free, size), size)
 
 
 def _is_condensed(A: Any, x: Any, free: Any) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
-from scipy.sparse import linalg
+from scipy.sparse import csr_array, diags_array, linalg, safely_cast_index_arrays
 
 from tapekit.errors import InputError, SolveError
 from tapekit.ir.types import Value
@@ -38,6 +39,9 @@ class AMG:
         maxiter: How many iterations it has for that.
         hierarchy: A function from a CSR array to a `pyamg.MultilevelSolver`. The default is
             smoothed aggregation.
+        modes: A column for each vector that the matrix nearly annihilates, such as the rigid
+            motions of an elastic body. `hierarchy` gets them as `B=`. `fem.solve` drops the rows of
+            fixed degrees of freedom, and supplies the modes of a vector element by itself.
 
     >>> import tapekit as tk
     >>> from tapekit.scipy import sparse
@@ -49,36 +53,93 @@ class AMG:
     method: str | None = None
     rtol: float = 1e-10
     maxiter: int = 500
-    hierarchy: Callable[[Matrix], Any] | None = None
+    hierarchy: Callable[..., Any] | None = None
+    modes: Any = field(default=None, compare=False, repr=False)
+    _digest: bytes = field(default=b"", init=False, repr=False)
+    """Stands for `modes` in comparisons."""
 
     def __post_init__(self) -> None:
         if self.method not in (None, *_METHODS):
             raise InputError(f"method is one of {', '.join(_METHODS)}, and not {self.method!r}.")
         if not (1e-15 <= self.rtol < 1 and self.maxiter >= 1):
             raise InputError("AMG needs 1e-15 <= rtol < 1, and a maxiter of at least 1.")
+        if self.modes is not None:
+            modes = _checked_modes(self.modes)
+            vars(self).update(modes=modes, _digest=blake2b(modes.data).digest())
 
     def setup(self, matrix: Matrix) -> Prepared:
         return _Multigrid(self, matrix)
 
 
-def _smoothed_aggregation(matrix: Matrix, symmetric: bool) -> Any:
+def _checked_modes(given: Any) -> Value:
+    # They only precondition, so taped ones lose no derivative as constants.
+    modes = np.asarray(getattr(given, "value", given))
+    if modes.dtype.kind not in "biufc" or modes.ndim not in (1, 2) or not modes.size:
+        raise InputError("modes must be an array with a row for each unknown.")
+    if not np.isfinite(modes).all():
+        raise InputError("modes must be finite.")
+    return np.array(modes.reshape(len(modes), -1), np.result_type(modes, float), order="C")
+
+
+def on_free_rows(solver: AMG, free: Value, size: int) -> AMG:
+    """`solver`, for the rows and columns `free` of a system of this size."""
+    if solver.modes is not None:
+        return replace(solver, modes=solver.modes[free]) if len(solver.modes) == size else solver
+    if solver.hierarchy is None:
+        return solver
+    rows = free.astype(np.intp).tobytes()
+    return replace(solver, hierarchy=_EitherSize(solver.hierarchy, rows, size))
+
+
+@dataclass(frozen=True)
+class _EitherSize:
+    """A user's hierarchy, which may close over modes of the free rows or of all rows."""
+
+    build: Callable[[Matrix], Any]
+    free: bytes
+    size: int
+
+    def __call__(self, matrix: Matrix) -> Any:
+        try:
+            return self.build(matrix)
+        except ValueError:  # PyAMG finds that the modes are too long.
+            free = np.frombuffer(self.free, np.intp)
+        count = len(free)
+        placing = csr_array((np.ones(count), (free, np.arange(count))), (self.size, count))
+        padding = np.full(self.size, matrix.diagonal().mean())
+        padding[free] = 0
+        whole = (placing @ matrix @ placing.T + diags_array(padding)).tocsr()
+        whole.indices, whole.indptr = safely_cast_index_arrays(whole, np.int32)
+        cycle = self.build(whole)
+        cycle.placing = placing
+        return cycle
+
+
+def _smoothed_aggregation(matrix: Matrix, symmetric: bool, modes: Value) -> Any:
     try:
         import pyamg
     except ImportError as error:
         error.add_note("Install it with: pip install 'tapekit[amg]'")
         raise
+    relaxing = [(_SMOOTHER[0], {"sweep": "symmetric", "iterations": 4}), None]
     # Local weights need no random estimate of a spectral radius, so each replay is repeatable.
-    return pyamg.smoothed_aggregation_solver(
+    # They overestimate that of a system of equations, which therefore takes a longer step.
+    is_system = modes is not None and modes.shape[1] > 1
+    cycle = pyamg.smoothed_aggregation_solver(
         matrix,
+        modes,
         symmetry="symmetric" if symmetric else "nonsymmetric",
-        smooth=("jacobi", {"omega": 4 / 3, "weighting": "local"}),
+        smooth=("jacobi", {"omega": 2 if is_system else 4 / 3, "weighting": "local"}),
         presmoother=_SMOOTHER,
         postsmoother=_SMOOTHER,
-        improve_candidates=[(_SMOOTHER[0], {"sweep": "symmetric", "iterations": 4}), None],
+        improve_candidates=None if is_system else relaxing,
         max_coarse=200,
         max_levels=25,
         coarse_solver="pinv",
     )
+    for level in cycle.levels[:-1]:  # Products and sweeps are slower on small blocks.
+        level.A, level.P, level.R = level.A.tocsr(), level.P.tocsr(), level.R.tocsr()
+    return cycle
 
 
 class _Multigrid:
@@ -90,12 +151,18 @@ class _Multigrid:
         self.is_symmetric = is_symmetric(matrix)
         is_real_symmetric = self.is_symmetric and matrix.dtype.kind == "f"
         self.method = settings.method or ("cg" if is_real_symmetric else "gmres")
+        modes = settings.modes
+        if modes is not None and len(modes) != len(sums):
+            raise InputError(
+                f"modes has {len(modes)} rows, and the matrix has {len(sums)}. Give it a row for "
+                f"each unknown, and a column for each mode."
+            )
         own = matrix.copy()
         own.eliminate_zeros()  # PyAMG would take a stored zero for a connection.
         if settings.hierarchy is None:
-            self.cycle = _smoothed_aggregation(own, self.is_symmetric)
+            self.cycle = _smoothed_aggregation(own, self.is_symmetric, modes)
         else:
-            self.cycle = settings.hierarchy(own)
+            self.cycle = settings.hierarchy(own, **({} if modes is None else {"B": modes.copy()}))
 
     @property
     def nbytes(self) -> int:
@@ -138,6 +205,10 @@ class _Multigrid:
 
     def _solve(self, gauge: Gauge, cycle: Any, b: Value) -> Value:
         settings, matrix, steps = self.settings, gauge.matrix, list[None]()
+        preconditioner = cycle.aspreconditioner()
+        if hasattr(self.cycle, "placing"):
+            placing = linalg.aslinearoperator(self.cycle.placing)
+            preconditioner = placing.T @ preconditioner @ placing
 
         def correct(load: Value, rtol: float) -> Value:
             if (done := len(steps)) >= settings.maxiter:
@@ -147,7 +218,7 @@ class _Multigrid:
                 load,
                 rtol=rtol,
                 maxiter=settings.maxiter - done,
-                M=cycle.aspreconditioner(),
+                M=preconditioner,
                 callback=lambda _: steps.append(None),
             )
             if len(steps) == done:

@@ -49,7 +49,9 @@ class Factor:
 
     def _set_up(self) -> None:
         assert self._solver is not None
-        self._prepared = self._solver.setup(self._pattern.matrix(self._data).copy())
+        matrix = self._pattern.matrix(self._data)
+        # A user's solver may write into it.
+        self._prepared = self._solver.setup(matrix if type(self._solver) is AMG else matrix.copy())
         _owners[id(self._prepared)] = self
 
     @property

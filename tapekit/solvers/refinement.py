@@ -15,6 +15,7 @@ from scipy.sparse import diags_array
 
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
+from tapekit.ops.sparse_pattern import with_data
 
 _ROUNDING = 4 * np.finfo(float).eps
 _EVEN = 10.0
@@ -29,7 +30,7 @@ class Gauge:
     scaling shared between rows and columns."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self.matrix, self._magnitudes = matrix, abs(matrix)
+        self.matrix, self._magnitudes = matrix, magnitudes_of(matrix)
         sums, diagonal = self._magnitudes @ np.ones(matrix.shape[1]), np.abs(matrix.diagonal())
         sums[sums == 0] = sums.max(initial=0.0) or 1.0
         self.scales = 1 / np.sqrt(np.where(diagonal > _ROUNDING * sums, diagonal, sums))
@@ -68,8 +69,13 @@ class Gauge:
         return x, error
 
 
+def magnitudes_of(matrix: Matrix) -> Matrix:
+    """`abs` of a compressed matrix, without a copy of its indices."""
+    return with_data(matrix, np.abs(matrix.data))
+
+
 def row_sums(matrix: Matrix) -> Value:
-    return abs(matrix) @ np.ones(matrix.shape[1])
+    return magnitudes_of(matrix) @ np.ones(matrix.shape[1])
 
 
 def is_symmetric(matrix: Matrix) -> bool:
