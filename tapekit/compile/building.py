@@ -9,6 +9,7 @@ from typing import cast
 
 from tapekit.ad.checkpointing import SET_UP, CheckpointedStages
 from tapekit.ad.stages import Stage, Stages, stage
+from tapekit.compile.closures import Closures
 from tapekit.compile.executable import NativeExecutable
 from tapekit.compile.families import find_families
 from tapekit.compile.layout import Layout
@@ -46,15 +47,18 @@ class Build:
         self.layout = Layout(graph, numbers[known:], steps[known:], part.free, part.outputs)
         self.families = find_families(self.layout, part.active)
         self.segments: list[Forward] = []
+        self.closures = Closures()
         function = self._in_calls(flat, known)
+        self.closures.finish()
+        has_kernels = self.segments or self.closures.families
         read = {*flat.arguments, *_read_by_rules(flat.nodes[:known], part.active)}
         read |= graph.wiring.read_by(self.layout.nodes).union(targets)
         self.boundary = {s for s in read.difference(self.layout.made_at) if graph.variables[s]}
         """What the store has to supply, and the guards that only other leaves can flip."""
         self.executable: NativeExecutable | None = None
-        if self.segments and lifetimes:
+        if has_kernels and lifetimes:
             self.executable = self._within_budget(function, lifetimes)
-        elif self.segments:
+        elif has_kernels:
             stages = _SavingStages(function, self._saves & function.computed)
             self.executable = self._executable(stages, stages.forward(), lambda: None)
 
@@ -70,7 +74,10 @@ class Build:
             calls.update({unit.start: node for unit, node in zip(family.units, made)})
             self._saves.update(slot for node in made for slot in segment.saves(node))
         for unit in layout.interpreted():
-            own = nodes[unit.start : unit.stop]
+            own = [
+                node._replace(op=node.op.compiled(self.closures.add)) if node.op.inner else node
+                for node in nodes[unit.start : unit.stop]
+            ]
             calls[unit.start] = outlined(flat, own)
             self._saves |= _read_by_rules(own, self.part.active)
         whole.nodes += [*flat.nodes[:known], *[calls[start] for start in sorted(calls)]]

@@ -24,6 +24,7 @@ from tapekit.compile.integers import (
     locating,
     of_integers,
 )
+from tapekit.compile.matrices import MATRICES
 from tapekit.compile.products import PRODUCTS
 from tapekit.ir.builder import Var
 from tapekit.ir.op import Op
@@ -31,6 +32,7 @@ from tapekit.ir.types import Shape, Spec
 from tapekit.ops import discrete, extremes, indexing, moves
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.rules import Rule
+from tapekit.ops.sparse_entries import Assemble
 from tapekit.ops.stencils import Extend, Widths
 from tapekit.ops.sums import CumulativeSum, Sum
 
@@ -52,7 +54,7 @@ def decomposition_of(
     op: Op, operands: Sequence[Spec | None], output: Spec | None
 ) -> Decomposition | str:
     """How to compile an operation, or else why not."""
-    translate = _DECOMPOSITIONS.get(type(op))
+    translate = _DECOMPOSITIONS.get(Assemble if isinstance(op, Assemble) else type(op))
     specs = [spec for spec in (*operands, output) if spec is not None]
     if translate is None or output is None or len(specs) <= len(operands):
         return _NO_LOOP_FORM
@@ -152,6 +154,11 @@ def _roll(op: moves.Roll, specs: Sequence[Spec]) -> Decomposition:
     return Decomposition(
         _read, tuple(Axis(k, wraps=k == rolled) for k in range(len(shape))), starts
     )
+
+
+def _diagonal(op: moves.Diagonal, specs: Sequence[Spec]) -> Decomposition:
+    rank = len(specs[-1].shape)
+    return Decomposition(_read, (*map(Axis, range(rank)), Axis(rank - 1)), (0,) * (rank + 1))
 
 
 def _assignment(op: indexing.SetSlice, specs: Sequence[Spec]) -> Decomposition:
@@ -365,6 +372,7 @@ _DECOMPOSITIONS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]
         _read, (*map(Axis, op.inverse),), (0,) * len(op.axes)
     ),
     moves.Roll: _roll,
+    moves.Diagonal: _diagonal,
     moves.Concatenate: lambda op, specs: Decomposition(_join, (op.axis,)),
     Sum: _sum,
     CumulativeSum: lambda op, specs: Decomposition(_accumulate, (op.axis % len(op.shape),)),
@@ -374,6 +382,7 @@ _DECOMPOSITIONS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]
     discrete.Query: _query,
     extremes.Extreme: lambda op, specs: _along_axes(_shared_extreme, op.ufunc, op.axes),
     **PRODUCTS,
+    **MATRICES,
     discrete.StopGradient: lambda op, specs: Decomposition(_stopped),
     discrete.Guard: lambda op, specs: Decomposition(_guard),
 }

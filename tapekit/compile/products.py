@@ -15,6 +15,7 @@ from tapekit.backends.native.procedures import MatrixProduct
 from tapekit.backends.native.terms import Term, Terms
 from tapekit.backends.native.windows import Axis, keeping, window
 from tapekit.compile.body import Body, Decomposition, Starts, doubles
+from tapekit.compile.matrices import fixed_maps
 from tapekit.ir.builder import Var
 from tapekit.ir.types import Shape, Spec, Value
 from tapekit.ops.base import Matrix
@@ -113,11 +114,11 @@ def _padded_rows(matrix: Matrix) -> tuple[Value, Value] | None:
 
 def _sparse(op: ConstantProduct, specs: Sequence[Spec]) -> Decomposition | str:
     if op.action.trailing:
-        return "it multiplies a sparse matrix with a dense one"
+        return fixed_maps(op, specs)
     if op not in _ROWS:
         _ROWS[op] = [_padded_rows(op.matrix), _padded_rows(op.matrix.T)]
     if any(rows is None for rows in _ROWS[op]):
-        return "its rows or columns are long, or very uneven"
+        return fixed_maps(op, specs)
     return Decomposition(_sparse_product, (op,))
 
 

@@ -38,6 +38,13 @@ def describe(build: Build) -> Iterator[str]:
         for family, segment in zip(build.families, build.segments)
         for ahead, back in [segment.routines]
     ]
+    fused += [
+        f"  fused: a residual of {counted(len(family.function.nodes), 'block')} with its "
+        f"derivatives, for {counted(family.count, 'solve')}"
+        + f"; the interpreter answered {counted(family.retries, 'time')}"
+        * bool(family.retries)
+        for family in build.closures.families
+    ]
     yield from _shortened(fused)
     left = defaultdict(list)
     for position, reason in sorted(layout.reasons.items()):
@@ -46,6 +53,10 @@ def describe(build: Build) -> Iterator[str]:
         f"  not fused: {label!r}{_where(graph, nodes[0], 'at')}, "
         f"{counted(len(nodes), 'time')}: {reason}"
         for (label, reason), nodes in sorted(left.items(), key=lambda item: -len(item[1]))
+    ]
+    not_fused += [
+        f"  not fused: the residual of {counted(count, 'solve')}: {reason}"
+        for count, reason in build.closures.reasons
     ]
     yield from _shortened(not_fused)
 

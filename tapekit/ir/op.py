@@ -70,6 +70,10 @@ class Op(ABC):
         """`apply`, with the result in the memory of one operand, which it is given first too."""
         return None
 
+    def compiled(self, compile: Callable[[Any], Any]) -> Op:
+        """The same, with what `compile` makes of each `Closure` that it runs inside itself."""
+        return self
+
     def narrowed(self, wanted: Mask) -> tuple[Op, Sequence[int] | None, Mask]:
         """If `is_multiple`: one that does less, the operands that it takes, and what it gives."""
         return self, None, (True,) * len(wanted)

@@ -11,13 +11,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+from scipy.linalg.blas import dnrm2
 
 from tapekit.errors import SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
+from tapekit.ops.sparse_pattern import with_data
 
 _EPSILON = float(np.finfo(float).eps)
 _HALVINGS, _TRIALS = 30, 150
+_CHORD_STEPS = 2
+"""So many steps with the old Jacobian cost less than a new one, if they end the iteration."""
 _OVERSHOOT = 1e3
 """A step that raises the residual by this factor is cut faster, and not counted as a halving."""
 _DESCENT = 1e-4
@@ -141,12 +145,27 @@ class _Run:
         self.point = new
         self.history.append(_norm(new.residual))
         self.reach = np.maximum(self.reach, np.abs(new.u))
-        if not self._unsettled(old, new, jacobian, self.options.rtol**_ROW_POWER).any():
-            # The old factorisation is enough to tell how long the next step would be.
+        return self._ending(old, new, length, jacobian, solve)
+
+    def _ending(self, old: Trial, new: Trial, length: float, jacobian: Matrix, solve: Any) -> Value:
+        """The root, if the old factorisation is enough to reach it from `new`, and else None."""
+        options = self.options
+        allowed = options.atol + options.rtol * max(largest(new.u), self.least_scale)
+        for steps_left in reversed(range(_CHORD_STEPS + 1)):
             correction = -solve(new.residual)
-            allowed = self.options.atol + self.options.rtol * max(largest(new.u), self.least_scale)
-            if largest(correction) <= min(allowed, length / 2):
+            last, length = length, largest(correction)
+            if not length <= last / 2:
+                break
+            if length <= allowed:
+                if self._unsettled(old, new, jacobian, options.rtol**_ROW_POWER).any():
+                    break
                 return new.u + correction
+            # The corrections shrink by this factor, or by twice that after a full step.
+            if length * (2 * length / last) ** steps_left > allowed:
+                break
+            if (further := self._trial(new.u + correction)) is None:
+                break
+            old, new = new, further
         return None
 
     def _jacobian(self, point: Trial) -> Matrix:
@@ -161,7 +180,7 @@ class _Run:
 
     def _unsettled(self, old: Trial, new: Trial, jacobian: Matrix, rtol: float) -> Value:
         """The rows whose residual is not small beside their own terms."""
-        step, sizes, left = new.u - old.u, abs(jacobian), np.abs(new.residual)
+        step, sizes, left = new.u - old.u, _sizes(jacobian), np.abs(new.residual)
         slack = rtol * np.abs(new.u) + self.options.atol
         rows = left > sizes @ slack
         if not rows.any():
@@ -180,7 +199,7 @@ class _Run:
     def _has_fallen(self, point: Trial, jacobian: Matrix) -> bool:
         """Whether each row is small beside what its terms have been."""
         slack = _NOISE * self.reach + _NOISE_AT_ZERO + self.options.atol
-        return bool((np.abs(point.residual) <= abs(jacobian) @ slack).all())
+        return bool((np.abs(point.residual) <= _sizes(jacobian) @ slack).all())
 
     def _is_rounding(
         self, old: Trial, new: Trial, step: Value, jacobian: Matrix, solve: Any
@@ -195,7 +214,7 @@ class _Run:
         """The rounding errors of large equations can hide all progress in small ones."""
         if self._has_fallen(old, jacobian):
             return None
-        noise = _ROUNDING * (abs(jacobian) @ np.abs(old.u))
+        noise = _ROUNDING * (_sizes(jacobian) @ np.abs(old.u))
         residual = _above(old.residual, noise)
         step = -solve(residual)
         return self._search(old.u, residual, step, self._trial(old.u + step), solve, noise)
@@ -244,6 +263,10 @@ def _is_straight(new: Trial, step: Value, jacobian: Matrix) -> Value:
     return bend <= _STRAIGHT * slope
 
 
+def _sizes(jacobian: Matrix) -> Matrix:
+    return with_data(jacobian, np.abs(jacobian.data))
+
+
 def _above(residual: Value, noise: Value) -> Value:
     return residual if noise is None else np.where(np.abs(residual) > noise, residual, 0.0)
 
@@ -253,6 +276,5 @@ def largest(vector: Value) -> float:
 
 
 def _norm(vector: Value) -> float:
-    from scipy.linalg import norm  # Unlike NumPy's, it neither overflows nor underflows.
-
-    return float(norm(vector, check_finite=False))
+    """Unlike NumPy's, it neither overflows nor underflows."""
+    return float(dnrm2(vector)) if vector.size else 0.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,7 @@ from tapekit.ops.base import Discrete, replaced
 from tapekit.ops.discrete import Query
 from tapekit.ops.opaque import Opaque, plus_cotangent
 from tapekit.ops.tensors import Site
+from tapekit.sweeps.closure import Closure
 from tapekit.sweeps.store import Store
 
 Search = Callable[[Values], Solution]
@@ -35,6 +37,13 @@ class Iterate(Discrete):
     def apply(self, *xs: Value) -> Value:
         return self.search(xs)
 
+    def compiled(self, compile: Callable[[Closure], Closure]) -> Op:
+        if not hasattr(self.search, "compiled"):
+            return self
+        other = copy(self)
+        other.search = self.search.compiled(compile)
+        return other
+
 
 class WarmIterate(Iterate):
     """Starts from its last solution. So its value depends, to the tolerance, on earlier replays."""
@@ -43,11 +52,12 @@ class WarmIterate(Iterate):
 
     def __init__(self, name: str, search: Search, found: Solution) -> None:
         super().__init__(name, search, found)
-        self._last = found.u
+        self._last = [found.u]
+        """A compiled copy shares it."""
 
     def apply(self, *xs: Value) -> Value:
-        found = self.search([self._last, *xs[1:]])
-        self._last = found.u
+        found = self.search([*self._last, *xs[1:]])
+        self._last[0] = found.u
         return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,6 +29,7 @@ from tapekit.nonlinear.ops import (
 )
 from tapekit.nonlinear.system import Point, Solution, System
 from tapekit.solvers.protocol import Solver, check_solver
+from tapekit.sweeps.closure import Closure
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.tape.working import push_tape, recorder_of, working_tape
 
@@ -140,6 +142,15 @@ class _Search:
 
     def __init__(self, equations: Equations, newton: Newton) -> None:
         self.branches, self.newton = Branches(equations.record), newton
+
+    def compiled(self, compile: Callable[[Closure], Closure]) -> _Search:
+        other = copy(self)
+        other.branches = copy(self.branches)
+        other.branches.systems = [
+            System(compile(each.function), each.span, each.pattern, each.solver)
+            for each in self.branches.systems
+        ]
+        return other
 
     def __call__(self, parameters: Values) -> Solution:
         guess = at = np.array(parameters[0])

@@ -29,6 +29,7 @@ class Emulator:
             gemm=self.gemm,
             array=self.array,
             load=self.load,
+            load_index=lambda array, i: int(self.load((array[0], array[1].view(np.int32)), i)),
             store=self.store,
             store_add=self.combining(np.add),
             store_maximum=self.combining(np.maximum),

@@ -19,6 +19,7 @@ from tapekit.scipy import ndimage
 X0 = np.sin(1.3 * np.arange(1, 13)).reshape(3, 4)
 W = np.cos(np.arange(16.0)).reshape(4, 4)
 SPARSE = scipy.sparse.random_array((12, 12), density=0.2, format="csr", rng=0)
+UNEVEN = scipy.sparse.csr_array(np.eye(24) + (np.arange(24) == 0))
 
 WIDE = np.cos(np.arange(12.0 * 900)).reshape(12, 900) / 30
 
@@ -53,6 +54,8 @@ FUSED = {
     "filters": lambda x, np: ndimage.laplace(x) * ndimage.convolve(x, W[:3, :2], mode="wrap") / 9,
     "zero margins": lambda x, np: ndimage.correlate(x, x[:2, :3], mode="constant", cval=0.2) / 3,
     "sparse": lambda x, np: x + (SPARSE @ x.ravel() ** 2).reshape(3, 4),
+    "sparse by dense": lambda x, np: x + (SPARSE @ np.stack([x.ravel()] * 4, 1))[:3],
+    "uneven rows": lambda x, np: x + (UNEVEN @ np.tile(x.ravel(), 2))[:4],
     "gathers": lambda x, np: x[[2, 0, 0]] * x[:, [1, 1, 3, 0]],
     "pads": lambda x, np: np.pad(x, 1, "wrap")[2:, :-2] * np.pad(x, 2, "reflect")[1:-3, 4:],
     "stacks": lambda x, np: np.stack([x[1] * x[0], x[2], np.ones(4)]) + np.gradient(x, axis=1),
@@ -95,8 +98,6 @@ def test_is_fused_whole(emulated, name):
     assert "not fused" not in check(model, X0, second_order=not is_tied).summary()
 
 
-UNEVEN = scipy.sparse.csr_array(np.eye(24) + (np.arange(24) == 0))
-
 NOT_FUSED = {
     "it may assign to an entry twice": lambda x, np: assigned(x, [0, 2, 0]),
     "mixes taped integers with constant": lambda x, np: x[whole(x) % 3, [0, 2, 1, 3]],
@@ -108,8 +109,6 @@ NOT_FUSED = {
     "BLAS is faster": lambda x, np: (
         x + np.einsum("ji,jk", WIDE[:, :90], x.reshape(12, 1) * WIDE)[:3, :4]
     ),
-    "with a dense one": lambda x, np: x + (SPARSE @ np.stack([x.ravel()] * 4, 1))[:3],
-    "very uneven": lambda x, np: x + (UNEVEN @ np.tile(x.ravel(), 2))[:4],
 }
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from tapekit.ir.types import OBJECT, Mask, Value, Values
 from tapekit.ops.base import Matrix, total
 from tapekit.ops.cells import FromCells, ToCells
 from tapekit.ops.linear import Flat
-from tapekit.sweeps.jacobians.sparse import swept
 from tapekit.sweeps.point import Change, Point
 from tapekit.sweeps.runner import Runner
 from tapekit.sweeps.store import Store
@@ -37,14 +37,15 @@ class Assembly(Flat):
 
     def __init__(self, subgraph: Subgraph, node: int, starts: list[int]) -> None:
         graph, wiring = subgraph.graph, subgraph.graph.wiring
-        self._sum, self._entries = graph.op(node), wiring.inputs[node][0]
+        self.sum, self.entries = graph.op(node), wiring.inputs[node][0]
+        (self.output,) = wiring.outputs[node]
         groups: dict[tuple[int, int], dict[int, ToCells]] = defaultdict(dict)
         for start in starts:
             op = graph.op(start)
             assert isinstance(op, ToCells)
             groups[wiring.inputs[start][0], id(op.dofs)][wiring.outputs[start][0]] = op
         self.inputs = tuple(slot for slot, _ in groups)
-        self._parts = [(ops, Subgraph(graph, ops, [self._entries])) for ops in groups.values()]
+        self.parts = [(ops, Subgraph(graph, ops, [self.entries])) for ops in groups.values()]
 
     def apply(self, *xs: Value) -> Value:
         raise NotImplementedError
@@ -63,11 +64,11 @@ class Assembly(Flat):
 
     def jacobians(self, store: Store) -> list[Matrix]:
         """By each of `inputs`."""
-        return [self._jacobian(Point(store, subgraph), ops) for ops, subgraph in self._parts]
+        return [self._jacobian(Point(store, subgraph), ops) for ops, subgraph in self.parts]
 
     def _jacobian(self, point: Point, ops: dict[int, ToCells]) -> Matrix:
-        assert isinstance(self._sum, FromCells)
-        source, spec = next(iter(ops.values())), point.function.graph.spec(self._entries)
+        assert isinstance(self.sum, FromCells)
+        source, spec = next(iter(ops.values())), point.function.graph.spec(self.entries)
         count, width = len(source.dofs), width_in_cache(point.function)
         local = np.zeros((count, spec.size), spec.dtype)
         for start in range(0, count, width):
@@ -76,30 +77,27 @@ class Assembly(Flat):
             (batch,) = point.tangent(seeds)
             if batch is not None:
                 local[chosen] = batch
-        return self._sum.assembled(local.reshape(count, *self._sum.dofs.shape), source)
+        return self.sum.assembled(local.reshape(count, *self.sum.dofs.shape), source)
 
 
 class Assembled(Point):
-    """A point for sparse Jacobians, at which the assemblies of the function are single nodes."""
+    """A point for tangents, at which the assemblies of the function are single nodes."""
+
+    @cached_property
+    def matrices(self) -> dict[int, list[Matrix]]:
+        found = _with_assemblies(self.function)[1]
+        return {slot: op.jacobians(self.store) for slot, op in found.items()}
 
     def _whole(self) -> Function:
         return _with_assemblies(self.function)[0]
 
     def _runner(self, extras: Mapping[int, Value], change: Change | None) -> Runner:
-        found = {
-            slot: op.jacobians(self.store)
-            for slot, op in _with_assemblies(self.function)[1].items()
-        }
-        return super()._runner({**extras, **found}, change)
+        return super()._runner({**extras, **self.matrices}, change)
 
-    def sparse_jacobian(self) -> Matrix | None:
-        """None unless each `FromCells` ends an assembly."""
-        function = self.function
-        return (
-            swept(self, None, function.inputs, function.outputs)
-            if _with_assemblies(function)[1]
-            else None
-        )
+
+def assemblies_of(subgraph: Subgraph) -> dict[int, Assembly]:
+    """By the slots of their vectors. There are none unless each `FromCells` ends one."""
+    return {op.output: op for op in _with_assemblies(subgraph)[1].values()}
 
 
 @memoised

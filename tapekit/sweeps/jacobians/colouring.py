@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -13,9 +14,12 @@ from tapekit.sweeps.jacobians.dense import pushed
 from tapekit.sweeps.point import Point
 
 
+@lru_cache(maxsize=4)
 def probe(size: int) -> Value:
     """A direction in which no column cancels another."""
-    return np.random.default_rng(0).uniform(0.5, 1.5, size)
+    direction = np.random.default_rng(0).uniform(0.5, 1.5, size)
+    direction.flags.writeable = False
+    return direction
 
 
 class Colouring:

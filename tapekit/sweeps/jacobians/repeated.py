@@ -6,7 +6,7 @@ serve where that pattern fails. Finite-element forms have a faster way still, in
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -15,9 +15,10 @@ from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
 from tapekit.ops.sparse_pattern import Pattern, split, with_data
 from tapekit.sweeps.jacobians import sparse
-from tapekit.sweeps.jacobians.cellwise import Assembled
+from tapekit.sweeps.jacobians.cellwise import Assembled, assemblies_of
 from tapekit.sweeps.jacobians.colouring import Colouring, probe
 from tapekit.sweeps.jacobians.dense import pushed
+from tapekit.sweeps.jacobians.sparse import swept
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.subgraph import Subgraph
 
@@ -28,8 +29,8 @@ _AGREEMENT = 1e-11
 _BY_OUTLINE: WeakValueDictionary[Hashable, Pattern] = WeakValueDictionary()
 """The steps of a time loop record the same function again and again."""
 
-
-_PATTERNS: WeakKeyDictionary[Subgraph, Pattern] = WeakKeyDictionary()
+_PATTERNS: WeakKeyDictionary[Subgraph, dict[Hashable, Pattern]] = WeakKeyDictionary()
+"""By the patterns of the function's assemblies."""
 
 
 def repeated_jacobian(point: Point) -> Matrix:
@@ -38,20 +39,28 @@ def repeated_jacobian(point: Point) -> Matrix:
     Its pattern is settled at the first point, so that the same point always gives the same bits.
     """
     subgraph = point.function
-    if (assembled := Assembled(point.store, subgraph).sparse_jacobian()) is not None:
-        direction = probe(assembled.shape[1])
-        if _agrees(assembled, direction, pushed(point, direction[None])[0]):
-            return assembled
-    if subgraph in _PATTERNS:
-        found = _coloured(point, _PATTERNS[subgraph])
-        return sparse.run(point) if found is None else found
-    outline = _outline(subgraph)
+    if assemblies_of(subgraph):
+        cells = Assembled(point.store, subgraph)
+        key = tuple([split(matrix)[0] for each in cells.matrices.values() for matrix in each])
+        found = _jacobian(cells, key, lambda: swept(cells, None, subgraph.inputs, subgraph.outputs))
+        direction = probe(found.shape[1])
+        if agrees(found, direction, pushed(point, direction[None])[0]):
+            return found
+    return _jacobian(point, (), lambda: sparse.run(point))
+
+
+def _jacobian(point: Point, key: Hashable, sweep: Callable[[], Matrix]) -> Matrix:
+    patterns = _PATTERNS.setdefault(point.function, {})
+    if key in patterns:
+        found = _coloured(point, patterns[key])
+        return sweep() if found is None else found
+    outline = key, _outline(point.function)
     likely = _BY_OUTLINE.get(outline)
     if likely is not None and (found := _coloured(point, likely)) is not None:
-        _PATTERNS[subgraph] = likely
+        patterns[key] = likely
         return found
-    whole = sparse.run(point)
-    pattern = _PATTERNS[subgraph] = _BY_OUTLINE[outline] = split(whole)[0]
+    whole = sweep()
+    pattern = patterns[key] = _BY_OUTLINE[outline] = split(whole)[0]
     found = _coloured(point, pattern)
     return whole if found is None else found
 
@@ -63,13 +72,17 @@ def _outline(subgraph: Subgraph) -> Hashable:
     return *ends, *nodes
 
 
-def _coloured(point: Point, pattern: Pattern) -> Matrix | None:
-    """None if the Jacobian has an entry outside `pattern`, or one that is not finite."""
+def colouring_of(pattern: Pattern) -> Colouring | None:
     if Colouring not in pattern.notes:
         is_sparse = np.diff(pattern.indptr).max(initial=0) <= _LONGEST_ROW
         pattern.notes[Colouring] = Colouring(pattern) if is_sparse else None
     colouring: Colouring | None = pattern.notes[Colouring]
-    if colouring is None:
+    return colouring
+
+
+def _coloured(point: Point, pattern: Pattern) -> Matrix | None:
+    """None if the Jacobian has an entry outside `pattern`, or one that is not finite."""
+    if (colouring := colouring_of(pattern)) is None:
         return None
     tangents = colouring.tangents(point)
     data = tangents.take(colouring.positions)
@@ -77,12 +90,14 @@ def _coloured(point: Point, pattern: Pattern) -> Matrix | None:
         return None
     # A stray entry may also hide in another of its colour and row.
     matrix = pattern.matrix(data)
-    return matrix if _agrees(matrix, colouring.probe, tangents[-1]) else None
+    return matrix if agrees(matrix, colouring.probe, tangents[-1]) else None
 
 
-def _agrees(matrix: Matrix, direction: Value, tangent: Value) -> bool:
+def agrees(matrix: Matrix, direction: Value, tangent: Value) -> bool:
     """Whether `matrix @ direction` is `tangent`, up to rounding."""
     terms = with_data(matrix, np.abs(matrix.data)) @ direction
+    errors = np.abs(matrix @ direction - tangent)
+    if (errors <= _AGREEMENT * terms).all():
+        return bool(np.isfinite(terms).all())
     # A row whose terms cancel has rounding errors that its own entries do not bound.
-    allowed = _AGREEMENT * (terms + 1e-3 * np.median(terms)) if terms.size else 0
-    return bool((np.abs(matrix @ direction - tangent) <= allowed).all())
+    return bool((errors <= _AGREEMENT * (terms + 1e-3 * np.median(terms))).all())

@@ -35,6 +35,12 @@ def _load(builder: Any, buffer: Buffer, offset: Any) -> Any:
     return value
 
 
+def _load_index(builder: Any, buffer: Buffer, offset: Any) -> Any:
+    """From a buffer that holds 32-bit integers."""
+    integers = Buffer(builder.bitcast(buffer.address, ir.IntType(32).as_pointer()), buffer.tag)
+    return builder.sext(_load(builder, integers, offset), LONG)
+
+
 def _store(
     combine: Callable[..., Any] | None, builder: Any, buffer: Buffer, offset: Any, value: Any
 ) -> None:
@@ -112,6 +118,7 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "gemm": gemm,
     "array": _array,
     "load": _load,
+    "load_index": _load_index,
     "store": partial(_store, None),
     "store_add": partial(_store, _sum),
     "store_maximum": partial(_store, _instruction("maximum")),
