@@ -5,7 +5,8 @@
 1. `layout` divides a replay at the turns of its loops. `families` groups the equal parts, and
    `specialising` tells a family's code from its data.
 2. `body` makes a family's body, from the `decompositions` of its operations. `integers` keeps
-   those exact, and `steady` finds the zeros whose roots need no derivative.
+   those exact, `complexes` and `fourier` add complex values and their transforms, and `steady`
+   finds the zeros whose roots need no derivative.
 3. A `segment` is a call of such a body. Its derivatives come from `ad/`, and are segments too.
    `saving` chooses what they do not compute again.
 4. The `executable` runs each stage with `backends/native/`.

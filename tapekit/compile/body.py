@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.backends.native.primitives import LinearPrimitive, Part, Primitive, read_at, update_at
+from tapekit.backends.native.primitives import (
+    CONVERSION,
+    IMAGINARY_PART,
+    LinearPrimitive,
+    Part,
+    PlanarMap,
+    Primitive,
+    read_at,
+    update_at,
+)
 from tapekit.backends.native.terms import Term, Terms, selection_suits
 from tapekit.backends.native.windows import Parameter, Window, broadcasting, keeping
 from tapekit.ir.builder import Builder, Var
 from tapekit.ir.op import Op
-from tapekit.ir.types import Shape, Spec, Value, make_spec
+from tapekit.ir.types import Shape, Spec, Value, is_complex, make_spec
 from tapekit.ops.discrete import STOP_GRADIENT
 from tapekit.ops.elementwise import WHERE, elementwise
 from tapekit.ops.rules import Rule
@@ -33,9 +42,9 @@ class Decomposition(NamedTuple):
     starts: tuple[int, ...] = ()
 
 
-def doubles(shape: Shape) -> Spec:
-    """In a kernel all values are such, masks and positions too."""
-    return make_spec(shape, np.dtype(float))
+def doubles(shape: Shape, in_pairs: bool = False) -> Spec:
+    """In a kernel all values are such, masks and positions too. Complex ones come `in_pairs`."""
+    return make_spec(shape, np.dtype(complex if in_pairs else float))
 
 
 class Body(Builder):
@@ -49,15 +58,33 @@ class Body(Builder):
         """By slot: what is known of integers, given that no check has failed."""
 
     def _once(self, op: Op, shape: Shape, operands: Sequence[Var], *key: Hashable) -> Var:
-        key = *key, shape, *[x.slot for x in operands]
+        """The result is complex if an operand is."""
+        spec = doubles(shape, any(is_complex(x.spec) for x in operands))
+        return self.shared(op, spec, operands, key)
+
+    def shared(self, op: Op, spec: Spec, operands: Sequence[Var], key: Hashable) -> Var:
+        key = key, spec, *[x.slot for x in operands]
         if key not in self.known:
-            self.known[key] = self.add(op, doubles(shape), operands)
+            self.has_complex |= is_complex(spec)
+            self.known[key] = self.add(op, spec, operands)
         made: Var = self.known[key]
         return made
 
+    def planar(self, op: PlanarMap, x: Var, in_pairs: bool = True) -> Var:
+        return self.shared(op, doubles(x.shape, in_pairs), [x], op)
+
+    def real(self, x: Var) -> Var:
+        return self.planar(CONVERSION, x, False) if is_complex(x.spec) else x
+
+    def imaginary(self, x: Var) -> Var:
+        return (
+            self.planar(IMAGINARY_PART, x, False) if is_complex(x.spec) else self.filled(x.shape, 0)
+        )
+
     def table(self, values: Value) -> Var:
         slot = next((slot for slot, table in self.tables.items() if table is values), None)
-        table = self.input(doubles(values.shape)) if slot is None else Var(self, slot)
+        spec = doubles(values.shape, np.iscomplexobj(values))
+        table = self.input(spec) if slot is None else Var(self, slot)
         self.tables[table.slot] = values
         return table
 

@@ -15,6 +15,8 @@ from tapekit.backends.native.symbols import can_trace
 from tapekit.backends.native.terms import NEUTRAL, Term, Terms
 from tapekit.backends.native.windows import Axis, Window, keeping, window
 from tapekit.compile.body import Body, Decomposition, Starts
+from tapekit.compile.complexes import PARTS, of_complex
+from tapekit.compile.fourier import fourier
 from tapekit.compile.integers import (
     MOST_TERMS,
     RANGINGS,
@@ -28,9 +30,13 @@ from tapekit.compile.matrices import MATRICES
 from tapekit.compile.products import PRODUCTS
 from tapekit.ir.builder import Var
 from tapekit.ir.op import Op
-from tapekit.ir.types import Shape, Spec
+from tapekit.ir.types import Shape, Spec, is_complex
 from tapekit.ops import discrete, extremes, indexing, moves
+from tapekit.ops.cells import FromCells, ToCells
 from tapekit.ops.elementwise import Elementwise
+from tapekit.ops.fourier import Fourier
+from tapekit.ops.linear import Flat
+from tapekit.ops.multilinear import Bilinear
 from tapekit.ops.rules import Rule
 from tapekit.ops.sparse_entries import Assemble
 from tapekit.ops.stencils import Extend, Widths
@@ -39,6 +45,7 @@ from tapekit.ops.sums import CumulativeSum, Sum
 _NO_LOOP_FORM = "it has no loop form"
 _LACKING = "kernels lack this function, or one in its derivatives"
 _SUMMING = Sum, CumulativeSum, indexing.AddAt, *PRODUCTS
+_OF_CELLS = ToCells, FromCells
 _COMPARING = Elementwise, discrete.Guard
 _EXTREMES: dict[Any, str] = {np.argmax: "maximum", np.argmin: "minimum"}
 _MOST_OPERANDS, _WIDEST_MARGIN = 64, 8
@@ -58,14 +65,14 @@ def decomposition_of(
     specs = [spec for spec in (*operands, output) if spec is not None]
     if translate is None or output is None or len(specs) <= len(operands):
         return _NO_LOOP_FORM
-    if any(spec.dtype.kind == "c" for spec in specs):
-        return "its values are complex"
     if len(operands) > _MOST_OPERANDS:
         return "it has very many operands"
-    if any(spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8 for spec in specs) or (
-        output.dtype.kind == "f" and output.dtype != np.float64
+    if any(not np.can_cast(spec.dtype, complex) for spec in specs) or (
+        output.continuous and output.dtype.char not in "dD"
     ):
         return "its values are not doubles, integers or masks"
+    if any(map(is_complex, specs)):
+        return _with_complex(op, specs, translate)
     if not all(spec.size for spec in specs):
         return _with_empty(op, specs)
     if isinstance(op, discrete.Query | indexing.Locate):
@@ -90,13 +97,25 @@ def decomposition_of(
     return of_integers(found, specs, None) if is_exact else "its integers may grow large"
 
 
+def _with_complex(
+    op: Op, specs: Sequence[Spec], translate: Callable[..., Decomposition | str]
+) -> Decomposition | str:
+    is_linear = isinstance(op, Flat) and not op.splits and not isinstance(op, _OF_CELLS)
+    is_known = is_linear or isinstance(op, Bilinear | discrete.StopGradient)
+    if not (is_known and specs[-1].continuous) and not isinstance(op, Elementwise):
+        return "its values are complex"
+    found = translate(op, specs) if all(spec.size for spec in specs) else _with_empty(op, specs)
+    is_product = isinstance(op, Bilinear)
+    return found if isinstance(found, str) else of_complex(found, specs, is_product)
+
+
 def _with_empty(op: Op, specs: Sequence[Spec]) -> Decomposition | str:
     output = specs[-1]
     if type(op) in (Elementwise, indexing.Slice, moves.Copy, moves.Reshape, moves.Broadcast, Sum):
         return Decomposition(_nothing)
-    if isinstance(op, indexing.Write) and output.dtype == np.float64 and 0 in op.part_shape:
+    if isinstance(op, indexing.Write) and output.continuous and 0 in op.part_shape:
         return Decomposition(_same)
-    if type(op) is moves.Concatenate and output.size and output.dtype == np.float64:
+    if type(op) is moves.Concatenate and output.size and output.continuous:
         return Decomposition(_join, (op.axis,))
     return "an array is empty"
 
@@ -115,7 +134,8 @@ def _converts_to_mask(op: Op, operands: Sequence[Spec]) -> bool:
 
 def _elementwise(op: Elementwise, specs: Sequence[Spec]) -> Decomposition | str:
     *operands, output = specs
-    if (output.dtype == bool and op.name not in _OF_MASKS) or not can_trace(op.rule, len(operands)):
+    is_known = can_trace(op.rule, len(operands), tuple(map(is_complex, operands)))
+    if not is_known or (output.dtype == bool and op.name not in _OF_MASKS):
         return _LACKING
     return Decomposition(_apply, (op.rule,))
 
@@ -382,6 +402,8 @@ _DECOMPOSITIONS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]
     discrete.Query: _query,
     extremes.Extreme: lambda op, specs: _along_axes(_shared_extreme, op.ufunc, op.axes),
     **PRODUCTS,
+    **PARTS,
+    Fourier: fourier,
     **MATRICES,
     discrete.StopGradient: lambda op, specs: Decomposition(_stopped),
     discrete.Guard: lambda op, specs: Decomposition(_guard),

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from tapekit.ad.stages import Stage, Stages
 from tapekit.backends.native.linker import Leases, Linker
-from tapekit.backends.native.memory import Buffer, Cell, Lease, Memory
+from tapekit.backends.native.memory import Buffer, Cell, Lease, Memory, lease_for
 from tapekit.backends.native.scripts import Kernels, Script
 from tapekit.ir.collector import building
 from tapekit.ir.types import Spec, Value, Values
@@ -132,6 +132,6 @@ class NativeExecutable(Runner):
         if is_constant:
             return self.memory.constant(store.values[slot])
         if slot not in self._copies:
-            self._copies[slot] = self.memory.fixed(graph.spec(slot).size)
+            self._copies[slot] = lease_for(graph.spec(slot), self.memory.fixed)
             self._copies[slot].place.put(store.values[slot] if self._epoch >= 0 else None)
         return self._copies[slot].share()

@@ -13,9 +13,10 @@ from tapekit.backends.native.primitives import Part
 from tapekit.backends.native.sparse import packed, sparse_product
 from tapekit.backends.native.windows import keeping
 from tapekit.compile.body import Body, Decomposition, Starts
+from tapekit.compile.complexes import combined
 from tapekit.ir.builder import Var
 from tapekit.ir.function import memoised
-from tapekit.ir.types import Shape, Spec, Value
+from tapekit.ir.types import Shape, Spec, Value, is_complex
 from tapekit.ops.base import Matrix
 from tapekit.ops.cells import FromCells, ToCells
 from tapekit.ops.rules import RULES
@@ -23,7 +24,7 @@ from tapekit.ops.sparse_entries import Assemble
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.ops.sparse_products import Action, SparseProduct
 
-_NOT_REAL = "its values are not real"
+_DISCRETE = "its values are integers or masks"
 
 
 @memoised
@@ -39,6 +40,9 @@ def times(body: Body, pattern: Pattern, data: Var, x: Var) -> Var:
 
 def _product(body: Body, x: Var, matrix: Sequence[Var], size: Shape, shape: Shape) -> Var:
     rows, count, source = size[0], prod(shape) // size[0], x.shape
+    if is_complex(matrix[0].spec):
+        parts = body.real(matrix[0]), body.imaginary(matrix[0])
+        return combined(body, *[_product(body, x, [p, *matrix[1:]], size, shape) for p in parts])
     return body.linear(
         shape,
         [x],
@@ -57,14 +61,15 @@ def _matrices(op: Any) -> list[Matrix]:
 def _tables(op: Any) -> list[tuple[Value, Value, Value]]:
     matrices = [matrix.tocsr() for matrix in _matrices(op)]
     # Without entries there would be no buffer to point at.
-    data = [m.data.astype(float, copy=False) if m.nnz else np.zeros(1) for m in matrices]
+    data = [m.data if m.nnz else np.zeros(1) for m in matrices]
+    data = [d.astype(np.result_type(d, float), copy=False) for d in data]
     return [(d, packed(m.indptr), packed(m.indices)) for d, m in zip(data, matrices)]
 
 
 def fixed_maps(op: Any, specs: Sequence[Spec]) -> Decomposition | str:
     """An operation that adds up a constant matrix times each of its operands."""
-    if specs[-1].dtype != np.float64:
-        return _NOT_REAL
+    if not specs[-1].continuous:
+        return _DISCRETE
     if any(max(matrix.nnz, *matrix.shape) >= 2**31 for matrix in _matrices(op)):
         return "its matrix has very many entries"
     return Decomposition(_fixed_maps, (op,))
@@ -93,7 +98,7 @@ def acting(body: Body, xs: Sequence[Var], shape: Shape, _: Starts, action: Actio
 
 
 def _taped_product(op: SparseProduct, specs: Sequence[Spec]) -> Decomposition | str:
-    return Decomposition(acting, (op.action,)) if specs[-1].dtype == np.float64 else _NOT_REAL
+    return Decomposition(acting, (op.action,)) if specs[-1].continuous else _DISCRETE
 
 
 MATRICES: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]] = {

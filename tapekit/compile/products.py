@@ -113,7 +113,7 @@ def _padded_rows(matrix: Matrix) -> tuple[Value, Value] | None:
 
 
 def _sparse(op: ConstantProduct, specs: Sequence[Spec]) -> Decomposition | str:
-    if op.action.trailing:
+    if op.action.trailing or np.iscomplexobj(op.matrix):
         return fixed_maps(op, specs)
     if op not in _ROWS:
         _ROWS[op] = [_padded_rows(op.matrix), _padded_rows(op.matrix.T)]

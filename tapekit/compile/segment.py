@@ -81,9 +81,9 @@ class Segment(Compiled):
         body = pruned(self.body.replace(inputs=self.body.arguments))
         lowered = Lowering(body)
         read = set(ancestors(lowered.ends()[1]))
-        taken = [k for k, term in enumerate(lowered.arguments) if term in read]
+        taken = [k for k, s in enumerate(body.inputs) if not read.isdisjoint(lowered.planes(s))]
         # Where a read finds what an update has just written, the rest of that array is not needed.
-        unread = [slot for slot, term in zip(body.inputs, lowered.arguments) if term not in read]
+        unread = [slot for slot in body.inputs if read.isdisjoint(lowered.planes(slot))]
         blanks = [Node(Zeros(cast(Spec, body.specs[s])), (), (s,), None) for s in unread]
         final = body.replace([*blanks, *body.nodes], [body.inputs[k] for k in taken])
         return self.derived(final, "pruned"), taken
@@ -142,14 +142,20 @@ def _saved(
 ) -> tuple[set[int], int]:
     """The slots to save, and how many entries that adds to each turn."""
     lowered = Lowering(body)
-    terms = {slot: lowered.term(slot) for slot in (*body.inputs, *sorted(body.computed))}
+    planes = {slot: lowered.planes(slot) for slot in (*body.inputs, *sorted(body.computed))}
     needed = {
-        terms[(*inputs, *outputs)[position]]
+        term
         for op, inputs, outputs, _ in body.nodes
         if op.differentiable and outputs[0] in useful
         for position in op.kept(tuple(map(active.__contains__, inputs)))
+        for term in planes[(*inputs, *outputs)[position]]
     }
-    prices = {terms[slot]: share for slot, share in shares.items()}
-    chosen = set(choose_saved(needed, Fusion(*lowered.ends()).stored, prices, {*terms.values()}))
+    prices = {term: share for slot, share in shares.items() for term in planes[slot]}
+    among = {term for own in planes.values() for term in own}
+    chosen = set(choose_saved(needed, Fusion(*lowered.ends()).stored, prices, among))
     size = sum(term.size for term in chosen if prices.get(term, 1) >= 0.25)
-    return {slot for slot, term in terms.items() if term in chosen}, size
+    saved = {slot for slot, own in planes.items() if chosen.issuperset(own)}
+    # One plane of a complex value is saved with the other.
+    for term in chosen.difference(*[planes[slot] for slot in saved]):
+        saved.add(next(slot for slot, own in planes.items() if term in own))
+    return saved, size

@@ -13,7 +13,7 @@ from tapekit.compile.decompositions import decomposition_of
 from tapekit.compile.segment import Forward
 from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import Function, Node
-from tapekit.ir.types import Spec, Value
+from tapekit.ir.types import Spec, Value, is_complex
 
 _LONGEST = 200
 """Nodes in a segment. The time to fuse one grows faster than it does."""
@@ -56,7 +56,7 @@ def _add_nodes(
         op, inputs, (output,), whole.origin = node
         xs = [values.get(slot) or segment.operand(slot) for slot in inputs]
         exponent = function.constants.get(inputs[-1]) if op.name.endswith("power") else None
-        if exponent is not None and not np.ndim(exponent):
+        if exponent is not None and not np.ndim(exponent) and np.isrealobj(exponent):
             xs[-1] = body.filled((), float(exponent))
         form, spec = cast(Decomposition, decomposed(function, node)), function.specs[output]
         assert spec is not None
@@ -81,14 +81,16 @@ class Writer:
         return self._operands[slot]
 
     def _input(self, slot: int) -> Var:
-        x = self.body.input(doubles(Var(self.whole, slot).shape))
+        spec = Var(self.whole, slot).spec
+        x = self.body.input(doubles(spec.shape, is_complex(spec)))
         self._sources[x.slot] = slot
         return x
 
     def _fixed(self, value: Value) -> Var:
         """Entries that repeat along an axis, as those of a shape function do, are stored once."""
         once = value[tuple(slice(None if stride else 1) for stride in value.strides)]
-        own = self._input(self.whole.constant(np.asarray(once, float, "C")).slot)
+        kind = complex if np.iscomplexobj(value) else float
+        own = self._input(self.whole.constant(np.asarray(once, kind, "C")).slot)
         x = self.body.broadcast(own, value.shape)
         if value.dtype.kind in "iu" and value.size:
             self.body.ranges[x.slot] = int(once.min()), int(once.max())

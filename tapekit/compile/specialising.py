@@ -22,7 +22,7 @@ from tapekit.compile.segment import Forward
 from tapekit.compile.steady import Statement, SteadyEntries
 from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import Node
-from tapekit.ir.types import Shape, Slots, Value
+from tapekit.ir.types import Shape, Slots, Value, is_complex
 
 T = TypeVar("T")
 _POWERS = "power", "float_power"
@@ -53,7 +53,8 @@ class SegmentMaker:
                 continue
             if role not in inputs:
                 orders.append(order := self._memory_order(column))
-                x = body.input(doubles(tuple(shape[axis] for axis in order) if order else shape))
+                stored = tuple(shape[axis] for axis in order) if order else shape
+                x = body.input(doubles(stored, is_complex(layout.graph.spec(column[0]))))
                 inputs[role] = body.read(x, keeping(x.shape, shape, order)) if order else x
                 if known := self._range(set(column)):
                     body.ranges[inputs[role].slot] = known
@@ -135,7 +136,7 @@ class SegmentMaker:
         value = self.values[column[0]]
         if np.ndim(value):
             return 0.0 if all(map(self._is_zero, slots)) else None
-        return float(value) if is_exponent and len(slots) == 1 else None
+        return float(value) if is_exponent and len(slots) == 1 and np.isrealobj(value) else None
 
     def _find_zero(self, slot: int) -> bool:
         value = self.values[slot]

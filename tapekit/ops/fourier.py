@@ -41,6 +41,7 @@ class Fourier(Linear):
         is_complex: bool,
     ) -> None:
         self.name, self.is_complex = name, is_complex
+        self.lengths, self.axes, self.norm = lengths, axes, norm
         self._forward = self._back = _bound(library, name, lengths, axes, norm=norm)
         if "r" in name:
             inverse = "irfft" if name == "rfft" else "rfft"

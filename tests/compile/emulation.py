@@ -28,6 +28,10 @@ class Emulator:
             NAN=np.nan,
             gemm=self.gemm,
             array=self.array,
+            scratch=self.scratch,
+            load_lanes=self.load_lanes,
+            store_lanes=self.store_lanes,
+            transpose=self.transpose,
             load=self.load,
             load_index=lambda array, i: int(self.load((array[0], array[1].view(np.int32)), i)),
             store=self.store,
@@ -57,6 +61,24 @@ class Emulator:
         assert 0 <= index < len(array[1])
         assert len(self.users[array[0]]) == 1
         array[1][index] = value
+
+    def scratch(self, size, number):
+        self.users["scratch", number].add(number)
+        return ("scratch", number), np.full(size, np.nan)
+
+    def load_lanes(self, array, index, width):
+        assert 0 <= index <= len(array[1]) - width
+        return array[1][index : index + width].copy()
+
+    def store_lanes(self, array, index, lanes):
+        assert 0 <= index <= len(array[1]) - len(lanes)
+        assert len(self.users[array[0]]) == 1
+        array[1][index : index + len(lanes)] = lanes
+
+    def transpose(self, source, start, stride, target, other_start, other_stride, width):
+        tile = np.array([self.load_lanes(source, start + k * stride, width) for k in range(width)])
+        for k, row in enumerate(tile.T):
+            self.store_lanes(target, other_start + k * other_stride, row)
 
     def gemm(self, a, b, c, rows, columns, inner, left, right):
         assert len(self.users[c[0]]) == 1

@@ -40,7 +40,7 @@ def through_block(u, kind, block_type=own_types.Layer):
 
 BETWEEN = {
     "solve": lambda u, x: sparse.linalg.spsolve(LAPLACIAN + sparse.diags_array(x * x), u),
-    "fft": lambda u, x: np.fft.irfft(np.fft.rfft(u) * np.array([1, 0.5j, 0.3, 0.1])),
+    "complex": lambda u, x: np.arctan(np.fft.fft(u) / 9).real,
     "sort": lambda u, x: np.sort(u) + u[np.argsort(x)],
     "primitive": lambda u, x: cube(u),
     "foreign": lambda u, x: through_block(u, "array"),

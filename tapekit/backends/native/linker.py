@@ -7,11 +7,11 @@ from typing import Any, cast
 
 from tapekit.backends.interpreter import MOVING, MULTIPLE, Step, step_of
 from tapekit.backends.native.lowering import Compiled
-from tapekit.backends.native.memory import Buffer, Cell, Lease
+from tapekit.backends.native.memory import Buffer, Cell, Lease, lease_for
 from tapekit.backends.native.scripts import Script
 from tapekit.ir.function import ZERO, Function, Location, Node, note_origin
 from tapekit.ir.pruning import deaths
-from tapekit.ir.types import Slots, Spec
+from tapekit.ir.types import Slots
 from tapekit.ops.arithmetic import Zeros
 
 Leases = dict[int, Lease]
@@ -61,8 +61,10 @@ class Linker:
             self._leases.pop(slot, None)
         if isinstance(op, Compiled):
             results = self._call(op, operands)
+            if len(results) > len(outputs):
+                results = [lease_for(self._specs[s], lambda _: results.pop(0)) for s in outputs]
         elif isinstance(op, Zeros) and outputs[0] in self._in_kernels:
-            results = [self.script.zeros(op.spec.size)]
+            results = [lease_for(op.spec, self.script.zeros)]
         else:
             results = self._interpret(node, operands)
         ended = set(dead)
@@ -76,7 +78,7 @@ class Linker:
             return self._external(slot, is_for_kernel)
         lease = self._leases[slot]
         if is_for_kernel and isinstance(lease.place, Cell):
-            buffer = memory.buffer(cast(Spec, self._specs[slot]).size)
+            buffer = lease_for(self._specs[slot], memory.buffer)
             self.script.python(_move, lease.place, buffer.place)
             return buffer
         return lease.share()
@@ -85,11 +87,13 @@ class Linker:
         memory = self.script.memory
         if slot not in self._in_kernels:
             return memory.cell()
-        size = cast(Spec, self._specs[slot]).size
-        return memory.fixed(size) if slot in self._fixed else memory.buffer(size)
+        return lease_for(self._specs[slot], memory.fixed if slot in self._fixed else memory.buffer)
 
     def _call(self, op: Compiled, leases: list[Lease]) -> list[Lease]:
+        """It gives a lease for each plane."""
         shared = cast(Compiled, op.shared)
+        if shared.body.has_complex:
+            leases[:] = [plane for lease in leases for plane in lease.planes()]
         if not shared.lowered.watches:
             return self.script.call(shared.routine, leases, op.parameters)
         leases.insert(0, self._failures or self.script.zeros(1))

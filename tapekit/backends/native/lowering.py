@@ -7,17 +7,24 @@ from functools import cached_property, reduce
 from typing import Any, cast
 
 from tapekit.backends.native.loops.routines import Routine
-from tapekit.backends.native.primitives import LinearPrimitive, Part, Place, Primitive, update_at
+from tapekit.backends.native.primitives import (
+    LinearPrimitive,
+    Part,
+    Place,
+    PlanarMap,
+    Primitive,
+    update_at,
+)
 from tapekit.backends.native.procedures import MatrixProduct
-from tapekit.backends.native.symbols import formula_term
-from tapekit.backends.native.terms import Term, TermKind, Terms, selection_suits
+from tapekit.backends.native.symbols import formula_planes, formula_term
+from tapekit.backends.native.terms import Planes, Term, TermKind, Terms, selection_suits
 from tapekit.backends.native.windows import Window, broadcasting
 from tapekit.ir.builder import spread
 from tapekit.ir.calls import Call
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
-from tapekit.ir.types import Shape, Spec
-from tapekit.ops.arithmetic import Add, Negate, Scale, Untied, Widen, Zeros
+from tapekit.ir.types import Shape, Spec, is_complex
+from tapekit.ops.arithmetic import Add, Cast, Negate, Scale, Untied, Widen, Zeros
 from tapekit.ops.discrete import StopGradient
 from tapekit.ops.elementwise import Bend, Elementwise, Times
 from tapekit.ops.linear import LinearMap, Transposed
@@ -38,25 +45,32 @@ class Compiled(Call):
     @cached_property
     def routine(self) -> Routine:
         lowered = self.lowered
-        pairs = zip(self.body.arguments, lowered.arguments)
-        spent = [term for slot, term in pairs if slot in self.spent]
+        spent = [x for s in self.body.arguments if s in self.spent for x in lowered.planes(s)]
         return Routine(*lowered.ends(), spent + [lowered.earlier_failures] * lowered.watches)
 
 
 class Lowering:
-    """Runs a function on terms. A sum waits as a list of parts until it is read."""
+    """Runs a function on terms. A sum waits as a list of parts until it is read.
+
+    The imaginary plane of a value has a slot of its own, and a buffer after that of the real one.
+    """
 
     def __init__(self, function: Function) -> None:
         self.terms = terms = Terms()
         self._specs = function.specs
         self.failures = self.earlier_failures = terms.input(())
         """Counts the entries at which a check has failed, here and in earlier calls."""
-        self.arguments = [terms.input(self._shape(slot)) for slot in function.arguments]
-        self._values: dict[int, Term | list[Part]] = dict(zip(function.arguments, self.arguments))
+        slots = [each for slot in function.arguments for each in self._slots(slot)]
+        self.arguments = [terms.input(self._shape(slot)) for slot in slots]
+        self._values: dict[int, Term | list[Part]] = dict(zip(slots, self.arguments))
         self._values.update({slot: terms.fill((), c) for slot, c in function.constants.items()})
         for node in function.nodes:
-            self._values.update(zip(node.outputs, self._lowered(node)))
-        self.outputs = list(map(self.term, function.outputs))
+            specs = (self._specs[slot] for slot in node.inputs + node.outputs)
+            if isinstance(node.op, PlanarMap) or any(map(is_complex, specs)):
+                self._lower_complex(node)
+            else:
+                self._values.update(zip(node.outputs, self._lowered(node)))
+        self.outputs = [term for slot in function.outputs for term in self.planes(slot)]
         self.watches = self.failures is not self.earlier_failures
 
     def ends(self) -> tuple[list[Term], list[Term]]:
@@ -67,16 +81,26 @@ class Lowering:
         ] * count + self.outputs
 
     def term(self, slot: int) -> Term:
-        value = self._values[slot]
+        value = self._value(slot)
         if isinstance(value, list):
             value = self._values[slot] = self._total(self._shape(slot), value)
         return value
 
+    def planes(self, slot: int) -> Planes:
+        return tuple(map(self.term, self._slots(slot)))
+
+    def _slots(self, slot: int) -> tuple[int, ...]:
+        return (slot, ~slot) if is_complex(self._specs[slot]) else (slot,)
+
     def _shape(self, slot: int) -> Shape:
-        return cast(Spec, self._specs[slot]).shape
+        return cast(Spec, self._specs[max(slot, ~slot)]).shape
+
+    def _value(self, slot: int) -> Term | list[Part]:
+        """The imaginary plane of a real value is an empty sum."""
+        return self._values[slot] if slot >= 0 or is_complex(self._specs[~slot]) else []
 
     def _parts(self, slot: int) -> list[Part]:
-        value = self._values[slot]
+        value = self._value(slot)
         return value if isinstance(value, list) else [Part(value)]
 
     def _lowered(self, node: Node) -> Sequence[Term | list[Part]]:
@@ -86,6 +110,8 @@ class Lowering:
             if op.subtracts:
                 return [[*self._parts(first), Part(self._negated(self.term(second)))]]
             return [self._parts(first) + self._parts(second)]
+        if isinstance(op, Cast):
+            return [self._value(node.inputs[0])]
         xs = list(map(self.term, node.inputs[: op.arity]))
         if isinstance(op, Transposed):
             parts = cast(LinearPrimitive, op.op).back(terms, *xs)
@@ -120,6 +146,48 @@ class Lowering:
             return self._product(self._times(g, op.partial, values, op.op), t)
         assert isinstance(op, Widen | StopGradient)
         return xs[0]
+
+    def _lower_complex(self, node: Node) -> None:
+        op, inputs, outputs, _ = node
+        is_choice = isinstance(op, Times) and op.selects
+        if isinstance(op, PlanarMap | Elementwise | Scale | Times | Bend) and not is_choice:
+            planes = self._mixing(op, self._shape(outputs[0]), inputs[: op.arity])
+            self._values[outputs[0]] = planes[0]
+            self._values[~outputs[0]] = planes[1] if planes[1:] else []
+            return
+        # All else has real coefficients. Indices, masks and tables follow its linear operands.
+        count = 2 if isinstance(op, Add) else 1
+        if isinstance(op, LinearPrimitive | LinearMap):
+            count = op.count if isinstance(op, LinearMap) else len(op.shapes)
+        twin = node._replace(inputs=(*[~slot for slot in inputs[:count]], *inputs[count:]))
+        self._values.update(zip(outputs, self._lowered(node)))
+        self._values.update(zip([~slot for slot in outputs], self._lowered(twin)))
+
+    def _mixing(self, op: Op, shape: Shape, slots: Sequence[int]) -> Planes:
+        terms, zs = self.terms, list(map(self.planes, slots))
+        if isinstance(op, PlanarMap):
+            return op.forward(terms, zs[0], *[table for (table,) in zs[1:]])
+        zs = [tuple([terms.broadcast(x, shape) for x in z]) for z in zs]
+        if isinstance(op, Elementwise):
+            return formula_planes(terms, op.rule.function, zs)
+        if isinstance(op, Scale):
+            return self._complex_product(*zs)
+        assert isinstance(op, Times | Bend)
+        partial, values = op.partial, zs[1 + isinstance(op, Bend) :]
+        factors: list[Planes] = [(terms.fill(shape, partial.constant),)]
+        if partial.positions:
+            formulas = filter(None, (partial.formula, partial.cofactor))
+            factors = [formula_planes(terms, formula, values) for formula in formulas] or values[:1]
+        scaled = self._complex_product(zs[0], factors[0])
+        if isinstance(op, Times):
+            return scaled
+        return self._complex_product(scaled, reduce(self._complex_product, factors[1:], zs[1]))
+
+    def _complex_product(self, z: Planes, w: Planes) -> Planes:
+        products = [self._product(a, b) for a in z for b in w]
+        if len(products) < 4:
+            return tuple(products)
+        return self._plus(products[0], self._negated(products[3])), self._plus(*products[1:3])
 
     def _watched(self, failed: Term) -> Term:
         self.failures = self.terms.update(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.ir.types import Spec, Value
+from tapekit.ir.types import Spec, Value, is_complex, make_spec
 
 _LINE, _PAGE = 8, 512
 _FIRST_CHUNK, _LARGEST_CHUNK = 2**12, 2**23
@@ -32,6 +33,22 @@ class Buffer:
         shape = getattr(value, "shape", ())
         data = self.data.reshape(shape) if len(shape) > 1 else self.data
         data[...] = 0 if value is None else value
+
+
+class BufferPair(NamedTuple):
+    """The planes of a complex value."""
+
+    real: Buffer
+    imaginary: Buffer
+
+    def get(self, spec: Spec) -> Value:
+        value = np.empty(self.real.size, complex)
+        value.real, value.imag = self.real.data, self.imaginary.data
+        return value.reshape(spec.shape).astype(spec.dtype, copy=False)[()]
+
+    def put(self, value: Value) -> None:
+        for plane, part in zip(self, (np.real, np.imag)):
+            plane.put(None if value is None else part(value))
 
 
 class Cell:
@@ -72,6 +89,34 @@ class Lease:
     def is_sole(self) -> bool:
         return bool(self.place.leases == 1 and self.home is not None)
 
+    def planes(self) -> list[Lease]:
+        return [self]
+
+
+class LeasePair(Lease):
+    """On the planes of a complex value."""
+
+    __slots__ = ("_planes",)
+    is_sole = False
+
+    def __init__(self, real: Lease, imaginary: Lease) -> None:
+        self.place, self._planes = BufferPair(real.place, imaginary.place), (real, imaginary)
+
+    def __del__(self) -> None:
+        pass
+
+    def share(self) -> Lease:
+        return LeasePair(*[plane.share() for plane in self._planes])
+
+    def planes(self) -> list[Lease]:
+        return list(self._planes)
+
+
+def lease_for(spec: Spec | None, plane: Callable[[int], Lease]) -> Lease:
+    """`plane(size)` gives each of the value's."""
+    assert spec is not None
+    return LeasePair(plane(spec.size), plane(spec.size)) if is_complex(spec) else plane(spec.size)
+
 
 class Memory:
     """Untouched pages cost nothing, so planning takes no memory before a sweep has run."""
@@ -82,7 +127,7 @@ class Memory:
         self._idle: dict[int, list[Buffer]] = defaultdict(list)
         self._chunks: list[Any] = []
         self._chunk = np.empty(0)
-        self._constants: dict[int, tuple[Value, Buffer]] = {}
+        self._constants: dict[int, tuple[Value, Lease]] = {}
         self._used = self._address = 0
 
     def buffer(self, size: int) -> Lease:
@@ -100,12 +145,12 @@ class Memory:
         """Doubles that lie in order already are read where they are."""
         if id(value) not in self._constants:
             if value.ndim and value.dtype == np.float64 and value.flags.c_contiguous:
-                buffer = Buffer(value.reshape(-1), value.ctypes.data)
+                lease = Lease(Buffer(value.reshape(-1), value.ctypes.data), None)
             else:
-                buffer = self._fresh(value.size)
-                buffer.put(value)
-            self._constants[id(value)] = value, buffer
-        return Lease(self._constants[id(value)][1], None)
+                lease = lease_for(make_spec(value.shape, value.dtype), self.fixed)
+                lease.place.put(value)
+            self._constants[id(value)] = value, lease
+        return self._constants[id(value)][1].share()
 
     def _fresh(self, size: int) -> Buffer:
         # Arrays that all start at one offset in their pages would compete for the same cache sets.

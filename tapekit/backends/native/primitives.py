@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tapekit.backends.native.terms import Term, Terms
+from tapekit.backends.native.terms import Planes, Term, Terms
 from tapekit.backends.native.windows import Window
-from tapekit.ir.builder import Tangents, Var
+from tapekit.ir.builder import Tangents, Var, emit
+from tapekit.ir.op import Op
 from tapekit.ir.types import Mask, Shape, Value
 from tapekit.ops.base import Discrete
 from tapekit.ops.linear import Flat
@@ -65,6 +66,59 @@ class LinearPrimitive(Flat):
     def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
         own = [*ts[: len(self.shapes)], *[None] * (len(ts) - len(self.shapes))]
         return super().jvp(own, y, xs) if any(own) else None
+
+
+PlanarFunction = Callable[..., Planes]
+
+
+class PlanarMap(Op):
+    """Linear over the reals in its first operand, whose planes its functions get all at once.
+
+    Tables follow. As everywhere, the transpose `back` does not conjugate.
+    """
+
+    name = "primitive"
+
+    def __init__(self, forward: PlanarFunction, back: PlanarFunction) -> None:
+        self.forward, self.back = forward, back
+
+    def apply(self, *xs: Value) -> Value:
+        raise NotImplementedError
+
+    def reads(self, active: Mask) -> Iterable[int]:
+        return range(1, len(active))
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        return ts[0] and emit(self, y.spec, ts[0], *xs[1:])
+
+    def transposed(self, g: Var, xs: Sequence[Var], linear: Mask) -> Tangents:
+        back = emit(PlanarMap(self.back, self.forward), xs[0].spec, g, *xs[1:])
+        return [back, *[None] * (len(xs) - 1)]
+
+
+def both_planes(terms: Terms, z: Planes) -> Planes:
+    return z if len(z) == 2 else (z[0], terms.fill(z[0].shape, 0))
+
+
+def _same(terms: Terms, z: Planes) -> Planes:
+    return z
+
+
+def _times_i(terms: Terms, z: Planes) -> Planes:
+    real, imaginary = both_planes(terms, z)
+    return terms.apply("negative", imaginary), real
+
+
+def _conjugated(terms: Terms, z: Planes) -> Planes:
+    return z[0], terms.apply("negative", z[1])
+
+
+CONVERSION, TIMES_I = PlanarMap(_same, _same), PlanarMap(_times_i, _times_i)
+"""The type of a node's output says whether it has a second plane."""
+CONJUGATION = PlanarMap(_conjugated, _conjugated)
+IMAGINARY_PART = PlanarMap(
+    lambda terms, z: z[1:], lambda terms, g: _conjugated(terms, (terms.fill(g[0].shape, 0), g[0]))
+)
 
 
 def read_at(terms: Terms, x: Term, place: Place) -> Term:

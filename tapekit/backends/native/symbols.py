@@ -10,10 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.backends.native.complex_functions import COMPLEX_FUNCTIONS, Pair, whole_power
 from tapekit.backends.native.functions import FUNCTIONS
-from tapekit.backends.native.terms import Term, Terms
+from tapekit.backends.native.terms import Planes, Term, TermKind, Terms
 from tapekit.ir.op import OUTPUT
+from tapekit.ir.types import Mask
 from tapekit.ops.rules import Rule
+
+_LARGEST_WHOLE_POWER = 99
+"""Up to here, NumPy too makes a complex power of products."""
 
 
 def _log_add_exp(a: Any, b: Any) -> Any:
@@ -62,24 +67,29 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
 
 
 class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
-    """Stands for an array of reals. What it cannot follow raises a TypeError."""
+    """Stands for an array, real or complex. What it cannot follow raises a TypeError."""
 
-    def __init__(self, terms: Terms, term: Term) -> None:
-        self._terms, self._term = terms, term
+    def __init__(self, terms: Terms, *planes: Term) -> None:
+        self._terms, self._planes = terms, planes
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         name = ufunc.__name__
         homes = np, sys.modules.get("scipy.special")
         if method != "__call__" or options or all(getattr(h, name, 0) is not ufunc for h in homes):
             return NotImplemented
+        if any(map(_is_complex, operands)):
+            return self._of_complex(name, operands)
         if name in _COMPOSITES:
             return _COMPOSITES[name](*map(self._lifted, operands))
         return self._apply(name, operands) if name in FUNCTIONS else NotImplemented
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
-        if function is np.where and len(operands) == 3:
+        if function is not np.where or len(operands) != 3 or _is_complex(operands[0]):
+            return NotImplemented
+        if not any(map(_is_complex, operands)):
             return self._apply("where", operands)
-        return NotImplemented
+        sides = zip(*map(self._pair, operands[1:]))
+        return self._joined([self._apply("where", (operands[0], *each)) for each in sides])
 
     def __getitem__(self, index: Any) -> _Symbol:
         if not isinstance(index, tuple) or index:
@@ -97,29 +107,59 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
             return value
         if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
             raise TypeError("A formula may only mix symbols with real numbers.")
-        return _Symbol(self._terms, self._terms.fill(self._term.shape, float(value)))
+        return _Symbol(self._terms, self._terms.fill(self._planes[0].shape, float(value)))
 
     def _apply(self, name: str, operands: Sequence[Any]) -> _Symbol:
-        terms = [self._lifted(operand)._term for operand in operands]
+        terms = [self._lifted(operand)._planes[0] for operand in operands]
         return _Symbol(self._terms, self._terms.apply(name, *terms))
+
+    def _pair(self, value: Any) -> Pair:
+        real, imaginary = (*self._lifted(value)._planes, self._lifted(0)._planes[0])[:2]
+        return _Symbol(self._terms, real), _Symbol(self._terms, imaginary)
+
+    def _joined(self, parts: Sequence[Any]) -> _Symbol:
+        return _Symbol(self._terms, *[self._lifted(part)._planes[0] for part in parts])
+
+    def _of_complex(self, name: str, operands: Sequence[Any]) -> Any:
+        if name not in COMPLEX_FUNCTIONS:
+            return NotImplemented
+        pairs, (last, *rest) = list(map(self._pair, operands)), self._lifted(operands[-1])._planes
+        is_fixed = name in ("power", "float_power") and not rest and last.kind is TermKind.FILL
+        if is_fixed and last.data % 1 == 0 and abs(last.data) <= _LARGEST_WHOLE_POWER:
+            return self._joined(whole_power(pairs[0], int(last.data)))
+        if is_fixed and last.data == 0.5:
+            name, pairs = "sqrt", pairs[:1]
+        result = COMPLEX_FUNCTIONS[name](*pairs)
+        return self._joined(result) if isinstance(result, tuple) else result
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, _Symbol) and len(value._planes) == 2
+
+
+def formula_planes(terms: Terms, formula: Callable[..., Any], operands: Sequence[Planes]) -> Planes:
+    symbols = [_Symbol(terms, *operand) for operand in operands]
+    return symbols[0]._lifted(formula(*symbols))._planes
 
 
 def formula_term(terms: Terms, formula: Callable[..., Any], operands: Sequence[Term]) -> Term:
-    symbols = [_Symbol(terms, operand) for operand in operands]
-    return symbols[0]._lifted(formula(*symbols))._term
+    return formula_planes(terms, formula, [(operand,) for operand in operands])[0]
 
 
 @cache
-def can_trace(rule: Rule, count: int) -> bool:
-    """Whether a rule of `count` operands, and all its partials, are made of known functions."""
+def can_trace(rule: Rule, count: int, complexes: Mask = ()) -> bool:
+    """Whether a rule of `count` operands, and all its partials, are made of known functions.
+
+    `complexes` says of each operand whether it is complex, if any is.
+    """
     terms = Terms()
-    xs = [terms.input(()) for _ in range(count)]
+    xs = [(terms.input(()), terms.input(()))[: 1 + z] for z in complexes or [False] * count]
     try:
-        y = formula_term(terms, rule.function, xs)
+        y = formula_planes(terms, rule.function, xs)
         for partial in (*rule.first.values(), *rule.second.values()):
             values = [y if position == OUTPUT else xs[position] for position in partial.positions]
             for formula in filter(None, (partial.formula, partial.cofactor)):
-                formula_term(terms, formula, values)
+                formula_planes(terms, formula, values)
     except (TypeError, AttributeError, ValueError):
         return False
     return True

@@ -47,6 +47,8 @@ class Procedure(NamedTuple):
 
     source: str
     work: int
+    extent: int = 0
+    """The turns of its loop from `first` to `last`, if it has one that threads can share."""
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +72,10 @@ class Term:
 
     def is_fill(self, value: float) -> bool:
         return self.kind is TermKind.FILL and self.data == value
+
+
+Planes = tuple[Term, ...]
+"""A real value, or the real and the imaginary part of a complex one."""
 
 
 def ancestors(terms: Iterable[Term], stop: Container[Term] = ()) -> list[Term]:

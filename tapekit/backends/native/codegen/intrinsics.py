@@ -11,6 +11,7 @@ from llvmlite import ir
 from tapekit.backends.native.codegen.blas import gemm
 from tapekit.backends.native.codegen.exponentials import EXPONENTIALS
 from tapekit.backends.native.codegen.instructions import DOUBLE, LONG, call
+from tapekit.backends.native.codegen.lanes import load_lanes, store_lanes, transpose
 from tapekit.backends.native.codegen.libm import call_libm, fmod
 from tapekit.backends.native.functions import DEAR, FUNCTIONS
 
@@ -22,11 +23,22 @@ class Buffer(NamedTuple):
     tag: Any
 
 
-def _array(builder: Any, table: Any, number: Any) -> Buffer:
+def _tagged(builder: Any, address: Any, number: Any) -> Buffer:
     node, zero = builder.module.add_metadata, LONG(0)
     kind = node([f"buffer {number.constant}", node(["tapekit"]), zero])
-    address = builder.inttoptr(builder.load(builder.gep(table, [number])), DOUBLE.as_pointer())
     return Buffer(address, node([kind, kind, zero]))
+
+
+def _array(builder: Any, table: Any, number: Any) -> Buffer:
+    address = builder.inttoptr(builder.load(builder.gep(table, [number])), DOUBLE.as_pointer())
+    return _tagged(builder, address, number)
+
+
+def _scratch(builder: Any, size: Any, number: Any) -> Buffer:
+    """Doubles on the stack of the thread, with a number that no other buffer has."""
+    address = builder.alloca(DOUBLE, size)
+    address.align = 64
+    return _tagged(builder, address, number)
 
 
 def _load(builder: Any, buffer: Buffer, offset: Any) -> Any:
@@ -117,6 +129,10 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "fmod": fmod,
     "gemm": gemm,
     "array": _array,
+    "scratch": _scratch,
+    "load_lanes": load_lanes,
+    "store_lanes": store_lanes,
+    "transpose": transpose,
     "load": _load,
     "load_index": _load_index,
     "store": partial(_store, None),

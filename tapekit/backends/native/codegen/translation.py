@@ -1,7 +1,7 @@
 """Translates the source of a kernel into LLVM IR.
 
 The source is a small part of Python: assignments, `if`, `while`, `for` over a `range`, operators,
-and calls of `intrinsics`. A value is a double, a 64-bit index, a mask or a buffer.
+and calls of `intrinsics`. A value is a double or lanes of them, an index, a mask or a buffer.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from llvmlite import ir
 
 from tapekit.backends.native.codegen.instructions import DOUBLE, LONG, MASK
 from tapekit.backends.native.codegen.intrinsics import INTRINSICS, Buffer
+from tapekit.backends.native.codegen.lanes import in_lanes
 
 _ON_REALS = {ast.Add: "fadd", ast.Sub: "fsub", ast.Mult: "fmul", ast.Div: "fdiv"}
 _ON_INDICES = {
@@ -24,7 +25,7 @@ _ON_INDICES = {
     ast.FloorDiv: "sdiv",
     ast.Mod: "srem",
 }
-"""Only the driver divides, and never a negative number."""
+"""No kernel divides a negative number."""
 _ON_MASKS = {ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor"}
 _COMPARISONS = {
     ast.Lt: "<",
@@ -150,6 +151,10 @@ class _Translator(ast.NodeVisitor):
         operands, kind = [self.visit(node.left), self.visit(node.right)], type(node.op)
         if kind in _ON_MASKS:
             return getattr(self._b, _ON_MASKS[kind])(*operands)
+        if vectors := [x.type for x in operands if isinstance(x.type, ir.VectorType)]:
+            # No comparison sees inside a procedure, so its products may be fused with sums.
+            wide = [in_lanes(self._b, x, vectors[0]) for x in operands]
+            return getattr(self._b, _ON_REALS[kind])(*wide, flags=["contract"])
         if operands[0].type == DOUBLE:
             return getattr(self._b, _ON_REALS[kind])(*operands)
         operands = [self._b.zext(x, LONG) for x in operands]

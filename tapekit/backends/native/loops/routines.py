@@ -35,7 +35,10 @@ class Kernel:
 class ProcedureCall(NamedTuple):
     procedure: Procedure
     buffers: list[int]
-    extent: int = 0
+
+    @property
+    def extent(self) -> int:
+        return self.procedure.extent
 
     @property
     def work(self) -> int:

@@ -1,0 +1,59 @@
+"""Intrinsics for explicit vectors, whose lanes LLVM would not find by itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from tapekit.backends.native.codegen.instructions import DOUBLE, LONG
+
+_LANE = ir.IntType(32)
+
+
+def _address(builder: Any, buffer: Any, offset: Any, kind: ir.VectorType) -> Any:
+    return builder.bitcast(builder.gep(buffer.address, [offset], inbounds=True), kind.as_pointer())
+
+
+def load_lanes(builder: Any, buffer: Any, offset: Any, width: Any) -> Any:
+    kind = ir.VectorType(DOUBLE, width.constant)
+    value = builder.load(_address(builder, buffer, offset, kind), align=8, typ=kind)
+    value.set_metadata("tbaa", buffer.tag)
+    return value
+
+
+def store_lanes(builder: Any, buffer: Any, offset: Any, value: Any) -> None:
+    address = _address(builder, buffer, offset, value.type)
+    builder.store(value, address, align=8).set_metadata("tbaa", buffer.tag)
+
+
+def _shuffled(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_LANE, len(lanes)), lanes))
+
+
+def in_lanes(builder: Any, value: Any, kind: ir.VectorType) -> Any:
+    """A number goes into every lane."""
+    if value.type == kind:
+        return value
+    first = builder.insert_element(kind(ir.Undefined), value, _LANE(0))
+    return _shuffled(builder, first, first, [0] * kind.count)
+
+
+def transpose(builder: Any, *operands: Any) -> None:
+    """Copies a square tile. Source and target are each a buffer, a start and a stride of rows."""
+    source, start, stride, target, other_start, other_stride, width = operands
+    count = width.constant
+
+    def offsets(start: Any, stride: Any) -> list[Any]:
+        return [builder.add(start, LONG(k * stride.constant), flags=["nsw"]) for k in range(count)]
+
+    rows = [load_lanes(builder, source, offset, width) for offset in offsets(start, stride)]
+    # Each round exchanges one bit of the row's number with that bit of the lane's.
+    for bit in (1 << k for k in range(count.bit_length() - 1)):
+        low = [count + k - bit if k & bit else k for k in range(count)]
+        for k in (k for k in range(count) if not k & bit):
+            pair = rows[k], rows[k + bit]
+            rows[k] = _shuffled(builder, *pair, low)
+            rows[k + bit] = _shuffled(builder, *pair, [lane + bit for lane in low])
+    for offset, row in zip(offsets(other_start, other_stride), rows):
+        store_lanes(builder, target, offset, row)
