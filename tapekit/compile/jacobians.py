@@ -78,7 +78,7 @@ class JacobianWriter:
     ) -> tuple[Pattern, Var]:
         source, target = next(iter(ops.values())), cast(FromCells, assembly.sum)
         rows, columns = np.broadcast_arrays(target.dofs, source.dofs[:, None])
-        size = target.shape[0], source.matrix.shape[1]
+        size = target.shape[0], source.size
         pattern, places = Pattern.of_triplets(size, rows.ravel(), columns.ravel())
         seeds = list(zip(*[op.functions for op in ops.values()]))
         tangents = _tangents(whole, self._segments, list(ops), [assembly.entries], seeds)

@@ -1,8 +1,9 @@
 """scikit-fem's assembly and boundary conditions, for taped values.
 
-Begin with `assembly.py`, which calls a form on the `fields` that a `geometry` gives. The result
-goes through `constraints.py` to `solving.py`. `mesh_checks` and `meshes` refuse what has stayed
-behind when the mesh moves.
+Begin with `assembly.py`, which calls a form on the `fields` that a `geometry` gives. A large
+matrix is made from the `coefficients` of a form whose `bilinearity` is proved. The result goes
+through `constraints.py` to `solving.py`. `mesh_checks` and `meshes` refuse what has stayed behind
+when the mesh moves.
 """
 
 try:

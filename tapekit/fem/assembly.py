@@ -21,6 +21,7 @@ from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import lift
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem import meshes
+from tapekit.fem.coefficients import by_coefficients
 from tapekit.fem.fields import (
     Field,
     applied,
@@ -247,6 +248,8 @@ def _matrix(function: Callable[..., Any], trial: Geometry, test: Geometry, w: An
             "The two bases differ in their cells or quadrature points. Make one from the other, "
             "with basis.with_element(element)."
         )
+    if (matrix := by_coefficients(function, trial, test, w)) is not None:
+        return matrix
     none = np.empty(0, np.int32)
     rows, columns, entries = [none], [none], [np.empty(0)]
     for u, column in zip(trial.functions, trial.basis.element_dofs):

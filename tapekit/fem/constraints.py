@@ -197,7 +197,14 @@ class _System:
         return matrix_of(*entries.derived(key, lambda: part_of(build())))
 
     def restricted(self, matrix: Any) -> Any:
-        return self.once(matrix, "condense", None, lambda: matrix.tocsr()[self.free][:, self.free])
+        def block() -> Any:
+            rows, free = matrix.tocsr(), self.free
+            # On the tape, each selection would keep a map of the size of the matrix.
+            return (
+                rows[free[:, None], free] if isinstance(rows, SparseMatrix) else rows[free][:, free]
+            )
+
+        return self.once(matrix, "condense", None, block)
 
     def load_with(self, values: Any) -> Any:
         """`b`, with `values` in its fixed rows."""

@@ -38,7 +38,11 @@ class Geometry:
 
     @cached_property
     def functions(self) -> list[tuple[Any, ...]]:
-        return list(map(as_operand, self.basis.basis))
+        return list(map(self.placed, self.basis.basis))
+
+    def placed(self, fields: tuple[Any, ...]) -> Any:
+        """Those of a function on the basis's own mesh, as the form gets them."""
+        return as_operand(fields)
 
     @property
     def dx(self) -> Any:
@@ -91,9 +95,8 @@ class Moved(Geometry):
             return self._determinant
         return np.sqrt(np.sum(self._scaled_normal**2, axis=0))
 
-    @cached_property
-    def functions(self) -> list[tuple[Any, ...]]:
-        return [as_operand(tuple(map(self.moved, function))) for function in self.basis.basis]
+    def placed(self, fields: tuple[Any, ...]) -> Any:
+        return as_operand(tuple(map(self.moved, fields)))
 
     @cached_property
     def dx(self) -> Any:

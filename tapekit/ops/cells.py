@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from math import prod
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from tapekit.errors import InputError
 from tapekit.ir.types import Shape, Value, Values
-from tapekit.ops.base import Discrete, Matrix, flattened
+from tapekit.ops.base import Discrete, Matrix, batch_of, flattened
+from tapekit.ops.indexing import add_at
 from tapekit.ops.linear import Linear
 from tapekit.ops.sparse_entries import Assemble, Terms
 from tapekit.ops.sparse_pattern import index_type
 
+_LARGE = 2**24
+"""From so many values of basis functions on, a matrix of them is not worth its memory."""
 _ASSEMBLERS = 8
 """How many ways from local matrices to a global one a basis remembers."""
 
@@ -22,8 +26,12 @@ _ASSEMBLERS = 8
 class _FixedMap(Linear):
     """A constant sparse matrix, from a vector to an array of any shape."""
 
-    def __init__(self, matrix: Matrix, shape: Shape) -> None:
-        self.matrix, self.shape, self._transposed = matrix, shape, matrix.T
+    matrix: Matrix
+    shape: Shape
+
+    @cached_property
+    def _transposed(self) -> Matrix:
+        return self.matrix.T
 
     def forward(self, x: Value) -> Value:
         return (self.matrix @ x.T).T.reshape(x.shape[:-1] + self.shape)
@@ -39,15 +47,46 @@ class ToCells(_FixedMap):
     """The sum over `i` of `x[dofs[i]] * functions[i]`, whose last axes are cells and points."""
 
     def __init__(self, name: str, functions: Values, dofs: Value, size: int) -> None:
-        self.name, self.functions, self.dofs = name, functions, dofs
-        weights = np.stack(functions, axis=-1)
-        shape, kind = weights.shape[:-1], index_type(max(weights.size, size))
-        columns = np.broadcast_to(dofs.T[:, None].astype(kind), weights.shape)
-        starts = np.arange(prod(shape) + 1, dtype=kind) * len(functions)
-        matrix = csr_array((weights.ravel(), columns.flatten(), starts), shape=(prod(shape), size))
+        self.name, self.functions, self.dofs, self.size = name, functions, dofs, size
+        self.shape = functions[0].shape
+        self._is_large = len(functions) * functions[0].size >= _LARGE
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        weights, rows = np.stack(self.functions, axis=-1), prod(self.shape)
+        kind = index_type(max(weights.size, self.size))
+        columns = np.broadcast_to(self.dofs.T[:, None].astype(kind), weights.shape)
+        starts = np.arange(rows + 1, dtype=kind) * len(self.functions)
+        matrix = csr_array((weights.ravel(), columns.flatten(), starts), shape=(rows, self.size))
         matrix.eliminate_zeros()
         matrix.sum_duplicates()
-        super().__init__(matrix.copy(), shape)
+        return matrix.copy()
+
+    @cached_property
+    def _terms(self) -> list[tuple[Value, tuple[Any, ...], Value]]:
+        """The components that are not zero, each with its degrees of freedom and its index."""
+        return [
+            (dofs, (..., *index, slice(None), slice(None)), function[index])
+            for dofs, function in zip(self.dofs, self.functions)
+            for index in np.ndindex(self.shape[:-2])
+            if function[index].any()
+        ]
+
+    def forward(self, x: Value) -> Value:
+        if not self._is_large:
+            return super().forward(x)
+        field = np.zeros(x.shape[:-1] + self.shape, np.result_type(x, self.functions[0]))
+        for dofs, index, values in self._terms:
+            field[index] += x.take(dofs, axis=-1)[..., None] * values
+        return field
+
+    def transpose(self, g: Value) -> Value:
+        if not self._is_large:
+            return super().transpose(g)
+        x = np.zeros((*batch_of(g, self.shape), self.size), np.result_type(g, self.functions[0]))
+        for dofs, index, values in self._terms:
+            add_at(x, dofs, np.einsum("...eq,eq->...e", g[index], values))
+        return x
 
 
 class FromCells(_FixedMap):
@@ -58,7 +97,7 @@ class FromCells(_FixedMap):
     def __init__(self, dofs: Value, size: int) -> None:
         self.dofs = dofs
         entries = np.ones(dofs.size), dofs.ravel(), np.arange(dofs.size + 1)
-        super().__init__(csr_array(entries, shape=(dofs.size, size)).T.tocsr(), (size,))
+        self.matrix, self.shape = csr_array(entries, shape=(dofs.size, size)).T.tocsr(), (size,)
         self._assemblers = lru_cache(maxsize=_ASSEMBLERS)(partial(_assembler, dofs, size))
 
     def assembled(self, local: Value, source: ToCells) -> Matrix:
@@ -74,7 +113,7 @@ def _assembler(dofs: Value, size: int, source: ToCells, present: bytes) -> Assem
     cells = dofs.shape[1]
     places = np.add.outer((across * len(dofs) + down) * cells, np.arange(cells)).ravel()
     terms = Terms(dofs[down].ravel(), source.dofs[across].ravel(), places, len(present) * cells)
-    return Assemble("assemble", (size, source.matrix.shape[1]), [terms])
+    return Assemble("assemble", (size, source.size), [terms])
 
 
 class Orientation(Discrete):

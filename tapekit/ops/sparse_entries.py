@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array, csr_array
 
 from tapekit.ir.types import Mask, Value, Values
-from tapekit.ops.base import Matrix, sparse_map, total
+from tapekit.ops.base import Matrix, gathering, sparse_map, total
 from tapekit.ops.linear import Flat
 from tapekit.ops.multilinear import Bilinear
 from tapekit.ops.sparse_pattern import Pattern, Size, index_type
@@ -50,6 +51,26 @@ class Assemble(Flat):
 
     def jacobian(self, position: int, xs: Values) -> Matrix:
         return self.maps[position]
+
+
+class Select(Assemble):
+    """Picks entries of one operand, none of them twice. It needs a quarter of the memory."""
+
+    def __init__(self, name: str, pattern: Pattern, sources: Value, length: int) -> None:
+        self.name, self.pattern, self.sources, self.length = name, pattern, sources, length
+
+    @cached_property
+    def maps(self) -> list[Matrix]:  # type: ignore[override]
+        return [gathering(self.sources, (self.length,))]
+
+    def linear_map(self, ts: Values, xs: Values) -> Value:
+        picked = ts[0].take(self.sources, axis=-1)
+        return picked.astype(np.result_type(picked, float), copy=False)
+
+    def transposed_map(self, g: Value, xs: Values, active: Mask) -> Values:
+        placed = np.zeros((*g.shape[:-1], self.length), g.dtype)
+        placed[..., self.sources] = g
+        return [placed]
 
 
 def _compact_map(rows: Value, columns: Value, weights: Value, shape: Size) -> Matrix:

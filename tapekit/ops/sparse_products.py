@@ -15,6 +15,9 @@ from tapekit.ops.linear import Linear
 from tapekit.ops.multilinear import PRODUCT, Bilinear, Product
 from tapekit.ops.sparse_pattern import Pattern, Size
 
+_MANY = 2**20
+"""From so many entries on, the row and the column of each are not worth their memory."""
+
 
 def on_columns(apply: Callable[[Value], Value], x: Value, ndim: int) -> Value:
     """`apply`, which takes a vector or columns, of `x`: one of rank `ndim`, or a batch of them."""
@@ -55,6 +58,10 @@ class Action:
 
     def outer(self, g: Value, x: Value) -> Value:
         """The entries of `g @ x.T` that the pattern has: the adjoint of the data."""
+        if not self.trailing and self.pattern.nnz > _MANY:
+            by_row, by_column = (x, g) if self.transposed else (g, x)
+            left = by_column.take(self.pattern.indices, axis=-1)
+            return left * np.repeat(by_row, np.diff(self.pattern.indptr), axis=-1)
         written, read = self._ends
         if not self.trailing:
             return g.take(written, axis=-1) * x.take(read, axis=-1)

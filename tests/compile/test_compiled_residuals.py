@@ -100,7 +100,7 @@ def test_all_steps_share_kernels_that_agree_with_the_interpreter(emulated, model
 
 def test_a_form_that_mixes_its_cells_gets_its_whole_jacobian(emulated):
     def residual(u, old, m, k):
-        r = fem.assemble(lambda v, w: (w.u + np.roll(w.u, 1, 0) ** 2 / 4 - m[0]) * v, P1, u=u)
+        r = fem.assemble(lambda v, w: (w.u + np.roll(w.u[:], 1, 0) ** 2 / 4 - m[0]) * v, P1, u=u)
         return r + u - old
 
     check(stepping(residual, P1.N), START)

@@ -17,7 +17,8 @@ from scipy import sparse
 from tapekit.arrays.recording import record
 from tapekit.arrays.sparse.entries import Entries, entries_from
 from tapekit.errors import InputError, TapeError
-from tapekit.ops.sparse_entries import Assemble, Terms
+from tapekit.ops.sparse_entries import Assemble, Select, Terms
+from tapekit.ops.sparse_pattern import Pattern, index_type
 from tapekit.ops.sparse_sharing import frozen, shared
 
 
@@ -66,9 +67,28 @@ class Part(NamedTuple):
     kind: Kind
 
 
+class _Selected(Select):
+    kind: Kind
+
+
+def _selection(name: str, numbered: Any, ends: Sequence[int]) -> _Selected | None:
+    """None unless the result is in the order of a pattern, and repeats no entry of its operand."""
+    is_ordered = numbered.format == "csr" and numbered.ndim == 2 and numbered.has_canonical_format
+    if len(ends) != 2 or not is_ordered:
+        return None
+    sources, taken = numbered.data.astype(index_type(ends[1])), np.zeros(ends[1], bool)
+    taken[sources] = True
+    if np.count_nonzero(taken[1:]) != len(sources):
+        return None
+    sources -= 1
+    pattern = Pattern.compressed(numbered.shape, numbered.indptr, numbered.indices)
+    return _Selected(name, pattern, sources, ends[1] - 1)
+
+
 class _Moved(Assemble):
+    kind: Kind
+
     def __init__(self, name: str, numbered: Any, ends: Sequence[int]) -> None:
-        self.kind = Kind.of(numbered)
         found = numbered.tocoo().reshape((1, *numbered.shape)[-2:])
         numbers = found.data.astype(np.intp)
         terms = []
@@ -84,15 +104,18 @@ def moved(name: str, options: Any, function: Callable[..., Any], *operands: Any)
     vectors = [o.entries.data if isinstance(o, Part) else _flat(o) for o in operands]
     forms = [(o.entries.pattern, o.kind) if isinstance(o, Part) else o.shape for o in operands]
 
-    def build() -> _Moved:
+    def build() -> _Selected | _Moved:
         ends = list(accumulate(map(len, vectors), initial=1))
-        numbers = [np.arange(start, stop, dtype=float) for start, stop in pairwise(ends)]
+        numbers = (np.arange(start, stop, dtype=float) for start, stop in pairwise(ends))
         try:
-            return _Moved(name, function(*map(_numbered, operands, numbers)), ends)
+            numbered = function(*map(_numbered, operands, numbers))
+            op = _selection(name, numbered, ends) or _Moved(name, numbered, ends)
         except ValueError as error:
             raise (
                 error if isinstance(error, TapeError) else InputError(f"{name}: {error}")
             ) from None
+        op.kind = Kind.of(numbered)
+        return op
 
     op = shared((name, _hashable(options), *forms), build)
     return Part(entries_from(op.pattern, record(op, *vectors)), op.kind)
