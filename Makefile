@@ -1,9 +1,11 @@
 # Each target makes the virtual environment that it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PLATFORM = $(shell uname -s)-$(shell uname -m)
+SOLVING = $(wildcard $(addprefix tests/test_,*solves.py sparse_factors.py fem*.py nonlinear.py eigen*.py))
 
 .PHONY: demo test lint bench bench-clients notebooks
-.PHONY: test-examples test-kernels test-pyadjoint test-tensorflow test-dolfinx test-firedrake
+.PHONY: test-examples test-kernels test-sparse test-pyadjoint test-tensorflow test-dolfinx test-firedrake
 
 demo: .venv/has-tapekit
 	$(BIN)/python -m tapekit demo
@@ -28,6 +30,12 @@ lint: .venv/has-test .venv/has-lint
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(TOPICS)
+
+# So that `make test` stays without the extra `sparse`, this has an environment of its own.
+test-sparse: .venv-sparse/ready
+	.venv-sparse/bin/python -c "from tapekit.solvers.supernodal import LIBRARIES; \
+		assert all(k.is_installed() for k in LIBRARIES[$(if $(filter Linux-x86_64,$(PLATFORM)),0,1):])"
+	OMP_NUM_THREADS=2 .venv-sparse/bin/python -m pytest -q $(SOLVING)
 
 # TensorFlow has an environment of its own, since `make test` shows that nothing needs it.
 TF_BIN := $(CURDIR)/.venv-tensorflow/bin
@@ -54,6 +62,11 @@ $(BIN)/python:
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-sparse/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-sparse
+	.venv-sparse/bin/python -m pip install --quiet --editable '.[test,sparse]' 'rslab>=2,<3'
 	touch $@
 
 .venv-tensorflow/ready: pyproject.toml

@@ -4,6 +4,10 @@ import shutil
 import pyadjoint
 import pytest
 
+from tapekit.solvers import banded, direct, supernodal
+
+LIBRARIES = {k.__name__: k for k in supernodal.LIBRARIES if k.is_installed()}
+
 
 @pytest.fixture(autouse=True)
 def pyadjoint_state():
@@ -19,6 +23,19 @@ def kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TAPEKIT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(params=["LAPACK", "SuperLU", *LIBRARIES])
+def back_end(request, monkeypatch):
+    """Each direct solver that is installed, also for matrices that are too small to pay for it."""
+    library = LIBRARIES.get(request.param)
+    monkeypatch.setattr(direct, "library_for", lambda pattern, front: library)
+    if request.param != "LAPACK":
+        monkeypatch.setattr(banded, "_WIDEST", -1)
+        monkeypatch.setattr(banded, "_LARGEST_REORDERED", 0)
+    # A pattern keeps its analysis under this key, and may have outlived an earlier test.
+    monkeypatch.setattr(direct, "_Analysis", type("_Analysis", (direct._Analysis,), {}))
+    return request.param
 
 
 @pytest.fixture(scope="session")

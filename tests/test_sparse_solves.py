@@ -15,7 +15,7 @@ from benchmarks.workloads import grid_gradient, poisson, poisson_by_hand
 from tapekit.errors import InputError, MissingRuleError, SolveError, UnsupportedError
 from tapekit.scipy import sparse
 from tapekit.scipy.sparse import linalg
-from tapekit.solvers import AMG, Direct, direct
+from tapekit.solvers import AMG, Direct, direct, trial
 
 N = 28  # Too wide for the banded solver, and large enough for two levels of multigrid.
 G = grid_gradient(N)
@@ -50,6 +50,7 @@ class Inverted:
 
 
 @pytest.mark.parametrize("n", [5, 256])
+@pytest.mark.usefixtures("back_end")
 def test_poisson_equals_the_derivatives_by_hand(n):
     model, start = poisson(n)
     f = functional(partial(model, sparse=sparse), start)
@@ -68,6 +69,7 @@ def test_an_entry_that_is_stored_twice():
     assert (f(1.0), f.derivative(), f.hessian(1.0)) == pytest.approx((2, -2, 4))
 
 
+@pytest.mark.usefixtures("back_end")
 def test_entries_that_become_non_zero_reach_the_solve():
     def model(x):
         return linalg.spsolve(sparse.eye(2) + sparse.diags([x], [1], (2, 2)), [1, 1])[0]
@@ -101,6 +103,7 @@ SYSTEMS = {
 
 
 @pytest.mark.parametrize("name", SYSTEMS)
+@pytest.mark.usefixtures("back_end")
 def test_systems_of_all_kinds(name):
     A = SYSTEMS[name]().tocsr()
     rng = np.random.default_rng(1)
@@ -113,12 +116,14 @@ def test_systems_of_all_kinds(name):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usefixtures("back_end")
 def test_bad_scaling_is_not_taken_for_singularity(seed):
     rows, columns = 10.0 ** np.random.default_rng(seed).uniform(-30, 30, (2, N * N))
     A = scipy.sparse.diags_array(rows) @ LAPLACE @ scipy.sparse.diags_array(columns)
     assert_close(columns * linalg.splu(A, solver=Direct()).solve(A @ (LOAD / columns)), LOAD, 1e-10)
 
 
+@pytest.mark.usefixtures("back_end")
 def test_a_saddle_point_in_the_units_of_a_glacier():
     rows = np.where(np.arange(stokes().shape[0]) < G.shape[0], 1e10, 1e-10)
     A = scipy.sparse.diags_array(rows) @ stokes() @ scipy.sparse.diags_array(rows)
@@ -128,8 +133,9 @@ def test_a_saddle_point_in_the_units_of_a_glacier():
         assert_close(rows[:, None] * found, x, 1e-9)
 
 
+@pytest.mark.usefixtures("back_end")
 def test_a_diagonal_that_fails_as_pivots_is_noticed(monkeypatch):
-    monkeypatch.setattr(direct, "_WEAK_DIAGONAL", 0)
+    monkeypatch.setattr(trial, "_WEAK_DIAGONAL", 0)
     monkeypatch.setattr(direct, "_PIVOT_THRESHOLD", 0)
     A = LAPLACE.tocsr()
     A.data = np.random.default_rng(0).uniform(1, 2, A.nnz)
@@ -137,6 +143,7 @@ def test_a_diagonal_that_fails_as_pivots_is_noticed(monkeypatch):
     assert_close(A @ linalg.splu(A, solver=Direct()).solve(LOAD), LOAD, 1e-8)
 
 
+@pytest.mark.usefixtures("back_end")
 def test_a_replay_repeats_the_recording_exactly():
     model, start = poisson(N)
     with tk.push_tape():
@@ -240,6 +247,7 @@ def test_a_taped_value_can_be_written_into_a_solution_of_constants():
     assert functional(model, 1.0)(3.0) == pytest.approx(3)
 
 
+@pytest.mark.usefixtures("back_end")
 def test_checkpointing_gives_the_same_derivatives():
     L = scipy.sparse.diags_array([-1.0, 3, -0.5], offsets=[-1, 0, 1], shape=(4, 4)).tocsc()
 
@@ -276,6 +284,7 @@ def neumann(k):
         lambda x: neumann(x[: 2 * N * (N - 1)]),
     ],
 )
+@pytest.mark.usefixtures("back_end")
 def test_a_singular_matrix_raises_at_once(build):
     with tk.push_tape() as tape, tape.name_scope("flow"):
         A = build(tk.array(2 + np.sin(np.arange(2000.0))))
@@ -287,6 +296,7 @@ def test_a_singular_matrix_raises_at_once(build):
 @pytest.mark.parametrize(
     ("bad", "words"), [(0, "singular"), (np.nan, "finite"), (np.inf, "finite")]
 )
+@pytest.mark.usefixtures("back_end")
 def test_the_tape_survives_a_bad_matrix_on_replay(bad, words):
     def model(x):
         with tk.get_working_tape().name_scope("flow"):

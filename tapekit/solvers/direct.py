@@ -1,4 +1,4 @@
-"""Sparse LU by SuperLU, with the ordering worked out once for each pattern."""
+"""The direct solver: LAPACK, SuperLU or a supernodal library. A pattern is analysed once."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csc_array, eye_array
-from scipy.sparse.csgraph import structural_rank
+from scipy.sparse.csgraph import reverse_cuthill_mckee, structural_rank
 from scipy.sparse.linalg import spilu, splu
 
 from tapekit.errors import SolveError
@@ -16,21 +16,20 @@ from tapekit.ops.base import Matrix
 from tapekit.ops.sparse_pattern import Pattern, split, with_data
 from tapekit.solvers.banded import Band, BandedLU, BandOrdering
 from tapekit.solvers.protocol import Prepared
+from tapekit.solvers.supernodal import Supernodal, library_for
+from tapekit.solvers.trial import Trial
 
-_WEAK_DIAGONAL = 0.02
-"""Below this share of its row, a diagonal entry is unlikely to serve as a pivot."""
 _PIVOT_THRESHOLD = 0.01
 _UNEVEN_COLUMNS = 1e-4
 _BALANCED, _BALANCING_PASSES = 0.8, 500
-_BACKWARD_ERROR = 1e-12
-_SUSPECT_GROWTH = 1e9
-_NO_DIGITS = 0.03
+_FRONT_OF_A_COLUMN, _WIDEST_PANEL = 245, 16
+"""Panels pay once a front outgrows the cache. Their best width grows as its square."""
 _SYMMETRIC = {"SymmetricMode": True}
 
 
 @dataclass(frozen=True)
 class Direct:
-    """Sparse LU, for any non-singular matrix. It is the default.
+    """A sparse factorisation. It is the default, and uses the extra `sparse` where that pays.
 
     >>> import tapekit as tk
     >>> from tapekit.scipy import sparse
@@ -66,8 +65,9 @@ class _LU:
 class _Ordering:
     """A minimum-degree ordering of rows and columns alike, and the pattern in that order."""
 
-    def __init__(self, pattern: Pattern) -> None:
-        size = pattern.shape[0]
+    def __init__(self, pattern: Pattern, front: int) -> None:
+        size, panel = pattern.shape[0], max(int((front / _FRONT_OF_A_COLUMN) ** 2), 1)
+        self._panels = {"relax": 1, "panel_size": panel} if panel < _WIDEST_PANEL else {}
         # SciPy gives orderings only with factors. These are incomplete, and cost next to nothing.
         dominant = pattern.matrix(np.ones(pattern.nnz), True) + 1e3 * size * eye_array(size)
         self.places = spilu(
@@ -86,9 +86,7 @@ class _Ordering:
 
     def factorise(self, data: Value) -> _LU:
         matrix = with_data(self._template, data.take(self._sources))
-        lu = _superlu(
-            matrix, "NATURAL", _PIVOT_THRESHOLD, relax=1, panel_size=1, options=_SYMMETRIC
-        )
+        lu = _superlu(matrix, "NATURAL", _PIVOT_THRESHOLD, options=_SYMMETRIC, **self._panels)
         return _LU(lu, data.itemsize, self)
 
 
@@ -100,35 +98,58 @@ class _Analysis:
         self.diagonal = np.flatnonzero(pattern.rows == pattern.indices)
         self.band = Band.of(pattern)
         self.ordering: BandOrdering | _Ordering | None = None
+        self.supernodal: Supernodal | None = None
         self.probe = np.random.default_rng(0).uniform(0.5, 1.5, size)
-        self.is_symmetric, self.rank = False, size
+        self.is_symmetric, self.rank, self.front = False, size, 0
         if self.band is None and size:
             marks = pattern.matrix(np.ones(pattern.nnz, bool))
-            if len(self.diagonal) == size:
-                self.is_symmetric = 2 * (marks.multiply(marks.T).nnz - size) >= pattern.nnz - size
-            else:
+            mirrored = marks.multiply(marks.T).nnz - len(self.diagonal)
+            self.is_symmetric = 2 * mirrored >= pattern.nnz - len(self.diagonal)
+            if len(self.diagonal) < size:
                 self.rank = structural_rank(marks.copy())
+        if self.is_symmetric:
+            self.ordering = BandOrdering.of(pattern)
+        if self.is_symmetric and self.ordering is None:
+            self.front = _front_of(pattern)
+            library = library_for(pattern, self.front)
+            self.supernodal = library and Supernodal(library)
+
+
+def _front_of(pattern: Pattern) -> int:
+    """About how many rows the largest front has: the band of a breadth-first ordering."""
+    marks = pattern.matrix(np.ones(pattern.nnz, bool)).copy()
+    places = np.argsort(reverse_cuthill_mckee(marks, symmetric_mode=True))
+    rows = np.flatnonzero(np.diff(pattern.indptr))
+    nearest = np.minimum.reduceat(places[pattern.indices], pattern.indptr[rows])
+    return int((places[rows] - nearest).max(initial=0))
 
 
 def factorise(pattern: Pattern, data: Value, rescale: bool = True) -> Prepared:
     if _Analysis not in pattern.notes:
         pattern.notes[_Analysis] = _Analysis(pattern)
     analysis: _Analysis = pattern.notes[_Analysis]
-    trial = _Trial(pattern, data, analysis.probe)
+    trial = Trial(pattern, data, analysis.probe)
     if not trial.load.all():
         raise singular(f"its row {np.argmin(trial.row_sums)} is zero")
     if analysis.rank < pattern.shape[0]:
         raise singular(f"its entries allow a rank of {analysis.rank} at most")
-    if analysis.is_symmetric and trial.has_strong(analysis.diagonal):
+    is_strong = analysis.is_symmetric and trial.has_strong(analysis.diagonal)
+    fast = None
+    if analysis.supernodal is not None:
+        fast = analysis.supernodal.factorise(pattern, trial, is_strong)
+    if fast is None and is_strong:
         # Pivots stay on the diagonal where that proves accurate, since it halves the fill.
-        analysis.ordering = analysis.ordering or BandOrdering.of(pattern) or _Ordering(pattern)
+        analysis.ordering = analysis.ordering or _Ordering(pattern, analysis.front)
         fast = analysis.ordering.factorise(data)
-        if trial.is_stable(fast) and not trial.is_noise(fast):
-            return fast
+    is_stable = fast is not None and trial.is_stable(fast)
+    if fast is not None and is_stable and not trial.is_noise(fast):
+        return fast
     if rescale and (scales := _column_scales(pattern, trial)) is not None:
         return _Scaled(factorise(pattern, data * scales[pattern.columns], False), scales)
     lu: Prepared
-    if analysis.band is None:
+    if fast is not None and is_stable:
+        lu = fast  # More pivoting would find it no less singular.
+    elif analysis.band is None:
         lu = _LU(_superlu(pattern.matrix(np.ascontiguousarray(data), True)), data.itemsize)
     elif (lu := BandedLU(analysis.band, data)).has_zero_pivot:
         raise singular("a pivot is zero")
@@ -137,7 +158,7 @@ def factorise(pattern: Pattern, data: Value, rescale: bool = True) -> Prepared:
     return lu
 
 
-def _column_scales(pattern: Pattern, trial: _Trial) -> Value:
+def _column_scales(pattern: Pattern, trial: Trial) -> Value:
     """Powers of two for unknowns in very different units, which would mislead the pivoting."""
     transposed = pattern.matrix(trial.magnitudes.data, True)
     sizes = transposed @ (1 / trial.row_sums)
@@ -174,44 +195,6 @@ def _superlu(matrix: Matrix, *args: Any, **kwargs: Any) -> Any:
         if "singular" in str(error) or "failed to factorize" in str(error):
             raise singular("a pivot is zero") from None
         raise
-
-
-class _Trial:
-    """One solve, for a load that is scaled as the rows are, shows what factors are worth."""
-
-    def __init__(self, pattern: Pattern, data: Value, probe: Value) -> None:
-        self.matrix, self.magnitudes = pattern.matrix(data), pattern.matrix(np.abs(data))
-        self.row_sums = self.magnitudes @ probe
-        self.load = self.row_sums.astype(data.dtype, copy=False)
-        self._last: tuple[Prepared, Value, Value] | None = None
-
-    def has_strong(self, diagonal: Value) -> bool:
-        return bool((self.magnitudes.data[diagonal] >= _WEAK_DIAGONAL * self.row_sums).all())
-
-    def _solved(self, lu: Prepared) -> tuple[Value, Value]:
-        """The solution, and the size of the terms that cancel in each equation."""
-        if self._last is None or self._last[0] is not lu:
-            x = lu.solve(self.load)
-            self._last = lu, x, self.magnitudes @ np.abs(x)
-        return self._last[1:]
-
-    @np.errstate(all="ignore")
-    def is_stable(self, lu: Prepared) -> bool:
-        x, terms = self._solved(lu)
-        residual = np.abs(self.load - self.matrix @ x)
-        return bool((residual <= _BACKWARD_ERROR * (terms + self.row_sums)).all())
-
-    @np.errstate(all="ignore")
-    def is_noise(self, lu: Prepared) -> bool:
-        """Whether refinement changes a solution's leading digits. Bad scaling alone does not."""
-        if (self._solved(lu)[1] < _SUSPECT_GROWTH * self.row_sums).all():
-            return False
-        for multiple in (1.0, 0.7, 1.3):
-            x = lu.solve(multiple * self.load)
-            change = lu.solve(multiple * self.load - self.matrix @ x)
-            if not np.abs(change).max() <= _NO_DIGITS * np.abs(x).max() < np.inf:
-                return True
-        return False
 
 
 def singular(reason: str) -> SolveError:

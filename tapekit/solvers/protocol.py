@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tapekit.errors import InputError
 
@@ -37,6 +37,15 @@ class Solver(Protocol):
 
     def setup(self, matrix: Any) -> Prepared:
         """A new object for a SciPy CSR array. It serves all sweeps until the matrix changes."""
+
+
+class Method(NamedTuple):
+    """Which factorisation a supernodal library is asked for."""
+
+    is_symmetric: bool
+    is_definite: bool = False
+    matches: bool = False
+    """Whether large entries are first brought to the diagonal."""
 
 
 def check_solver(solver: Any) -> None:
