@@ -109,7 +109,9 @@ class Layout:
         count, places = len(self.nodes), map(self.graph.places.__getitem__, self.nodes)
         marks = [(step, place.iteration, place.timestep) for step, place in zip(self.steps, places)]
         marked = [0, *(k for k in range(1, count) if marks[k] != marks[k - 1]), count]
-        finder = TurnFinder(self.graph.sites(self.nodes), self._crossing())
+        finder = TurnFinder(
+            self.graph.sites(self.nodes), self._crossing(), lambda a, b: self.starts(Unit(a, b, 0))
+        )
         cuts = {*marked, *(cut for span in pairwise(marked) for cut in finder.cuts(*span))}
         cuts.update(self.reasons, [position + 1 for position in self.reasons])
         for start, stop in pairwise(sorted(cuts)):
@@ -151,7 +153,9 @@ class Layout:
         return Structure(tuple(self.tokens[start : unit.stop]), tuple(operands))
 
     def starts(self, unit: Unit) -> tuple[int, ...]:
-        return tuple([at for form in self.forms[unit.start : unit.stop] for at in form.starts])
+        return tuple(
+            [at for form in self.forms[unit.start : unit.stop] if form for at in form.starts]
+        )
 
     def written(self, unit: Unit) -> list[int]:
         outputs = self.graph.wiring.outputs

@@ -7,6 +7,7 @@ a poor cut only costs fusion, or kernels that could have been shared.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Hashable
 from itertools import pairwise
 from typing import Any
 
@@ -15,16 +16,22 @@ import numpy as np
 _SHORT = 48
 """A piece of so many nodes is not searched for loops. Unrolled, they fuse."""
 
+_FEW_TURNS = 9
 _LONGEST = 400
 _WORTHWHILE = 0.7
 """A cut has to leave no more than this share of the code."""
 
 
 class TurnFinder:
-    """`crossing[k]` is the amount of data that is alive just before node `k`."""
+    """`crossing[k]` is the amount of data that is alive just before node `k`.
 
-    def __init__(self, sites: Any, crossing: Any) -> None:
-        self.sites, self.crossing = sites, crossing
+    `variant(start, stop)` tells apart pieces with equal sites that would each get their own code.
+    """
+
+    def __init__(
+        self, sites: Any, crossing: Any, variant: Callable[[int, int], Hashable] | None = None
+    ) -> None:
+        self.sites, self.crossing, self._variant = sites, crossing, variant
         self._cuts: dict[bytes, list[int]] = {}
         self._heads: set[int] = set()
 
@@ -63,10 +70,19 @@ class TurnFinder:
             if tail != usual and tail.startswith(usual):
                 cuts.append(cuts[-1] + len(usual) // sites.itemsize)
                 code -= len(usual)
-            if code <= _WORTHWHILE * sites.nbytes:
+            if code <= _WORTHWHILE * sites.nbytes and not self._is_best_unrolled(start, cuts, stop):
                 self._heads.add(kinds[head])
                 return cuts
         return []
+
+    def _is_best_unrolled(self, start: int, cuts: list[int], stop: int) -> bool:
+        """A short inner loop over a stencil's offsets shares no code, and fuses if left whole."""
+        is_inner = 2 * (stop - start) <= len(self.sites)
+        if not (self._variant and is_inner and len(cuts) <= _FEW_TURNS + 1):
+            return False
+        spans = pairwise([start, *cuts, stop])
+        code = {(self.sites[a:b].tobytes(), self._variant(a, b)): b - a for a, b in spans}
+        return stop - start <= _LONGEST and sum(code.values()) > _WORTHWHILE * (stop - start)
 
     def _narrowed(self, start: int, cuts: list[int]) -> list[int]:
         """A turn may begin in a function that it calls several times, before its first own site."""

@@ -42,6 +42,7 @@ class Emulator:
             where=lambda mask, a, b: np.float64(a if mask else b),
             as_real=np.float64,
             as_index=lambda value: int(value) if np.isfinite(value) else -1,
+            lanes=lambda a, b, first=0, last=np.inf: range(max(a, first), min(b, last)),
             larger=max,
             smaller=min,
             clamp=lambda index, length: min(max(index, 0), length - 1),

@@ -21,8 +21,9 @@ from llvmlite import binding
 from platformdirs import user_cache_path
 
 from tapekit.backends.native.codegen.blas import link_blas
-from tapekit.backends.native.codegen.libm import vector_form
+from tapekit.backends.native.codegen.libm import vector_prefix
 from tapekit.backends.native.codegen.translation import translated
+from tapekit.backends.native.processor import processor
 
 _LOADED: dict[str, int] = {}
 _LOCK = Lock()
@@ -77,25 +78,36 @@ def _write(name: str, code: bytes) -> None:
 
 
 def _compiled(source: str, name: str) -> bytes:
-    machine, text = _target_machine(), translated(source, name)
+    machine, text = _compiler(), translated(source, name)
     text.triple, text.data_layout = machine.triple, str(machine.target_data)
     module = binding.parse_assembly(str(text))
-    options = binding.PipelineTuningOptions(speed_level=3)
-    builder = binding.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    builder = binding.create_pass_builder(machine, binding.PipelineTuningOptions(speed_level=3))
+    passes = _tidying() if " in lanes(" in source else builder.getModulePassManager()
+    passes.run(module, builder)
     return bytes(machine.emit_object(module))
 
 
-@cache
-def _processor() -> tuple[str, str]:
-    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+def _tidying() -> Any:
+    """All that code needs which is vectors already. The full pipeline takes five times as long."""
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    return passes
 
 
 @cache
 def _versions() -> str:
     """All that decides the machine code, beside the source."""
     own = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
-    system = binding.get_process_triple(), *_processor(), libc_ver(), vector_form()
+    system = (
+        binding.get_process_triple(),
+        *processor(),
+        processor().lanes,
+        libc_ver(),
+        vector_prefix(),
+    )
     return repr([*own, llvmlite.__version__, *system])
 
 
@@ -103,7 +115,13 @@ def _target_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(*_processor(), opt=3, jit=True)
+    return target.create_target_machine(*processor(), opt=2, jit=True)
+
+
+@cache
+def _compiler() -> Any:
+    """The engine owns another."""
+    return _target_machine()
 
 
 @cache

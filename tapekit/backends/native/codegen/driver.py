@@ -11,7 +11,9 @@ import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
+from threading import get_native_id
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from tapekit.backends.native.threads import thread_count
 # A call is three words: its kernel, its table, and the extent of its shared loop or 0. The board
 # counts the finished shares, says whether the caller has started, and then notes for each share
 # the last call in which it was claimed. A helper whose caller never starts gives up.
+# A thread that gives way may lose its core for milliseconds, so it first spins for a part of one.
 _SOURCE = """
 def kernel(table, thread, threads):
     calls = table[0]
@@ -32,9 +35,10 @@ def kernel(table, thread, threads):
     spins = 0
     if thread != 0:
         while peek(board + 8) == 0:
-            give_way(pause)
             spins += 1
-            if spins > 100000:
+            if spins > 1000000:
+                give_way(pause)
+            if spins > 1100000:
                 return
     due = 0
     for turn in range(1, table[1] + 1):
@@ -58,7 +62,7 @@ def kernel(table, thread, threads):
             spins = 0
             while peek(board) < due:
                 spins += 1
-                if spins > 20000:
+                if spins > 1000000:
                     give_way(pause)
 """
 
@@ -71,17 +75,43 @@ def driver() -> Callable[..., None]:
 
 
 @cache
-def _pause() -> int | None:
-    system: Any = ctypes
-    posix = os.name == "posix"
-    function = ctypes.CDLL(None).sched_yield if posix else system.windll.kernel32.SwitchToThread
-    return ctypes.cast(function, ctypes.c_void_p).value
+def _system() -> Any:
+    loaders: Any = ctypes
+    return ctypes.CDLL(None) if os.name == "posix" else loaders.windll.kernel32
 
 
 @cache
-def _helpers(process: int) -> ThreadPoolExecutor:
+def _pause() -> int | None:
+    function = _system().sched_yield if os.name == "posix" else _system().SwitchToThread
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+class _Helper:
+    """A thread that always starts with the same share, whose data are then in its cache."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "tapekit")
+        self._id = self._pool.submit(get_native_id).result()
+
+    def start(self, cores: set[int], work: Callable[..., None], *arguments: Any) -> None:
+        if cores:
+            with suppress(OSError):
+                os.sched_setaffinity(self._id, cores)
+        self._pool.submit(work, *arguments)
+
+
+@cache
+def _helper(process: int, number: int) -> _Helper:
     """A forked process has none of its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), "tapekit")
+    return _Helper()
+
+
+def _other_cores() -> set[int]:
+    """Linux may wake a thread on the core of its waker, and leave it there for a whole sweep."""
+    if not hasattr(os, "sched_setaffinity"):
+        return set()
+    allowed = os.sched_getaffinity(0)
+    return allowed - {_system().sched_getcpu()} or allowed
 
 
 class Batch:
@@ -103,11 +133,11 @@ class Batch:
         board = np.zeros(16 * (threads + 2), np.int64)
         head = self._head.copy()
         head[2] = board.ctypes.data + 64
-        pool, run = _helpers(os.getpid()), driver()
+        cores, run = _other_cores(), driver()
 
         def helping(thread: int, alive: Any = (self, board)) -> None:
             run(head.ctypes.data, thread, threads)
 
         for thread in range(1, threads):
-            pool.submit(helping, thread)
+            _helper(os.getpid(), thread).start(cores, helping, thread)
         run(head.ctypes.data, 0, threads)

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
 from tapekit.backends.native.codegen.blas import gemm
 from tapekit.backends.native.codegen.exponentials import EXPONENTIALS
-from tapekit.backends.native.codegen.instructions import DOUBLE, LONG, call
+from tapekit.backends.native.codegen.instructions import (
+    DOUBLE,
+    LONG,
+    Buffer,
+    constant,
+    instruction,
+    shaped,
+)
 from tapekit.backends.native.codegen.lanes import load_lanes, store_lanes, transpose
 from tapekit.backends.native.codegen.libm import call_libm, fmod
 from tapekit.backends.native.functions import DEAR, FUNCTIONS
-
-
-class Buffer(NamedTuple):
-    """The address of doubles. Its tag tells LLVM that it overlaps no other buffer."""
-
-    address: Any
-    tag: Any
 
 
 def _tagged(builder: Any, address: Any, number: Any) -> Buffer:
@@ -84,12 +84,18 @@ def _smaller(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _clamp(builder: Any, index: Any, length: Any) -> Any:
-    return _smaller(builder, _larger(builder, index, LONG(0)), builder.sub(length, LONG(1)))
+    return _smaller(
+        builder,
+        _larger(builder, index, index.type(None)),
+        builder.sub(length, constant(length.type, 1)),
+    )
 
 
 def _wrap(builder: Any, index: Any, length: Any) -> Any:
     rest = builder.srem(index, length)
-    return builder.select(builder.icmp_signed("<", rest, LONG(0)), builder.add(rest, length), rest)
+    return builder.select(
+        builder.icmp_signed("<", rest, rest.type(None)), builder.add(rest, length), rest
+    )
 
 
 def _inside(builder: Any, index: Any, start: Any, stop: Any) -> Any:
@@ -111,8 +117,15 @@ def _claim(builder: Any, address: Any, turn: Any) -> Any:
 
 
 def _instruction(name: str) -> Callable[..., Any]:
-    return partial(call, f"llvm.{name}.f64")
+    return partial(instruction, name)
 
+
+COMBINATIONS = {
+    "store_add": _sum,
+    "store_maximum": _instruction("maximum"),
+    "store_minimum": _instruction("minimum"),
+}
+"""By the name of a store: what it makes of the old entry and the value."""
 
 INTRINSICS: dict[str, Callable[..., Any]] = {
     **{
@@ -136,12 +149,10 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "load": _load,
     "load_index": _load_index,
     "store": partial(_store, None),
-    "store_add": partial(_store, _sum),
-    "store_maximum": partial(_store, _instruction("maximum")),
-    "store_minimum": partial(_store, _instruction("minimum")),
-    "from_index": lambda builder, index: builder.sitofp(index, DOUBLE),
-    "as_real": lambda builder, mask: builder.uitofp(mask, DOUBLE),
-    "as_index": lambda builder, value: builder.fptosi(value, LONG),
+    **{name: partial(_store, combine) for name, combine in COMBINATIONS.items()},
+    "from_index": lambda builder, index: builder.sitofp(index, shaped(DOUBLE, index)),
+    "as_real": lambda builder, mask: builder.uitofp(mask, shaped(DOUBLE, mask)),
+    "as_index": lambda builder, value: builder.fptosi(value, shaped(LONG, value)),
     "larger": _larger,
     "smaller": _smaller,
     "clamp": _clamp,
@@ -154,4 +165,4 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "count": lambda builder, at: builder.atomic_rmw("add", _word(builder, at), LONG(1), "acq_rel"),
     "claim": _claim,
 }
-"""Each takes a builder, and then the operands."""
+"""Each takes a builder, and then the operands. Those of arithmetic may be vectors, if all are."""

@@ -1,4 +1,4 @@
-"""Intrinsics for explicit vectors, whose lanes LLVM would not find by itself."""
+"""Intrinsics for procedures that hold whole vectors in their variables."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from tapekit.backends.native.codegen.instructions import DOUBLE, LONG
-
-_LANE = ir.IntType(32)
+from tapekit.backends.native.codegen.instructions import DOUBLE, INT, LONG
 
 
 def _address(builder: Any, buffer: Any, offset: Any, kind: ir.VectorType) -> Any:
@@ -28,15 +26,7 @@ def store_lanes(builder: Any, buffer: Any, offset: Any, value: Any) -> None:
 
 
 def _shuffled(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_LANE, len(lanes)), lanes))
-
-
-def in_lanes(builder: Any, value: Any, kind: ir.VectorType) -> Any:
-    """A number goes into every lane."""
-    if value.type == kind:
-        return value
-    first = builder.insert_element(kind(ir.Undefined), value, _LANE(0))
-    return _shuffled(builder, first, first, [0] * kind.count)
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(lanes)), lanes))
 
 
 def transpose(builder: Any, *operands: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from math import isfinite
 from typing import NamedTuple
 
-from tapekit.backends.native.loops.nests import Nest, Piece, scalars_of
+from tapekit.backends.native.loops.nests import Nest, Piece, scalars_of, suits_lanes
 from tapekit.backends.native.loops.routines import Kernel, ProcedureCall
 from tapekit.backends.native.loops.scalars import Scalar
 
@@ -66,7 +66,7 @@ class _Printer:
         self._define(1, (scalar for scalar in scalars if scalar.depth == 0))
         for depth, counter in enumerate(nest.outer, 1):
             limits = "first, last" if depth == nest.shared_depth else f"{counter.high + 1}"
-            self._open(depth, counter, limits)
+            self._open(depth, counter, f"range({limits})")
             self._define(depth + 1, (scalar for scalar in scalars if scalar.depth == depth))
         depth = len(nest.outer) + 1
         narrow = [(a, b) for a, b in zip(nest.outer, nest.core) if a is not b]
@@ -90,11 +90,14 @@ class _Printer:
         if piece.counter is not None:
             if others:
                 self._scattered(indent, piece.counter, piece)
+            elif suits_lanes(piece):
+                turns = f"lanes({start}, {stop}{', first, last' * shared})"
+                self._open(indent, piece.counter, turns)
             elif shared:
-                limits = f"larger(first, {start}), smaller(last, {stop})"
-                self._open(indent, piece.counter, limits)
+                turns = f"range(larger(first, {start}), smaller(last, {stop}))"
+                self._open(indent, piece.counter, turns)
             else:
-                self._open(indent, piece.counter, f"{start}, {stop}")
+                self._open(indent, piece.counter, f"range({start}, {stop})")
             indent += 1
             self._define(indent, (x for x in scalars_of(piece.writes) if x.depth == depth))
         for buffer, offset, value, combine in piece.writes:
@@ -113,9 +116,9 @@ class _Printer:
         self._names[counter] = f"i{len(self.lines)}"
         self._line(indent + 1, f"{self._names[counter]} = {' + '.join(terms)}")
 
-    def _open(self, indent: int, counter: Scalar, limits: str) -> None:
+    def _open(self, indent: int, counter: Scalar, turns: str) -> None:
         self._names[counter] = f"i{len(self.lines)}"
-        self._line(indent, f"for {self._names[counter]} in range({limits}):")
+        self._line(indent, f"for {self._names[counter]} in {turns}:")
 
     def _define(self, indent: int, scalars: Iterable[Scalar]) -> None:
         for scalar in scalars:

@@ -11,9 +11,10 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from tapekit.backends.native.functions import REAL
+from tapekit.backends.native.functions import INDEX, REAL
 from tapekit.backends.native.loops.ordering import AxisOrders, Order
 from tapekit.backends.native.loops.scalars import Entry, Index, Scalar, Scalars, entry_in_part, flat
+from tapekit.backends.native.processor import processor
 from tapekit.backends.native.terms import Term, TermKind
 from tapekit.ir.types import Shape
 
@@ -23,8 +24,10 @@ _LONG = 12
 """A span of this length gets a loop of its own, without tests, which can then be vectorised."""
 
 _TESTS = "inside", "wrap", "clamp"
-_MOST_LONG_SPANS = 4
+_MOST_LONG_SPANS, _FEWEST_LANES = 4, 3
 _WORTH_A_CORE = 0.75
+_WORTH_PIECES = 1.5
+"""One body for a whole row may take so much longer than its pieces, which are more to compile."""
 
 
 class Write(NamedTuple):
@@ -72,6 +75,49 @@ def scalars_of(writes: Sequence[Write]) -> list[Scalar]:
             found.add(scalar)
             todo.extend(scalar.operands)
     return sorted(found, key=lambda scalar: scalar.serial)
+
+
+def suits_lanes(piece: Piece) -> bool:
+    return _time(piece) < _scalar_time(piece)
+
+
+def _scalar_time(piece: Piece) -> float:
+    own = [x for x in scalars_of(piece.writes) if piece.counter and x.depth == piece.counter.depth]
+    count = len(own) if piece.counter else len(scalars_of(piece.writes))
+    return (count / 2 + len(piece.writes)) * sum(stop - start for start, stop in piece.spans)
+
+
+def _time(piece: Piece) -> float:
+    """Roughly, in instructions: in lanes or entry by entry, whichever is sooner."""
+    ((start, stop), *others), counter, lanes = piece.spans, piece.counter, processor().lanes
+    if others or counter is None or stop - start < _FEWEST_LANES:
+        return _scalar_time(piece)
+
+    def access(offset: Scalar) -> int:
+        stride, runs = _stride(offset, counter)
+        is_dense = stride is not None and abs(stride) <= processor().widest_stride
+        return runs * abs(stride or 1) if is_dense else 3 * lanes
+
+    own = [x for x in scalars_of(piece.writes) if x.depth == counter.depth and x.type != INDEX]
+    one_pass = sum(access(x.operands[0]) if x.operation == "load" else _cost(x) for x in own)
+    one_pass += sum(access(write.offset) for write in piece.writes)
+    return min(one_pass * -((start - stop) // lanes), _scalar_time(piece))
+
+
+def _cost(scalar: Scalar) -> float:
+    return 0.5 if scalar.operation == "where" else 1
+
+
+def _stride(index: Scalar, counter: Scalar) -> tuple[int | None, int]:
+    """How far an index moves in a turn, if it does so evenly, and its runs between wraps."""
+    if index.depth < counter.depth or index.operation == "counter":
+        return int(index.depth == counter.depth), 1
+    if index.operation not in ("affine", "wrap", "clamp"):
+        return None, 1
+    strides, runs = zip(*[_stride(x, counter) for x in index.operands])
+    factors = index.data if index.operation == "affine" else [1]
+    stride = None if None in strides else sum(k * x for k, x in zip(factors, strides))
+    return stride, prod(runs) * (1 + (index.operation == "wrap"))
 
 
 class NestBuilder:
@@ -174,7 +220,15 @@ class NestBuilder:
         own_length = sum(len(scalars_of(edge.writes)) for edge in edges)
         if len(short) > 4 or own_length > len(scalars_of(whole.writes)):
             edges = [whole._replace(spans=_joined(short))]
-        return sorted(long + edges, key=lambda piece: piece.spans)
+        pieces = sorted(long + edges, key=lambda piece: piece.spans)
+        has_rows = len(self._axes) > 1
+        if (
+            has_rows
+            and processor().masks_loads
+            and _time(whole) <= _WORTH_PIECES * sum(map(_time, pieces))
+        ):
+            return [whole]
+        return pieces
 
     def _piece(self, span: Span) -> Piece:
         indices, counter = list(self._entry), None

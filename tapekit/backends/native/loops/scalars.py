@@ -89,6 +89,7 @@ class Scalars:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Scalar] = {}
+        self._wrapped: dict[Scalar, Index] = {}
         self.flat_indices: set[Index] = set()
         self.breaks: dict[Scalar, set[int]] = {}
         """For each counter, the values at which a test or a wrap changes its outcome."""
@@ -138,10 +139,21 @@ class Scalars:
                     self.breaks.setdefault(part, set()).add(value)
 
     def wrap(self, index: Index, length: int) -> Index:
+        # Rolls along one axis add up.
+        inner = [
+            (self._wrapped[x], k)
+            for x, k in index.parts
+            if x.operation == "wrap" and x.data == length
+        ]
+        if inner:
+            others = [(x, k) for x, k in index.parts if x.operation != "wrap" or x.data != length]
+            index = combined([(Index(index.offset, tuple(others)), 1), *inner])
         if index.low // length == index.high // length:
             return index.plus(-(index.low // length) * length)
         self._note(index, -length, 0, length, 2 * length)
-        return _alone(self._make("wrap", (self.index(index),), length, INDEX, (0, length - 1)))
+        wrapped = self._make("wrap", (self.index(index),), length, INDEX, (0, length - 1))
+        self._wrapped[wrapped] = index
+        return _alone(wrapped)
 
     def clamp(self, index: Index, length: int) -> Index:
         if index.low >= 0 and index.high < length:
