@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from checkpoint_schedules import Forward, Move, Reverse, StorageType
@@ -20,7 +21,6 @@ from tapekit.errors import CheckpointError
 from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import Function, Node, first_origin, memoised
 from tapekit.ir.op import Op
-from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Slots
 
 SET_UP = -1
@@ -53,7 +53,6 @@ class CheckpointedStages(Stages):
         self.steps, self.actions = steps, actions
         self.known = len(_by_step(function.nodes, steps)[SET_UP])
 
-    @memoised
     def _scheduled(self, weighted: Slots, wanted: Slots, lanes: int) -> _Scheduled:
         whole, count = gradient(self.function, weighted, wanted), len(self.function.nodes)
         return _Scheduled(whole, count, self.function.outputs, self.steps, self.actions(lanes))
@@ -61,19 +60,28 @@ class CheckpointedStages(Stages):
     def whole(self, weighted: Slots, wanted: Slots) -> Function:
         return self._scheduled(weighted, wanted, 2).whole()
 
-    @memoised
     def replay(self, weighted: Slots, wanted: Slots) -> Stage:
         """The function's outputs. It leaves the snapshots for this gradient."""
-        scheduled = self._scheduled(weighted, wanted, 1)
-        forward = scheduled.forward(self.known)
-        read = pruned(scheduled.backward()).captured if scheduled.has_way_back else ()
-        leaves = [slot for slot in read if slot in forward.computed]
-        return stage("functional", forward, None, leaves, is_used_up=True)
+        return self._passes(weighted, wanted)[0]
+
+    def gradient(self, weighted: Slots, wanted: Slots) -> Stage:
+        back = self._passes(weighted, wanted)[1]
+        if isinstance(back, str):
+            raise CheckpointError(back)
+        return back
 
     @memoised
-    def gradient(self, weighted: Slots, wanted: Slots) -> Stage:
+    def _passes(self, weighted: Slots, wanted: Slots) -> tuple[Stage, Stage | str]:
+        """Forward, and back or why there is no way back."""
         scheduled = self._scheduled(weighted, wanted, 1)
-        return stage("adjoint", scheduled.backward(), self.replay(weighted, wanted))
+        forward = scheduled.forward(self.known)
+        try:
+            back = stage("adjoint", scheduled.backward())
+        except CheckpointError as error:
+            return stage("functional", forward, None, (), is_used_up=True), str(error)
+        leaves = [slot for slot in back.function.captured if slot in forward.computed]
+        first = stage("functional", forward, None, leaves, is_used_up=True)
+        return first, replace(back, after=first)
 
     def _repeats(self, function: Function) -> Callable[[Node], bool]:
         set_up = set(map(id, function.nodes[: self.known]))
@@ -95,7 +103,7 @@ class _Scheduled:
     def __init__(
         self, whole: Function, count: int, outputs: Slots, steps: Steps, actions: Actions
     ) -> None:
-        self.steps, self.name, self.has_way_back = steps, actions.name, bool(actions.backward)
+        self.steps, self.name, self._has_way_back = steps, actions.name, bool(actions.backward)
         self._builder, self._whole, self._outputs = Builder(whole), whole, outputs
         self._ahead = _by_step(whole.nodes[:count], steps)
         self._back = _by_step(whole.nodes[count:], steps)
@@ -123,7 +131,7 @@ class _Scheduled:
         self._builder.nodes += self._back[SET_UP]
 
     def _function(self, start: int, stop: int | None, inputs: Slots, outputs: Slots) -> Function:
-        if stop is None and not self.has_way_back:
+        if stop is None and not self._has_way_back:
             raise CheckpointError(
                 f"A {self.name} has no pass back. Enable checkpointing with another."
             )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tapekit.ad.jvp import along, gradient, linearize
+from tapekit.ir.builder import for_keeping
 from tapekit.ir.function import Function, Node, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Slots
@@ -36,7 +37,7 @@ def stage(
     leaves: Iterable[int] | None = None,
     is_used_up: bool = False,
 ) -> Stage:
-    final = pruned(function.replace(outputs=[*function.outputs, *(leaves or ())]))
+    final = for_keeping(pruned(function.replace(outputs=[*function.outputs, *(leaves or ())])))
     return Stage(title, final, len(function.outputs), after, leaves is not None, is_used_up)
 
 
@@ -57,7 +58,6 @@ class Stages:
         linear = linearize(self.function, active, wanted, self._repeats(self.function)).linear
         return stage("TLM", linear, self.forward())
 
-    @memoised
     def whole(self, weighted: Slots, wanted: Slots) -> Function:
         """The function and its gradient."""
         return gradient(self.function, weighted, wanted)

@@ -10,16 +10,30 @@ All methods that compute, write or convert are added to the class by `protocols`
 
 from __future__ import annotations
 
+from collections.abc import Container
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pyadjoint import OverloadedType
 
 from tapekit.arrays import plain_types
 from tapekit.context import THREAD
-from tapekit.ir.types import Shape, Value
+from tapekit.ir.types import Shape, Value, make_spec
 from tapekit.tape.variables import Anchor, Home
+
+
+class Flaw(NamedTuple):
+    """Why a variable would mislead as a control: on the given recordings, or on any."""
+
+    text: str
+    homes: Container[Home] | None = None
+
+
+_WRITTEN = Flaw(
+    "was written to before the control was made, so it no longer stands for the input. Make the "
+    "control first, or work on x.copy()."
+)
 
 
 class Array(OverloadedType):
@@ -50,8 +64,11 @@ class Array(OverloadedType):
     _writable = True
     _is_zero_dimensional = False
     """Whether it stands for an ndarray without axes, and not for a scalar. See `aliases`."""
-    _variable: Any = None
-    """Its block variable, which is made when it is first needed."""
+    _known: Any = None
+    """Its block variable, if that has been made."""
+    _home: Home | None = None
+    _slot = -1
+    """Where an operation computed it. Most such arrays never need a block variable."""
     _tape: Any = None
     """The tape that computed it, which must live as long as it does."""
     _is_input = False
@@ -88,6 +105,20 @@ class Array(OverloadedType):
         if self._parent is None:
             return self._held
         return self._view.forward(self._parent._current())
+
+    @property
+    def _variable(self) -> Any:
+        """Its block variable. None until a tape has read or computed it."""
+        if self._known is None and self._home is not None:
+            data = self._current()
+            self._known = self._home.variable(self._slot, make_spec(data.shape, data.dtype))
+            if self._is_input and self._version and self._root is None:
+                self._known.flaw = _WRITTEN
+        return self._known
+
+    @_variable.setter
+    def _variable(self, variable: Any) -> None:
+        self._known, self._home = variable, None
 
     @property
     def value(self) -> np.ndarray[Any, Any]:
@@ -172,12 +203,12 @@ def root_of(array: Array) -> Array:
 
 
 def is_taped(value: Any) -> bool:
-    return isinstance(value, Array) and root_of(value)._taped
+    return isinstance(value, Array) and (value if value._root is None else value._root)._taped
 
 
 def is_live(value: Any) -> bool:
     """Whether what is done with `value` now has to be recorded."""
-    if not is_taped(value):
+    if not (isinstance(value, Array) and (value if value._root is None else value._root)._taped):
         return False
     context = THREAD.context
     if context._annotation_enabled is None:

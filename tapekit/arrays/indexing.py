@@ -12,11 +12,10 @@ import numpy as np
 from pyadjoint import stop_annotating
 
 from tapekit.arrays import aliases, callers, origins, recording, views, writing
-from tapekit.arrays.array import Array, is_live, is_taped, root_of
+from tapekit.arrays.array import Array, Flaw, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
-from tapekit.arrays.variable import Flaw
-from tapekit.context import locked
+from tapekit.context import LOCK
 from tapekit.ir.op import Op
 from tapekit.ir.ownership import LARGE
 from tapekit.ir.types import Shape
@@ -37,17 +36,22 @@ _BYPASSED = Flaw(
     "the control first."
 )
 _WHOLE = None, None, None
+_BOUNDS = {int, type(None)}
 
 
 def basic_key(index: Any, ndim: int) -> Key | None:
     """None for an index that is not basic."""
+    if type(index) is int and ndim == 1:
+        return (index,)
     key: list[Any] = []
     missing, ellipsis = ndim, None
     for entry in index if type(index) is tuple else (index,):
         kind = type(entry)
         if kind is slice:
             start, stop, step = entry.start, entry.stop, entry.step
-            key.append((_bound(start), _bound(stop), _bound(step)))
+            if not (type(start) in _BOUNDS and type(stop) in _BOUNDS and type(step) in _BOUNDS):
+                start, stop, step = _bound(start), _bound(stop), _bound(step)
+            key.append((start, stop, step))
             missing -= 1
         elif kind is int or isinstance(entry, np.integer):
             key.append(int(entry))
@@ -79,11 +83,12 @@ def get(array: Array, index: Any) -> Any:
         op = slicing(shape, key)
         if not op.shape and callers.is_user(sys._getframe(1)):
             return aliases.entry(array, op)
-    if not root_of(array)._taped and all(type(entry) is int for entry in key):
+    root = array._root
+    if not (array if root is None else root)._taped and all(type(entry) is int for entry in key):
         recording.note_constants((array,))
         return origins.of_entry(array, key)
     op = slicing(shape, key)
-    if array._root is not None and array._root._version and _is_worth_bypassing(array, op):
+    if root is not None and root._version and _is_worth_bypassing(array, op):
         return _from_root(array, op)
     return recording.view(op, array, op.shape) if op.shape else recording.record(op, array)
 
@@ -198,25 +203,25 @@ def _located(shape: Shape, entries: list[Any]) -> Any:
 _BUFFERS = list, np.ndarray
 
 
-@locked
 def assign(target: Array, index: Any, source: Any) -> None:
-    source = lift(source)
-    key = basic_key(index, target.ndim)
-    entries = [] if key is not None else _entries(index)
-    if writing.is_plain_write(target, source, *entries):
-        plain = recording.data_of(source)
-        index = index if key is not None else tuple(entries)
-        writing.plain_data(target, source, index=index)[index] = plain
-        return
-    writing.check_writable(target)
-    if key is not None:
-        _assign_slice(target, slicing(target.shape, key), source)
-    elif not _assign_where(target, entries, source):
-        write_at(target, tuple(entries), source)
+    with LOCK:
+        source = lift(source)
+        key = basic_key(index, len(target._shape))
+        entries = [] if key is not None else _entries(index)
+        if writing.is_plain_write(target, source, *entries):
+            plain = recording.data_of(source)
+            index = index if key is not None else tuple(entries)
+            writing.plain_data(target, source, index=index)[index] = plain
+            return
+        writing.check_writable(target)
+        if key is not None:
+            _assign_slice(target, slicing(target._shape, key), source)
+        elif not _assign_where(target, entries, source):
+            write_at(target, tuple(entries), source)
 
 
 def _assign_slice(target: Array, part: Slice, source: Any) -> None:
-    is_whole = part.key == (_WHOLE,) * target.ndim
+    is_whole = part.key == (_WHOLE,) * len(target._shape)
     if isinstance(source, Array):
         # `x[part] += y` ends by assigning the part to itself.
         same_part = source._parent is target and getattr(source._view, "key", None) == part.key

@@ -27,6 +27,10 @@ def lift(value: Any) -> Any:
         return value
     if kind is float:
         return np.float64(value)
+    if kind is np.float64:
+        return value
+    if kind is int and abs(value) < 2**63:
+        return np.int64(value)
     if isinstance(value, Array):
         return value
     if isinstance(value, Facade):
@@ -94,8 +98,8 @@ def as_float(scalar: Array) -> AdjFloat:
     node, number = recording.Node([scalar]), AdjFloat(float(scalar._current()))
     store, variable = node.recorder.store, track(number.block_variable)
     with LOCK:
-        variable.slot = slot = node.variable(_TO_FLOAT, node.values[0], depth=1).slot
-        variable.home, store.graph.variables[slot] = node.recorder.home, variable
+        variable.slot = slot = node.add(_TO_FLOAT, node.values[0], depth=1)
+        variable.home, store.graph.variables.made[slot] = node.recorder.home, variable
         store.values[slot] = float(number)
     variable.anchor(Anchor(node.tape))
     return number

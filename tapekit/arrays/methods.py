@@ -111,14 +111,12 @@ def attribute(array: Array, name: str) -> Any:
         return partial(_resize, array)
     if name in _OF_THE_DATA:
         return getattr(np.asarray(array._current()), name)
-    if not name.startswith("_") and hasattr(np.ndarray, name):
-        if not escapes.is_bound(array):
-            plain = np.asarray(array)  # It is a view, and so has a base of its own.
-            return getattr(array._current() if name == "base" else plain, name)
-        raise _MissingAttributeError(
-            f"ndarray.{name} has no taped version. Off the tape, on purpose, it is x.value.{name}."
-        )
-    raise AttributeError(f"'Array' object has no attribute {name!r}")
+    if not escapes.is_bound(array):
+        plain = np.asarray(array)  # It is a view, and so has a base of its own.
+        return getattr(array._current() if name == "base" else plain, name)
+    raise _MissingAttributeError(
+        f"ndarray.{name} has no taped version. Off the tape, on purpose, it is x.value.{name}."
+    )
 
 
 class _MissingAttributeError(UnsupportedError, AttributeError):

@@ -10,8 +10,8 @@ import numpy as np
 from pyadjoint import get_working_tape
 
 from tapekit.arrays import views
-from tapekit.arrays.array import Array, carrier, root_of
-from tapekit.arrays.variable import ArrayVariable, Flaw
+from tapekit.arrays.array import Array, Flaw, carrier, root_of
+from tapekit.arrays.variable import ArrayVariable
 from tapekit.ir.types import Value
 from tapekit.tape.recorder import Recorder
 

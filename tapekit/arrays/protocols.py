@@ -10,6 +10,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from math import prod
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from tapekit.arrays import (
     ufuncs,
 )
 from tapekit.arrays.array import Array, is_live, is_taped, wrap
+from tapekit.context import THREAD
 from tapekit.errors import InputError
 from tapekit.ir.types import Shape, Value
 
@@ -39,6 +41,22 @@ def _added_to_array(part: type) -> type:
         if hasattr(member, "__get__"):
             setattr(Array, name, member)
     return part
+
+
+def _is_for_scipy(caller: FrameType) -> bool:
+    return not annotate_tape() and callers.is_in(caller, "scipy.")
+
+
+class _Attribute:
+    """One of an ndarray's. A `__getattr__` would slow down the reading of all others."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, array: Array | None, owner: Any = None) -> Any:
+        if array is None:
+            raise AttributeError(self.name)
+        return methods.attribute(array, self.name)
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Array], Any]:
@@ -55,17 +73,12 @@ def _comparison(ufunc: np.ufunc, symbol: Callable[..., Any]) -> Callable[[Array,
 
 def _arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any]) -> tuple[Any, Any, Any]:
     """An operator, its reflection, and its augmented assignment."""
-
-    def direct(self: Array, other: Any) -> Any:
-        return ufuncs.operate(ufunc, symbol, self, other, other)
-
-    def reflected(self: Array, other: Any) -> Any:
-        return ufuncs.operate(ufunc, symbol, other, self, other)
+    direct = ufuncs.arithmetic(ufunc, symbol, False)
 
     def augmented(self: Array, other: Any) -> Any:
-        return ufuncs.operate_in_place(ufunc, symbol, self, other)
+        return ufuncs.operate_in_place(ufunc, direct, self, other)
 
-    return direct, reflected, augmented
+    return direct, ufuncs.arithmetic(ufunc, symbol, True), augmented
 
 
 @_added_to_array
@@ -93,18 +106,11 @@ class _NumPy(Array):
 
     def __getitem__(self, index: Any) -> Any:
         part = indexing.get(self, index)
-        if not annotate_tape() and callers.is_in(sys._getframe(1), "scipy."):
+        if not THREAD.context._annotation_enabled and _is_for_scipy(sys._getframe(1)):
             return part._current() if isinstance(part, Array) and not part.shape else part
         return part
 
-    def __setitem__(self, index: Any, source: Any) -> None:
-        indexing.assign(self, index, source)
-
-    def __getattr__(self, name: str) -> Any:
-        return methods.attribute(self, name)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*object.__dir__(self), *methods.names()})
+    __setitem__ = indexing.assign
 
     real = property(np.real, lambda self, part: methods.set_part(self, part, self.imag))
     imag = property(np.imag, lambda self, part: methods.set_part(self, self.real, part))
@@ -200,6 +206,11 @@ class _NumPy(Array):
         return wrap, (escapes.to_pickle(self), is_taped(self), self.tf_name), state
 
 
+for _name in {*methods.names(), *dir(np.ndarray)}:
+    if not (_name.startswith("_") or hasattr(Array, _name)):
+        setattr(Array, _name, _Attribute(_name))
+
+
 @_added_to_array
 class _Pyadjoint(Array):
     """Its block variable, and what optimisers and Taylor tests compute with it, off the tape."""
@@ -225,7 +236,7 @@ class _Pyadjoint(Array):
             if self.shape or self._root is not None:
                 self[...] = other
             else:
-                self.__dict__.update(_held=other._held, _variable=None)
+                self._held, self._variable = other._held, None
 
     @classmethod
     def _ad_init_object(cls, obj: Any) -> Any:

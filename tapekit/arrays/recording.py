@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import lru_cache
 from typing import Any
 from weakref import ref
 
@@ -12,27 +13,28 @@ from pyadjoint import annotate_tape
 from pyadjoint.placeholder import Placeholder
 
 from tapekit.arrays import callers, origins, paused, unread_controls, views
-from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
-from tapekit.arrays.variable import ArrayVariable, Flaw
-from tapekit.context import LOCK, locked
+from tapekit.arrays.array import Array, Flaw, is_live, is_taped, root_of, wrap
+from tapekit.arrays.variable import ArrayVariable
+from tapekit.context import LOCK, THREAD
 from tapekit.errors import InputError, TapeError, UnsupportedError, locate
 from tapekit.graph.calls import current_site, current_source
 from tapekit.graph.origins import Origin
 from tapekit.ir.op import OUTPUT, Op
-from tapekit.ir.types import Value, make_spec
+from tapekit.ir.types import Mask, Shape, Value, make_spec
 from tapekit.ops.discrete import INTEGER, STOP_GRADIENT, Failure, Guard, Success
 from tapekit.ops.elementwise import elementwise
 from tapekit.ops.indexing import slicing
 from tapekit.ops.rules import Rule
 from tapekit.sweeps.slivers import margins
-from tapekit.tape.blocks import OpBlock
 from tapekit.tape.mishaps import Mishap
 from tapekit.tape.recorder import Recorder
-from tapekit.tape.working import add_node, recorder_of, working_tape
+from tapekit.tape.tape import Tape
+from tapekit.tape.working import list_block, recorder_of, working_tape
 
 _PARTIAL = {"divide", "reciprocal", "power", "sqrt", "exp", "expm1", "sinh", "cosh"}
 _PARTIAL |= {"log", "log2", "log10", "log1p", "arcsin", "arccos", "arccosh", "arctanh"}
 """What programs guard with `np.errstate`. Asking for its state at every node would cost a fifth."""
+_IS_CONTINUOUS = {kind: (kind in "fc",) for kind in "biufcO"}
 _LONG_CHAIN = 8
 _READ_AS_CONSTANT = (
     "was used as a constant, or written to, before it was made a control. Make it with "
@@ -47,15 +49,10 @@ def data_of(operand: Any) -> Value:
 
 def record(op: Op, *operands: Any) -> Any:
     """`op` of lifted operands, as a new array. It goes on the tape if an operand is live."""
-    if not any(map(is_live, operands)):
-        return _unrecorded(op, operands)
-    node = Node(operands)
-    if op.in_place:
-        node.values[0] = np.array(node.values[0])
-    result = node.apply(op)
-    if op.name in _PARTIAL and node.recorder.is_stricter():
-        node.variable(Success(op), np.True_, depth=1)
-    return node.result(op, result)
+    for operand in operands:
+        if is_live(operand):
+            return Node(operands).applied(op)
+    return _unrecorded(op, operands)
 
 
 def apply_rule(rule: Rule, *operands: Any) -> Any:
@@ -66,12 +63,16 @@ def apply_rule(rule: Rule, *operands: Any) -> Any:
             f"{library}.{rule.name} has no derivative for complex values. "
             f"Apply it to .real or abs()."
         )
+    return record(operation(rule, tuple([operand.shape for operand in operands])), *operands)
+
+
+@lru_cache(maxsize=4096)
+def operation(rule: Rule, shapes: tuple[Shape, ...]) -> Op:
     try:
-        op = elementwise(rule, tuple([operand.shape for operand in operands]))
+        return elementwise(rule, shapes)
     except ValueError:
-        shapes = " ".join(str(operand.shape) for operand in operands)
-        raise InputError(f"operands could not be broadcast together with shapes {shapes}") from None
-    return record(op, *operands)
+        listed = " ".join(map(str, shapes))
+        raise InputError(f"operands could not be broadcast together with shapes {listed}") from None
 
 
 def guarded(array: Any, guard: Guard) -> Value:
@@ -120,47 +121,51 @@ class Node:
     __slots__ = ("active", "recorder", "slots", "tape", "values")
 
     def __init__(self, operands: Any, tape: Any = None) -> None:
-        tape = working_tape() if tape is None else tape
-        if hasattr(tape, "tape_for"):  # See arrays/capture.py.
+        if tape is None:
+            tape = THREAD.context._working_tape or working_tape()
+        if type(tape) is not Tape and hasattr(tape, "tape_for"):  # See arrays/capture.py.
             tape = tape.tape_for(operands)
         self.tape = tape
         self.values: list[Value] = []
         self.slots: list[int] = []
-        self.active: list[bool] = []
+        self.active: Mask = ()
         with LOCK:
             self.recorder = recorder = recorder_of(tape)
             try:
-                self._read(operands)
+                for operand in operands:
+                    # Most were computed on this tape, and have not been written to since.
+                    if type(operand) is Array and operand._home is recorder.home:
+                        root = operand._root
+                        if root is None or operand._version == root._version:
+                            value = operand._held if root is None else operand._current()
+                            self.slots.append(operand._slot)
+                            self.values.append(value)
+                            self.active += _IS_CONTINUOUS[value.dtype.kind]
+                            continue
+                    self._read(operand)
             except KeyboardInterrupt:
                 recorder.cut_back(len(recorder.store.graph.ops))
                 raise
 
-    def _read(self, operands: Any) -> None:
+    def _read(self, operand: Any) -> None:
         recorder, store = self.recorder, self.recorder.store
-        for operand in operands:
-            if isinstance(operand, Array):
-                root = operand if operand._root is None else operand._root
-                value = operand._current()
-                if root._taped:
-                    variable = operand._variable
-                    if variable is None or root is not operand:
-                        variable = _variable(operand, recorder, self.tape)
-                    is_own = variable.home is recorder.home
-                    self.slots.append(
-                        variable.slot if is_own else recorder.slot_of(variable, value)
-                    )
-                    self.values.append(value)
-                    self.active.append(variable.spec.continuous)
-                    continue
-                root._read_as_constant = recorder.homes
-                if root._origin is not None and value.dtype.kind in "fc":
-                    self._read_marked(operand, value)
-                    continue
-                operand = value
-            slot = store.constant(operand)
-            self.slots.append(slot)
-            self.values.append(store.values[slot])
-            self.active.append(False)
+        if isinstance(operand, Array):
+            root = operand if operand._root is None else operand._root
+            value = operand._current()
+            if root._taped:
+                self.slots.append(_slot(operand, value, recorder, self.tape))
+                self.values.append(value)
+                self.active += _IS_CONTINUOUS[value.dtype.kind]
+                return
+            root._read_as_constant = recorder.homes
+            if root._origin is not None and value.dtype.kind in "fc":
+                self._read_marked(operand, value)
+                return
+            operand = value
+        slot = store.constant(operand)
+        self.slots.append(slot)
+        self.values.append(store.values[slot])
+        self.active += (False,)
 
     def _read_marked(self, constant: Array, value: Value) -> None:
         """A constant that was computed from taped values is a leaf, which can have an origin."""
@@ -175,7 +180,15 @@ class Node:
                 variable._origin.entries = origin.entries.flat[views.root_positions(constant)]
         self.slots.append(recorder.slot_of(variable, value))
         self.values.append(value)
-        self.active.append(True)
+        self.active += (True,)
+
+    def applied(self, op: Op) -> Array:
+        if op.in_place:
+            self.values[0] = np.array(self.values[0])
+        result = self.apply(op)
+        if op.name in _PARTIAL and self.recorder.is_stricter():
+            self.add(Success(op), np.True_, depth=1)
+        return self.result(op, result)
 
     def apply(self, op: Op) -> Value:
         try:
@@ -190,43 +203,46 @@ class Node:
         """The program may catch the error, and then its path holds only where `op` raises."""
         if self.slots and not isinstance(error, UnsupportedError):
             guard, recorder = Failure(op, error), self.recorder
-            self.variable(guard, np.True_, depth=1)
+            self.add(guard, np.True_, depth=1)
             recorder.mishaps.append(Mishap(error, current_source(), 0, guard))
 
-    def variable(self, op: Op, result: Value, depth: int = 5) -> ArrayVariable:
-        """Add the node, and keep what the derivatives of `op` will read."""
-        recorder, slots = self.recorder, tuple(self.slots)
-        store, graph = recorder.store, recorder.store.graph
-        spec = make_spec(result.shape, result.dtype)
-        variable = ArrayVariable(spec)
-        variable.home = recorder.home
-        if op.name in margins.WATCHED and margins.has_sides(op.name, result):
-            variable.sides = margins.sides(op, self.values, result)
-        # Dropping a scalar would cost more than it saves.
-        kept = None if spec.shape else result
+    def add(self, op: Op, result: Value, depth: int = 5) -> int:
+        """Add the node, and keep what the derivatives of `op` will read. Gives its slot."""
+        recorder, slots, tape = self.recorder, self.slots, self.tape
+        store, (source, call) = recorder.store, current_site(depth)
+        graph, shape = store.graph, result.shape
         with LOCK:
-            node = len(graph.ops)
+            kind = graph.kind(op, source, shape, result.dtype, self.active)
+            node = len(graph.kinds.codes)
             try:
-                variable.slot = slot = store.add_slot(variable, spec, kept, node)
-                block = OpBlock(graph.variables, slots, slot)
-                block.op = op
-                source, call = current_site(depth)
-                graph.add_node(op, block, slots, (slot,), recorder.place, source, call)
+                # Dropping a scalar would cost more than it saves.
+                slot = store.add_result(node, None if shape else result)
+                graph.append(kind, slots, slot, recorder.place, call)
+                if op.name in margins.WATCHED and margins.has_sides(op.name, result):
+                    graph.sides.add(node, margins.sides(op, self.values, result))
             except KeyboardInterrupt:
                 recorder.cut_back(node)
                 raise
-            add_node(self.tape, block)
-        for position in op.kept(tuple(self.active)):
+            if getattr(tape, "_unlisted", None) is None:
+                list_block(tape, graph.blocks[node])
+        for position in kind.kept:
             if position == OUTPUT:
                 recorder.keep(slot, result)
             elif not store.kept[slots[position]]:
                 recorder.keep(slots[position], self.values[position])
+        return slot
+
+    def variable(self, op: Op, result: Value, depth: int = 5) -> ArrayVariable:
+        """`add`, for the block variable."""
+        variable: ArrayVariable = self.recorder.store.graph.variables[
+            self.add(op, result, depth + 1)
+        ]
         return variable
 
     def result(self, op: Op, result: Value) -> Array:
         array = object.__new__(Array)
-        array._held, array._shape = result, result.shape
-        array._variable, array._tape = self.variable(op, result), self.tape
+        array._held, array._shape, array._tape = result, result.shape, self.tape
+        array._slot, array._home = self.add(op, result), self.recorder.home
         return array
 
 
@@ -270,31 +286,41 @@ def pin(array: Array) -> None:
         array._chosen_by = ()
 
 
-@locked
 def _record_view(array: Array, tape: Any) -> None:
-    if array._chosen_by:
-        pin(array)
-    node = Node([array._parent], tape)
-    array._variable = node.variable(array._view, array._view.forward(node.values[0]))
-    array._tape, array._version = node.tape, root_of(array)._version
+    with LOCK:
+        if array._chosen_by:
+            pin(array)
+        node = Node((array._parent,), tape)
+        slot = node.add(array._view, array._view.forward(node.values[0]))
+        array._known, array._home, array._slot = None, node.recorder.home, slot
+        array._tape, array._version = node.tape, array._root._version  # type: ignore[union-attr]
 
 
-def _variable(array: Array, recorder: Recorder, tape: Any) -> Any:
-    """The variable through which `recorder` reads a taped array."""
+def _slot(array: Array, value: Value, recorder: Recorder, tape: Any) -> int:
+    """The slot through which `recorder` reads a taped array."""
+    if array._root is not None:
+        _renew_view(array, recorder, tape)
+    if array._home is recorder.home:
+        return array._slot
     variable = array._variable
-    if array._root is None:
-        if array._placeholder is None:
-            return _resumed(array, recorder) or _leaf(array)
+    if variable is None and array._placeholder is None:
+        variable = _resumed(array, recorder) or _leaf(array)
+    elif variable is None:
         variable = converted(array, array._held)._variable
         recorder_of(tape, final=True)
-        return variable
+    slot: int = (
+        variable.slot if variable.home is recorder.home else recorder.slot_of(variable, value)
+    )
+    return slot
+
+
+def _renew_view(view: Array, recorder: Recorder, tape: Any) -> None:
     if hasattr(tape, "tape_for"):
-        recorder = recorder_of(tape.tape_for([array]))
-    is_current = variable is not None and array._version == array._root._version
+        recorder = recorder_of(tape.tape_for([view]))
+    variable = view._variable if view._version == root_of(view)._version else None
     # A variable that was handed out may be a control, and so has to stay.
-    if not (is_current and (variable.home is recorder.home or variable.owner)):
-        _record_view(array, tape)
-    return array._variable
+    if variable is None or not (variable.home is recorder.home or variable.owner):
+        _record_view(view, tape)
 
 
 def _resumed(root: Array, recorder: Recorder) -> Any:

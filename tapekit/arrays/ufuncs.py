@@ -20,6 +20,8 @@ from tapekit.errors import UnsupportedError
 from tapekit.ops.rules import RULES
 
 _DENSE = Array, np.ndarray, float, int, np.float64
+_ORDINARY = {Array, float, int, np.float64}
+_ARITHMETIC = np.add, np.subtract, np.multiply, np.divide
 _IGNORED_KEYWORDS = {"casting", "order", "subok"}
 _DEFINED_EVERYWHERE = np.add, np.subtract, np.multiply, np.negative, np.positive
 
@@ -40,10 +42,29 @@ def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, 
     return apply_ufunc(ufunc, left, right)
 
 
-def operate_in_place(ufunc: np.ufunc, symbol: Callable[..., Any], target: Array, other: Any) -> Any:
+def arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any], is_reflected: bool) -> Any:
+    """An operator of `Array`. Most of a recording comes through here, so it takes a short way."""
+    rule = RULES[ufunc] if ufunc in _ARITHMETIC else None
+
+    def method(self: Array, other: Any) -> Any:
+        if rule is not None and (kind := type(other)) in _ORDINARY and is_live(self):
+            lifted, shape = (other, other._shape) if kind is Array else (lift(other), ())
+            if is_reflected:
+                op = recording.operation(rule, (shape, self._shape))
+                return recording.Node((lifted, self)).applied(op)
+            op = recording.operation(rule, (self._shape, shape))
+            return recording.Node((self, lifted)).applied(op)
+        if is_reflected:
+            return operate(ufunc, symbol, other, self, other)
+        return operate(ufunc, symbol, self, other, other)
+
+    return method
+
+
+def operate_in_place(ufunc: np.ufunc, method: Callable[..., Any], target: Array, other: Any) -> Any:
     if target._shape and isinstance(other, matrices.MATRICES):
         other = lift(other)
-    result = operate(ufunc, symbol, target, other, other)
+    result = method(target, other)
     if not (target._shape or target._is_zero_dimensional) or result is NotImplemented:
         return result
     writing.store_result(target, result, ufunc)

@@ -11,7 +11,8 @@ from weakref import ref
 
 import numpy as np
 
-from tapekit.arrays.variable import ArrayVariable, Flaw
+from tapekit.arrays.array import Flaw
+from tapekit.arrays.variable import ArrayVariable
 from tapekit.graph.origins import Ancestry
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.indexing import Slice

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tapekit.arrays.array import Array, read_only, wrap
+from tapekit.arrays.array import Array, Flaw, read_only, wrap
 from tapekit.errors import TapeError
 from tapekit.graph.calls import Source
-from tapekit.ir.types import Spec, Value
+from tapekit.graph.graph import Graph
+from tapekit.ir.types import Value
 from tapekit.tape.variables import Anchor, Home, StoredVariable
 
 
-class Flaw(NamedTuple):
-    """Why a variable would mislead as a control: on the given recordings, or on any."""
-
-    text: str
-    homes: Container[Home] | None = None
-
-
 class ArrayVariable(StoredVariable):
-    # A tape has one for each node, so all that it can leave to the class, it does.
+    # A tape may have one for each node, so all that it can leave to the class, it does.
     adj_value = tlm_value = hessian_value = None
     is_control = floating_type = is_control_dependent = is_functional_dependency = False
     creation_timestep = last_use = -1
@@ -30,13 +23,11 @@ class ArrayVariable(StoredVariable):
     made_at: Source | None = None
     """The call of `tapekit.array`, whose statement names it in pictures."""
     flaw: Flaw | None = None
-    sides: tuple[tuple[float, float], ...] = ()
-    """Of a test: its two sides at a few entries, as recorded."""
     owner: Any = None
     """A weak reference to the array that handed this variable out."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, spec: Any, home: Home | None = None, slot: int = -1) -> None:
+        self.spec, self.home, self.slot = spec, home, slot
 
     @property
     def output(self) -> Any:
@@ -77,15 +68,16 @@ class ArrayVariable(StoredVariable):
     def will_add_as_output(self) -> None: ...
 
 
+Graph.new_variable = ArrayVariable
+
+
 class Shell(Array):
     """A block variable's `output`: it has shape, dtype and name, but no data."""
 
     @staticmethod
     def of(variable: Any) -> Shell:
         shell = object.__new__(Shell)
-        shell.__dict__.update(
-            _shape=variable.spec.shape, _name=variable.tf_name, _variable=variable
-        )
+        shell.__dict__.update(_shape=variable.spec.shape, _name=variable.tf_name, _known=variable)
         return shell
 
     @property

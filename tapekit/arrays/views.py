@@ -29,7 +29,7 @@ def chain(view: Array) -> Iterator[Array]:
 def is_fixed_part(view: Array) -> bool:
     """False for a view that taped integers chose, or that may be a control. What is computed from
     such a view has to pass through it, and cannot be read from the array behind it."""
-    return not (view._chosen_by or getattr(view._variable, "owner", None))
+    return not (view._chosen_by or getattr(view._known, "owner", None))
 
 
 def watch(view: Array) -> None:

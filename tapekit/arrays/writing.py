@@ -12,7 +12,6 @@ import numpy as np
 
 from tapekit.arrays import aliases, callers, escapes, origins, paused, recording, views
 from tapekit.arrays.array import Array, carrier, is_live, is_taped, root_of
-from tapekit.arrays.variable import Flaw
 from tapekit.context import locked
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.op import Op
@@ -24,10 +23,6 @@ from tapekit.ops.moves import Copy
 
 _SOLE = sys.getrefcount([np.empty(0)][0]) + 1
 """The reference count of an array that has one holder."""
-_WRITTEN = Flaw(
-    "was written to before the control was made, so it no longer stands for the input. Make the "
-    "control first, or work on x.copy()."
-)
 
 
 class CastError(InputError, TypeError):
@@ -41,7 +36,7 @@ def check_writable(target: Array) -> None:
         aliases.make_view(target)
     if not target._writable:
         raise InputError("This view is read-only. Write into a copy, or into the array behind it.")
-    for view in views.chain(target):
+    for view in views.chain(target) if target._root is not None else ():
         if view._chosen_by:
             recording.pin(view)
 
@@ -68,6 +63,8 @@ def plain_data(target: Array, *sources: Any, index: Any = ...) -> Value:
 
 def fitted(source: Any, shape: Shape, target: Array) -> Any:
     """`source`, checked and converted as NumPy does for an assignment to a part of `shape`."""
+    if type(source) is Array and source._shape == shape and source.dtype is target.dtype:
+        return source
     extra = source.ndim - len(shape)
     if extra > 0 and set(source.shape[:extra]) == {1}:
         source = np.reshape(source, source.shape[extra:])
@@ -89,9 +86,8 @@ def fitted(source: Any, shape: Shape, target: Array) -> Any:
     return source
 
 
-@locked
 def write(root: Array, op: Op, *operands: Any) -> None:
-    """Record `op`, which changes its first operand in place, on a root."""
+    """Record `op`, which changes its first operand in place, on a root. The lock is held."""
     if root._watched is not None:
         _store_watched(root)
     if not root._taped:
@@ -105,15 +101,16 @@ def write(root: Array, op: Op, *operands: Any) -> None:
             values[position] = values[position].copy()
     values[0] = root._held if owns(vars(root), "_held") else root._held.copy(order="K")
     data = node.apply(op)
-    _become(root, data, node.variable(op, data), node.tape)
+    _become(root, data, node.recorder.home, node.add(op, data), node.tape)
 
 
-def _become(root: Array, data: Value, variable: Any, tape: Any) -> None:
-    root._held, root._variable, root._tape, root._taped = data, variable, tape, True
+def _become(root: Array, data: Value, home: Any, slot: int, tape: Any) -> None:
+    root._held, root._tape, root._taped = data, tape, True
+    root._known, root._home, root._slot = None, home, slot
     root._version, root._placeholder, root._remains = root._version + 1, None, None
     root._origin = None
-    if root._is_input:
-        variable.flaw, variable.tf_name = _WRITTEN, root.tf_name
+    if root._is_input and root._name is not None:
+        root._variable.tf_name = root._name
 
 
 def _is_shared(root: Array) -> bool:
@@ -176,14 +173,14 @@ def overwrite(target: Array, source: Any, is_temporary: bool = False) -> None:
     if not root._taped:
         _check_unshared(root)
     old, dtype = root._held, recording.taped_type(root._held.dtype)
-    if not (is_temporary and source._root is None and source.dtype == dtype):
+    if not (is_temporary and source._home and source._root is None and source.dtype == dtype):
         source = recording.record(Copy(source.shape, dtype, name="assign"), source)
     data = source._held
     if data.strides != old.strides:
         # The layout decides whether a later reshape is a view.
         data = np.empty_like(old, dtype)
         data[...] = source._held
-    _become(root, data, source._variable, source._tape)
+    _become(root, data, source._home, source._slot, source._tape)
 
 
 @locked
@@ -209,6 +206,7 @@ def store_result(out: Any, result: Any, function: Any) -> Any:
     return out
 
 
+@locked
 def write_through(target: Array, op: Op, *operands: Any) -> None:
     """`write` on the root of `target`, or on its real or imaginary part if `target` lies in one."""
     root = root_of(target)

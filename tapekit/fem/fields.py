@@ -45,7 +45,7 @@ class Field(Array):
 
     def __getattr__(self, name: str) -> Any:
         if name not in DERIVATIVES:
-            return super().__getattr__(name)
+            return super().__getattribute__(name)
         derivative = self._derivatives.get(name)
         if derivative is not None and not self._is_moved:
             if MESH_MOVES.get():

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -105,7 +104,7 @@ def _feeds(use: _Use, upstream: set[int], store: Store) -> bool:
         found = (np.isin(use.sample, data) for node in later for data in _constants(node, store))
         return any(4 * known.sum() >= known.size for known in found)
     if use.is_inside and later:
-        after = zip(count(use.nodes.stop), graph.ops[use.nodes.stop :])
+        after = ((node, graph.ops[node]) for node in range(use.nodes.stop, len(graph.ops)))
         return next((node for node, op in after if op and op.inner), None) in upstream
     return any(node in use.nodes for node in later)
 

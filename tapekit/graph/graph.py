@@ -2,106 +2,191 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import filterfalse
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from tapekit.context import locked
 from tapekit.graph.calls import Call, Source
+from tapekit.graph.columns import Coded, Column, OnDemand, Runs, gathered
 from tapekit.graph.levels import Levels
+from tapekit.graph.logs import CallLog, SideLog
 from tapekit.graph.place import Place, file_and_line
 from tapekit.graph.spelling import is_tried
 from tapekit.graph.statements import Sites
 from tapekit.graph.wiring import LEAF, Wiring
-from tapekit.ir.types import Spec
+from tapekit.ir.types import Indices, Mask, Spec, is_complex, is_continuous, make_spec
 
 if TYPE_CHECKING:
     from tapekit.ir.op import Op
 
 
+class Kind(NamedTuple):
+    """What the nodes from one instruction have in common, turn after turn."""
+
+    number: int
+    spec: Spec | None
+    """Of the output, unless the node is foreign."""
+    kept: tuple[int, ...]
+    """`Op.kept`, for the operands that were taped."""
+    is_listed: bool
+    """Whether its nodes are among the foreign, the guards or the tried."""
+
+
+class _Specs(Column[Spec | None]):
+    def __init__(self, producer: array[int], kinds: Coded[Kind]) -> None:
+        super().__init__(producer)
+        self._producer, self._codes, self._kinds = producer, kinds.codes, kinds.table
+        self.given: dict[int, Spec | None] = {}
+
+    def __getitem__(self, slot: int) -> Spec | None:
+        if slot in self.given:
+            return self.given[slot]
+        return self._kinds[self._codes[self._producer[slot]]].spec
+
+
 class Graph:
-    """Parallel lists by node and by slot. It only ever grows.
+    """Columns by node and by slot. It only ever grows.
 
     A node with an operation has one output. A *foreign* node has no operation, and runs through
     its block's own methods.
     """
 
-    def __init__(self) -> None:
-        self.wiring = Wiring()
-        self.ops: list[Op | None] = []
-        self.blocks: list[Any] = []
-        self.places: list[Place] = []
-        self.sources: list[Source | None] = []
-        self.calls: list[Call | None] = []
-        self.variables: list[Any] = []
-        """By slot: the block variable, or None for a constant."""
-        self.specs: list[Spec | None] = []
+    new_variable: ClassVar[Callable[[Spec | None, Any, int], Any]]
+    """From the spec, the home and the slot. The layers that define these two classes set them."""
+    new_block: ClassVar[Callable[[Any, Any, tuple[int, ...], int], Any]]
+    """From the operation, `variables`, and the slots that it reads and writes."""
+
+    def __init__(self, home: Callable[[Wiring], Any] = lambda wiring: None) -> None:
+        self.wiring = wiring = Wiring()
+        self.home = own = home(wiring)
+        """The recording, as the variables know it."""
+        codes = array("i")
+        self.kinds, self.ops = Coded[Kind](codes), Coded["Op | None"](codes)
+        self.sources = Coded[Source | None](codes)
+        self.varies = array("i")
+        """By kind: whether a derivative may pass through it."""
+        self._kinds: dict[Hashable, Kind] = {}
+        self.places, self.calls = Runs[Place](codes), CallLog(codes)
+        self.specs = specs = _Specs(wiring.producer, self.kinds)
         """By slot: None for a value of a foreign type, which lives on its block variable."""
+        ops, producer = self.ops, wiring.producer
+        self.variables = variables = OnDemand(
+            producer,
+            lambda s: None if producer[s] == LEAF else Graph.new_variable(specs[s], own, s),
+        )
+        """By slot: the block variable, or None for a constant."""
+        self.blocks = OnDemand(
+            codes,
+            lambda n: Graph.new_block(ops[n], variables, wiring.inputs[n], *wiring.outputs[n]),
+        )
         self.foreign: list[int] = []
         self.guards: list[int] = []
         self.tried: list[int] = []
         """Nodes whose failure the program may catch, so that their success is a guard too."""
-        self.has_tests = False
-        """Whether any node has two sides, as a comparison has."""
+        self.sides = SideLog()
+        self.has_complex = False
         self.placeholders: list[int] = []
         """Slots of pyadjoint `Placeholder`s."""
         self.refusals: list[tuple[int, str, Any]] = []
         """Those that the program caught: the count of nodes then, the text, and the variable."""
-        self._real_slots = 0
 
     @property
-    def has_complex(self) -> bool:
-        specs = self.specs
-        while self._real_slots < len(specs):
-            if (spec := specs[self._real_slots]) is not None and spec.dtype.kind == "c":
-                return True
-            self._real_slots += 1
-        return False
+    def has_tests(self) -> bool:
+        """Whether any node has two sides, as a comparison has."""
+        return bool(self.sides.nodes)
+
+    def is_constant(self, slot: int) -> bool:
+        return self.wiring.producer[slot] == LEAF and slot not in self.variables.made
 
     def add_slot(self, variable: Any, spec: Spec | None, producer: int = LEAF) -> int:
-        self.variables.append(variable)
-        self.specs.append(spec)
+        """Without a variable it is a constant, or gets one on demand if it has a producer."""
+        slot = len(self.wiring.producer)
+        if variable is not None:
+            self.variables.made[slot] = variable
+        self.specs.given[slot] = spec
+        self.has_complex |= is_complex(spec)
         self.wiring.producer.append(producer)
-        return len(self.specs) - 1
+        return slot
 
     def add_node(
         self,
         op: Op | None,
         block: Any,
-        inputs: tuple[int, ...],
+        inputs: Sequence[int],
         outputs: tuple[int, ...],
         place: Place,
         source: Source | None,
         call: Call | None,
     ) -> None:
+        """For outputs that have their slots. That of an operation needs no block."""
         node, wiring = len(self.ops), self.wiring
-        self.ops.append(op)
-        self.blocks.append(block)
-        self.places.append(place)
-        self.sources.append(source)
-        self.calls.append(call)
-        wiring.inputs.append(inputs)
-        wiring.outputs.append(outputs)
-        if op is None:
-            self.foreign.append(node)
-        elif op.is_guard:
-            self.guards.append(node)
-        elif getattr(self.variables[outputs[0]], "sides", ()):
-            self.has_tests = True
-        if op and op.can_fail and not op.is_guard and source and is_tried(source):
-            self.tried.append(node)
+        if block is not None:
+            self.blocks.made[node] = block
+        if len(outputs) != 1:
+            wiring.outputs.others[node] = outputs
+        spec = None if op is None else self.specs.given.pop(outputs[0])
+        kind = self.kind(op, source, spec and spec.shape, spec and spec.dtype)
+        self.append(kind, list(inputs), min(outputs, default=len(wiring.producer)), place, call)
+
+    def kind(
+        self, op: Op | None, source: Source | None, shape: Any, dtype: Any, active: Mask = ()
+    ) -> Kind:
+        # Hashing a code object is slow.
+        key = op, source and id(source[0]), source and source[1], shape, dtype, active
+        kind = self._kinds.get(key)
+        if kind is None:
+            spec = None if op is None else make_spec(shape, dtype)
+            is_listed = not op or op.is_guard or bool(op.can_fail and source and is_tried(source))
+            kind = Kind(len(self.varies), spec, op.kept(active) if op else (), is_listed)
+            self.kinds.define(kind.number, kind)
+            self.ops.define(kind.number, op)
+            self.sources.define(kind.number, source)
+            self.has_complex |= is_complex(spec)
+            self.varies.append(not op or (op.differentiable and is_continuous(spec)))
+            self._kinds[key] = kind
+        return kind
+
+    def append(
+        self, kind: Kind, inputs: list[int], output: int, place: Place, call: Call | None
+    ) -> None:
+        wiring, codes = self.wiring, self.kinds.codes
+        node, operands = len(codes), wiring.inputs.entries
+        if place is not self.places.last:
+            self.places.begin(node, place)
+        if call is not self.calls.last:
+            self.calls.begin(node, call)
+        operands.fromlist(inputs)
+        wiring.inputs.bounds.append(len(operands))
+        wiring.outputs.first.append(output)
+        codes.append(kind.number)
+        if kind.is_listed:
+            op = self.ops[node]
+            (self.foreign if op is None else self.guards if op.is_guard else self.tried).append(
+                node
+            )
+
+    @locked
+    def replace(self, node: int, op: Op) -> None:
+        """Give a node another operation, which has the same value."""
+        spec = self.spec(self.wiring.outputs[node][0])
+        self.kinds.codes[node] = self.kind(op, self.sources[node], spec.shape, spec.dtype).number
 
     def cut_back(self, nodes: int, slots: int) -> None:
         """Take back what an interrupted step of recording has added."""
-        wiring = self.wiring
-        for by_node in self.ops, self.blocks, self.places, self.sources, self.calls:
-            del by_node[nodes:]
-        del wiring.inputs[nodes:], wiring.outputs[nodes:], wiring.producer[slots:]
-        del self.variables[slots:], self.specs[slots:]
+        for slot in range(slots, len(self.specs) + 1):
+            self.variables.made.pop(slot, None)
+            self.specs.given.pop(slot, None)
+        self.blocks.made.pop(nodes, None)
+        del self.kinds.codes[nodes:]
+        for column in self.places, self.calls, self.sides:
+            column.cut_back(nodes)
+        self.wiring.cut_back(nodes, slots)
         for listed in self.foreign, self.guards, self.tried:
             listed[:] = [node for node in listed if node < nodes]
-        wiring.forget_consumers()
 
     def op(self, node: int) -> Op:
         """The operation of a node that is known not to be foreign."""
@@ -115,18 +200,20 @@ class Graph:
         assert spec is not None
         return spec
 
-    def sites(self, nodes: Iterable[int]) -> Any:
+    def sites(self, nodes: Sequence[int] | Indices) -> Indices:
         """A number for the place in the program that recorded each of these."""
-        sources, ops, numbers = self.sources, self.ops, dict[Hashable, int]()
-        # Hashing a code object is slow.
-        keys = (
-            ((at := sources[node]) and (id(at[0]), at[1]), (op := ops[node]) and op.name)
-            for node in nodes
+        kinds, which = np.unique(
+            gathered(self.kinds.codes, np.asarray(nodes, int)), return_inverse=True
         )
-        return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+        sources, ops, numbers = self.sources.table, self.ops.table, dict[Hashable, int]()
+        keys = (
+            ((at := sources[kind]) and (id(at[0]), at[1]), (op := ops[kind]) and op.name)
+            for kind in kinds.tolist()
+        )
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys])[which]
 
     def label(self, node: int) -> str:
-        block, op = self.blocks[node], self.ops[node]
+        block, op = self.blocks.made.get(node), self.ops[node]
         name = getattr(block, "tf_name", None)
         if name is not None:
             return str(name() if callable(name) else name)

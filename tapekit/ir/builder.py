@@ -9,8 +9,10 @@ import numpy as np
 
 from tapekit.ir.function import ZERO, Function, Location, Node
 from tapekit.ir.op import Op
+from tapekit.ir.packed import packed
 from tapekit.ir.types import Shape, Spec, Specs, Value, is_complex, make_spec
 
+_MANY = 200
 _new = tuple.__new__
 
 
@@ -45,19 +47,55 @@ Tangents: TypeAlias = Sequence[Var | None]
 class _MoreSpecs(dict[int, Spec | None]):
     """Those of new slots, beside an older function's. A tape's are too many to copy."""
 
-    def __init__(self, older: Specs) -> None:
-        self.older = older
+    def __init__(self, older: Specs, start: int) -> None:
+        self.older, self.start = older, start
 
     def __missing__(self, slot: int) -> Spec | None:
         spec = self[slot] = self.older[slot]
         return spec
 
 
+class _PackedSpecs:
+    """The same, in a byte or two for each slot."""
+
+    def __init__(self, specs: _MoreSpecs, size: int) -> None:
+        layers = [specs]
+        while isinstance(older := layers[-1].older, _MoreSpecs):
+            layers.append(older)
+        self._older, self._start = older, layers[-1].start
+        each, stop = list[Spec | None](), size
+        for layer in layers:
+            each[:0], stop = map(layer.get, range(layer.start, stop)), layer.start
+        self._table = list({id(spec): spec for spec in each}.values())
+        numbers = {id(spec): number for number, spec in enumerate(self._table)}
+        codes = [*map(numbers.__getitem__, map(id, each))]
+        self._codes = np.array(codes, np.min_scalar_type(len(numbers))).data
+
+    def __getitem__(self, slot: int) -> Spec | None:
+        return (
+            self._older[slot]
+            if slot < self._start
+            else self._table[self._codes[slot - self._start]]
+        )
+
+
+def for_keeping(function: Function) -> Function:
+    """The same, in less memory if it is long."""
+    specs = function.specs
+    if isinstance(specs, _MoreSpecs) and len(specs) > _MANY:
+        function = function.replace()
+        function.outputs = packed(function.outputs)
+        function.specs = _PackedSpecs(specs, function.size)
+    return function
+
+
 class Builder:
     """The slots of `base` keep their numbers, and the new function captures those that it reads."""
 
     def __init__(self, base: Function | None = None) -> None:
-        self.specs: dict[int, Spec | None] = {} if base is None else _MoreSpecs(base.specs)
+        self.specs: dict[int, Spec | None] = (
+            {} if base is None else _MoreSpecs(base.specs, base.size)
+        )
         self.size = 0 if base is None else base.size
         self.constants: dict[int, Value] = {} if base is None else dict(base.constants)
         self.has_complex = base is not None and base.has_complex

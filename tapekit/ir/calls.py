@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tapekit.ir.builder import Builder
-from tapekit.ir.function import Function, Location, Node, memoised
+from tapekit.ir.function import Function, Node, memoised, origin_within
 from tapekit.ir.loops import TurnFinder
 from tapekit.ir.op import Op
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Mask, Specs, Value
 
-_SHORTEST, _USUAL, _SHORT_FUNCTION = 6, 32, 200
+SHORTEST_BODY, _USUAL, _SHORT_FUNCTION = 6, 32, 200
 """In nodes: a body that repays its call, one whose call costs next to nothing, and a function
 that is one body."""
 _FEWEST_TURNS = 3
@@ -131,7 +131,7 @@ def _renumbered(
 
 
 def rolled(
-    function: Function, sites: Callable[[Iterable[Any]], Any], cuts: Sequence[int] | None = None
+    function: Function, sites: Callable[[list[Any]], Any], cuts: Sequence[int] | None = None
 ) -> Function:
     """With the turns of its loops as calls of shared bodies, each of which gives all its values.
 
@@ -140,12 +140,14 @@ def rolled(
     """
     nodes = list(function.nodes)
     if len(nodes) <= _SHORT_FUNCTION and cuts is None:  # It may have been recorded before.
-        return function.replace([outlined(function, nodes)] if len(nodes) >= _SHORTEST else nodes)
+        return function.replace(
+            [outlined(function, nodes)] if len(nodes) >= SHORTEST_BODY else nodes
+        )
     pieces = [nodes[a:b] for a, b in _pieces(nodes, sites([n.origin for n in nodes]), cuts or ())]
     outlines = [tuple([node.op for node in piece]) for piece in pieces]
     counts, read, new = Counter(outlines), set(function.outputs), list[Node]()
     for piece, outline in zip(reversed(pieces), reversed(outlines)):
-        if len(piece) < _SHORTEST or counts[outline] < _FEWEST_TURNS:
+        if len(piece) < SHORTEST_BODY or counts[outline] < _FEWEST_TURNS:
             new += reversed(piece)
         elif cuts is None:
             new.append(outlined(function, piece))
@@ -189,16 +191,14 @@ def flattened(function: Function) -> Function:
     """Without calls."""
     builder = Builder(function)
 
-    def copy(body: Function, slots: dict[int, int], origins: Location) -> None:
+    def copy(body: Function, slots: dict[int, int], call: Node | None) -> None:
         for op, inputs, outputs, origin in body.nodes:
-            if origins is not None:
-                is_known = isinstance(origins, tuple) and isinstance(origin, int)
-                origin = origins[origin] if is_known else None  # type: ignore[index]
+            origin = origin if call is None else origin_within(call.origin, origin)
             read = tuple([slots.get(slot, slot) for slot in inputs])
             if isinstance(op, Call):
                 inner = dict(zip(op.body.arguments, read))
                 inner.update({s: builder.constant(c).slot for s, c in op.body.constants.items()})
-                copy(op.body, inner, origin or ())
+                copy(op.body, inner, Node(op, inputs, outputs, origin))
                 slots.update(zip(outputs, map(inner.__getitem__, op.body.outputs)))
             else:
                 slots.update({slot: builder.slot(body.specs[slot]) for slot in outputs})

@@ -7,6 +7,7 @@ from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
 
 from tapekit.ir.collector import building
+from tapekit.ir.packed import packed
 from tapekit.ir.types import Slots, Specs, Value
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ ZERO = -1
 MEMO = "_memo of "
 """How the attributes of `memoised` begin."""
 
-Location: TypeAlias = "int | tuple[Location, ...] | None"
+Location: TypeAlias = "int | Sequence[Location] | None"
 """The recorded node that a node stands for. A call has those of its body's nodes."""
 
 
@@ -62,11 +63,12 @@ class Function:
     @cached_property
     def captured(self) -> Slots:
         read = {slot for node in self.nodes for slot in node.inputs}.union(self.outputs)
-        return tuple(sorted(read.difference(self.computed, self.inputs, self.constants, [ZERO])))
+        read.difference_update(*[node.outputs for node in self.nodes])  # `computed` would stay.
+        return packed(sorted(read.difference(self.inputs, self.constants, [ZERO])))
 
     @cached_property
     def arguments(self) -> Slots:
-        return self.inputs + self.captured
+        return packed(self.inputs + self.captured)
 
     def replace(
         self,
@@ -102,9 +104,16 @@ def memoised(make: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[O
 
 
 def first_origin(origin: Location) -> int | None:
-    while isinstance(origin, tuple):
+    while not (origin is None or isinstance(origin, int)):
         origin = origin[0]
     return origin
+
+
+def origin_within(call: Location, inner: Location) -> Location:
+    """That of a node of a body, where a call with the first origin runs it."""
+    if call is None or inner is None or isinstance(call, int):
+        return None
+    return call[inner] if isinstance(inner, int) else [origin_within(call, k) for k in inner]
 
 
 def note_origin(error: BaseException, origin: Location) -> None:
@@ -116,6 +125,6 @@ def take_origin(error: BaseException) -> int | None:
     """The recorded node in which `error` arose."""
     origins = vars(error).pop("origins", [None])
     origin = origins.pop()
-    while isinstance(origin, tuple) and origins and origins[-1] is not None:
-        origin = origin[origins.pop()]
+    while origins and (inner := origin_within(origin, origins.pop())) is not None:
+        origin = inner
     return first_origin(origin)

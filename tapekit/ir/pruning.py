@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 
 from tapekit.ir.function import Function, Node
+from tapekit.ir.packed import packed
 from tapekit.ir.types import Slots
 
 
@@ -22,13 +23,17 @@ def pruned(function: Function, is_final: bool = True) -> Function:
             continue
         if is_final and op.is_multiple:
             op, taken, given = op.narrowed(tuple(map(wanted.__contains__, outputs)))
-            inputs = inputs[: op.arity] if taken is None else tuple([inputs[k] for k in taken])
-            node = Node(op, inputs, tuple(compress(outputs, given)), origin)
+            inputs = inputs[: op.arity] if taken is None else _chosen(inputs, taken)
+            node = Node(op, inputs, packed([*compress(outputs, given)]), origin)
         elif is_final and op.arity is not None:
             node = Node(op, inputs := inputs[: op.arity], outputs, origin)
         wanted.update(inputs)
         nodes.append(node)
     return function.replace(nodes[::-1])
+
+
+def _chosen(slots: Slots, positions: Sequence[int]) -> Slots:
+    return packed([*map(tuple(slots).__getitem__, positions)])
 
 
 def deaths(nodes: Sequence[Node], lasting: Iterable[int]) -> list[Slots]:
@@ -41,7 +46,7 @@ def deaths(nodes: Sequence[Node], lasting: Iterable[int]) -> list[Slots]:
             if slot not in seen:
                 seen.add(slot)
                 dead.append(slot)
-        found.append(tuple(dead))
+        found.append(packed(dead))
     return found[::-1]
 
 

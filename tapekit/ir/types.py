@@ -13,6 +13,8 @@ Value: TypeAlias = Any
 Values: TypeAlias = Sequence[Any]
 Shape: TypeAlias = tuple[int, ...]
 Mask: TypeAlias = tuple[bool, ...]
+Indices: TypeAlias = np.ndarray[Any, Any]
+"""A vector of integers, or of bools that choose entries."""
 Slots: TypeAlias = tuple[int, ...]
 """A slot is the number of a value in a function."""
 

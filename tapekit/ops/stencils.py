@@ -72,7 +72,8 @@ class Extend(Linear):
 
 
 def _windows(x: Value, shape: Shape) -> Value:
-    return sliding_window_view(x, shape, tuple(range(-len(shape), 0)))
+    axes: Value = tuple(range(-len(shape), 0))  # Some of NumPy's stubs know only one axis.
+    return sliding_window_view(x, shape, axes)
 
 
 def _correlate(x: Value, kernel: Value, rank: int, full: bool = False) -> Value:

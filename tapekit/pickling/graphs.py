@@ -10,15 +10,15 @@ from pyadjoint import AdjFloat
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.graph.calls import Call, Source, common_call
 from tapekit.graph.graph import Graph
+from tapekit.graph.logs import Sides
 from tapekit.graph.place import Place
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
 from tapekit.ir.types import Slots, Spec
-from tapekit.tape.blocks import OpBlock
 from tapekit.tape.variables import FloatVariable, variable_of
 
-_NOTES = "tf_name", "made_at", "sides"
-"""What pictures, errors and the search for slivers read from a variable."""
+_NOTES = "tf_name", "made_at"
+"""What pictures and errors read from a variable."""
 
 
 class FlatGraph(NamedTuple):
@@ -34,6 +34,7 @@ class FlatGraph(NamedTuple):
     variables: list[bool | float]
     """By slot: False for a constant, True for an array, and the value of an `AdjFloat`."""
     notes: list[tuple[int, str, Any]]
+    sides: dict[int, tuple[Sides, ...]]
 
     @staticmethod
     def of(graph: Graph, nodes: Sequence[int], slots: Mapping[int, int]) -> FlatGraph:
@@ -59,10 +60,11 @@ class FlatGraph(NamedTuple):
                 for slot, variable in enumerate(variables)
                 if (note := getattr(variable, name, None))
             ],
+            {k: sides for k, node in enumerate(nodes) if (sides := graph.sides[node])},
         )
 
     def fill(self, graph: Graph) -> None:
-        """Give an empty graph these nodes, with variables and blocks of their own."""
+        """Give an empty graph these nodes, with variables of their own."""
         producers = {slot: node for node, slot in enumerate(self.outputs)}
         for slot, (kind, spec) in enumerate(zip(self.variables, self.specs)):
             variable = None
@@ -74,9 +76,9 @@ class FlatGraph(NamedTuple):
         for op, inputs, output, place, source, call in zip(
             self.ops, self.inputs, self.outputs, self.places, self.sources, self.calls
         ):
-            block = OpBlock(graph.variables, inputs, output)
-            block.op = op
-            graph.add_node(op, block, inputs, (output,), place, source, call)
+            graph.add_node(op, None, inputs, (output,), place, source, call)
+        for node, sides in self.sides.items():
+            graph.sides.add(node, sides)
 
 
 def _outside_in(calls: list[Call | None]) -> list[Call]:

@@ -63,7 +63,7 @@ class Recording(NamedTuple):
             inputs,
             outputs,
             others,
-            len(tape.timesteps),
+            tape._count_steps() if isinstance(tape, Tape) else len(tape.timesteps),
             store.checkpointing and store.checkpointing.for_a_copy(store, slots),
             isinstance(path, CompiledPath),
         )
@@ -71,6 +71,7 @@ class Recording(NamedTuple):
     def fill(self, tape: Tape) -> None:
         """Give a new tape these blocks."""
         recorder, store = tape._recorder, tape._recorder.store
+        tape._list_blocks()
         self.graph.fill(store.graph)
         self._fill_store(tape)
         _fill_tape(tape, store.graph, self.steps)

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import scipy.linalg as _scipy
 
-from tapekit.arrays.array import Array, wrap
+from tapekit.arrays.array import Array, Flaw, wrap
 from tapekit.arrays.functions.linalg import factors, operands, solves
 from tapekit.arrays.functions.linalg.operands import flipped, floating, square
 from tapekit.arrays.functions.support import conjugated
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
-from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import dense_systems as systems
 from tapekit.ops.discrete import Query

@@ -16,7 +16,6 @@ from tapekit.ad.stages import Stage, Stages
 from tapekit.ad.variants import seeded, sided, steadied
 from tapekit.errors import MissingRuleError, SolveError
 from tapekit.graph.graph import Graph
-from tapekit.ir.calls import rolled
 from tapekit.ir.function import Function, memoised
 from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Slots, Value, is_complex
@@ -24,6 +23,7 @@ from tapekit.ops import kinks
 from tapekit.ops.arithmetic import TieError
 from tapekit.ops.base import total
 from tapekit.sweeps.foreign import COLUMNS
+from tapekit.sweeps.periods import rolled_recording
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import read, refresh
 from tapekit.sweeps.runner import Interpreter, Runner
@@ -185,11 +185,10 @@ class Point:
         function, extras = self._whole(), dict[int, Value]()
         if zeros or sides:
             function, extras = _with_extras(function, sides, zeros)
-        active = own.active
-        directions = [{s: t for s, t in each.items() if s in active} for each in directions]
+        directions = [{s: t for s, t in each.items() if own.is_active(s)} for each in directions]
         ends = [*(() if weights is None else wanted), *chain.from_iterable(directions)]
         if not own.free.issuperset(ends):
-            function, new = _seeded(function, frozenset(ends) & active - own.free)
+            function, new = _seeded(function, frozenset(filter(own.is_active, ends)) - own.free)
             directions = [{new.get(s, s): t for s, t in each.items()} for each in directions]
             wanted = wanted if weights is None else tuple([new.get(s, s) for s in wanted])
         stages, slots = self._stages(function), tuple(map(tuple, directions))
@@ -318,7 +317,7 @@ Change = Callable[[Function], Function]
 
 @memoised
 def _stages_of(function: Function, graph: Graph) -> Stages:
-    return Stages(rolled(function, graph.sites))
+    return Stages(rolled_recording(function, graph))
 
 
 _seeded, _sided, _steadied = memoised(seeded), memoised(sided), memoised(steadied)

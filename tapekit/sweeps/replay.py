@@ -2,41 +2,100 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple, cast
 
-from tapekit.backends.interpreter import BINARY, GENERAL, MOVING, MULTIPLE, UNARY, Step, step_of
+from tapekit.backends.interpreter import (
+    BINARY,
+    GENERAL,
+    MOVING,
+    MULTIPLE,
+    UNARY,
+    Executable,
+    Step,
+    executable,
+    step_of,
+)
 from tapekit.errors import BranchError, locate
+from tapekit.graph.flow import Flow, Selection
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
+from tapekit.ir.calls import Call
 from tapekit.ir.collector import building
-from tapekit.ir.types import Slots, Value
+from tapekit.ir.function import Function, Location, Node, note_origin, take_origin
+from tapekit.ir.types import Mask, Slots, Value
 from tapekit.sweeps.foreign_calls import replay_block
+from tapekit.sweeps.periods import in_calls
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.store import Store
-from tapekit.sweeps.subgraph import function_of
+from tapekit.sweeps.subgraph import RecordedNodes
 
+_CALL = MULTIPLE + 1
 _CATCHABLE = ValueError, ArithmeticError, LookupError, Warning
 """What an operation raises at some points and not at others."""
 
 
-def replay_steps(store: Store, nodes: Iterable[int], results: Collection[int] = ()) -> list[Step]:
+def replay_steps(
+    store: Store,
+    nodes: Collection[int] | Selection,
+    results: Collection[int] = (),
+    is_flat: bool = False,
+) -> list[Step]:
     """What they compute is dropped after its last use, unless it is kept or among `results`.
 
-    The step of a foreign block has its node in place of its outputs.
+    The step of a foreign block has its node in place of its outputs. Unless it `is_flat`, a stretch
+    that repeats is one step.
     """
-    graph, kept = store.graph, store.kept
-    ordered = function_of(graph, sorted(nodes)).nodes
+    graph, kept, specs = store.graph, store.kept, store.graph.specs
+    own = RecordedNodes(
+        graph, nodes if isinstance(nodes, Selection) else sorted(nodes), frozenset()
+    )
+    whole = Function((), (), (), specs, len(specs), {}, graph.has_complex)
+    parts = [list(own)] if is_flat or store.observer else in_calls(whole, own)
+    ordered = [node for part in parts for node in ([part] if isinstance(part, Node) else part)]
     passing = {slot for node in ordered for slot in node.outputs if not kept[slot]}
     passing.difference_update(results)
-    steps = []
+    steps, masks = list[Step](), dict[Mask, Mask]()
     for node in reversed(ordered):
+        op, inputs, outputs, origin = node
+        if isinstance(op, Call):
+            given = tuple([slot not in passing for slot in outputs])
+            passing.difference_update(outputs)
+            op, taken, _ = op.narrowed(given)
+            inputs = tuple([inputs[k] for k in taken or ()])
         dead: Slots = ()
         if passing:
-            dead = tuple(passing.intersection(node.inputs + node.outputs))
+            dead = tuple(passing.intersection(inputs + outputs))
             passing.difference_update(dead)
-        step = step_of(node, dead, graph.specs)
-        steps.append(step if step[0] != MULTIPLE else (MULTIPLE, step[1], node.origin, (), dead))
+        if isinstance(op, Call):
+            ends = _Ends(outputs, masks.setdefault(given, given), origin)
+            steps.append((_CALL, executable(op.body), ends, inputs, dead))
+        elif (step := step_of(node, dead, specs))[0] == MULTIPLE:
+            steps.append((MULTIPLE, step[1], origin, (), dead))
+        else:
+            steps.append(step)
     return steps[::-1]
+
+
+class _Ends(NamedTuple):
+    """All that a call computes, and which of that it gives."""
+
+    slots: Slots
+    given: Mask
+    origin: Location
+
+
+def _run_call(store: Store, run: Executable, ends: _Ends, inputs: Slots, dead: Slots) -> None:
+    values, stale = store.values, store.stale
+    operands = [values[slot] for slot in inputs]
+    store.drop(dead)
+    try:
+        results = iter(run(operands))
+    except Exception as error:
+        note_origin(error, ends.origin)
+        raise
+    for slot, is_given in zip(ends.slots, ends.given):
+        values[slot], stale[slot] = next(results) if is_given else None, False
 
 
 def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent) -> None:
@@ -63,6 +122,9 @@ def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent)
                     operands = [values[slot] for slot in inputs]
                     store.drop(dead)
                     values[output] = run(operands)
+                elif kind == _CALL:
+                    _run_call(store, cast(Executable, run), output, inputs, dead)
+                    continue
                 else:
                     replay_block(store, output)
                     store.drop(dead)
@@ -72,7 +134,8 @@ def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent)
                     if not kept[slot]:
                         values[slot] = None
         except Exception as error:
-            locate_in(graph, error, _node_of(graph, kind, output), "functional")
+            node = take_origin(error) if kind == _CALL else _node_of(graph, kind, output)
+            locate_in(graph, error, node, "functional")
             raise
 
 
@@ -146,47 +209,40 @@ class Replay:
     ) -> None:
         graph, wiring = store.graph, store.graph.wiring
         self.inputs = stop = frozenset(inputs)
-        overruled = {
-            node
-            for node in always
-            if wiring.outputs[node] and stop.issuperset(wiring.outputs[node])
-        }
-        roots = set(always) - overruled
+        roots = {node for node in always if not wiring.is_overruled(node, stop)}
+        first = min([wiring.first_after([*stop, *graph.placeholders]), *roots])
+        flow = Flow(wiring, first, len(graph.ops), stop)
         if outputs is None:
-            needed = {
-                node
-                for node in (range(len(graph.ops)) if within is None else within)
-                if not stop.issuperset(wiring.outputs[node])
-            } | roots
+            needed = ~flow.mask(()) if within is None else flow.mask(within)
+            makers = {*map(wiring.producer.__getitem__, stop), *graph.foreign} - {LEAF}
+            needed &= ~flow.mask(node for node in makers if stop.issuperset(wiring.outputs[node]))
         else:
             # A Placeholder's link reads the last replay, so each replay has to compute it.
-            targets = {*outputs, *wiring.read_by(roots), *_links(graph)}
-            needed = wiring.upstream(targets, stop) | roots
-        roots |= needed & wiring.downstream(graph.placeholders, stop)
+            needed = flow.before(flow.making({*outputs, *wiring.read_by(roots), *_links(graph)}))
+        if graph.placeholders:
+            roots.update(flow.numbers(needed & flow.after(flow.reading(graph.placeholders))))
         self.roots = [node for node in roots if graph.ops[node] is None]
-        starts = stop | wiring.written_by(self.roots)
-        nodes = needed.intersection(wiring.downstream(starts, stop)).union(self.roots)
+        following = flow.after(flow.reading(stop | wiring.written_by(self.roots)))
+        chosen = (needed | flow.mask(roots)) & following | flow.mask(self.roots)
         if outputs is None:
             # What lies between two blocks of a sub-tape must not wait for either of them.
-            nodes |= wiring.upstream(wiring.read_by(nodes), stop) & wiring.downstream(starts, stop)
-        self.outputs = tuple(outputs or ())
-        computed = wiring.written_by(nodes) - stop
-        outside = wiring.read_by(nodes).union(self.outputs) - computed
-        self.boundary = [slot for slot in outside if wiring.producer[slot] != LEAF]
-        self.nodes = sorted(nodes)
-        self._steps: list[Step] | None = None
+            chosen |= flow.before(chosen) & following
+        self.outputs, self.nodes = tuple(outputs or ()), Selection(first, chosen)
+        apart = (s for s in self.outputs if s in stop or wiring.producer[s] not in self.nodes)
+        self.boundary = [s for s in {*flow.outside(chosen), *apart} if wiring.producer[s] != LEAF]
+        self._steps: tuple[Hashable, list[Step]] = None, []
 
     def run(self, store: Store, progress: Progress = silent) -> None:
         links = _links(store.graph)
         pin(store, [slot for slot in links if store.values[slot] is None])
         for slot in links:
             store.kept[slot] = True
-        store.invalidate_after(self.inputs)
+        store.invalidate_all_after(self.inputs)
         store.invalidate(self.roots)
         pin(store, self.boundary)
-        if self._steps is None:
-            self._steps = building(replay_steps)(store, self.nodes, self.outputs)
-        run_replay(store, self._steps, progress)
+        if self._steps[0] != (key := (store.kept.count(True), store.observer is None)):
+            self._steps = key, building(replay_steps)(store, self.nodes, self.outputs)
+        run_replay(store, self._steps[1], progress)
 
 
 def _links(graph: Graph) -> list[int]:

@@ -11,6 +11,7 @@ from bisect import bisect_left
 
 import numpy as np
 
+from tapekit.graph.columns import gathered
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
@@ -27,21 +28,23 @@ _SIGNS = "copysign", "sign", "signbit"
 
 
 def with_split_abs(store: Store, subgraph: Subgraph, is_one_block: bool = False) -> Subgraph:
-    """Changes a new subgraph, and its graph. For one block, its formula stands for the path."""
-    graph, ops = subgraph.graph, set(subgraph.ops)
-    sided = {op for op in ops if isinstance(op, Elementwise) and op.name in SPLIT_ABS}
+    """Changes the graph of a new subgraph. For one block, its formula stands for the path."""
+    graph, numbers = subgraph.graph, np.asarray(subgraph.selection)
+    kinds = gathered(graph.kinds.codes, numbers)
+    ops = {kind: op for kind in set(kinds.tolist()) if (op := graph.ops.table[kind])}
+    sided = [k for k, op in ops.items() if isinstance(op, Elementwise) and op.name in SPLIT_ABS]
     if not sided:
         return subgraph
+    found, others = numbers[np.isin(kinds, sided)].tolist(), list(ops.values())
     if is_one_block:
-        ops = set(filter(None, map(graph.ops.__getitem__, _formula(graph, subgraph.numbers[0]))))
-    found = [(k, subgraph.numbers[k], op) for k, op in enumerate(subgraph.ops) if op in sided]
-    operands = {graph.wiring.inputs[node] for _, node, _ in found}
-    if len(operands) > 1 or any(op.splits for op in ops):
-        first, last = _formula(graph, found[0][1]), _formula(graph, found[-1][1])
+        others = list(filter(None, map(graph.ops.__getitem__, _formula(graph, found[0]))))
+    if len({graph.wiring.inputs[node] for node in found}) > 1 or any(op.splits for op in others):
+        first, last = _formula(graph, found[0]), _formula(graph, found[-1])
         tests = [n for n in range(first.start, last.stop) if _is_test(graph.ops[n])]
-        for k, node, op in found:
+        for node in found:
+            op = graph.ops[node]
             if isinstance(op, Elementwise) and not _follows_a_test(store, node, tests):
-                graph.ops[node] = subgraph.ops[k] = elementwise(SPLIT_ABS[op.name], op.shapes)
+                graph.replace(node, elementwise(SPLIT_ABS[op.name], op.shapes))
     return subgraph
 
 
@@ -89,7 +92,7 @@ def _tests_a_sign(store: Store, test: int, node: int) -> bool:
     if name in _SIGNS:
         return True
     bound = wiring.inputs[test][_BOUNDS.get(name, 1)]
-    if graph.variables[bound] is None and not np.count_nonzero(store.values[bound]):
+    if graph.is_constant(bound) and not np.count_nonzero(store.values[bound]):
         return True
     makers = [node]
     for _ in range(2):

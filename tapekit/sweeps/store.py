@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,7 @@ import numpy as np
 from tapekit.backends.interpreter import Watch
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import TapeError
+from tapekit.graph.flow import Flow, Selection
 from tapekit.graph.graph import Graph
 from tapekit.graph.origins import Origin
 from tapekit.graph.wiring import LEAF
@@ -44,8 +46,8 @@ class Store:
     - A slot that is `kept` and not stale has its value. Other values may be None.
     """
 
-    def __init__(self) -> None:
-        self.graph = Graph()
+    def __init__(self, graph: Graph | None = None) -> None:
+        self.graph = graph or Graph()
         self.values: list[Value] = []
         self.kept = bytearray()
         self.stale = bytearray()
@@ -89,6 +91,7 @@ class Store:
         """By foreign node: its inputs and outputs at recording time, for `check`."""
         self.constants = Constants()
         self._followers: dict[int, tuple[int, Value]] = {}
+        self._moving = frozenset[int]()
         self._constant_slots: dict[Hashable, int] = {}
         self._plans: dict[Hashable, Any] = {}
         self._lasting_plans: dict[Hashable, Any] = {}
@@ -104,6 +107,15 @@ class Store:
         self.kept.append(value is not None)
         self.stale.append(self.moved and producer != LEAF)
         return self.graph.add_slot(variable, spec, producer)
+
+    def add_result(self, node: int, value: Value) -> int:
+        """`add_slot` for a node that is about to get its kind, which has the spec."""
+        self.values.append(value)
+        self.kept.append(value is not None)
+        self.stale.append(self.moved)
+        producer = self.graph.wiring.producer
+        producer.append(node)
+        return len(producer) - 1
 
     def cut_back(self, nodes: int, slots: int) -> None:
         """Take back what an interrupted step of recording has added."""
@@ -247,35 +259,47 @@ class Store:
         self._leave_point()
         wiring, stale, held = self.graph.wiring, self.stale, self.held
         consumers, outputs = wiring.consumers, wiring.outputs
-        todo = list(slots)
+        todo = [slot for slot in slots if slot not in self._moving]
         for slot in todo:
             nodes = consumers[slot]
-            for node in nodes if len(nodes) < _MANY else self._fresh_consumers(slot):
+            for node in nodes if len(nodes) < _MANY else self._fresh_consumers(slot, nodes):
                 for output in outputs[node]:
                     if not stale[output] and output not in held:
                         stale[output] = True
                         todo.append(output)
 
-    def _fresh_consumers(self, slot: int) -> list[int]:
+    def _fresh_consumers(self, slot: int, nodes: Sequence[int]) -> list[int]:
         """A short path must not pay for the many nodes beside it that are stale already."""
         wiring = self.graph.wiring
-        nodes, (count, outputs) = wiring.consumers[slot], self._followers.get(slot, (0, None))
+        count, outputs = self._followers.get(slot, (0, None))
         if count != len(nodes):
             outputs = np.fromiter(wiring.written_by(nodes), np.intp)
             self._followers[slot] = len(nodes), outputs
         fresh = outputs[~np.frombuffer(self.stale, bool)[outputs]]
         return [wiring.producer[output] for output in fresh.tolist()]
 
-    def invalidate_all_after(self, slots: tuple[int, ...]) -> None:
+    def invalidate_all_after(self, slots: Collection[int]) -> None:
         """`invalidate_after` without the walk, for slots that are set again and again."""
         self._leave_point()
         wiring, held = self.graph.wiring, frozenset(self.held)
 
-        def following() -> Value:
-            return np.fromiter(wiring.written_by(wiring.downstream(slots, held)) - held, np.intp)
+        def following() -> Selection:
+            flow = Flow(wiring, wiring.first_after(slots), len(wiring.outputs), held)
+            return flow.written(flow.after(flow.reading(slots)))
 
-        after = self.planned(("following", slots, held), following)
-        np.frombuffer(self.stale, bool)[after] = True
+        after = self.planned(("following", frozenset(slots), held), following)
+        mask = after.mask()
+        np.frombuffer(self.stale, bool)[after.start : after.start + len(mask)] |= mask
+
+    @contextmanager
+    def moving(self, slots: Collection[int]) -> Iterator[None]:
+        """Around the setting of these slots, so that each need not find its followers."""
+        self.invalidate_all_after(slots)
+        try:
+            self._moving = frozenset(slots)
+            yield
+        finally:
+            self._moving = frozenset()
 
     def _leave_point(self) -> None:
         if self.is_running:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from tapekit.graph.columns import gathered
+from tapekit.graph.flow import Flow, Selection
 from tapekit.graph.graph import Graph
+from tapekit.graph.wiring import LEAF
 from tapekit.ir.function import Function, Node
-from tapekit.ir.types import Mask, Value
+from tapekit.ir.types import Mask, Value, is_continuous
 from tapekit.sweeps.foreign import Foreign
 
 Seeds = Mapping[int, Value]
@@ -16,22 +23,22 @@ Seeds = Mapping[int, Value]
 
 def function_of(
     graph: Graph,
-    numbers: Iterable[int],
+    numbers: Sequence[int] | Selection,
     inputs: Iterable[int] = (),
     outputs: Iterable[int] = (),
     free: frozenset[int] = frozenset(),
 ) -> Function:
     """These nodes, with the graph's slots. They leave the `free` ones as they are."""
-    nodes, specs = list(_Nodes(graph, list(numbers), free)), graph.specs
+    nodes, specs = list(RecordedNodes(graph, numbers, free)), graph.specs
     return Function(nodes, inputs, outputs, specs, len(specs), {}, graph.has_complex)
 
 
-class _Nodes(Sequence[Node]):
-    """Made as they are read. Kept, they would slow down each of Python's full collections."""
+class RecordedNodes(Sequence[Node]):
+    """Made as they are read. Kept, they would take several times the memory of the graph."""
 
-    def __init__(self, graph: Graph, numbers: list[int], free: frozenset[int]) -> None:
-        self.numbers, self._wiring = numbers, graph.wiring
-        self.ops = [graph.ops[k] or Foreign(graph, k, free) for k in numbers]
+    def __init__(self, graph: Graph, numbers: Sequence[int] | Selection, free: frozenset[int]):
+        self.graph, self.numbers, self._free = graph, numbers, free
+        self._foreign: dict[int, Foreign] = {}
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -40,15 +47,23 @@ class _Nodes(Sequence[Node]):
         return list(self)[index]
 
     def __iter__(self) -> Iterator[Node]:
-        inputs, outputs, new = self._wiring.inputs, self._wiring.outputs, tuple.__new__
-        for op, k in zip(self.ops, self.numbers):
-            if type(op) is Foreign:
-                yield Node(op, op.ins, op.outs, k)
-            else:
-                yield new(Node, (op, inputs[k], outputs[k], k))
+        numbers = self.numbers
+        return self.at(np.asarray(numbers).tolist() if isinstance(numbers, Selection) else numbers)
 
     def __reversed__(self) -> Iterator[Node]:
         return reversed(list(self))
+
+    def at(self, numbers: Iterable[int]) -> Iterator[Node]:
+        graph, wiring, new = self.graph, self.graph.wiring, tuple.__new__
+        ops, kinds, outputs = graph.ops.table, graph.ops.codes, wiring.outputs.first
+        operands, bounds = wiring.inputs.entries, wiring.inputs.bounds
+        for k in numbers:
+            if (op := ops[kinds[k]]) is not None:
+                yield new(Node, (op, tuple(operands[bounds[k] : bounds[k + 1]]), (outputs[k],), k))
+            else:
+                if k not in self._foreign:
+                    self._foreign[k] = Foreign(graph, k, self._free)
+                yield Node(block := self._foreign[k], block.ins, block.outs, k)
 
 
 class Subgraph(Function):
@@ -66,50 +81,52 @@ class Subgraph(Function):
         frozen: Collection[int] = (),
         within: Collection[int] | None = None,
     ) -> None:
-        self.graph, self.inputs = graph, tuple(inputs)
-        self.free = frozenset(inputs).union(frozen)
-        wiring = graph.wiring
-        candidates = within if outputs is None else wiring.upstream(outputs, self.free, inputs)
-        if candidates is None:
-            candidates = wiring.downstream(inputs, self.free)
-        elif outputs is not None and within is not None:
-            candidates = set(candidates).intersection(within)
-        self.numbers, self.active = self._varying(sorted(candidates))
-        """Those of its nodes in the graph, and the slots that have derivatives."""
+        self.graph, self.free = graph, frozenset(inputs).union(frozen)
+        wiring, specs = graph.wiring, graph.specs
+        start, stop = wiring.first_after(inputs), len(graph.ops)
         if outputs is not None:
-            self.numbers, self.active = self._useful(outputs)
-        self.foreign = [node for node in self.numbers if graph.ops[node] is None]
-        nodes, specs = _Nodes(graph, self.numbers, self.free), graph.specs
-        self.ops = nodes.ops
+            stop = max(map(wiring.producer.__getitem__, outputs), default=LEAF) + 1
+        if within is not None:
+            start, stop = max(start, min(within, default=0)), min(stop, max(within, default=0) + 1)
+        foreign = graph.foreign[
+            bisect_left(graph.foreign, start) : bisect_left(graph.foreign, stop)
+        ]
+        discrete = [s for s in wiring.written_by(foreign) if not is_continuous(specs[s])]
+        self._closed = closed = self.free.union(discrete)
+        flow = Flow(wiring, start, stop, closed)
+        makers = {*foreign, *map(wiring.producer.__getitem__, closed)} - {LEAF}
+        among = ~flow.mask(node for node in makers if closed.issuperset(wiring.outputs[node]))
+        among &= gathered(graph.varies, gathered(graph.kinds.codes, slice(start, flow.stop))) > 0
+        if within is not None:
+            among &= flow.mask(within)
+        chosen = flow.after(flow.reading(inputs), among)
+        if outputs is not None:
+            chosen = flow.before(flow.making(outputs), chosen)
+        self.selection = Selection(start, chosen)
+        """Its nodes in the graph."""
+        self.foreign = [node for node in foreign if chosen[node - start]]
+        nodes = RecordedNodes(graph, self.selection, self.free)
         super().__init__(nodes, inputs, outputs or (), specs, len(specs), {}, graph.has_complex)
 
-    def _varying(self, candidates: Iterable[int]) -> tuple[list[int], set[int]]:
-        graph, wiring, free = self.graph, self.graph.wiring, self.free
-        nodes, active = [], set(self.inputs)
-        for node in candidates:
-            op = graph.ops[node]
-            if (op is None or op.differentiable) and not active.isdisjoint(wiring.inputs[node]):
-                varies = False
-                for slot in wiring.outputs[node]:
-                    spec = graph.specs[slot]
-                    if slot not in free and (spec is None or spec.continuous):
-                        active.add(slot)
-                        varies = True
-                if varies:
-                    nodes.append(node)
-        return nodes, active
+    @cached_property
+    def numbers(self) -> list[int]:
+        numbers: list[int] = np.asarray(self.selection).tolist()
+        return numbers
 
-    def _useful(self, outputs: Collection[int]) -> tuple[list[int], set[int]]:
-        """A node keeps all its outputs: a foreign block may read the tangent of any of them."""
-        wiring, active = self.graph.wiring, self.active - self.free
-        nodes, wanted = [], active.intersection(outputs)
-        for node in reversed(self.numbers):
-            if not wanted.isdisjoint(wiring.outputs[node]):
-                nodes.append(node)
-                for slot in wiring.inputs[node] + wiring.outputs[node]:
-                    if slot in active:
-                        wanted.add(slot)
-        return nodes[::-1], wanted.union(self.inputs)
+    @cached_property
+    def active(self) -> set[int]:
+        """The slots that have derivatives. A foreign block may read that of any of its outputs."""
+        return (self.graph.wiring.written_by(self.numbers) - self._closed).union(self.inputs)
+
+    def is_active(self, slot: int) -> bool:
+        """Whether it is in `active`, which is large."""
+        if slot in self._closed:
+            return slot in self._inputs
+        return self.graph.wiring.producer[slot] in self.selection
+
+    @cached_property
+    def _inputs(self) -> frozenset[int]:
+        return frozenset(self.inputs)
 
     def active_outputs(self, node: int) -> Mask:
         outputs = self.graph.wiring.outputs[node]

@@ -34,7 +34,7 @@ class Adapter(TapePackageData):
             self.recorder = recorder_of_blocks(flattened(own)) or Recorder()
         if self.seen < len(blocks):
             graph = self.recorder.store.graph
-            known = set() if self.seen else set(map(id, graph.blocks))
+            known = set() if self.seen else set(map(id, graph.blocks.made.values()))
             for top in blocks[self.seen :]:
                 if isinstance(top, Group):
                     top._join(tape, self.recorder)

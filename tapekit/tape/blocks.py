@@ -7,6 +7,8 @@ from typing import Any, cast
 import pyadjoint
 
 from tapekit.errors import TapeError
+from tapekit.graph.columns import Column
+from tapekit.graph.graph import Graph
 from tapekit.ir.op import Op
 from tapekit.ir.types import Slots, Values
 from tapekit.ops.arithmetic import Kink
@@ -90,7 +92,10 @@ class OpBlock(BlockBase):
     """A node with an operation. Sweeps go around it; these methods serve pyadjoint's own loops."""
 
     __slots__ = ("op",)
-    op: Op
+
+    def __init__(self, op: Op, variables: Column[Any], inputs: Slots, output: int) -> None:
+        super().__init__(variables, inputs, output)
+        self.op = op
 
     @property
     def tf_name(self) -> str:
@@ -125,7 +130,13 @@ class OpBlock(BlockBase):
             if (variable := graph.variables[slot]) and graph.spec(slot).continuous
             if variable.is_control_dependent or not markings
         ]
-        function = Subgraph(graph, inputs, [output.slot], frozen=slots)
+        function = Subgraph(
+            graph,
+            inputs,
+            [output.slot],
+            slots,
+            graph.wiring.producer[output.slot : output.slot + 1],
+        )
         return _BlockPoint(store, with_split_abs(store, function, is_one_block=True))
 
     def evaluate_adj(self, markings: bool = False) -> None:
@@ -155,6 +166,9 @@ class OpBlock(BlockBase):
             point.deliver(
                 point.hessian(g, t, point.of_output("hessian_value")), "add_hessian_output"
             )
+
+
+Graph.new_block = OpBlock
 
 
 class _BlockPoint(Point):

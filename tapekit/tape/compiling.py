@@ -73,7 +73,7 @@ class CompiledPath(Path):
         builds, store = self.builds, self.store
         self.vet()
         builds.last_replayed = None
-        store.invalidate_after(self.inputs + self.frozen)
+        store.invalidate_all_after(self.inputs + self.frozen)
         build = builds.get(self)
         if build is not None and build.executable is not None:
             store.invalidate(build.roots)

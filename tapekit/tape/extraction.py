@@ -9,7 +9,6 @@ from tapekit.ir.collector import building
 from tapekit.ir.op import OUTPUT
 from tapekit.sweeps.closure import Closure
 from tapekit.sweeps.store import Store
-from tapekit.tape.blocks import OpBlock
 
 
 @building
@@ -40,10 +39,10 @@ def extracted(
         op, (output,), ins = graph.op(node), wiring.outputs[node], map(number, wiring.inputs[node])
         read, spec = tuple(ins), graph.spec(output)
         slot = slots[output] = new.add_slot(graph.variables[output], spec, None, len(new.graph.ops))
-        block = OpBlock(new.graph.variables, read, slot)
-        block.op, place = op, Place(relative[graph.places[node].scope])
-        new.graph.add_node(op, block, read, (slot,), place, graph.sources[node], graph.calls[node])
-        active = [new.graph.variables[s] is not None and new.graph.spec(s).continuous for s in read]
+        place = Place(relative[graph.places[node].scope])
+        new.graph.sides.add(len(new.graph.ops), graph.sides[node])
+        new.graph.add_node(op, None, read, (slot,), place, graph.sources[node], graph.calls[node])
+        active = [not new.graph.is_constant(s) and new.graph.spec(s).continuous for s in read]
         new.kept[slot] = not spec.shape
         for position in op.kept(tuple(active)):
             new.kept[slot if position == OUTPUT else read[position]] = True

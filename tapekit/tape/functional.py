@@ -405,15 +405,15 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def _move_each(self, points: Sequence[Value]) -> None:
         recorder, store = self._recorder, self._path.store
         recorder_of(self.tape, final=True)
-        store.invalidate_all_after(self._path.inputs)
-        for variable, slot, value in zip(self._control_variables, self._path.inputs, points):
-            if variable.home is recorder.home:
-                self._own[slot] = store.give(slot, value, replacing=False), value
-            elif variable.home is not None and isinstance(variable, StoredVariable):
-                store.set_leaf(slot, value)
-            else:
-                variable.move(value)
-            variable.focus = recorder.home
+        with store.moving(self._path.inputs):
+            for variable, slot, value in zip(self._control_variables, self._path.inputs, points):
+                if variable.home is recorder.home:
+                    self._own[slot] = store.give(slot, value, replacing=False), value
+                elif variable.home is not None and isinstance(variable, StoredVariable):
+                    store.set_leaf(slot, value)
+                else:
+                    variable.move(value)
+                variable.focus = recorder.home
 
     def _hold(self) -> None:
         """Let this functional's controls, and no others, stand in place of their blocks.

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import pyadjoint
 from pyadjoint.ordered_set import OrderedSet
 from pyadjoint.tape import TimeStep, TimeStepSequence
 
+from tapekit.context import locked
+from tapekit.graph.columns import Column
+from tapekit.graph.graph import Graph
 from tapekit.sweeps.progress import Progress, silent
 
 _NO_BAR = pyadjoint.Tape().progress_bar
@@ -47,12 +52,12 @@ class BlockBase(pyadjoint.Block):
     """The block of a node. It looks its variables up, since lists of its own would double the
     objects that each of Python's full collections has to walk."""
 
-    _variables: list[Any]
+    _variables: Column[Any]
     _input_slots: tuple[int, ...]
     _output_slot: int
     block_helper = tag = adj_state = None
 
-    def __init__(self, variables: list[Any], input_slots: tuple[int, ...], output_slot: int):
+    def __init__(self, variables: Column[Any], input_slots: tuple[int, ...], output_slot: int):
         self._variables, self._input_slots, self._output_slot = variables, input_slots, output_slot
 
     @property
@@ -75,17 +80,73 @@ class _Step(TimeStep):
 
 
 class TapeBase(pyadjoint.Tape):
-    """The parent holds the leaves of all sub-tapes, in order and by time step."""
+    """The parent holds the leaves of all sub-tapes, in order and by time step.
+
+    Until someone asks for a block, it lists none, and has all nodes of its graph.
+    """
 
     _checkpoint_manager: Any
-    _blocks: Any
+    _unlisted: array[int] | None = None
+    """While that is so: how many nodes there were at the start of each time step."""
+
+    @property
+    def _blocks(self) -> Any:
+        if self._unlisted is not None:
+            self._list_blocks()
+        return self._listed
+
+    @_blocks.setter
+    def _blocks(self, blocks: Any) -> None:
+        self._listed, self._unlisted = blocks, None
+
+    @locked
+    def _list_blocks(self) -> None:
+        if (starts := self._unlisted) is not None:
+            blocks = list(self._graph.blocks)
+            self._listed, self._outermost = TimeStepSequence(), blocks
+            list.extend(self._listed, blocks)
+            spans = pairwise([*(starts or [0] * bool(blocks)), len(blocks)])
+            self._listed.steps.extend(_Step(blocks[start:stop]) for start, stop in spans)
+            self._unlisted = None
+
+    @property
+    def _graph(self) -> Graph:
+        raise NotImplementedError
 
     @property
     def _leaves(self) -> Any:
         return self._blocks
 
+    @property
+    def _top(self) -> list[Any]:
+        """The blocks, with each sub-tape as one."""
+        if self._unlisted is not None:
+            self._list_blocks()
+        return self._outermost
+
+    @_top.setter
+    def _top(self, blocks: list[Any]) -> None:
+        self._outermost = blocks
+
+    def _count_leaves(self) -> int:
+        return len(self._listed if self._unlisted is None else self._graph.ops)
+
+    def _count_steps(self) -> int:
+        if self._unlisted is None:
+            return len(self._listed.steps)
+        return len(self._unlisted) or min(1, self._count_leaves())
+
+    @property
+    def latest_timestep(self) -> int:
+        return max(self._count_steps() - 1, 0)
+
     def _begin_step(self) -> None:
-        self._blocks.steps.append(_Step())
+        if self._unlisted is None:
+            self._listed.steps.append(_Step())
+        elif count := self._count_leaves():
+            self._unlisted.extend([count] if self._unlisted else [0, count])
+        else:
+            self._unlisted.append(0)
 
     def _keep_only(self, ids: set[int]) -> None:
         steps = [TimeStep(b for b in step if id(b) in ids) for step in self.timesteps]

@@ -41,10 +41,12 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
             BlockBase.__init__(block, new.graph.variables, ins, outs[0])
         where = places.of(graph.places[node]), graph.sources[node], graph.calls[node]
         new.graph.add_node(op, block, ins, outs, *where)
+        new.graph.sides.add(number, graph.sides[node])
         if op is None:
             new.tape = tape
         if node in old.recorded and new.checkpointing is None:
             new.recorded[number] = old.recorded[node]
+    inner.home.handed_over = graph.variables.made
     inner.settle(final=True)
     new.graph.refusals += [(len(new.graph.ops), text, None) for _, text, _ in graph.refusals]
     outer.homes += inner.homes

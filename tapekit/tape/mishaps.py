@@ -41,7 +41,7 @@ def _refused(error: BaseException) -> Any:
     """The variable of the array whose method refused, if that is how it went."""
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == "tapekit.arrays.protocols":
-            return vars(frame.f_locals.get("self", error)).get("_variable")
+            return getattr(frame.f_locals.get("self"), "_variable", None)
     return None
 
 

@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -15,6 +16,7 @@ from pyadjoint.placeholder import Placeholder
 from tapekit.context import LOCK, THREAD, tapes_of_thread
 from tapekit.errors import InputError, TapeError, UnsupportedError
 from tapekit.graph.calls import Call, Source, current_anchor, current_site
+from tapekit.graph.graph import Graph
 from tapekit.graph.place import Place, Scope
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.collector import building
@@ -42,8 +44,8 @@ class _Pending(NamedTuple):
 
 class Recorder:
     def __init__(self) -> None:
-        self.store = Store()
-        self.home = Home(self)
+        self.store = Store(Graph(partial(Home, self)))
+        self.home: Home = self.store.graph.home
         self.homes: tuple[Home, ...] = (self.home,)
         """Its own, and those of the recordings that it runs inside or has taken in."""
         self.functionals: WeakSet[Any] = WeakSet()
@@ -220,8 +222,8 @@ class Recorder:
         slots = len(producer)
         while slots and producer[slots - 1] >= nodes:
             slots -= 1
-        for variable in graph.variables[slots:]:
-            if getattr(variable, "home", None) is self.home:
+        for variable in map(graph.variables.made.get, range(slots, len(producer))):
+            if variable is not None and getattr(variable, "home", None) is self.home:
                 variable.home = None
         self.store.cut_back(nodes, slots)
         self._last_foreign.clear()
@@ -279,13 +281,14 @@ class Recorder:
         for variable in block.get_outputs()[:1]:
             if getattr(variable, "home", None) is self.home:
                 node: int = self.home.wiring.producer[variable.slot]
-                if node != LEAF and self.store.graph.blocks[node] is block:
+                if node != LEAF and self.store.graph.blocks.made.get(node) is block:
                     return node
         return None
 
     def nodes_of(self, blocks: Iterable[Any]) -> frozenset[int]:
         ids = set(map(id, blocks))
-        return frozenset(n for n, block in enumerate(self.store.graph.blocks) if id(block) in ids)
+        made = list(self.store.graph.blocks.made.items())
+        return frozenset(node for node, block in made if id(block) in ids)
 
 
 def _has_moved(variable: Any) -> bool:

@@ -137,12 +137,12 @@ class SeededSweeps:
 
     def _given(self, name: str, slots: Slots | None) -> dict[int, Value]:
         graph, left = self.recorder.store.graph, self.recorder.notes.get(name, {})
-        candidates: Iterable[int] = range(len(graph.variables)) if slots is None else slots
+        candidates: Iterable[int] = sorted(graph.variables.made) if slots is None else slots
         if slots is None and self.within is not None:
             candidates = graph.wiring.read_by(self.within) | graph.wiring.written_by(self.within)
         given = {}
         for slot in candidates:
-            value = getattr(graph.variables[slot], name, None)
+            value = getattr(graph.variables.made.get(slot), name, None)
             if value is not None:
                 result, seed = left.get(slot, (None, None))
                 if (value := seed if value is result else value) is not None:

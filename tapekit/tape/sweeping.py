@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import Slots
 from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape.groups import flattened
@@ -41,18 +42,22 @@ class Sweeping(TapeBase, Relevance):
     """The part of `Tape` that reads a recording."""
 
     _recorder: Recorder
-    _top: list[Any]
     _hidden: list[Any]
     """What `optimize` took out of sight. Other functionals may still need it."""
     _marked: tuple[Any, Any] = None, None
     """The controls and the functional that pyadjoint's drivers have marked."""
 
+    @property
+    def _graph(self) -> Graph:
+        return self._recorder.store.graph
+
     def _variables(self) -> Iterable[Any]:
-        nodes, graph = self._within(), self._recorder.store.graph
+        """Those that anyone has asked for."""
+        nodes, graph = self._within(), self._graph
         if nodes is None:
-            return filter(None, graph.variables)
+            return list(graph.variables.made.values())
         slots = graph.wiring.read_by(nodes) | graph.wiring.written_by(nodes)
-        return filter(None, map(graph.variables.__getitem__, slots))
+        return filter(None, map(graph.variables.made.get, slots))
 
     def _clear(self, name: str) -> None:
         for variable in self._variables():
@@ -331,7 +336,7 @@ class Sweeping(TapeBase, Relevance):
     def _flagged_inputs(self) -> list[Any]:
         """The variables with `is_control_dependent` that follow no other such variable."""
         graph = self._recorder.store.graph
-        slots = {s for s, v in enumerate(graph.variables) if v and v.is_control_dependent}
+        slots = {s for s, v in list(graph.variables.made.items()) if v.is_control_dependent}
         inner = graph.wiring.written_by(n for s in slots for n in graph.wiring.consumers[s])
         return [graph.variables[slot] for slot in sorted(slots - inner)]
 
@@ -339,7 +344,7 @@ class Sweeping(TapeBase, Relevance):
         """The nodes of this tape, or None if they are the whole graph."""
         recorder = self._recorder
         recorder.settle(final=True)
-        if len(self._leaves) + len(self._hidden) >= len(recorder.store.graph.ops):
+        if self._count_leaves() + len(self._hidden) >= len(recorder.store.graph.ops):
             return None
         return self._remembered("nodes", lambda: recorder.nodes_of([*self._leaves, *self._hidden]))
 
@@ -347,7 +352,7 @@ class Sweeping(TapeBase, Relevance):
         """Those that a replay runs for their side effects."""
         recorder, graph = self._recorder, self._recorder.store.graph
         recorder.settle(final=True)
-        if len(self._leaves) >= len(graph.ops):
+        if self._count_leaves() >= len(graph.ops):
             return tuple(graph.foreign)
         nodes = self._remembered("visible", lambda: recorder.nodes_of(self._leaves))
         return tuple(node for node in graph.foreign if node in nodes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -43,7 +44,7 @@ class Tape(TapeViews, Sweeping):
 
     def __init__(self, blocks: Any = None, package_data: Any = None) -> None:
         super().__init__(package_data=package_data)
-        self._top: list[Any] = list(blocks or ())
+        self._top = list(blocks or ())
         leaves = flattened(self._top)
         self._set_leaves(
             blocks if len(leaves) == len(self._top) and hasattr(blocks, "steps") else leaves
@@ -56,6 +57,8 @@ class Tape(TapeViews, Sweeping):
             self._recorder.store.moved = any(map(has_moved, leaves))
             for block in leaves:
                 self._recorder.defer(block, None, None, self)
+        if not (self._top or self.timesteps):
+            self._unlisted = array("i")
 
     # Recording
 
@@ -74,8 +77,8 @@ class Tape(TapeViews, Sweeping):
 
     def _add_node(self, block: OpBlock) -> None:
         """Add a block that is in the graph already."""
-        self._leaves.append(block)
-        self._top.append(block)
+        self._listed.append(block)
+        self._outermost.append(block)
 
     def add_to_checkpointable_state(self, block_var: Any, last_used: int) -> None:
         # Its value refers to it only weakly, and the block has yet to take it.
@@ -104,7 +107,7 @@ class Tape(TapeViews, Sweeping):
         return nullcontext() if name is None else self._recorder.scope(str(name))
 
     def end_timestep(self) -> None:
-        if not self.timesteps:
+        if not self._count_steps():
             self._begin_step()  # The first step holds no block, but it is a step.
         self._begin_step()
         self._recorder.place = self._recorder.place._replace(timestep=self.latest_timestep)
@@ -130,14 +133,17 @@ class Tape(TapeViews, Sweeping):
         3
         """
         recorder = self._recorder
-        scope, outer, turn = recorder.place.scope, recorder.place.iteration, None
+        scope, outer = recorder.place.scope, recorder.place.iteration
+        turn: Iteration | None = None
         try:
             for number, item in enumerate(self.progress_bar("Taping forward").iter(iterable)):
                 if number:
                     self.end_timestep()
                     if recorder.store.checkpointing is not None:
                         recorder.store.checkpointing.expect_step()
-                turn = Iteration(number, scope, outer, current_anchor())
+                here = current_anchor()
+                anchor = turn.anchor if turn and turn.anchor == here else here  # Kept once.
+                turn = Iteration(number, scope, outer, anchor)
                 recorder.place = recorder.place._replace(iteration=turn)
                 yield item
         finally:
@@ -207,7 +213,7 @@ class Tape(TapeViews, Sweeping):
         super().clear_tape()
         place, self._recorder = self._recorder.place, Recorder()
         self._recorder.place = place._replace(timestep=0, scope=None, iteration=None)
-        self._top, self._hidden = [], []
+        self._top, self._hidden, self._unlisted = [], [], array("i")
 
     def copy(self) -> Tape:
         """Another list of the same blocks. It shares their values.

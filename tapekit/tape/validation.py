@@ -59,7 +59,7 @@ def find_tape(outputs: Sequence[Any], controls: Sequence[Any], tape: Any) -> Any
             "For a tape of pyadjoint's own that is no longer the working one, pass tape=."
         )
     if tape is None and len(homes) == 1 and (home := homes.pop()):
-        return Tape(home.store.graph.blocks)
+        return Tape(list(home.store.graph.blocks))
     raise InputError(
         "The outputs of this functional were not all recorded on "
         + ("one tape. Record them on one." if tape is None else "the tape given. Leave out tape=.")

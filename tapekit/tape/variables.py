@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,9 @@ from pyadjoint.placeholder import Placeholder
 
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import InputError, TapeError
+from tapekit.graph.graph import Graph
 from tapekit.graph.origins import Origin, Recorded
+from tapekit.graph.wiring import Wiring
 from tapekit.ir.types import SCALAR, Spec, Value
 from tapekit.ops.foreign_values import detached, summed
 from tapekit.sweeps.replay import read
@@ -56,9 +58,16 @@ def _read(store: Store, slot: int) -> Value:
 class Home:
     """A recording as its variables know it. They do not keep its values alive."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = ref(recorder)
-        self.wiring = recorder.store.graph.wiring
+    def __init__(self, recorder: Recorder, wiring: Wiring) -> None:
+        self.recorder, self.wiring = ref(recorder), wiring
+        self.handed_over: Mapping[int, Any] = {}
+        """By slot: its variables, once they have moved to another recording."""
+
+    def variable(self, slot: int, spec: Spec) -> Any:
+        """That of a slot that it computed."""
+        if recorder := self.recorder():
+            return recorder.store.graph.variables[slot]
+        return self.handed_over.get(slot) or Graph.new_variable(spec, self, slot)
 
 
 class Anchor:

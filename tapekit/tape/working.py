@@ -103,8 +103,8 @@ def recorder_of(tape: Any, final: bool = False) -> Recorder:
     return recorder
 
 
-def add_node(tape: Any, block: OpBlock) -> None:
-    """Put a block that is in the graph already on the tape."""
+def list_block(tape: Any, block: OpBlock) -> None:
+    """Put a block that is in the graph already on a tape that lists its blocks."""
     if isinstance(tape, Tape):
         tape._add_node(block)
     else:

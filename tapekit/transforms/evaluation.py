@@ -60,7 +60,7 @@ class Evaluation:
         if may_be_looked_at and not hasattr(node.tape, "tape_for"):
             looks.note_source(node.recorder.store.graph, self._taped._variable.slot)
         if self.cut.has_guards:
-            Node([self._taped]).variable(ops.HOLDS, np.True_, depth=1)
+            Node([self._taped]).add(ops.HOLDS, np.True_, depth=1)
 
     def values(self, chosen: Slots, known: Any = None) -> list[Any]:
         op = self._outputs(chosen)

@@ -58,10 +58,10 @@ class _Builder:
         first = [self._value(slot) for slot in self._top_inputs()]
         last = self._add_blocks()
         self.places.finish()
-        if any(p.timestep for p in graph.places[-1:]) and not any(
-            p.iteration for p in graph.places
+        if any(p.timestep for p in graph.places.items[-1:]) and not any(
+            p.iteration for p in graph.places.items
         ):
-            group_by_timestep(root, graph.places)
+            group_by_timestep(root, list(graph.places))
         root.children = [*first, *root.children, *last]
         return root
 

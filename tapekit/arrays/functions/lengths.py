@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapekit.arrays.array import carrier, is_live
+from tapekit.arrays.array import Flaw, carrier, is_live
 from tapekit.arrays.functions.support import as_lines, axes_of, in_doubles, reduced_shape, reshaped
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import apply_rule, data_of
 from tapekit.arrays.registry import implements
-from tapekit.arrays.variable import Flaw
 from tapekit.errors import InputError
 from tapekit.ops.rules import RULES
 from tapekit.ops.ufuncs import LENGTH

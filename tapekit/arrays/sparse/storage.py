@@ -11,7 +11,7 @@ from weakref import ref
 import numpy as np
 from pyadjoint import annotate_tape, continue_annotation, set_working_tape, stop_annotating
 
-from tapekit.arrays.array import Array, root_of, wrap
+from tapekit.arrays.array import Array, Flaw, root_of, wrap
 from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse.algebra import picked
 from tapekit.arrays.sparse.deferred import Data
@@ -19,7 +19,6 @@ from tapekit.arrays.sparse.edits import Edits
 from tapekit.arrays.sparse.entries import Entries, entries_from, of_triplets, recording_of
 from tapekit.arrays.sparse.layout import Layout, changed, filled, places_of, unknown_parts
 from tapekit.arrays.sparse.sharing import Member, Sharing
-from tapekit.arrays.variable import Flaw
 from tapekit.errors import UnsupportedError
 from tapekit.ir.types import Value
 from tapekit.ops.sparse_pattern import Pattern, with_data

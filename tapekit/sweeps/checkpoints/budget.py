@@ -10,11 +10,13 @@ from math import isfinite
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from tapekit.errors import CheckpointError, bytes_text
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.pruning import deaths
 from tapekit.ir.types import Slots
-from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
+from tapekit.sweeps.checkpoints.lifetimes import Lifetimes, read_by_derivatives
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.subgraph import function_of
 
@@ -61,40 +63,35 @@ class Usage:
     def __init__(self, store: Store, lifetimes: Lifetimes, sizes: Mapping[int, int]) -> None:
         self._store, self._sizes = store, sizes
         graph, kept = store.graph, store.kept
-        slots = [
-            s for s, variable in enumerate(graph.variables) if kept[s] and variable is not None
-        ]
+        slots = [s for s, is_kept in enumerate(kept) if is_kept and not graph.is_constant(s)]
         inputs = self._bytes(s for s in slots if graph.wiring.producer[s] == LEAF)
         self.kept = self._bytes(slots)
         self.objects = self._bytes(
             {
                 id(variable.output): slot
-                for slot, variable in enumerate(graph.variables)
-                if graph.specs[slot] is None and variable is not None
+                for slot, variable in list(graph.variables.made.items())
+                if graph.specs[slot] is None
             }.values()
         )
         """The user's own objects of foreign types, which their block variables keep alive."""
         self.derivatives = inputs + self._bytes(lifetimes.lasting)
         """One derivative of each input and long-lived value."""
-        needs = [self._dropped(slots) for slots in lifetimes.needs]
-        self.all_needs = self._dropped({slot for slots in lifetimes.needs for slot in slots})
         pairs = zip(lifetimes.handed_on, lifetimes.expiring)
         self.snapshot = max(accumulate(self._dropped(a) - self._dropped(b) for a, b in pairs))
-        temporaries = (
-            self._peak(nodes, lifetimes.handed_on[step])
-            for step, nodes in enumerate(lifetimes.nodes)
-        )
-        self.step = max(map(sum, zip(needs, temporaries))) + 2 * self.snapshot
-        """A running step, with its incoming values and their adjoints."""
-        self.second_order = max(
-            sum(
-                self._derivative_bytes(slot) * (1 + kept[slot])
-                for slot in slots
-                if graph.wiring.producer[slot] != LEAF
-            )
-            for slots in lifetimes.needs
-        )
-        """What a Hessian adds to a step: adjoints of what it reads, and kept tangents."""
+        self.all_needs = self.step = self.second_order = 0
+        """Of all steps; of a running step, with its incoming values and their adjoints; and what a
+        Hessian adds to a step: adjoints of what it reads, and kept tangents."""
+        counted = bytearray(len(kept))
+        for nodes, handed_on in zip(
+            map(np.ndarray.tolist, lifetimes.by_step()), lifetimes.handed_on
+        ):
+            needs = read_by_derivatives(graph, nodes)
+            self.all_needs += self._dropped(slot for slot in needs if not counted[slot])
+            np.frombuffer(counted, bool)[list(needs)] = True
+            running = self._dropped(needs) + self._peak(nodes, handed_on) + 2 * self.snapshot
+            computed = (slot for slot in needs if graph.wiring.producer[slot] != LEAF)
+            bends = sum(self._derivative_bytes(slot) * (1 + kept[slot]) for slot in computed)
+            self.step, self.second_order = max(self.step, running), max(self.second_order, bends)
         del self._store
 
     def _bytes(self, slots: Iterable[int]) -> int:

@@ -119,7 +119,8 @@ class Checkpointing:
                 if type(value) is not np.ndarray:
                     self._sizes[slot] = size
                 store.kept[slot], store.values[slot] = False, None
-                graph.variables[slot].raw = None
+                if slot in graph.variables.made:
+                    graph.variables[slot].raw = None
         return total
 
     def inner_snapshots(self, state_bytes: int) -> int | None:
@@ -148,11 +149,10 @@ class Checkpointing:
         expected = self.schedule and self.schedule.max_n
         if expected is None:
             return count
-        if count == 1 and any(getattr(op, "has_own_steps", False) for op in store.graph.ops):
+        if count == 1 and any(getattr(op, "has_own_steps", False) for op in store.graph.ops.table):
             return count  # The schedule is meant for those, whose number no one knows beforehand.
-        in_a_loop = any(
-            p.iteration and p.timestep == count - 1 for p in places[self._swept_nodes :]
-        )
+        latest = map(places.__getitem__, range(self._swept_nodes, len(places)))
+        in_a_loop = any(p.iteration and p.timestep == count - 1 for p in latest)
         if count != expected and (count != expected + 1 or in_a_loop):
             raise self._wrong_count(str(count))
         return int(expected)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Collection, Iterable
-from itertools import accumulate, pairwise
+from array import array
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Collection, Container, Iterable
+
+import numpy as np
 
 from tapekit.ad.checkpointing import SET_UP
 from tapekit.errors import CheckpointError
+from tapekit.graph.columns import gathered
+from tapekit.graph.flow import Flow, Selection
 from tapekit.graph.graph import Graph
-from tapekit.graph.wiring import Slots
+from tapekit.graph.wiring import LEAF, Slots
 from tapekit.ir.op import OUTPUT
+from tapekit.ir.types import Indices
 from tapekit.sweeps.store import Store
 
 _LONG = 8
@@ -28,17 +33,17 @@ class Lifetimes:
     def __init__(self, store: Store, count: int, targets: Collection[int] | None) -> None:
         self.graph = graph = store.graph
         self.count = count
-        nodes = _needed(store, targets)
-        _check_repeatable(graph, nodes)
-        steps = accumulate((place.timestep for place in graph.places), max)
-        self._step_of = [min(step, count - 1) for step in steps]
-        self.nodes = [nodes[start:stop] for start, stop in self.ranges(nodes)]
-        self.foreign = [node for node in nodes if graph.ops[node] is None]
-        self.needs = [tuple(_read_by_derivatives(graph, step)) for step in self.nodes]
-        """By step: the values that its derivatives read."""
+        needed = _needed(store, targets)
+        self.needed = Selection(0, needed)
+        self.foreign = [node for node in graph.foreign if needed[node]]
+        _check_repeatable(graph, np.asarray(self.needed))
+        steps = np.maximum.accumulate([0, *(place.timestep for place in graph.places.items)])[1:]
+        starts = np.append(graph.places.starts, len(needed))
+        self.starts = array("i", starts[steps.searchsorted(range(1, count))].astype(int).tolist())
+        """The first node of each step but the first."""
         self.last_read: dict[int, int] = {}
         """For each value that snapshots may hold, the last step that reads it."""
-        lasting, set_up = self._find_lifetimes(graph.wiring.written_by(nodes) - store.held.keys())
+        lasting, set_up = self._find_lifetimes(store.held)
         self.lasting = lasting
         """Values that pass between steps, but are kept."""
         self.set_up = self._with_earlier_effects(graph.wiring.upstream(set_up, store.held), store)
@@ -59,23 +64,24 @@ class Lifetimes:
         return nodes.union(earlier, wiring.upstream(wiring.read_by(earlier), store.held))
 
     def step_of(self, node: int) -> int:
-        return SET_UP if node in self.set_up else self._step_of[node]
+        return SET_UP if node in self.set_up else bisect_right(self.starts, node)
 
     def step_of_slot(self, slot: int) -> int:
-        return self._step_of[self.graph.wiring.producer[slot]]
+        return bisect_right(self.starts, self.graph.wiring.producer[slot])
 
-    def ranges(self, nodes: list[int]) -> list[tuple[int, int]]:
-        """The positions of each step in a sorted list of nodes."""
-        step_of = self._step_of.__getitem__
-        return list(pairwise(bisect_left(nodes, n, key=step_of) for n in range(self.count + 1)))
+    def by_step(self) -> list[Indices]:
+        numbers = np.asarray(self.needed)
+        return np.split(numbers, numbers.searchsorted(self.starts))
 
-    def _find_lifetimes(self, computed: set[int]) -> tuple[set[int], set[int]]:
-        readers: dict[int, int] = defaultdict(int)
-        for step, nodes in enumerate(self.nodes):
-            for slot in self.graph.wiring.read_by(nodes) & computed:
-                if self.step_of_slot(slot) < step:
-                    self.last_read[slot] = step
-                    readers[slot] += 1
+    def _find_lifetimes(self, held: Container[int]) -> tuple[set[int], set[int]]:
+        wiring, starts, readers = self.graph.wiring, np.array(self.starts), Counter[int]()
+        slots, nodes = wiring.inputs.flat(np.asarray(self.needed))
+        makers, steps = gathered(wiring.producer, slots), starts.searchsorted(nodes, "right")
+        passes = (makers != LEAF) & (starts.searchsorted(makers, "right") < steps)
+        for slot, step in dict.fromkeys(zip(slots[passes].tolist(), steps[passes].tolist())):
+            if slot not in held:
+                self.last_read[slot] = step
+                readers[slot] += 1
         set_up = {
             slot
             for slot, last in self.last_read.items()
@@ -91,42 +97,44 @@ class Lifetimes:
         return lasting, set_up
 
     def _read_around_set_up(self) -> set[int]:
-        others = self.graph.wiring.read_by(set(self.nodes[0]) - self.set_up)
-        return self.set_up_slots.intersection([*others, *self.needs[0], *self.last_read])
+        first = self.by_step()[0].tolist()
+        others = self.graph.wiring.read_by(set(first) - self.set_up)
+        others |= read_by_derivatives(self.graph, first)
+        return self.set_up_slots.intersection([*others, *self.last_read])
 
 
-def _needed(store: Store, targets: Collection[int] | None) -> list[int]:
-    wiring, held = store.graph.wiring, store.held
-    roots = {
-        node
-        for node in (range(len(store.graph.ops)) if targets is None else store.side_effects)
-        if not wiring.outputs[node] or any(slot not in held for slot in wiring.outputs[node])
-    }
-    return sorted(roots | wiring.upstream([*(targets or ()), *wiring.read_by(roots)], held))
+def _needed(store: Store, targets: Collection[int] | None) -> Indices:
+    graph, held = store.graph, store.held
+    flow = Flow(graph.wiring, 0, len(graph.ops), held)
+    if targets is None:
+        makers = set(map(graph.wiring.producer.__getitem__, held))
+        return ~flow.mask(node for node in makers if graph.wiring.is_overruled(node, held))
+    roots = [node for node in store.side_effects if not graph.wiring.is_overruled(node, held)]
+    return flow.before(flow.making(targets) | flow.mask(roots))
 
 
-def _check_repeatable(graph: Graph, nodes: Iterable[int]) -> None:
+def _check_repeatable(graph: Graph, nodes: Indices) -> None:
     if graph.placeholders:
         raise CheckpointError(
             "A Placeholder changes with each replay, so a step that reads one cannot be computed "
             "again. Use a control in its place, or record without checkpointing."
         )
-    for node in nodes:
-        if (op := graph.ops[node]) is not None and not op.repeatable:
-            raise CheckpointError(
-                f"The {graph.describe(node)} starts from its last result, so it cannot be "
-                f"computed again. Record it without warm_start, or without checkpointing."
-            )
+    kinds = [kind for kind, op in enumerate(graph.ops.table) if op and not op.repeatable]
+    for node in nodes[np.isin(gathered(graph.kinds.codes, nodes), kinds)].tolist():
+        raise CheckpointError(
+            f"The {graph.describe(node)} starts from its last result, so it cannot be "
+            f"computed again. Record it without warm_start, or without checkpointing."
+        )
 
 
-def _read_by_derivatives(graph: Graph, nodes: Iterable[int]) -> set[int]:
-    wiring, variables, slots = graph.wiring, graph.variables, set[int]()
+def read_by_derivatives(graph: Graph, nodes: Iterable[int]) -> set[int]:
+    wiring, slots = graph.wiring, set[int]()
     for node in nodes:
         op, ins, outs = graph.ops[node], wiring.inputs[node], wiring.outputs[node]
         if op is None:
             slots.update(ins + outs)
         else:
-            active = [variables[s] is not None and graph.spec(s).continuous for s in ins]
+            active = [not graph.is_constant(s) and graph.spec(s).continuous for s in ins]
             slots.update(outs[0] if i == OUTPUT else ins[i] for i in op.kept(tuple(active)))
     return slots
 

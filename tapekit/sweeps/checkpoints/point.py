@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
+from functools import cache
+from itertools import compress
 from typing import Any, cast
 from weakref import WeakKeyDictionary, proxy
 
@@ -13,18 +14,22 @@ import numpy as np
 from tapekit.ad.checkpointing import SET_UP, CheckpointedStages, Steps
 from tapekit.ad.schedules import Actions
 from tapekit.ad.stages import Stage, Stages
+from tapekit.graph.columns import gathered
+from tapekit.graph.flow import Selection
+from tapekit.graph.wiring import LEAF
 from tapekit.ir.builder import Builder, Tangents, Var, emit, mask_of, present, spread
-from tapekit.ir.calls import rolled
+from tapekit.ir.calls import Call, rolled
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
-from tapekit.ir.types import OBJECT, SCALAR, Mask, Slots, Value, Values
+from tapekit.ir.types import OBJECT, SCALAR, Indices, Mask, Slots, Value, Values
 from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
+from tapekit.sweeps.periods import equal_spans, in_calls
 from tapekit.sweeps.point import Change, Lookup, Point
 from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.replay import pin, read, replay_steps, run_replay
 from tapekit.sweeps.runner import Interpreter, Runner
 from tapekit.sweeps.store import Store
-from tapekit.sweeps.subgraph import Seeds, Subgraph, function_of
+from tapekit.sweeps.subgraph import RecordedNodes, Seeds, Subgraph
 
 
 class EndOfStep(Op):
@@ -62,13 +67,14 @@ def schedule_of(store: Store, lifetimes: Lifetimes, factor: int = 1) -> Callable
 
 def in_steps(lifetimes: Lifetimes, function: Subgraph, outputs: Iterable[int]) -> Function:
     """All nodes that a replay runs, with the set-up first."""
-    graph, free = function.graph, function.free
-    numbers = [
-        node
-        for node in sorted(chain.from_iterable(lifetimes.nodes), key=lifetimes.step_of)
-        if graph.ops[node] is None or graph.wiring.outputs[node][0] not in free
-    ]
-    return function_of(graph, numbers, function.inputs, outputs, free)
+    graph, free, specs = function.graph, function.free, function.graph.specs
+    chosen = lifetimes.needed.mask()
+    makers = set(map(graph.wiring.producer.__getitem__, free)) - {LEAF}
+    chosen[[node for node in makers if node < len(chosen) and graph.ops[node]]] = False
+    first = [node for node in sorted(lifetimes.set_up) if chosen[node]]
+    chosen[first] = False
+    nodes = RecordedNodes(graph, Selection(0, chosen, first), free)
+    return Function(nodes, function.inputs, outputs, specs, len(specs), {}, graph.has_complex)
 
 
 def set_up(store: Store, lifetimes: Lifetimes) -> None:
@@ -81,12 +87,45 @@ def set_up(store: Store, lifetimes: Lifetimes) -> None:
 
 def _rolled_in_steps(function: Function, lifetimes: Lifetimes) -> Function:
     """The set-up stays as it is, since its values are those of the store."""
-    nodes = function.nodes
-    steps = [lifetimes.step_of(cast(int, node.origin)) for node in nodes]
-    known = steps.count(SET_UP)
-    cuts = [k - known for k in range(known + 1, len(nodes)) if steps[k] != steps[k - 1]]
-    rest = rolled(function.replace(nodes[known:]), lifetimes.graph.sites, cuts)
-    return function.replace([*nodes[:known], *rest.nodes])
+    graph, own = lifetimes.graph, function.nodes
+    parts: list[Node | list[Node]]
+    if isinstance(own, RecordedNodes):
+        numbers = np.asarray(own.numbers)
+        count = len(lifetimes.set_up.intersection(numbers[: len(lifetimes.set_up)].tolist()))
+        cuts = count + numbers[count:].searchsorted(lifetimes.starts)
+        parts = in_calls(function, own, equal_spans(graph, numbers, [count, *cuts.tolist()]))
+    else:
+        parts = [list(own)]
+    read, nodes, giving = set(function.outputs), list[Node](), cache(_giving)
+    for part in reversed(parts):
+        if isinstance(part, Node):
+            given = tuple(map(read.__contains__, part.outputs))
+            outputs = tuple(compress(part.outputs, given))
+            new = [Node(giving(part.op, given), part.inputs, outputs, part.origin)]
+        else:
+            steps = [lifetimes.step_of(cast(int, node.origin)) for node in part]
+            known, part = part[: steps.count(SET_UP)], part[steps.count(SET_UP) :]
+            del steps[: len(known)]
+            ends = [k for k in range(1, len(part)) if steps[k] != steps[k - 1]]
+            later = [slot for node in part for slot in node.outputs if slot in read]
+            new = [*known, *rolled(function.replace(part, (), later), graph.sites, ends).nodes]
+        read.update([slot for node in new for slot in node.inputs])
+        nodes += reversed(new)
+    return function.replace(nodes[::-1])
+
+
+def _computed(function: Function) -> Indices:
+    nodes = cast(RecordedNodes, function.nodes)
+    wiring, numbers = nodes.graph.wiring, np.asarray(nodes.numbers)
+    is_foreign = np.isin(numbers, nodes.graph.foreign)
+    others = [slot for node in nodes.at(numbers[is_foreign].tolist()) for slot in node.outputs]
+    return np.sort(
+        np.append(np.array(others, np.intc), gathered(wiring.outputs.first, numbers[~is_foreign]))
+    )
+
+
+def _giving(call: Call, outputs: Mask) -> Call:
+    return Call(call.body.replace(outputs=compress(call.body.outputs, outputs)))
 
 
 class CheckpointedPoint(Point):
@@ -100,7 +139,7 @@ class CheckpointedPoint(Point):
     def replay(self) -> None:
         """It leaves the snapshots for a gradient like the last one."""
         store, function = self.store, self.function
-        store.invalidate_after(function.free)
+        store.invalidate_all_after(function.free)
         store.invalidate(set(store.side_effects).intersection(self.lifetimes.foreign))
         self._run_forward()
 
@@ -161,7 +200,8 @@ class CheckpointedPoint(Point):
 
         def build() -> Function:
             whole = in_steps(lifetimes, self.function, ())
-            return whole.replace(outputs=[s for s in sorted(whole.computed) if store.kept[s]])
+            computed = _computed(whole)
+            return whole.replace(outputs=computed[np.array(store.kept, bool)[computed]].tolist())
 
         return store.planned((in_steps, self.function, lifetimes, store.kept.count(1)), build)
 
@@ -193,7 +233,7 @@ class _CheckpointedInterpreter(Interpreter):
         self, point: CheckpointedPoint, extras: Mapping[int, Value], change: Change | None
     ) -> None:
         super().__init__(point.store, point.progress, point.lifetimes.count, extras, change)
-        self.lifetimes, self.computed = point.lifetimes, point._whole().computed
+        self.lifetimes, self.whole = point.lifetimes, point._whole()
 
     def _execute(self, stage: Stage, seeds: Values) -> list[Value]:
         store, function = self.store, stage.function
@@ -202,10 +242,10 @@ class _CheckpointedInterpreter(Interpreter):
         pin(store, [slot for slot in function.captured if slot not in given])
         results = super()._execute(stage, seeds)
         if stage.is_first:
-            store.drop(self.computed)
+            store.drop((computed := _computed(self.whole)).data)
             for slot, value in zip(function.outputs, results):
                 store.put(slot, value)
-            np.frombuffer(store.stale, bool)[list(self.computed)] = False
+            np.frombuffer(store.stale, bool)[computed] = False
         return results
 
 

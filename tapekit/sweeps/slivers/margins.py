@@ -93,7 +93,7 @@ def has_sides(name: str, result: Value) -> bool:
 
 def samples(graph: Graph, node: int) -> tuple[Sides, ...]:
     """Empty unless the node is a test or a choice."""
-    return getattr(graph.variables[graph.wiring.outputs[node][0]], "sides", ())
+    return graph.sides[node]
 
 
 def recorded_sides(graph: Graph, node: int) -> Sides:

@@ -10,6 +10,7 @@ from operator import attrgetter
 import numpy as np
 
 from tapekit.errors import MissingRuleError
+from tapekit.graph.flow import Flow, Selection
 from tapekit.graph.spelling import is_assertion
 from tapekit.ir.collector import building
 from tapekit.ir.types import Value
@@ -51,7 +52,7 @@ class Search:
         self._is_settled, self._moves = is_settled, store.moves
 
     def _has(self, slot: int) -> bool:
-        return self.subgraph.graph.variables[slot] is not None
+        return not self.subgraph.graph.is_constant(slot)
 
     @building
     def _suspects(
@@ -59,8 +60,10 @@ class Search:
     ) -> tuple[list[Suspect], list[tolerances.Band]]:
         graph, subgraph = self.subgraph.graph, self.subgraph
         wiring = graph.wiring
-        moving = wiring.downstream(subgraph.inputs, subgraph.free)
-        nodes = moving & wiring.upstream([*subgraph.outputs, *self.guards], subgraph.free)
+        flow = Flow(wiring, wiring.first_after(subgraph.inputs), len(graph.ops), subgraph.free)
+        following = flow.after(flow.reading(subgraph.inputs))
+        leading = flow.before(flow.making([*subgraph.outputs, *self.guards]), following)
+        moving, nodes = Selection(flow.start, following), set(flow.numbers(leading))
         guards = {
             node: tests_of(graph, node)
             for node in map(wiring.producer.__getitem__, self.guards)

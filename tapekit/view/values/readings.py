@@ -77,7 +77,7 @@ class Readings:
                     self._note_value(slot)
                 store.drop(unread.intersection(outputs))
 
-        run_replay(store, replay_steps(store, nodes, unread), watched)
+        run_replay(store, replay_steps(store, nodes, unread, is_flat=True), watched)
 
     def _note_value(self, slot: int) -> None:
         value = self.store.values[slot]

@@ -30,7 +30,7 @@ def behind_zero_gradient(readings: Readings, path: Subgraph, control: int) -> di
 def dead_choices(readings: Readings, path: Subgraph) -> Iterator[tuple[int, str]]:
     """Each `clip`, `maximum` or `minimum` that passes nothing back, whatever other paths do."""
     wiring, adjoints = path.graph.wiring, readings.adjoints
-    for node, op in zip(path.numbers, path.ops):
+    for node, (op, *_) in zip(path.numbers, path.nodes):
         if op.name in _FLOORS + _CEILINGS and adjoints.get(wiring.outputs[node][0]):
             varying = [slot for slot in wiring.inputs[node] if slot in adjoints]
             if len(varying) == 1 and (

@@ -1,0 +1,107 @@
+"""What a graph notes for pictures, errors and checks, packed until one of those reads it."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator, Sized
+from itertools import chain
+from types import CodeType
+from weakref import ref
+
+from tapekit.context import locked
+from tapekit.graph.calls import Call
+from tapekit.graph.columns import Runs
+
+Sides = tuple[float, float]
+
+_BATCH = 256
+
+
+class SideLog:
+    """By node, for each test or choice: its two sides at a few entries, as recorded."""
+
+    def __init__(self) -> None:
+        self.nodes, self._ends, self._numbers = array("i"), array("i", [0]), array("d")
+
+    def add(self, node: int, sides: tuple[Sides, ...]) -> None:
+        if sides:
+            self._numbers.extend(chain.from_iterable(sides))
+            self._ends.append(len(self._numbers))
+            self.nodes.append(node)
+
+    def cut_back(self, count: int) -> None:
+        k = bisect_left(self.nodes, count)
+        del self.nodes[k:], self._numbers[self._ends[k] :], self._ends[k + 1 :]
+
+    def __getitem__(self, node: int) -> tuple[Sides, ...]:
+        k = bisect_left(self.nodes, node)
+        if k == len(self.nodes) or self.nodes[k] != node:
+            return ()
+        numbers = self._numbers[self._ends[k] : self._ends[k + 1]]
+        return tuple(zip(numbers[::2], numbers[1::2]))
+
+
+class CallLog(Runs[Call | None]):
+    """A call that has returned, and that no scope is anchored in, is a row of two numbers."""
+
+    def __init__(self, counted: Sized) -> None:
+        super().__init__(counted)
+        self._packed = array("i")
+        """The row of each run before `items`. The first row stands for None."""
+        self._rows = array("i", [0, 0])
+        """For each: the number of its function and its instruction, and the row of its caller."""
+        self._entries: dict[Hashable, tuple[int, CodeType, int, bool]] = {}
+        self._living: dict[Call | None, int] = {None: 0}
+        """The rows of the calls that something else refers to."""
+
+    def begin(self, position: int, item: Call | None) -> None:
+        super().begin(position, item)
+        if not len(self.items) % _BATCH:
+            self._pack()
+
+    def _pack(self) -> None:
+        new: dict[Call, int] = {}
+        rows = array("i", [self._row(call, new) for call in self.items])
+        weak = [(ref(call), row) for call, row in new.items()]
+        self._packed += rows
+        self.items = []
+        new.clear()
+        self._living.update({call: row for known, row in weak if (call := known())})
+
+    def _row(self, call: Call | None, new: dict[Call, int]) -> int:
+        path = []
+        while call is not None and call not in new and call not in self._living:
+            path.append(call)
+            call = call.caller
+        row = self._living[call] if call is None or call not in new else new[call]
+        for each in reversed(path):
+            key, entry = (id(each.code), each.offset, each.is_direct), len(self._entries)
+            entry = self._entries.setdefault(key, (entry, each.code, *key[1:]))[0]
+            self._rows.extend((entry, row))
+            row = new[each] = len(self._rows) // 2 - 1
+        return row
+
+    @locked
+    def _unpack(self) -> None:
+        entries, rows = list(self._entries.values()), self._rows
+        calls = {row: call for call, row in self._living.items()}
+        for row in range(len(rows) // 2):
+            if row not in calls:
+                _, code, offset, is_direct = entries[rows[2 * row]]
+                calls[row] = Call(code, calls[rows[2 * row + 1]], offset, is_direct)
+        self.items = [*map(calls.__getitem__, self._packed), *self.items]
+        self._packed, self._rows, self._living = array("i"), array("i", [0, 0]), {None: 0}
+
+    def cut_back(self, count: int) -> None:
+        self._unpack()
+        super().cut_back(count)
+
+    def __getitem__(self, position: int) -> Call | None:
+        if self._packed:
+            self._unpack()
+        return super().__getitem__(position)
+
+    def __iter__(self) -> Iterator[Call | None]:
+        self._unpack()
+        return super().__iter__()
