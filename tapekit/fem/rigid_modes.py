@@ -20,7 +20,7 @@ def rigid_modes(size: int, dofs: Any) -> Value:
     """
     views = dofs.values() if isinstance(dofs, dict) else [dofs]
     owners = [(view.obj, view.doflocs) for view in views if hasattr(view, "doflocs")]
-    owners += [(b.dofs, getattr(b, "doflocs", None)) for b in known_bases()]
+    owners += [(b.dofs, getattr(b, "doflocs", None)) for b in known_bases() if hasattr(b, "dofs")]
     for numbering, places in owners:
         if size == numbering.N and places is not None:
             element = numbering.element
