@@ -11,7 +11,7 @@ from importlib import import_module
 from multiprocessing import get_context
 from typing import NamedTuple
 
-from benchmarks import explicit_models, implicit_models, racing
+from benchmarks import explicit_models, further_models, implicit_models, racing
 from benchmarks.cases import library
 from benchmarks.harness import Row, milliseconds, print_rows
 
@@ -39,6 +39,9 @@ ENTRIES = {
     "acoustic": Entry(explicit_models.acoustic, 1.5, compiling=2, imports=("devito",)),
     "boltzmann": Entry(explicit_models.boltzmann, 3.6, compiling=2),
     "cavity": Entry(explicit_models.cavity, 4.7, tenth=2, compiling=2),
+    "molecules": Entry(further_models.molecules, 2),
+    "smoke": Entry(further_models.smoke, 2),
+    "galerkin": Entry(further_models.galerkin, 2),
     "thomas": Entry(implicit_models.thomas, 1.2, tenth=4),
     "jacobian": Entry(explicit_models.jacobian, 2),
     "hessian": Entry(explicit_models.hessian, 2),

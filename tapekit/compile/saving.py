@@ -8,11 +8,14 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
-from tapekit.backends.native.functions import DEAR, FUNCTIONS
+from tapekit.backends.native.functions import DEAR, FUNCTIONS, INLINE
 from tapekit.backends.native.loops.fusion import IN_CACHE
 from tapekit.backends.native.terms import Term, TermKind, ancestors
 
 _ENDLESS = 2**30
+
+_EXPONENTIAL = 0.9
+"""The price of computing one again. It is a little less than that of a trip through memory."""
 
 
 def choose_saved(
@@ -38,7 +41,9 @@ def choose_saved(
     for term, price in zip(terms, prices):
         edges[entry[term], entry[term] + 1] = 1 + int(scale * price) if term in among else _ENDLESS
         edges.update({(entry[x] + 1, entry[term]): _ENDLESS for x in term.operands if x in entry})
-        if not _is_cheap(term, stored):
+        if term.kind is TermKind.APPLY and term.data in INLINE and term.size > IN_CACHE:
+            edges[source, entry[term]] = int(scale * _EXPONENTIAL * term.size)
+        elif not _is_cheap(term, stored):
             edges[source, entry[term]] = _ENDLESS
         if term in needed:
             edges[entry[term] + 1, sink] = _ENDLESS

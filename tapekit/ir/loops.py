@@ -16,7 +16,7 @@ import numpy as np
 _SHORT = 48
 """A piece of so many nodes is not searched for loops. Unrolled, they fuse."""
 
-_FEW_TURNS = 9
+_SHORT_TURN, _FEW_TURNS = 128, 9
 _LONGEST = 400
 _WORTHWHILE = 0.7
 """A cut has to leave no more than this share of the code."""
@@ -76,13 +76,15 @@ class TurnFinder:
         return []
 
     def _is_best_unrolled(self, start: int, cuts: list[int], stop: int) -> bool:
-        """A short inner loop over a stencil's offsets shares no code, and fuses if left whole."""
-        is_inner = 2 * (stop - start) <= len(self.sites)
-        if not (self._variant and is_inner and len(cuts) <= _FEW_TURNS + 1):
+        """An inner loop fuses if it is left whole. One over a few offsets shares no code anyway."""
+        length = stop - start
+        if not self._variant or 2 * length > len(self.sites) or length > _LONGEST:
             return False
+        if length <= _SHORT_TURN:
+            return True
         spans = pairwise([start, *cuts, stop])
         code = {(self.sites[a:b].tobytes(), self._variant(a, b)): b - a for a, b in spans}
-        return stop - start <= _LONGEST and sum(code.values()) > _WORTHWHILE * (stop - start)
+        return len(cuts) <= _FEW_TURNS + 1 and sum(code.values()) > _WORTHWHILE * length
 
     def _narrowed(self, start: int, cuts: list[int]) -> list[int]:
         """A turn may begin in a function that it calls several times, before its first own site."""

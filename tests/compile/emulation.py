@@ -29,6 +29,7 @@ class Emulator:
             gemm=self.gemm,
             array=self.array,
             scratch=self.scratch,
+            zero_lanes=np.zeros,
             load_lanes=self.load_lanes,
             store_lanes=self.store_lanes,
             transpose=self.transpose,

@@ -14,7 +14,7 @@ import tapekit as tk
 from benchmarks import workloads
 from tapekit.backends.native.codegen import cache, driver
 from tapekit.backends.native.functions import FUNCTIONS
-from tapekit.backends.native.threads import thread_count
+from tapekit.backends.native.threads import Pace, thread_count
 
 
 def wave(n, n_steps, **options):
@@ -41,6 +41,22 @@ def test_the_environment_sets_the_number_of_threads(monkeypatch):
     monkeypatch.setenv("TAPEKIT_NUM_THREADS", "0")
     with pytest.raises(ValueError, match="TAPEKIT_NUM_THREADS to a positive integer"):
         thread_count()
+
+
+def test_threads_are_used_while_they_pay():
+    pace = Pace()
+
+    def runs_on_threads(seconds):
+        count = 0
+        for _ in range(100):
+            threads = pace.choose(4)
+            pace.note(threads, seconds[threads])
+            count += threads == 4
+        return count
+
+    assert runs_on_threads({1: 2.0, 4: 1.0}) >= 90
+    assert runs_on_threads({1: 2.0, 4: 5.0}) <= 10
+    assert runs_on_threads({1: 2.0, 4: 1.0}) >= 60
 
 
 @pytest.mark.parametrize(
@@ -98,6 +114,21 @@ def test_every_function_agrees_with_numpy():
             expected = function(*(a, b)[: function.nin])
         tolerance = 1e-12 if name == "erfc" else 1e-15
         np.testing.assert_allclose(found, expected, tolerance, 3e-308, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["tanh", "expit"])
+def test_a_sigmoid_and_its_slope_keep_their_digits_in_the_tails(name):
+    import scipy.special
+
+    function = getattr(np, name, scipy.special.expit)
+    x = np.r_[0, 1e-300, 1e-9, np.geomspace(1e-3, 340, 5000), 800, 1e300]
+    x = np.r_[x, -x]
+    f = functional(lambda x, np, steps: function(x), 0 * x).compile()
+    np.testing.assert_allclose(f(x), function(x), 1e-15)
+    with np.errstate(over="ignore"):
+        slope = 1 / np.cosh(x) ** 2 if name == "tanh" else 0.25 / np.cosh(x / 2) ** 2
+    np.testing.assert_allclose(f.derivative(adj_input=np.ones(x.size)), slope, 2e-15)
+    assert executable(f).retries == 0
 
 
 def test_a_remainder_is_exact_beside_a_multiple_of_its_divisor():

@@ -18,9 +18,12 @@ class Signature(NamedTuple):
 DEAR = 20
 """From this cost on, a result is stored and not computed a second time."""
 
+INLINE = "exp", "expm1", "log", "cosh"
+"""The dear functions that call no library."""
+
 _TRANSCENDENTAL = (
     "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan arcsin arccos arctan "
-    "sinh cosh tanh arcsinh arccosh arctanh erf erfc"
+    "sinh cosh arcsinh arccosh arctanh erf erfc"
 )
 
 

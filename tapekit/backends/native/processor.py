@@ -22,6 +22,11 @@ class Processor(NamedTuple):
         return 8 if self.has("avx512f") else 4
 
     @property
+    def registers(self) -> int:
+        """For vectors of that many lanes."""
+        return 32 if self.has("avx512f") else 16 if self.has("avx") or self.has("neon") else 8
+
+    @property
     def masks_loads(self) -> bool:
         """Whether a load of some lanes costs about as much as one of all."""
         return self.has("avx2")

@@ -15,7 +15,7 @@ from tapekit.backends.native.functions import FUNCTIONS
 from tapekit.backends.native.terms import Planes, Term, TermKind, Terms
 from tapekit.ir.op import OUTPUT
 from tapekit.ir.types import Mask
-from tapekit.ops.rules import Rule
+from tapekit.ops.rules import RULES, Rule
 
 _LARGEST_WHOLE_POWER = 99
 """Up to here, NumPy too makes a complex power of products."""
@@ -34,6 +34,26 @@ def _floor_divide(a: Any, b: Any) -> Any:
     rest = np.fmod(a, b)
     return np.where(b == 0, a / b, np.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) ^ (b < 0))))
 
+
+def _tanh(a: Any) -> Any:
+    rise = np.expm1(2 * abs(a))
+    rise = np.where(rise > 1e300, 1e300, rise)
+    return np.copysign(rise / (rise + 2), a)
+
+
+def _tanh_slope(a: Any) -> Any:
+    """It shares its exponential with the value, and keeps its digits in the tails."""
+    gap = 2 / (np.expm1(2 * abs(a)) + 2)
+    return gap * (2 - gap)
+
+
+def _expit(a: Any) -> Any:
+    """That of `-a`, which its slope needs, has the same exponential."""
+    small = np.exp(-abs(a))
+    return np.where(a < 0, small, 1.0) / (1 + small)
+
+
+_REAL_FORMS: dict[Any, Callable[..., Any]] = {RULES[np.tanh].first[0].formula: _tanh_slope}
 
 _COMPOSITES: dict[str, Callable[..., Any]] = {
     "positive": lambda a: a,
@@ -57,7 +77,8 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "logaddexp": _log_add_exp,
     "remainder": _remainder,
     "floor_divide": _floor_divide,
-    "expit": lambda a: 1 / (1 + np.exp(-a)),
+    "expit": _expit,
+    "tanh": _tanh,
     # These meet masks alone.
     "bitwise_and": np.logical_and,
     "bitwise_or": np.logical_or,
@@ -111,6 +132,8 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _apply(self, name: str, operands: Sequence[Any]) -> _Symbol:
         terms = [self._lifted(operand)._planes[0] for operand in operands]
+        if name == "absolute" and terms[0].kind is TermKind.APPLY and terms[0].data == "negative":
+            terms = list(terms[0].operands)
         return _Symbol(self._terms, self._terms.apply(name, *terms))
 
     def _pair(self, value: Any) -> Pair:
@@ -143,6 +166,7 @@ def formula_planes(terms: Terms, formula: Callable[..., Any], operands: Sequence
 
 
 def formula_term(terms: Terms, formula: Callable[..., Any], operands: Sequence[Term]) -> Term:
+    formula = _REAL_FORMS.get(formula, formula)
     return formula_planes(terms, formula, [(operand,) for operand in operands])[0]
 
 

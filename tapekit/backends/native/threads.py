@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 
+_PATIENCE = 20
+"""Trials cost no more than one part in so many."""
+
 
 def thread_count() -> int:
     """It is read anew for each sweep, so a running program may change it."""
@@ -14,6 +17,35 @@ def thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     return min(int(outermost), cores or 1) if _is_count(outermost) else cores or 1
+
+
+class Pace:
+    """Whether threads make one piece of work quicker, as its own runs have shown.
+
+    That hangs on how far apart the cores' caches are, and on what else the machine is doing. So the
+    slower way is tried again from time to time.
+    """
+
+    def __init__(self) -> None:
+        self._seconds: dict[int, list[float]] = {}
+        """By the number of threads, the last two."""
+        self._since_trial = 0.0
+
+    def choose(self, most: int) -> int:
+        # The first run pays for fresh memory, so it takes two to judge by.
+        if len(self._seconds.get(most, ())) < 2:
+            return most
+        if 1 not in self._seconds:
+            return 1
+        (best, quicker), (worst, slower) = sorted((min(self._seconds[n]), n) for n in (most, 1))
+        self._since_trial += best
+        if self._since_trial < _PATIENCE * max(worst - best, best / 4):
+            return quicker
+        self._since_trial = 0.0
+        return slower
+
+    def note(self, threads: int, seconds: float) -> None:
+        self._seconds[threads] = [*self._seconds.get(threads, ())[-1:], seconds]
 
 
 def _is_count(text: str) -> bool:

@@ -82,7 +82,7 @@ def _compiled(source: str, name: str) -> bytes:
     text.triple, text.data_layout = machine.triple, str(machine.target_data)
     module = binding.parse_assembly(str(text))
     builder = binding.create_pass_builder(machine, binding.PipelineTuningOptions(speed_level=3))
-    passes = _tidying() if " in lanes(" in source else builder.getModulePassManager()
+    passes = _tidying() if "lanes(" in source else builder.getModulePassManager()
     passes.run(module, builder)
     return bytes(machine.emit_object(module))
 

@@ -14,12 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from threading import get_native_id
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from tapekit.backends.native.codegen.cache import address_of
-from tapekit.backends.native.threads import thread_count
+from tapekit.backends.native.threads import Pace, thread_count
 
 # A call is three words: its kernel, its table, and the extent of its shared loop or 0. The board
 # counts the finished shares, says whether the caller has started, and then notes for each share
@@ -123,12 +124,20 @@ class Batch:
         self._calls[:, 1] = self._tables.ctypes.data + 8 * self._calls[:, 1]
         self._head = np.array([self._calls.ctypes.data, len(self._calls), 0, _pause()], np.int64)
         self._address, self._most_threads = self._head.ctypes.data, most_threads
+        self._pace = Pace() if most_threads > 1 else None
 
     def __call__(self) -> None:
-        threads = min(self._most_threads, thread_count()) if self._most_threads > 1 else 1
-        if threads == 1:
+        if self._pace is None:
             driver()(self._address, 0, 1)
             return
+        threads, start = self._pace.choose(min(self._most_threads, thread_count())), perf_counter()
+        if threads == 1:
+            driver()(self._address, 0, 1)
+        else:
+            self._run_on(threads)
+        self._pace.note(threads, perf_counter() - start)
+
+    def _run_on(self, threads: int) -> None:
         # A helper may start late, when all is done. Its own board then tells it so.
         board = np.zeros(16 * (threads + 2), np.int64)
         head = self._head.copy()

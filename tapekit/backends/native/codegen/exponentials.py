@@ -11,6 +11,7 @@ from math import factorial, inf, nan, sqrt
 from typing import Any
 
 from tapekit.backends.native.codegen.instructions import INT, LONG, constant, instruction, shaped
+from tapekit.backends.native.functions import INLINE
 
 # ln 2 in two parts. The first has 32 bits, so that its products with exponents are exact.
 _LN2 = Decimal(2).ln()
@@ -78,12 +79,12 @@ class _Emitter:
         half = self.exp(self.call("fabs", x), halved=True)
         return self.b.fadd(half, self.b.fdiv(self.real(0.25), half))
 
-    def tanh(self, x: Any) -> Any:
-        b, size = self.b, self.call("fabs", x)
-        k, p = self.reduced(b.fmul(self.choose(size, ">", 20, 20, size), self.real(2)))
-        scale = self.two_to(k)
-        less_one = self.times_plus(scale, p, b.fsub(scale, self.real(1)))
-        return self.call("copysign", b.fdiv(less_one, b.fadd(less_one, self.real(2))), x)
+    def expm1(self, x: Any) -> Any:
+        b = self.b
+        k, p = self.reduced(self.choose(x, ">", 710, 710, self.choose(x, "<", -40, -40, x)))
+        half = self.two_to(b.sub(k, self.long(1)))  # 2**k itself may be out of range.
+        total = self.times_plus(half, p, b.fsub(half, self.real(0.5)))
+        return self.call("copysign", b.fadd(total, total), x)
 
     def log(self, x: Any) -> Any:
         """With `x = 2**k * m` and `m` near 1, `log(m)` is `2 * arctanh((m - 1) / (m + 1))`."""
@@ -107,4 +108,4 @@ def _emitting(method: Callable[[_Emitter, Any], Any]) -> Callable[[Any, Any], An
     return lambda builder, x: method(_Emitter(builder, x), x)
 
 
-EXPONENTIALS = {name: _emitting(getattr(_Emitter, name)) for name in ("exp", "cosh", "tanh", "log")}
+EXPONENTIALS = {name: _emitting(getattr(_Emitter, name)) for name in INLINE}

@@ -143,6 +143,7 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "gemm": gemm,
     "array": _array,
     "scratch": _scratch,
+    "zero_lanes": lambda builder, width: ir.VectorType(DOUBLE, width.constant)(None),
     "load_lanes": load_lanes,
     "store_lanes": store_lanes,
     "transpose": transpose,

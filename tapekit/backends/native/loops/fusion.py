@@ -24,7 +24,7 @@ SHARED = 16_384
 _STORE_COST, _SMALL_STORE_COST = 20, 6
 _MOST_REPEATED_CODE = 120
 _DEEPEST = 60
-_SHORTEST_SHARED = 8
+_SHORTEST_SHARED, _EVENLY_SHARED = 8, 32
 
 
 def domain(term: Term) -> Shape:
@@ -38,6 +38,8 @@ def shared_axis(shape: Shape, order: Order, patch: Term | None = None) -> int | 
     if patch is not None:
         sources = {axis.source for axis in patch.window.axes} if patch.window else set()
         axes = [k for k in axes if k in sources]
+    # A few components would divide unevenly, and otherwise than the sums over them do.
+    axes.sort(key=lambda k: shape[k] < _EVENLY_SHARED)
     return axes[0] if axes and prod(shape) >= SHARED else None
 
 
@@ -154,8 +156,10 @@ class Fusion:
     ) -> bool:
         if not term.operands:
             return False
+        if term.kind is TermKind.READ and self._is_in_the_way(term, len(uses)):
+            return True
         if term.kind is TermKind.READ and term.window is not None:
-            return self._is_in_the_way(term, len(uses))
+            return False
         if (len(uses) - 1) * cost > _MOST_REPEATED_CODE:
             return True
         evaluations = sum(prod(shape) if term.shape else 1 for _, shape, _ in uses)
@@ -164,8 +168,8 @@ class Fusion:
 
     def _is_in_the_way(self, read: Term, uses: int) -> bool:
         """A small part of an array that is then patched is copied, and so the array is not."""
-        (array,), window = read.operands, read.window
-        if window is None or window.share > 0.5 or array not in self._patches:
+        array = read.operands[0]
+        if 2 * read.size > array.size or array not in self._patches:
             return False
         patch = self._patches[array][0]
         feeds = read in ancestors(patch.operands[1:], self.stored | self.known)
