@@ -16,10 +16,9 @@ import numpy as np
 
 from tapekit.ad.masking import has_nan
 from tapekit.ad.stages import Stages
-from tapekit.backends.native.linker import GuardFailure
 from tapekit.backends.native.memory import Memory
 from tapekit.backends.native.programs import Program
-from tapekit.backends.native.scripts import Kernels
+from tapekit.backends.native.scripts import GuardFailure, Kernels
 from tapekit.compile.jacobians import JacobianWriter
 from tapekit.compile.segmenting import decomposed, segmented
 from tapekit.graph.repeats import _identity as identity

@@ -28,6 +28,7 @@ from tapekit.compile.integers import (
 )
 from tapekit.compile.matrices import MATRICES
 from tapekit.compile.products import PRODUCTS
+from tapekit.compile.solves import is_solve, solving
 from tapekit.ir.builder import Var
 from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Spec, is_complex
@@ -63,6 +64,8 @@ def decomposition_of(
     """How to compile an operation, or else why not."""
     translate = _DECOMPOSITIONS.get(Assemble if isinstance(op, Assemble) else type(op))
     specs = [spec for spec in (*operands, output) if spec is not None]
+    if is_solve(op):
+        return solving(op, specs)
     if translate is None or output is None or len(specs) <= len(operands):
         return _NO_LOOP_FORM
     if len(operands) > _MOST_OPERANDS:

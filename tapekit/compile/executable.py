@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import NamedTuple, cast
 
 from tapekit.ad.stages import Stage, Stages
+from tapekit.backends.native.factors import Handle, is_factor
 from tapekit.backends.native.linker import Leases, Linker
 from tapekit.backends.native.memory import Buffer, Cell, Lease, Memory, lease_for
 from tapekit.backends.native.scripts import Kernels, Script
@@ -132,6 +134,9 @@ class NativeExecutable(Runner):
         if is_constant:
             return self.memory.constant(store.values[slot])
         if slot not in self._copies:
-            self._copies[slot] = lease_for(graph.spec(slot), self.memory.fixed)
+            if is_factor(spec := graph.spec(slot)):  # It may serve any number of replays.
+                self._copies[slot] = Lease(Handle(inf, self.memory.errors), None)
+            else:
+                self._copies[slot] = lease_for(spec, self.memory.fixed)
             self._copies[slot].place.put(store.values[slot] if self._epoch >= 0 else None)
         return self._copies[slot].share()

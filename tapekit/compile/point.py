@@ -11,7 +11,7 @@ import numpy as np
 
 from tapekit.ad.masking import has_nan
 from tapekit.ad.stages import Stage, Stages
-from tapekit.backends.native.linker import GuardFailure
+from tapekit.backends.native.scripts import GuardFailure
 from tapekit.compile.building import Build
 from tapekit.compile.executable import NativeExecutable
 from tapekit.ir.function import Function

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 from scipy.linalg import get_lapack_funcs
+from scipy.sparse import coo_array, dia_array
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from tapekit.ir.types import Value
 from tapekit.ops.sparse_pattern import Pattern
+from tapekit.solvers.substitution import Substitution
 
 _WIDEST = 24
 _WIDEST_REORDERED, _LARGEST_REORDERED = 36, 2000
@@ -47,6 +49,21 @@ class BandedLU:
     def solve_transposed(self, b: Value) -> Value:
         return self._substitute(self._lu, *self._widths, b, self._pivots)[0]
 
+    def as_substitution(self) -> Substitution:
+        (below, above), size = self._widths, len(self._pivots)
+        width, columns = below + above + 1, np.arange(size)
+        U = dia_array((self._lu[:width], np.arange(width)[::-1]), shape=(size, size))
+        # LAPACK leaves each column of L where it was made, and later swaps move its rows.
+        rows = np.add.outer(np.arange(1, below + 1), columns)
+        is_inside, places, stop = rows < size, np.arange(size + below), size
+        for j in [*np.flatnonzero(self._pivots != columns)[::-1], None]:
+            rows[:, j:stop], stop = places[rows[:, j:stop]], j
+            if j is not None:
+                places[[j, self._pivots[j]]] = places[[self._pivots[j], j]]
+        entries = self._lu[width:][is_inside], (rows[is_inside], np.nonzero(is_inside)[1])
+        L = coo_array(entries, shape=(size, size))
+        return Substitution.of_transpose(L, U.tocsr(), columns, np.argsort(places[:size]))
+
 
 class BandOrdering:
     """An ordering of rows and columns alike that makes a band of a small mesh's matrix."""
@@ -82,3 +99,6 @@ class ReorderedLU:
     def solve_transposed(self, b: Value) -> Value:
         ordering = self._ordering
         return self._lu.solve_transposed(b.take(ordering.order, 0)).take(ordering.places, 0)
+
+    def as_substitution(self) -> Substitution:
+        return self._lu.as_substitution().reordered(self._ordering.order)

@@ -16,6 +16,7 @@ from tapekit.ops.base import Matrix
 from tapekit.ops.sparse_pattern import Pattern, split, with_data
 from tapekit.solvers.banded import Band, BandedLU, BandOrdering
 from tapekit.solvers.protocol import Prepared
+from tapekit.solvers.substitution import Substitution, substitution_of
 from tapekit.solvers.supernodal import Supernodal, library_for
 from tapekit.solvers.trial import Trial
 
@@ -60,6 +61,11 @@ class _LU:
             return self._lu.solve(b, trans)
         x = self._lu.solve(b.take(self._ordering.order, axis=0), trans)
         return x.take(self._ordering.places, axis=0)
+
+    def as_substitution(self) -> Substitution:
+        lu = self._lu
+        own = Substitution.of_transpose(lu.L, lu.U, np.argsort(lu.perm_c), np.argsort(lu.perm_r))
+        return own if self._ordering is None else own.reordered(self._ordering.order)
 
 
 class _Ordering:
@@ -186,6 +192,10 @@ class _Scaled:
 
     def solve_transposed(self, b: Value) -> Value:
         return self._lu.solve_transposed((self._scales * b.T).T)
+
+    def as_substitution(self) -> Substitution | None:
+        own = substitution_of(self._lu)
+        return own and own.scaled(self._scales)
 
 
 def _superlu(matrix: Matrix, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from tapekit.solvers.direct import Direct, factorise
 from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver, check_solver
 from tapekit.solvers.refinement import Gauge
+from tapekit.solvers.substitution import Substitution, substitution_of
 
 _GROSS_RESIDUAL = 1e-2
 """A solver chooses its own tolerance. Past this one, it has solved some other system."""
@@ -58,6 +59,11 @@ class Factor:
     def nbytes(self) -> int:
         own = 0 if self._is_direct else self._data.nbytes
         return int(own + getattr(self._prepared, "nbytes", 2 * own))
+
+    def as_substitution(self) -> Substitution | None:
+        """None unless a solve is nothing but a substitution in real triangles."""
+        is_plain = self._is_direct and self._type.kind == "f"
+        return substitution_of(self._prepared) if is_plain else None
 
     def solve(self, b: Value) -> Value:
         return self._solve(b, False)

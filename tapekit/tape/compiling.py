@@ -68,7 +68,7 @@ class CompiledPath(Path):
     builds: _Builds = field(kw_only=True, compare=False)
 
     def replay(self, progress: Progress) -> None:
-        from tapekit.backends.native.linker import GuardFailure
+        from tapekit.backends.native.scripts import GuardFailure
 
         builds, store = self.builds, self.store
         self.vet()

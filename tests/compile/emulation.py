@@ -4,6 +4,7 @@ It also checks the promise that buffers do not overlap. With `MACHINE_CODE` set,
 `make test-kernels`, the same tests run the real kernels.
 """
 
+import ctypes
 import os
 from collections import defaultdict
 
@@ -16,6 +17,14 @@ from tapekit.backends.native.loops import fusion, nests
 from tapekit.compile import layout, saving
 
 
+def words(address):
+    return ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
+
+
+def call(address, *arguments):
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(address)(*arguments)
+
+
 class Emulator:
     def __init__(self):
         self.buffers, self.kernels, self.numbers = {}, [], {}
@@ -26,6 +35,9 @@ class Emulator:
         self.names.update(
             INF=np.inf,
             NAN=np.nan,
+            words=words,
+            peek=lambda address: words(address)[0],
+            call=call,
             gemm=self.gemm,
             array=self.array,
             scratch=self.scratch,

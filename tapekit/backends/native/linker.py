@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any, cast
 
 from tapekit.backends.interpreter import MOVING, MULTIPLE, Step, step_of
+from tapekit.backends.native.factors import Handle, is_factor
 from tapekit.backends.native.lowering import Compiled
 from tapekit.backends.native.memory import Buffer, Cell, Lease, lease_for
-from tapekit.backends.native.scripts import Script
+from tapekit.backends.native.scripts import GuardFailure, Script
 from tapekit.ir.function import ZERO, Function, Location, Node, note_origin
 from tapekit.ir.pruning import deaths
 from tapekit.ir.types import Slots
 from tapekit.ops.arithmetic import Zeros
 
 Leases = dict[int, Lease]
-
-
-class GuardFailure(Exception):
-    """A check in a kernel has failed: a guard, a range, or a tie in a second derivative."""
 
 
 class Linker:
@@ -39,9 +37,9 @@ class Linker:
         self.script, self._specs, self._constants = script, function.specs, function.constants
         self._leases, self._external, self._fixed = known, external, fixed
         nodes = function.nodes
-        self._in_kernels = {
-            s for node in nodes if isinstance(node.op, Compiled) for s in node.inputs
-        }
+        self._in_kernels = Counter(
+            [s for node in nodes if isinstance(node.op, Compiled) for s in node.inputs]
+        )
         self._failures: Lease | None = None
         known.update({slot: self._new_place(slot) for slot in function.inputs})
         self.inputs = [known[slot].place for slot in function.inputs]
@@ -77,17 +75,20 @@ class Linker:
         if slot not in self._leases:
             return self._external(slot, is_for_kernel)
         lease = self._leases[slot]
-        if is_for_kernel and isinstance(lease.place, Cell):
-            buffer = lease_for(self._specs[slot], memory.buffer)
+        if is_for_kernel and type(lease.place) is Cell:
+            buffer = self._new_place(slot, is_passing=True)
             self.script.python(_move, lease.place, buffer.place)
             return buffer
         return lease.share()
 
-    def _new_place(self, slot: int) -> Lease:
-        memory = self.script.memory
+    def _new_place(self, slot: int, is_passing: bool = False) -> Lease:
+        memory, spec = self.script.memory, self._specs[slot]
         if slot not in self._in_kernels:
             return memory.cell()
-        return lease_for(self._specs[slot], memory.fixed if slot in self._fixed else memory.buffer)
+        if is_factor(spec):
+            return Lease(Handle(self._in_kernels[slot], memory.errors), memory.ended_cells)
+        is_fixed = slot in self._fixed and not is_passing
+        return lease_for(spec, memory.fixed if is_fixed else memory.buffer)
 
     def _call(self, op: Compiled, leases: list[Lease]) -> list[Lease]:
         """It gives a lease for each plane."""

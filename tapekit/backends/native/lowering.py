@@ -15,7 +15,7 @@ from tapekit.backends.native.primitives import (
     Primitive,
     update_at,
 )
-from tapekit.backends.native.procedures import MatrixProduct
+from tapekit.backends.native.procedures import KernelSolve, MatrixProduct
 from tapekit.backends.native.symbols import formula_planes, formula_term
 from tapekit.backends.native.terms import Planes, Term, TermKind, Terms, selection_suits
 from tapekit.backends.native.windows import Window, broadcasting
@@ -120,7 +120,7 @@ class Lowering:
             own, count = cast(LinearPrimitive, op.op), len(op.varying)
             ts = (t or terms.fill(s, 0) for t, s in zip(spread(xs, op.active), own.shapes))
             return [own.forward(terms, *ts, *xs[count:])]
-        if isinstance(op, Primitive | LinearPrimitive | MatrixProduct):
+        if isinstance(op, Primitive | LinearPrimitive | MatrixProduct | KernelSolve):
             value = op.value(terms, *xs)
             return [self._watched(value) if op.has_effect else value]
         if isinstance(op, Untied):

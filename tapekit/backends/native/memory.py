@@ -124,6 +124,8 @@ class Memory:
     def __init__(self) -> None:
         self.nbytes = 0
         self.ended_cells: list[Cell] = []
+        self.errors: list[BaseException] = []
+        """What Python has raised while a kernel was calling it."""
         self._idle: dict[int, list[Buffer]] = defaultdict(list)
         self._chunks: list[Any] = []
         self._chunk = np.empty(0)

@@ -1,15 +1,16 @@
-"""Operations that are no loop over independent entries: running sums, and products by BLAS."""
+"""Operations that are no loop over independent entries: running sums, products, solves."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
 from tapekit.backends.native.terms import Procedure, Term, Terms
 from tapekit.ir.builder import Tangents, Var, emit
-from tapekit.ir.op import Op
+from tapekit.ir.function import Function
+from tapekit.ir.op import OUTPUT, Op
 from tapekit.ir.types import Mask, Value
-from tapekit.ops.arithmetic import add
+from tapekit.ops.arithmetic import add, negative
 
 _CUMULATIVE_SUM = """def kernel(table, first, last):
     x = array(table, 0)
@@ -79,3 +80,44 @@ class MatrixProduct(Op):
         if not right:
             op, operands = MatrixProduct(not left, False), (a, g)
         return None, emit(op, b.spec, *operands)
+
+
+class KernelSolve(Op):
+    """`substitute(terms, load, factor, *tables, back)`, with so many `tables`.
+
+    The matrix follows, for its tangent, and then the tables of `changes`. Those two give that
+    tangent, and its transpose, times a solution. Each takes the matrix, the solution, its own
+    tables and the tangent.
+    """
+
+    name = "solve"
+
+    def __init__(
+        self, substitute: Callable[..., Term], changes: Sequence[Function], tables: int, back: bool
+    ) -> None:
+        self.substitute, self.changes, self.tables, self.back = substitute, changes, tables, back
+        self.arity: int = 2 + tables
+
+    def apply(self, *xs: Value) -> Value:
+        raise NotImplementedError
+
+    def value(self, terms: Terms, *xs: Term) -> Term:
+        return self.substitute(terms, *xs, self.back)
+
+    def reads(self, active: Mask) -> Iterable[int]:
+        further = [OUTPUT, *range(self.arity + 1, len(active))] if active[self.arity] else []
+        return [*range(1, self.arity), *further]
+
+    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
+        load, change = ts[0], ts[self.arity]
+        if change is not None:
+            matrix, *tables = xs[self.arity :]
+            count = len(tables) // 2
+            operands = [matrix, y, *(tables[count:] if self.back else tables[:count]), change]
+            (moved,) = y.builder.inline(self.changes[self.back], operands)
+            load = add(load, moved and negative(moved))
+        return load and emit(self, y.spec, load, *xs[1:])
+
+    def transposed(self, g: Var, xs: Sequence[Var], linear: Mask) -> Tangents:
+        op = KernelSolve(self.substitute, self.changes, self.tables, not self.back)
+        return [emit(op, g.spec, g, *xs[1:]), *[None] * (len(xs) - 1)]

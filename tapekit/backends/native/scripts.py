@@ -22,6 +22,10 @@ _WORTH_THREADS, _SHARE = 5 * 10**6, 10**5
 """The least work for which other threads are woken, and the least in one call for each."""
 
 
+class GuardFailure(Exception):
+    """A check in a kernel has failed: a guard, a range, or a tie in a second derivative."""
+
+
 class _Call(NamedTuple):
     address: int
     buffers: list[int]
@@ -95,20 +99,24 @@ class Script:
         self._actions.append(partial(function, *arguments))
 
     def end_batch(self) -> None:
-        if ended := self.memory.ended_cells:
-            self._actions.append(partial(_empty, ended[:]))
-            ended.clear()
         if self._rows:
             threads = max(1, self._largest // _SHARE) if self._shared > _WORTH_THREADS else 1
             self._actions.append(Batch(self._rows, self._tables, threads))
             self._begin_batch()
+        if ended := self.memory.ended_cells:
+            self._actions.append(partial(_empty, ended[:]))
+            ended.clear()
 
     def run(self, watch: Callable[[Sequence[Any]], Iterable[Any]]) -> None:
         """`watch` yields the actions that it is given."""
+        errors = self.memory.errors
+        errors.clear()
         for action in watch(self._actions):
             action()
+            if errors:  # The interpreter raises it again, and says where.
+                raise GuardFailure if isinstance(error := errors.pop(), Exception) else error
 
 
 def _empty(cells: list[Cell]) -> None:
     for cell in cells:
-        cell.value = None
+        cell.put(None)

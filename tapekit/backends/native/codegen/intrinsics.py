@@ -162,6 +162,7 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     # The driver's own, which work on addresses.
     "call": _call,
     "give_way": _call,
+    "words": _word,
     "peek": lambda builder, at: builder.load_atomic(_word(builder, at), "acquire", 8),
     "count": lambda builder, at: builder.atomic_rmw("add", _word(builder, at), LONG(1), "acq_rel"),
     "claim": _claim,
