@@ -7,7 +7,7 @@ zeros, exponents. All else is data.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from itertools import islice
 from typing import TypeVar
@@ -19,9 +19,11 @@ from tapekit.compile.body import Body, Range, doubles
 from tapekit.compile.families import Family
 from tapekit.compile.layout import Layout
 from tapekit.compile.segment import Forward
+from tapekit.compile.solves import is_solve
 from tapekit.compile.steady import Statement, SteadyEntries
 from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import Node
+from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Slots, Value, is_complex
 
 T = TypeVar("T")
@@ -41,7 +43,9 @@ class SegmentMaker:
     def make(self, family: Family) -> tuple[Forward, list[Node]]:
         """With a node for each of the family's units."""
         layout, units, body = self.layout, family.units, Body()
-        columns, exponents = list(zip(*(unit.inputs for unit in units))), self._exponents(family)
+        columns = list(zip(*(unit.inputs for unit in units)))
+        exponents = self._inputs_of(family, lambda op: op.name in _POWERS, -1)
+        factors = self._inputs_of(family, is_solve, 0)  # A solve reads one in the order of rows.
         values: dict[int, Var] = {}
         literals: dict[int, float] = {}
         inputs: dict[tuple[Slots, bool], Var] = {}
@@ -52,7 +56,7 @@ class SegmentMaker:
                 values[~k], literals[~k] = body.filled(shape, literal), literal
                 continue
             if role not in inputs:
-                orders.append(order := self._memory_order(column))
+                orders.append(order := None if k in factors else self._memory_order(column))
                 stored = tuple(shape[axis] for axis in order) if order else shape
                 x = body.input(doubles(stored, is_complex(layout.graph.spec(column[0]))))
                 inputs[role] = body.read(x, keeping(x.shape, shape, order)) if order else x
@@ -123,11 +127,11 @@ class SegmentMaker:
         nodes = self.layout.nodes[unit.start : unit.stop]
         return [tuple(islice(operands, len(inputs[node]))) for node in nodes]
 
-    def _exponents(self, family: Family) -> set[int]:
+    def _inputs_of(self, family: Family, chosen: Callable[[Op], bool], position: int) -> set[int]:
+        """Those that the `chosen` operations have at this position."""
         unit, graph = family.units[0], self.layout.graph
-        nodes = self.layout.nodes[unit.start : unit.stop]
-        powers = (graph.op(node).name in _POWERS for node in nodes)
-        return {~operands[-1] for power, operands in zip(powers, self._operands(family)) if power}
+        ops = map(graph.op, self.layout.nodes[unit.start : unit.stop])
+        return {~own[position] for op, own in zip(ops, self._operands(family)) if chosen(op)}
 
     def _literal(self, column: Sequence[int], is_exponent: bool) -> float | None:
         slots = set(column)
