@@ -73,7 +73,7 @@ class Closures:
                 reasons.append("it runs too seldom to repay the time to compile it")
             if reasons:
                 self.reasons.append((len(members), reasons[0]))
-            elif function.nodes:
+            elif function.nodes and members[0].closure.graph.spec(members[0].output).size:
                 self.families.append(Family(self, members))
                 code += cost
         self._groups.clear()
@@ -191,13 +191,12 @@ class Family:
         """Make room for these entries. A coupling may have been absent at the points so far."""
         if not self._patterns_left or not np.isfinite(jacobian.data).all():
             return
-        self._patterns_left -= 1
         pattern = split(jacobian)[0]
         if self._jacobian is not None:
             marks = [p.matrix(np.ones(p.nnz)) for p in (pattern, self._jacobian[0])]
             if (pattern := split(marks[0] + marks[1])[0]) is self._jacobian[0]:
-                self._jacobian = self._jacobian if self._patterns_left else None
                 return
+        self._patterns_left -= 1
         if colouring := colouring_of(pattern):
             self._jacobian = pattern, self.program(self._writer.written(pattern, colouring))
 

@@ -1,5 +1,8 @@
 """The residuals of nonlinear solves, and assemblies, as kernels."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -158,3 +161,40 @@ def test_assemblies_and_products_with_any_sparse_matrix_fuse(emulated):
         return np.sum(u**2) + np.sum(wide)
 
     assert not build(check(model, START)).layout.reasons
+
+
+def test_a_hessian_action_takes_two_solves_and_no_factorisation(emulated):
+    counts = Counter()
+
+    class Counting:
+        def setup(self, matrix):
+            counts["setup"] += 1
+            inverse = np.linalg.inv(matrix.toarray())
+
+            def counted(a):
+                return lambda b: counts.update(["solve"]) or a @ b
+
+            return SimpleNamespace(solve=counted(inverse), solve_transposed=counted(inverse.T))
+
+    def model(m, np, steps):
+        return np.sum(
+            tk.solve_nonlinear(lambda u: bratu(u, 0, m, 0), 0 * START, solver=Counting()) ** 3
+        )
+
+    f = functional(model, START).compile()
+    f(1.1 * START)
+    counts.clear()
+    f.derivative(), f.hessian(START)
+    assert counts["setup"] == 1
+    counts.clear()
+    f.hessian(START[::-1])
+    assert counts == {"solve": 2}
+
+
+@pytest.mark.parametrize("guess", [np.zeros(0), np.ones(2) + 0j, np.ones((2, 2))], ids=str)
+def test_an_unknown_may_be_empty_complex_or_a_matrix(emulated, guess):
+    def model(m, np, steps):
+        load = m[0] + m[1] * (1j if guess.dtype == complex else 1)
+        return np.sum(np.abs(tk.solve_nonlinear(lambda u: u**3 + u - load, guess)) ** 2) + m[0]
+
+    assert_same_sweeps(functional(model, START).compile(), functional(model, START), 1.1 * START)

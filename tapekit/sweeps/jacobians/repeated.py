@@ -7,6 +7,7 @@ serve where that pattern fails. Finite-element forms have a faster way still, in
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -24,6 +25,7 @@ from tapekit.sweeps.subgraph import Subgraph
 
 _LONGEST_ROW = 400
 """A row needs a colour for each of its entries. Past this, the sparse sweep is the faster way."""
+_MANY_ENTRIES, _LONG_ROW = 50_000, 24
 _AGREEMENT = 1e-11
 
 _BY_OUTLINE: WeakValueDictionary[Hashable, Pattern] = WeakValueDictionary()
@@ -42,11 +44,17 @@ def repeated_jacobian(point: Point) -> Matrix:
     if assemblies_of(subgraph):
         cells = Assembled(point.store, subgraph)
         key = tuple([split(matrix)[0] for each in cells.matrices.values() for matrix in each])
-        found = _jacobian(cells, key, lambda: swept(cells, None, subgraph.inputs, subgraph.outputs))
+        sweep = partial(swept, cells, None, subgraph.inputs, subgraph.outputs)
+        found = sweep() if any(map(_is_heavy, key)) else _jacobian(cells, key, sweep)
         direction = probe(found.shape[1])
         if agrees(found, direction, pushed(point, direction[None])[0]):
             return found
     return _jacobian(point, (), lambda: sparse.run(point))
+
+
+def _is_heavy(assembled: Pattern) -> bool:
+    """Whether a product with it for each colour would cost more than the sparse sweep."""
+    return assembled.nnz > max(_MANY_ENTRIES, _LONG_ROW * assembled.shape[0])
 
 
 def _jacobian(point: Point, key: Hashable, sweep: Callable[[], Matrix]) -> Matrix:
