@@ -45,7 +45,7 @@ def solving(op: Any, specs: Sequence[Spec]) -> Decomposition | str:
     if any(map(is_complex, specs)) or not all(spec.size for spec in specs):
         return "its values are complex, or it has none"
     if isinstance(op, Query):
-        is_tridiagonal = type(op.function.__self__) is systems.Tridiagonal
+        is_tridiagonal = isinstance(getattr(op.function, "__self__", None), systems.Tridiagonal)
         return Decomposition(_tridiagonal) if is_tridiagonal else "LAPACK factorises it as fast"
     if type(op) is DenseSolve and isinstance(op.system, systems.Single):
         return Decomposition(_dense, (op.system, op.by_transpose))

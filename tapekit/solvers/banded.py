@@ -56,10 +56,10 @@ class BandedLU:
         # LAPACK leaves each column of L where it was made, and later swaps move its rows.
         rows = np.add.outer(np.arange(1, below + 1), columns)
         is_inside, places, stop = rows < size, np.arange(size + below), size
-        for j in [*np.flatnonzero(self._pivots != columns)[::-1], None]:
+        for j in np.flatnonzero(self._pivots != columns)[::-1]:
             rows[:, j:stop], stop = places[rows[:, j:stop]], j
-            if j is not None:
-                places[[j, self._pivots[j]]] = places[[self._pivots[j], j]]
+            places[[j, self._pivots[j]]] = places[[self._pivots[j], j]]
+        rows[:, :stop] = places[rows[:, :stop]]
         entries = self._lu[width:][is_inside], (rows[is_inside], np.nonzero(is_inside)[1])
         L = coo_array(entries, shape=(size, size))
         return Substitution.of_transpose(L, U.tocsr(), columns, np.argsort(places[:size]))

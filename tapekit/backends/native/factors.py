@@ -109,7 +109,7 @@ class Handle(Cell):
 
     def put(self, value: Value) -> None:
         self.value, self._arrays = value, []
-        self._words[0] = ctypes.cast(self._callback, ctypes.c_void_p).value
+        self._words[0] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         if value is None or not self._is_shared:
             return
         if value not in _TRIANGLES:
