@@ -44,7 +44,7 @@ class Factor:
         if self._is_direct:
             self._prepared = factorise(pattern, data.astype(self._type, copy=False))
         else:
-            self._data = data.astype(self._type)
+            self._data = data.astype(self._type, copy=False)
             self._gauges: dict[bool, Gauge] = {}
             self._set_up()
 

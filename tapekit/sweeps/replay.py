@@ -115,6 +115,7 @@ def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent)
                 if kind == BINARY:
                     values[output] = run(values[inputs[0]], values[inputs[1]])
                 elif kind == UNARY:
+                    values[output] = None  # An old factor must not outlast the making of the new.
                     values[output] = run(values[inputs[0]])
                 elif kind == GENERAL:
                     values[output] = run(*[values[slot] for slot in inputs])
