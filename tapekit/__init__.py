@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from tapekit.inverse.optimum import minimize
     from tapekit.inverse.posterior import laplace
     from tapekit.nonlinear import solve_nonlinear
+    from tapekit.scans import scan
     from tapekit.tracing import trace
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "primitive",
     "push_tape",
     "record_tape_block",
+    "scan",
     "set_working_tape",
     "solve_nonlinear",
     "stop_annotating",
@@ -80,6 +82,7 @@ _LAZY = {
     "laplace": "inverse.posterior",
     "minimize": "inverse.optimum",
     "primitive": "arrays.primitive",
+    "scan": "scans",
     "solve_nonlinear": "nonlinear",
     "trace": "tracing",
 }

@@ -59,6 +59,21 @@ class Structure:
             return [self.path]
         return [path for child in self.children.values() for path in child.paths]
 
+    def changed_settings(self, other: Structure) -> list[str]:
+        """The paths at which the two differ in a setting."""
+        mine, theirs = dict(self._settings()), dict(other._settings())
+        both = (path for path in mine.keys() & theirs.keys())
+        return [
+            *mine.keys() ^ theirs.keys(),
+            *[p for p in both if not _is_same(theirs[p], mine[p])],
+        ]
+
+    def _settings(self) -> Iterator[tuple[str, Any]]:
+        if self.kind is Setting:
+            yield self.path, self.snapshot
+        for child in self.children.values():
+            yield from child._settings()
+
     def rebuild(self, leaves: Iterable[Any], is_point: bool = True) -> Any:
         """The tree with these leaves. Unless they are a point, derived attributes are None."""
         leaves, count = list(leaves), len(self.paths)
@@ -151,11 +166,15 @@ class Structure:
 
 
 def flatten(
-    tree: Any, path: str = "", is_leaf: Callable[[Any], bool] | None = None
+    tree: Any,
+    path: str = "",
+    is_leaf: Callable[[Any], bool] | None = None,
+    fixes_integers: bool = True,
 ) -> tuple[list[Any], Structure]:
     """The leaves of `tree`, in the order of its keys and fields, and the rest of it.
 
     The names of the leaves begin with `path`. `is_leaf` may take further values for leaves.
+    Unless it `fixes_integers`, a field that is declared `int` is a leaf too.
     """
     if _is_leaf(tree) or (is_leaf is not None and is_leaf(tree)):
         return [tree], Structure(Leaf, path)
@@ -165,10 +184,10 @@ def flatten(
     leaves, children = [], {}
     for key, part in parts.items():
         below = _joined(path, key)
-        if _is_declared_fixed(tree, key, part):
+        if _is_declared_fixed(tree, key, part, fixes_integers):
             children[key] = _setting(part, below)
         else:
-            found, children[key] = flatten(part, below, is_leaf)
+            found, children[key] = flatten(part, below, is_leaf, fixes_integers)
             leaves += found
     if isinstance(tree, Mapping):
         empty = copy(tree) if isinstance(tree, dict) else {}
@@ -232,11 +251,13 @@ def _joined(path: str, key: Any) -> str:
     return f"{path}[{key!r}]"
 
 
-def _is_declared_fixed(tree: Any, name: Any, value: Any) -> bool:
+def _is_declared_fixed(tree: Any, name: Any, value: Any, fixes_integers: bool) -> bool:
     """Whether a field is static, or is declared to hold integers and does."""
     field = getattr(type(tree), "__dataclass_fields__", {}).get(name)
     if field is not None and field.metadata.get("static"):
         return True
+    if not fixes_integers:
+        return False
     declared = field.type if field else getattr(type(tree), "__annotations__", {}).get(name, "")
     words = set(re.findall(r"\w+", str(getattr(declared, "__forward_arg__", declared))))
     return words - _AROUND_INT == {"int"} and all(

@@ -5,6 +5,7 @@ the other, and each further order is one more JVP. `stages` composes them into w
 
 - `checkpointing` repeats parts of a gradient, as one of the `schedules` says, and `disk` holds its
   snapshots.
+- `scans` has both rules for a loop, and `snapshots` checkpoints one whose steps are no nodes.
 - `variants` gives some nodes of a function a further operand: a seed, the side of a tie, or zeros.
 - `masking` and `sparsity` run a derivative on other values than arrays.
 """

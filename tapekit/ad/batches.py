@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from tapekit.errors import require_memory
 from tapekit.ir.function import Function, memoised
 
@@ -33,7 +35,8 @@ def width_in_cache(function: Function) -> int:
 @memoised
 def largest_size(function: Function) -> int:
     specs = map(function.specs.__getitem__, [*function.inputs, *function.computed])
-    return max((spec.size for spec in specs if spec is not None), default=1)
+    inner = (node.op.inner_sizes[0] for node in function.nodes)
+    return max(chain((spec.size for spec in specs if spec is not None), inner), default=1)
 
 
 @memoised
@@ -45,4 +48,6 @@ def hessian_width(function: Function) -> int:
         for position in node.op.kept(tuple(map(function.computed.__contains__, node.inputs)))
     }
     specs = map(function.specs.__getitem__, read & function.computed)
-    return batch_width(max(largest_size(function), sum(spec.size for spec in specs if spec) // 4))
+    saved = sum(spec.size for spec in specs if spec)
+    saved += sum(node.op.inner_sizes[1] for node in function.nodes)
+    return batch_width(max(largest_size(function), saved // 4))

@@ -12,6 +12,7 @@ from tapekit.ir.calls import Call
 from tapekit.ir.function import ZERO, Function, Node, memoised
 from tapekit.ir.op import Op
 from tapekit.ir.pruning import needed_by, pruned
+from tapekit.ir.scan import Scan
 from tapekit.ir.types import Mask, Spec, is_continuous
 from tapekit.ops.arithmetic import added, cast_to, is_mixed, zeros
 from tapekit.ops.tensors import Tensor
@@ -50,6 +51,11 @@ def linearize(
             if isinstance(op, Call):
                 wants = tuple(map(needed.__contains__, outputs))
                 node, results = _of_call(builder, op, node, ts, wants, is_repeated)
+            elif isinstance(op, Scan):
+                from tapekit.ad.scans import linearised
+
+                wants = tuple(map(needed.__contains__, outputs))
+                node, results = linearised(builder, node, ts, wants, is_repeated)
             else:
                 builder.nodes += [node] * is_repeated
                 results = _of_node(builder, node, ts)
@@ -102,7 +108,7 @@ def _of_node(builder: Builder, node: Node, ts: Tangents) -> Tangents:
         results = by_expansion(op, ts, xs)
     else:
         results = [op.jvp(ts, Var(builder, outputs[0]), xs)]
-    if builder.has_complex and is_mixed(builder.specs, inputs + outputs):
+    if builder.has_complex and not op.converts and is_mixed(builder.specs, inputs + outputs):
         results = [t and cast_to(t, builder.specs[slot]) for t, slot in zip(results, outputs)]
     return results
 

@@ -6,8 +6,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from tapekit.ad.disk import FromDisk, ToDisk
 from tapekit.ir.calls import mapped
 from tapekit.ir.function import Function, memoised
 from tapekit.ir.op import Op
-from tapekit.ir.types import Value, Values
+from tapekit.ir.scan import Scan, Stacking, ZerosLike, restacked
+from tapekit.ir.types import Spec, Value, Values
 from tapekit.ops.arithmetic import Derived
 
 
@@ -50,11 +51,26 @@ def _has_nan(result: Value) -> bool:
 @memoised
 def masked(function: Function) -> Function:
     """The same on `Marked` seeds. A product is zero where a factor cannot matter."""
-    return mapped(function, lambda node, specs: node.op if _is_plain(node.op) else _Masked(node.op))
+    return mapped(function, lambda node, specs: _on_marks(node.op))
 
 
-def _is_plain(op: Op) -> bool:
-    return isinstance(op, ToDisk | FromDisk) or op.has_effect
+def _on_marks(op: Op) -> Op:
+    if isinstance(op, Scan | ZerosLike):
+        return restacked(op, _MarkedStacking(), masked)
+    return op if isinstance(op, ToDisk | FromDisk) or op.has_effect else _Masked(op)
+
+
+class _MarkedStacking(Stacking):
+    def rows(self, whole: Value, spec: Spec, length: int) -> Sequence[Value]:
+        rows = partial(super().rows, spec=spec, length=length)
+        return list(map(Marked, *map(rows, whole))) if isinstance(whole, Marked) else rows(whole)
+
+    def stacked(self, rows: Values, spec: Spec) -> Value:
+        stacked = partial(super().stacked, spec=spec)
+        return Marked(*map(stacked, zip(*rows))) if isinstance(rows[0], Marked) else stacked(rows)
+
+    def zeros(self, spec: Spec, like: Value, like_spec: Spec) -> Value:
+        return marked(super().zeros(spec, unmarked(like), like_spec))
 
 
 class _Masked(Op):

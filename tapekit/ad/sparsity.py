@@ -5,7 +5,7 @@ An entry that is zero only at this point stays stored, though SciPy's sums and p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial, reduce
 from math import prod
 from operator import add, matmul
@@ -19,6 +19,7 @@ from tapekit.errors import fits_in_memory, require_memory
 from tapekit.ir.calls import mapped
 from tapekit.ir.function import Function, Node, memoised
 from tapekit.ir.op import Op
+from tapekit.ir.scan import Scan, Stacking, ZerosLike, restacked
 from tapekit.ir.types import Spec, Specs, Value, Values, is_complex
 from tapekit.ops.arithmetic import Add, Derived
 from tapekit.ops.base import Matrix, numbered, replaced, sparse_map
@@ -31,10 +32,30 @@ _BYTES_AN_ENTRY = 40
 @memoised
 def sparsified(function: Function) -> Function:
     """The same on CSR arrays in place of tangents."""
-    return mapped(
-        function,
-        lambda node, specs: _Sparse(node, specs) if isinstance(node.op, Derived) else node.op,
-    )
+    return mapped(function, _on_matrices)
+
+
+def _on_matrices(node: Node, specs: Specs) -> Op:
+    if isinstance(node.op, Scan | ZerosLike):
+        return restacked(node.op, _SparseStacking(), sparsified)
+    return _Sparse(node, specs) if isinstance(node.op, Derived) else node.op
+
+
+class _SparseStacking(Stacking):
+    def rows(self, whole: Value, spec: Spec, length: int) -> Sequence[Value]:
+        if not isinstance(whole, sparse.csr_array):
+            return super().rows(whole, spec, length)
+        return [whole[k * spec.size : (k + 1) * spec.size] for k in range(length)]
+
+    def stacked(self, rows: Values, spec: Spec) -> Value:
+        if not isinstance(rows[0], sparse.csr_array):
+            return super().stacked(rows, spec)
+        return sparse.vstack(rows, format="csr")
+
+    def zeros(self, spec: Spec, like: Value, like_spec: Spec) -> Value:
+        if not isinstance(like, sparse.csr_array):
+            return super().zeros(spec, like, like_spec)
+        return sparse.csr_array((spec.size, like.shape[1]), dtype=spec.dtype)
 
 
 class _Sparse(Op):

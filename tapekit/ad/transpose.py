@@ -9,6 +9,7 @@ from tapekit.ir.builder import Builder, Tangents, Var, mask_of, spread
 from tapekit.ir.calls import Call
 from tapekit.ir.function import ZERO, Function, Node, memoised
 from tapekit.ir.pruning import pruned
+from tapekit.ir.scan import Scan
 from tapekit.ir.types import SCALAR, Mask, Slots
 from tapekit.ops.arithmetic import add, cast_to, is_mixed, zeros
 
@@ -65,6 +66,10 @@ def _turn(
     if isinstance(op, Call):
         parts = _of_call(builder, op, node, gs, xs, sums)
         is_mixed_here = False
+    elif isinstance(op, Scan):
+        from tapekit.ad.scans import transposed
+
+        parts, is_mixed_here = transposed(op, gs, xs, linear), False
     else:
         if op.accumulates and not is_mixed_here and _are_distinct(list(compress(inputs, linear))):
             totals = op.accumulated([sums.get(slot) for slot in inputs], g, xs, linear)

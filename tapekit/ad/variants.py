@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import compress
 from typing import Any, cast
@@ -13,7 +15,8 @@ from tapekit.ad.jvp import by_expansion
 from tapekit.ir.builder import Builder, Tangents, Var, emit, mask_of, present, spread
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
-from tapekit.ir.types import OBJECT, Mask, Shape, Spec, Value, make_spec
+from tapekit.ir.scan import Scan
+from tapekit.ir.types import OBJECT, Mask, Shape, Spec, Value, Values, make_spec
 from tapekit.ops.arithmetic import Kink, add
 from tapekit.ops.base import Discrete, packed
 from tapekit.ops.elementwise import Elementwise
@@ -50,6 +53,84 @@ class _Wrapped(Op):
 
     def apply(self, *xs: Value) -> Value:
         return self.op.apply(*xs)
+
+
+# Scans
+
+
+Change = Callable[[Op, int], Op | None]
+"""From an operation and the number of its operands to one that takes one more, if it is chosen."""
+
+
+class OfScan(Op):
+    """An output of a recorded scan. All outputs of one scan have the same first operand."""
+
+    scan: Scan
+
+    @abstractmethod
+    def varied(self, change: Change) -> Op:
+        """One with a further operand: a list, with the rows of each new operand in the body."""
+
+    @abstractmethod
+    def watched(self, chosen: Callable[[Op], bool], see: Callable[..., Any], xs: Values) -> Values:
+        """For each chosen node of the body, an array of `see(op, *operands, output)` by turn."""
+
+
+def nodes_in(scan: Scan) -> Iterator[tuple[Op, Shape]]:
+    """The operations of its body and of the scans in that, with the lengths of their loops."""
+    for node in scan.body.nodes:
+        inner = nodes_in(node.op) if isinstance(node.op, Scan) else [(node.op, ())]
+        yield from ((op, (scan.length, *lengths)) for op, lengths in inner)
+
+
+def varied(scan: Scan, change: Change) -> Scan:
+    """The new operand of each chosen node is a row of a new operand of the scan."""
+    builder, old = Builder(scan.body), scan.body
+    for op, inputs, outputs, origin in old.nodes:
+        if isinstance(op, Scan):
+            op = varied(op, change)
+            count = len(op.body.inputs) - len(inputs)
+        else:
+            new = change(op, len(inputs))
+            op, count = new or op, new is not None
+        extras = [builder.input(OBJECT).slot for _ in range(count)]
+        builder.nodes.append(Node(op, (*inputs, *extras), outputs, origin))
+    body = builder.finish(()).replace(inputs=[*old.inputs, *builder.inputs], outputs=old.outputs)
+    return replace(scan, body=body)
+
+
+def watching(scan: Scan, chosen: Callable[[Op], bool], see: Callable[..., Any]) -> Scan:
+    """It also saves what `see` makes of each chosen node."""
+    builder, seen = Builder(scan.body), list[int]()
+    for node in scan.body.nodes:
+        op, inputs, outputs, origin = node
+        if isinstance(op, Scan):
+            op = watching(op, chosen, see)
+            further = list(map(builder.slot, op.specs[len(outputs) :]))
+            builder.nodes.append(Node(op, inputs, (*outputs, *further), origin))
+        else:
+            further = [builder.slot(OBJECT)] if chosen(op) else []
+            looks = [Node(_See(partial(see, op)), inputs + outputs, (s,), origin) for s in further]
+            builder.nodes += [node, *looks]
+        seen += further
+    body = builder.finish(()).replace(inputs=scan.body.inputs, outputs=scan.body.outputs)
+    return replace(scan, body=body, snapshots=None).saving(seen)
+
+
+class _See(Discrete):
+    name = "look"
+
+    def __init__(self, see: Callable[..., Any]) -> None:
+        self.see = see
+
+    def apply(self, *xs: Value) -> Value:
+        return self.see(*xs)
+
+
+def _changed(change: Change, node: Node) -> tuple[Op, Spec] | None:
+    op = node.op
+    new = op.varied(change) if isinstance(op, OfScan) else change(op, len(node.inputs))
+    return None if new is None else (new, OBJECT)
 
 
 # Seeds
@@ -107,10 +188,8 @@ class Side:
 
 def sided(function: Function, is_probe: bool) -> tuple[Function, dict[int, int]]:
     """Each kink that splits gets a `Side`. The tangent of a probe sets that, and others obey it."""
-    make = cache(partial(_Sided, is_probe))
-    return with_operands(
-        function, lambda node: (make(node.op, len(node.inputs)), OBJECT) if node.op.splits else None
-    )
+    make = cache(lambda op, count: _Sided(is_probe, op, count) if op.splits else None)
+    return with_operands(function, lambda node: _changed(make, node) if node.op.splits else None)
 
 
 class _Sided(_Wrapped):
@@ -155,15 +234,29 @@ _CHOSEN = _Chosen()
 
 # Steady zeros
 
+_REGULAR = np.divide, np.sin, np.tanh
+"""Common functions that are often zero, and have a finite derivative there."""
+
 
 def steadied(function: Function, outputs: Container[int]) -> tuple[Function, dict[int, int]]:
     """The elementwise nodes with these outputs get a packed mask of steady zeros, or None.
 
     A root has no derivative at zero, and needs none where it is zero at every point nearby.
     """
-    make = cache(lambda op: _Steady(op.rule, op.shapes))
+    make = cache(lambda op, count: _Steady(op.rule, op.shapes) if may_be_singular(op) else None)
     return with_operands(
-        function, lambda node: (make(node.op), OBJECT) if node.outputs[0] in outputs else None
+        function, lambda node: _changed(make, node) if node.outputs[0] in outputs else None
+    )
+
+
+def may_be_singular(op: Op) -> bool:
+    """Whether a derivative may be infinite where its output, or one inside it, is zero."""
+    if isinstance(op, OfScan):
+        return any(may_be_singular(inner) for inner, _ in nodes_in(op.scan))
+    return (
+        type(op) is Elementwise
+        and op.rule.function not in _REGULAR
+        and any(partial.formula for partial in op.rule.second.values())
     )
 
 

@@ -10,6 +10,7 @@ All methods that compute, write or convert are added to the class by `protocols`
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Container
 from math import prod
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ import numpy as np
 from pyadjoint import OverloadedType
 
 from tapekit.arrays import plain_types
+from tapekit.arrays.steps import step_of
 from tapekit.context import THREAD
 from tapekit.ir.types import Shape, Value, make_spec
 from tapekit.tape.variables import Anchor, Home
@@ -83,6 +85,8 @@ class Array(OverloadedType):
     """Of a root: the views that the next write has to store in it. See `views`."""
     _chosen_by: tuple[Array, ...] = ()
     """Of a view: the taped integers that picked it out."""
+    _index: Any = None
+    """Of such a view in the step of a scan: its index, through which `+=` writes in any turn."""
     _has_views = False
     _depth = 0
     """Of a view: how many views lie between it and the root, itself included."""
@@ -123,6 +127,10 @@ class Array(OverloadedType):
     @property
     def value(self) -> np.ndarray[Any, Any]:
         """The value at recording time. It is read-only, and later writes do not change it."""
+        if step := step_of(root_of(self)):
+            step.check_read(
+                not sys._getframe(1).f_globals.get("__name__", "").startswith("tapekit.")
+            )
         data = self._current()
         return read_only(data if is_taped(self) else data.copy())
 
@@ -213,6 +221,8 @@ def is_live(value: Any) -> bool:
     context = THREAD.context
     if context._annotation_enabled is None:
         return context.joins(root_of(value)._tape, root_of(value)._thread)
+    if not context._annotation_enabled and (step := step_of(root_of(value))):
+        step.check_read()
     return context._annotation_enabled
 
 

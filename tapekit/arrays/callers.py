@@ -251,14 +251,16 @@ def called_function(frame: FrameType) -> str | None:
 
 def outside_packages(frame: FrameType) -> FrameType | None:
     """The nearest frame whose code is not installed, and so is the user's to edit."""
-    installed = "<frozen", sysconfig.get_path("stdlib"), *site.getsitepackages()
     found: FrameType | None = frame
-    while found is not None and (
-        found.f_code.co_filename.startswith(installed)
-        or "site-packages" in found.f_code.co_filename
-    ):
+    while found is not None and is_installed(found.f_code.co_filename):
         found = found.f_back
     return found
+
+
+@lru_cache(maxsize=1024)
+def is_installed(file: str) -> bool:
+    installed = "<frozen", sysconfig.get_path("stdlib"), *site.getsitepackages()
+    return file.startswith(installed) or "site-packages" in file
 
 
 def is_below_library(frame: FrameType) -> bool:

@@ -15,6 +15,7 @@ import pyadjoint
 from tapekit.arrays.array import Array, carrier, is_taped, root_of, wrap
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node
+from tapekit.arrays.steps import Step
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import UnsupportedError
@@ -29,20 +30,23 @@ from tapekit.tape.working import recorder_of, working_tape
 
 
 def capture(
-    function: Callable[..., Sequence[Any]], arguments: Values, what: str
+    function: Callable[..., Sequence[Any]], arguments: Values, what: str, step: Step | None = None
 ) -> tuple[Closure, list[Array]]:
     """Call `function`, which returns a list, on taped copies of plain `arguments`.
 
     It gives the recording, and the taped values that it closed over: its inputs after the
     arguments. Recording must be on. `what` names the function in errors, as in "the residual".
+    That of a scan has a `step`.
     """
     enclosing = working_tape()
     tape = _InnerTape(enclosing, what)
-    recorder = tape.inner
+    recorder, tape.step = tape.inner, step or tape.step
     try:
         with pyadjoint.set_working_tape(tape):
             THREAD.context._annotation_enabled = True  # A worker's flag comes back on exit.
             arrays = [argument(recorder, value) for value in arguments]
+            for array in arrays if tape.step else ():
+                array._tape = tape
             inputs = [array._variable.slot for array in arrays]
             results = [lift(result) for result in function(*arrays)]
             # An operand of this tape draws the others in, wherever they were computed.
@@ -148,6 +152,7 @@ class HoistingTape(Tape):
     def __init__(self, enclosing: Any) -> None:
         super().__init__()
         self.enclosing = enclosing
+        self.step: Step | None = getattr(enclosing, "step", None)
         self._is_of_worker = THREAD.context._annotation_enabled is None
         """Then `enclosing` is only a guess, and the operands say whose work this is."""
 

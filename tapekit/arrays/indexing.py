@@ -15,6 +15,7 @@ from tapekit.arrays import aliases, callers, origins, recording, views, writing
 from tapekit.arrays.array import Array, Flaw, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
+from tapekit.arrays.steps import step_of
 from tapekit.context import LOCK
 from tapekit.ir.op import Op
 from tapekit.ir.ownership import LARGE
@@ -150,10 +151,14 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
         result._held = array._current()[plain]  # In NumPy's memory order. See `forms`.
     if key is None or not result.shape or not shape:
         return result
+    if (step := step_of(result)) and not is_taped(array):
+        step.note_pick(array, plain, result._held)
+        result._writable = False
+        return result
     # Integers pick out a view. It is chosen again on each replay, unless a write comes between.
     with stop_annotating():
         view = recording.view(slicing(shape, key), array, result.shape)
-    view._chosen_by = taped
+    view._chosen_by, view._index = taped, step and tuple(entries)
     if is_taped(array):
         view._variable, view._tape = result._variable, result._tape
         view._version = root_of(array)._version
@@ -270,5 +275,6 @@ def write_at(
         positions = recording.record(take, views.root_positions(target), positions)
     source = writing.fitted(source, positions.shape, target)
     shapes = root.shape, positions.shape, source.shape
-    op = putting(*shapes, False) if build is None else build(*shapes)
+    is_basic = basic_key(tuple(map(recording.data_of, entries)), target.ndim) is not None
+    op = putting(*shapes, is_basic) if build is None else build(*shapes)
     writing.write_through(target, op, source, positions)

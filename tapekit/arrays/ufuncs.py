@@ -67,6 +67,10 @@ def operate_in_place(ufunc: np.ufunc, method: Callable[..., Any], target: Array,
     result = method(target, other)
     if not (target._shape or target._is_zero_dimensional) or result is NotImplemented:
         return result
+    if target._chosen_by and target._index and result.dtype == target.dtype:
+        parent: Any = target._parent
+        parent[target._index] = result
+        return parent[target._index]
     writing.store_result(target, result, ufunc)
     return target
 

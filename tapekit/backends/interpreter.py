@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.backends.looping import Looping
 from tapekit.ir.calls import Call
 from tapekit.ir.function import ZERO, Function, Location, Node, memoised, note_origin
 from tapekit.ir.ownership import LARGE, owns, take
 from tapekit.ir.pruning import deaths
+from tapekit.ir.scan import Scan
 from tapekit.ir.types import Slots, Specs, Value
 
 BINARY, UNARY, GENERAL, MOVING, MULTIPLE = range(5)
@@ -39,8 +41,11 @@ Watch = Callable[[Sequence[Step], Sequence[Location]], Iterable[Step]]
 def step_of(node: Node, dead: Slots, specs: Specs) -> Step:
     op, inputs, outputs, _ = node
     output: Any = outputs
+    run: Callable[..., Value]
     if isinstance(op, Call):
         kind, run = MULTIPLE, executable(op.body).__call__
+    elif isinstance(op, Scan):
+        kind, run = MULTIPLE, Looping(op, executable)
     elif op.is_multiple:
         kind, run = MULTIPLE, partial(_in_place if op.in_place else _unpacking, op.run)
     elif op.in_place:

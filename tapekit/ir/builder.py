@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from tapekit.ir.function import ZERO, Function, Location, Node
 from tapekit.ir.op import Op
 from tapekit.ir.packed import packed
 from tapekit.ir.types import Shape, Spec, Specs, Value, is_complex, make_spec
+
+T = TypeVar("T")
 
 _MANY = 200
 _new = tuple.__new__
@@ -163,7 +165,7 @@ def traced(write: Callable[..., Iterable[Var | None]], specs: Iterable[Spec | No
     return builder.finish(write(*map(builder.input, specs)))
 
 
-def present(ts: Iterable[Var | None]) -> list[Var]:
+def present(ts: Iterable[T | None]) -> list[T]:
     return [t for t in ts if t is not None]
 
 

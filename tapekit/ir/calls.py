@@ -140,9 +140,8 @@ def rolled(
     """
     nodes = list(function.nodes)
     if len(nodes) <= _SHORT_FUNCTION and cuts is None:  # It may have been recorded before.
-        return function.replace(
-            [outlined(function, nodes)] if len(nodes) >= SHORTEST_BODY else nodes
-        )
+        is_body = len(nodes) >= SHORTEST_BODY and not any(node.op.shares_work for node in nodes)
+        return function.replace([outlined(function, nodes)] if is_body else nodes)
     pieces = [nodes[a:b] for a, b in _pieces(nodes, sites([n.origin for n in nodes]), cuts or ())]
     outlines = [tuple([node.op for node in piece]) for piece in pieces]
     counts, read, new = Counter(outlines), set(function.outputs), list[Node]()

@@ -39,12 +39,16 @@ class Op(ABC):
     """It has to run, whether or not its outputs are read."""
     is_composite = False
     """Its JVP is that of `expanded`."""
+    converts = False
+    """Its rules give each derivative the type of its value, where real and complex ones meet."""
     accumulates = False
     """It has the rule `accumulated`."""
     splits = False
     """At a tie, its slope is the mean of those of the sides."""
     is_light = False
     """It holds no data and nothing of a user's, so a cache may keep it after its tape has gone."""
+    shares_work = False
+    """The JVP of its derivative can reuse its own tangents, unless a call comes between them."""
     is_guard = False
     guesses: Container[int] = ()
     """The operands that lose no derivative as constants, as a first guess does not."""
@@ -54,6 +58,8 @@ class Op(ABC):
     """False if the output also depends on earlier runs."""
     is_derivative = False
     """Whether it is a derivative of the recording that the maker of its first operand runs."""
+    inner_sizes = 0, 0
+    """Of a loop inside it: the entries of its largest value, and of all that its turns save."""
     inner: Any = None
     """The `Graph` of a recording that the operation runs inside itself, for pictures."""
 

@@ -27,8 +27,13 @@ _BOUNDS = {"greater_equal": 1, "less": 1, "less_equal": 0, "greater": 0}
 _SIGNS = "copysign", "sign", "signbit"
 
 
-def with_split_abs(store: Store, subgraph: Subgraph, is_one_block: bool = False) -> Subgraph:
-    """Changes the graph of a new subgraph. For one block, its formula stands for the path."""
+def with_split_abs(
+    store: Store, subgraph: Subgraph, is_one_block: bool = False, repeats: bool = False
+) -> Subgraph:
+    """Changes the graph of a new subgraph. For one block, its formula stands for the path.
+
+    If it `repeats`, as the step of a scan does, the kinks of the other turns are on the path too.
+    """
     graph, numbers = subgraph.graph, np.asarray(subgraph.selection)
     kinds = gathered(graph.kinds.codes, numbers)
     ops = {kind: op for kind in set(kinds.tolist()) if (op := graph.ops.table[kind])}
@@ -38,7 +43,8 @@ def with_split_abs(store: Store, subgraph: Subgraph, is_one_block: bool = False)
     found, others = numbers[np.isin(kinds, sided)].tolist(), list(ops.values())
     if is_one_block:
         others = list(filter(None, map(graph.ops.__getitem__, _formula(graph, found[0]))))
-    if len({graph.wiring.inputs[node] for node in found}) > 1 or any(op.splits for op in others):
+    is_one = not repeats and len({graph.wiring.inputs[node] for node in found}) == 1
+    if not is_one or any(op.splits for op in others):
         first, last = _formula(graph, found[0]), _formula(graph, found[-1])
         tests = [n for n in range(first.start, last.stop) if _is_test(graph.ops[n])]
         for node in found:

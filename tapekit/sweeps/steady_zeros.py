@@ -7,30 +7,28 @@ replays, a small random step to either side of the point, tell which entries tho
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
 
+from tapekit.ad.variants import OfScan, may_be_singular
 from tapekit.ir.function import memoised
-from tapekit.ir.types import Value
+from tapekit.ir.types import Values
 from tapekit.ops.base import packed
-from tapekit.ops.elementwise import Elementwise
 from tapekit.sweeps.nearby import FAILURES, Nearby, between
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Subgraph
 
 _STEP = 1e-6
-_REGULAR = np.divide, np.sin, np.tanh
-"""Common functions that are often zero, and have a finite derivative there."""
 
 
 class SteadyZeros(NamedTuple):
     watched: frozenset[int]
     """The outputs of the elementwise nodes whose partials may be singular."""
-    masks: dict[int, Callable[[], Value]]
+    masks: dict[int, Any]
+    """Each is packed. A scan has an array of them, by turn, for each such node in it."""
 
 
 _HAVE_HAD: WeakSet[Subgraph] = WeakSet()
@@ -52,13 +50,7 @@ def steady_zeros(store: Store, function: Subgraph) -> SteadyZeros | None:
 
 @memoised
 def _watched(function: Subgraph) -> frozenset[int]:
-    return frozenset(
-        outputs[0]
-        for op, _, outputs, _ in function.nodes
-        if type(op) is Elementwise
-        and op.rule.function not in _REGULAR
-        and any(partial.formula for partial in op.rule.second.values())
-    )
+    return frozenset(node.outputs[0] for node in function.nodes if may_be_singular(node.op))
 
 
 def _search(store: Store, function: Subgraph) -> SteadyZeros | None:
@@ -67,14 +59,31 @@ def _search(store: Store, function: Subgraph) -> SteadyZeros | None:
     if not nodes or not all(graph.op(node).repeatable for node in nodes):
         return None
     nearby = Nearby(store, function, nodes)
-    masks: dict[int, Callable[[], Value]] = dict.fromkeys(watched, lambda: True)
+    masks: dict[int, Any] = dict.fromkeys(watched, _everywhere)
     try:
         with np.errstate(all="ignore"):
             for node, value in chain(nearby.run(_STEP), nearby.run(-_STEP)):
                 slot = graph.wiring.outputs[node][0]
-                if slot in masks and np.any(mask := masks.pop(slot)() & (value == 0)):
+                if slot in masks and isinstance(op := graph.op(node), OfScan):
+                    operands = [nearby.values[s] for s in graph.wiring.inputs[node]]
+                    if (now := _in_scan(op, operands, masks.pop(slot))) is not None:
+                        masks[slot] = now
+                elif slot in masks and np.any(mask := masks.pop(slot)() & (value == 0)):
                     masks[slot] = packed(mask)
                 del value  # A write may then take its place.
     except FAILURES:
         return None
     return SteadyZeros(watched, masks) if masks else None
+
+
+def _everywhere() -> bool:
+    return True
+
+
+def _in_scan(op: OfScan, operands: Values, earlier: Any) -> Values | None:
+    """None if nothing is left that is zero now and was `earlier`."""
+    now = op.watched(may_be_singular, lambda op, *xs: packed(xs[-1] == 0), operands)
+    if earlier is not _everywhere:
+        both = np.frompyfunc(lambda a, b: packed(a() & b()), 2, 1)
+        now = list(map(both, now, earlier))
+    return now if any(np.any(mask()) for masks in now for mask in masks.flat) else None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.ad.variants import Side
-from tapekit.ir.types import Value
+from tapekit.ad.variants import OfScan, Side, nodes_in
+from tapekit.ir.op import Op
+from tapekit.ir.types import Value, Values
 from tapekit.ops.base import packed
 from tapekit.ops.elementwise import Elementwise
 from tapekit.sweeps.nearby import FAILURES, Nearby, between, sizes_of
@@ -21,7 +23,8 @@ _STEP = 1e-4
 
 
 class Sides(NamedTuple):
-    by_output: dict[int, Side]
+    by_output: dict[int, Any]
+    """A `Side`. A scan has an array of them, by turn, for each kink in it."""
     is_probe: bool
     """Whether they wait for the tangent that decides them."""
 
@@ -35,16 +38,24 @@ def undecided_sides(store: Store, function: Subgraph, directions: Seeds) -> tupl
             real, imaginary = random.uniform(1, 2, (2, *spec.shape))
             seeds[slot] = real + 1j * imaginary if spec.dtype.kind == "c" else real
     turns = _turns_nearby(store, function, seeds)
-    outputs = (node.outputs[0] for node in function.nodes if node.op.splits)
-    return Sides({slot: Side(turns.get(slot, bool)) for slot in outputs}, True), seeds
+    sides, scans = dict[int, Any](), dict[int, Values]()
+    for op, inputs, (slot, *_), _ in filter(lambda node: node.op.splits, function.nodes):
+        if not isinstance(op, OfScan):
+            sides[slot] = Side(turns.get(slot, bool))
+            continue
+        if inputs[0] not in scans:
+            unknown = (np.full(lengths, bool) for op, lengths in nodes_in(op.scan) if op.splits)
+            scans[inputs[0]] = list(map(np.frompyfunc(Side, 1, 1), turns.get(slot, unknown)))
+        sides[slot] = scans[inputs[0]]
+    return Sides(sides, True), seeds
 
 
-def _turns_nearby(store: Store, function: Subgraph, seeds: Seeds) -> dict[int, Callable[[], Value]]:
+def _turns_nearby(store: Store, function: Subgraph, seeds: Seeds) -> dict[int, Any]:
     """By output: the sides a small step along `seeds`, as far as the model can be run there."""
     wiring = store.graph.wiring
     ops = zip(function.numbers, (node.op for node in function.nodes))
-    kinks = {node: op for node, op in ops if isinstance(op, Elementwise) and op.splits}
-    turns: dict[int, Callable[[], Value]] = {}
+    kinks = {node: op for node, op in ops if isinstance(op, Elementwise | OfScan) and op.splits}
+    turns: dict[int, Any] = {}
     if nodes := between(function, wiring.written_by(kinks)):
         nearby = Nearby(store, function, nodes)
         nearby.direction = {slot: seeds[slot] for slot in nearby.direction}
@@ -53,5 +64,14 @@ def _turns_nearby(store: Store, function: Subgraph, seeds: Seeds) -> dict[int, C
             for node, _ in nearby.run(_STEP * min(filter(None, sizes), default=1.0)):
                 if node in kinks:
                     operands = [nearby.values[slot] for slot in wiring.inputs[node]]
-                    turns[wiring.outputs[node][0]] = packed(kinks[node].turns(*operands))
+                    (slot,), op = wiring.outputs[node], kinks[node]
+                    if isinstance(op, OfScan):
+                        turns[slot] = op.watched(attrgetter("splits"), _turns_of, operands)
+                    else:
+                        turns[slot] = _turns_of(op, *operands, None)
     return turns
+
+
+def _turns_of(op: Op, *values: Value) -> Callable[[], Value]:
+    """`values` are the operands and the output."""
+    return packed(op.turns(*values[:-1])) if isinstance(op, Elementwise) else bool

@@ -33,7 +33,7 @@ def helpers_of(graph: Graph, node: int) -> list[int]:
         is_factor = isinstance(graph.ops[maker], Query) and spec.continuous
         if spec.dtype == object or (is_factor and {*wiring.inputs[maker]} < {*wiring.inputs[node]}):
             helpers.append(maker)
-    return helpers
+    return sorted(helpers)  # One may read another.
 
 
 def serves_path(subgraph: Subgraph, helper: int) -> bool:

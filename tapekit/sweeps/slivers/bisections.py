@@ -34,22 +34,24 @@ _FEWEST, _MANY = 5, 12
 _ROUNDING = 1e-13
 _SOON = 100
 """So many operations after a bisection, its result is polished if it ever is."""
-_SIGNED = INEQUALITIES | CHOICES | {"sign", "signbit"}
+SIGNED = INEQUALITIES | CHOICES | {"sign", "signbit"}
 
 
 def suspects(store: Store, subgraph: Subgraph, nodes: Collection[int]) -> Iterator[Suspect]:
     """Among `nodes`. The tests need not be guards: `np.where` and `argmin` bisect as well."""
     graph, lines = subgraph.graph, defaultdict[Any, list[int]](list)
     for node in nodes:
-        if (op := graph.ops[node]) is not None and op.name in _SIGNED:
+        if (op := graph.ops[node]) is not None and op.name in SIGNED:
             lines[graph.sources[node]].append(node)
     for source, visits in lines.items():
         visits = sorted(node for node in visits if samples(graph, node))
         if len(visits) < _FEWEST or _is_a_tolerance(graph, visits[0]):
             continue
         if not _searches_a_table(graph, source, visits[0]):
-            for entry in range(len(samples(graph, visits[0]))):
-                for run in _closing(graph, visits, entry):
+            is_array = bool(graph.spec(graph.wiring.outputs[visits[0]][0]).shape)
+            seen = [samples(graph, node) for node in visits]
+            for entry in range(len(seen[0])):
+                for run in _closing(seen, visits, entry, is_array):
                     if not _is_polished(subgraph, store, run):
                         yield from _Bisection(graph, run, entry).visits()
 
@@ -81,9 +83,16 @@ class _Run:
         return all(least * before < after < most * before for before, after in pairwise(steps))
 
 
-def _closing(graph: Graph, visits: Sequence[int], entry: int) -> list[_Run]:
+def close_in(seen: Sequence[Sequence[Sides]], is_array: bool) -> bool:
+    """Whether a test with these samples, turn by turn, would be suspect."""
+    return any(_closing(seen, range(len(seen)), entry, is_array) for entry in range(len(seen[0])))
+
+
+def _closing(
+    seen: Sequence[Sequence[Sides]], visits: Sequence[int], entry: int, is_array: bool
+) -> list[_Run]:
     """The runs that close in. Short ones may be chance, unless they are most of the visits."""
-    pairs = [_sampled(samples(graph, node), entry) for node in visits]
+    pairs = [_sampled(each, entry) for each in seen]
     if all(left > right for left, right in pairs) or all(left < right for left, right in pairs):
         return []
     runs = [run := _Run()]
@@ -103,7 +112,6 @@ def _closing(graph: Graph, visits: Sequence[int], entry: int) -> list[_Run]:
         return closing
     # A search whose bracket holds no root settles too, on an end of it.
     settling = [r for r in runs if len(r.margins) >= _FEWEST and r.steps_shrink_by(0.2, 0.75)]
-    is_array = bool(graph.spec(graph.wiring.outputs[visits[0]][0]).shape)
     if is_array and not _are_most(settling, visits):
         # A wave that passes a limiter's entry closes in too, but not by exact halves.
         closing = [run for run in closing if run.steps_shrink_by(0.45, 0.55)]

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable
+from typing import Any
 
 import numpy as np
 
-from tapekit.ir.types import Value
+from tapekit.ir.types import Value, Values
 from tapekit.ops.elementwise import Elementwise
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.store import Store
@@ -29,6 +30,16 @@ _ROOM = 2**28
 """The bytes that a checkpointed run may take without its checkpoints."""
 
 
+def is_comparison(op: Any) -> bool:
+    return isinstance(op, Elementwise) and op.rule.function in _COMPARISONS + _SIGNS
+
+
+def tied_entries(comparison: Any, operands: Values) -> Value:
+    """Their flat positions."""
+    other = 0.0 if comparison.rule.function in _SIGNS else operands[1]
+    return np.flatnonzero(np.broadcast_to(operands[0] == other, comparison.shape))
+
+
 class Ties:
     """`nodes` compute the subgraph's outputs. Use it inside a sandbox."""
 
@@ -44,14 +55,11 @@ class Ties:
     def note(self, node: int) -> None:
         """Look at a node that has its operands and its output."""
         graph, op, values = self.store.graph, self.store.graph.ops[node], self.store.values
-        if node not in self._moving or not isinstance(op, Elementwise):
+        if node not in self._moving or not is_comparison(op):
             return
         operands = graph.wiring.inputs[node]
-        if op.rule.function in _COMPARISONS + _SIGNS and any(
-            graph.spec(slot).continuous and graph.variables[slot] for slot in operands
-        ):
-            other = 0.0 if op.rule.function in _SIGNS else values[operands[1]]
-            tied = np.flatnonzero(np.broadcast_to(values[operands[0]] == other, op.shape))
+        if any(graph.spec(slot).continuous and graph.variables[slot] for slot in operands):
+            tied = tied_entries(op, [values[slot] for slot in operands])
             if tied.size:
                 self.found[node] = tied, np.take(values[graph.wiring.outputs[node][0]], tied)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
 
+from tapekit.ad.variants import OfScan, nodes_in
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
@@ -20,7 +21,7 @@ from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.replay import refresh
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.subgraph import Subgraph
-from tapekit.view.checks import nonfinite, residuals, sandbox, zero_gradients
+from tapekit.view.checks import nonfinite, residuals, sandbox, scans, zero_gradients
 from tapekit.view.checks.replays import Replays, vectors
 from tapekit.view.checks.report import Finding, Findings, Report
 from tapekit.view.checks.ties import Ties
@@ -36,6 +37,10 @@ _OWN_TRIALS = 1000
 _AT_A_TIE = (
     "Its two sides are equal, and the other choice changes the gradient by a relative {:.2g}. "
     "Start beside the tie, or use np.maximum and np.minimum, which split it."
+)
+_TIE_IN_A_SCAN = (
+    "A comparison in this scan is at a tie, and the other choice may change the gradient. Start "
+    "beside the tie, or check the model with a Python loop."
 )
 
 
@@ -64,6 +69,8 @@ def check(
         raise failure  # No block fails by itself, and the sweep's own error says where it did.
     report = Report()
     report += walk.faults.in_order() + (walk.inside or residuals.while_recording(store))
+    for node, flaw, _ in walk.origins:
+        report += scans.origins_inside(store, node, flaw)
     report.blocks, report.tested = (
         _with_helpers(subgraph, ns) for ns in (subgraph.numbers, walk.tested)
     )
@@ -85,9 +92,11 @@ def check_values(store: Store, nodes: Collection[int]) -> Report:
     readings, findings, report = Readings(store), Findings(store.graph), Report()
     ends = last_values(store, nodes)
     readings.read_values(nodes, ends, set(nodes))
-    for origin in flawed_values(readings, ends, "the end of the tape"):
+    for origin in (origins := list(flawed_values(readings, ends, "the end of the tape"))):
         findings.add(*origin)
     report += findings.in_order() + residuals.while_recording(store)
+    for node, flaw, _ in origins:
+        report += scans.origins_inside(store, node, flaw)
     report.blocks = report.tested = len(nodes)
     report.notes = [*readings.notes, "only values were checked. A functional tests derivatives."]
     return report
@@ -106,6 +115,8 @@ def _is_users(graph: Graph, node: int) -> bool:
 
 def _needs_symmetry(op: Op) -> bool:
     """Its rules hold only along directions that keep its matrix Hermitian."""
+    if isinstance(op, OfScan):
+        return any(_needs_symmetry(inner) for inner, _ in nodes_in(op.scan))
     if isinstance(op, DenseSolve):
         return isinstance(op.system, Definite)
     return isinstance(op, Cholesky | Eigenvalues | Eigenvectors)
@@ -171,7 +182,7 @@ class _Walk:
                 ends = wiring.inputs[node]
                 break
             saved.restore(spent.pop(node, ()))
-        origins = list(nonfinite.origins(self.store, self.flaws, ends))
+        self.origins = origins = list(nonfinite.origins(self.store, self.flaws, ends))
         for origin in origins:
             self.faults.add(*origin)
         if not origins and self.last_flawed_adjoint is not None:
@@ -210,6 +221,8 @@ class _Walk:
             detail = f"From the same inputs it gives another output: relative error {differs:.2g}."
             self.faults.add(node, "replay differs", detail)
         self.ties.note(node)
+        if node in self.chosen and scans.has_tie(store, node):
+            self.doubts.add(node, UNCERTAIN, _TIE_IN_A_SCAN)
         if node in self.chosen or node in self.suspects:
             self._try(node, can_differ=differs is None)
         before.restore()  # What follows is judged on what it was computed from.
