@@ -6,7 +6,7 @@ between them is data. Where kernels meet a NaN, a tie or a failed check, the int
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -21,7 +21,7 @@ from tapekit.backends.native.programs import Program
 from tapekit.backends.native.scripts import GuardFailure, Kernels
 from tapekit.compile.jacobians import JacobianWriter
 from tapekit.compile.segmenting import decomposed, segmented
-from tapekit.graph.repeats import _identity as identity
+from tapekit.graph.repeats import identity
 from tapekit.ir.builder import Builder, mask_of, spread
 from tapekit.ir.function import Function, memoised
 from tapekit.ir.pruning import pruned
@@ -37,7 +37,7 @@ from tapekit.sweeps.subgraph import function_of
 
 _MOST_CODE, _CODE_OF_A_FAMILY = 2500, 100
 """In nodes. They bound the time that compiling takes."""
-_MOST_PATTERNS = 4
+_MOST_PATTERNS, _MOST_VARIANTS = 4, 4
 
 
 class Closures:
@@ -47,7 +47,7 @@ class Closures:
         self.memory = Memory()
         self.families: list[Family] = []
         self.reasons: list[tuple[int, str]] = []
-        """For each structure that stays in the interpreter: how many have it, and why."""
+        """How many stay in the interpreter, and why."""
         self._groups: dict[Hashable, list[_Member]] = defaultdict(list)
 
     @cached_property
@@ -63,19 +63,23 @@ class Closures:
         return compiled
 
     def finish(self) -> None:
-        code = 0
+        code, rare = 0, sum(len(members) <= 2 for members in self._groups.values())
+        left = Counter[str]()
         for members in sorted(self._groups.values(), key=len, reverse=True):
             function = members[0].function
             forms = ((node.op.name, decomposed(function, node)) for node in function.nodes)
             reasons = [f"{name!r}: {form}" for name, form in forms if isinstance(form, str)]
             cost = len(function.nodes) + _CODE_OF_A_FAMILY
+            if len(members) <= 2 and rare > _MOST_VARIANTS:
+                reasons.append("its blocks or its constant matrices differ from solve to solve")
             if code + cost > _MOST_CODE:
                 reasons.append("it runs too seldom to repay the time to compile it")
             if reasons:
-                self.reasons.append((len(members), reasons[0]))
+                left[reasons[0]] += len(members)
             elif function.nodes and members[0].closure.graph.spec(members[0].output).size:
                 self.families.append(Family(self, members))
                 code += cost
+        self.reasons = [(count, reason) for reason, count in left.most_common()]
         self._groups.clear()
 
 

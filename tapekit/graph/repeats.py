@@ -26,14 +26,14 @@ def first_copies(graph: Graph, nodes: Iterable[int], equal: Mapping[int, int]) -
         if (op := graph.ops[node]) is not None:
             (out,) = wiring.outputs[node]
             if id(op) not in identities:
-                identities[id(op)] = kinds.setdefault(_identity(op), len(kinds))
+                identities[id(op)] = kinds.setdefault(identity(op), len(kinds))
             key = identities[id(op)], *[first.get(slot, slot) for slot in wiring.inputs[node]]
             if seen.setdefault(key, out) != out:
                 first[out] = seen[key]
     return first
 
 
-def _identity(op: Any) -> Hashable:
+def identity(op: Any) -> Hashable:
     """Operations are immutable, so their class and their attributes decide what they do."""
     kind = type(op)
     if getattr(kind, "__slots__", None) or not op.repeatable:

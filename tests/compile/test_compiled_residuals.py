@@ -198,3 +198,16 @@ def test_an_unknown_may_be_empty_complex_or_a_matrix(emulated, guess):
         return np.sum(np.abs(tk.solve_nonlinear(lambda u: u**3 + u - load, guess)) ** 2) + m[0]
 
     assert_same_sweeps(functional(model, START).compile(), functional(model, START), 1.1 * START)
+
+
+def test_residuals_that_all_differ_are_not_compiled(emulated):
+    def model(m, np, steps):
+        u = m
+        for k in steps(range(6)):
+            A = (1 + k) * LAPLACIAN
+            u = tk.solve_nonlinear(lambda new, A=A, u=u: A @ new + new**3 - u, u)
+        return np.sum(u**2)
+
+    f = functional(model, START).compile()
+    assert "the residual of 6 solves: its blocks or its constant matrices differ" in f.summary()
+    assert_close(f(1.1 * START), model(1.1 * START, np, iter))
