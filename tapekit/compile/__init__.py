@@ -10,4 +10,7 @@
 3. A `segment` is a call of such a body. Its derivatives come from `ad/`, and are segments too.
    `saving` chooses what they do not compute again.
 4. The `executable` runs each stage with `backends/native/`.
+
+`matrices` and `solves` decompose sparse products and linear solves. `closures` compiles residuals,
+with `segmenting` and `jacobians`.
 """

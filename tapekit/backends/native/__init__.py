@@ -7,5 +7,7 @@
 2. `loops/` fuses terms into nests of loops. The *kernels* of one body are a *routine*.
 3. `codegen/` prints a kernel, compiles it, keeps its machine code, and runs lists of calls.
 4. The `linker` lays out a whole function as a *script*: kernels on buffers that `memory` assigns,
-   and the interpreter for all other nodes.
+   and the interpreter for all other nodes. One of the `programs` is a script that Python calls.
+
+`sparse`, `factors` and `dense_factors` hold the procedures of sparse products and of solves.
 """
