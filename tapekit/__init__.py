@@ -35,6 +35,7 @@ from tapekit.transforms import grad, hessian, jacobian, value_and_grad
 
 if TYPE_CHECKING:
     from tapekit.arrays.primitive import primitive
+    from tapekit.hook import install_import_hook
     from tapekit.inverse.optimum import minimize
     from tapekit.inverse.posterior import laplace
     from tapekit.nonlinear import solve_nonlinear
@@ -60,6 +61,7 @@ __all__ = [
     "get_working_tape",
     "grad",
     "hessian",
+    "install_import_hook",
     "jacobian",
     "laplace",
     "minimize",
@@ -79,6 +81,7 @@ __all__ = [
 
 # These load at their first use, with the libraries behind them.
 _LAZY = {
+    "install_import_hook": "hook",
     "laplace": "inverse.posterior",
     "minimize": "inverse.optimum",
     "primitive": "arrays.primitive",

@@ -1,0 +1,96 @@
+"""Calls of compiled code, which reads an ndarray's memory and so takes no `Array`."""
+
+from __future__ import annotations
+
+import sys
+from functools import lru_cache
+from types import BuiltinFunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from pyadjoint import AdjFloat
+
+from tapekit.arrays import buffers, escapes, nests, origins
+from tapekit.arrays.array import Array
+from tapekit.arrays.lifting import holds_overloaded
+from tapekit.arrays.plain_types import is_scalar
+from tapekit.arrays.remedies import ON_PURPOSE
+from tapekit.errors import UnsupportedError
+
+_TAKE_ARRAYS = {*sys.stdlib_module_names, "numpy", "pyadjoint", "tapekit"}
+"""Their compiled code holds any object, or dispatches on it."""
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether calling it runs the machine code of a package that knows nothing of an `Array`."""
+    kind = type(function)
+    if kind is MethodType:
+        return is_compiled(function.__func__)
+    if kind is BuiltinFunctionType:
+        owner = function.__self__
+        if function.__module__ is None and not isinstance(owner, ModuleType):
+            is_class = issubclass(type(owner), type)
+            return _is_foreign(owner if is_class else type(owner), function.__name__)
+        return str(function.__module__).partition(".")[0] not in _TAKE_ARRAYS
+    if issubclass(kind, type):
+        return _is_foreign(function, "__init__") or _is_foreign(function, "__new__")
+    return _is_foreign(kind, "__call__")
+
+
+@lru_cache(maxsize=4096)
+def _is_foreign(kind: type, method: str) -> bool:
+    owner = next((base for base in kind.__mro__ if method in vars(base)), object)
+    if owner.__name__ in ("cython_function_or_method", "fortran"):
+        return True
+    member = vars(owner).get(method)
+    if hasattr(getattr(member, "__func__", member), "__closure__"):  # It is written in Python.
+        return False
+    return str(owner.__module__).partition(".")[0] not in _TAKE_ARRAYS
+
+
+def refusal(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is compiled code, so a taped value would lose its derivative in it. Give it its "
+        f"rules with tapekit.primitive. {ON_PURPOSE}"
+    )
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    module = getattr(function, "__module__", None)
+    return ".".join(filter(None, (module, name or type(function).__name__)))
+
+
+def plain(value: Any, function: Any) -> Any:
+    """An argument of `function`. The ndarray of a constant shares its memory."""
+    if isinstance(value, list | tuple) and holds_overloaded(value):
+        return nests.rebuilt(value, [plain(item, function) for item in value])
+    if isinstance(value, AdjFloat) and nests.is_recording(value):
+        raise refusal(name_of(function))
+    if not isinstance(value, Array):
+        return value
+    if escapes.is_bound(value) and value.dtype.kind in "fc":
+        raise refusal(name_of(function))
+    return np.asarray(value)[()] if is_scalar(value) else np.asarray(value)
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`function` of plain arguments, with buffers for results."""
+    return run(function, function, args, kwargs)
+
+
+def run(method: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """`call`, through `method`."""
+    given = [plain(arg, function) for arg in args]
+    result = method(*given, **{name: plain(arg, function) for name, arg in kwargs.items()})
+    for old, new in zip(args, given):
+        if new is result:
+            return old
+    return origins.inherit(_as_buffer(result), [*args, *kwargs.values()])
+
+
+def _as_buffer(result: Any) -> Any:
+    if type(result) is tuple:
+        return tuple(map(_as_buffer, result))
+    # The compiled code may keep it, so it counts as shared.
+    return buffers.as_buffer(result, [result]) if type(result) is np.ndarray else result

@@ -1,0 +1,95 @@
+"""Rewrites a module's imports and calls. Every node keeps its place in the true source."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+REDIRECTED = "numpy", "scipy", "skfem"
+_CALLS = "__tapekit__"
+_ANNOTATIONS = "annotation", "returns"
+_TESTS = {
+    **dict.fromkeys(("Eq", "Is"), ("is_type", False)),
+    **dict.fromkeys(("NotEq", "IsNot"), ("is_type", True)),
+    "In": ("is_type_in", False),
+    "NotIn": ("is_type_in", True),
+}
+
+
+def redirected(module: str) -> str:
+    """The module to import in place of `module`. A library's private ones are its own."""
+    parts = module.split(".")
+    is_ours = parts[0] in REDIRECTED and not any(part.startswith("_") for part in parts)
+    return f"tapekit.{module}" if is_ours else module
+
+
+def rewritten(source: bytes, path: str) -> ast.Module:
+    module: ast.Module = _Rewriter().visit(ast.parse(source, path))
+    start = int(ast.get_docstring(module, clean=False) is not None)
+    while start < len(module.body) and getattr(module.body[start], "module", "") == "__future__":
+        start += 1
+    module.body.insert(start, ast.ImportFrom("tapekit.hook", [ast.alias("calls", _CALLS)], 0))
+    return ast.fix_missing_locations(module)
+
+
+def _call(name: str, arguments: list[ast.expr], place: ast.expr) -> ast.Call:
+    """A call of a function of `calls`. It starts a column late, and so is no part of the name
+    that an error reads off the bytecode."""
+    call = ast.Call(ast.Attribute(ast.Name(_CALLS, ast.Load()), name, ast.Load()), arguments, [])
+    call.lineno = call.end_lineno = place.lineno
+    call.col_offset = call.end_col_offset = place.col_offset + 1
+    return call
+
+
+def _is_type_call(node: ast.expr) -> bool:
+    return (
+        isinstance(node, ast.Call)
+        and getattr(node.func, "id", None) == "type"
+        and len(node.args) == 1
+    )
+
+
+class _Rewriter(ast.NodeTransformer):
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        if node.module is not None and not node.level:
+            node.module = redirected(node.module)
+        return node
+
+    def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
+        statements: list[ast.stmt] = []
+        for alias in node.names:
+            ours, package = redirected(alias.name), alias.name.partition(".")[0]
+            if package not in REDIRECTED:
+                statements.append(ast.Import([alias]))
+            elif alias.asname is not None:
+                statements.append(ast.Import([ast.alias(ours, alias.asname)]))
+            else:  # `import scipy.sparse` binds `scipy`.
+                names = ast.alias(ours, package), ast.alias(redirected(package), package)
+                statements += (ast.Import([name]) for name in names)
+        return [ast.copy_location(statement, node) for statement in statements]
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = "typing" if _is_type_call(node) else "adapted"
+        self.generic_visit(node)
+        node.func = _call(name, [node.func], node)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        sides, symbol = (node.left, *node.comparators), type(node.ops[0]).__name__
+        typed = [side for side in sides if _is_type_call(side)]
+        self.generic_visit(node)
+        if not typed or len(sides) > 2 or symbol not in _TESTS:
+            return node
+        for side in typed:
+            side.func.func.attr = "typing_to_compare"  # type: ignore[attr-defined]
+        name, is_negated = _TESTS[symbol]
+        test = _call(name, [node.left, node.comparators[0]], node)
+        return ast.copy_location(ast.UnaryOp(ast.Not(), test), node) if is_negated else test
+
+    def generic_visit(self, node: Any) -> ast.AST:
+        # An annotation may be kept as its text.
+        notes = {name: getattr(node, name) for name in _ANNOTATIONS if getattr(node, name, None)}
+        vars(node).update(dict.fromkeys(notes))
+        super().generic_visit(node)
+        vars(node).update(notes)
+        return node  # type: ignore[no-any-return]

@@ -1,0 +1,159 @@
+"""Python's functions of numbers, for taped values. Plain ones give Python's own results."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import reduce, wraps
+from typing import Any
+
+import numpy as np
+from pyadjoint import AdjFloat
+
+from tapekit.arrays import aliases, nests, origins
+from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.lifting import lift
+
+_SAME_NAME = "cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod ldexp log10 log1p log2 "
+_SAME_NAME += "radians sin sinh sqrt tan tanh"
+_INVERSES = "acos acosh asin asinh atan atan2 atanh"
+
+
+def is_followed(value: Any) -> bool:
+    """Whether a plain number in place of `value` could lose a derivative."""
+    if not isinstance(value, Array | AdjFloat):
+        return False
+    if is_live(value):
+        return True
+    return origins.is_followed() and (nests.is_recorded(value) or bool(origins.of(value)))
+
+
+def _plain(value: Any) -> Any:
+    return value._current() if isinstance(value, Array) else value
+
+
+def _number(value: Any, kind: type = float) -> Any:
+    """A scalar of that kind. The library's own function has seen that there is one entry."""
+    number = lift(value)
+    if isinstance(number, Array) and (number.shape or number._is_zero_dimensional):
+        number = aliases.as_kind(np.reshape(number, ()), False)
+    if number.dtype.kind == "c" and kind is float:
+        number = number.real
+    return number if number.dtype == kind else number.astype(kind)
+
+
+def _taking_taped(own: Any, taped: Callable[..., Any], kind: type = float) -> Callable[..., Any]:
+    """`own`, which calls `taped` if a derivative could be lost, and raises what `own` would."""
+
+    @wraps(own, assigned=("__name__",), updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values()) if kwargs else args
+        if not any(map(is_followed, given)):
+            return own(*args, **kwargs)
+        named = {name: _number(value, kind) for name, value in kwargs.items()}
+        try:
+            own(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
+        except (ValueError, OverflowError, ZeroDivisionError):
+            # The program may catch it. A failure on the tape guards the path that it then takes.
+            with suppress(FloatingPointError), np.errstate(all="raise", under="ignore"):
+                taped(*(_number(arg, kind) for arg in args), **named)
+            raise
+        return taped(*(_number(arg, kind) for arg in args), **named)
+
+    return call
+
+
+def _of_sequences(own: Any, taped: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*sequences: Any) -> Any:
+        lists = list(map(list, sequences))
+        if not any(is_followed(item) for items in lists for item in items):
+            return own(*lists)
+        own(*(list(map(_plain, items)) for items in lists))
+        return taped(*(np.stack(list(map(_number, items))) for items in lists))
+
+    return call
+
+
+def _special(name: str) -> Callable[[Any], Any]:
+    def call(x: Any) -> Any:
+        from scipy import special
+
+        return getattr(special, name)(x)
+
+    return call
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    return np.log(x) if base is None else np.log(x) / np.log(base)
+
+
+def _is_close(a: Any, b: Any, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> bool:
+    if not np.isfinite(a) & np.isfinite(b):
+        return bool(a == b)
+    return bool(abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol))
+
+
+def _scalar_type(own: Any) -> Callable[..., Any]:
+    """`np.float64` or one of its kin, which converts arrays too."""
+
+    def call(*args: Any) -> Any:
+        if len(args) != 1 or not (nests.holds_taped(args) or isinstance(args[0], Array)):
+            return own(*args)
+        array = lift(args[0])
+        if not (array.shape or is_followed(array)):
+            return own(array)
+        return array if array.dtype == own and not array._is_zero_dimensional else array.astype(own)
+
+    return call
+
+
+def listed(array: Any) -> Any:
+    """`array.tolist()`."""
+    if not (is_followed(array) and array.dtype.kind in "fc"):
+        return array.tolist() if isinstance(array, Array) else array.item()
+    return list(map(listed, array)) if array.shape else _number(array, array.dtype.type)
+
+
+def item(array: Any, *index: Any) -> Any:
+    """`array.item()`."""
+    if not (is_followed(array) and array.dtype.kind in "fc"):
+        return array.item(*index)
+    array._current().item(*index)
+    key = index[0] if len(index) == 1 else index or 0
+    return (array if isinstance(key, tuple) else np.ravel(array))[key]
+
+
+_OF_BOTH: dict[str, Any] = {
+    **{name: getattr(np, name) for name in _SAME_NAME.split()},
+    **{name: getattr(np, f"arc{name[1:]}") for name in _INVERSES.split()},
+    **{name: _special(name) for name in ("erf", "erfc", "gamma")},
+    "fma": lambda x, y, z: x * y + z,
+    "hypot": lambda *sides: reduce(np.hypot, sides) if len(sides) > 1 else abs(sides[0]),
+    "isclose": _is_close,
+    "ldexp": lambda x, exponent: x * 2.0**exponent,
+    "lgamma": _special("gammaln"),
+    "log": _log,
+    "modf": lambda x: (x - np.trunc(x), np.trunc(x)),
+    "phase": np.angle,
+    "polar": lambda z: (abs(z), np.angle(z)),
+    "pow": np.power,
+    "rect": lambda radius, angle: radius * np.exp(1j * angle),
+    "remainder": lambda x, y: x - y * np.rint(x / y),
+}
+
+VERSIONS: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(module, name): _taking_taped(getattr(module, name), taped, kind)
+        for module, kind in ((math, float), (cmath, complex))
+        for name, taped in _OF_BOTH.items()
+        if hasattr(module, name)
+    },
+    **{own: _scalar_type(own) for own in (np.float64, np.float32, np.complex128)},
+    float: _taking_taped(float, lambda x: x),
+    complex: _taking_taped(complex, lambda real=0, imag=0: real + 1j * imag, complex),
+    math.fsum: _of_sequences(math.fsum, np.sum),
+    math.dist: _of_sequences(math.dist, lambda p, q: np.linalg.norm(p - q)),
+}
+"""For each of Python's functions, the one that a hooked package calls in its place."""
