@@ -17,6 +17,7 @@ from tapekit.arrays import buffers as _buffers
 from tapekit.arrays.array import Array as _Array
 from tapekit.arrays.constructors import matrix
 from tapekit.arrays.files import reading as _reading
+from tapekit.arrays.jitted import support_numba as _support_numba
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
 from tapekit.arrays.matrices import MATRICES as _MATRICES
@@ -176,6 +177,7 @@ vars(fft).update({name: _buffers.buffering(vars(fft)[name]) for name in ("fftfre
 __path__: list[str] = []
 _sys.modules.update({module.__name__: module for module in (random, fft)})
 _lend(__name__)
+_support_numba()
 
 
 def __getattr__(name: str) -> _Any:

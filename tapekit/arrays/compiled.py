@@ -19,6 +19,8 @@ from tapekit.errors import UnsupportedError
 
 _TAKE_ARRAYS = {*sys.stdlib_module_names, "numpy", "pyadjoint", "tapekit"}
 """Their compiled code holds any object, or dispatches on it."""
+CLASSES: set[type] = set()
+"""Those whose instances are compiled functions, although a call of one begins in Python."""
 
 
 def is_compiled(function: Any) -> bool:
@@ -40,6 +42,8 @@ def is_compiled(function: Any) -> bool:
 @lru_cache(maxsize=4096)
 def _is_foreign(kind: type, method: str) -> bool:
     owner = next((base for base in kind.__mro__ if method in vars(base)), object)
+    if method == "__call__" and owner in CLASSES:
+        return True
     if owner.__name__ in ("cython_function_or_method", "fortran"):
         return True
     member = vars(owner).get(method)
@@ -81,16 +85,27 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def run(method: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """`call`, through `method`."""
-    given = [plain(arg, function) for arg in args]
-    result = method(*given, **{name: plain(arg, function) for name, arg in kwargs.items()})
-    for old, new in zip(args, given):
-        if new is result:
-            return old
-    return origins.inherit(_as_buffer(result), [*args, *kwargs.values()])
+    olds = [*args, *kwargs.values()]
+    news = [plain(old, function) for old in olds]
+    result = method(*news[: len(args)], **dict(zip(kwargs, news[len(args) :])))
+
+    def as_buffer(part: Any) -> Any:
+        if type(part) is tuple:
+            return tuple(map(as_buffer, part))
+        if type(part) is not np.ndarray:
+            return part
+        for old, new in zip(olds, news):
+            if new is part:
+                return old
+        if _is_new_from_numba(part, news):
+            return buffers.as_buffer(part.copy("K"))
+        return buffers.as_buffer(part, [part])  # The compiled code may still hold it.
+
+    return origins.inherit(as_buffer(result), olds)
 
 
-def _as_buffer(result: Any) -> Any:
-    if type(result) is tuple:
-        return tuple(map(_as_buffer, result))
-    # The compiled code may keep it, so it counts as shared.
-    return buffers.as_buffer(result, [result]) if type(result) is np.ndarray else result
+def _is_new_from_numba(array: Any, arguments: list[Any]) -> bool:
+    """Its memory belongs to an object of Numba's, which counts those that share it."""
+    given = (each for each in arguments if isinstance(each, np.ndarray))
+    is_view = any(np.may_share_memory(array, each) for each in given)
+    return getattr(array.base, "refcount", 0) == 1 and not is_view

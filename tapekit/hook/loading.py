@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from itertools import accumulate
 from types import CodeType, ModuleType
 from typing import Any, Self
 from weakref import WeakSet
 
+from tapekit.arrays.jitted import code_within
 from tapekit.errors import InputError
 from tapekit.hook.rewriting import REDIRECTED, rewritten
 
@@ -30,15 +31,8 @@ class _Loader(SourceFileLoader):
         """A function's code as it was written, for compilers that read bytecode."""
         if not hasattr(self, "_plain"):
             modules = map(self._compiled, (rewritten(self._source, self.path), self._source))
-            self._plain = dict(zip(*map(_nested, modules)))
+            self._plain = dict(zip(*map(code_within, modules)))
         return self._plain.get(code, code)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 class _Finder:
