@@ -222,6 +222,7 @@ class Fusion:
         for term in self.reads:
             for array in self.needs(term):
                 readers[array].add(term)
+        nests = {term: self.nest_of(term) for term in self.reads}
         loops: list[list[Term]] = []
         done: set[Term] = set()
 
@@ -229,15 +230,15 @@ class Fusion:
             return term.kind is TermKind.PATCH and len(readers[term.operands[0]] - done) > 1
 
         while waiting := [term for term in self.reads if term not in done]:
-            # Small loops go first: by the turn of a large one, more may be ready to join it.
-            ready = (term for term in waiting if needs[term] <= done)
-            first = min(ready, key=lambda term: (would_copy(term), prod(domain(term))))
-            key = self.nest_of(first)
+            # A loop waits if it can, and a large one longest: more may get ready to join it.
+            ready = [term for term in waiting if needs[term] <= done]
+            later = {nests[term] for term in waiting if not needs[term] <= done}
+            first = min(ready, key=lambda x: (would_copy(x), nests[x] in later, prod(domain(x))))
             loop: list[Term] = []
             for term in waiting:
                 if term is first or (
                     TermKind.CALL not in (first.kind, term.kind)
-                    and self.nest_of(term) == key
+                    and nests[term] == nests[first]
                     and not would_copy(term)
                     and all(self._can_follow(term, x, loop) for x in needs[term] - done)
                 ):
