@@ -21,7 +21,7 @@ IN_CACHE = 4096
 SHARED = 16_384
 """From this size on, threads share a loop."""
 
-_STORE_COST, _SMALL_STORE_COST = 20, 6
+_STORE_COST, _SMALL_STORE_COST, _GATHER_COST = 20, 6, 8
 _MOST_REPEATED_CODE = 120
 _DEEPEST = 60
 _SHORTEST_SHARED, _EVENLY_SHARED = 8, 32
@@ -108,11 +108,7 @@ class Fusion:
         for term in [*self.known, *self.terms]:
             cone = 0
             if term not in self.known:
-                own = (
-                    FUNCTIONS[term.data].cost
-                    if term.kind is TermKind.APPLY
-                    else term.kind is TermKind.SELECT
-                )
+                own = _own_cost(term)
                 cone, used = (2**own - 1) << used, used + own
                 for x in term.operands:
                     cone |= cones[x] if x.shape or not term.shape else 0
@@ -251,6 +247,14 @@ class Fusion:
         is_base = term.kind is TermKind.PATCH and term.operands[0] is array
         in_register = array in loop and array.kind is not TermKind.PATCH
         return in_register and not is_base and self.reads_in_step(term, array)
+
+
+def _own_cost(term: Term) -> int:
+    if term.kind is TermKind.APPLY:
+        return FUNCTIONS[term.data].cost
+    if term.kind is TermKind.READ and len(term.operands) > 1:
+        return _GATHER_COST
+    return int(term.kind is TermKind.SELECT)
 
 
 def _is_harmless(read: Term, patch: Term) -> bool:
