@@ -27,6 +27,10 @@ def python_loop(step, state, count):
     return state
 
 
+def scanned_loop(scan, step, state, count):
+    return scan(lambda state, i: (step(state, i), None), state, np.arange(int(count)))[0]
+
+
 def write(a, index, values):
     a[index] = values
     return a
@@ -34,8 +38,13 @@ def write(a, index, values):
 
 @cache
 def library(name):
-    """The names "plain" and "taped" differ in their imports. JAX, by a name of `peers.jax_scans`,
-    also differs in its loops and its writes."""
+    """The names "plain" and "taped" differ in their imports, and "scanned" in its loops. JAX, by a
+    name of `peers.jax_scans`, also differs in its writes."""
+    if name == "scanned":
+        from tapekit import scan
+
+        changes = {"name": name, "scan": scan, "loop": partial(scanned_loop, scan)}
+        return SimpleNamespace(**vars(library("taped")) | changes)
     if name == "plain":
         import numpy as xp
         from scipy import integrate, sparse
@@ -43,12 +52,14 @@ def library(name):
         import tapekit.numpy as xp
         from tapekit.scipy import integrate, sparse
     else:
-        xp, scan = peers.jax_in_double_precision().numpy, peers.jax_scans()[name]
-
-        def loop(step, state, count):
-            return scan(lambda state, i: (step(state, i), None), state, np.arange(int(count)))[0]
-
-        return SimpleNamespace(name="jax", np=xp, loop=loop, put=lambda a, i, v: a.at[i].set(v))
+        jax, loop = peers.jax_in_double_precision(), partial(scanned_loop, peers.jax_scans()[name])
+        return SimpleNamespace(
+            name="jax",
+            np=jax.numpy,
+            scan=jax.lax.scan,
+            loop=loop,
+            put=lambda a, i, v: a.at[i].set(v),
+        )
     return SimpleNamespace(
         name=name, np=xp, loop=python_loop, put=write, sparse=sparse, integrate=integrate
     )

@@ -10,6 +10,8 @@ def thomas(scale=1, n=100):
     u0, steps = np.sin(np.linspace(0, np.pi, n)), int(50 * scale)
 
     def model(lib, k):
+        if lib.name == "scanned":
+            return with_scans(lib, k)
         lower, diagonal, upper, u = -k[:-1], 1 + k[:-1] + k[1:], -k[1:], lib.np.array(u0)
         for _ in range(steps):
             b, d = diagonal.copy(), u.copy()
@@ -23,7 +25,7 @@ def thomas(scale=1, n=100):
         return lib.np.sum(u**2)
 
     def with_scans(lib, k):
-        from jax.lax import scan
+        scan = lib.scan
 
         def down(last, row):
             pivot = row[1] - row[0] * last[0]

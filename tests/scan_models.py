@@ -226,6 +226,18 @@ def with_solves(scan, m):
 
 
 @model
+def with_one_factor(scan, m):
+    factor = sparse.linalg.splu(sparse.diags([-m[1:], 3 + m, -m[1:]], [-1, 0, 1], format="csc"))
+
+    def step(u, x):
+        for _ in range(2):
+            u = np.sin(factor.solve(u * u + x) + m) * 2
+        return u, None
+
+    return scan(step, m, numpy.tile(TABLE, (3, 1)))[0]
+
+
+@model
 def with_roots(scan, m):
     def step(old, x):
         return tk.solve_nonlinear(lambda u: u - old + 0.3 * m * u**3 - x, old), None

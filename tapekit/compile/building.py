@@ -11,15 +11,12 @@ from tapekit.ad.checkpointing import SET_UP, CheckpointedStages
 from tapekit.ad.stages import Stage, Stages, stage
 from tapekit.compile.closures import Closures
 from tapekit.compile.executable import NativeExecutable
-from tapekit.compile.families import find_families
-from tapekit.compile.layout import Layout
-from tapekit.compile.segment import Forward
-from tapekit.compile.specialising import SegmentMaker
+from tapekit.compile.fusing import Fused, LayoutWithScans, read_by_rules
 from tapekit.errors import CheckpointError
-from tapekit.ir.builder import Builder
-from tapekit.ir.calls import Call, outlined
+from tapekit.ir.calls import Call
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
+from tapekit.ir.scan import Scan, ZerosLike
 from tapekit.ir.types import Slots
 from tapekit.ops.arithmetic import Add, Zeros
 from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
@@ -44,14 +41,18 @@ class Build:
         numbers = cast(list[int], [node.origin for node in flat.nodes])
         steps = list(map(lifetimes.step_of, numbers)) if lifetimes else [0] * len(numbers)
         known = steps.count(SET_UP)
-        self.layout = Layout(graph, numbers[known:], steps[known:], part.free, part.outputs)
-        self.families = find_families(self.layout, part.active)
-        self.segments: list[Forward] = []
-        self.closures = Closures()
-        function = self._in_calls(flat, known)
+        layout = LayoutWithScans(graph, numbers[known:], steps[known:], part.free, part.outputs)
+        self.layout, self.closures = layout, Closures()
+        self.fused = Fused(store, flat, layout, part.active, self.closures, store.checkpointing)
         self.closures.finish()
+        computed = self.fused.function.computed
+        outputs = [slot for slot in dict.fromkeys(flat.outputs) if slot in computed]
+        function = self.fused.function.replace(outputs=outputs)
+        self.segments = [segment for each, _ in self.fused.parts() for segment in each.segments]
+        self.is_mixed = any(each.layout.reasons for each, _ in self.fused.parts())
+        """Whether the interpreter runs between kernels."""
         has_kernels = self.segments or self.closures.families
-        read = {*flat.arguments, *_read_by_rules(flat.nodes[:known], part.active)}
+        read = {*flat.arguments, *read_by_rules(flat.nodes[:known], part.active)}
         read |= graph.wiring.read_by(self.layout.nodes).union(targets)
         self.boundary = {s for s in read.difference(self.layout.made_at) if graph.variables[s]}
         """What the store has to supply, and the guards that only other leaves can flip."""
@@ -59,31 +60,8 @@ class Build:
         if has_kernels and lifetimes:
             self.executable = self._within_budget(function, lifetimes)
         elif has_kernels:
-            stages = _SavingStages(function, self._saves & function.computed)
+            stages = _SavingStages(function, self.fused.saves & computed)
             self.executable = self._executable(stages, stages.forward(), lambda: None)
-
-    def _in_calls(self, flat: Function, known: int) -> Function:
-        """The same function, with a node for each unit."""
-        layout, whole, nodes = self.layout, Builder(flat), flat.nodes[known:]
-        maker = SegmentMaker(layout, self.store.values, self.families, whole)
-        calls: dict[int, Node] = {}
-        self._saves = set[int]()
-        for family in self.families:
-            segment, made = maker.make(family)
-            self.segments.append(segment)
-            calls.update({unit.start: node for unit, node in zip(family.units, made)})
-            self._saves.update(slot for node in made for slot in segment.saves(node))
-        for unit in layout.interpreted():
-            own = [
-                node._replace(op=node.op.compiled(self.closures.add)) if node.op.inner else node
-                for node in nodes[unit.start : unit.stop]
-            ]
-            calls[unit.start] = outlined(flat, own)
-            self._saves |= _read_by_rules(own, self.part.active)
-        whole.nodes += [*flat.nodes[:known], *[calls[start] for start in sorted(calls)]]
-        computed = whole.finish(()).computed
-        outputs = [slot for slot in dict.fromkeys(flat.outputs) if slot in computed]
-        return whole.finish(()).replace(inputs=flat.inputs, outputs=outputs)
 
     @property
     def ends(self) -> tuple[Slots, Slots]:
@@ -129,16 +107,6 @@ class Build:
                     store.values[slot] = None
 
 
-def _read_by_rules(nodes: Iterable[Node], active: set[int]) -> set[int]:
-    slots = set[int]()
-    for op, inputs, outputs, _ in nodes:
-        both = inputs + outputs
-        if not active.isdisjoint(outputs):
-            mask = tuple(map(active.__contains__, inputs))
-            slots.update(both if op.is_multiple else [both[k] for k in op.kept(mask)])
-    return slots
-
-
 class _SavingStages(Stages):
     """A replay leaves the values that it `saves`, for any number of derivatives."""
 
@@ -152,5 +120,6 @@ class _SavingStages(Stages):
     def _repeats(self, function: Function) -> Callable[[Node], bool]:
         """Cotangents of kernels cost less to compute again than to load."""
         return lambda node: (
-            isinstance(op := node.op, Add | Zeros) or (isinstance(op, Call) and op.fuses)
+            isinstance(op := node.op, Add | Zeros | ZerosLike)
+            or (isinstance(op, Call | Scan) and op.fuses)
         )

@@ -56,7 +56,7 @@ class CompiledPoint(Point):
         if width is None:
             return COLUMNS.get() is None
         # Between kernels, the interpreter would run once for each row, and it can take all at once.
-        is_alone = not self._build.layout.reasons and self.function.is_stored_throughout
+        is_alone = not self._build.is_mixed and self.function.is_stored_throughout
         return bool(width) and is_alone and not request.seeds
 
     def _batched(self, request: Request) -> Seeds:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 from tapekit.compile.building import Build
@@ -14,12 +14,13 @@ _MOST_LINES = 12
 
 
 def describe(build: Build) -> Iterator[str]:
-    executable, layout, graph = build.executable, build.layout, build.store.graph
+    executable, parts = build.executable, list(build.fused.parts())
     if executable is None and build.segments:
         yield "Compiled: nothing, since the kernels' buffers would exceed the memory budget"
         return
-    total = len(layout.nodes)
-    head = f"Compiled: {total - len(layout.reasons):,} of {counted(total, 'block')} fused"
+    total = sum(len(part.layout.nodes) for part, _ in parts)
+    others = sum(len(part.layout.reasons) for part, _ in parts)
+    head = f"Compiled: {total - others:,} of {counted(total, 'block')} fused"
     if executable is not None:
         origins = ", ".join(f"{n} {origin}" for origin, n in executable.kernels.origins.items())
         head += f"; kernels: {origins or 'none'}; buffers: {bytes_text(executable.memory.nbytes)}"
@@ -32,10 +33,11 @@ def describe(build: Build) -> Iterator[str]:
         )
     fused = [
         f"  fused: {counted(family.length, 'block')}"
-        f"{_where(graph, layout.nodes[family.units[0].start], 'from')}, "
-        f"run {counted(len(family.units), 'time')}, in {counted(ahead.loops, 'loop')} "
+        f"{_where(part.layout.graph, part.layout.nodes[family.units[0].start], 'from')}, "
+        f"run {counted(turns * len(family.units), 'time')}, in {counted(ahead.loops, 'loop')} "
         f"forward and {back.loops} back, saving {8 * segment.saved_size:,} bytes"
-        for family, segment in zip(build.families, build.segments)
+        for part, turns in parts
+        for family, segment in zip(part.families, part.segments)
         for ahead, back in [segment.routines]
     ]
     fused += [
@@ -46,13 +48,16 @@ def describe(build: Build) -> Iterator[str]:
         for family in build.closures.families
     ]
     yield from _shortened(fused)
-    left = defaultdict(list)
-    for position, reason in sorted(layout.reasons.items()):
-        left[graph.label(layout.nodes[position]), reason].append(layout.nodes[position])
+    left, places = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
+    for part, turns in parts:
+        graph, nodes = part.layout.graph, part.layout.nodes
+        for position, reason in sorted(part.layout.reasons.items()):
+            left[key := (graph.label(nodes[position]), reason)] += turns
+            if key not in places:
+                places[key] = _where(graph, nodes[position], "at")
     not_fused = [
-        f"  not fused: {label!r}{_where(graph, nodes[0], 'at')}, "
-        f"{counted(len(nodes), 'time')}: {reason}"
-        for (label, reason), nodes in sorted(left.items(), key=lambda item: -len(item[1]))
+        f"  not fused: {label!r}{places[label, reason]}, {counted(count, 'time')}: {reason}"
+        for (label, reason), count in left.most_common()
     ]
     not_fused += [
         f"  not fused: the residual of {counted(count, 'solve')}: {reason}"

@@ -106,7 +106,7 @@ class CompiledPath(Path):
             return interpreter()
         self.vet(derivative=True)
         build = self.builds.get(whole)
-        if build is not None and self.frozen and build.layout.reasons:
+        if build is not None and self.frozen and build.is_mixed:
             # Blocks that only the other controls reach may lack a rule, or be dear.
             build = self.builds.get(self)
         if build is None or build.executable is None:

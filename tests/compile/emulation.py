@@ -6,7 +6,7 @@ It also checks the promise that buffers do not overlap. With `MACHINE_CODE` set,
 
 import ctypes
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import scipy.special
@@ -52,7 +52,7 @@ class Emulator:
             store_maximum=self.combining(np.maximum),
             store_minimum=self.combining(np.minimum),
             from_index=np.float64,
-            where=lambda mask, a, b: np.float64(a if mask else b),
+            where=lambda mask, a, b: a if mask else b,
             as_real=np.float64,
             as_index=lambda value: int(value) if np.isfinite(value) else -1,
             lanes=lambda a, b, first=0, last=np.inf: range(max(a, first), min(b, last)),
@@ -65,7 +65,11 @@ class Emulator:
 
     def array(self, table, number):
         self.users[table[number]].add(number)
-        return table[number], self.buffers[table[number]].data
+        address = table[number]
+        if address in self.buffers:
+            return address, self.buffers[address].data
+        stack = next(x for x in self.buffers.values() if 0 < address - x.address < 8 * x.size)
+        return address, stack.data[(address - stack.address) // 8 :]
 
     def load(self, array, index):
         assert 0 <= index < len(array[1])
@@ -96,9 +100,10 @@ class Emulator:
 
     def gemm(self, a, b, c, rows, columns, inner, left, right):
         assert len(self.users[c[0]]) == 1
-        a = a[1].reshape(inner, rows).T if left else a[1].reshape(rows, inner)
-        b = b[1].reshape(columns, inner).T if right else b[1].reshape(inner, columns)
-        c[1][:] = (a @ b).ravel()
+        a, b = a[1][: rows * inner], b[1][: inner * columns]
+        a = a.reshape(inner, rows).T if left else a.reshape(rows, inner)
+        b = b.reshape(columns, inner).T if right else b.reshape(inner, columns)
+        c[1][: rows * columns] = (a @ b).ravel()
 
     def combining(self, ufunc):
         return lambda array, i, value: self.store(array, i, ufunc(self.load(array, i), value))
@@ -113,15 +118,24 @@ class Emulator:
         return self.numbers[source]
 
     def batch(self, calls, tables, most_threads):
+        rows, tables = list(zip(calls[::3], calls[1::3], calls[2::3])), memoryview(tables)
+
         def run():
-            for number, start, extent in zip(calls[::3], calls[1::3], calls[2::3]):
+            at, turns = 0, Counter()
+            while at < len(rows):
+                number, start, extent = rows[at]
+                if extent < 0:
+                    turns[at] = (turns[at] + 1) % number
+                    at += extent if turns[at] else 1
+                    continue
+                at += 1
                 # Shares in reverse order show up a loop whose turns are not independent.
                 for first, last in (
                     [(extent // 2, extent), (0, extent // 2)] if extent else [(0, 0)]
                 ):
                     self.users.clear()
                     with np.errstate(all="ignore"):
-                        self.kernels[number](tables[start : start + 200], first, last)
+                        self.kernels[number](tables[start:], first, last)
 
         return run
 

@@ -7,14 +7,19 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any, cast
 
 from tapekit.backends.interpreter import MOVING, MULTIPLE, Step, step_of
+from tapekit.backends.looping import Body, Looping
 from tapekit.backends.native.factors import Handle, is_factor
+from tapekit.backends.native.loops.routines import adding
 from tapekit.backends.native.lowering import Compiled
-from tapekit.backends.native.memory import Buffer, Cell, Lease, lease_for
+from tapekit.backends.native.memory import Buffer, Cell, Lease, Memory, lease_for
+from tapekit.backends.native.repeats import Ends, Repeat
 from tapekit.backends.native.scripts import GuardFailure, Script
-from tapekit.ir.function import ZERO, Function, Location, Node, note_origin
+from tapekit.ir.function import ZERO, Function, Location, Node, memoised, note_origin
+from tapekit.ir.op import Op
 from tapekit.ir.pruning import deaths
-from tapekit.ir.types import Slots
-from tapekit.ops.arithmetic import Zeros
+from tapekit.ir.scan import Scan, ZerosLike
+from tapekit.ir.types import Slots, is_complex
+from tapekit.ops.arithmetic import ADD, Add, Zeros
 
 Leases = dict[int, Lease]
 
@@ -25,6 +30,8 @@ class Linker:
     `known` has the places of values that earlier scripts leave. For any other that the function
     captures, `external(slot, is_for_kernel)` gives one. The values in `fixed` are never moved over.
     """
+
+    _failures: Lease | None = None
 
     def __init__(
         self,
@@ -38,9 +45,12 @@ class Linker:
         self._leases, self._external, self._fixed = known, external, fixed
         nodes = function.nodes
         self._in_kernels = Counter(
-            [s for node in nodes if isinstance(node.op, Compiled) for s in node.inputs]
+            [s for node in nodes if _is_kernel(node.op) for s in node.inputs]
         )
-        self._failures: Lease | None = None
+        """How often kernels read each value."""
+        for op, inputs, _, _ in nodes:
+            if isinstance(op, Scan) and _is_kernel(op):
+                self._in_kernels.update(dict.fromkeys(inputs[: op.fixed], op.length - 1))
         known.update({slot: self._new_place(slot) for slot in function.inputs})
         self.inputs = [known[slot].place for slot in function.inputs]
         """Where the caller puts them."""
@@ -48,20 +58,26 @@ class Linker:
             self._link(node, dead)
         self._check()
         self.outputs = [None if s == ZERO else self._lease(s, False) for s in function.outputs]
-        script.end_batch()
+        self._finish()
         known.clear()
+
+    def _finish(self) -> None:
+        self.script.end_batch()
 
     def _link(self, node: Node, dead: Slots) -> None:
         op, inputs, outputs, _ = node
-        is_kernel = isinstance(op, Compiled)
+        is_kernel = _is_kernel(op)
         operands = [self._lease(slot, is_kernel) for slot in inputs]
         for slot in dead:
             self._leases.pop(slot, None)
-        if isinstance(op, Compiled):
-            results = self._call(op, operands)
+        if is_kernel:
+            if isinstance(op, Scan):
+                results = self._loop(op, operands, [slot in dead for slot in outputs])
+            else:
+                results = self._call(cast(Compiled, op), operands)
             if len(results) > len(outputs):
                 results = [lease_for(self._specs[s], lambda _: results.pop(0)) for s in outputs]
-        elif isinstance(op, Zeros) and outputs[0] in self._in_kernels:
+        elif isinstance(op, Zeros | ZerosLike) and outputs[0] in self._in_kernels:
             results = [lease_for(op.spec, self.script.zeros)]
         else:
             results = self._interpret(node, operands)
@@ -102,6 +118,36 @@ class Linker:
         self._failures, *results = self.script.call(shared.routine, leases, op.parameters)
         return results
 
+    def _loop(self, scan: Scan, leases: list[Lease], is_dead: list[bool]) -> list[Lease]:
+        """It gives a lease for each plane. The count of failures is one more carry."""
+        body, count, numbers = scan.body, scan.carries, dict[tuple[int, int], int]()
+
+        def planes(slots: Sequence[int]) -> list[int]:
+            each = ((s, k) for s in slots for k in range(1 + is_complex(body.specs[s])))
+            return [numbers.setdefault(plane, len(numbers)) for plane in each]
+
+        groups = [*map(planes, (*scan.slots, body.outputs[:count], body.outputs[count:]))]
+        sizes = [scan.row(slot).size for slot, _ in numbers]
+        unread = [on for on, s in zip(is_dead, scan.slots.carries) for _ in planes([s])]
+        leases[:] = [plane for lease in leases for plane in lease.planes()]
+        at = len(groups[0]) + len(groups[1])
+        if scan.has_effect:
+            groups[1].append(len(sizes))
+            groups[3].append(len(sizes) + 1)
+            sizes += 1, 1
+            leases.insert(at, self._failures or self.script.zeros(1))
+            self._failures = None
+
+        def link(script: Script, inputs: list[Lease]) -> list[Lease]:
+            failures = [inputs.pop(at)] if scan.has_effect else []
+            return _BodyLinker(body, script, inputs, failures).results(len(unread))
+
+        repeat = Repeat(self.script, Ends._make([*groups, sizes]), scan.length, scan.reverse)
+        results = repeat.link(leases, link, {k for k, on in enumerate(unread) if on})
+        if scan.has_effect:
+            self._failures = results.pop(len(unread))
+        return results
+
     def _check(self) -> None:
         if self._failures is not None:
             self.script.python(_check, self._failures.place)
@@ -113,9 +159,74 @@ class Linker:
         spent = [lease.place for lease in leases if lease.is_sole and isinstance(lease.place, Cell)]
         results = list(map(self._new_place, node.outputs))
         step, targets = step_of(node, (), self._specs), [lease.place for lease in results]
+        if isinstance(node.op, Scan) and _has_kernels(node.op):
+            step = MULTIPLE, Looping(node.op, self._program), *step[2:]
         self.script.python(_interpret, step, node.origin, sources, spent, targets)
         leases.clear()
         return results
+
+    def _program(self, function: Function) -> Body:
+        """It has buffers of its own, since the snapshots of a scan may run it at any time."""
+        from tapekit.backends.native.programs import Program
+
+        program = Program(function, memory := Memory(), self.script.kernels)
+        self.script.memory.nbytes += memory.nbytes
+        return program
+
+
+class _BodyLinker(Linker):
+    """Of a scan that is all kernels. It takes over the planes of its inputs, and the failures."""
+
+    def __init__(
+        self, body: Function, script: Script, planes: list[Lease], failures: list[Lease]
+    ) -> None:
+        self._planes, self._failures = planes, failures.pop() if failures else None
+        super().__init__(body, script, {}, nothing_else)
+
+    def results(self, carries: int) -> list[Lease]:
+        """The planes of its outputs, with the failures after so many."""
+        planes = [plane for lease in self.outputs if lease for plane in lease.planes()]
+        planes[carries:carries] = [self._failures] if self._failures else []
+        self.outputs, self._failures = [], None
+        return planes
+
+    def _new_place(self, slot: int, is_passing: bool = False) -> Lease:
+        return lease_for(self._specs[slot], lambda size: self._planes.pop(0))
+
+    def _interpret(self, node: Node, leases: list[Lease]) -> list[Lease]:
+        script, spec = self.script, self._specs[node.outputs[0]]
+        if not isinstance(node.op, Add):
+            return [lease_for(spec, script.zeros)]
+        pairs = [list(pair) for pair in zip(*[lease.planes() for lease in leases])]
+        leases.clear()
+        return [lease_for(spec, lambda size: script.call(adding(size), pairs.pop(0))[0])]
+
+    def _check(self) -> None:
+        pass
+
+    _finish = _check
+
+
+def nothing_else(slot: int, is_for_kernel: bool) -> Lease:
+    raise AssertionError("This function captures nothing.")
+
+
+def _is_kernel(op: Op) -> bool:
+    return isinstance(op, Compiled) or (isinstance(op, Scan) and _is_all_kernels(op))
+
+
+@memoised
+def _is_all_kernels(scan: Scan) -> bool:
+    specs = [*scan.specs, *map(scan.row, scan.slots.xs)]
+    if scan.snapshots or any(spec.dtype.hasobject for spec in specs):
+        return False
+    ops = (node.op for node in scan.body.nodes)
+    return all(_is_kernel(op) or op is ADD or isinstance(op, Zeros | ZerosLike) for op in ops)
+
+
+def _has_kernels(scan: Scan) -> bool:
+    ops = (node.op for node in scan.body.nodes)
+    return any(_is_kernel(op) or (isinstance(op, Scan) and _has_kernels(op)) for op in ops)
 
 
 def _move(source: Cell, target: Buffer) -> None:

@@ -30,6 +30,7 @@ class Buffer:
 
     def put(self, value: Value) -> None:
         """None is zero."""
+        value = np.array(value) if type(value) is list else value  # The rows that a scan saved.
         shape = getattr(value, "shape", ())
         data = self.data.reshape(shape) if len(shape) > 1 else self.data
         data[...] = 0 if value is None else value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import cast
 
-from tapekit.backends.native.linker import Linker
-from tapekit.backends.native.memory import Lease, Memory
+from tapekit.backends.native.linker import Linker, nothing_else
+from tapekit.backends.native.memory import Memory
 from tapekit.backends.native.scripts import Kernels, Script
 from tapekit.ir.function import Function
 from tapekit.ir.pruning import pruned
@@ -17,7 +17,7 @@ class Program:
 
     def __init__(self, function: Function, memory: Memory, kernels: Kernels) -> None:
         function = pruned(function)
-        linker = Linker(function, Script(memory, kernels), {}, _nothing)
+        linker = Linker(function, Script(memory, kernels), {}, nothing_else)
         read = {slot for node in function.nodes for slot in node.inputs}.union(function.outputs)
         pairs = enumerate(zip(function.inputs, linker.inputs))
         self._inputs = [(k, place.put) for k, (slot, place) in pairs if slot in read]
@@ -32,7 +32,3 @@ class Program:
             put(inputs[position])
         self._script.run(iter)
         return [output and output[0].get(output[1]) for output in self._outputs]
-
-
-def _nothing(slot: int, is_for_kernel: bool) -> Lease:
-    raise AssertionError("A program captures nothing.")

@@ -13,7 +13,7 @@ from tapekit.backends.native.codegen.cache import address_of
 from tapekit.backends.native.codegen.driver import Batch, driver
 from tapekit.backends.native.codegen.printing import printed
 from tapekit.backends.native.loops.routines import Routine, copying, zeroing
-from tapekit.backends.native.memory import Cell, Lease, Memory
+from tapekit.backends.native.memory import Buffer, Cell, Lease, Memory
 
 _BATCH_WORK = 10**9
 """Scalar operations. Between two batches, Python sees Ctrl-C and moves the progress bar."""
@@ -43,15 +43,18 @@ class Kernels:
         self._sources: dict[str, int] = {}
         driver()
 
+    def address(self, source: str) -> int:
+        if source not in self._sources:
+            self._sources[source] = address_of(source, self.origins)
+        return self._sources[source]
+
     def calls(self, routine: Routine) -> list[_Call]:
         calls = self._calls.get(routine)
         if calls is None:
             calls = []
             for kernel in routine.kernels:
                 source, buffers, parameters = printed(kernel)
-                if source not in self._sources:
-                    self._sources[source] = address_of(source, self.origins)
-                address = self._sources[source]
+                address = self.address(source)
                 calls.append(_Call(address, buffers, parameters, kernel.extent, kernel.work))
             self._calls[routine] = calls
         return calls
@@ -61,11 +64,14 @@ class Script:
     def __init__(self, memory: Memory, kernels: Kernels) -> None:
         self.memory, self.kernels = memory, kernels
         self._actions: list[Callable[[], object]] = []
+        self._is_part = False
         self._begin_batch()
 
     def _begin_batch(self) -> None:
         self._rows, self._tables = array("q"), array("q")
         self._work = self._shared = self._largest = 0
+        self._span = 1
+        """The product of the lengths of its nested loops."""
 
     def call(
         self, routine: Routine, leases: list[Lease], parameters: Sequence[int] = ()
@@ -82,11 +88,50 @@ class Script:
             self._work += work
             if extent:
                 self._shared, self._largest = self._shared + work, max(self._largest, work)
-        if self._work > _BATCH_WORK:
+        if self._work > _BATCH_WORK and not self._is_part:
             self.end_batch()
         results = [leases[number].share() for number in routine.results]
         leases.clear()
         return results
+
+    def part(self) -> Script:
+        """For calls alone, which `repeat` adds to this one."""
+        part = Script(self.memory, self.kernels)
+        part._is_part = True
+        return part
+
+    def uses(self, buffer: Buffer) -> list[int]:
+        """Where the tables of a part hold this buffer."""
+        return [k for k, entry in enumerate(self._tables) if entry == buffer.address]
+
+    def repeat(self, source: str, table: Sequence[int], part: Script, length: int) -> None:
+        """So many times: this kernel, whose table the part's follow, and then the part."""
+        head, work = self.kernels.address(source), part._work + len(part._rows) + 1
+        most = length if self._is_part else max(1, _BATCH_WORK // work)
+        if length <= most:
+            self._loop(head, table, part, length)
+            return
+        self.end_batch()
+        self._loop(head, table, part, most)
+        self.end_batch()
+        self._actions += self._actions[-1:] * (length // most - 1)
+        if length % most:
+            self._loop(head, table, part, length % most)
+
+    def _loop(self, head: int, table: Sequence[int], part: Script, length: int) -> None:
+        rows, tables = self._rows, self._tables
+        rows.extend((head, len(tables), 0))
+        tables.extend(table)
+        for address, start, extent in zip(*[iter(part._rows)] * 3):
+            rows.extend((address, len(tables) + start, extent))
+        tables.extend(part._tables)
+        if length > 1:
+            rows.extend((length, len(tables), -(len(part._rows) // 3 + 1)))
+            tables.append(part._span)
+        self._span = max(self._span, length * part._span)
+        self._work += length * part._work
+        self._shared += length * part._shared
+        self._largest = max(self._largest, part._largest)
 
     def owned(self, lease: Lease) -> Lease:
         return lease if lease.is_sole else self.call(copying(lease.place.size), [lease])[0]

@@ -26,6 +26,8 @@ from tapekit.backends.native.threads import Pace, thread_count
 # counts the finished shares, says whether the caller has started, and then notes for each share
 # the last call in which it was claimed. A helper whose caller never starts gives up.
 # A thread that gives way may lose its core for milliseconds, so it first spins for a part of one.
+# A loop ends in three words too: its length, where its unit is, and minus the rows to go back.
+# Each thread counts the turns of all open loops as the digits of one number.
 _SOURCE = """
 def kernel(table, thread, threads):
     calls = table[0]
@@ -42,12 +44,24 @@ def kernel(table, thread, threads):
             if spins > 1100000:
                 return
     due = 0
-    for turn in range(1, table[1] + 1):
-        row = calls + 24 * (turn - 1)
+    turn = 0
+    digits = 0
+    row = calls
+    end = calls + 24 * table[1]
+    while row < end:
         function = peek(row)
         arguments = peek(row + 8)
         extent = peek(row + 16)
-        if threads == 1:
+        turn += 1
+        row += 24
+        if extent < 0:
+            unit = peek(arguments)
+            digits += unit
+            if digits % (unit * function) < unit:
+                digits -= unit * function
+            else:
+                row += 24 * (extent - 1)
+        elif threads == 1:
             call(function, arguments, 0, extent)
         else:
             shares = larger(1, smaller(threads, extent))

@@ -120,6 +120,9 @@ class _Translator(_Expressions):
             self.visit(statement)
 
     def _assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Subscript):
+            self._b.store(value, self._b.gep(self.visit(target.value), [self.visit(target.slice)]))
+            return
         assert isinstance(target, ast.Name)
         if isinstance(value, Buffer):
             self._fixed[target.id] = value

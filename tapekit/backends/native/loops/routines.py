@@ -150,3 +150,10 @@ def copying(size: int) -> Routine:
 @lru_cache(maxsize=256)
 def zeroing(size: int) -> Routine:
     return Routine([], [Terms().fill((size,), 0)])
+
+
+@lru_cache(maxsize=256)
+def adding(size: int) -> Routine:
+    terms = Terms()
+    a, b = terms.input((size,)), terms.input((size,))
+    return Routine([a, b], [terms.add(a, b)])
