@@ -9,33 +9,33 @@ from typing import Any
 import numpy as np
 
 from tapekit.backends.native.functions import FUNCTIONS, MASK
-from tapekit.backends.native.primitives import Part
+from tapekit.backends.native.primitives import CONJUGATION, CONVERSION, Part
 from tapekit.backends.native.procedures import cumulative_sum
 from tapekit.backends.native.symbols import can_trace
-from tapekit.backends.native.terms import NEUTRAL, Term, Terms
-from tapekit.backends.native.windows import Axis, Window, keeping, window
+from tapekit.backends.native.terms import Term, Terms
+from tapekit.backends.native.windows import Axis, Window, window
 from tapekit.compile.body import Body, Decomposition, Starts
 from tapekit.compile.complexes import PARTS, of_complex
-from tapekit.compile.fourier import fourier
+from tapekit.compile.fourier import fourier, trigonometric
 from tapekit.compile.integers import (
     MOST_TERMS,
     RANGINGS,
     any_of,
-    converted,
     divided,
     locating,
     of_integers,
 )
 from tapekit.compile.matrices import MATRICES
 from tapekit.compile.products import PRODUCTS
+from tapekit.compile.queries import NO_LOOP_FORM, extreme, query
 from tapekit.compile.solves import is_solve, solving
 from tapekit.ir.builder import Var
 from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Spec, is_complex
 from tapekit.ops import discrete, extremes, indexing, moves
 from tapekit.ops.cells import FromCells, ToCells
-from tapekit.ops.elementwise import Elementwise
-from tapekit.ops.fourier import Fourier
+from tapekit.ops.elementwise import WHERE, Elementwise
+from tapekit.ops.fourier import Fourier, Trigonometric
 from tapekit.ops.linear import Flat
 from tapekit.ops.multilinear import Bilinear
 from tapekit.ops.rules import Rule
@@ -43,12 +43,10 @@ from tapekit.ops.sparse_entries import Assemble
 from tapekit.ops.stencils import Extend, Widths
 from tapekit.ops.sums import CumulativeSum, Sum
 
-_NO_LOOP_FORM = "it has no loop form"
 _LACKING = "kernels lack this function, or one in its derivatives"
 _SUMMING = Sum, CumulativeSum, indexing.AddAt, *PRODUCTS
 _OF_CELLS = ToCells, FromCells
 _COMPARING = Elementwise, discrete.Guard
-_EXTREMES: dict[Any, str] = {np.argmax: "maximum", np.argmin: "minimum"}
 _MOST_OPERANDS, _WIDEST_MARGIN = 64, 8
 
 _OF_MASKS = {name for name, function in FUNCTIONS.items() if function.result == MASK}.union(
@@ -67,7 +65,7 @@ def decomposition_of(
     if is_solve(op):
         return solving(op, specs)
     if translate is None or output is None or len(specs) <= len(operands):
-        return _NO_LOOP_FORM
+        return NO_LOOP_FORM
     if len(operands) > _MOST_OPERANDS:
         return "it has very many operands"
     if any(not np.can_cast(spec.dtype, complex) for spec in specs) or (
@@ -200,8 +198,26 @@ def _take(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
     return body.read(xs[0], body.positions(xs[1], xs[0].spec.size))
 
 
-def _put(op: indexing.Put, specs: Sequence[Spec]) -> Decomposition | str:
-    return Decomposition(_scatter, (False,)) if op.distinct else "it may assign to an entry twice"
+def _put(op: indexing.Put, specs: Sequence[Spec]) -> Decomposition:
+    return Decomposition(_scatter, (False,)) if op.distinct else Decomposition(_overwrite)
+
+
+def _overwrite(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
+    """The last write to an entry wins. It is added to a negative zero, which changes no number."""
+    base, source, positions = xs[0], xs[1], body.positions(xs[2], prod(shape))
+    part = positions.shape
+
+    def is_last(terms: Terms, positions: Term) -> Term:
+        turns = terms.positions(part)
+        latest = terms.scatter(terms.fill(shape, None), terms.fill(part, 0), positions, False)
+        latest = terms.scatter(latest, turns, positions, True, "maximum")
+        return terms.apply("equal", terms.take(latest, positions), turns)
+
+    nothing = body.filled(part, -0.0)
+    if is_complex(base.spec):
+        nothing = body.planar(CONJUGATION, body.planar(CONVERSION, nothing))
+    won = body.elementwise(WHERE, part, body.discrete(part, is_last, positions), source, nothing)
+    return body.update(body.update(base, nothing, positions, False), won, positions, True)
 
 
 def _scatter(body: Body, xs: list[Var], shape: Shape, starts: Starts, adds: bool) -> Var:
@@ -259,6 +275,17 @@ def _stack(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) -
     return _join(body, parts, shape, starts, axis)
 
 
+def _sliding(op: moves.Windows, specs: Sequence[Spec]) -> Decomposition | str:
+    return Decomposition(_slide, (op.axis,)) if op.width <= 4 * _WIDEST_MARGIN else "it is wide"
+
+
+def _slide(body: Body, xs: list[Var], shape: Shape, starts: Starts, axis: int) -> Var:
+    (x,), rank = xs, len(shape) - 1
+    shifts = ([Axis(k, at * (k == axis % rank)) for k in range(rank)] for at in range(shape[-1]))
+    parts = [body.read(x, window(x.shape, shape[:-1], axes)) for axes in shifts]
+    return _stack(body, parts, shape, starts, -1)
+
+
 def _extension(op: Extend, specs: Sequence[Spec]) -> Decomposition | str:
     if max(map(max, op.widths), default=0) > _WIDEST_MARGIN:
         return "its margin is wide"
@@ -288,93 +315,6 @@ def _extend(
     return x
 
 
-def _query(op: discrete.Query, specs: Sequence[Spec]) -> Decomposition | str:
-    if op.name == "astype":
-        return Decomposition(converted, (specs[-1].dtype,))
-    if specs[0].dtype not in (np.float64, bool):
-        return _NO_LOOP_FORM
-    if op.function in (np.any, np.all) and not op.options:
-        return Decomposition(_any_or_all, ("maximum" if op.function is np.any else "minimum",))
-    if op.function in _EXTREMES and not op.options and specs[0].dtype == np.float64:
-        return Decomposition(_locate, (_EXTREMES[op.function],))
-    if op.function is extremes.reaching:
-        return _along_axes(_reaching, **op.options)
-    return _NO_LOOP_FORM
-
-
-def _extreme(terms: Terms, x: Term, extreme: str, along: Window) -> Term:
-    return terms.reduce(terms.fill(along.array, NEUTRAL[extreme]), x, along, extreme)
-
-
-def _any_or_all(body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme: str) -> Var:
-    def value(terms: Terms, x: Term) -> Term:
-        holds = terms.apply("not_equal", x, terms.fill(x.shape, 0))
-        return _extreme(terms, holds, extreme, keeping((), x.shape, ()))
-
-    return body.discrete(shape, value, *xs)
-
-
-def _along_axes(build: Callable[..., Var], ufunc: np.ufunc, axes: Shape) -> Decomposition | str:
-    return (
-        Decomposition(build, (ufunc.__name__, axes)) if ufunc.__name__ in NEUTRAL else _NO_LOOP_FORM
-    )
-
-
-def _reducing(shape: Shape, axes: Shape) -> Window:
-    kept = [k for k in range(len(shape)) if k not in axes]
-    return keeping(tuple(shape[k] for k in kept), shape, kept)
-
-
-def _reaching(
-    body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme: str, axes: Shape
-) -> Var:
-    along = _reducing(shape, axes)
-    return body.discrete(shape, lambda terms, x: _is_best(terms, x, extreme, along), *xs)
-
-
-def _is_best(terms: Terms, x: Term, extreme: str, along: Window) -> Term:
-    """As in NumPy, a NaN beats all."""
-    is_equal = terms.apply("equal", x, terms.read(_extreme(terms, x, extreme, along), along))
-    return terms.apply("logical_or", is_equal, terms.apply("not_equal", x, x))
-
-
-def _shared_extreme(
-    body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme: str, axes: Shape
-) -> Var:
-    along = _reducing(xs[0].shape, axes)
-
-    def chosen(terms: Terms, t: Term, reached: Term) -> Term:
-        return terms.apply("where", reached, t, terms.fill(t.shape, 0))
-
-    def forward(terms: Terms, t: Term, reached: Term, count: Term) -> Term:
-        total = terms.update(terms.fill(shape, 0), chosen(terms, t, reached), along, True)
-        return terms.apply("divide", total, count)
-
-    def back(terms: Terms, g: Term, reached: Term, count: Term) -> list[Part]:
-        return [Part(chosen(terms, terms.read(terms.apply("divide", g, count), along), reached))]
-
-    def value(terms: Terms, x: Term, reached: Term, count: Term) -> Term:
-        return _extreme(terms, x, extreme, along)
-
-    def ties(terms: Terms, reached: Term, count: Term) -> Term:
-        return terms.apply("greater", count, terms.fill(shape, 1))
-
-    others = [xs[1], body.update(body.filled(shape, 0), xs[1], along, True)]
-    return body.linear(shape, xs[:1], others, (extreme, axes), forward, back, value, ties)
-
-
-def _locate(body: Body, xs: list[Var], shape: Shape, starts: Starts, extreme: str) -> Var:
-    """The first of equal entries is the one found."""
-
-    def value(terms: Terms, x: Term) -> Term:
-        along, beyond = keeping((), x.shape, ()), terms.fill(x.shape, x.size)
-        found = _is_best(terms, x, extreme, along)
-        positions = terms.apply("where", found, terms.positions(x.shape), beyond)
-        return _extreme(terms, positions, "minimum", along)
-
-    return body.discrete(shape, value, *xs)
-
-
 def _guard(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
     wide = np.broadcast_shapes(*[x.shape for x in xs])
     operands = [body.broadcast(x, wide) for x in xs]
@@ -395,6 +335,7 @@ _DECOMPOSITIONS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]
         _read, (*map(Axis, op.inverse),), (0,) * len(op.axes)
     ),
     moves.Roll: _roll,
+    moves.Windows: _sliding,
     moves.Diagonal: _diagonal,
     moves.Concatenate: lambda op, specs: Decomposition(_join, (op.axis,)),
     Sum: _sum,
@@ -402,11 +343,12 @@ _DECOMPOSITIONS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]
     indexing.Locate: locating,
     moves.Stack: lambda op, specs: Decomposition(_stack, (op.axis,)),
     Extend: _extension,
-    discrete.Query: _query,
-    extremes.Extreme: lambda op, specs: _along_axes(_shared_extreme, op.ufunc, op.axes),
+    discrete.Query: query,
+    extremes.Extreme: extreme,
     **PRODUCTS,
     **PARTS,
     Fourier: fourier,
+    Trigonometric: trigonometric,
     **MATRICES,
     discrete.StopGradient: lambda op, specs: Decomposition(_stopped),
     discrete.Guard: lambda op, specs: Decomposition(_guard),

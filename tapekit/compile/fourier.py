@@ -1,10 +1,11 @@
-"""A Fourier transform over any axes, as transforms along one that kernels can do."""
+"""Fourier, cosine and sine transforms, as Fourier transforms along one axis that kernels can do."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
+from math import prod, sqrt
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from tapekit.backends.native.fourier import (
     roots_of_unity,
     swept,
     table_of,
-    vector_width,
 )
 from tapekit.backends.native.primitives import PlanarFunction, PlanarMap, both_planes
 from tapekit.backends.native.terms import Planes, Term, Terms
@@ -24,8 +24,8 @@ from tapekit.backends.native.windows import Axis, Window, keeping, window
 from tapekit.compile.body import Body, Decomposition, Starts, doubles
 from tapekit.compile.complexes import combined
 from tapekit.ir.builder import Var
-from tapekit.ir.types import Shape, Spec, Value
-from tapekit.ops.fourier import Fourier
+from tapekit.ir.types import Shape, Spec, Value, is_complex
+from tapekit.ops.fourier import ENDS, Fourier, Trigonometric
 from tapekit.ops.rules import RULES
 
 _FEWEST_LINES, _SHORTEST_FOLDED, _LONGEST_UNFOLDED = 4, 16, 4096
@@ -66,13 +66,14 @@ def _resized(shape: Shape, axis: int, length: int) -> Shape:
     return *shape[:axis], length, *shape[axis + 1 :]
 
 
-def _head(shape: Shape, axis: int, length: int) -> Window:
-    return window(shape, _resized(shape, axis, length), map(Axis, range(len(shape))))
+def _head(shape: Shape, axis: int, length: int, start: int = 0) -> Window:
+    axes = (Axis(k, start * (k == axis)) for k in range(len(shape)))
+    return window(shape, _resized(shape, axis, length), axes)
 
 
-def _padded(body: Body, x: Var, axis: int, length: int) -> Var:
+def _padded(body: Body, x: Var, axis: int, length: int, start: int = 0) -> Var:
     shape = _resized(x.shape, axis, length)
-    return body.update(body.filled(shape, 0), x, _head(shape, axis, x.shape[axis]), False)
+    return body.update(body.filled(shape, 0), x, _head(shape, axis, x.shape[axis], start), False)
 
 
 def _weighted(body: Body, x: Var, axis: int, weights: Value) -> Var:
@@ -84,7 +85,7 @@ def _fills_lanes(sweep: Sweep) -> bool:
     """Whether the other axes of the array give a line enough company."""
     if radices(sweep.points) is None or sweep.points > _LONGEST_UNFOLDED:
         return False
-    return sweep.lines >= min(_FEWEST_LINES, vector_width()) or sweep.length < _SHORTEST_FOLDED
+    return sweep.lines >= _FEWEST_LINES or sweep.length < _SHORTEST_FOLDED
 
 
 def _complex(body: Body, x: Var, axis: int, sign: int, scale: float) -> Var:
@@ -186,3 +187,58 @@ def _by_convolution(body: Body, x: Var, axis: int, sign: int, scale: float) -> V
     product = _weighted(body, _complex(body, wide, axis, -1, 1.0), axis, spectrum)
     convolved = _complex(body, product, axis, 1, scale)
     return _weighted(body, body.read(convolved, _head(wide.shape, axis, length)), axis, chirp)
+
+
+_SHIFTS = {
+    "dct": {1: (0, 0), 2: (1, 0), 3: (0, 1), 4: (1, 1)},
+    "dst": {1: (2, 2), 2: (1, 2), 3: (2, 1), 4: (1, 1)},
+}
+"""By type: `a` and `b` in the angle `2 * pi * (j + a / 2) * (k + b / 2) / period`."""
+
+
+def trigonometric(op: Trigonometric, specs: Sequence[Spec]) -> Decomposition | str:
+    if 4 * max(op.lengths) > _LONGEST:
+        return "it is very long"
+    axes = tuple(axis % len(specs[0].shape) for axis in op.axes)
+    return Decomposition(_trigonometric, (axes, op.name, op.kind, op.norm, op.orthogonal))
+
+
+def _trigonometric(
+    body: Body, xs: list[Var], shape: Shape, starts: Starts, axes: Shape, *variant: Any
+) -> Var:
+    """A longer Fourier transform, with phases before and after it."""
+    (x,), (a, b) = xs, _SHIFTS[variant[0]][variant[1]]
+    if is_complex(x.spec):
+        parts = body.real(x), body.imaginary(x)
+        return combined(
+            body, *[_trigonometric(body, [p], shape, (), axes, *variant) for p in parts]
+        )
+    for axis in axes:
+        period, before, after = _phases(shape[axis], *variant)
+        size = period // 2 + 1 if b % 2 and not a % 2 else period
+        x = _padded(body, _weighted(body, x, axis, before), axis, size, a // 2)
+        if not b % 2:
+            x = _from_real(body, x, axis, 1.0)
+        else:
+            x = _complex(body, x, axis, -1, 1.0) if a % 2 else _to_real(body, x, axis, period, 1.0)
+        x = body.read(x, _head(x.shape, axis, shape[axis], b // 2))
+        x = body.real(_weighted(body, x, axis, after))
+    return x
+
+
+@lru_cache(maxsize=16)
+def _phases(
+    length: int, name: str, kind: int, norm: str, orthogonal: bool
+) -> tuple[int, Value, Value]:
+    """The period, and the factors of the entries and of the results."""
+    (a, b), (inputs, outputs) = _SHIFTS[name][kind], ENDS.get((name, kind), ([], []))
+    period, k = 2 * length + (2 * a - 2) * (kind == 1), np.arange(length)
+    before, after = np.full(length, 2.0), np.ones(length)
+    before[inputs], after[outputs] = (sqrt(2), sqrt(0.5)) if orthogonal else (1.0, 1.0)
+    after *= period ** {"backward": 0.0, "ortho": -0.5, "forward": -1.0}[norm]
+    turn = 1j if name == "dst" else 1
+    if b % 2:
+        before = before * roots_of_unity(k + a // 2, 2 * period)
+    if b % 2 and not a % 2:  # The transform of a half spectrum, which counts most entries twice.
+        return period, np.conj(turn * before) / _counts(period)[0][k + a // 2], after
+    return period, before, turn * after * roots_of_unity(a % 2 * (2 * k + b), 4 * period)

@@ -7,7 +7,8 @@ checks it. A failed check hands the sweep to the interpreter.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 from math import prod
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.backends.native.windows import Axis, window
 from tapekit.compile.body import Body, Decomposition, Range, Starts
 from tapekit.ir.builder import Var
 from tapekit.ir.types import Shape, Spec, Value
@@ -22,8 +24,8 @@ from tapekit.ops.elementwise import WHERE
 from tapekit.ops.indexing import Locate, flat_positions, hollow
 from tapekit.ops.rules import RULES
 
-_EXACT, _SMALL = 2**53, 2**31
-MOST_TERMS = _EXACT // _SMALL
+EXACT, _SMALL = 2**53, 2**31
+MOST_TERMS = EXACT // _SMALL
 """A sum of so many small integers is exact."""
 
 Ranging = Callable[..., Range | None]
@@ -78,7 +80,7 @@ def _checked(
     build: Callable[..., Var],
     *details: object,
 ) -> Var:
-    largest = _EXACT // 4 if ranging else _SMALL
+    largest = EXACT // 4 if ranging else _SMALL
     ranges = []
     for x, is_mask in zip(xs, masks):
         if not is_mask and not body.is_within(x, -largest, largest):
@@ -96,7 +98,7 @@ def _as_integer(body: Body, x: Var, dtype: np.dtype, known: Range | None) -> Var
     if known is not None:
         body.ranges[x.slot] = known
     limits = np.iinfo(dtype)
-    if not body.is_within(x, max(limits.min, -_EXACT), min(limits.max, _EXACT)):
+    if not body.is_within(x, max(limits.min, -EXACT), min(limits.max, EXACT)):
         body.within(x, max(limits.min, -_SMALL), min(limits.max, _SMALL))
     return x
 
@@ -121,14 +123,41 @@ def converted(body: Body, xs: list[Var], shape: Shape, starts: Starts, dtype: np
 
 
 def locating(op: Locate, specs: Sequence[Spec]) -> Decomposition | str:
-    """Constants in an index may differ from turn to turn, and would need code for each."""
-    entries = [entry for entry in op.template if entry is not Locate.TAPED]
-    if not all(entry is None or entry is ... or isinstance(entry, slice) for entry in entries):
-        return "its index mixes taped integers with constant ones"
+    """A constant integer is an offset, and so may differ from turn to turn."""
+    key = list[Hashable]()
     if any(spec.dtype == bool for spec in specs):
         return "its index is a mask"
-    key = [(x.start, x.stop, x.step) if isinstance(x, slice) else x for x in op.template]
-    return Decomposition(_located, (op.operand_shape, *key))
+    for entry in op.template:
+        if isinstance(entry, slice):
+            key.append((entry.start, entry.stop, entry.step))
+        elif entry is None or entry is ... or entry is Locate.TAPED:
+            key.append(entry)
+        elif (given := np.asarray(entry)).dtype.kind not in "iu":
+            return "its index is a mask"
+        elif given.ndim:
+            key.append(_Constant(given.shape, given.astype(float).tobytes()))
+        else:
+            key.append(int)
+    indexed = _indexed(op.template, op.operand_shape)
+    starts = [int(x) % length for x, length in indexed if x is not Locate.TAPED and not np.ndim(x)]
+    return Decomposition(_located, (op.operand_shape, *key), tuple(starts))
+
+
+@dataclass(frozen=True)
+class _Constant:
+    """An index array. Equal ones share their code."""
+
+    shape: Shape
+    doubles: bytes
+
+
+def _indexed(index: Sequence[Any], values: Sequence[int]) -> list[tuple[Any, int]]:
+    """The entries that are integers or arrays, each with the one of `values` for its axis."""
+    entries = [entry for entry in index if entry is not None]
+    gap = next((k for k, entry in enumerate(entries) if entry is ...), len(entries))
+    after = entries[gap + 1 :]
+    pairs = [*zip(entries[:gap], values), *zip(after, values[len(values) - len(after) :])]
+    return [(entry, value) for entry, value in pairs if not isinstance(entry, slice)]
 
 
 def _located(
@@ -139,24 +168,35 @@ def _located(
         wide = np.broadcast_shapes(a.shape, other.shape)
         return body.elementwise(RULES[function], wide, a, other)
 
-    def with_taped(entries: Value) -> tuple[Any, ...]:
-        index = (slice(*x) if isinstance(x, tuple) else x for x in key)
-        return tuple(entries if x is Locate.TAPED else x for x in index)
+    def with_arrays(entries: Value) -> tuple[Any, ...]:
+        return tuple(x if x is None or x is ... or type(x) is slice else entries for x in index)
 
-    parts, axes = [], [entry for entry in key if entry is not None]
-    if ... in axes:
-        axes[axes.index(...) : axes.index(...) + 1] = [...] * (len(lengths) - len(axes) + 1)
-    for x, axis in zip(xs, (k for k, entry in enumerate(axes) if entry is Locate.TAPED)):
-        length = lengths[axis]
-        if not body.is_within(body.within(x, -length, length - 1), 0, length):
-            x = body.elementwise(WHERE, x.shape, apply(np.less, x, 0), apply(np.add, x, length), x)
-        parts.append(apply(np.multiply, x, prod(lengths[axis + 1 :])))
+    def counted_from_the_start(entry: Any, length: int) -> Var:
+        if entry is int:
+            at = window((length,), (), [Axis(None, next(offsets))])
+            return body.discrete((), lambda terms: terms.read(terms.positions((length,)), at))
+        if isinstance(entry, _Constant):
+            return body.table(np.frombuffer(entry.doubles).reshape(entry.shape) % length)
+        x = body.within(next(taped), -length, length - 1)
+        if body.is_within(x, 0, length):
+            return x
+        return body.elementwise(WHERE, x.shape, apply(np.less, x, 0), apply(np.add, x, length), x)
+
+    index, taped, offsets = (
+        [slice(*x) if type(x) is tuple else x for x in key],
+        iter(xs),
+        iter(starts),
+    )
+    parts = [
+        apply(np.multiply, counted_from_the_start(entry, lengths[axis]), prod(lengths[axis + 1 :]))
+        for entry, axis in _indexed(index, range(len(lengths)))
+    ]
     positions = reduce(lambda a, b: apply(np.add, a, b), parts)
-    if positions.shape != shape or len(xs) < len(lengths):
+    if positions.shape != shape or len(parts) < len(lengths):
         # The slices add a constant. NumPy tells where it puts the axes of the index arrays.
         block = positions.shape
-        first = hollow(lengths)[with_taped(np.zeros(0, int))].shape.index(0)
-        rest = flat_positions(lengths, with_taped(np.zeros((1,) * len(block), int)))
+        first = hollow(lengths)[with_arrays(np.zeros(0, int))].shape.index(0)
+        rest = flat_positions(lengths, with_arrays(np.zeros((1,) * len(block), int)))
         positions = body.reshape(positions, block + (1,) * (len(shape) - first - len(block)))
         positions = apply(np.add, positions, body.table(np.asarray(rest)))
     body.ranges[positions.slot] = 0, prod(lengths) - 1

@@ -36,23 +36,47 @@ Labels = Sequence[Hashable]
 
 
 def _matmul(op: MatMul, specs: Sequence[Spec]) -> Decomposition | str:
+    """An axis of a stack is labelled by its place. One that broadcasts has a label of its own."""
     left, right = op.shapes
-    if len(left) > 2 or len(right) > 2:
-        return "it multiplies stacks of matrices"
-    labels = "ij"[-len(left) :], "jk"[: len(right)]
-    loops = _contraction(specs, *labels, "".join(labels).replace("j", ""))
-    return Decomposition(_by_blas) if isinstance(loops, str) else loops
+    stacks = [
+        [k if shape[k] == op.stacked_output[k] else (k, side) for k in range(-len(shape), -2)]
+        for side, shape in enumerate(op.shapes)
+    ]
+    own = "ij"[-len(left) :], "jk"[: len(right)]
+    output = *range(-len(op.stacked_output), -2), *"".join(own).replace("j", "")
+    return _contraction(specs, (*stacks[0], *own[0]), (*stacks[1], *own[1]), output)
 
 
-def _by_blas(body: Body, xs: list[Var], shape: Shape, _: Starts) -> Var:
-    return body.add(MatrixProduct(False, False), doubles(shape), xs)
-
-
-def _contraction(specs: Sequence[Spec], *labels: Any) -> Decomposition | str:
+def _contraction(specs: Sequence[Spec], *labels: Any) -> Decomposition:
     lengths = dict(zip(labels[0] + labels[1], specs[0].shape + specs[1].shape))
-    if prod(lengths.values()) > max(_SMALL_PRODUCT, _MOST_REUSE * max(x.size for x in specs)):
-        return "BLAS is faster"
-    return Decomposition(_contract, labels)
+    most = max(_SMALL_PRODUCT, _MOST_REUSE * max(x.size for x in specs))
+    return Decomposition(_by_matrices if prod(lengths.values()) > most else _contract, labels)
+
+
+def _by_matrices(body: Body, xs: list[Var], shape: Shape, _: Starts, *labels: Labels) -> Var:
+    """Each factor as a matrix, or as a stack of them."""
+    left, right, output = labels
+    lengths = {label: n for x, own in zip(xs, labels) for label, n in zip(own, x.shape)}
+    stack = [label for label in output if label in left and label in right]
+    rows, columns = ([k for k in output if k in own and k not in stack] for own in (left, right))
+    summed = [label for label in left if label in right and label not in output]
+
+    def permuted(x: Var, old: Labels, new: Labels) -> Var:
+        axes = [new.index(label) if label in new else None for label in old]
+        return body.read(x, keeping(x.shape, tuple(lengths[label] for label in new), axes))
+
+    def sizes(*groups: Labels) -> Shape:
+        return tuple(prod(lengths[k] for k in group) for group in (stack, *groups))[not stack :]
+
+    factors, flipped = [], []
+    for x, own, (first, second) in zip(xs, labels, [(rows, summed), (summed, columns)]):
+        flipped.append(list(own) == [*stack, *second, *first] != [*stack, *first, *second])
+        first, second = (second, first) if flipped[-1] else (first, second)
+        x = permuted(x, own, [*stack, *first, *second])
+        factors.append(body.reshape(x, sizes(first, second)))
+    found = [*stack, *rows, *columns]
+    product = body.add(MatrixProduct(*flipped), doubles(sizes(rows, columns)), factors)
+    return permuted(body.reshape(product, tuple(lengths[k] for k in found)), found, output)
 
 
 def _contract(body: Body, xs: list[Var], shape: Shape, _: Starts, *labels: Labels) -> Var:

@@ -66,7 +66,7 @@ class Fourier(Linear):
 
 
 # The entries that `orthogonalize` scales by the root of two: those of the input, and of the output.
-_ENDS = {
+ENDS = {
     ("dct", 1): ([0, -1], [0, -1]),
     ("dct", 2): ([], [0]),
     ("dct", 3): ([0], []),
@@ -83,11 +83,12 @@ class Trigonometric(Linear):
     ) -> None:
         from scipy import fft
 
-        self.name = name
+        self.name, self.kind, self.lengths, self.axes = name, kind, lengths, axes
+        self.norm, self.orthogonal = norm, orthogonal
         options = {"type": kind, "orthogonalize": orthogonal}
         self._forward = _bound(fft, name, lengths, axes, norm=norm, **options)
         self._back = _bound(fft, "i" + name, lengths, axes, norm=OPPOSITE_NORM[norm], **options)
-        inputs, outputs = ([], []) if orthogonal else _ENDS.get((name, kind), ([], []))
+        inputs, outputs = ([], []) if orthogonal else ENDS.get((name, kind), ([], []))
         self._halved, self._doubled = (
             [along(axis, end) for axis in axes for end in ends] for ends in (inputs, outputs)
         )

@@ -1,5 +1,7 @@
 """Complex values and Fourier transforms in kernels."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -73,12 +75,26 @@ def test_a_transform_is_numpy_s(emulated, name, shape, options):
     check_fused(model, waves(*shape))
 
 
+@pytest.mark.parametrize("kind", [1, 2, 3, 4])
+@pytest.mark.parametrize("name", ["dct", "dst"])
+def test_a_cosine_or_sine_transform_is_scipy_s(emulated, name, kind):
+    def model(x, np, steps):
+        fft = tk.scipy.fft if isinstance(x, tk.Array) else scipy.fft
+        y = getattr(fft, name)(x * x, kind, axis=0) + getattr(fft, f"i{name}n")(
+            x, kind, norm="ortho"
+        )
+        z = getattr(fft, name)(turned(x[0]), kind, norm="forward")
+        return misfit(y + z + getattr(fft, name)(x[1], kind, orthogonalize=True), np)
+
+    check_fused(model, waves(2, 5))
+
+
 @pytest.mark.parametrize("width", [2, 4, 8])
 def test_transforms_in_any_lanes_and_shares(monkeypatch, width):
     emulate(monkeypatch, as_if_large=True)
-    monkeypatch.setattr(fourier, "vector_width", lambda: width)
+    monkeypatch.setattr(fourier, "processor", lambda: SimpleNamespace(lanes=width))
+    monkeypatch.setattr(fourier, "_CACHE_PERIOD", 11)
     monkeypatch.setattr(fourier, "_SHARED", 1)
-    monkeypatch.setattr(fourier, "_source", fourier._source.__wrapped__)
 
     def model(x, np, steps):
         spectrum = np.fft.fftshift(np.fft.rfft2(x)) * np.fft.fft(x)[:, :11]

@@ -68,10 +68,20 @@ def scatters(x, np, steps):
     return np.sum(x**2)
 
 
+def spectra(u, np, steps):
+    return np.sum(np.fft.rfft2(u).imag * np.arange(9))
+
+
 @pytest.mark.usefixtures("any_processor")
 @pytest.mark.parametrize(
     ("model", "shape"),
-    [(edges, (6, 29)), (strides, (61,)), (moving_rolls, (3, 21)), (scatters, (27,))],
+    [
+        (edges, (6, 29)),
+        (strides, (61,)),
+        (moving_rolls, (3, 21)),
+        (scatters, (27,)),
+        (spectra, (9, 16)),
+    ],
 )
 def test_each_kind_of_access_agrees_with_the_interpreter(model, shape):
     check(model, field(*shape), second_order=False)

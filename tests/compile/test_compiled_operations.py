@@ -82,6 +82,9 @@ FUSED = {
     "running sums": lambda x, np: np.cumsum(x, 0) * np.cumsum(x, 1) + np.cumsum(x)[-4:] / 9,
     "BLAS": lambda x, np: x + (np.tanh(WIDE[:, :90].T * x.ravel()) @ (x[0, 0] * WIDE))[:3, :4],
     "BLAS of one matrix": lambda x, np: x + squared(x.reshape(12, 1) * WIDE[:, :48])[:3, :4],
+    "small stacks": lambda x, np: (
+        np.sum((x[:, None, None] @ np.stack([W, W.T])) @ x[:, None, :, None], (1, 2)) * x / 9
+    ),
     "empty parts": lambda x, np: with_empty_parts(x, np),
     "branches": lambda x, np: x * x if np.all(x < 5) and not np.any(x > 4) and x[0, 0] < 9 else x,
 }
@@ -98,24 +101,22 @@ def test_is_fused_whole(emulated, name):
     assert "not fused" not in check(model, X0, second_order=not is_tied).summary()
 
 
+def test_large_stacks_and_einsums_go_to_blas_in_machine_code():
+    def model(x, np, steps):
+        a, b = ((y.reshape(12, 1) * WIDE[:, :144]).reshape(3, 24, 24) for y in (x, x * x))
+        total = (a @ b.mT + a @ b[:1] + np.einsum("jbi,kjb->bki", a.swapaxes(0, 1), b.T))[:, :9]
+        return np.sum(np.sin(9 * total) * np.tensordot(a, b, ([0, 2], [0, 1]))[:9])
+
+    assert "not fused" not in check(model, X0).summary()
+
+
 NOT_FUSED = {
-    "it may assign to an entry twice": lambda x, np: assigned(x, [0, 2, 0]),
-    "mixes taped integers with constant": lambda x, np: x[whole(x) % 3, [0, 2, 1, 3]],
+    "its table is very long": lambda x, np: x * np.searchsorted(np.arange(4e4), x),
     "it converts to a mask": lambda x, np: x * ((x > 0) @ (W > 0.9)),
     "an array is empty": lambda x, np: x + x[:, :0] @ W[:0],
     "kernels lack this function": lambda x, np: np.sinc(x),
     "its margin is wide": lambda x, np: ndimage.gaussian_filter1d(x, 3),
-    "it multiplies stacks of matrices": lambda x, np: (x[None] @ W[None])[0],
-    "BLAS is faster": lambda x, np: (
-        x + np.einsum("ji,jk", WIDE[:, :90], x.reshape(12, 1) * WIDE)[:3, :4]
-    ),
 }
-
-
-def assigned(x, rows):
-    y = x.copy()
-    y[rows] = x * x
-    return y
 
 
 @pytest.mark.parametrize("reason", NOT_FUSED)

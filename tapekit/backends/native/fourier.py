@@ -8,13 +8,14 @@ inverse and their transposes share their code.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import isqrt, prod
 from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
 from tapekit.backends.native.butterflies import Butterflies, Pair, radices
+from tapekit.backends.native.processor import processor
 from tapekit.backends.native.terms import Planes, Procedure, Term, TermKind, Terms
 from tapekit.backends.native.windows import Axis, Window, window
 from tapekit.ir.types import Shape, Value
@@ -24,6 +25,8 @@ LONGEST = 16_384
 
 _SHARED = 32_768
 """From so many complex entries on, threads share a transform."""
+
+_CACHE_PERIOD = 256
 
 _HEAD = 3
 """A table begins with the factors of the imaginary parts that are read, and of both parts that are
@@ -67,7 +70,9 @@ class Sweep(NamedTuple):
 
     @property
     def width(self) -> int:
-        most = min(vector_width(), self.lines, LONGEST // self.points)
+        # Rows at such a distance meet in one set of the cache, unless each visit takes more.
+        vectors = 2 if self.source.lane == 1 and self.target.entry % _CACHE_PERIOD == 0 else 1
+        most = min(vectors * processor().lanes, self.lines, LONGEST // self.points)
         if self.source.lane != 1 or self.target.lane != 1:
             most = min(most, *self.counts)  # Lines reach their lanes in square tiles.
         return 1 << (most.bit_length() - 1)
@@ -76,13 +81,6 @@ class Sweep(NamedTuple):
         """Of a real one. A complex transform is its own transpose."""
         kind: Kind = "to real" if self.kind == "from real" else "from real"
         return self._replace(kind=kind, source=self.target, target=self.source)
-
-
-@cache
-def vector_width() -> int:
-    from llvmlite import binding
-
-    return 8 if binding.get_host_cpu_features().get("avx512f") else 4
 
 
 def along(kind: Kind, shape: Shape, axis: int, length: int) -> Sweep:
@@ -140,7 +138,8 @@ def swept(terms: Terms, sweep: Sweep, planes: Planes, table: Term, shape: Shape)
     """The result has `shape`. Planes that an earlier sweep has left are read where they are."""
     arrays, starts = zip(*map(_in_memory, planes))
     work = 2 * sweep.blocks * sweep.lines * sweep.points * (4 + sweep.points.bit_length())
-    procedure = Procedure(_source(sweep, starts), work, _extent(sweep))
+    extent = _extent(sweep)
+    procedure = Procedure(_source(sweep, starts, sweep.width, extent > 0), work, extent)
     if sweep.kind == "to real":
         return (terms.call(procedure, shape, table, *arrays),)
     both = terms.call(procedure, (2, *shape), table, *arrays)
@@ -182,21 +181,21 @@ class _Lines(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _source(sweep: Sweep, starts: Sequence[int]) -> str:
-    return _Writer(sweep, starts).source()
+def _source(sweep: Sweep, starts: Sequence[int], width: int, is_shared: bool) -> str:
+    return _Writer(sweep, starts, width).source(is_shared)
 
 
 class _Writer:
     """The kernel's buffers are the table, one or two planes, and the result."""
 
-    def __init__(self, sweep: Sweep, starts: Sequence[int]) -> None:
-        self.sweep, self.starts, self.width = sweep, starts, sweep.width
+    def __init__(self, sweep: Sweep, starts: Sequence[int], width: int) -> None:
+        self.sweep, self.starts, self.width = sweep, starts, width
         self.radices = cast(list[int], radices(sweep.points))
         self.further = _HEAD + 2 * sweep.points
         self.body: list[str] = []
         self._turn = 0
 
-    def source(self) -> str:
+    def source(self, is_shared: bool) -> str:
         sweep, width, groups = self.sweep, self.width, _groups(self.sweep)
         (read, written), names = sweep.counts, ["w", *["x0", "x1"][: len(self.starts)], "y"]
         plane = sweep.blocks * sweep.lines * written
@@ -210,7 +209,7 @@ class _Writer:
                 for k in (0, 1)
             ),
             *(f"f{k} = load(w, {k})" for k in range(_HEAD)),
-            f"for group in range({'first, last' if _extent(sweep) else sweep.blocks * groups}):",
+            f"for group in range({'first, last' if is_shared else sweep.blocks * groups}):",
             f"    block = group // {groups}",
             f"    line = smaller({width} * (group % {groups}), {sweep.lines - width})",
             f"    out_of = {sweep.lines * read} * block + {sweep.source.lane} * line",

@@ -26,7 +26,8 @@ _CUMULATIVE_SUM = """def kernel(table, first, last):
 """
 
 _MATRIX_PRODUCT = """def kernel(table, first, last):
-    gemm(array(table, 0), array(table, 1), array(table, 2), {}, {}, {}, {:d}, {:d})
+    for k in range({}):
+        gemm(array(table, 0), array(table, 1), array(table, 2), {}, {}, {}, {:d}, {:d}{})
 """
 
 
@@ -45,7 +46,7 @@ def cumulative_sum(terms: Terms, x: Term, axis: int, is_backward: bool) -> Term:
 
 
 class MatrixProduct(Op):
-    """Of two matrices, each of which may be `flipped` to its transpose first."""
+    """Of two matrices or equal stacks, each of which may be `flipped` to its transpose first."""
 
     name = "matmul"
 
@@ -57,10 +58,14 @@ class MatrixProduct(Op):
 
     def value(self, terms: Terms, a: Term, b: Term) -> Term:
         (rows, inner), (_, columns) = (
-            x.shape[::-1] if flipped else x.shape for x, flipped in zip((a, b), self.flipped)
+            x.shape[:-3:-1] if flipped else x.shape[-2:] for x, flipped in zip((a, b), self.flipped)
         )
-        source = _MATRIX_PRODUCT.format(rows, columns, inner, *self.flipped)
-        return terms.call(Procedure(source, rows * columns * inner // 4), (rows, columns), a, b)
+        shape = *a.shape[:-2], rows, columns
+        count = prod(shape[:-2])
+        source = _MATRIX_PRODUCT.format(
+            count, rows, columns, inner, *self.flipped, ", k" * (count > 1)
+        )
+        return terms.call(Procedure(source, prod(shape) * inner // 4), shape, a, b)
 
     def reads(self, active: Mask) -> Iterable[int]:
         return [1 - position for position in (0, 1) if active[position]]

@@ -187,8 +187,12 @@ class Terms:
     def take(self, x: Term, positions: Term) -> Term:
         return self._make(TermKind.READ, positions.shape, (x, positions))
 
-    def scatter(self, base: Term, source: Term, positions: Term, adds: bool) -> Term:
-        return self._make(TermKind.PATCH, base.shape, (base, source, positions), adds=adds)
+    def scatter(
+        self, base: Term, source: Term, positions: Term, adds: bool, extreme: str | None = None
+    ) -> Term:
+        return self._make(
+            TermKind.PATCH, base.shape, (base, source, positions), extreme, None, adds
+        )
 
     def update(
         self, base: Term, source: Term, window: Window, adds: bool, selects: bool | None = None

@@ -30,14 +30,20 @@ def exported_address(module: Any, name: str) -> int:
 def gemm(builder: Any, a: Any, b: Any, c: Any, *numbers: Any) -> None:
     """`c = a @ b`, given its rows and columns, the inner length, and which factors are flipped.
 
-    To Fortran each matrix is its transpose, so the factors change places.
+    For stacks, the number of the matrices follows. To Fortran each matrix is its transpose, so the
+    factors change places.
     """
-    rows, columns, inner, left, right = (number.constant for number in numbers)
+    rows, columns, inner, left, right = (number.constant for number in numbers[:5])
+    k = numbers[5] if numbers[5:] else LONG(0)
 
     def reference(value: Any) -> Any:
-        place = builder.alloca(value.type)
-        builder.store(value, place)
+        module = builder.module
+        place = ir.GlobalVariable(module, value.type, module.get_unique_name("argument"))
+        place.initializer, place.global_constant, place.linkage = value, True, "private"
         return place
+
+    def matrix(stack: Any, size: int) -> Any:
+        return builder.gep(stack.address, [builder.mul(k, LONG(size))])
 
     def integer(number: int) -> Any:
         return reference(LONG(number))  # A BLAS with 32-bit integers reads the lower half.
@@ -46,10 +52,10 @@ def gemm(builder: Any, a: Any, b: Any, c: Any, *numbers: Any) -> None:
         *(reference(_BYTE(ord("T" if flipped else "N"))) for flipped in (right, left)),
         *map(integer, (columns, rows, inner)),
         reference(DOUBLE(1)),
-        *(b.address, integer(inner if right else columns)),
-        *(a.address, integer(rows if left else inner)),
+        *(matrix(b, inner * columns), integer(inner if right else columns)),
+        *(matrix(a, rows * inner), integer(rows if left else inner)),
         reference(DOUBLE(0)),
-        *(c.address, integer(columns)),
+        *(matrix(c, rows * columns), integer(columns)),
     ]
     kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     builder.call(ir.Function(builder.module, kind, _SYMBOL), arguments)
