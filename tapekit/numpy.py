@@ -14,6 +14,7 @@ from typing import Any as _Any
 import numpy as _np
 
 from tapekit.arrays import buffers as _buffers
+from tapekit.arrays import masked as _masked
 from tapekit.arrays.array import Array as _Array
 from tapekit.arrays.constructors import matrix
 from tapekit.arrays.files import reading as _reading
@@ -173,9 +174,11 @@ fft = _ModuleType(f"{__name__}.fft", _np.fft.__doc__)
 vars(fft).update({name: getattr(_np.fft, name) for name in _np.fft.__all__})
 vars(fft).update({name: _buffers.buffering(vars(fft)[name]) for name in ("fftfreq", "rfftfreq")})
 
+ma = _masked.namespace(f"{__name__}.ma")
+
 # So that `from tapekit.numpy.linalg import solve` works, as it does for a package.
 __path__: list[str] = []
-_sys.modules.update({module.__name__: module for module in (random, fft)})
+_sys.modules.update({module.__name__: module for module in (random, fft, ma)})
 _lend(__name__)
 _support_numba()
 

@@ -14,6 +14,7 @@ from tapekit.ops.rules import RULES
 PAGE = Path(__file__).parent.parent / "docs" / "functions.md"
 MARK = "<!-- Generated from the registry: python tests/function_list.py -->\n"
 SCIPY = "linalg", "fft", "fftpack", "integrate", "ndimage", "signal", "special"
+SCIPY += "spatial", "spatial.distance"
 MODULES = [
     "numpy",
     "numpy.lib.scimath",

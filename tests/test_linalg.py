@@ -241,7 +241,7 @@ def test_a_stack_of_solves_has_a_sparse_jacobian():
         (lambda a: linalg.solve_banded((1, 0), a, np.ones(3)), InputError, "3 rows"),
         (lambda a: linalg.eigh(a, a, type=2), UnsupportedError, "type=1"),
         (lambda a: linalg.sqrtm(-a), SolveError, "complex"),
-        (np.linalg.eig, UnsupportedError, "no taped version"),
+        (linalg.schur, UnsupportedError, "would turn"),
     ],
 )
 def test_refusals(function, error, message):

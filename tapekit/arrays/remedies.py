@@ -42,10 +42,10 @@ NEAREST = {
     "np.histogram": "histogram2d histogramdd",
     "np.interp": "splrep UnivariateSpline InterpolatedUnivariateSpline LinearTriInterpolator",
     "np.lib.stride_tricks.sliding_window_view": "as_strided",
-    "np.linalg.eigh": "eig eig_banded eigh_tridiagonal schur",
-    "np.linalg.eigvalsh": "eigvals eigvals_banded eigvalsh_tridiagonal",
+    "np.linalg.eigh": "eig_banded eigh_tridiagonal schur",
+    "np.linalg.eigvalsh": "eigvals_banded eigvalsh_tridiagonal",
     "np.linalg.lstsq": "lsq_linear lsqr lsmr nnls chebfit legfit lagfit hermfit hermefit",
-    "np.linalg.norm": "cdist pdist distance_matrix euclidean minkowski",
+    "np.linalg.norm": "euclidean minkowski",
     "np.linalg.pinv": "pinvh",
     "np.linalg.solve": "solve_circulant solve_toeplitz solve_sylvester",
     "np.linalg.svd": "null_space orth polar svds",
@@ -61,25 +61,24 @@ NEAREST = {
     "scipy.integrate.cumulative_trapezoid": "cumulative_simpson",
     "scipy.integrate.simpson": "quad quad_vec dblquad tplquad nquad romb tanhsinh cubature",
     "scipy.integrate.solve_ivp": "ode RK23 RK45 DOP853 Radau BDF LSODA lsim",
-    "scipy.interpolate.RegularGridInterpolator": "RectBivariateSpline griddata",
+    "scipy.interpolate.RegularGridInterpolator": "griddata",
     "scipy.interpolate.make_interp_spline": "make_splrep make_lsq_spline make_smoothing_spline",
     "scipy.linalg.cholesky": "cholesky_banded ldl",
-    "scipy.linalg.expm": "expm_multiply expm_frechet funm",
+    "scipy.linalg.expm": "expm_frechet funm",
     "scipy.linalg.lu_factor": "lu",
     "scipy.linalg.solveh_banded": "cho_solve_banded",
     "scipy.linalg.sqrtm": "fractional_matrix_power",
     "scipy.ndimage.map_coordinates": "affine_transform rotate shift zoom",
     "scipy.optimize.brentq": "roots root_scalar toms748",
     "scipy.optimize.fsolve": "fixed_point broyden1 broyden2 newton_krylov anderson solve_bvp",
-    "scipy.signal.convolve": "lfilter savgol_filter upfirdn",
+    "scipy.signal.convolve": "savgol_filter upfirdn",
+    "scipy.signal.lfilter": "filtfilt sosfilt sosfiltfilt",
     "scipy.sparse.linalg.eigsh": "eigs lobpcg",
     "scipy.sparse.linalg.gmres": "bicg gcrotmk qmr tfqmr",
     "scipy.special.gammaln": "binom factorial poch",
     "scipy.special.iv": "i0e i1e ive",
     "scipy.special.jv": "jve spherical_jn",
     "scipy.special.kv": "k0e k1e kve",
-    "scipy.special.ndtr": "norm.cdf norm.sf",
-    "scipy.special.ndtri": "norm.ppf",
 }
 """For a function that is recorded, those without a taped version that it can often stand in for."""
 
@@ -157,6 +156,8 @@ def replacement(name: str) -> str | None:
         return "Leave it out: taped values are in double precision already."
     if module == "np" and function in np.sctypeDict and np.dtype(function).kind in "biufc":
         return f"Use x.astype({name})."
+    if module == "scipy.stats.norm":
+        return "Use tapekit.scipy.stats.norm."
     return None if (ours := stand_in(name)) is None else f"Use {ours}."
 
 
@@ -195,7 +196,7 @@ def _remedy(name: str | None, frames: list[FrameType], user: FrameType, target: 
             "recording, and write `sparse.csr_array(A) * x` for A.multiply(x)."
         )
     if frames and callers.is_in(frames[-1], "numpy.ma.") and not (name and _nearest(name)):
-        return "Masked arrays are not recorded. Use np.where with the mask."
+        return "Masked arrays are not recorded. Use np.where, or to draw one, tapekit.numpy.ma."
     if is_taped:
         return f"It is recorded, but not by this argument. Pass a plain one, or {_PRIMITIVE}."
     if name is None and not frames and callers.is_operating(user):

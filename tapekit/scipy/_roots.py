@@ -43,7 +43,7 @@ _ONCE = "args", "callback"
 """These are used while the functions are recorded, and not by replays."""
 
 
-class _TapedValue(BaseException):
+class TapedValue(BaseException):
     """Ends a search on plain values. No handler of SciPy's or the user's catches it."""
 
 
@@ -62,8 +62,8 @@ def finder(own: Callable[..., Any]) -> Callable[..., Any]:
         if first not in functions or not is_recorded(*given.values()):
             plain = {k: v if k in _ONCE else untaped(v) for k, v in given.items()}
             last: dict[Any, Any] = {}
-            plain |= {name: partial(_plainly, given[name], last) for name in functions}
-            with suppress(_TapedValue):
+            plain |= {name: partial(plainly, given[name], last) for name in functions}
+            with suppress(TapedValue):
                 return inherit(own(**plain), last.values())
         with record_tape_block(own.__name__):
             return _recorded(own, given, functions)
@@ -72,7 +72,7 @@ def finder(own: Callable[..., Any]) -> Callable[..., Any]:
     return find
 
 
-def _plainly(function: Callable[..., Any], last: dict[Any, Any], x: Any, *args: Any) -> Any:
+def plainly(function: Callable[..., Any], last: dict[Any, Any], x: Any, *args: Any) -> Any:
     """SciPy gets plain values from `function`, which gets buffers for SciPy's arrays.
 
     `last` keeps its latest result, which tells what it was computed from off the tape.
@@ -82,7 +82,7 @@ def _plainly(function: Callable[..., Any], last: dict[Any, Any], x: Any, *args: 
         x = x.astype(float)  # SciPy's first call, where `zeros_like(x)` would round taped values.
     result = last[id(function)] = function(as_buffer(np.array(x)) if np.ndim(x) else x, *args)
     if is_recorded(result) or _count_guards() > before:
-        raise _TapedValue
+        raise TapedValue
     return untaped(result)
 
 

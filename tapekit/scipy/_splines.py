@@ -191,7 +191,7 @@ def _polynomials(t: Any, c: Any, k: int) -> tuple[Any, Any]:
     return np.einsum("mij,ij...->mi...", weights, c[last - (last - columns) % (k + 1)]), breaks
 
 
-def _plain_knots(knots: Any) -> Any:
+def plain_knots(knots: Any) -> Any:
     if is_taped(knots := lift(knots)):
         raise UnsupportedError(
             "A spline cannot be recorded with taped knots. Interpolate linearly, or map the knots "
@@ -203,7 +203,7 @@ def _plain_knots(knots: Any) -> Any:
 def _through(build: Callable[..., Any], x: Any, y: Any, axis: int, ends: Any) -> tuple[Any, Any]:
     """`build(x, y, ends)` is linear in `y` and in the values at the ends. Gives the spline through
     the unit vectors, and what its columns are to be multiplied with."""
-    x, y = _plain_knots(x), np.moveaxis(in_doubles(y), axis, 0)
+    x, y = plain_knots(x), np.moveaxis(in_doubles(y), axis, 0)
     if x.size > _MOST_KNOTS:
         raise TooLargeError(
             f"A spline through taped values may have {_MOST_KNOTS} knots. Interpolate linearly."
@@ -245,7 +245,7 @@ def cubic_spline(
 
 def b_spline(t: Any, c: Any, k: int, extrapolate: Any = True, axis: int = 0) -> Spline:
     c = in_doubles(c)
-    own = _scipy.BSpline(_plain_knots(t), data_of(c), k, extrapolate, axis)
+    own = _scipy.BSpline(plain_knots(t), data_of(c), k, extrapolate, axis)
     return Spline(own.t, np.moveaxis(c, axis, 0), own.k, own.extrapolate, own.axis)
 
 
@@ -254,7 +254,7 @@ def interpolating_spline(x: Any, y: Any, k: int = 3, t: Any = None, bc_type: Any
                          axis: int = 0, check_finite: bool = True) -> Spline:
     # fmt: on
     def build(x: Any, y: Any, ends: Any) -> Any:
-        knots = None if t is None else _plain_knots(t)
+        knots = None if t is None else plain_knots(t)
         return _scipy.make_interp_spline(x, y, k, knots, ends, 0, check_finite)
 
     basis, data = _through(build, x, y, axis, bc_type)

@@ -4,15 +4,34 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import scipy.fftpack as _scipy
 
 from tapekit.arrays.buffers import buffering
+from tapekit.arrays.functions.support import in_doubles
+from tapekit.errors import InputError
 from tapekit.scipy import fft as _new
 from tapekit.scipy._mirror import Mirror
 
 _taped = Mirror(_scipy, globals()).taped
 
 fftfreq = buffering(_scipy.fftfreq)
+
+
+@_taped
+def diff(x: Any, order: int = 1, period: Any = None) -> Any:
+    if order == 0:
+        return x
+    if (x := in_doubles(x)).ndim != 1 or not x.size:
+        raise InputError("fftpack.diff takes a vector that is not empty.")
+    if x.dtype.kind == "c":
+        return diff(x.real, order, period) + 1j * diff(x.imag, order, period)
+    # SciPy drops the mean and the Nyquist mode at every order.
+    kept = slice(1, (len(x) + 1) // 2)
+    factors = np.zeros(len(x) // 2 + 1, complex)
+    factors[kept] = 1j**order * np.arange(len(factors), dtype=float)[kept] ** order
+    scaled = factors if period is None else factors * (2 * np.pi / in_doubles(period)) ** order
+    return np.fft.irfft(np.fft.rfft(x) * scaled, len(x))
 
 
 # fmt: off

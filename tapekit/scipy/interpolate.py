@@ -22,6 +22,7 @@ from tapekit.scipy._splines import (
     cubic_spline,
     interpolating_spline,
 )
+from tapekit.scipy._surfaces import Surface, surface_through
 from tapekit.scipy._tables import Curve, Grid, check_bounds
 
 Mirror(_scipy, globals())
@@ -64,13 +65,16 @@ def _stand_in(original: Any, of_plain: Callable[[Any], Any], of_taped: Any = Non
         result = call_scipy(original.__call__, (self, *args), kwargs)
         return as_buffer(result) if result.ndim and holds_overloaded(args) else result
 
-    def integrate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_recorded(*args, *kwargs.values()):
-            return of_plain(self).integrate(*args, **kwargs)
-        return call_scipy(original.integrate, (self, *args), kwargs)
+    def integral(name: str) -> Any:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_recorded(*args, *kwargs.values()):
+                return getattr(of_plain(self), name)(*args, **kwargs)
+            return call_scipy(getattr(original, name), (self, *args), kwargs)
+
+        return method
 
     names = {"__new__": new, "__init__": initialise, "__call__": call, "_stands_for": original}
-    names |= {"integrate": integrate} if hasattr(original, "integrate") else {}
+    names |= {name: integral(name) for name in ("integrate", "integral") if hasattr(original, name)}
     return _StandIn(original.__name__, (original,), {**names, "__doc__": original.__doc__})
 
 
@@ -81,6 +85,7 @@ Akima1DInterpolator = _stand_in(_scipy.Akima1DInterpolator, Piecewise.of)
 BSpline = _stand_in(_scipy.BSpline, Spline.of, b_spline)
 CubicHermiteSpline = _stand_in(_scipy.CubicHermiteSpline, Piecewise.of)
 PchipInterpolator = _stand_in(_scipy.PchipInterpolator, Piecewise.of)
+RectBivariateSpline = _stand_in(_scipy.RectBivariateSpline, Surface.of, surface_through)
 PPoly = _stand_in(_scipy.PPoly, Piecewise.of)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.linalg as _scipy
 
 from tapekit.arrays.functions.linalg import factors, operands, solves, spectra
+from tapekit.arrays.functions.linalg.general_spectra import general_eigenpairs, real_if_found_so
 from tapekit.arrays.functions.linalg.operands import square
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, record
@@ -71,6 +72,26 @@ def eigvalsh(a: Any, b: Any = None, *, lower: bool = True, overwrite_a: bool = F
              subset_by_index: Any = None, subset_by_value: Any = None, driver: Any = None) -> Any:
     return eigh(a, b, lower=lower, eigvals_only=True, type=type, check_finite=check_finite,
                 subset_by_index=subset_by_index, subset_by_value=subset_by_value, driver=driver)
+
+
+@_taped
+def eig(a: Any, b: Any = None, left: bool = False, right: bool = True, overwrite_a: bool = False,
+        overwrite_b: bool = False, check_finite: bool = True,
+        homogeneous_eigvals: bool = False) -> Any:
+    if left or homogeneous_eigvals:
+        raise UnsupportedError(
+            "eig is recorded without left= and homogeneous_eigvals=. The left eigenvectors are "
+            "those of a.conj().T, for the conjugate eigenvalues."
+        )
+    given = [a] if b is None else [a, b]
+    values, vectors = general_eigenpairs(_scipy.eig, given, None if right else _scipy.eigvals)
+    return (values, real_if_found_so(vectors, values, given)) if right else values
+
+
+@_taped
+def eigvals(a: Any, b: Any = None, overwrite_a: bool = False, check_finite: bool = True,
+            homogeneous_eigvals: bool = False) -> Any:
+    return eig(a, b, right=False, homogeneous_eigvals=homogeneous_eigvals)
 
 
 @_taped

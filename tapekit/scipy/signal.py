@@ -1,4 +1,4 @@
-"""The convolutions and correlations of `scipy.signal`, for taped values."""
+"""The convolutions, correlations and linear filters of `scipy.signal`, for taped values."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Shape
 from tapekit.ops import stencils
+from tapekit.scipy import _filters
 from tapekit.scipy._edges import extended, is_filled
 from tapekit.scipy._mirror import Mirror
 
 _taped = Mirror(_scipy, globals()).taped
+lfilter = _taped(_filters.lfilter)
 
 _PAD_MODES = {
     "fill": "constant",

@@ -226,7 +226,7 @@ from tapekit.numpy.polynomial.legendre import leggauss
 from tapekit.scipy.spatial.distance import cdist
 from tapekit.scipy.sparse.csgraph import laplacian
 import scipy.spatial.distance, tapekit as tk
-assert cdist is scipy.spatial.distance.cdist
+assert cdist.__wrapped__ is scipy.spatial.distance.cdist
 assert vectorize(lambda x: 2 * x)(tk.array([1, 2])).tolist() == [2, 4]
 """
     subprocess.run([sys.executable, "-c", program], check=True)

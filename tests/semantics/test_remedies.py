@@ -18,7 +18,7 @@ from tapekit.errors import UnsupportedError
 
 VECTOR, MATRIX = np.array([1.0, 2, 3, 4.5]), np.array([[2.0, 1], [1, 3]])
 ARGUMENTS = [(VECTOR,), (MATRIX,), (VECTOR, VECTOR), (MATRIX, MATRIX)]
-MODULES = """numpy numpy.linalg numpy.ma numpy.polynomial.chebyshev scipy.fft scipy.fftpack
+MODULES = """numpy numpy.ma numpy.polynomial.chebyshev scipy.fft scipy.fftpack
     scipy.integrate scipy.interpolate scipy.linalg scipy.ndimage scipy.signal scipy.spatial.distance
     scipy.special"""
 
@@ -65,7 +65,7 @@ def test_the_refusals_of_all_public_functions(module):
             is_useless = changed and ("no taped version" in changed or "would turn" in changed)
             if advice in (plain or "") and is_useless:
                 faults.append(plain)
-            if plain and not changed and "Use tapekit." not in plain:
+            if plain and not changed and not re.search(r"(Use|one,) tapekit\.", plain):
                 faults.append(plain)
     assert count and not faults
 
@@ -80,12 +80,12 @@ def test_what_is_advised_is_recorded(name):
 
 
 CALLS = [
-    (lambda x: np.linalg.eig(np.diag(x)), r"^np\.linalg\.eig has no .*Use np\.linalg\.eigh if"),
+    (lambda x: np.unique_values(x), r"^np\.unique_values has no .*Use np\.unique if"),
     (
         lambda x: tsp.integrate.quad(lambda t: t * x[0], 0, 1),
         r"^scipy\.integrate\.quad .*Use tapekit\.scipy\.integrate\.simpson if",
     ),
-    (lambda x: tsp.stats.norm.cdf(x), r"^scipy\.stats\.norm\.cdf .*Use scipy\.special\.ndtr if"),
+    (lambda x: tsp.signal.welch(x), r"^scipy\.signal\.welch .*Use tapekit\.scipy\.fft\.rfft if"),
     (lambda x: tsp.stats.skew(x), r"^scipy\.stats\.skew would .* Write it .*tapekit\.primitive"),
     (
         lambda x: scipy.interpolate.CubicSpline(VECTOR, VECTOR)(x),

@@ -7,6 +7,7 @@ import scipy.sparse.linalg as _scipy
 
 from tapekit.scipy._mirror import Mirror as _Mirror
 from tapekit.scipy.sparse._eigen import eigsh as eigsh
+from tapekit.scipy.sparse._exponentials import expm_multiply as expm_multiply
 from tapekit.scipy.sparse._factors import factorized as factorized
 from tapekit.scipy.sparse._factors import spilu as spilu
 from tapekit.scipy.sparse._factors import splu as splu
