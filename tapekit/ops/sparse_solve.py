@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
+from tapekit.errors import SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.base import Discrete
 from tapekit.ops.linear_solve import LOAD, MATRIX, LinearSolve
+from tapekit.ops.null_spaces import ALIVE, INCONSISTENT
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.ops.sparse_products import Action, SparseAction, on_columns
-from tapekit.solvers.factor import Factor
+from tapekit.solvers.factor import Factor, SingularFactor, any_factor
 from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver
+from tapekit.solvers.singular import Pins
 
 
 class Factorise(Discrete):
@@ -24,6 +31,16 @@ class Factorise(Discrete):
         return Factor(self.pattern, xs[0], self.solver)
 
 
+class FactoriseAny(Factorise):
+    """By the direct solver, of a matrix that may be singular."""
+
+    def __init__(self, pattern: Pattern, pins: Pins | None) -> None:
+        self.pattern, self.solver, self.pins = pattern, None, pins
+
+    def apply(self, *xs: Value) -> Value:
+        return any_factor(self.pattern, xs[0], self.pins)
+
+
 class Solve(LinearSolve, SparseAction):
     """Its matrix is the data of `action`'s pattern."""
 
@@ -32,6 +49,31 @@ class Solve(LinearSolve, SparseAction):
     def solve(self, factor: Value, b: Value, back: bool) -> Value:
         substitute = factor.solve if self.action.transposed == back else factor.solve_transposed
         return on_columns(substitute, b, self.action.ndim)
+
+
+class SingularSolve(Solve):
+    """Its matrix was singular when it was recorded, so its results have to be audited."""
+
+    def __new__(cls, *arguments: Any) -> SingularSolve:
+        ALIVE.add(op := super().__new__(cls))  # Here, since a pickle skips `__init__`.
+        return op
+
+
+class CheckLoad(Discrete):
+    """Raises if no solution meets a load. It is recorded only where the program has caught that."""
+
+    name = Solve.name
+
+    def __init__(self, transposed: bool) -> None:
+        self.by_transpose = transposed
+
+    def apply(self, *xs: Value) -> Value:
+        factor, b = xs
+        if isinstance(factor, SingularFactor) and (
+            share := factor.pinned.inconsistency(b, self.by_transpose)
+        ):
+            raise SolveError(f"{INCONSISTENT} A share of {share:.2g} of it is left over.")
+        return np.True_
 
 
 class IterativeSolve(Solve):

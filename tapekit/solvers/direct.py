@@ -207,8 +207,11 @@ def _superlu(matrix: Matrix, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
+class SingularError(SolveError): ...
+
+
 def singular(reason: str) -> SolveError:
-    return SolveError(
+    return SingularError(
         f"The matrix is singular: {reason}. Check its boundary conditions and coefficients, and "
         f"fix any free constant or rigid motion."
     )

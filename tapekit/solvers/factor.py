@@ -10,12 +10,14 @@ import numpy as np
 from tapekit.errors import InputError, MissingRuleError, SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.sparse_pattern import Pattern
+from tapekit.ops.sparse_sharing import frozen, shared
 from tapekit.solvers.amg import AMG
-from tapekit.solvers.direct import Direct, factorise
+from tapekit.solvers.direct import Direct, SingularError, factorise
 from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver, check_solver
 from tapekit.solvers.refinement import Gauge
 from tapekit.solvers.substitution import Substitution, substitution_of
+from tapekit.solvers.singular import Pinned, Pins, pinned
 
 _GROSS_RESIDUAL = 1e-2
 """A solver chooses its own tolerance. Past this one, it has solved some other system."""
@@ -130,6 +132,36 @@ class Factor:
                 f"others. Scale the rows, tighten its tolerance, or use the direct solver."
             )
         return x
+
+
+class SingularFactor(Factor):
+    """Solves by a generalised inverse, and does not look whether a load is consistent."""
+
+    def __init__(self, pinned: Pinned, data: Value) -> None:
+        self.shape, self._type = pinned.pins.pattern.shape[:1], data.dtype
+        self._is_direct, self._prepared, self.pinned = True, pinned, pinned
+        self._key = frozen(data)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.pinned.nbytes + self._key.array.nbytes)
+
+
+def any_factor(pattern: Pattern, data: Value, pins: Pins | None = None) -> Factor:
+    """The direct solver's, also of a singular matrix. `pins` have suited a matrix like it."""
+    data = data.astype(np.result_type(data, float), copy=False)
+
+    def build() -> Factor:
+        found = pinned(pattern, data, pins) if pins and np.isfinite(data).all() else None
+        try:
+            return SingularFactor(found, data) if found else Factor(pattern, data)
+        except SingularError:
+            if found := pinned(pattern, data):
+                return SingularFactor(found, data)
+            raise
+
+    # Each result is computed twice, and needs no second factorisation for that.
+    return shared((pins, frozen(data)), build) if pins else build()
 
 
 def _check_matrix(pattern: Pattern, data: Value) -> None:

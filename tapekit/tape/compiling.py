@@ -67,7 +67,7 @@ class _Builds:
 class CompiledPath(Path):
     builds: _Builds = field(kw_only=True, compare=False)
 
-    def replay(self, progress: Progress) -> None:
+    def replay_once(self, progress: Progress) -> None:
         from tapekit.backends.native.scripts import GuardFailure
 
         builds, store = self.builds, self.store
@@ -84,7 +84,7 @@ class CompiledPath(Path):
                 if not _would_raise(build.executable.outputs.values()):
                     builds.last_replayed = build.executable
                     return
-        super().replay(progress)
+        super().replay_once(progress)
 
     @contextmanager
     def showing_outputs(self) -> Iterator[None]:
@@ -93,11 +93,11 @@ class CompiledPath(Path):
         with lent(self.store, executable.outputs.items() if executable and is_current else ()):
             yield
 
-    def point(self, progress: Progress) -> Point:
+    def point_once(self, progress: Progress) -> Point:
         from tapekit.compile.point import CompiledPoint
 
         def interpreter() -> Point:
-            return Path.point(self, progress)
+            return Path.point_once(self, progress)
 
         whole = self.builds.whole
         same_variables = {*self.inputs, *self.frozen} == set(whole.inputs)

@@ -16,6 +16,7 @@ from tapekit.sweeps.split_abs import with_split_abs
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Subgraph
 from tapekit.tape import looks, lost_paths
+from tapekit.tape.null_spaces import Audit
 
 if TYPE_CHECKING:
     from tapekit.sweeps.checkpoints.point import CheckpointedPoint
@@ -88,6 +89,10 @@ class Path:
 
     def replay(self, progress: Progress) -> None:
         """Run the path, and the store's side effects."""
+        audit = Audit.of(self)
+        (audit.replay if audit else self.replay_once)(progress)
+
+    def replay_once(self, progress: Progress) -> None:
         store, inputs, always = self.store, self.inputs + self.frozen, self.store.side_effects
         self.vet()
         store.ran_alone.difference_update(always)
@@ -102,6 +107,10 @@ class Path:
 
     def point(self, progress: Progress) -> Point:
         """Bring what is stale on the path up to date, for derivatives at the current point."""
+        audit = Audit.of(self)
+        return (audit.point if audit else self.point_once)(progress)
+
+    def point_once(self, progress: Progress) -> Point:
         self.vet(derivative=True)
         return self._at_point(self.subgraph(), progress)
 

@@ -15,9 +15,10 @@ from tapekit.graph.origins import Origin
 from tapekit.ir.builder import mask_of
 from tapekit.ir.op import Op
 from tapekit.ir.types import Mask, Shape, Slots, Value
-from tapekit.tape import looks
+from tapekit.ops.null_spaces import VARIATION
+from tapekit.tape import looks, null_spaces
 from tapekit.transforms import ops
-from tapekit.transforms.cuts import Cut, Frame, T
+from tapekit.transforms.cuts import Cut, Frame, OnTape, T
 
 _LOST = "a functional or a foreign block"
 
@@ -108,9 +109,24 @@ class Evaluation:
 
     def _result(self, op: Op, seeds: list[Any], known: Value) -> Any:
         if self._taped is None:
-            return op.apply(self.frame, *map(data_of, [*self.operands, *seeds]))
+            return self._plain(op, list(map(data_of, seeds)))
         node = Node([self._taped, *self.operands, *seeds])
         return node.result(op, node.apply(op) if known is None or self.scale != 1 else known)
+
+    def _plain(self, op: Op, seeds: list[Value]) -> Value:
+        point, graph = list(map(data_of, self.operands)), self.cut.graph
+        # A tape audits its own sweeps, and so what is recorded on one.
+        if isinstance(self.cut, OnTape) or not (nodes := null_spaces.singular_nodes(graph)):
+            return op.apply(self.frame, *point, *seeds)
+
+        def run(nudge_seeds: Any, nudge: Any) -> list[Value]:
+            frame, values = self.frame, list(map(nudge, point)) if nudge else point
+            if VARIATION.get() is not None:
+                (frame := self.cut.at(values)).check()
+            return [op.apply(frame, *values, *(map(nudge_seeds, seeds) if nudge_seeds else seeds))]
+
+        is_derivative = not isinstance(op, ops.Outputs)
+        return null_spaces.agreed(run, is_derivative, graph.describe(nodes[0]))[0]
 
     def _finished(self, result: Any) -> Any:
         if self.scale != 1:

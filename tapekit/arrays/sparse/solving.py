@@ -15,10 +15,20 @@ from tapekit.arrays.sparse.entries import Entries, recorder_for
 from tapekit.errors import InputError, TapeError, locate
 from tapekit.ops.sparse_products import Action
 from tapekit.ops.sparse_sharing import shared
-from tapekit.ops.sparse_solve import Factorise, IterativeSolve, Solve
-from tapekit.solvers.factor import Factor
+from tapekit.ops.sparse_solve import (
+    CheckLoad,
+    Factorise,
+    FactoriseAny,
+    IterativeSolve,
+    SingularSolve,
+    Solve,
+)
+from tapekit.solvers.direct import Direct
+from tapekit.solvers.factor import Factor, SingularFactor
 from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver
+from tapekit.solvers.singular import Pins
+from tapekit.tape.null_spaces import rounding_of
 
 _RECENT = 3
 """How many factors of constants a recording holds on to, when its store does not."""
@@ -29,10 +39,15 @@ def factor_of(a: Entries, solver: Solver | None) -> Any:
     key = Factor, _name_of(solver)
 
     def build() -> Any:
-        if not is_live(a.data):
-            return Factor(a.pattern, data_of(a.data), solver)
-        op, node = _factorising(a, solver), Node([a.data])
-        return node.result(op, node.apply(op))
+        is_direct = solver is None or type(solver) is Direct
+        # The steps of a loop are likely to be singular in the same way.
+        hint = a.pattern.notes.get(Pins, lambda: None)()
+        first = FactoriseAny(a.pattern, hint) if is_direct else _factorising(a, solver, None)
+        node = Node([a.data]) if is_live(a.data) else None
+        factor = node.apply(first) if node else first.apply(data_of(a.data))
+        if isinstance(factor, SingularFactor):
+            a.pattern.notes[Pins] = ref(factor.pinned.pins)
+        return node.result(_factorising(a, solver, factor), factor) if node else factor
 
     return shared((*key, a), build) if a.is_constant else a.derived(key, build)
 
@@ -46,23 +61,27 @@ def _name_of(solver: Any) -> Any:
     return solver
 
 
-def _factorising(a: Entries, solver: Solver | None) -> Factorise:
+def _factorising(a: Entries, solver: Solver | None, factor: Factor | None) -> Factorise:
+    """A matrix may be singular in a replay only if it was so in the recording."""
+    if isinstance(factor, SingularFactor):
+        pins = factor.pinned.pins
+        return shared((FactoriseAny, pins), lambda: FactoriseAny(a.pattern, pins))
     return shared((Factorise, a.pattern, _name_of(solver)), lambda: Factorise(a.pattern, solver))
 
 
 def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
     """The factor of a constant, as a node that all steps share and that checkpointing may drop."""
     recorder = recorder_for(a.data)
-    key, op = (Factor, _name_of(solver), a), _factorising(a, solver)
+    key = Factor, _name_of(solver), a
     variable, reference = recorder.notes.get(key, (None, None))
     factor = reference and reference()
     if factor is None:
         try:
             factor = factor_of(a, solver)
         except TapeError as error:
-            locate(error, recorder.describe(op.name))
+            locate(error, recorder.describe(Factorise.name))
             raise
-        variable = Node([a.data]).variable(op, factor)
+        variable = Node([a.data]).variable(_factorising(a, solver, factor), factor)
         recorder.notes[key] = variable, ref(factor)
         recorder.notes.setdefault(Factor, deque(maxlen=_RECENT)).append(factor)
     return carrier(variable, factor)
@@ -71,20 +90,40 @@ def _recorded_factor(a: Entries, solver: Solver | None) -> Array:
 def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -> Any:
     """The `x` of `a @ x == b`, or of `a.T @ x == b`, for a lifted vector or columns."""
     check_load(a.shape, b)
-    key = Solve, a.pattern, b.shape[1:], transposed
-    op = shared(key, lambda: Solve(Action(a.pattern, b.shape[1:], transposed)))
-    if is_live(a.data):
-        return record(op, factor_of(a, solver), a.data, b)
-    if is_live(b):
-        return record(op, _recorded_factor(a, solver), a.data, b)
+    is_recorded = is_live(a.data) or is_live(b)
+    factor = (_recorded_factor if is_recorded and not is_live(a.data) else factor_of)(a, solver)
+    kind: type[Solve] = Solve
+    if isinstance(data_of(factor), SingularFactor):
+        kind = SingularSolve
+        _check_consistent(factor, b, transposed, is_recorded)
+    key = kind, a.pattern, b.shape[1:], transposed
+    op = shared(key, lambda: kind(Action(a.pattern, b.shape[1:], transposed)))
+    if is_recorded:
+        return record(op, factor, a.data, b)
     note_constants([b])
-    x = op.apply(factor_of(a, solver), None, data_of(b))
+    x = op.apply(factor, None, data_of(b))
     is_plain = a.is_constant and isinstance(b, np.ndarray)
     return (
         x
         if is_plain
         else origins.inherit(wrap_result(x, not a.is_constant or b._taped), (a.data, b))
     )
+
+
+def _check_consistent(factor: Any, b: Any, transposed: bool, is_recorded: bool) -> None:
+    """A functional would refuse the load too, but this is the line to blame."""
+    op = CheckLoad(transposed)
+    if not is_recorded:
+        op.apply(factor, data_of(b))
+        return
+    node = Node([factor, b])
+    recorder, pinned = node.recorder, node.values[0].pinned
+    # Terms may have cancelled, as in `b - b.mean()` of a constant, and left only rounding errors.
+    key = pinned.pins, b.shape
+    if pinned.inconsistency(node.values[1], transposed, recorder.notes.get(key, 0.0)):
+        recorder.notes[key] = rounding_of(recorder.store, node.slots[1])
+        if pinned.inconsistency(node.values[1], transposed, recorder.notes[key]):
+            node.apply(op)
 
 
 def iterate(a: Entries, b: Any, guess: Any, krylov: Krylov) -> Any:

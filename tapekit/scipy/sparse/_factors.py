@@ -25,6 +25,7 @@ from tapekit.ir.types import Value
 from tapekit.ops.linear import Linear
 from tapekit.ops.sparse_products import on_columns
 from tapekit.scipy._plain import has_taped, untaped
+from tapekit.solvers.factor import SingularFactor
 from tapekit.solvers.protocol import Solver
 
 _PARTS = "L", "U", "perm_r", "perm_c"
@@ -88,13 +89,14 @@ class Factorisation(_Factors):
         self._factor: Any = None
         """Held, because the factor of a constant is shared only as long as it lives."""
         # Bad input raises here. Of two factorisations, the one is made that is likely to be used.
-        if self._is_taped or solver is not None:
+        is_scipys = not self._is_taped and solver is None
+        if not is_scipys:
             self._hold()
         elif annotate_tape() and not options:
             with suppress(SolveError):
                 self._hold()
-        if self._factor is None:
-            self.nnz = self._superlu.nnz
+        if self._factor is None or (is_scipys and isinstance(self._factor, SingularFactor)):
+            self.nnz = self._superlu.nnz  # SciPy decides whether it is too singular.
 
     def _hold(self) -> None:
         if self._factor is None:

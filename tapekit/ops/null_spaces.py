@@ -1,0 +1,40 @@
+"""What singular solves share with those who check their results. It loads nothing of SciPy."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import NamedTuple
+from weakref import WeakSet
+
+from tapekit.ir.op import Op
+
+ALIVE: WeakSet[Op] = WeakSet()
+"""The operations that solve with a singular matrix. Without any, no recording is searched."""
+
+_PIN = "Check its boundary conditions, and fix any free constant or rigid motion"
+FELT = (
+    "The matrix is singular, and an output or a branch depends on which of its solutions is taken. "
+    f"{_PIN}, or take that out of the solution, as `p - p.mean()` does."
+)
+INCONSISTENT = (
+    "The matrix is singular, and no solution meets this right-hand side. "
+    f"{_PIN}, or balance the right-hand side, as `b - b.mean()` does for a free constant."
+)
+NO_DERIVATIVE = (
+    "The matrix is singular, and this derivative depends on which of its solutions is taken, or a "
+    f"control unbalances the right-hand side or makes the matrix regular. {_PIN}, or keep both the "
+    "right-hand side and the solution balanced at every point, as `b - b.mean()` does."
+)
+FOREIGN = f"The matrix is singular, which needs controls and outputs that are arrays. {_PIN}."
+
+
+class Variation(NamedTuple):
+    shifts: bool = False
+    """A solution moves along the null space, by about its own size."""
+    spreads: bool = False
+    """What is inconsistent in a load is taken from all equations, and not from the pinned ones."""
+    noise: int = 0
+    """If not 0, the seed of errors in a solution that are somewhat above rounding."""
+
+
+VARIATION: ContextVar[Variation | None] = ContextVar("variation", default=None)
