@@ -366,7 +366,6 @@ def test_a_krylov_method_keeps_its_guess_and_its_absolute_tolerance():
     ("call", "words"),
     [
         (lambda A, b: linalg.cg(A, b, callback=print), "drop the callback"),
-        (lambda A, b: linalg.cg(linalg.aslinearoperator(A), b), "Pass the matrix"),
         (lambda A, b: linalg.minres(A, b, shift=1.0), "Subtract it"),
         (lambda A, b: linalg.cg(A, b, atol=b[0]), "cannot be taped"),
         (lambda A, b: linalg.cg(A, b, rtol=0), "above 0"),

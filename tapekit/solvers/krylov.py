@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 from numpy.linalg import norm
-from scipy.sparse import linalg
+from scipy.sparse import issparse, linalg
 
 from tapekit.errors import SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
 from tapekit.solvers.direct import Direct
 from tapekit.solvers.protocol import Prepared
-from tapekit.solvers.refinement import Gauge, is_symmetric
+from tapekit.solvers.refinement import Gauge, diagonal_sizes, is_symmetric
 
 _SCIPYS_RTOL = 1e-5
 _LOOSEST, _TIGHTEST_WITH_ATOL = 1e-3, 1e-10
@@ -31,7 +31,10 @@ _GROSS, _GROSS_BESIDE_RTOL = 1e-2, 100
 
 @dataclass(frozen=True, eq=False)
 class Krylov:
-    """`options` go to `method`. Their preconditioner `M` is a constant, for every point."""
+    """`options` go to `method`. Their preconditioner `M` is a constant, for every point.
+
+    A matrix may also be a `LinearOperator` with a transpose, and with a method `assembled`.
+    """
 
     method: Callable[..., Any]
     options: dict[str, Any]
@@ -50,7 +53,7 @@ class Krylov:
 
         Derivatives are those of the solution, and would not belong to such a value.
         """
-        diagonal = np.abs(matrix.diagonal())
+        diagonal = diagonal_sizes(matrix)
         if not (b.any() and diagonal.max() > _PENALTY * diagonal[diagonal > 0].min(initial=np.inf)):
             return False
         rtol, atol = self.options.get("rtol", _SCIPYS_RTOL), self.options.get("atol", 0.0)
@@ -59,6 +62,13 @@ class Krylov:
 
     def setup(self, matrix: Matrix) -> Prepared:
         return _Derivatives(self, matrix)
+
+
+def _conjugated(operator: Any, dtype: Any) -> Any:
+    """The transpose, if it is Hermitian. If not, it may still help, and does no harm."""
+    return linalg.LinearOperator(
+        operator.shape, lambda x: (operator @ x.conj()).conj(), dtype=dtype
+    )
 
 
 class _Derivatives:
@@ -88,7 +98,9 @@ class _Derivatives:
         return self._factors().solve_transposed(b) if x is None else x
 
     def _factors(self) -> Prepared:
-        self._direct = self._direct or Direct().setup(self.matrix)
+        if self._direct is None:
+            matrix = self.matrix
+            self._direct = Direct().setup(matrix if issparse(matrix) else matrix.assembled())
         return self._direct
 
     @cached_property
@@ -101,11 +113,13 @@ class _Derivatives:
 
     def _transposed_preconditioner(self) -> Any:
         given, matrix = self.given, self.matrix
-        if given is None or is_symmetric(matrix):
+        if given is None or (issparse(matrix) and is_symmetric(matrix)):
             return given
         with suppress(NotImplementedError):
             given.T.matvec(np.ones(matrix.shape[0]))
             return given.T
+        if not issparse(matrix):
+            return _conjugated(given, matrix.dtype)
         with suppress(RuntimeError):  # A zero pivot.
             incomplete = linalg.spilu(matrix.T.tocsc())
             return linalg.LinearOperator(matrix.shape, incomplete.solve, dtype=matrix.dtype)

@@ -11,7 +11,8 @@ from functools import cached_property
 
 import numpy as np
 from numpy.linalg import norm
-from scipy.sparse import diags_array
+from scipy.sparse import diags_array, issparse
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
@@ -20,6 +21,7 @@ from tapekit.ops.sparse_pattern import with_data
 _ROUNDING = 4 * np.finfo(float).eps
 _EVEN = 10.0
 """Rows whose sizes differ by less than this factor need no scaling."""
+_PROBES, _EVEN_BY_PROBES = 4, 1e3
 
 Correction = Callable[[Value, float], Value]
 """Solves for a load of size one, to a relative residual. It gives None when it can do no more."""
@@ -30,8 +32,14 @@ class Gauge:
     scaling shared between rows and columns."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self.matrix, self._magnitudes = matrix, magnitudes_of(matrix)
-        sums, diagonal = self._magnitudes @ np.ones(matrix.shape[1]), np.abs(matrix.diagonal())
+        self.matrix, diagonal = matrix, diagonal_sizes(matrix)
+        if issparse(matrix):
+            self._magnitudes = magnitudes_of(matrix)
+        else:  # Any entry of a row may be as large as the row.
+            self._magnitudes = LinearOperator(
+                matrix.shape, lambda x: diagonal * x.max(), dtype=float
+            )
+        sums = self._magnitudes @ np.ones(matrix.shape[1])
         sums[sums == 0] = sums.max(initial=0.0) or 1.0
         self.scales = 1 / np.sqrt(np.where(diagonal > _ROUNDING * sums, diagonal, sums))
         """For rows and columns alike, so that the diagonal has size one."""
@@ -41,6 +49,7 @@ class Gauge:
     @cached_property
     def balanced(self) -> Matrix:
         scaling = diags_array(self.scales)
+        scaling = scaling if issparse(self.matrix) else aslinearoperator(scaling)
         return scaling @ self.matrix @ scaling
 
     def residual(self, b: Value, x: Value) -> tuple[Value, float]:
@@ -67,6 +76,17 @@ class Gauge:
                 x = x + size * correction
                 residual, error = self.residual(b, x)
         return x, error
+
+
+def diagonal_sizes(matrix: Matrix) -> Value:
+    """For an operator, the sizes of its rows stand in, as far as a few products tell them apart."""
+    if issparse(matrix):
+        return np.abs(matrix.diagonal())
+    probes = np.random.default_rng(0).standard_normal((_PROBES, matrix.shape[1]))
+    sizes = np.abs([matrix @ probe for probe in probes]).max(axis=0)
+    return (
+        sizes if sizes.max() > _EVEN_BY_PROBES * sizes.min() else np.full_like(sizes, sizes.mean())
+    )
 
 
 def magnitudes_of(matrix: Matrix) -> Matrix:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
-from pyadjoint import stop_annotating
+from pyadjoint import annotate_tape, stop_annotating
 from scipy.sparse import linalg
 
 from tapekit.arrays.functions.arithmetic import stop_gradient
@@ -19,7 +19,9 @@ from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Value
 from tapekit.ops.sparse_sharing import shared
 from tapekit.scipy._plain import has_taped, standing_for
+from tapekit.scipy.sparse._operators import aslinearoperator, product
 from tapekit.solvers.krylov import Krylov
+from tapekit.tape.mishaps import causes
 
 
 def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,8 +29,6 @@ def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
         name = method.__name__
         if options.pop("callback", None) is not None:
             raise UnsupportedError(f"{name} is recorded as one solve: drop the callback.")
-        if isinstance(A, linalg.LinearOperator):
-            raise UnsupportedError(f"{name} cannot record a LinearOperator. Pass the matrix.")
         if options.pop("shift", 0):
             raise UnsupportedError(f"{name} cannot record shift=. Subtract it from the matrix.")
         if has_taped(tuple(options.values())):
@@ -41,9 +41,52 @@ def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
         guess = None if x0 is None else _vector(stop_gradient(x0))
         if guess is not None and guess.shape != b.shape:
             raise InputError(f"x0 has shape {guess.shape}, and b has shape {b.shape}.")
-        return solving.iterate(part_of(A).entries, b, guess, _settings(method, options, M)), 0
+        krylov = _settings(method, options, M)
+        if _is_operator(A):
+            from tapekit.scipy.sparse import _matrix_free
 
-    return standing_for(method)(solve)
+            return _matrix_free.iterate(aslinearoperator(A), b, guess, krylov), 0
+        return solving.iterate(part_of(A).entries, b, guess, krylov), 0
+
+    either = standing_for(method)(solve)
+
+    @wraps(either)
+    def watching(A: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only a product tells whether an operator closes over taped values."""
+        if not (annotate_tape() and _is_operator(A)) or has_taped((b, args, kwargs.get("x0"))):
+            return either(A, b, *args, **kwargs)
+        try:
+            return either(_Watched(aslinearoperator(A)), b, *args, **kwargs)
+        except Exception as error:
+            # A product may also have tried to write taped values into its plain argument's copy.
+            if not any(isinstance(e, _TapedError | UnsupportedError) for e in causes(error)):
+                raise
+        return solve(A, b, *args, **kwargs)
+
+    return watching
+
+
+def _is_operator(A: Any) -> bool:
+    return not (is_sparse(A) or has_taped(A)) and hasattr(A, "matvec")
+
+
+class _TapedError(Exception): ...
+
+
+class _Watched(linalg.LinearOperator):
+    """It ends SciPy's iteration at the first product that is taped."""
+
+    def __init__(self, operator: Any) -> None:
+        super().__init__(operator.dtype, operator.shape)
+        self.operator = operator
+
+    def _matvec(self, x: Value, adjoint: bool = False) -> Value:
+        if has_taped(y := product(self.operator, x, adjoint)):
+            raise _TapedError
+        return y
+
+    def _rmatvec(self, x: Value) -> Value:
+        return self._matvec(x, True)
 
 
 def _vector(values: Any) -> Any:
@@ -67,7 +110,7 @@ def _settings(method: Callable[..., Any], options: dict[str, Any], M: Any) -> Kr
 
 def _unrecorded(function: Callable[[Value], Any], x: Value) -> Value:
     with stop_annotating():
-        return np.asarray(function(x))
+        return np.array(function(x))  # SciPy writes into it.
 
 
 class _Unrecorded(linalg.LinearOperator):
@@ -76,7 +119,7 @@ class _Unrecorded(linalg.LinearOperator):
     def __init__(self, matrix: Any, source: Any) -> None:
         with stop_annotating():
             is_dense = has_taped(matrix) or isinstance(matrix, np.ndarray)
-            operator = linalg.aslinearoperator(np.asarray(matrix) if is_dense else matrix)
+            operator = aslinearoperator(np.asarray(matrix) if is_dense else matrix)
         self.operator, self.source = operator, source
         self._rmatvec = partial(_unrecorded, operator.rmatvec)
         super().__init__(operator.dtype, operator.shape)

@@ -12,6 +12,8 @@ from tapekit.scipy.sparse._factors import factorized as factorized
 from tapekit.scipy.sparse._factors import spilu as spilu
 from tapekit.scipy.sparse._factors import splu as splu
 from tapekit.scipy.sparse._iterative import iterative as _iterative
+from tapekit.scipy.sparse._operators import LinearOperator as LinearOperator
+from tapekit.scipy.sparse._operators import aslinearoperator as aslinearoperator
 from tapekit.scipy.sparse._solves import inv as inv
 from tapekit.scipy.sparse._solves import matrix_power as matrix_power
 from tapekit.scipy.sparse._solves import norm as norm
@@ -20,6 +22,7 @@ from tapekit.scipy.sparse._solves import spsolve_triangular as spsolve_triangula
 
 bicgstab, cg, gmres = map(_iterative, (_scipy.bicgstab, _scipy.cg, _scipy.gmres))
 cgs, lgmres, minres = map(_iterative, (_scipy.cgs, _scipy.lgmres, _scipy.minres))
+bicg, gcrotmk, tfqmr = map(_iterative, (_scipy.bicg, _scipy.gcrotmk, _scipy.tfqmr))
 
 __getattr__: _Callable[[str], _Any]
 _Mirror(_scipy, globals())
