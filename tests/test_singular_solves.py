@@ -1,6 +1,7 @@
 """Singular systems: what does not depend on the null space is right, and all else raises."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pyadjoint
@@ -15,7 +16,9 @@ import tapekit as tk
 from tapekit import fem
 from tapekit.errors import SolveError
 from tapekit.scipy import sparse
+from tapekit.scipy.integrate import solve_ivp
 from tapekit.scipy.sparse import linalg
+from tapekit.solvers import AMG
 
 N = 5
 LINE, SAME = sp.diags_array([1.0, -1], offsets=[0, 1], shape=(N - 1, N)), sp.eye_array(N)
@@ -264,6 +267,46 @@ def test_inside_a_residual_and_a_transform():
     assert_allclose(tk.grad(model)(POINT), tk.grad(lambda m: model(m, spring=1))(POINT))
     with pytest.raises(SolveError, match="singular"):
         tk.grad(lambda m: model(m, lambda u: u))(POINT)
+
+
+def scanned(solve, m, finish):
+    return tk.scan(lambda u, _: (finish(solve(centred(u**3 + m[0] * WAVE))), None), WAVE, length=3)[
+        0
+    ]
+
+
+def integrated(solve, m, finish):
+    def slope(t, u):
+        return finish(solve(centred(np.sin(u + m[0] * WAVE))))
+
+    return solve_ivp(slope, (0, 1), WAVE, rtol=1e-8).y[:, -1]
+
+
+@pytest.mark.parametrize("run", [scanned, integrated])
+def test_inside_a_scan_and_an_ode(run):
+    def model(m, finish=centred, spring=0):
+        A = stiffness(m) + sp.diags_array(spring * np.eye(N * N)[0])
+        return np.sum(run(linalg.factorized(A), m, finish) ** 2)
+
+    f, regular = functional(model), functional(lambda m: model(m, spring=1))
+    for sweep in ("value", "gradient", "Hessian action", "compiled gradient"):
+        assert_allclose(SWEEPS[sweep](f), SWEEPS[sweep](regular), rtol=1e-6)
+    with pytest.raises(SolveError, match="singular"):
+        functional(lambda m: model(m, lambda u: u))(POINT)
+
+
+@pytest.mark.parametrize("rtol", [1e-5, 1e-10])
+@pytest.mark.parametrize("name", ["mean taken out", "load that starts at zero", "columns"])
+def test_by_multigrid(name, rtol):
+    solve = partial(linalg.spsolve, solver=AMG(rtol=rtol))
+    f = functional(lambda m: MODELS[name](m, solve))
+    for point in (START, POINT):
+        assert_allclose(f(point), plain(name)(point), rtol=1e-6, atol=1e-12)
+        assert_allclose(f.derivative(), differences(plain(name), point), rtol=1e-5, atol=1e-7)
+    felt = functional(lambda m: solve(stiffness(m), LOAD)[3])
+    for sweep in ("value", "tangent"):
+        with pytest.raises(SolveError, match="which of its solutions"):
+            SWEEPS[sweep](felt)
 
 
 def test_while_the_tape_still_records():

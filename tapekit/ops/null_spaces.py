@@ -5,8 +5,12 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import NamedTuple
 from weakref import WeakSet
+from zlib import crc32
+
+import numpy as np
 
 from tapekit.ir.op import Op
+from tapekit.ir.types import Value
 
 ALIVE: WeakSet[Op] = WeakSet()
 """The operations that solve with a singular matrix. Without any, no recording is searched."""
@@ -35,6 +39,10 @@ class Variation(NamedTuple):
     """What is inconsistent in a load is taken from all equations, and not from the pinned ones."""
     noise: int = 0
     """If not 0, the seed of errors in a solution that are somewhat above rounding."""
+
+    def random_for(self, x: Value) -> np.random.Generator:
+        """Solves shift apart from each other, and one that checkpointing repeats as before."""
+        return np.random.default_rng([crc32(x.tobytes()), self.noise])
 
 
 VARIATION: ContextVar[Variation | None] = ContextVar("variation", default=None)

@@ -14,6 +14,7 @@ from scipy.sparse import csr_array, diags_array, linalg, safely_cast_index_array
 from tapekit.errors import InputError, SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
+from tapekit.ops.null_spaces import VARIATION
 from tapekit.solvers.direct import singular
 from tapekit.solvers.protocol import Prepared
 from tapekit.solvers.refinement import Gauge, is_symmetric, row_sums
@@ -24,7 +25,7 @@ _METHODS = {
     # "legacy" makes maxiter count iterations, and not restarts.
     "gmres": partial(linalg.gmres, restart=30, callback_type="legacy"),
 }
-_GROSS = 1e-2
+_GROSS, _ROUNDING, _MOST_NOISE = 1e-2, 1e-14, 1e-7
 _SMOOTHER = "gauss_seidel", {"sweep": "symmetric"}
 
 
@@ -142,6 +143,13 @@ def _smoothed_aggregation(matrix: Matrix, symmetric: bool, modes: Value) -> Any:
     return cycle
 
 
+def _annihilated(matrix: Matrix, modes: Value, sums: Value) -> Value:
+    """The modes that are null vectors, at size one. The iteration converges in spite of them."""
+    modes = modes[:, modes.any(axis=0)]
+    modes = modes / np.abs(modes).max(axis=0)
+    return modes[:, (np.abs(matrix @ modes) <= _ROUNDING * sums[:, None]).all(axis=0)]
+
+
 class _Multigrid:
     def __init__(self, settings: AMG, matrix: Matrix) -> None:
         self.settings, self.matrix = settings, matrix
@@ -157,6 +165,7 @@ class _Multigrid:
                 f"modes has {len(modes)} rows, and the matrix has {len(sums)}. Give it a row for "
                 f"each unknown, and a column for each mode."
             )
+        self.null = _annihilated(matrix, np.ones((len(sums), 1)) if modes is None else modes, sums)
         own = matrix.copy()
         own.eliminate_zeros()  # PyAMG would take a stored zero for a connection.
         if settings.hierarchy is None:
@@ -196,7 +205,13 @@ class _Multigrid:
         return Gauge(self.matrix.T)
 
     def solve(self, b: Value) -> Value:
-        return self._solve(self._gauge, self.cycle, b)
+        x = self._solve(self._gauge, self.cycle, b)
+        if (variation := VARIATION.get()) is None or not self.null.size:
+            return x
+        random, size = variation.random_for(x), np.abs(x).max() or 1.0
+        if variation.noise:
+            return x + min(self.settings.rtol, _MOST_NOISE) * size * random.uniform(-1, 1, len(x))
+        return x + variation.shifts * size * self.null @ random.uniform(1, 2, self.null.shape[1])
 
     def solve_transposed(self, b: Value) -> Value:
         if self.is_symmetric:

@@ -16,8 +16,8 @@ from tapekit.solvers.direct import Direct, SingularError, factorise
 from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver, check_solver
 from tapekit.solvers.refinement import Gauge
-from tapekit.solvers.substitution import Substitution, substitution_of
 from tapekit.solvers.singular import Pinned, Pins, pinned
+from tapekit.solvers.substitution import Substitution, substitution_of
 
 _GROSS_RESIDUAL = 1e-2
 """A solver chooses its own tolerance. Past this one, it has solved some other system."""
@@ -61,6 +61,11 @@ class Factor:
     def nbytes(self) -> int:
         own = 0 if self._is_direct else self._data.nbytes
         return int(own + getattr(self._prepared, "nbytes", 2 * own))
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether it is known to choose among many solutions, and so follows a `Variation`."""
+        return type(self._solver) is AMG and bool(self._prepared.null.size)
 
     def as_substitution(self) -> Substitution | None:
         """None unless a solve is nothing but a substitution in real triangles."""
@@ -136,6 +141,8 @@ class Factor:
 
 class SingularFactor(Factor):
     """Solves by a generalised inverse, and does not look whether a load is consistent."""
+
+    is_singular = True
 
     def __init__(self, pinned: Pinned, data: Value) -> None:
         self.shape, self._type = pinned.pins.pattern.shape[:1], data.dtype

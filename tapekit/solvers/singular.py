@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from functools import cached_property
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 from scipy.linalg import qr, svd, svdvals
@@ -172,9 +171,7 @@ class _Side:
         return (self._scales[1] * x.T).T
 
     def _change(self, x: Value, variation: Variation) -> Value:
-        # Solves shift apart from each other, and one that checkpointing repeats shifts as before.
-        random = np.random.default_rng([crc32(x.tobytes()), variation.noise])
-        size = np.abs(x).max() or 1.0
+        random, size = variation.random_for(x), np.abs(x).max() or 1.0
         if variation.noise:
             rough, smooth = random.uniform(-1, 1, len(x)), self._spread / np.abs(self._spread).max()
             return self._noise * size * (rough + random.uniform(0.5, 1.5) * smooth)

@@ -92,9 +92,8 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
     check_load(a.shape, b)
     is_recorded = is_live(a.data) or is_live(b)
     factor = (_recorded_factor if is_recorded and not is_live(a.data) else factor_of)(a, solver)
-    kind: type[Solve] = Solve
+    kind = SingularSolve if data_of(factor).is_singular else Solve
     if isinstance(data_of(factor), SingularFactor):
-        kind = SingularSolve
         _check_consistent(factor, b, transposed, is_recorded)
     key = kind, a.pattern, b.shape[1:], transposed
     op = shared(key, lambda: kind(Action(a.pattern, b.shape[1:], transposed)))
