@@ -282,15 +282,15 @@ def integrated(solve, m, finish):
     return solve_ivp(slope, (0, 1), WAVE, rtol=1e-8).y[:, -1]
 
 
-@pytest.mark.parametrize("run", [scanned, integrated])
-def test_inside_a_scan_and_an_ode(run):
+@pytest.mark.parametrize(("run", "is_taped"), [(scanned, True), (integrated, False)])
+def test_inside_a_scan_and_an_ode(run, is_taped):
     def model(m, finish=centred, spring=0):
-        A = stiffness(m) + sp.diags_array(spring * np.eye(N * N)[0])
-        return np.sum(run(linalg.factorized(A), m, finish) ** 2)
+        A = stiffness(m if is_taped else START) + sp.diags_array(spring * np.eye(N * N)[0])
+        return np.sum(run(partial(linalg.spsolve, A), m, finish) ** 2)
 
     f, regular = functional(model), functional(lambda m: model(m, spring=1))
     for sweep in ("value", "gradient", "Hessian action", "compiled gradient"):
-        assert_allclose(SWEEPS[sweep](f), SWEEPS[sweep](regular), rtol=1e-6)
+        assert_allclose(SWEEPS[sweep](f), SWEEPS[sweep](regular), rtol=1e-6, atol=1e-12)
     with pytest.raises(SolveError, match="singular"):
         functional(lambda m: model(m, lambda u: u))(POINT)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -27,6 +28,8 @@ class Rslab:
     def __init__(self, pattern: Pattern, data: Value, method: Method) -> None:
         from rslab import _rslab
 
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+            _rslab.set_threads(int(threads))
         analyse = _rslab.analyze_ldlt if method.is_symmetric else _rslab.analyze_lu
         self._is_symmetric = method.is_symmetric
         indptr, indices = pattern.indptr.astype(np.int64), pattern.indices.astype(np.int64)
