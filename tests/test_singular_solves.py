@@ -170,6 +170,7 @@ FELT = {
     "one of many outputs": lambda u: np.append(1e6 * (G @ u), u[3]),
     "a comparison": lambda u: np.sum(np.where(u > 0.1, centred(u), 0) ** 2),
     "a branch": lambda u: np.sum((G @ u) ** (2 if abs(u).min() < 1e-3 else 4)),
+    "opposite loads": lambda u: u[7] + linalg.spsolve(LAPLACE, -(LAPLACE @ u))[7],
     "two solves": lambda u: np.sum((u - linalg.spsolve(LAPLACE, LAPLACE @ u**2)) ** 2),
 }
 

@@ -41,8 +41,15 @@ class Variation(NamedTuple):
     """If not 0, the seed of errors in a solution that are somewhat above rounding."""
 
     def random_for(self, x: Value) -> np.random.Generator:
-        """Solves shift apart from each other, and one that checkpointing repeats as before."""
+        """For the noise of a solution, which is the same when checkpointing repeats the solve."""
         return np.random.default_rng([crc32(x.tobytes()), self.noise])
+
+    def shift_of(self, x: Value) -> float:
+        """It differs between solutions, but smoothly, or an integrator would take tiny steps."""
+        if not (self.shifts and (size := np.abs(x).max())):
+            return float(self.shifts)
+        scaled, waves = x / size, np.sin(np.arange(len(x)) ** 2.0)
+        return float(size * (1.5 + 0.5 * np.sin((waves @ scaled).real / np.linalg.norm(scaled))))
 
 
 VARIATION: ContextVar[Variation | None] = ContextVar("variation", default=None)

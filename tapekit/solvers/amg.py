@@ -208,10 +208,10 @@ class _Multigrid:
         x = self._solve(self._gauge, self.cycle, b)
         if (variation := VARIATION.get()) is None or not self.null.size:
             return x
-        random, size = variation.random_for(x), np.abs(x).max() or 1.0
         if variation.noise:
+            random, size = variation.random_for(x), np.abs(x).max() or 1.0
             return x + min(self.settings.rtol, _MOST_NOISE) * size * random.uniform(-1, 1, len(x))
-        return x + variation.shifts * size * self.null @ random.uniform(1, 2, self.null.shape[1])
+        return x + variation.shift_of(x) * self.null @ np.sqrt(2 + np.arange(self.null.shape[1]))
 
     def solve_transposed(self, b: Value) -> Value:
         if self.is_symmetric:

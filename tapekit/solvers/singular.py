@@ -171,12 +171,12 @@ class _Side:
         return (self._scales[1] * x.T).T
 
     def _change(self, x: Value, variation: Variation) -> Value:
-        random, size = variation.random_for(x), np.abs(x).max() or 1.0
         if variation.noise:
+            random, size = variation.random_for(x), np.abs(x).max() or 1.0
             rough, smooth = random.uniform(-1, 1, len(x)), self._spread / np.abs(self._spread).max()
             return self._noise * size * (rough + random.uniform(0.5, 1.5) * smooth)
-        along, borne = random.uniform(1, 2, 2) * [size, np.abs(x[self._columns]).sum()]
-        return variation.shifts * along * self.null + variation.spreads * borne * self._spread
+        borne = variation.spreads * np.abs(x[self._columns]).sum()
+        return variation.shift_of(x) * self.null + borne * self._spread
 
     def inconsistency(self, b: Value, slack: Value) -> float:
         b, slack = ((self._scales[0] * part.T).T for part in np.broadcast_arrays(b, slack))
