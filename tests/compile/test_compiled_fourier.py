@@ -134,6 +134,17 @@ def test_one_line_does_not_disturb_another(emulated):
     assert "not fused" not in f.summary()
 
 
+def test_a_masked_division_by_the_zero_wave_number_does_not_spoil_a_kernel(emulated):
+    k = np.fft.rfftfreq(12, 1 / 12)
+
+    def model(x, np, steps):
+        spectrum = np.fft.rfft(x * x)
+        return np.sum(np.fft.irfft(np.where(k > 0, spectrum / (1j * k) + spectrum / k**2, 0)) ** 3)
+
+    with np.errstate(all="ignore"):
+        check_fused(model, waves(12))
+
+
 def written(z, np):
     y = np.zeros((3, 4), complex)
     y[1:] = z[:2]
