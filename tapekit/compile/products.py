@@ -1,8 +1,8 @@
-"""Products: as loops where moving the data costs more than the arithmetic, or else by BLAS."""
+"""Products: as loops where moving the data costs more than the arithmetic, or else as matrices."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from math import prod
 from typing import Any
@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tapekit.backends.native.contractions import Labels, MatrixProduct
 from tapekit.backends.native.primitives import Part
-from tapekit.backends.native.procedures import MatrixProduct
 from tapekit.backends.native.terms import Term, Terms
 from tapekit.backends.native.windows import Axis, keeping, window
 from tapekit.compile.body import Body, Decomposition, Starts, doubles
@@ -27,12 +27,10 @@ from tapekit.ops.sparse_products import ConstantProduct
 from tapekit.ops.stencils import Correlate
 
 _SMALL_PRODUCT, _MOST_REUSE = 2**13, 4
-"""BLAS gets what has more multiplications than this: in all, and for each entry that it moves."""
+"""Loops get up to so many multiplications: in all, or for each entry if they run along a stack."""
 
 _WIDEST = 16
 """The most terms in a row of a sparse matrix, or taps in a filter, that are written out."""
-
-Labels = Sequence[Hashable]
 
 
 def _matmul(op: MatMul, specs: Sequence[Spec]) -> Decomposition | str:
@@ -49,34 +47,15 @@ def _matmul(op: MatMul, specs: Sequence[Spec]) -> Decomposition | str:
 
 def _contraction(specs: Sequence[Spec], *labels: Any) -> Decomposition:
     lengths = dict(zip(labels[0] + labels[1], specs[0].shape + specs[1].shape))
-    most = max(_SMALL_PRODUCT, _MOST_REUSE * max(x.size for x in specs))
-    return Decomposition(_by_matrices if prod(lengths.values()) > most else _contract, labels)
+    total, output = prod(lengths.values()), labels[2]
+    reuses = [total // prod(lengths.get(label, 1) for label in own) for own in labels]
+    is_stack_last = bool(output) and all(output[-1:] == own[-1:] for own in labels)
+    in_loops = total <= _SMALL_PRODUCT or min(reuses) <= (_MOST_REUSE if is_stack_last else 1)
+    return Decomposition(_contract if in_loops else _by_matrices, labels)
 
 
 def _by_matrices(body: Body, xs: list[Var], shape: Shape, _: Starts, *labels: Labels) -> Var:
-    """Each factor as a matrix, or as a stack of them."""
-    left, right, output = labels
-    lengths = {label: n for x, own in zip(xs, labels) for label, n in zip(own, x.shape)}
-    stack = [label for label in output if label in left and label in right]
-    rows, columns = ([k for k in output if k in own and k not in stack] for own in (left, right))
-    summed = [label for label in left if label in right and label not in output]
-
-    def permuted(x: Var, old: Labels, new: Labels) -> Var:
-        axes = [new.index(label) if label in new else None for label in old]
-        return body.read(x, keeping(x.shape, tuple(lengths[label] for label in new), axes))
-
-    def sizes(*groups: Labels) -> Shape:
-        return tuple(prod(lengths[k] for k in group) for group in (stack, *groups))[not stack :]
-
-    factors, flipped = [], []
-    for x, own, (first, second) in zip(xs, labels, [(rows, summed), (summed, columns)]):
-        flipped.append(list(own) == [*stack, *second, *first] != [*stack, *first, *second])
-        first, second = (second, first) if flipped[-1] else (first, second)
-        x = permuted(x, own, [*stack, *first, *second])
-        factors.append(body.reshape(x, sizes(first, second)))
-    found = [*stack, *rows, *columns]
-    product = body.add(MatrixProduct(*flipped), doubles(sizes(rows, columns)), factors)
-    return permuted(body.reshape(product, tuple(lengths[k] for k in found)), found, output)
+    return body.add(MatrixProduct(*labels), doubles(shape), xs)
 
 
 def _contract(body: Body, xs: list[Var], shape: Shape, _: Starts, *labels: Labels) -> Var:

@@ -80,7 +80,9 @@ class TurnFinder:
         length = stop - start
         if not self._variant or 2 * length > len(self.sites) or length > _LONGEST:
             return False
-        if length <= _SHORT_TURN:
+        kinds, counts = np.unique(self.sites[start:stop], return_counts=True)
+        is_one_turn = np.isin(self.sites, kinds[counts == 1]).sum() > np.sum(counts == 1)
+        if is_one_turn and length <= _SHORT_TURN:
             return True
         spans = pairwise([start, *cuts, stop])
         code = {(self.sites[a:b].tobytes(), self._variant(a, b)): b - a for a, b in spans}

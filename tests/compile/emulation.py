@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import scipy.special
 
-from tapekit.backends.native import memory, scripts, terms
+from tapekit.backends.native import contractions, memory, scripts, terms
 from tapekit.backends.native.functions import FUNCTIONS
 from tapekit.backends.native.loops import fusion, nests
 from tapekit.compile import layout, saving
@@ -98,12 +98,15 @@ class Emulator:
         for k, row in enumerate(tile.T):
             self.store_lanes(target, other_start + k * other_stride, row)
 
-    def gemm(self, a, b, c, rows, columns, inner, left, right):
+    def gemm(self, a, b, c, k, rows, columns, inner, left, right):
         assert len(self.users[c[0]]) == 1
-        a, b = a[1][: rows * inner], b[1][: inner * columns]
+        a, b = (
+            a[1][k * rows * inner :][: rows * inner],
+            b[1][k * inner * columns :][: inner * columns],
+        )
         a = a.reshape(inner, rows).T if left else a.reshape(rows, inner)
         b = b.reshape(columns, inner).T if right else b.reshape(inner, columns)
-        c[1][: rows * columns] = (a @ b).ravel()
+        c[1][k * rows * columns :][: rows * columns] = (a @ b).ravel()
 
     def combining(self, ufunc):
         return lambda array, i, value: self.store(array, i, ufunc(self.load(array, i), value))
@@ -156,6 +159,7 @@ def emulate(monkeypatch, as_if_large=False):
     monkeypatch.setattr(memory.Memory, "_fresh", poisoned)
     monkeypatch.setattr(memory.Buffer, "__init__", noted)
     if not os.environ.get("MACHINE_CODE"):
+        monkeypatch.setattr(contractions, "_CACHED", 0)  # Python takes seconds over tiles.
         monkeypatch.setattr(scripts, "address_of", emulator.address_of)
         monkeypatch.setattr(scripts, "Batch", emulator.batch)
         monkeypatch.setattr(scripts, "driver", lambda: None)

@@ -7,6 +7,7 @@ import pytest
 from comparing import check
 from llvmlite import binding
 
+from tapekit.backends.native import contractions
 from tapekit.backends.native.codegen import cache, libm
 from tapekit.backends.native.processor import processor
 
@@ -104,3 +105,50 @@ def test_threads_divide_one_long_row_anywhere(threads, monkeypatch):
 
     monkeypatch.setenv("TAPEKIT_NUM_THREADS", threads)
     check(model, field(100_003), second_order=False)
+
+
+PRODUCTS = {
+    "ij,jk->ik": (37, 9, 43),
+    "ji,jk->ki": (50, 5, 40),
+    "ij,kj->ik": (70, 30, 5),
+    "ik,xykj->xyij": (6, 7, 5, 8, 6),
+    "sij,sjk->iks": (3, 14, 15, 17),
+    "aib,bjac->icj": (3, 11, 4, 9, 10),
+    "iuj,jkv->vuik": (25, 1, 20, 21, 1),
+}
+
+
+def check_product(subscripts):
+    left, right = subscripts.partition("->")[0].split(",")
+    lengths = dict(zip(dict.fromkeys(left + right), PRODUCTS[subscripts]))
+    first, second = (field(*[lengths[label] for label in side]) for side in (left, right))
+
+    def model(x, np, steps):
+        a, b = x[: first.size].reshape(first.shape), x[first.size :].reshape(second.shape)
+        product = np.einsum(subscripts, a, b)
+        return np.sum(product**2 * field(*product.shape))
+
+    assert "not fused" not in check(model, np.r_[first.ravel(), -second.ravel()]).summary()
+
+
+@pytest.mark.parametrize("subscripts", PRODUCTS)
+@pytest.mark.parametrize("by_blas", [False, True])
+def test_a_product_with_its_axes_in_any_order(subscripts, by_blas, monkeypatch):
+    if by_blas:
+        monkeypatch.setattr(contractions, "_CACHED", 0)
+    check_product(subscripts)
+
+
+@pytest.mark.usefixtures("any_processor")
+def test_tiles_of_any_size():
+    check_product("ij,jk->ik")
+
+
+def test_threads_share_a_product(monkeypatch):
+    def model(x, np, steps):
+        for _ in steps(range(12)):
+            x = x @ x.T / 110
+        return np.sum(x**2)
+
+    monkeypatch.setenv("TAPEKIT_NUM_THREADS", "3")
+    check(model, field(110, 110), second_order=False)

@@ -80,8 +80,8 @@ FUSED = {
     ),
     "deposits": lambda x, np: deposited(x, np),
     "running sums": lambda x, np: np.cumsum(x, 0) * np.cumsum(x, 1) + np.cumsum(x)[-4:] / 9,
-    "BLAS": lambda x, np: x + (np.tanh(WIDE[:, :90].T * x.ravel()) @ (x[0, 0] * WIDE))[:3, :4],
-    "BLAS of one matrix": lambda x, np: x + squared(x.reshape(12, 1) * WIDE[:, :48])[:3, :4],
+    "matrices": lambda x, np: x + (np.tanh(WIDE[:, :90].T * x.ravel()) @ (x[0, 0] * WIDE))[:3, :4],
+    "matrices that are one": lambda x, np: x + squared(x.reshape(12, 1) * WIDE[:, :48])[:3, :4],
     "small stacks": lambda x, np: (
         np.sum((x[:, None, None] @ np.stack([W, W.T])) @ x[:, None, :, None], (1, 2)) * x / 9
     ),
@@ -101,7 +101,7 @@ def test_is_fused_whole(emulated, name):
     assert "not fused" not in check(model, X0, second_order=not is_tied).summary()
 
 
-def test_large_stacks_and_einsums_go_to_blas_in_machine_code():
+def test_large_stacks_and_einsums_in_machine_code():
     def model(x, np, steps):
         a, b = ((y.reshape(12, 1) * WIDE[:, :144]).reshape(3, 24, 24) for y in (x, x * x))
         total = (a @ b.mT + a @ b[:1] + np.einsum("jbi,kjb->bki", a.swapaxes(0, 1), b.T))[:, :9]

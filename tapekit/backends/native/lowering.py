@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from functools import cached_property, reduce
 from typing import Any, cast
 
+from tapekit.backends.native.contractions import MatrixProduct
 from tapekit.backends.native.loops.routines import Routine
 from tapekit.backends.native.primitives import (
     LinearPrimitive,
@@ -15,7 +16,7 @@ from tapekit.backends.native.primitives import (
     Primitive,
     update_at,
 )
-from tapekit.backends.native.procedures import KernelSolve, MatrixProduct
+from tapekit.backends.native.procedures import KernelSolve
 from tapekit.backends.native.symbols import formula_planes, formula_term
 from tapekit.backends.native.terms import Planes, Term, TermKind, Terms, selection_suits
 from tapekit.backends.native.windows import Window, broadcasting

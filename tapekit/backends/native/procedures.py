@@ -1,4 +1,4 @@
-"""Operations that are no loop over independent entries: running sums, products, solves."""
+"""Operations that are no loop over independent entries: running sums and solves."""
 
 from __future__ import annotations
 
@@ -25,11 +25,6 @@ _CUMULATIVE_SUM = """def kernel(table, first, last):
                 store(y, at + k, load(y, at + k - {step}) + load(x, at + k))
 """
 
-_MATRIX_PRODUCT = """def kernel(table, first, last):
-    for k in range({}):
-        gemm(array(table, 0), array(table, 1), array(table, 2), {}, {}, {}, {:d}, {:d}{})
-"""
-
 
 def cumulative_sum(terms: Terms, x: Term, axis: int, is_backward: bool) -> Term:
     """It adds in NumPy's order. `axis` counts from the start."""
@@ -43,48 +38,6 @@ def cumulative_sum(terms: Terms, x: Term, axis: int, is_backward: bool) -> Term:
         step=-inner if is_backward else inner,
     )
     return terms.call(Procedure(source, 4 * x.size), x.shape, x)
-
-
-class MatrixProduct(Op):
-    """Of two matrices or equal stacks, each of which may be `flipped` to its transpose first."""
-
-    name = "matmul"
-
-    def __init__(self, *flipped: bool) -> None:
-        self.flipped = flipped
-
-    def apply(self, *xs: Value) -> Value:
-        raise NotImplementedError
-
-    def value(self, terms: Terms, a: Term, b: Term) -> Term:
-        (rows, inner), (_, columns) = (
-            x.shape[:-3:-1] if flipped else x.shape[-2:] for x, flipped in zip((a, b), self.flipped)
-        )
-        shape = *a.shape[:-2], rows, columns
-        count = prod(shape[:-2])
-        source = _MATRIX_PRODUCT.format(
-            count, rows, columns, inner, *self.flipped, ", k" * (count > 1)
-        )
-        return terms.call(Procedure(source, prod(shape) * inner // 4), shape, a, b)
-
-    def reads(self, active: Mask) -> Iterable[int]:
-        return [1 - position for position in (0, 1) if active[position]]
-
-    def jvp(self, ts: Tangents, y: Var, xs: Sequence[Var]) -> Var | None:
-        t, u = ts
-        return add(t and emit(self, y.spec, t, xs[1]), u and emit(self, y.spec, xs[0], u))
-
-    def transposed(self, g: Var, xs: Sequence[Var], linear: Mask) -> Tangents:
-        (a, b), (left, right) = xs, self.flipped
-        if linear[0]:
-            op, operands = (MatrixProduct(right, True), (b, g))
-            if not left:
-                op, operands = MatrixProduct(False, not right), (g, b)
-            return emit(op, a.spec, *operands), None
-        op, operands = MatrixProduct(True, left), (g, a)
-        if not right:
-            op, operands = MatrixProduct(not left, False), (a, g)
-        return None, emit(op, b.spec, *operands)
 
 
 class KernelSolve(Op):

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.backends.native.windows import Window, broadcasting, keeping, squeezing
+from tapekit.backends.native.windows import Axis, Window, broadcasting, keeping, squeezing
+from tapekit.backends.native.windows import window as window_of
 from tapekit.ir.types import Shape
 
 _LARGEST_EXPONENT = 16
@@ -19,7 +20,7 @@ _LARGEST_EXPONENT = 16
 _MOST = 0.6
 """An update of this share of an array is cheaper as a selection than as a second loop."""
 
-_LONG_SUM, _LONG_ROW = 4096, 16
+_LONG_SUM, _LONG_ROW, _FEW_TERMS = 4096, 16, 4
 
 NEUTRAL = {None: 0.0, "maximum": -np.inf, "minimum": np.inf}
 
@@ -227,6 +228,16 @@ class Terms:
 
     def reduce(self, base: Term, source: Term, window: Window, extreme: str | None = None) -> Term:
         """Adds entries up, or takes their `maximum` or `minimum`."""
+        kept = {axis.source for axis in window.axes}
+        part = tuple(n if k in kept else 1 for k, n in enumerate(source.shape))
+        if not extreme and _LONG_ROW <= prod(part) < source.size <= _FEW_TERMS * prod(part):
+            # The components of vectors: written out, their sum fuses with its neighbours.
+            total = None
+            for at in np.ndindex(*[n // m for n, m in zip(source.shape, part)]):
+                one = window_of(source.shape, part, map(Axis, range(len(part)), at))
+                total = self.add(total, self.read(source, one))
+            assert total is not None
+            return self.update(base, total, window._replace(part=part), True)
         rows, *rest = source.shape or (1,)
         if base.size == 1 and rows > 1 and prod(rest) >= _LONG_ROW and source.size >= _LONG_SUM:
             # Row by row: threads can share that, and their number does not change the result.

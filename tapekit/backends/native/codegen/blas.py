@@ -27,14 +27,12 @@ def exported_address(module: Any, name: str) -> int:
     return int(pointer(capsule, signature(capsule)))
 
 
-def gemm(builder: Any, a: Any, b: Any, c: Any, *numbers: Any) -> None:
-    """`c = a @ b`, given its rows and columns, the inner length, and which factors are flipped.
+def gemm(builder: Any, a: Any, b: Any, c: Any, k: Any, *numbers: Any) -> None:
+    """`c[k] = a[k] @ b[k]`, given its rows and columns, the inner length, and what is flipped.
 
-    For stacks, the number of the matrices follows. To Fortran each matrix is its transpose, so the
-    factors change places.
+    To Fortran each matrix is its transpose, so the factors change places.
     """
-    rows, columns, inner, left, right = (number.constant for number in numbers[:5])
-    k = numbers[5] if numbers[5:] else LONG(0)
+    rows, columns, inner, left, right = (number.constant for number in numbers)
 
     def reference(value: Any) -> Any:
         module = builder.module

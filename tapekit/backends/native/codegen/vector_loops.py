@@ -224,7 +224,7 @@ class Lanes:
             for run in index.runs:
                 mask, new = self._both(run.mask, self._active), value
                 if combine:
-                    new = combine(self.b, self._load_run(buffer, run, mask, self._reals(None)), new)
+                    new = combine(self.b, self._load_again(buffer, run, mask), new)
                 self._store_run(buffer, run, mask, new)
         else:
             # In the order of the turns, since two may reach one entry.
@@ -272,11 +272,24 @@ class Lanes:
         value = shuffled(b, value, map(lanes.index, range(self.count)))
         return value if mask is None else b.select(mask, value, others)
 
+    def _load_again(self, buffer: Buffer, run: Run, mask: Any) -> Any:
+        """In the same pieces as it is stored in, so that it need not wait for the last store."""
+        if not self._is_short(run, mask):
+            return self._load_run(buffer, run, mask, self._reals(None))
+        kind, address = ir.VectorType(DOUBLE, self._used), self._stretch(buffer, run, mask)[0]
+        value = self.b.load(self.b.bitcast(address, kind.as_pointer()), align=8)
+        value.set_metadata("tbaa", buffer.tag)
+        return shuffled(self.b, value, [min(lane, self._used) for lane in range(self.count)])
+
+    def _is_short(self, run: Run, mask: Any) -> bool:
+        """Whether it is the end of a row, and nothing else is left out."""
+        return mask is not None and mask is self._active and run.stride == 1
+
     def _store_run(self, buffer: Buffer, run: Run, mask: Any, value: Any) -> None:
         address, lanes, touched = self._stretch(buffer, run, mask)
         if run.stride != 1:
             value = shuffled(self.b, value, lanes)
-        if mask is not None and mask is self._active and run.stride == 1:
+        if self._is_short(run, mask):
             # A masked store would hold up the loads of all that it spans, as of the next row.
             value = shuffled(self.b, value, range(self._used))
             address, touched = self.b.bitcast(address, value.type.as_pointer()), None
