@@ -139,6 +139,37 @@ def test_native_factors_are_freed_with_the_tape(back_end, monkeypatch):
 
 
 @pytest.mark.usefixtures("back_end")
+def test_factors_pickle_inside_a_preconditioner():
+    def model(k):
+        solve = sparse.linalg.factorized(LAPLACE.tocsc(), solver=Direct())
+        M = sparse.linalg.LinearOperator(LAPLACE.shape, solve)
+        return sparse.linalg.cg(k * LAPLACE, LAPLACE @ np.ones(SIZE), M=M, maxiter=2)[0].sum()
+
+    f = pickle.loads(pickle.dumps(tk.trace(model, 1.0)))
+    assert_allclose([f(2.0), f.derivative()], [SIZE / 2, -SIZE / 4])
+
+
+@pytest.mark.usefixtures("back_end")
+def test_a_memory_budget_counts_the_factors():
+    """It has room for the states of all steps, and for the factors of a few."""
+    budget = 8 * Factor(*split(LAPLACE)).nbytes
+
+    def alive():
+        return sum(type(x) is Factor for x in gc.get_objects())
+
+    before = alive()
+    with tk.push_tape() as tape:
+        tape.enable_checkpointing(memory=budget)
+        u = k = tk.array(np.ones(SIZE))
+        for _ in tape.timestepper(range(20)):
+            u = sparse.linalg.spsolve(LAPLACE + sparse.diags_array(u * u), u)
+        f = tk.ReducedFunctional(u.sum(), tk.Control(k))
+    for sweep in (lambda: f(np.full(SIZE, 2.0)), f.derivative):
+        sweep()
+        assert alive() - before <= 8
+
+
+@pytest.mark.usefixtures("back_end")
 def test_threads_and_pickles():
     f = tk.trace(conduction, np.zeros(G.shape[0]))
     value, points = f(np.zeros(G.shape[0])), np.linspace(0, 1, 8)

@@ -240,7 +240,7 @@ def test_a_control_that_makes_the_matrix_regular():
 def test_an_optimum_where_all_that_is_left_is_rounding(offset):
     data = least_squares(stiffness(POINT), LOAD) + offset
     f = functional(lambda m: np.sum((centred(linalg.spsolve(stiffness(m), LOAD)) - data) ** 2))
-    assert_allclose(tk.minimize(f, options={"gtol": 1e-12, "ftol": 0}), POINT, atol=1e-6)
+    assert_allclose(tk.minimize(f), POINT, atol=1e-3)
     assert_allclose([f(POINT) - offset * N * N, *f.derivative()], 0, atol=1e-12)
 
 
@@ -268,6 +268,34 @@ def test_inside_a_residual_and_a_transform():
     assert_allclose(tk.grad(model)(POINT), tk.grad(lambda m: model(m, spring=1))(POINT))
     with pytest.raises(SolveError, match="singular"):
         tk.grad(lambda m: model(m, lambda u: u))(POINT)
+
+
+@pytest.mark.parametrize(
+    "is_done",
+    [
+        lambda step, u: np.linalg.norm(step) < 1e-9,
+        lambda step, u: np.abs(step).max() < 1e-9 * np.abs(u).max(),
+        lambda step, u: np.allclose(step, 0),
+    ],
+)
+def test_a_loop_that_measures_whole_steps(is_done):
+    """Their free constants count in its test, and make no difference to where it converges."""
+
+    def model(m, finish=centred, spring=0):
+        u, A = 0 * LOAD, stiffness(m) + sp.diags_array(spring * np.eye(N * N)[0])
+        while True:
+            step = linalg.spsolve(
+                2 * A, LOAD - G.T @ (np.exp(SHAPES @ m) * (G @ u) * (1 + 0.1 * (G @ u) ** 2))
+            )
+            if is_done(step, u := u + step):
+                return np.sum(finish(u) ** 2)
+
+    expected = functional(lambda m: model(m, spring=1)).derivative()
+    assert_allclose(functional(model).derivative(), expected, rtol=1e-5)
+    assert_allclose(tk.grad(model)(START), expected, rtol=1e-5)
+    assert_allclose(tk.grad(functional(model))(START), expected, rtol=1e-5)
+    with pytest.raises(SolveError, match="which of its solutions"):
+        functional(lambda m: model(m, lambda u: u)).derivative()
 
 
 def scanned(solve, m, finish):

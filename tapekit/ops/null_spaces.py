@@ -33,8 +33,8 @@ FOREIGN = f"The matrix is singular, which needs controls and outputs that are ar
 
 
 class Variation(NamedTuple):
-    shifts: bool = False
-    """A solution moves along the null space, by about its own size."""
+    shifts: float = 0
+    """A solution moves along the null space, by about this multiple of its own size."""
     spreads: bool = False
     """What is inconsistent in a load is taken from all equations, and not from the pinned ones."""
     noise: int = 0
@@ -49,7 +49,8 @@ class Variation(NamedTuple):
         if not (self.shifts and (size := np.abs(x).max())):
             return float(self.shifts)
         scaled, waves = x / size, np.sin(np.arange(len(x)) ** 2.0)
-        return float(size * (1.5 + 0.5 * np.sin((waves @ scaled).real / np.linalg.norm(scaled))))
+        phase = (waves @ scaled).real / np.linalg.norm(scaled)
+        return float(self.shifts * size * (1.5 + 0.5 * np.sin(phase)))
 
 
 VARIATION: ContextVar[Variation | None] = ContextVar("variation", default=None)

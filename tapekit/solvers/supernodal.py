@@ -14,7 +14,7 @@ from scipy.sparse import eye_array, triu
 
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
-from tapekit.ops.sparse_pattern import Pattern, with_data
+from tapekit.ops.sparse_pattern import Pattern, split, with_data
 from tapekit.solvers.pardiso import Pardiso
 from tapekit.solvers.protocol import Method, Prepared
 from tapekit.solvers.rslab import Rslab
@@ -53,7 +53,7 @@ class Supernodal:
         failed = set[Method]()
         for method, factors in self._attempts(pattern, trial, is_strong):
             for steps in range(factors.refinements, _REFINEMENTS + 1) if factors else ():
-                refined = _Refined(factors, trial.matrix, steps) if steps else factors
+                refined = _Refined(factors, trial.matrix, steps)
                 if trial.is_stable(refined):
                     self._settle(failed - {method})
                     return refined
@@ -116,12 +116,18 @@ class _Triangle:
 
 
 class _Refined:
-    """Factors of a nearby matrix, with as many steps of refinement as their trial needed."""
+    """A library's factors, with as many steps of refinement as their trial needed."""
 
     def __init__(self, factors: Any, matrix: Matrix, steps: int) -> None:
         self._factors, self._steps = factors, steps
-        self._matrix = with_data(matrix, matrix.data.copy())
+        self._matrix = with_data(matrix, matrix.data.copy()) if steps else matrix
         self.nbytes = factors.nbytes + matrix.data.nbytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Native memory does not pickle, and another process may have another library."""
+        from tapekit.solvers.direct import factorise
+
+        return factorise, split(self._matrix)
 
     def solve(self, b: Value) -> Value:
         return self._solve(self._factors.solve, self._matrix, b)

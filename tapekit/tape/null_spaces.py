@@ -32,6 +32,7 @@ from tapekit.sweeps.nearby import FAILURES, Nearby, random_direction
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import read
+from tapekit.sweeps.slivers import margins
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Subgraph
 
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 _EQUAL, _EQUAL_BESIDE_OTHERS, _NUDGE = 1e-9, 1e-12, 1e-13
 _NOISY_RUNS, _MARGIN = 4, 100
+_LOOSEST, _FAINT = 1e-2, 1e-3
 
 Nudge = Callable[[Value], Value]
 Run = Callable[[Nudge | None, Nudge | None], Values]
@@ -79,21 +81,28 @@ def rounding_of(store: Store, slot: int) -> Value:
     return 0.0
 
 
-def agreed(run: Run, is_derivative: bool, place: str, ends_as_usual: bool = False) -> Values:
-    """The results of `run`, if other solutions give the same. Its last call may have had those."""
+def agreed(
+    run: Run, graph: Graph, node: int, is_derivative: bool, ends_as_usual: bool = False
+) -> Values:
+    """The results of `run`, if other solutions give the same. Its last call may have had those.
+
+    An error names `node`.
+    """
 
     def varied(variation: Variation | None, *nudges: Nudge | None) -> Values | None:
         token = VARIATION.set(variation)
         try:
             return [_kept(x) for x in run(*(nudges or (None, None)))]
-        except FAILURES:
+        except FAILURES as error:
             if variation is None:
                 raise
+            if variation.shifts == 1 and _is_of_a_tolerance(error, graph):
+                return varied(variation._replace(shifts=_FAINT))
             return None
         finally:
             VARIATION.reset(token)
 
-    both = Variation(shifts=True, spreads=True)
+    both = Variation(shifts=1, spreads=True)
     other = varied(both) if ends_as_usual else None
     results = cast(Values, varied(None))
     other = other if ends_as_usual else varied(both)
@@ -109,10 +118,26 @@ def agreed(run: Run, is_derivative: bool, place: str, ends_as_usual: bool = Fals
     if is_derivative:
         error = SolveError(NO_DERIVATIVE)
     else:
-        is_felt = not _is_within(results, varied(Variation(shifts=True)), allowed)
+        is_felt = not _is_within(results, varied(Variation(shifts=1)), allowed)
         error = SolveError(FELT if is_felt else INCONSISTENT)
-    locate(error, place)
+    locate(error, graph.describe(node))
     raise error
+
+
+def _is_of_a_tolerance(error: Exception, graph: Graph) -> bool:
+    """Whether a test such as `norm(step) < 1e-8` has flipped. With another constant in its steps, a
+    loop may take a turn more, and still converge to the same."""
+    slot = getattr(guard := getattr(error, "guard", None), "slot", len(graph.specs))
+    if slot >= len(graph.specs) or graph.variables[slot] is not guard:
+        return False
+
+    def is_tolerance(node: int) -> bool:
+        sides = zip(graph.wiring.inputs[node], margins.recorded_sides(graph, node)[::-1])
+        bounds = [bound for side, bound in sides if margins.is_size(graph, side)]
+        return graph.label(node) == "allclose" or any(0 < bound <= _LOOSEST for bound in bounds)
+
+    tests = margins.tests_of(graph, graph.wiring.producer[slot])[0]
+    return bool(tests) and all(map(is_tolerance, tests))
 
 
 def _widened(allowed: Value, gaps: Value) -> Value:
@@ -178,7 +203,6 @@ class Audit:
 
     def __init__(self, path: Path, plan: _Plan) -> None:
         self.path, self.plan, self.nodes, self.outputs = path, plan, plan.nodes, plan.outputs
-        self.place = path.store.graph.describe(plan.nodes[0])
 
     @staticmethod
     def of(path: Path) -> Audit | None:
@@ -192,7 +216,7 @@ class Audit:
         path, store = self.path, self.path.store
         if not all(map(store.graph.specs.__getitem__, path.inputs + self.outputs)):
             error = SolveError(FOREIGN)
-            locate(error, self.place)
+            locate(error, store.graph.describe(self.nodes[0]))
             raise error
 
         def run(_: Nudge | None, nudge: Nudge | None) -> Values:
@@ -201,7 +225,7 @@ class Audit:
                 with path.showing_outputs():
                     return [_kept(read(store, slot)) for slot in self.outputs]
 
-        agreed(run, False, self.place, ends_as_usual=True)
+        agreed(run, store.graph, self.nodes[0], False, ends_as_usual=True)
         self.plan.passed_at = store.moves
 
     def point(self, progress: Progress) -> Point:
@@ -225,7 +249,7 @@ class Audit:
                 # The values on the way may well depend on the solution that is taken.
                 return [_kept(x) for x, slot in zip(found, wanted or ends) if slot in ends]
 
-        agreed(run, True, self.place)
+        agreed(run, path.store.graph, self.nodes[0], True)
         return results
 
     @contextmanager

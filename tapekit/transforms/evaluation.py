@@ -126,7 +126,7 @@ class Evaluation:
             return [op.apply(frame, *values, *(map(nudge_seeds, seeds) if nudge_seeds else seeds))]
 
         is_derivative = not isinstance(op, ops.Outputs)
-        return null_spaces.agreed(run, is_derivative, graph.describe(nodes[0]))[0]
+        return null_spaces.agreed(run, graph, nodes[0], is_derivative)[0]
 
     def _finished(self, result: Any) -> Any:
         if self.scale != 1:
