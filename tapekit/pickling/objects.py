@@ -98,7 +98,8 @@ class _Pickler(pickle.Pickler):
             from tapekit.solvers.triangles import Triangles
 
             return Triangles, (value.L, value.U, value.perm_r, value.perm_c)
-        if kind.__module__.startswith("tapekit.") and hasattr(value, "__dict__"):
+        is_ours = kind.__module__.startswith("tapekit.") and not isinstance(value, type)
+        if is_ours and hasattr(value, "__dict__"):
             return self.further(value) or _reduce_instance(value)
         return NotImplemented
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,7 +20,9 @@ from tapekit.scipy._plain import has_taped
 _SCIPYS = linalg.LinearOperator
 
 
-class _AnyOperator(type):
+class _AnyOperator(ABCMeta):
+    """SciPy's operators count as instances. With `ABCMeta`, a subclass may be abstract."""
+
     def __instancecheck__(cls, instance: Any) -> bool:
         return (_SCIPYS if cls is LinearOperator else cls) in type(instance).__mro__
 
