@@ -1,6 +1,7 @@
 """Makes a function of a recording whose repeated parts are compiled calls, and runs it.
 
-`building` starts the work, `point` takes derivatives from the result, and `report` describes it.
+`building` starts the work, and `rolling` leaves most turns of a long loop out of it.
+`point` takes derivatives from the result, and `report` describes it.
 
 1. `layout` divides a replay at the turns of its loops. `families` groups the equal parts, and
    `specialising` tells a family's code from its data.

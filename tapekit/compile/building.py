@@ -7,12 +7,17 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
+import numpy as np
+
 from tapekit.ad.checkpointing import SET_UP, CheckpointedStages
 from tapekit.ad.stages import Stage, Stages, stage
 from tapekit.compile.closures import Closures
 from tapekit.compile.executable import NativeExecutable
 from tapekit.compile.fusing import Fused, LayoutWithScans, read_by_rules
+from tapekit.compile.layout import Gaps, Layout
+from tapekit.compile.rolling import Thinned, UnrollableError
 from tapekit.errors import CheckpointError
+from tapekit.graph.columns import gathered
 from tapekit.ir.calls import Call
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
@@ -23,45 +28,75 @@ from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
 from tapekit.sweeps.checkpoints.point import EndOfStep, in_steps, schedule_of, set_up, steps_of
 from tapekit.sweeps.replay import Replay
 from tapekit.sweeps.store import Store
-from tapekit.sweeps.subgraph import Subgraph, function_of
+from tapekit.sweeps.subgraph import Subgraph
 
 
 class Build:
     """`executable` is None where there is nothing to compile. `roots` run on every replay."""
 
     def __init__(self, store: Store, part: Subgraph, guards: Slots) -> None:
-        self.store, self.part, graph, targets = store, part, store.graph, part.outputs + guards
+        self.store, self.part, targets = store, part, part.outputs + guards
         replay = Replay(store, part.free, targets, store.side_effects)
         self.roots, self._has_dropped = replay.roots, False
         lifetimes = store.checkpointing and store.checkpointing.lifetimes(store, targets)
+        self._replayed, self.turns = replay.nodes, dict[int, int]()
+        """By the first node of a unit in a rolled loop: how often it runs."""
         if lifetimes is None:
-            flat = function_of(graph, replay.nodes, part.inputs, targets, part.free)
+            function = self._with_loops_rolled(targets)
         else:
             flat = in_steps(lifetimes, part, targets)
-        numbers = cast(list[int], [node.origin for node in flat.nodes])
-        steps = list(map(lifetimes.step_of, numbers)) if lifetimes else [0] * len(numbers)
-        known = steps.count(SET_UP)
-        layout = LayoutWithScans(graph, numbers[known:], steps[known:], part.free, part.outputs)
-        self.layout, self.closures = layout, Closures()
-        self.fused = Fused(store, flat, layout, part.active, self.closures, store.checkpointing)
+            flat = flat.replace(list(flat.nodes))
+            steps = [lifetimes.step_of(cast(int, node.origin)) for node in flat.nodes]
+            self._fuse(flat, self._layout(flat, steps[steps.count(SET_UP) :], Gaps()))
+            function = self.fused.function
+        self._set_up = lifetimes.set_up_slots if lifetimes else ()
         self.closures.finish()
-        computed = self.fused.function.computed
-        outputs = [slot for slot in dict.fromkeys(flat.outputs) if slot in computed]
-        function = self.fused.function.replace(outputs=outputs)
+        computed = function.computed
+        function = function.replace(outputs=[s for s in dict.fromkeys(targets) if s in computed])
         self.segments = [segment for each, _ in self.fused.parts() for segment in each.segments]
         self.is_mixed = any(each.layout.reasons for each, _ in self.fused.parts())
         """Whether the interpreter runs between kernels."""
         has_kernels = self.segments or self.closures.families
-        read = {*flat.arguments, *read_by_rules(flat.nodes[:known], part.active)}
-        read |= graph.wiring.read_by(self.layout.nodes).union(targets)
-        self.boundary = {s for s in read.difference(self.layout.made_at) if graph.variables[s]}
-        """What the store has to supply, and the guards that only other leaves can flip."""
         self.executable: NativeExecutable | None = None
         if has_kernels and lifetimes:
             self.executable = self._within_budget(function, lifetimes)
         elif has_kernels:
             stages = _SavingStages(function, self.fused.saves & computed)
             self.executable = self._executable(stages, stages.forward(), lambda: None)
+
+    def _with_loops_rolled(self, targets: Slots) -> Function:
+        numbers, whole = np.asarray(self._replayed), set[int]()
+        while True:
+            thinned = Thinned(self.store, numbers, self.part, whole)
+            flat = thinned.function(targets)
+            layout = self._layout(flat, [0] * len(flat.nodes), thinned.gaps)
+            try:
+                thinned.require_kernels(layout.nodes[position] for position in layout.reasons)
+                self._fuse(flat, layout)
+                function, self.turns = thinned.rolled(self.fused.function, self.fused.saves)
+                return function
+            except UnrollableError as error:
+                whole.update(error.args)
+
+    def _layout(self, flat: Function, steps: list[int], gaps: Gaps) -> Layout:
+        """Of the last nodes of `flat`, which are in these time steps."""
+        numbers = cast(list[int], [node.origin for node in flat.nodes])[
+            len(flat.nodes) - len(steps) :
+        ]
+        return LayoutWithScans(
+            self.store.graph, numbers, steps, self.part.free, self.part.outputs, gaps
+        )
+
+    def _fuse(self, flat: Function, layout: Layout) -> None:
+        store, self.layout, self.closures = self.store, layout, Closures()
+        read = {*flat.arguments, *layout.last_read, *flat.outputs}
+        active = set(filter(self.part.is_active, read.union(flat.computed)))
+        self.fused = Fused(store, flat, layout, active, self.closures, store.checkpointing)
+        read |= read_by_rules(flat.nodes[: len(flat.nodes) - len(layout.nodes)], active)
+        self.boundary = {
+            s for s in read.difference(layout.made_at) if not store.graph.is_constant(s)
+        }
+        """What the store has to supply, and the guards that only other leaves can flip."""
 
     @property
     def ends(self) -> tuple[Slots, Slots]:
@@ -102,8 +137,9 @@ class Build:
         store = self.store
         if not self._has_dropped and not store.graph.foreign:
             self._has_dropped = True
-            for slot in self.layout.made_at:
-                if store.stale[slot]:
+            slots = gathered(store.graph.wiring.outputs.first, np.asarray(self._replayed))
+            for slot in slots[np.array(store.stale, bool)[slots]].data:
+                if slot not in self._set_up:
                     store.values[slot] = None
 
 

@@ -14,7 +14,6 @@ from pyadjoint.adjfloat import AdjFloatExprBlock
 from tapekit.compile.body import Decomposition
 from tapekit.compile.decompositions import decomposition_of
 from tapekit.graph.graph import Graph
-from tapekit.graph.wiring import LEAF
 from tapekit.ir.loops import TurnFinder
 from tapekit.ops.sparse_products import ConstantProduct
 
@@ -42,6 +41,22 @@ class Unit:
 
 
 @dataclass
+class Gaps:
+    """Where most turns of a loop have been left out. See `rolling`."""
+
+    reads: dict[int, list[int]] = field(default_factory=dict)
+    """By node: its operands, where they are not those that it was recorded with."""
+    before: dict[int, int] = field(default_factory=dict)
+    """For the first node after each gap: the last one in it."""
+    changing: set[int] = field(default_factory=set)
+    """Constants that stand for others too."""
+    invariant: set[int] = field(default_factory=set)
+    """What all turns read."""
+    size: int = 0
+    """How many nodes are left out."""
+
+
+@dataclass
 class Layout:
     """Positions count `nodes`. Slots that no node here writes, or that are `free`, are external."""
 
@@ -51,6 +66,7 @@ class Layout:
     """The time step of each node, where checkpointing divides them."""
     free: Collection[int]
     results: Collection[int]
+    gaps: Gaps = field(default_factory=Gaps)
     reasons: dict[int, str] = field(default_factory=dict)
     """By position: why a node is interpreted."""
 
@@ -62,7 +78,8 @@ class Layout:
             for slot in wiring.outputs[node]
             if slot not in self.free
         }
-        self.last_read = {s: k for k, node in enumerate(self.nodes) for s in wiring.inputs[node]}
+        self.reads = [self.gaps.reads.get(node) or wiring.inputs[node] for node in self.nodes]
+        self.last_read = {s: k for k, slots in enumerate(self.reads) for s in slots}
         self.last_read.update(dict.fromkeys(self.results, len(self.nodes)))
         self.forms: list[Any] = [None] * len(self.nodes)
         """A `Decomposition` for each node that has one."""
@@ -71,8 +88,9 @@ class Layout:
         if self.reasons:
             self._leave_short_runs()
 
-    def is_constant(self, slot: int) -> bool:
-        return self.graph.variables[slot] is None and self.graph.wiring.producer[slot] == LEAF
+    def is_known(self, slot: int) -> bool:
+        """Whether code may depend on its value."""
+        return self.graph.is_constant(slot) and slot not in self.gaps.changing
 
     def outlives(self, slot: int, unit: Unit) -> bool:
         return self.last_read.get(slot, -1) >= unit.stop
@@ -88,7 +106,7 @@ class Layout:
             if key not in known:
                 *operands, output = [specs[slot] for slot in slots] or [None]
                 form: Decomposition | str = "it is a foreign block"
-                if isinstance(graph.blocks[node], AdjFloatExprBlock):
+                if isinstance(graph.blocks.made.get(node), AdjFloatExprBlock):
                     form = "AdjFloat follows Python's arithmetic; tapekit.array(0.5) compiles"
                 elif type(op) is ConstantProduct and uses[op] < _FEWEST_USES:
                     form = "its matrix is used too seldom to repay a copy for kernels"
@@ -106,9 +124,17 @@ class Layout:
 
     def runs(self) -> Iterator[Unit]:
         """The turns of all loops, cut again around each node that cannot be compiled."""
-        count, places = len(self.nodes), map(self.graph.places.__getitem__, self.nodes)
-        marks = [(step, place.iteration, place.timestep) for step, place in zip(self.steps, places)]
-        marked = [0, *(k for k in range(1, count) if marks[k] != marks[k - 1]), count]
+        count, places, before = len(self.nodes), self.graph.places, self.gaps.before
+
+        def mark(position: int, node: int) -> Hashable:
+            return self.steps[position], *places[node][1:]
+
+        marks = list(map(mark, range(count), self.nodes))
+        earlier = (
+            mark(k, before[node]) if node in before else marks[k]
+            for k, node in enumerate(self.nodes[1:])
+        )
+        marked = [0, *(k for k, old in enumerate(earlier, 1) if marks[k] != old), count]
         finder = TurnFinder(
             self.graph.sites(self.nodes), self._crossing(), lambda a, b: self.starts(Unit(a, b, 0))
         )
@@ -137,14 +163,13 @@ class Layout:
     def structure(self, unit: Unit) -> Structure:
         """Also gives the unit its inputs. Each use of a constant is an input of its own, so that
         two which happen to be equal in one turn do not make that turn differ."""
-        wiring, made_at = self.graph.wiring, self.made_at
-        start, operands, inputs = unit.start, list[int](), list[int]()
+        made_at, start, operands, inputs = self.made_at, unit.start, list[int](), list[int]()
         numbers: dict[int, int] = {}
-        for node in self.nodes[start : unit.stop]:
-            for slot in wiring.inputs[node]:
+        for slots in self.reads[start : unit.stop]:
+            for slot in slots:
                 number = made_at.get(slot, -1) - start
                 if number < 0:
-                    if slot not in numbers or self.is_constant(slot):
+                    if slot not in numbers or self.graph.is_constant(slot):
                         numbers[slot] = ~len(inputs)
                         inputs.append(slot)
                     number = numbers[slot]

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tapekit.compile.building import Build
+from tapekit.compile.families import Family
+from tapekit.compile.layout import Layout
 from tapekit.errors import bytes_text
 from tapekit.graph.graph import Graph
 from tapekit.view.words import counted, line_text
@@ -18,7 +20,7 @@ def describe(build: Build) -> Iterator[str]:
     if executable is None and build.segments:
         yield "Compiled: nothing, since the kernels' buffers would exceed the memory budget"
         return
-    total = sum(len(part.layout.nodes) for part, _ in parts)
+    total = sum(len(part.layout.nodes) for part, _ in parts) + build.layout.gaps.size
     others = sum(len(part.layout.reasons) for part, _ in parts)
     head = f"Compiled: {total - others:,} of {counted(total, 'block')} fused"
     if executable is not None:
@@ -31,11 +33,17 @@ def describe(build: Build) -> Iterator[str]:
             f"interpreter. A root or a quotient at zero is the usual cause: add a small constant. "
             f"A Hessian does so too where a maximum, a minimum or an abs is at a tie."
         )
+
+    def runs(layout: Layout, family: Family) -> int:
+        rolled = build.turns if layout is build.layout else {}
+        return sum(rolled.get(layout.nodes[unit.start], 1) for unit in family.units)
+
     fused = [
         f"  fused: {counted(family.length, 'block')}"
         f"{_where(part.layout.graph, part.layout.nodes[family.units[0].start], 'from')}, "
-        f"run {counted(turns * len(family.units), 'time')}, in {counted(ahead.loops, 'loop')} "
-        f"forward and {back.loops} back, saving {8 * segment.saved_size:,} bytes"
+        f"run {counted(turns * runs(part.layout, family), 'time')}, "
+        f"in {counted(ahead.loops, 'loop')} forward and {back.loops} back, "
+        f"saving {8 * segment.saved_size:,} bytes"
         for part, turns in parts
         for family, segment in zip(part.families, part.segments)
         for ahead, back in [segment.routines]

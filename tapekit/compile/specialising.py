@@ -135,7 +135,7 @@ class SegmentMaker:
 
     def _literal(self, column: Sequence[int], is_exponent: bool) -> float | None:
         slots = set(column)
-        if not all(map(self.layout.is_constant, slots)):
+        if not all(map(self.layout.is_known, slots)):
             return None
         value = self.values[column[0]]
         if np.ndim(value):
@@ -149,11 +149,12 @@ class SegmentMaker:
     def _share(self, column: Sequence[int]) -> float:
         """It is rough, so that the code does not depend on the number of steps."""
         made = [slot for slot in set(column) if slot in self.layout.made_at]
+        made = [slot for slot in made if slot not in self.layout.gaps.invariant]
         readers = max((self._readers[slot] for slot in made), default=0)
         return 0.0 if not made or readers > 8 else 0.25 if readers > 3 else 1.0
 
     def _range(self, slots: Collection[int]) -> Range | None:
-        if not all(map(self.layout.is_constant, slots)):
+        if not all(map(self.layout.is_known, slots)):
             return None
         values = [self.values[slot] for slot in slots]
         if any(value.dtype.kind not in "iu" or not value.size for value in values):
@@ -161,7 +162,7 @@ class SegmentMaker:
         return min(int(x.min()) for x in values), max(int(x.max()) for x in values)
 
     def _memory_order(self, column: Sequence[int]) -> tuple[int, ...] | None:
-        if not all(map(self.layout.is_constant, column)):
+        if not all(map(self.layout.is_known, column)):
             return None
         strides = self.values[column[0]].strides
         order = tuple(sorted(range(len(strides)), key=lambda k: -strides[k]))

@@ -44,9 +44,9 @@ class Period(NamedTuple):
     repeats: int
 
 
-def periods(graph: Graph, numbers: Indices) -> Iterator[Period]:
-    """From each position on, the shortest."""
-    tokens = _tokens(graph, numbers)
+def periods(graph: Graph, numbers: Indices, marks: Indices | bool = False) -> Iterator[Period]:
+    """From each position on, the shortest. The `marks` of the nodes have to repeat too."""
+    tokens = 2 * _tokens(graph, numbers) + marks
     text, width, start, stride = tokens.tobytes(), tokens.itemsize, 0, _SHORTEST // 4
     while (room := (len(tokens) - start) // _FEWEST) >= _SHORTEST:
         window = tokens[start + _SHORTEST : start + min(room, _LONGEST) + 1]

@@ -30,10 +30,15 @@ class _Row:
     reverse: bool
     last: Buffer | None = None
 
-    def source(self, turn: str, number: Number) -> str:
+    @property
+    def line(self) -> tuple[int, int, int]:
+        """The stack, whose address an outer loop may replace; the first row in it; the stride."""
         stride = 8 * self.size * (-1 if self.reverse else 1)
         start = -stride * (self.length - 1) * self.reverse + stride * (self.last is not None)
-        row = f"{number(self.stack.address)} + {number(start)} + {number(stride)} * {turn}"
+        return self.stack.address, start, stride
+
+    def source(self, turn: str, number: Number) -> str:
+        row = "{} + {} + {} * {}".format(*map(number, self.line), turn)
         if self.last is None:
             return row
         return f"where({turn} == {number(self.length - 1)}, {number(self.last.address)}, {row})"
@@ -227,13 +232,28 @@ def _repeat(
         table.append(value)
         return f"table[{len(table) - 1}]"
 
-    lines, stores = [], []
+    lines, rows, uses = list[str](), list[tuple[int, ...]](), body.uses()
+    others: list[tuple[list[tuple[int, ...]], str]] = []
     for place, address in moving.items():
-        if place.size and (uses := body.uses(place)):
+        own = uses.get(place.address, ()) if place.size else ()
+        if isinstance(address, _Row) and address.last is None:
+            rows += [(use, *address.line) for use in own]
+        elif own:
             lines.append(f"{(name := f'p{next(names)}')} = {address.source('turn', number)}")
-            stores += [(use, name) for use in uses]
+            others.append(([(use,) for use in own], name))
     head = "turns = array(table, 0)", "turn = as_index(load(turns, 0))"
     lines = [*head, "store(turns, 0, load(turns, 0) + 1.0)", *lines]
-    lines += [f"table[{len(table) + use}] = {name}" for use, name in stores]
+    # A body may have hundreds of uses, and a line for each would take seconds to compile.
+    groups = (
+        [(rows, "table[at + 1] + table[at + 2] + table[at + 3] * turn"), *others]
+        if rows
+        else others
+    )
+    size = len(table) + sum(len(entry) for entries, _ in groups for entry in entries)
+    for entries, value in groups:
+        lines.append(f"for k in range({len(entries)}):")
+        lines.append(f"    at = {len(table)} + {len(entries[0])} * k")
+        lines.append(f"    table[table[at]] = {value}")
+        table += [word for use, *line in entries for word in (size + use, *line)]
     source = "\n    ".join(["def kernel(table, first, last):", *lines])
     script.repeat(source + "\n", table, body, length)

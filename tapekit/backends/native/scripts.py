@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from tapekit.backends.native.codegen.cache import address_of
 from tapekit.backends.native.codegen.driver import Batch, driver
 from tapekit.backends.native.codegen.printing import printed
 from tapekit.backends.native.loops.routines import Routine, copying, zeroing
-from tapekit.backends.native.memory import Buffer, Cell, Lease, Memory
+from tapekit.backends.native.memory import Cell, Lease, Memory
 
 _BATCH_WORK = 10**9
 """Scalar operations. Between two batches, Python sees Ctrl-C and moves the progress bar."""
@@ -100,9 +100,12 @@ class Script:
         part._is_part = True
         return part
 
-    def uses(self, buffer: Buffer) -> list[int]:
-        """Where the tables of a part hold this buffer."""
-        return [k for k, entry in enumerate(self._tables) if entry == buffer.address]
+    def uses(self) -> dict[int, list[int]]:
+        """By the address of a buffer: where the tables of a part hold it."""
+        found = defaultdict(list)
+        for k, entry in enumerate(self._tables):
+            found[entry].append(k)
+        return found
 
     def repeat(self, source: str, table: Sequence[int], part: Script, length: int) -> None:
         """So many times: this kernel, whose table the part's follow, and then the part."""
