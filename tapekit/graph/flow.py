@@ -91,14 +91,14 @@ class Flow:
         is_inner = self._is_open & nodes[np.maximum(self._makers, 0)]
         return list(dict.fromkeys(self._slots[nodes[self._readers] & ~is_inner].tolist()))
 
-    def written(self, nodes: Indices) -> Selection:
-        """Their outputs that are not closed."""
+    def written(self, nodes: Indices) -> tuple[slice, Indices]:
+        """Their outputs that are not closed: a span of slots, and a mask in it."""
         first = self._wiring.outputs.first[self.start] if len(nodes) else 0
         last = max(self._wiring.outputs[self.stop - 1], default=None) if len(nodes) else -1
         makers = gathered(self._wiring.producer, slice(first, None if last is None else last + 1))
         found = np.append(nodes, False)[np.clip(makers - self.start, -1, len(nodes))]
         found[[s - first for s in self._closed if 0 <= s - first < len(found)]] = False
-        return Selection(first, found)
+        return slice(first, first + len(found)), found
 
 
 def _spread(found: Indices, tails: Indices, heads: Indices) -> Indices:

@@ -13,12 +13,12 @@ import numpy as np
 from tapekit.backends.interpreter import Watch
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import TapeError
-from tapekit.graph.flow import Flow, Selection
+from tapekit.graph.flow import Flow
 from tapekit.graph.graph import Graph
 from tapekit.graph.origins import Origin
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.collector import building
-from tapekit.ir.types import Spec, Value, make_spec
+from tapekit.ir.types import Indices, Spec, Value, make_spec
 from tapekit.sweeps.constants import Constants
 from tapekit.sweeps.turns import Turns
 
@@ -283,13 +283,12 @@ class Store:
         self._leave_point()
         wiring, held = self.graph.wiring, frozenset(self.held)
 
-        def following() -> Selection:
+        def following() -> tuple[slice, Indices]:
             flow = Flow(wiring, wiring.first_after(slots), len(wiring.outputs), held)
             return flow.written(flow.after(flow.reading(slots)))
 
-        after = self.planned(("following", frozenset(slots), held), following)
-        mask = after.mask()
-        np.frombuffer(self.stale, bool)[after.start : after.start + len(mask)] |= mask
+        span, mask = self.planned(("following", frozenset(slots), held), following)
+        np.frombuffer(self.stale, bool)[span] |= mask
 
     @contextmanager
     def moving(self, slots: Collection[int]) -> Iterator[None]:
