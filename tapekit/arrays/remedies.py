@@ -142,9 +142,7 @@ def replacement(name: str) -> str | None:
     """What does the same as the function `name` and is recorded, as a sentence."""
     module, _, function = name.rpartition(".")
     if module.startswith("skfem"):
-        if function == "bmat":
-            return "Use tapekit.scipy.sparse.bmat."
-        return "Use interpolate, assemble, condense, solve and project of tapekit.fem."
+        return "Import scikit-fem's names from tapekit.skfem, or use tapekit.install_import_hook."
     if module in ("math", "cmath"):
         function = re.sub("^a(?=sin|cos|tan)", "arc", _OF_MATH.get(function, function))
         names = (f"{library}.{function}" for library in ("np", "scipy.special"))

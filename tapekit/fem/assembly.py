@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from inspect import signature
 from itertools import product
 from numbers import Number
@@ -98,6 +98,25 @@ def assemble(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -
     >>> fem.assemble(load, basis, q=tk.array(4.0))
     Array([2., 2.])
     """
+    return _assembled(form, bases, points, parameters, (_functional, _vector, _matrix))
+
+
+def by_cells(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -> Any:
+    """The integrals over each cell, with an axis in front for the trial and the test functions."""
+
+    def integrals(rank: int, function: Any, trial: Geometry, test: Geometry, w: Any) -> Any:
+        if not rank:
+            return _integrals(function(w), trial.dx, is_scalar=False)
+        rows = [
+            np.stack([_integrals(function(*u, *v, w), trial.dx) for v in test.functions])
+            for u in (trial.functions if rank == 2 else [()])
+        ]
+        return np.stack(rows) if rank == 2 else rows[0]
+
+    return _assembled(form, bases, points, parameters, [partial(integrals, n) for n in range(3)])
+
+
+def _assembled(form: Any, bases: Any, points: Any, parameters: Any, by_rank: Any) -> Any:
     function, rank = _function_and_rank(form)
     choices = [list(enumerate(b if isinstance(b, list) else [b])) for b in bases]
     if not 1 <= len(choices) <= max(rank, 1) or not all(choices):
@@ -118,7 +137,7 @@ def assemble(form: Any, /, *bases: Any, points: Any = None, **parameters: Any) -
             trial, test = geometries[chosen[0]], geometries[chosen[-1]]
             w = _parameters(trial, geometries, {"idx": indices, **parameters})
             with calling(function, trial.basis, parameters, moves):
-                terms.append((_functional, _vector, _matrix)[rank](function, trial, test, w))
+                terms.append(by_rank[rank](function, trial, test, w))
         result = reduce(add, terms)
     if points is None:
         for mesh in set(map(mesh_of, every)):

@@ -15,12 +15,12 @@ from tapekit.arrays.array import is_taped
 from tapekit.arrays.sparse import solving
 from tapekit.arrays.sparse.operands import as_stored, is_sparse, part_of
 from tapekit.errors import InputError
+from tapekit.fem import skfem_solvers
 from tapekit.fem.constraints import condense, dofs_of, like_load, vector_of
 from tapekit.fem.meshes import check_system
 from tapekit.fem.rigid_modes import rigid_modes
 from tapekit.scipy.sparse._eigen import eigsh
 from tapekit.solvers.amg import AMG, on_free_rows
-from tapekit.solvers.protocol import Solver
 from tapekit.tape.tape_block import record_tape_block
 
 
@@ -29,7 +29,7 @@ def solve(
     b: Any,
     x: Any = None,
     I: Any = None,
-    solver: Solver | None = None,
+    solver: Any = None,
     *,
     D: Any = None,
     **options: Any,
@@ -43,9 +43,10 @@ def solve(
             `b` makes it an eigenproblem of the symmetric pair.
         x: The values at `D`, in a vector of full length. The default is zero.
         I, D: The free degrees of freedom, or else the fixed ones.
-        solver: One of `tapekit.solvers`. For a vector element, `AMG` gets the rigid modes.
-        options: For `eigsh`. The default is the `k=5` eigenvalues that are nearest to `sigma=10`,
-            as in scikit-fem.
+        solver: One of `tapekit.solvers`, or of scikit-fem's. For a vector element, `AMG` gets the
+            rigid modes.
+        options: For a solver of scikit-fem's, or else for `eigsh`. The default is the `k=5`
+            eigenvalues that are nearest to `sigma=10`, as in scikit-fem.
 
     Returns:
         `u`, or the eigenvalues and the eigenvectors.
@@ -58,9 +59,10 @@ def solve(
     >>> fem.solve(A, b, D=np.array([0]))
     Array([0. , 0.5])
     """
-    if not is_sparse(A):
+    is_function = skfem_solvers.is_function(solver)
+    if not (is_sparse(A) or is_function):
         raise InputError(f"Expected a sparse matrix, and got a {type(A).__name__}.")
-    if options and not is_sparse(b):
+    if options and not (is_sparse(b) or is_function):
         raise InputError(f"A linear solve has no option {min(options)!r}. Set it on the solver.")
     if x is not None and I is None and D is None:
         raise InputError("x gives values for fixed degrees of freedom. Name those with D=.")
@@ -72,6 +74,9 @@ def solve(
         if is_sparse(b):
             values, vectors = _eigenpairs(A, b, solver, options)
             return values, vectors if I is None else _expanded(vectors, x, I)
+        if is_function:
+            u = skfem_solvers.run(solver, A, b, options)
+            return u if I is None else _expanded(u, x, I)
         if isinstance(solver, AMG) and not isinstance(I, tuple):
             solver = _with_modes(solver, A.shape[0] if I is None else len(x), I, given)
         entries, transposed = as_stored(A)
@@ -106,17 +111,22 @@ def _expanded(u: Any, x: Any, free: Any) -> Any:
     return u + like_load(x, u) if is_taped(x) or x.any() else u
 
 
-def _eigenpairs(K: Any, M: Any, solver: Solver | None, options: dict[str, Any]) -> Any:
-    if solver is not None:
-        raise InputError("An eigenproblem takes no solver=. Pass k= and sigma= to solve itself.")
-    options = {"k": 5, "sigma": 10} | options
+def _eigenpairs(K: Any, M: Any, solver: Any, options: dict[str, Any]) -> Any:
+    if solver is not None and not skfem_solvers.is_function(solver):
+        raise InputError("An eigenproblem takes no linear solver. Pass k= and sigma= to solve.")
+
+    def pairs(K: Any, M: Any) -> Any:
+        if solver is None:
+            return eigsh(K, M=M, **{"k": 5, "sigma": 10} | options)
+        return skfem_solvers.run(solver, K, M, options)
+
     stiffness, mass = part_of(K).entries.pattern, part_of(M).entries.pattern
     alone = np.zeros(K.shape[0], bool)
     alone[stiffness.rows[stiffness.rows == stiffness.indices]] = True
     # Rows that `enforce` has cleared make the pair unsymmetric, and say that the mode is zero.
     enforced = alone & (np.diff(stiffness.indptr) == 1) & (np.diff(mass.indptr) == 0)
     if not enforced.any():
-        return eigsh(K, M=M, **options)
+        return pairs(K, M)
     K, M, x, free = condense(K, M, D=enforced)
-    values, vectors = eigsh(K, M=M, **options)
+    values, vectors = pairs(K, M)
     return values, _expanded(vectors, x, free)

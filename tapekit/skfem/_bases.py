@@ -1,0 +1,232 @@
+"""Bases whose vectors may be taped, and bases on taped points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import Any
+
+import numpy as np
+import skfem
+from pyadjoint import annotate_tape
+from skfem.assembly.basis import AbstractBasis
+from skfem.assembly.basis.composite_basis import CompositeBasis
+
+from tapekit import fem
+from tapekit.arrays import origins
+from tapekit.arrays.buffers import as_buffer
+from tapekit.arrays.lifting import lift
+from tapekit.errors import UnsupportedError
+from tapekit.fem.fields import DERIVATIVES, Field, make_field, mesh_of, remembered
+from tapekit.fem.geometry import Moved
+from tapekit.scipy._plain import has_taped, is_recorded, untaped
+from tapekit.skfem._looks import at_rest, showing
+from tapekit.skfem._probes import taped_probes
+from tapekit.skfem._standins import OURS, adopted, plainly, rebound, subclass
+
+_LENT = """N Nbfun W X complement_dofs dofs draw edge_dofs elem element_dofs facet_dofs find ones
+    interior_dofs nelems nodal_dofs plot plot3 quadrature split_indices tind zero_w zeros"""
+
+
+def is_followed(*values: Any) -> bool:
+    """Whether any is taped, or was computed from a taped value off the tape."""
+    return has_taped(values) or bool(origins.of(list(values)))
+
+
+def _buffered(own: Any) -> Any:
+    return wraps(own)(lambda *args, **kwargs: as_buffer(own(*args, **kwargs)))
+
+
+class _Basis:
+    zeros, ones = _buffered(AbstractBasis.zeros), _buffered(AbstractBasis.ones)
+    zero_w = _buffered(AbstractBasis.zero_w)
+    plot, plot3, draw = map(showing, (AbstractBasis.plot, AbstractBasis.plot3, AbstractBasis.draw))
+
+    def interpolate(self: Any, w: Any) -> Any:
+        if is_followed(w):
+            return fem.interpolate(self, w)
+        return super().interpolate(untaped(w))  # type: ignore[misc]
+
+    def __mul__(self, other: Any) -> Any:
+        return OURS[id(CompositeBasis)](self, other)
+
+    def __matmul__(self, other: Any) -> Any:
+        return OURS[id(CompositeBasis)](self, other, equal_dofnum=True)
+
+
+class _OnMesh(_Basis):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        mesh = args[0] if args else kwargs.get("mesh")
+        if not has_taped(getattr(mesh, "doflocs", None)):
+            return super().__new__(cls)
+        kwargs.pop("mesh", None)
+        return MovedBasis(cls(at_rest(mesh), *args[1:], **_chosen_on(mesh, kwargs)), mesh)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*untaped(args), **{name: untaped(v) for name, v in kwargs.items()})
+
+    def project(self: Any, interp: Any, *args: Any, **kwargs: Any) -> Any:
+        if not annotate_tape():
+            interp = _evaluated(interp, self)
+            if not is_followed(interp):
+                return plainly(super().project, interp, *args, **kwargs)  # type: ignore[misc]
+        return as_buffer(fem.project(self, interp, *args, **kwargs))
+
+
+def _evaluated(interp: Any, basis: Any) -> Any:
+    if isinstance(interp, tuple | list):
+        return tuple(_evaluated(part, basis) for part in interp)
+    return _evaluated(interp(basis.global_coordinates()), basis) if callable(interp) else interp
+
+
+class _OnCells(_OnMesh):
+    _refinterp = rebound(skfem.CellBasis.refinterp)
+
+    def refinterp(self: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+        return adopted(self._refinterp(y, *args, **kwargs))
+
+    def probes(self: Any, x: Any) -> Any:
+        if is_recorded(x):
+            return taped_probes(self, lift(x))
+        return plainly(super().probes, x)  # type: ignore[misc]
+
+    point_source = _buffered(skfem.CellBasis.point_source)
+
+    def interpolator(self: Any, y: Any) -> Callable[[Any], Any]:
+        own: Callable[[Any], Any] = _buffered(skfem.CellBasis.interpolator(self, y))
+        return own
+
+    def boundary(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return adopted(skfem.CellBasis.boundary(self, *args, **kwargs))
+
+
+class _OnFacets(_OnMesh):
+    def trace(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        own = object.__new__(skfem.FacetBasis)
+        vars(own).update(vars(self), mesh=at_rest(self.mesh))
+        return adopted(plainly(own.trace, x, *args, **kwargs))
+
+
+subclass(skfem.CellBasis, _OnCells)
+subclass(skfem.FacetBasis, _OnFacets)
+subclass(skfem.InteriorFacetBasis, _OnFacets)
+subclass(CompositeBasis, _Basis)
+
+
+def _chosen_on(mesh: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with the tests for facets, elements and nodes run on the taped points."""
+    return {
+        name: getattr(mesh, f"normalize_{name}")(value)
+        if name in ("facets", "elements", "nodes") and value is not None
+        else value
+        for name, value in options.items()
+    }
+
+
+class MovedBasis:
+    """A basis on taped points. `_rest` is the same on their values, and lends what cannot move."""
+
+    def __init__(self, rest: Any, mesh: Any) -> None:
+        self._rest, self.mesh = rest, mesh
+        self.points = np.copy(mesh.doflocs)
+        # An equal mesh that is not taped is another mesh, and no oversight.
+        remembered(rest, mesh_of, lambda: MovedBasis)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _LENT.split():
+            return getattr(self._rest, name)
+        if name.startswith("_") or not hasattr(self._rest, name):
+            raise AttributeError(f"A basis has no attribute {name!r}.")
+        raise UnsupportedError(
+            f"A basis on taped points cannot give its {name}. It has doflocs, and assembles, "
+            f"interpolates and projects. For a value at a place, read the entry of a node there."
+        )
+
+    def __mul__(self, other: Any) -> Any:
+        raise UnsupportedError("Bases on taped points cannot be joined. Use a mixed element.")
+
+    __matmul__ = __mul__
+
+    @cached_property
+    def _geometry(self) -> Moved:
+        return Moved(self._rest, self.points)
+
+    dx = property(lambda self: self._geometry.dx)
+    normals = property(lambda self: self.default_parameters()["n"])
+
+    def default_parameters(self) -> Any:
+        return self._geometry.parameters()
+
+    def global_coordinates(self) -> Any:
+        return self.default_parameters()["x"]
+
+    def mesh_parameters(self) -> Any:
+        return self.default_parameters()["h"]
+
+    @cached_property
+    def doflocs(self) -> Any:
+        mesh, dofs = self._rest.mesh, self._rest.dofs.element_dofs
+        places = self._rest.elem.doflocs.T
+        shapes = np.stack([mesh.elem().lbasis(places, k)[0] for k in range(len(mesh.t))])
+        last = np.empty(self._rest.N, np.intp)
+        last[dofs] = np.arange(dofs.size).reshape(dofs.shape)
+        local, cells = np.divmod(last, dofs.shape[1])
+        return np.sum(self.points[:, mesh.t[:, cells]] * shapes[:, local], 1)
+
+    def get_dofs(
+        self, facets: Any = None, elements: Any = None, nodes: Any = None, skip: Any = None
+    ) -> Any:
+        chosen = _chosen_on(self.mesh, {"facets": facets, "elements": elements, "nodes": nodes})
+        return self._rest.get_dofs(**chosen, skip=skip)
+
+    def interpolate(self, w: Any) -> Any:
+        return fem.interpolate(self._rest, w, points=self.points)
+
+    def project(
+        self, interp: Any, elements: Any = None, dtype: Any = None, facets: Any = None
+    ) -> Any:
+        chosen = _chosen_on(self.mesh, {"elements": elements, "facets": facets})
+        return fem.project(self._rest, in_place(interp), **chosen, points=self.points)
+
+    def with_element(self, elem: Any) -> MovedBasis:
+        return MovedBasis(self._rest.with_element(elem), self.mesh)
+
+    def with_elements(self, elements: Any = None) -> MovedBasis:
+        chosen = _chosen_on(self.mesh, {"elements": elements})
+        return MovedBasis(self._rest.with_elements(**chosen), self.mesh)
+
+    def boundary(self, facets: Any = None, *args: Any, **kwargs: Any) -> MovedBasis:
+        chosen = _chosen_on(self.mesh, {"facets": facets})["facets"]
+        return MovedBasis(self._rest.boundary(chosen, *args, **kwargs), self.mesh)
+
+    def split_bases(self) -> list[MovedBasis]:
+        return [MovedBasis(part, self.mesh) for part in self._rest.split_bases()]
+
+    def split(self, x: Any) -> list[tuple[Any, MovedBasis]]:
+        return [(x[own], part) for own, part in zip(self.split_indices(), self.split_bases())]
+
+
+def in_place(value: Any) -> Any:
+    """A field is on the mesh that it was interpolated on. `points=` must not move it again."""
+    if isinstance(value, tuple):
+        return tuple(map(in_place, value))
+    if not isinstance(value, Field | skfem.DiscreteField) or getattr(value, "_is_moved", False):
+        return value
+    parts = {name: part for name in DERIVATIVES if (part := getattr(value, name)) is not None}
+    field = make_field(value, parts)
+    field._is_moved = True
+    return field
+
+
+def _new_field(cls: type, value: Any = None, *args: Any, **kwargs: Any) -> Any:
+    parts = dict(zip(DERIVATIVES, args)) | kwargs
+    parts = {name: lift(part) for name, part in parts.items() if part is not None}
+    return make_field(lift([0] if value is None else value), parts)
+
+
+class _FieldType(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, Field | skfem.DiscreteField)
+
+
+OURS[id(skfem.DiscreteField)] = _FieldType("DiscreteField", (), {"__new__": _new_field})
