@@ -23,7 +23,7 @@ from tapekit.sweeps.subgraph import RecordedNodes
 
 _SHORTEST, _LONGEST = 384, 2**16
 """In nodes. A stretch of short turns has several."""
-_FEWEST = 3
+_SHORTEST_INTERRUPTED, _FEWEST = 24, 3
 
 
 class Stretch(NamedTuple):
@@ -63,6 +63,22 @@ def periods(graph: Graph, numbers: Indices, marks: Indices | bool = False) -> It
                 break
         else:
             start, stride = start + stride, min(2 * stride, 8 * _SHORTEST)
+
+
+def _with_interrupted(graph: Graph, numbers: Indices) -> Iterator[Period]:
+    """`periods`, and elsewhere what lies between the nodes that differ in each turn, as the write
+    of `traces[n] = u` does."""
+    tokens, done = _tokens(graph, numbers), 0
+    _, which, counts = np.unique(tokens, return_inverse=True, return_counts=True)
+    rare = (counts[which] < _FEWEST).nonzero()[0]
+    for period in [*periods(graph, numbers), Period(len(numbers), 0, 0)]:
+        own = rare[slice(*rare.searchsorted([done, period.start]))].tolist()
+        for before, after in pairwise(own):
+            if _SHORTEST_INTERRUPTED <= after - before - 1 <= _LONGEST:
+                yield Period(before + 1, after - before - 1, 1)
+        if period.repeats:
+            yield period
+        done = period.start + period.length * period.repeats
 
 
 def equal_spans(graph: Graph, numbers: Indices, cuts: Sequence[int]) -> Iterator[Period]:
@@ -109,7 +125,7 @@ def in_calls(
     graph, numbers, forms = nodes.graph, np.asarray(nodes.numbers), dict[Hashable, int]()
     found = [
         stretch._replace(form=forms.setdefault(stretch.form, len(forms)))
-        for period in (periods(graph, numbers) if repeating is None else repeating)
+        for period in (_with_interrupted(graph, numbers) if repeating is None else repeating)
         for stretch in stretches(graph, numbers, period)
     ]
     counts, shared = Counter(stretch.form for stretch in found), dict[bytes, "array[int]"]()
@@ -141,9 +157,12 @@ def _call(function: Function, nodes: list[Node], graph: Graph, numbers: Indices)
 def rolled_recording(function: Function, graph: Graph) -> Function:
     """`rolled`, for nodes that come from `graph`."""
     own, nodes = function.nodes, list[Node]()
-    for part in in_calls(function, own) if isinstance(own, RecordedNodes) else [list(own)]:
+    parts = in_calls(function, own) if isinstance(own, RecordedNodes) else [list(own)]
+    for part in parts:
         if isinstance(part, Node):
             nodes.append(part)
+        elif len(parts) > 1 and len(part) < _SHORTEST:
+            nodes += part
         else:
             nodes += rolled(function.replace(part), graph.sites).nodes
     return function.replace(nodes)

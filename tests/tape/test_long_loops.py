@@ -59,7 +59,17 @@ def two_loops(k, steps=range):
     return np.sum(u * k)
 
 
-MODELS = [plain_loop, forced_leapfrog, nested_in_place, with_a_history, two_loops]
+def with_receivers(k, steps=range):
+    """The write differs from turn to turn."""
+    u, traces = k * k, k[0] * np.zeros((80, 2))
+    for n in steps(80):
+        for _ in range(5):
+            u = smooth(u, k)
+        traces[n] = u[1:3]
+    return np.sum(traces**2)
+
+
+MODELS = [with_receivers, plain_loop, forced_leapfrog, nested_in_place, with_a_history, two_loops]
 
 
 def slope(model, x, v, h=1e-5):
