@@ -10,6 +10,7 @@ from tape import test_long_loops as loops
 import tapekit as tk
 from tapekit.compile import rolling
 from tapekit.errors import BranchError
+from tapekit.sweeps import periods
 
 X, V = loops.X, loops.V
 
@@ -124,3 +125,36 @@ def test_a_guard_holds_in_each_turn(start):
     with pytest.raises(BranchError):
         f(start)
     assert_allclose([f(1.2), f.derivative()], [1.92, 1.6])
+
+
+def random_loop(seed):
+    """Its step reads states of several ages, old values, and constants that change or repeat."""
+    plan = np.random.default_rng(seed)
+    picks, count = plan.integers(1000, size=(plan.integers(2, 6), 3)), plan.integers(20, 50)
+    table, kept = plan.integers(3, size=count) / 4, plan.integers(count, size=plan.integers(2))
+    swaps = plan.integers(count) if seed % 3 == 0 else count
+
+    def model(k, steps=range):
+        fixed, seen = np.cos(k), []
+        states = [k * 1, k * k, np.full(5, 0.5)]
+        for n in steps(count):
+            first, second = (k, fixed) if n < swaps else (fixed, k)
+            pool = [*states, first, second, table[n] + 0 * X, 0.25 + 0 * X, np.sin(n * X)]
+            for kind, a, b in picks:
+                u, v = pool[-1 - a % 2] * states[a % 3], pool[b % len(pool)]
+                pool.append([np.sin(u + v), 0.5 * (np.roll(u, 1) + v), np.tanh(u * v)][kind % 3])
+            states = [0.5 * (pool[-1] + states[0] * k), *states[:2]]
+            seen += [states[0]] * (n in kept)
+        return np.sum(np.sin(sum(seen, states[0] + states[2])) * k)
+
+    return model
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_loops(seed, monkeypatch):
+    monkeypatch.setattr(periods, "_SHORTEST", 8)
+    model, x = random_loop(seed), 1.1 * X[::-1]
+    f, g = loops.recorded(model).compile(), loops.recorded(model)
+    assert_allclose([f(x), g(x)], model(x), rtol=1e-11)
+    assert_allclose([f.derivative() @ V, g.derivative() @ V], loops.slope(model, x, V), 1e-6, 1e-8)
+    assert_allclose(f.hessian(V), g.hessian(V), 1e-8, 1e-11)
