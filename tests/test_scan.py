@@ -21,6 +21,7 @@ from scan_models import ELSEWHERE, MODELS, POINT, TABLE, python_scan, recorded
 import tapekit as tk
 import tapekit.numpy as np
 from tapekit.errors import BranchError, InputError, SolveError, UnsupportedError
+from tapekit.ir.scan import Bound
 from tapekit.sweeps.scans import Loop
 
 V = numpy.array([0.5, -1, 0.3, 0.8, -0.4])
@@ -54,7 +55,7 @@ def test_values_and_jacobians_are_those_of_the_plain_loop(model):
 @pytest.mark.parametrize("checkpointing", [{}, {"memory": "1 GB"}], ids=["", "snapshots"])
 def test_higher_derivatives_are_those_of_the_taped_loop(model, checkpointing, monkeypatch):
     if checkpointing:  # These loops are too short to need snapshots.
-        monkeypatch.setattr(Loop, "snapshots", lambda self, on: on and 2)
+        monkeypatch.setattr(Loop, "bound", lambda self, on: on and Bound(2, 2))
     f, loop = recorded(model, **checkpointing), recorded(model, python_scan)
     close(f.derivative(), loop.derivative())
     close(f(ELSEWHERE), loop(ELSEWHERE))
@@ -402,15 +403,15 @@ DELICATE = {
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("change", DELICATE.values(), ids=DELICATE)
-@pytest.mark.parametrize("snapshots", [None, 2])
-def test_ties_and_masks_are_those_of_the_taped_loop(change, snapshots, monkeypatch):
+@pytest.mark.parametrize("bound", [None, Bound(2, 1)])
+def test_ties_and_masks_are_those_of_the_taped_loop(change, bound, monkeypatch):
     def model(scan, m):
         def step(u, _):
             return scan(lambda u, _: (change(u, m), np.sqrt(0 * u)), u, length=2)[0], None
 
         return scan(step, np.array([1.0, -1, 0.5, -2, 3]) * m, length=2)[0]
 
-    monkeypatch.setattr(Loop, "snapshots", lambda self, on: snapshots)
+    monkeypatch.setattr(Loop, "bound", lambda self, on: bound)
     f, loop = recorded(model), recorded(model, python_scan)
     assert numpy.isfinite([loop.derivative(), loop.hessian(V)]).all()
     close(f.derivative(), loop.derivative())
@@ -446,6 +447,14 @@ def test_checkpointing_bounds_recording_and_sweeps(way):
     (expected, all_steps), (found, peak) = run(), run(**way)
     close(found, expected)
     assert peak < 2e6 < all_steps / 8
+
+
+def test_an_error_between_snapshots_names_its_turn():
+    def model(scan, m):
+        return scan(lambda u, i: (np.sin(u) if i < 250 else u, None), np.tile(m, 400), range(300))[0]
+
+    with pytest.raises(BranchError, match="turn 250 of a scan"):
+        recorded(model, memory="2 MB")
 
 
 def test_checkpointing_after_recording_and_beside_time_steps():

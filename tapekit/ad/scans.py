@@ -25,7 +25,7 @@ def linearised(
     op, specs = cast(Scan, node.op), builder.specs
     xs = [Var(builder, slot) for slot in node.inputs]
     # Snapshots serve a first derivative. Further ones compute their values on the way.
-    lacks_values = op.snapshots and (op.is_derived or any(compress(wanted, op.saved)))
+    lacks_values = op.bound and (op.is_derived or any(compress(wanted, op.saved)))
     if lacks_values or (is_repeated and op.fuses):
         fused, active, given = _fused(op, mask_of(ts), wanted)
         operands = _interleaved(op.parted(xs), op.parted(_filled(xs, ts, active)))
@@ -116,7 +116,7 @@ class ScanRule(NamedTuple):
 
 @memoised
 def scan_rule(op: Scan, active: Mask, wanted: Mask) -> ScanRule:
-    primal, linear, active, given = _turn(op, active, wanted, op.snapshots is not None)
+    primal, linear, active, given = _turn(op, active, wanted, False)
     linear, count, outputs = pruned(linear, is_final=False), len(active), op.body.outputs
     places = {slot: 2 * count + k for k, slot in enumerate(outputs) if k >= op.carries}
     places.update({s: count + k for k, s in enumerate(op.body.inputs) if s not in op.slots.carries})
@@ -134,7 +134,7 @@ def scan_rule(op: Scan, active: Mask, wanted: Mask) -> ScanRule:
         saved=tuple(compress(op.saved, given)),
         is_derived=True,
     )
-    saving = replace(op, body=op.body if op.snapshots else primal).saving(further)
+    saving = replace(op, body=primal).saving(further)
     return ScanRule(saving if further else op, tangent, active, [places[s] for s in inputs], given)
 
 

@@ -114,7 +114,7 @@ def watching(scan: Scan, chosen: Callable[[Op], bool], see: Callable[..., Any]) 
             builder.nodes += [node, *looks]
         seen += further
     body = builder.finish(()).replace(inputs=scan.body.inputs, outputs=scan.body.outputs)
-    return replace(scan, body=body, snapshots=None).saving(seen)
+    return replace(scan, body=body, bound=None).saving(seen)
 
 
 class _See(Discrete):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.backends.looping import Looping
+from tapekit.backends.looping import looping
 from tapekit.ir.calls import Call
 from tapekit.ir.function import ZERO, Function, Location, Node, memoised, note_origin
 from tapekit.ir.ownership import LARGE, owns, take
@@ -45,7 +45,7 @@ def step_of(node: Node, dead: Slots, specs: Specs) -> Step:
     if isinstance(op, Call):
         kind, run = MULTIPLE, executable(op.body).__call__
     elif isinstance(op, Scan):
-        kind, run = MULTIPLE, Looping(op, executable)
+        kind, run = MULTIPLE, looping(op, executable)
     elif op.is_multiple:
         kind, run = MULTIPLE, partial(_in_place if op.in_place else _unpacking, op.run)
     elif op.in_place:

@@ -1,142 +1,186 @@
-"""Runs a scan turn by turn from Python, on whatever runs its body."""
+"""Runs a scan from Python: turn by turn, or in blocks of turns between snapshots."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
 from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
 from tapekit.errors import locate
-from tapekit.ir.function import Function, take_origin
+from tapekit.ir.builder import Builder, spread
+from tapekit.ir.function import Function, memoised, take_origin
 from tapekit.ir.pruning import pruned
 from tapekit.ir.scan import Scan
-from tapekit.ir.types import Value, Values
+from tapekit.ir.types import Mask, Value, Values
 
 Body = Callable[[list[Value]], list[Value]]
 """It may empty the list."""
 
+Prepare = Callable[[Function], Body]
+"""Makes a function ready to run."""
 
-class Looping:
-    """Of a scan that is pruned. `prepare` makes a function ready to run."""
 
-    def __init__(self, scan: Scan, prepare: Callable[[Function], Body]) -> None:
-        self.scan, self._prepare = scan, prepare
-        outputs = scan.body.outputs
-        self._is_made = [not (scan.snapshots and is_saved) for is_saved in scan.saved]
-        """The outputs that the turns give. Snapshots stand for the others."""
-        is_whole = all(self._is_made)
-        made = (
-            scan.body if is_whole else scan.body.replace(outputs=compress(outputs, self._is_made))
-        )
-        self._body = prepare(made)
+def looping(scan: Scan, prepare: Prepare) -> Body:
+    """For a scan that is pruned."""
+    return _ByTurns(scan, prepare(scan.body)) if scan.bound is None else _ByBlocks(scan, prepare)
 
-    @cached_property
-    def advance(self) -> Body:
-        """Gives the next carries alone."""
-        body = self.scan.body
-        return self._prepare(pruned(body.replace(outputs=body.outputs[: self.scan.carries])))
+
+def _rows(scan: Scan, whole: Value, slot: int) -> Sequence[Value]:
+    if whole is None:
+        return [None] * scan.length
+    if isinstance(whole, list | _Recomputed) or scan.row(slot).dtype.hasobject:
+        return whole  # type: ignore[no-any-return]
+    return scan.stacking.rows(whole, scan.row(slot), scan.length)
+
+
+def _locate(error: Exception, scan: Scan, turn: int, node: int | None) -> None:
+    if scan.inner is None:  # A block does not know where it lies.
+        vars(error)["in_block"] = turn, node
+    elif node is not None:
+        locate(error, f"turn {turn} of a scan, at {scan.inner.describe(node)}")
+
+
+class _ByTurns:
+    def __init__(self, scan: Scan, body: Body) -> None:
+        self.scan, self.body = scan, body
 
     def __call__(self, operands: list[Value]) -> list[Value]:
-        scan, body, count = self.scan, self._body, self.scan.carries
+        scan, body, order = self.scan, self.body, -1 if self.scan.reverse else 1
         fixed, carries, xs = map(list, scan.parted(operands))
         operands.clear()
-        xs = [self._rows(x, slot) for x, slot in zip(xs, scan.slots.xs)]
-        history = None if all(self._is_made) else _History(self, fixed, xs)
-        columns: list[list[Value]] = [[] for _ in range(sum(self._is_made) - count)]
-        turn = 0
+        xs = [_rows(scan, x, slot)[::order] for x, slot in zip(xs, scan.slots.xs)]
+        ys, turn = scan.body.outputs[scan.carries :], 0
+        columns: list[list[Value]] = [[] for _ in ys]
         try:
-            for turn, rows in enumerate(_in_order(xs, scan.length, scan.reverse)):
-                if history is not None:
-                    history.snapshots.offer(turn, tuple(carries))
+            for turn, rows in zip(range(scan.length)[::order], zip(*xs) if xs else repeat(())):  # noqa: B007
                 carries = [*fixed, *carries, *rows]
                 carries = body(carries)
                 for column in reversed(columns):
                     column.append(carries.pop())
         except Exception as error:
-            self._locate(error, turn)
+            _locate(error, scan, turn, take_origin(error))
             raise
-        ends = zip(scan.body.outputs, scan.saved, self._is_made)
-        for slot, is_saved, is_made in list(ends)[count:]:
-            if history is not None and not is_made:
-                carries.append(_Recomputed(history, scan.slots.carries.index(slot)))
-                continue
-            column = columns.pop(0)[:: -1 if scan.reverse else 1]
+        for slot, is_saved in zip(ys, scan.saved[scan.carries :]):
+            column = columns.pop(0)[::order]
             carries.append(column if is_saved else scan.stacking.stacked(column, scan.row(slot)))
         return carries
 
-    def _rows(self, whole: Value, slot: int) -> Sequence[Value]:
-        scan = self.scan
-        if whole is None:
-            return [None] * scan.length
-        if isinstance(whole, list | _Recomputed) or scan.row(slot).dtype.hasobject:
-            return whole  # type: ignore[no-any-return]
-        return scan.stacking.rows(whole, scan.row(slot), scan.length)
 
-    def _locate(self, error: Exception, turn: int) -> None:
-        scan, node = self.scan, take_origin(error)
-        if node is not None:
-            number = scan.length - 1 - turn if scan.reverse else turn
-            locate(error, f"turn {number} of a scan, at {scan.inner.describe(node)}")
+class _ByBlocks:
+    """Each block is a scan that saves all. The scans that read its rows have the same blocks."""
 
+    def __init__(self, scan: Scan, prepare: Prepare) -> None:
+        assert scan.bound is not None
+        self.scan, self._prepare, (self.most, size) = scan, prepare, scan.bound
+        starts = range(0, scan.length, size)[:: -1 if scan.reverse else 1]
+        self.blocks = [slice(start, min(start + size, scan.length)) for start in starts]
+        """In running order."""
+        self._made = tuple([not is_saved for is_saved in scan.saved])
+        self._program(self._made, min(size, scan.length))  # So that `compile()` does this work.
 
-def _in_order(xs: Sequence[Sequence[Value]], length: int, reverse: bool) -> Iterator[Values]:
-    """The rows of each turn. Those of one history are computed again together."""
-    histories = list(dict.fromkeys(x.history for x in xs if isinstance(x, _Recomputed)))
-    if not histories:
-        return zip(*[x[::-1] if reverse else x for x in xs]) if xs else repeat((), length)
-    turns = range(length)[:: -1 if reverse else 1]
-    return (
-        [
-            states[histories.index(x.history)][x.carry] if isinstance(x, _Recomputed) else x[turn]
-            for x in xs
-        ]
-        for turn, *states in zip(turns, *[history.states(reverse) for history in histories])
-    )
+    def __call__(self, operands: list[Value]) -> list[Value]:
+        scan, count, order = self.scan, self.scan.carries, -1 if self.scan.reverse else 1
+        fixed, carries, xs = map(list, scan.parted(operands))
+        operands.clear()
+        xs = [_rows(scan, x, slot) for x, slot in zip(xs, scan.slots.xs)]
+        history, ys = _History(self, fixed, xs), scan.body.outputs[count:]
+        sources = {x.history: x.history.saved(scan.reverse) for x in xs if type(x) is _Recomputed}
+        columns: list[list[Value]] = [[] for _ in ys]
+        for number, block in enumerate(self.blocks):
+            if any(scan.saved):
+                history.snapshots.offer(number, tuple(carries))
+            saved = {source: next(blocks) for source, blocks in sources.items()}
+            results = self.run(self._made, block, fixed, carries, xs, saved)
+            carries, length = results[:count], block.stop - block.start
+            for column, slot, y in zip(columns, ys, results[count:]):
+                if y is not None:
+                    column.extend(scan.stacking.rows(y, scan.row(slot), length)[::order])
+            del saved, results
+        for k, slot in enumerate(ys, count):
+            column = columns.pop(0)[::order]
+            is_saved, spec = scan.saved[k], scan.row(slot)
+            carries.append(_Recomputed(history, k) if is_saved else scan.stacking.stacked(column, spec))
+        return carries
+
+    def run(
+        self, wanted: Mask, block: slice, fixed: Values, carries: Values, xs: Values, saved: Any
+    ) -> list[Value]:
+        """The outputs of one block, with None for those that are not `wanted`."""
+        scan, operands = self.scan, [*fixed, *carries]
+        for x, slot in zip(xs, scan.slots.xs):
+            if type(x) is _Recomputed:
+                operands.append(saved[x.history][x.position])
+            elif type(x) is list or scan.row(slot).dtype.hasobject:
+                operands.append(x[block])
+            else:
+                operands.append(scan.stacking.stacked(x[block], scan.row(slot)))
+        try:
+            return spread(self._program(wanted, block.stop - block.start)(operands), wanted)
+        except Exception as error:
+            turn, node = vars(error).pop("in_block", (0, None))
+            take_origin(error)
+            _locate(error, scan, block.start + turn, node)
+            raise
+
+    @memoised
+    def _program(self, wanted: Mask, length: int) -> Body:
+        scan, builder = replace(self.scan, length=length, bound=None, inner=None), Builder()
+        same = map(scan.row, [*scan.slots.fixed, *scan.slots.carries])
+        inputs = list(map(builder.input, [*same, *map(scan.whole, scan.slots.xs)]))
+        outputs = builder.add_multiple(scan, scan.specs, inputs)
+        return self._prepare(pruned(builder.finish(compress(outputs, wanted))))
 
 
 class _History:
-    """The carries with which each turn of a scan began, from snapshots of some."""
+    """What the blocks of a scan saved, from snapshots of the carries with which some began."""
 
-    def __init__(self, looping: Looping, fixed: Values, xs: Sequence[Sequence[Value]]) -> None:
+    def __init__(self, runner: _ByBlocks, fixed: Values, xs: Values) -> None:
         from tapekit.ad.snapshots import Snapshots
 
-        self.looping, self.fixed, self.xs = looping, fixed, xs
-        self.snapshots: Snapshots[Values] = Snapshots(looping.scan.snapshots)
+        self.runner, self.fixed, self.xs = runner, fixed, xs
+        self.snapshots: Snapshots[Values] = Snapshots(runner.most)
 
-    def _advanced(self, turn: int, carries: Values) -> Values:
-        scan = self.looping.scan
-        row = scan.length - 1 - turn if scan.reverse else turn
+    def _run(self, wanted: Mask, number: int, carries: Values) -> list[Value]:
+        runner = self.runner
         with np.errstate(all="ignore"):  # The first run has warned.
-            return self.looping.advance([*self.fixed, *carries, *[x[row] for x in self.xs]])
+            return runner.run(wanted, runner.blocks[number], self.fixed, carries, self.xs, {})
 
-    def states(self, reverse: bool) -> Iterator[Values]:
-        scan = self.looping.scan
+    def _advanced(self, number: int, carries: Values) -> Values:
+        wanted = tuple([k < len(carries) for k in range(len(self.runner.scan.saved))])
+        return self._run(wanted, number, carries)[: len(carries)]
+
+    def saved(self, reverse: bool) -> Iterator[Values]:
+        """The outputs of each block, in the order of a scan that reads them."""
+        scan, count = self.runner.scan, len(self.runner.blocks)
+        wanted = (True,) * scan.carries + scan.saved[scan.carries :]
         if reverse != scan.reverse:
-            yield from (state for _, state in self.snapshots.backwards(scan.length, self._advanced))
+            for number, state in self.snapshots.backwards(count, self._advanced):
+                yield self._run(wanted, number, state)
             return
-        state = self.snapshots.states[0]
-        for turn in range(scan.length):
-            yield state
-            state = self._advanced(turn, state) if turn + 1 < scan.length else ()
+        results = [self.snapshots.states[0]]
+        for number in range(count):
+            results.append(self._run(wanted, number, results.pop()[: scan.carries]))
+            yield results[0]
 
 
 class _Recomputed(Sequence[Value]):
-    """The rows of one carry. They are read in order, and by index only for their type."""
+    """The rows of a saved output. They are read in blocks, and by index only for their type."""
 
-    def __init__(self, history: _History, carry: int) -> None:
-        self.history, self.carry = history, carry
+    def __init__(self, history: _History, position: int) -> None:
+        self.history, self.position = history, position
 
     def __len__(self) -> int:
-        return self.history.looping.scan.length
+        return self.history.runner.scan.length
 
     def __getitem__(self, row: Any) -> Value:
         assert row == 0
-        return self.history.snapshots.states[0][self.carry]
+        return next(self.history.saved(self.history.runner.scan.reverse))[self.position][0]
 
     @property
     def nbytes(self) -> int:
+        """Its share of the snapshots."""
         states = self.history.snapshots.states.values()
-        return sum(state[self.carry].nbytes for state in states)
+        return sum(x.nbytes for state in states for x in state) // sum(self.history.runner.scan.saved)

@@ -93,16 +93,16 @@ class Fused:
         loop, results = cast(Loop, node.op), runs.results(node)
         step = self._step(loop, node, results)
         self.steps.append((step, loop.form.length))
-        scan = loop.of(step.function, loop.snapshots(self._checkpointing))
+        scan = loop.of(step.function, loop.bound(self._checkpointing))
         inputs, outputs = scan.body.inputs, scan.body.outputs
-        saves = set(inputs) if scan.snapshots else step.saves.difference(scan.body.constants)
+        saves = step.saves.difference(scan.body.constants)
         at_hand = {*scan.slots.fixed, *scan.slots.xs, *outputs[scan.carries :]}
         scan = scan.saving(sorted(saves - at_hand))
         node = runs.replaced(node, scan, whole)
         rows = zip(node.outputs[scan.carries :], scan.body.outputs[scan.carries :])
         self.saves.update(outer for outer, inner in rows if inner in saves)
         # With snapshots, a further derivative starts from the first carries.
-        read = saves if scan.snapshots else saves.difference(scan.slots.carries)
+        read = set(inputs) if scan.bound else saves.difference(scan.slots.carries)
         self.saves.update(outer for outer, inner in zip(node.inputs, inputs) if inner in read)
         return node
 

@@ -46,6 +46,14 @@ class Operands(NamedTuple, Generic[T]):
     xs: Sequence[T]
 
 
+class Bound(NamedTuple):
+    """A scan keeps only so many snapshots of its carries. From those it computes the rows that it
+    saves again, for so many turns at a time."""
+
+    snapshots: int
+    turns: int
+
+
 @dataclass(eq=False, repr=False)
 class Scan(Op):
     """Runs `body` so many times. Back ends run it, and `ad/scans.py` has its rules.
@@ -61,8 +69,7 @@ class Scan(Op):
     reverse: bool
     saved: Mask
     """The outputs that only other scans read. They may be any sequences of rows."""
-    snapshots: int | None = None
-    """If set, it saves only carries, keeps at most so many, and computes the others again."""
+    bound: Bound | None = None
     is_derived: bool = False
     inner: Any = None
     stacking: Stacking = Stacking()  # noqa: RUF009
@@ -106,6 +113,12 @@ class Scan(Op):
         """As in `Call`."""
         ops = (node.op for node in self.body.nodes)
         return self.is_derived and all(op.fuses for op in ops if isinstance(op, Call | Scan))
+
+    @cached_property
+    def is_bounded(self) -> bool:
+        """Whether it has a bound, or a scan in it has."""
+        ops = (node.op for node in self.body.nodes)
+        return bool(self.bound) or any(isinstance(op, Scan) and op.is_bounded for op in ops)
 
     def saving(self, slots: Sequence[int]) -> Scan:
         """With the rows of these values of the body as further outputs."""

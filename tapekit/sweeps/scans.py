@@ -16,11 +16,11 @@ from tapekit.ad.batches import largest_size
 from tapekit.ad.scans import linearised, scan_rule
 from tapekit.ad.variants import Change, OfScan, nodes_in, varied, watching
 from tapekit.backends.interpreter import executable
-from tapekit.backends.looping import Looping
+from tapekit.backends.looping import Body, looping
 from tapekit.ir.builder import Builder, Tangents, Var
 from tapekit.ir.function import Function, Node, memoised
 from tapekit.ir.op import Op
-from tapekit.ir.scan import Scan
+from tapekit.ir.scan import Bound, Scan
 from tapekit.ir.types import SCALAR, Mask, Slots, Value, Values
 from tapekit.ops.base import Discrete
 from tapekit.ops.discrete import Guard
@@ -28,6 +28,8 @@ from tapekit.sweeps.closure import Closure
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import function_of
 
+_SMALL = 2**16
+"""In bytes. Under a schedule, a block of turns may always save so much."""
 _ONE_PATH = (
     "The step of a scan is recorded once, so every turn has to take the same path. Choose with "
     "np.where, and not with `if`. Index arrays of tapekit.numpy, and in one go: "
@@ -69,8 +71,8 @@ def _outputs(scan: Scan, positions: Iterable[int], operands: Values) -> dict[int
 
 
 @memoised
-def _looping(scan: Scan) -> Looping:
-    return Looping(scan, executable)
+def _looping(scan: Scan) -> Body:
+    return looping(scan, executable)
 
 
 class Loop(Discrete):
@@ -114,14 +116,14 @@ class Loop(Discrete):
             builder.nodes.append(node._replace(op=op))
         return builder.finish(()).replace(inputs=self.inputs, outputs=step.outputs)
 
-    def of(self, body: Function, snapshots: int | None) -> Scan:
+    def of(self, body: Function, bound: Bound | None) -> Scan:
         """The scan of the step in some form. Its guards that are still nodes are kept alive."""
         builder = Builder(body)
         builder.nodes += body.nodes
         if guards := [Var(builder, slot) for slot in self.step.guards if slot in body.computed]:
             builder.add(_CHECKED, SCALAR, guards)
         body = builder.finish(()).replace(inputs=body.inputs, outputs=body.outputs)
-        return Scan(body, *self.form, (False,) * len(body.outputs), snapshots, inner=self.inner)
+        return Scan(body, *self.form, (False,) * len(body.outputs), bound, inner=self.inner)
 
     @memoised
     def scan(self, checkpointing: Any) -> Scan:
@@ -132,9 +134,9 @@ class Loop(Discrete):
             elif not runs.has(node):
                 builder.nodes.append(node)
         body = builder.finish(()).replace(inputs=flat.inputs, outputs=flat.outputs)
-        return self.of(body, self.snapshots(checkpointing))
+        return self.of(body, self.bound(checkpointing))
 
-    def snapshots(self, checkpointing: Any) -> int | None:
+    def bound(self, checkpointing: Any) -> Bound | None:
         """None if all that the turns save takes no more room than the snapshots would."""
         if checkpointing is None:
             return None
@@ -144,7 +146,11 @@ class Loop(Discrete):
         size = sum(inf if x.dtype.hasobject else x.size * x.dtype.itemsize for x in saved)
         # A Hessian holds snapshots with tangents beside those of the gradient.
         most: int | None = checkpointing.inner_snapshots(2 * state)
-        return None if most is None or size <= 4 * most * max(state, 1) else most
+        if most is None:
+            return None
+        room = max(most * max(state, 1), 0 if checkpointing.budget else _SMALL)
+        turns = int(scan.length * room / max(size, 1))
+        return None if 4 * turns >= scan.length else Bound(most, max(1, turns))
 
     @memoised
     def saving(self, checkpointing: Any) -> tuple[Scan, Slots]:
@@ -242,7 +248,7 @@ class Result(OfScan):
             rows = list(map(scan.whole, scan.body.inputs[len(xs) - 1 :]))
             xs += y.builder.add_multiple(_Unpack(len(rows)), rows, [extras])
         ts = [*ts[:count], *[None] * (len(xs) - count)]
-        wanted = tuple([not (scan.snapshots and is_saved) for is_saved in scan.saved])
+        wanted = tuple([not (scan.is_bounded and is_saved) for is_saved in scan.saved])
         return _tangents(base, scan, ts, xs, wanted)[self.position]
 
     def varied(self, change: Change) -> Op:

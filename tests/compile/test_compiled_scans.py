@@ -12,16 +12,17 @@ import tapekit as tk
 import tapekit.numpy as np
 from tapekit.backends.native import scripts
 from tapekit.errors import BranchError
+from tapekit.ir.scan import Bound
 from tapekit.sweeps.scans import Loop
 
 MIXED = {"with_solves", "with_roots", "in_a_residual", "over_shots", "descent", "by_rows"}
 
 
-@pytest.mark.parametrize("snapshots", [None, 2])
+@pytest.mark.parametrize("bound", [None, Bound(2, 2)])
 @pytest.mark.parametrize("name", MODELS)
-def test_every_sweep_agrees_with_the_python_loop(emulated, monkeypatch, name, snapshots):
-    monkeypatch.setattr(Loop, "snapshots", lambda self, on: on and snapshots)
-    f = recorded(MODELS[name], **({"memory": "1 GB"} if snapshots else {})).compile()
+def test_every_sweep_agrees_with_the_python_loop(emulated, monkeypatch, name, bound):
+    monkeypatch.setattr(Loop, "bound", lambda self, on: on and bound)
+    f = recorded(MODELS[name], **({"memory": "1 GB"} if bound else {})).compile()
     assert_same_sweeps(f, recorded(MODELS[name], python_scan), ELSEWHERE)
     if name not in MIXED:
         assert not any(step.layout.reasons for step, _ in list(build(f).fused.parts())[1:])
@@ -138,7 +139,7 @@ def random_model(seed):
                 if kind == 4:
                     values += loop(scan, m, [a, b], random.integers(10**9), depth + 1)
                 elif kind == 3:
-                    values.append(a + 0 * x)
+                    values.append(a + 0 * m)
                     values[-1][1:3] = b[:2]
                 else:
                     values.append([np.tanh(a * b), 0.5 * (a - b), 0.9 * np.roll(a, 1)][kind])
@@ -161,8 +162,10 @@ def random_model(seed):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_random_scans(emulated, monkeypatch, seed):
-    snapshots = 2 if seed % 5 == 4 else None
-    monkeypatch.setattr(Loop, "snapshots", lambda self, on: snapshots)
+    def bound(loop, checkpointing):
+        return Bound(2, 1 + seed % 3) if seed % 2 and (loop.form.length + seed // 2) % 3 else None
+
+    monkeypatch.setattr(Loop, "bound", bound)
     f, loop = recorded(random_model(seed)), recorded(random_model(seed), python_scan)
     assert_same_sweeps(f, loop, ELSEWHERE)
     assert_close(f.jacobian(sparse=True).toarray()[0], loop.jacobian())

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any, cast
 
 from tapekit.backends.interpreter import MOVING, MULTIPLE, Step, step_of
-from tapekit.backends.looping import Body, Looping
+from tapekit.backends.looping import Body, looping
 from tapekit.backends.native.factors import Handle, is_factor
 from tapekit.backends.native.loops.routines import adding
 from tapekit.backends.native.lowering import Compiled
 from tapekit.backends.native.memory import Buffer, Cell, Lease, Memory, lease_for
 from tapekit.backends.native.repeats import Ends, Repeat
-from tapekit.backends.native.scripts import GuardFailure, Script
+from tapekit.backends.native.scripts import GuardFailure, Kernels, Script
 from tapekit.ir.function import ZERO, Function, Location, Node, memoised, note_origin
 from tapekit.ir.op import Op
 from tapekit.ir.pruning import deaths
@@ -158,20 +159,21 @@ class Linker:
         sources = [(lease.place, self._specs[slot]) for lease, slot in zip(leases, node.inputs)]
         spent = [lease.place for lease in leases if lease.is_sole and isinstance(lease.place, Cell)]
         results = list(map(self._new_place, node.outputs))
-        step, targets = step_of(node, (), self._specs), [lease.place for lease in results]
+        targets = [lease.place for lease in results]
         if isinstance(node.op, Scan) and _has_kernels(node.op):
-            step = MULTIPLE, Looping(node.op, self._program), *step[2:]
+            prepare = partial(_program, self.script.memory.inner, self.script.kernels)
+            step: Step = MULTIPLE, looping(node.op, prepare), node.outputs, node.inputs, ()
+        else:
+            step = step_of(node, (), self._specs)
         self.script.python(_interpret, step, node.origin, sources, spent, targets)
         leases.clear()
         return results
 
-    def _program(self, function: Function) -> Body:
-        """It has buffers of its own, since the snapshots of a scan may run it at any time."""
-        from tapekit.backends.native.programs import Program
 
-        program = Program(function, memory := Memory(), self.script.kernels)
-        self.script.memory.nbytes += memory.nbytes
-        return program
+def _program(memory: Memory, kernels: Kernels, function: Function) -> Body:
+    from tapekit.backends.native.programs import Program
+
+    return Program(function, memory, kernels)
 
 
 class _BodyLinker(Linker):
@@ -218,7 +220,7 @@ def _is_kernel(op: Op) -> bool:
 @memoised
 def _is_all_kernels(scan: Scan) -> bool:
     specs = [*scan.specs, *map(scan.row, scan.slots.xs)]
-    if scan.snapshots or any(spec.dtype.hasobject for spec in specs):
+    if scan.bound or any(spec.dtype.hasobject for spec in specs):
         return False
     ops = (node.op for node in scan.body.nodes)
     return all(_is_kernel(op) or op is ADD or isinstance(op, Zeros | ZerosLike) for op in ops)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,7 +124,7 @@ class Memory:
     """Untouched pages cost nothing, so planning takes no memory before a sweep has run."""
 
     def __init__(self) -> None:
-        self.nbytes = 0
+        self._own = 0
         self.ended_cells: list[Cell] = []
         self.errors: list[BaseException] = []
         """What Python has raised while a kernel was calling it."""
@@ -132,6 +133,15 @@ class Memory:
         self._chunk = np.empty(0)
         self._constants: dict[int, tuple[Value, Lease]] = {}
         self._used = self._address = 0
+
+    @cached_property
+    def inner(self) -> Memory:
+        """For the programs that Python runs between two kernels, while all here may be in use."""
+        return Memory()
+
+    @property
+    def nbytes(self) -> int:
+        return self._own + (self.inner.nbytes if "inner" in vars(self) else 0)
 
     def buffer(self, size: int) -> Lease:
         """The one that was freed last is the likeliest to be in the cache."""
@@ -159,7 +169,7 @@ class Memory:
         # Arrays that all start at one offset in their pages would compete for the same cache sets.
         room = size if size < _LINE else size + 2 * _LINE + (size >= _PAGE) * 8 * _LINE
         if self._used + room > len(self._chunk):
-            wanted = min(max(_FIRST_CHUNK, self.nbytes // 32), _LARGEST_CHUNK)
+            wanted = min(max(_FIRST_CHUNK, self._own // 32), _LARGEST_CHUNK)
             self._chunk = np.empty(room * max(1, wanted // room))
             self._chunks.append(self._chunk)
             self._used, self._address = 0, self._chunk.ctypes.data
@@ -167,5 +177,5 @@ class Memory:
         if size >= _LINE:
             start += -(self._address // 8 + start) % _LINE
         self._used += room
-        self.nbytes += 8 * room
+        self._own += 8 * room
         return Buffer(self._chunk[start : start + size], self._address + 8 * start)
