@@ -160,7 +160,7 @@ def nested(scan, m):
         u, p = carry
 
         def sweep(p, _):
-            p[1:-1] = (p[2:] + p[:-2] - np.sin(u[1:-1] * p[1:-1])) / 2
+            p[1:-1] = (p[2:] + p[:-2] - np.cos(u[1:-1] + p[1:-1])) / 2
             return p, p[2]
 
         p, middles = scan(sweep, p, length=4)

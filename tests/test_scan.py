@@ -10,6 +10,7 @@ import tracemalloc
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -85,9 +86,12 @@ def gradient(function, point=POINT):
 
 def test_neither_the_calls_nor_the_blocks_grow_with_the_length():
     def count(length):
-        calls, tally = [], {"n": 0}
+        calls, tally, n, counts = [], {"n": 0}, 0, SimpleNamespace(steps=0)
 
         def step(u, _):
+            nonlocal n
+            n += 1
+            counts.steps += 1
             calls.append(u.shape)
             tally["n"] += 1
             return 0.999 * u, None
@@ -171,6 +175,7 @@ class Clock:
 
 def steps_with_memory(m):
     n, t, total, seen, buffer = 0, 0.0, 0 * m, [], numpy.zeros(1)
+    twin = seen
     numbers, rng, items = itertools.count(), numpy.random.default_rng(0), iter(range(100))
 
     def counter(u, _):
@@ -182,6 +187,20 @@ def steps_with_memory(m):
         nonlocal n
         n += 1
         return (2 * u if n == 50 else u), None
+
+    def counter_in_a_test(u, _):
+        nonlocal n
+        return (2 * u if (n := n + 1) == 50 else u), None
+
+    def counter_as_an_index(u, _):
+        nonlocal n
+        n += 1
+        u[n // 50] += 1
+        return u, None
+
+    def with_two_names(u, _):
+        seen.append(1)
+        return (2 * u if len(twin) > 50 else u), None
 
     def clock_read_afterwards(u, _):
         nonlocal t
@@ -206,10 +225,10 @@ def steps_with_memory(m):
         return u, None
 
     return {
-        "n": [counter, late_counter],
+        "n": [counter, late_counter, counter_in_a_test, counter_as_an_index],
         "t": [clock_read_afterwards],
         "total": [taped_sum, taped_buffer],
-        "seen": [growing],
+        "seen": [growing, with_two_names],
         "buffer": [plain_buffer],
         "count": [Clock().step, partial(Clock.step, Clock())],
         "numbers": [lambda u, _: (u * (1 + next(numbers) // 50), None)],
@@ -229,6 +248,28 @@ def test_a_step_that_changes_python_state_is_refused():
             for step in steps:
                 with pytest.raises(UnsupportedError, match=f"changes `{name}`.*into the carry"):
                     tk.scan(step, m, length=100)
+
+
+def test_an_object_in_the_carry_is_python_state():
+    def step(state, _):
+        state.u = state.u * m
+        return state, None
+
+    with tk.push_tape(), pytest.raises(UnsupportedError, match="changes `u`"):
+        m = tk.array(POINT)
+        tk.scan(step, SimpleNamespace(u=2 * m), length=3)
+
+
+def test_an_error_that_the_step_would_catch_is_not_missed():
+    def step(A, _):
+        try:
+            np.linalg.cholesky(A)
+        except np.linalg.LinAlgError:
+            return A, None
+        return A - np.eye(5), None
+
+    with pytest.raises(np.linalg.LinAlgError, match="turn 2 of a scan"):
+        gradient(lambda m: tk.scan(step, np.diag(m + 1), length=4)[0])
 
 
 HIDDEN = {
@@ -451,7 +492,9 @@ def test_checkpointing_bounds_recording_and_sweeps(way):
 
 def test_an_error_between_snapshots_names_its_turn():
     def model(scan, m):
-        return scan(lambda u, i: (np.sin(u) if i < 250 else u, None), np.tile(m, 400), range(300))[0]
+        return scan(lambda u, i: (np.sin(u) if i < 250 else u, None), np.tile(m, 400), range(300))[
+            0
+        ]
 
     with pytest.raises(BranchError, match="turn 250 of a scan"):
         recorded(model, memory="2 MB")
@@ -503,7 +546,7 @@ def test_check_names_the_turn_and_the_line_of_a_nan():
 
 
 def test_check_finds_a_wrong_rule_and_notes_a_tie():
-    square = tk.primitive(lambda x: x**2, jvp=lambda t, y, x: 3 * x * t[0])
+    square = tk.primitive(lambda x: x**2, jvp=lambda t, y, x: 3 * x * t)
     f = recorded(lambda scan, m: scan(lambda u, _: (square(u), None), m, length=2)[0])
     assert "wrong tangent" in [finding.problem for finding in f.check()]
 

@@ -124,7 +124,8 @@ class _InnerRecorder(Recorder):
         assert self._closed_over is not None
         graph, wiring, nodes = self.store.graph, self.store.graph.wiring, []
         first = first_copies(graph, range(len(graph.ops)), self._equal_leaves())
-        wanted = {first.get(s, s) for s in (*outputs, *wiring.written_by(graph.guards))}
+        checked = wiring.written_by([*graph.guards, *graph.tried])
+        wanted = {first.get(s, s) for s in (*outputs, *checked)}
         for node in reversed(range(len(graph.ops))):
             if wiring.outputs[node][0] in wanted:
                 nodes.append(node)

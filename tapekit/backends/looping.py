@@ -102,7 +102,9 @@ class _ByBlocks:
         for k, slot in enumerate(ys, count):
             column = columns.pop(0)[::order]
             is_saved, spec = scan.saved[k], scan.row(slot)
-            carries.append(_Recomputed(history, k) if is_saved else scan.stacking.stacked(column, spec))
+            carries.append(
+                _Recomputed(history, k) if is_saved else scan.stacking.stacked(column, spec)
+            )
         return carries
 
     def run(
@@ -183,4 +185,6 @@ class _Recomputed(Sequence[Value]):
     def nbytes(self) -> int:
         """Its share of the snapshots."""
         states = self.history.snapshots.states.values()
-        return sum(x.nbytes for state in states for x in state) // sum(self.history.runner.scan.saved)
+        return sum(x.nbytes for state in states for x in state) // sum(
+            self.history.runner.scan.saved
+        )

@@ -118,7 +118,7 @@ class Fused:
         )
         varying = list(compress(flat.inputs, rule.active)), list(compress(flat.outputs, rule.given))
         ends = list(compress(flat.outputs, given))
-        numbers = sorted(graph.wiring.upstream([*ends, *loop.step.guards]))
+        numbers = sorted(graph.wiring.upstream([*ends, *loop.checked]))
         # The cotangent of a fixed operand goes on from the sum of the later turns.
         lasting = [*ends, *scan.slots.fixed]
         layout = LayoutWithScans(graph, numbers, [0] * len(numbers), flat.inputs, lasting)

@@ -65,8 +65,8 @@ def scan(
     turns = range(_length(rows, length))[:: -1 if reverse else 1]
     if annotate_tape() and turns:
         is_given = any(map(is_recorded, [*carry.leaves, *rows.leaves]))
-        if is_given or Surroundings(step).may_be_taped:
-            with record_tape_block("scan"):
+        if is_given or _surroundings(step, carry, rows).may_be_taped:
+            with record_tape_block(f"scan, length {len(turns)}"):
                 return _recorded(step, carry, rows, turns) or _plainly(step, carry, rows, turns)
     return _plainly(step, carry, rows, turns)
 
@@ -182,13 +182,13 @@ def _recorded(
         if dtypes == [leaf.dtype for leaf in init]:
             break
         init = list(map(_converted, init, dtypes))
+    before = _surroundings(step, carry, rows)
+    second = _recording(step, start, x)[0]
+    before.require_unchanged(_surroundings(step, carry, rows))
+    require_same(first, second)
     operands = [*first.closed_over, *init, *xs]
     if not any(map(is_taped, operands)):
         return None
-    before = Surroundings(step)
-    second = _recording(step, start, x)[0]
-    before.require_unchanged(Surroundings(step))
-    require_same(first, second)
 
     closure, node = first.closure, Node(operands)
     whole = Subgraph(closure.graph, closure.inputs, closure.outputs)
@@ -206,6 +206,10 @@ def _recorded(
         for k, on in enumerate(varies)
     ]
     return carry.structure.rebuild(results[: len(init)]), y.rebuild(results[len(init) :], False)
+
+
+def _surroundings(step: StepFunction, *trees: _Tree) -> Surroundings:
+    return Surroundings(step, [x.structure.rebuild([None] * len(x.leaves), False) for x in trees])
 
 
 def _converted(x: Any, dtype: np.dtype[Any]) -> Any:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import dis
 import random
+import re
 import sys
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import dropwhile
+from itertools import chain, product, starmap
 from numbers import Number
 from operator import length_hint
 from types import (
@@ -43,7 +44,12 @@ REMEDY = (
 _MOST_OBJECTS = 100_000
 _NUMBERS = {int, float, np.float64, np.int64}
 _GROWING = {"append", "appendleft", "add", "extend"}
-_ARITHMETIC = "LOAD_CONST", "LOAD_SMALL_INT", "COPY", "SWAP", "BINARY_", "EXTENDED_ARG"
+_NO_READS = "LOAD_CONST", "LOAD_CLOSURE"
+_ADDING = r"LOAD_(CONST|SMALL_INT) BINARY_OP (SWAP )*"
+_COUNTING = re.compile(
+    rf"{_ADDING}STORE_\w+:name|LOAD_(CONST|SMALL_INT)\S* COPY COPY BINARY_\w+ {_ADDING}STORE_SUBSCR"
+)
+"""The instructions after the read in `name += 1`, and in `name[0] += 1`."""
 
 Path = tuple[Hashable, ...]
 Part = tuple[Hashable, Any]
@@ -51,9 +57,9 @@ Part = tuple[Hashable, Any]
 
 
 class Surroundings:
-    """As they are now."""
+    """As they are now. `settings` are the parts of the step's arguments that are no arrays."""
 
-    def __init__(self, step: Any) -> None:
+    def __init__(self, step: Any, settings: Any) -> None:
         self.may_be_taped = False
         self._marks: dict[Path, Hashable] = {}
         self._codes: list[CodeType] = []
@@ -61,8 +67,10 @@ class Surroundings:
         self._package = _package(getattr(step, "func", step))
         self._namespaces: list[tuple[Path, dict[str, Any]]] = []
         """What no code has named so far."""
-        self._seen: dict[int, Any] = {}
-        todo: deque[tuple[Path, Any]] = deque([(("the step",), step)])
+        self._seen: dict[int, tuple[Path, Any]] = {}
+        self._aliases: dict[Path, list[Path]] = defaultdict(list)
+        """The other ways to each object."""
+        todo: deque[tuple[Path, Any]] = deque([(("step",), step), (("carry",), settings)])
         while todo:
             while todo and len(self._marks) < _MOST_OBJECTS:
                 path, value = todo.popleft()
@@ -78,12 +86,18 @@ class Surroundings:
         """A count or a list that the code only adds to, and never reads, steers nothing."""
         for path, mark in later._marks.items():
             if mark != self._marks.get(path, mark):
-                name = next(key for key in reversed(path) if isinstance(key, str))
-                if not (type(mark) is int and all(_only_adds(c, name) for c in later._codes)):
+                name, uses = _name(path), product(later._codes, later._names_of(path))
+                if not (type(mark) is int and all(starmap(_only_adds, uses))):
                     raise UnsupportedError(
                         f"The step changes `{name}`, so a later turn may differ from the first. "
                         f"{REMEDY}"
                     )
+
+    def _names_of(self, path: Path) -> set[str]:
+        """Those of the variables that hold the value, or a container of it."""
+        last = max(k for k, key in enumerate(path) if isinstance(key, str))
+        others = (self._aliases.get(path[: k + 1], ()) for k in range(last, len(path)))
+        return set(map(_name, chain([path], *others)))
 
     def _visit(self, path: Path, value: Any) -> Iterable[Part]:
         """Notes the value's mark, and gives its parts."""
@@ -92,8 +106,9 @@ class Surroundings:
             self._marks[path] = value if kind is int else repr(value)
             return ()
         if id(value) in self._seen:
+            self._aliases[self._seen[id(value)][0]].append(path)
             return ()
-        self._seen[id(value)] = value
+        self._seen[id(value)] = path, value
         if (mark := _mark(value)) is not None:
             self._marks[path] = mark
         if issubclass(kind, Array):
@@ -156,8 +171,12 @@ class Surroundings:
 
     def _add_namespace(self, path: Path, namespace: Any) -> None:
         if type(namespace) is not dict or id(namespace) not in self._seen:
-            self._seen[id(namespace)] = namespace
+            self._seen[id(namespace)] = path, namespace
             self._namespaces.append((path, dict(namespace)))
+
+
+def _name(path: Path) -> str:
+    return next(key for key in reversed(path) if isinstance(key, str))
 
 
 def _package(code: Any) -> str:
@@ -204,15 +223,15 @@ def _mark(value: Any) -> Hashable:
 
 def _only_adds(code: CodeType, name: str) -> bool:
     """Whether each use of `name` is like `name += 1`, `name[0] += 1` or `name.append(x)`."""
-    instructions = list(dis.get_instructions(code))
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     for k, use in enumerate(instructions):
-        is_read = use.opname.startswith("LOAD_") and use.opname not in (
-            "LOAD_CONST",
-            "LOAD_CLOSURE",
-        )
+        is_read = use.opname.startswith("LOAD_") and use.opname not in _NO_READS
         if is_read and use.argval == name:
-            end = next(dropwhile(lambda x: x.opname.startswith(_ARITHMETIC), instructions[k + 1 :]))
-            is_stored = end.opname.startswith("STORE_") and end.argval in (name, None)
-            if not (is_stored or (end is instructions[k + 1] and end.argval in _GROWING)):
+            after = instructions[k + 1 : k + 10]
+            text = " ".join(x.opname + ":name" * (x.argval == name) for x in after)
+            is_growing = (
+                after[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and after[0].argval in _GROWING
+            )
+            if not (is_growing or _COUNTING.match(text)):
                 return False
     return True

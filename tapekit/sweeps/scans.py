@@ -107,6 +107,11 @@ class Loop(Discrete):
         return inputs[end:] + inputs[1:end]
 
     @cached_property
+    def checked(self) -> Slots:
+        """The step's guards, and the values whose errors it would catch."""
+        return *self.step.guards, *sorted(self.inner.wiring.written_by(self.inner.tried))
+
+    @cached_property
     def flat(self) -> Function:
         """The step, with its constants and with guards that always run."""
         step, builder = self.step, Builder(self.step)
@@ -120,7 +125,7 @@ class Loop(Discrete):
         """The scan of the step in some form. Its guards that are still nodes are kept alive."""
         builder = Builder(body)
         builder.nodes += body.nodes
-        if guards := [Var(builder, slot) for slot in self.step.guards if slot in body.computed]:
+        if guards := [Var(builder, slot) for slot in self.checked if slot in body.computed]:
             builder.add(_CHECKED, SCALAR, guards)
         body = builder.finish(()).replace(inputs=body.inputs, outputs=body.outputs)
         return Scan(body, *self.form, (False,) * len(body.outputs), bound, inner=self.inner)
