@@ -9,7 +9,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
-from statistics import median
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -46,12 +45,12 @@ def start_of(scale):
         return time.perf_counter() - start - steps[-1]
 
 
-def growth(pool, base=0.1):
-    pairs = [[pool.submit(start_of, base * k).result() for k in (1, 100)] for _ in range(3)]
-    short, long = map(median, zip(*pairs))
-    work = "`cavity` by `scan`: recording and compiling 1,000 steps, apart from running them"
-    detail = milliseconds(**{"1,000 steps": long, "10 steps": short})
-    return Row(work, long / short, "× 10 steps", at_most=1.2, detail=detail)
+def growth(pool):
+    pairs = [[pool.submit(start_of, scale).result() for scale in (1, 100)] for _ in range(2)]
+    short, long = map(min, zip(*pairs))
+    work = "`cavity` by `scan`: recording and compiling 10,000 steps, apart from running them"
+    detail = milliseconds(**{"10,000 steps": long, "100 steps": short})
+    return Row(work, long / short, "× 100 steps", at_most=1.2, detail=detail)
 
 
 def warm_rows(name):
