@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy
+import scipy.sparse
 
 import tapekit as tk
 import tapekit.numpy as np
@@ -211,6 +212,12 @@ def with_a_clock(scan, m):
 def complex_carry(scan, m):
     last, ys = scan(lambda z, x: (z * np.exp(1j * m * x) + 0.1 * z * np.conj(z), z), m, TABLE)
     return last.real * ys[3].imag
+
+
+@model
+def with_a_matrix(scan, m):
+    A = scipy.sparse.csr_array(numpy.triu(TABLE[:5]))
+    return scan(lambda u, _: (np.sin(A @ u) * m, None), m, length=5)[0]
 
 
 @model

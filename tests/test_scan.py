@@ -405,6 +405,20 @@ def test_a_branch_that_holds_in_every_turn_is_checked_on_replay():
     )
 
 
+def test_a_count_that_a_branch_steers_is_checked_on_replay():
+    def model(scan, m):
+        def step(carry, _):
+            u, count = carry
+            return (u * m[0], count + 1 if u < 1 else count), None
+
+        return m * scan(step, (m[0], 0.0), length=3)[0][1]
+
+    f = recorded(model)
+    close(f(ELSEWHERE), numpy.sin(3 * ELSEWHERE).sum())
+    with pytest.raises(BranchError, match="turn 0 of a scan"):
+        f(2 * ELSEWHERE)
+
+
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [

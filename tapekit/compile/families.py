@@ -78,11 +78,12 @@ def _affordable(layout: Layout, families: Sequence[Family]) -> list[Family]:
         sizes = [graph.spec(slot).size for slot in layout.written(family.units[0])]
         return len(family.units) * (2000 + sum(sizes) / len(sizes))
 
-    rare = Counter(program_part(family) for family in families if len(family.units) <= 2)
+    runs = {family: layout.turns * len(family.units) for family in families}
+    rare = Counter(program_part(family) for family in families if runs[family] <= 2)
     chosen, code, unrepeated = [], 0, 0
     for family in sorted(families, key=gain, reverse=True):
-        cost, once = family.length + _CODE_OF_A_KERNEL, len(family.units) == 1
-        if len(family.units) <= 2 and rare[program_part(family)] > _MOST_VARIANTS:
+        cost, once = family.length + _CODE_OF_A_KERNEL, runs[family] == 1
+        if runs[family] <= 2 and rare[program_part(family)] > _MOST_VARIANTS:
             reason = "its shapes or its blocks differ from turn to turn"
         elif code + cost > _MOST_CODE or (once and unrepeated + cost > _MOST_UNREPEATED_CODE):
             reason = "it runs too seldom to repay the time to compile it"

@@ -52,8 +52,8 @@ class Fused:
         self._closures, self._checkpointing = closures, checkpointing
         self.families = find_families(layout, active)
         self.segments: list[Forward] = []
-        self.steps: list[tuple[Fused, int]] = []
-        """Those of its scans, and how many turns each has."""
+        self.steps: list[Fused] = []
+        """Those of its scans."""
         self.saves = set[int]()
         whole, known = Builder(flat), len(flat.nodes) - len(layout.nodes)
         nodes, calls = flat.nodes[known:], defaultdict[int, list[Node]](list)
@@ -77,11 +77,11 @@ class Fused:
         whole.nodes += [node for start in sorted(calls) for node in calls[start]]
         self.function = whole.finish(()).replace(inputs=flat.inputs, outputs=flat.outputs)
 
-    def parts(self, turns: int = 1) -> Iterator[tuple[Fused, int]]:
+    def parts(self) -> Iterator[tuple[Fused, int]]:
         """Itself and the steps in it, with how often each runs."""
-        yield self, turns
-        for step, length in self.steps:
-            yield from step.parts(turns * length)
+        yield self, self.layout.turns
+        for step in self.steps:
+            yield from step.parts()
 
     def _interpreted(self, flat: Function, nodes: Sequence[Node]) -> Node:
         add = self._closures.add
@@ -92,7 +92,7 @@ class Fused:
     def _scan(self, node: Node, runs: Runs, whole: Builder) -> Node:
         loop, results = cast(Loop, node.op), runs.results(node)
         step = self._step(loop, node, results)
-        self.steps.append((step, loop.form.length))
+        self.steps.append(step)
         scan = loop.of(step.function, loop.bound(self._checkpointing))
         inputs, outputs = scan.body.inputs, scan.body.outputs
         saves = step.saves.difference(scan.body.constants)
@@ -121,7 +121,8 @@ class Fused:
         numbers = sorted(graph.wiring.upstream([*ends, *loop.checked]))
         # The cotangent of a fixed operand goes on from the sum of the later turns.
         lasting = [*ends, *scan.slots.fixed]
-        layout = LayoutWithScans(graph, numbers, [0] * len(numbers), flat.inputs, lasting)
+        steps, turns = [0] * len(numbers), self.layout.turns * scan.length
+        layout = LayoutWithScans(graph, numbers, steps, flat.inputs, lasting, turns=turns)
         layout.made_at.update(dict.fromkeys(scan.slots.carries, -1))  # It costs room to save them.
         builder = Builder(flat)
         unread = [*scan.slots.carries, *[builder.constant(0.0).slot] * (len(given) - scan.carries)]

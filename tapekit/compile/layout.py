@@ -67,6 +67,8 @@ class Layout:
     free: Collection[int]
     results: Collection[int]
     gaps: Gaps = field(default_factory=Gaps)
+    turns: int = 1
+    """How often all of it runs, as the step of a scan."""
     reasons: dict[int, str] = field(default_factory=dict)
     """By position: why a node is interpreted."""
 
@@ -108,7 +110,7 @@ class Layout:
                 form: Decomposition | str = "it is a foreign block"
                 if isinstance(graph.blocks.made.get(node), AdjFloatExprBlock):
                     form = "AdjFloat follows Python's arithmetic; tapekit.array(0.5) compiles"
-                elif type(op) is ConstantProduct and uses[op] < _FEWEST_USES:
+                elif type(op) is ConstantProduct and self.turns * uses[op] < _FEWEST_USES:
                     form = "its matrix is used too seldom to repay a copy for kernels"
                 elif op is not None:
                     form = decomposition_of(op, operands, output)

@@ -266,6 +266,8 @@ def _reached(scan: Scan, operands: Sequence[bool]) -> Mask:
         for node in scan.body.nodes:
             if not slots.isdisjoint(node.inputs):
                 slots.update(node.outputs)
+            if node.op.has_effect and not slots.isdisjoint(node.inputs):
+                return (True,) * len(scan.specs)  # All depend on the path that a guard checks.
         ends = tuple(map(slots.__contains__, scan.body.outputs))
         carries = {slot for slot, on in zip(scan.slots.carries, ends) if on}
         if carries <= slots:

@@ -11,11 +11,12 @@ from scan_models import ELSEWHERE, MODELS, TABLE, python_scan, recorded
 import tapekit as tk
 import tapekit.numpy as np
 from tapekit.backends.native import scripts
+from tapekit.compile import families
 from tapekit.errors import BranchError
 from tapekit.ir.scan import Bound
 from tapekit.sweeps.scans import Loop
 
-MIXED = {"with_solves", "with_roots", "in_a_residual", "over_shots", "descent", "by_rows"}
+MIXED = {"with_solves", "with_roots", "in_a_residual", "over_shots", "descent"}
 
 
 @pytest.mark.parametrize("bound", [None, Bound(2, 2)])
@@ -172,3 +173,9 @@ def test_random_scans(emulated, monkeypatch, seed):
     assert_close(tk.hessian(f)(ELSEWHERE), tk.hessian(loop)(ELSEWHERE))
     assert_same_sweeps(f.compile(), loop, ELSEWHERE + 0.1)
     assert executable(f).retries == 0
+
+
+def test_a_step_repays_as_much_code_as_the_turn_of_a_python_loop(emulated, monkeypatch):
+    monkeypatch.setattr(families, "_MOST_UNREPEATED_CODE", 0)
+    _, (step, turns) = build(recorded(MODELS["closed_over"]).compile()).fused.parts()
+    assert (step.layout.reasons, turns) == ({}, 9)
