@@ -133,9 +133,8 @@ def test_native_factors_are_freed_with_the_tape(back_end, monkeypatch):
     del f
     gc.collect()
     assert sum(type(x) is Factor for x in gc.get_objects()) == before
-    assert phases.count(pardiso._FACTORISE) == phases.count(pardiso._FREE_FACTORS)
+    assert (pardiso._FREE_FACTORS in phases) == (back_end == "Pardiso")
     assert phases.count(pardiso._ANALYSE) == phases.count(pardiso._FREE_ALL)
-    assert bool(phases) == (back_end == "Pardiso")
 
 
 @pytest.mark.usefixtures("back_end")

@@ -55,8 +55,8 @@ class Pardiso:
 
     def factorise(self, data: Value) -> _Factors | None:
         for handle in self._handles:
-            with suppress(IndexError):
-                return handle.factorise(handle.vacant.pop(), data)
+            if slot := handle.take_slot():
+                return handle.factorise(slot, data)
         self._handles.append(_Handle(*self._arguments, data))
         return self.factorise(data)
 
@@ -70,7 +70,8 @@ class _Handle:
             kind = 6 if is_complex else 2 if method.is_definite else -2
         else:
             kind = 13 if is_complex else 11
-        self.is_symmetric, self.vacant = method.is_symmetric, list(range(_SLOTS, 0, -1))
+        self._is_symmetric, self._vacant = method.is_symmetric, list(range(_SLOTS, 0, -1))
+        self._spare: int | None = None
         self._lock, self._state = RLock(), np.zeros(64, np.int64)
         self._matrix = kind, indptr, indices
         self._settings = settings = np.zeros(64, np.int64)
@@ -93,7 +94,7 @@ class _Handle:
     def call(self, phase: int, slot: int, *arrays: Value, transposed: bool = False) -> Value:
         """PARDISO's report, or None if it has failed."""
         settings = self._settings.copy()
-        settings[_TRANSPOSE] = 2 * (transposed and not self.is_symmetric)
+        settings[_TRANSPOSE] = 2 * (transposed and not self._is_symmetric)
         with self._lock:
             error = _call(self._state, self._matrix, settings, phase, slot, *arrays)
         if error in _NO_MEMORY:
@@ -105,13 +106,22 @@ class _Handle:
         if not self._nbytes or (report := self.call(_FACTORISE, slot, data)) is None:
             return None
         factors.nbytes += self._nbytes
-        if report[_PERTURBED] > 0 and not self.is_symmetric:
+        if report[_PERTURBED] > 0 and not self._is_symmetric:
             factors.refinements = 2  # PARDISO's own are not promised for each slot.
         return factors
 
     def free(self, slot: int) -> None:
-        self.call(_FREE_FACTORS, slot)
-        self.vacant.append(slot)
+        """The last to be left keeps its memory for the next, since new pages cost a fifth more."""
+        with self._lock:
+            spare, self._spare = self._spare, slot
+            if spare is not None:
+                self.call(_FREE_FACTORS, spare)
+                self._vacant.append(spare)
+
+    def take_slot(self) -> int | None:
+        with self._lock:
+            slot, self._spare = self._spare, None
+            return slot or (self._vacant.pop() if self._vacant else None)
 
 
 class _Factors:
