@@ -1,7 +1,7 @@
 """Makes the segment of a family.
 
 What is the same in all of its units goes into the code, if it shapes the loops: offsets, arrays of
-zeros, exponents. All else is data.
+zeros, exponents, divisors that are powers of two. All else is data.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tapekit.backends.native.terms import is_binary
 from tapekit.backends.native.windows import Parameter, keeping
 from tapekit.compile.body import Body, Range, doubles
 from tapekit.compile.families import Family
@@ -45,6 +46,7 @@ class SegmentMaker:
         layout, units, body = self.layout, family.units, Body()
         columns = list(zip(*(unit.inputs for unit in units)))
         exponents = self._inputs_of(family, lambda op: op.name in _POWERS, -1)
+        divisors = self._inputs_of(family, lambda op: op.name == "divide", -1)
         factors = self._inputs_of(family, is_solve, 0)  # A solve reads one in the order of rows.
         values: dict[int, Var] = {}
         literals: dict[int, float] = {}
@@ -52,7 +54,7 @@ class SegmentMaker:
         orders: list[Shape | None] = []
         for k, column in enumerate(columns):
             shape, role = layout.graph.spec(column[0]).shape, (column, ~k in family.active)
-            if (literal := self._literal(column, k in exponents)) is not None:
+            if (literal := self._literal(column, k in exponents, k in divisors)) is not None:
                 values[~k], literals[~k] = body.filled(shape, literal), literal
                 continue
             if role not in inputs:
@@ -133,14 +135,16 @@ class SegmentMaker:
         ops = map(graph.op, self.layout.nodes[unit.start : unit.stop])
         return {~own[position] for op, own in zip(ops, self._operands(family)) if chosen(op)}
 
-    def _literal(self, column: Sequence[int], is_exponent: bool) -> float | None:
+    def _literal(self, column: Sequence[int], is_exponent: bool, is_divisor: bool) -> float | None:
         slots = set(column)
         if not all(map(self.layout.is_known, slots)):
             return None
         value = self.values[column[0]]
         if np.ndim(value):
             return 0.0 if all(map(self._is_zero, slots)) else None
-        return float(value) if is_exponent and len(slots) == 1 and np.isrealobj(value) else None
+        if len(slots) > 1 or not np.isrealobj(value):
+            return None
+        return float(value) if is_exponent or (is_divisor and is_binary(float(value))) else None
 
     def _find_zero(self, slot: int) -> bool:
         value = self.values[slot]

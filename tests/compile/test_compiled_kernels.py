@@ -131,6 +131,17 @@ def test_a_sigmoid_and_its_slope_keep_their_digits_in_the_tails(name):
     assert executable(f).retries == 0
 
 
+def test_a_quotient_rounds_as_numpys_whatever_its_divisor():
+    def model(x, np, steps):
+        return np.stack([x / d for d in (2, -0.25, 3, 0.1, 2.0**-1060, 2.0**1023)])
+
+    x = np.r_[np.geomspace(5e-324, 1e308, 300), 0, -0.0, np.inf]
+    with np.errstate(over="ignore"):
+        f = functional(model, np.zeros(x.size)).compile()
+        assert f(x).tobytes() == model(x, np, None).tobytes()
+    assert executable(f).outputs_epoch == f._path.store.epoch
+
+
 def test_a_remainder_is_exact_beside_a_multiple_of_its_divisor():
     rng = np.random.default_rng(0)
     b = rng.normal(size=999)

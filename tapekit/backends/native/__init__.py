@@ -9,5 +9,6 @@
 4. The `linker` lays out a whole function as a *script*: kernels on buffers that `memory` assigns,
    and the interpreter for all other nodes. One of the `programs` is a script that Python calls.
 
-`sparse`, `factors` and `dense_factors` hold the procedures of sparse products and of solves.
+`sparse`, `factors` and `dense_factors` hold the procedures of sparse products and of solves, and
+`contractions` and `tiles` those of dense products. `processor` and `threads` describe the machine.
 """

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from math import prod
+from math import frexp, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,6 +130,8 @@ class Terms:
                 return self.fill(shape, getattr(np, name)(*[operand.data for operand in operands]))
         if name == "multiply" and (first.is_fill(1) or last.is_fill(1)):
             return last if first.is_fill(1) else first
+        if name == "divide" and last.kind is TermKind.FILL and is_binary(last.data):
+            return self.apply("multiply", first, self.fill(shape, 1 / last.data))
         if name == "where" and first.kind is TermKind.FILL:
             return operands[1] if first.data else last
         if name == "power" and last.kind is TermKind.FILL and abs(last.data) <= _LARGEST_EXPONENT:
@@ -245,6 +247,11 @@ class Terms:
             source = self.reduce(start, source, keeping((rows,), source.shape, [0]), extreme)
             window = window._replace(part=(rows,))
         return self._make(TermKind.PATCH, base.shape, (base, source), extreme, window, True)
+
+
+def is_binary(number: float) -> bool:
+    """Whether it is a power of two, whose inverse is exact."""
+    return abs(frexp(number)[0]) == 0.5 and 1e-300 < abs(number) < 1e300
 
 
 def selection_suits(window: Window) -> bool:

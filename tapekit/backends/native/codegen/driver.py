@@ -38,10 +38,11 @@ def kernel(table, thread, threads):
     spins = 0
     if thread != 0:
         while peek(board + 8) == 0:
-            spins += 1
+            spins += relax()
             if spins > 1000000:
                 give_way(pause)
-            if spins > 1100000:
+                spins += 100
+            if spins > 2000000:
                 return
     due = 0
     turn = 0
@@ -76,7 +77,7 @@ def kernel(table, thread, threads):
             due += shares
             spins = 0
             while peek(board) < due:
-                spins += 1
+                spins += relax()
                 if spins > 1000000:
                     give_way(pause)
 """

@@ -15,12 +15,14 @@ from tapekit.backends.native.codegen.instructions import (
     LONG,
     Buffer,
     constant,
+    declared,
     instruction,
     shaped,
 )
 from tapekit.backends.native.codegen.lanes import load_lanes, store_lanes, transpose
 from tapekit.backends.native.codegen.libm import call_libm, fmod
 from tapekit.backends.native.functions import DEAR, FUNCTIONS
+from tapekit.backends.native.processor import processor
 
 
 def _tagged(builder: Any, address: Any, number: Any) -> Buffer:
@@ -116,6 +118,14 @@ def _claim(builder: Any, address: Any, turn: Any) -> Any:
     return builder.icmp_signed("<", earlier, turn)
 
 
+def _relax(builder: Any) -> Any:
+    """Leaves the core to its other thread for a moment, and gives about how many cycles."""
+    if not processor().has("sse2"):
+        return LONG(1)
+    builder.call(declared(builder.module, "llvm.x86.sse2.pause", ir.VoidType(), []), [])
+    return LONG(100)
+
+
 def _instruction(name: str) -> Callable[..., Any]:
     return partial(instruction, name)
 
@@ -161,6 +171,7 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     "inside": _inside,
     # The driver's own, which work on addresses.
     "call": _call,
+    "relax": _relax,
     "give_way": _call,
     "words": _word,
     "peek": lambda builder, at: builder.load_atomic(_word(builder, at), "acquire", 8),
