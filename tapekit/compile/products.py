@@ -99,6 +99,9 @@ def _correlate(body: Body, xs: list[Var], shape: Shape, _: Starts, start: int) -
 
 
 _ROWS: WeakKeyDictionary[ConstantProduct, list[Any]] = WeakKeyDictionary()
+_DIAGONALS: WeakKeyDictionary[ConstantProduct, list[Any]] = WeakKeyDictionary()
+_MOST_DIAGONALS, _LONG_DIAGONAL = 9, 1000
+"""Each cuts the loop where it wraps, so a short one is not worth its code."""
 
 
 def _padded_rows(matrix: Matrix) -> tuple[Value, Value] | None:
@@ -115,9 +118,27 @@ def _padded_rows(matrix: Matrix) -> tuple[Value, Value] | None:
     return entries, columns
 
 
+def _diagonals(matrix: Matrix) -> tuple[Value, list[int]] | None:
+    """Those of a stencil, which go on round its edges, and their offsets."""
+    triplets, n = matrix.tocoo(), matrix.shape[0]
+    offsets = (triplets.col.astype(int) - triplets.row + n // 2) % n - n // 2
+    distinct, numbers = np.unique(offsets, return_inverse=True)
+    count = len(distinct)
+    if matrix.shape[1] != n or not 0 < count <= _MOST_DIAGONALS or count * n > 1.5 * matrix.nnz:
+        return None
+    entries = np.zeros((count, n))
+    np.add.at(entries, (numbers, triplets.row), triplets.data)
+    return entries, distinct.tolist()
+
+
 def _sparse(op: ConstantProduct, specs: Sequence[Spec]) -> Decomposition | str:
     if op.action.trailing or np.iscomplexobj(op.matrix):
         return fixed_maps(op, specs)
+    if op not in _DIAGONALS:
+        is_long = op.matrix.shape[0] >= _LONG_DIAGONAL
+        _DIAGONALS[op] = [_diagonals(op.matrix), _diagonals(op.matrix.T)] if is_long else [None]
+    if all(_DIAGONALS[op]):
+        return Decomposition(_stencil_product, (op,))
     if op not in _ROWS:
         _ROWS[op] = [_padded_rows(op.matrix), _padded_rows(op.matrix.T)]
     if any(rows is None for rows in _ROWS[op]):
@@ -147,6 +168,32 @@ def _sparse_product(body: Body, xs: list[Var], shape: Shape, _: Starts, op: Cons
         op,
         lambda terms, t, *tables: times(terms, t, *tables[:2]),
         lambda terms, g, *tables: [Part(times(terms, g, *tables[2:]))],
+    )
+
+
+def _stencil_product(
+    body: Body, xs: list[Var], shape: Shape, _: Starts, op: ConstantProduct
+) -> Var:
+    """Shifted reads are several times faster than a gather."""
+    (entries, ahead), (transposed, back) = _DIAGONALS[op]
+
+    def times(terms: Terms, x: Term, table: Term, offsets: list[int]) -> Term:
+        zero, products = terms.fill(shape, 0), []
+        for k, offset in enumerate(offsets):
+            weights = terms.read(table, window(table.shape, shape, [Axis(None, k), Axis(0)]))
+            shifted = terms.read(x, window(shape, shape, [Axis(0, offset % shape[0], wraps=True)]))
+            exists = terms.apply("not_equal", weights, zero)
+            product = terms.apply("multiply", weights, shifted)
+            products.append(terms.apply("where", exists, product, zero))
+        return reduce(terms.add, products)
+
+    return body.linear(
+        shape,
+        xs,
+        [body.table(entries), body.table(transposed)],
+        op,
+        lambda terms, t, table, _: times(terms, t, table, ahead),
+        lambda terms, g, _, table: [Part(times(terms, g, table, back))],
     )
 
 
