@@ -10,7 +10,7 @@ from tapekit.backends.native.loops.nests import Nest, Piece, scalars_of, suits_l
 from tapekit.backends.native.loops.routines import Kernel, ProcedureCall
 from tapekit.backends.native.loops.scalars import Scalar
 
-_OPERATORS = {
+OPERATORS = {
     "add": "{} + {}",
     "subtract": "{} - {}",
     "multiply": "{} * {}",
@@ -134,8 +134,8 @@ class _Printer:
     def _expression(self, scalar: Scalar) -> str:
         operation, data = scalar.operation, scalar.data
         operands = [self._names[operand] for operand in scalar.operands]
-        if operation in _OPERATORS:
-            return _OPERATORS[operation].format(*operands)
+        if operation in OPERATORS:
+            return OPERATORS[operation].format(*operands)
         if operation == "number":
             return f"({float(data)!r})" if isfinite(data) else f"({float(data)!r})".upper()
         if operation == "parameter":
