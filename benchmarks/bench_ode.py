@@ -1,12 +1,18 @@
-"""The method of lines with 10,000 unknowns, against SciPy's integrators on the plain model."""
+"""Small ODEs against diffrax and CVODES, and 10,000 unknowns against SciPy's integrators."""
 
+import os
 from functools import partial
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import scipy.integrate
 import scipy.sparse
 
-from benchmarks.harness import Row, best_of, milliseconds, peak_bytes
+from benchmarks import racing
+from benchmarks.cases import library
+from benchmarks.harness import Row, best_of, milliseconds, peak_bytes, seconds
+from benchmarks.ode_models import FITS
 from benchmarks.recording import on_tapekit
 from tapekit.scipy import integrate
 
@@ -51,17 +57,73 @@ MODELS = {
 }
 
 
+def differences(fit, point):
+    plain = partial(fit.model, library("plain"))
+    return np.array([plain(point + h) - plain(point - h) for h in 1e-4 * np.eye(len(point))]) / 2e-4
+
+
+def gradient_of(fit):
+    """A function from the point to the gradient, and its functional."""
+    f = on_tapekit(partial(fit.model, library("taped")), fit.point)
+    return lambda point: (f(point), f.derivative())[1], f
+
+
+def loosest(fit, error, most):
+    """Of the tolerances that are a power of ten beside its own, the loosest that is so accurate."""
+    return next(own for k in range(2, -5, -1) if error(own := fit.scaled(10.0**k)) <= most)
+
+
+def small_rows(name, fit):
+    """The peers run at the case's tolerances, and tapekit at the loosest ones at which its gradient
+    is as accurate as the faster peer's. Against differences, it has the case's tolerances too."""
+    exact = fit.scaled(1e-5).cvodes()(fit.point)
+
+    def error(gradient):
+        return np.linalg.norm(gradient - exact) / np.linalg.norm(exact)
+
+    peers = {peer: racing.run_peer(getattr(fit, peer), fit.point) for peer in ("diffrax", "cvodes")}
+    peer = min(peers, key=lambda peer: peers[peer].warm)
+    most = error(peers[peer].result)
+    matched = loosest(fit, lambda own: error(gradient_of(own)[0](fit.point)), most)
+    ours, f = gradient_of(matched)
+    with TemporaryDirectory() as empty, patch.dict(os.environ, TAPEKIT_CACHE_DIR=empty):
+        compiling = seconds(lambda: (f.compile(), ours(fit.point)))
+    warm, theirs = racing.warm(racing.moving(ours, fit.point)), peers[peer].warm
+    detail = milliseconds(tapekit=warm, **{peer: run.warm for peer, run in peers.items()})
+    detail += f"; errors {error(ours(fit.point)):.0e} at rtol {matched.rtol:.0e}, and {most:.0e}"
+    work = f"`{name}`, compiled: value and gradient"
+    yield Row(work, theirs / warm, f"× as fast as {peer}", at_least=2, detail=detail)
+    theirs = peers["diffrax"].setup
+    detail = milliseconds(tapekit=compiling, diffrax=theirs)
+    yield Row(f"`{name}`: compiling", compiling / theirs, "× diffrax", 0.5, detail=detail)
+    ours = gradient_of(fit)[0]
+    assert error(ours(fit.point)) <= error(differences(fit, fit.point))
+    both, plain = best_of(racing.moving(ours, fit.point), partial(differences, fit, fit.point))
+    detail = milliseconds(tapekit=both, differences=plain)
+    work = f"`{name}`, interpreted: value and gradient"
+    yield Row(work, both / plain, "× central differences", 1, detail=detail)
+
+
+def against_scipy(name, model, at, f, bound):
+    plain, both = best_of(
+        partial(model, scipy.integrate.solve_ivp, at),
+        lambda: (f(at), f.derivative()),
+        repeats=9 if "RK45" in name else 2,
+    )
+    detail = milliseconds(solve_ivp=plain, replay_and_gradient=both)
+    return Row(f"{name}: replay and gradient", both / plain, "× solve_ivp", bound, detail=detail)
+
+
 def rows():
+    racing.start_compilers()
+    for name, fit in FITS.items():
+        yield from small_rows(name, fit)
     for name, (model, at) in MODELS.items():
         f = on_tapekit(partial(model, integrate.solve_ivp), at)
         np.testing.assert_allclose(f(at), model(scipy.integrate.solve_ivp, at), rtol=1e-4)
-        plain, both = best_of(
-            lambda model=model, at=at: model(scipy.integrate.solve_ivp, at),
-            lambda f=f, at=at: (f(at), f.derivative()),
-            repeats=15 if "RK45" in name else 3,
-        )
-        detail = milliseconds(solve_ivp=plain, replay_and_gradient=both)
-        yield Row(f"{name}: replay and gradient", both / plain, "× solve_ivp", 5, detail=detail)
+        yield against_scipy(name, model, at, f, 3)
+        if "RK45" in name:
+            yield against_scipy(f"{name}, compiled", model, at, f.compile(), 1)
     model, at = MODELS["reaction-diffusion, RK45"]
     for which, budget, bound in (("no budget", {}, None), ("a budget", {"memory": "12 MB"}, 12)):
         f = on_tapekit(partial(model, integrate.solve_ivp), at, **budget)

@@ -6,7 +6,6 @@ import scipy.integrate
 import scipy.interpolate
 from ode_checks import functional
 
-from tapekit.errors import SolveError
 from tapekit.scipy.integrate import odeint, solve_ivp
 from tapekit.scipy.interpolate import CubicSpline
 
@@ -190,12 +189,11 @@ def test_a_state_that_leaves_a_kink_as_a_window_opens_makes_no_moving_jump():
     assert functional(model, 1.0).derivative() == pytest.approx(2, rel=1e-3)
 
 
-def test_a_jump_at_a_taped_knot_still_raises():
+def test_jumps_at_taped_knots():
     def model(knots):
         return odeint(lambda y, t: 1.0 * np.searchsorted(knots, t), [0], [0, 3])[-1, 0]
 
-    with pytest.raises(SolveError, match="jumps near t = 1"):
-        functional(model, [1.0, 2.0]).derivative()
+    assert functional(model, [1.0, 2.0]).derivative() == pytest.approx([-1, -1])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from checkpoint_schedules import Revolve
 from ode_checks import functional
 
 import tapekit as tk
-from tapekit.errors import SolveError
 from tapekit.scipy.integrate import odeint, solve_ivp
 
 OPTIONS = {"rtol": 1e-6, "atol": 1e-9}
@@ -143,24 +142,22 @@ def test_a_budget_bounds_the_memory_of_a_third_derivative():
 
 
 @pytest.mark.parametrize(
-    ("shape", "order", "message"),
+    ("shape", "order", "expected"),
     [
-        (np.sign, 2, "jumps near t = 0.5"),
-        (np.sign, 3, "jumps near t = 0.5"),
-        (abs, 2, "kink near t = 0.5"),
-        (abs, 3, "kink near t = 0.5"),
-        (lambda s: s * abs(s), 3, "order 2 jumps near t = 0.5"),
-        (lambda s: np.maximum(s, 0) ** 3, 4, "order 3 jumps near t = 0.5"),
+        (np.sign, 2, 0),
+        (np.sign, 3, 0),
+        (abs, 2, 2),
+        (abs, 3, 0),
+        (lambda s: s * abs(s), 3, -4),
+        (lambda s: np.maximum(s, 0) ** 3, 4, 6),
+        (lambda s: np.where(s > 0, np.exp(s), 0), 4, np.exp(0.5)),
     ],
 )
-def test_a_moving_switch_that_this_order_feels_raises(shape, order, message):
+def test_a_moving_switch_that_this_order_feels(shape, order, expected):
     def end(x):
         return solve_ivp(lambda t, y: shape(t - x), (0, 1), [0], **OPTIONS).y[0, -1]
 
-    f = functional(end, 0.5)
-    for request in ((1, *[1] * (order - 1)), (None, *[1] * order)):
-        with pytest.raises(SolveError, match=message):
-            derivative(f, *request)
+    assert both_ways(functional(end, 0.5), order) == pytest.approx([expected] * 2, abs=1e-5)
 
 
 @pytest.mark.parametrize(("power", "expected"), [(2, 1.4), (3, -4.2)])

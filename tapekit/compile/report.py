@@ -60,6 +60,7 @@ def describe(build: Build) -> Iterator[str]:
     for part, turns in parts:
         graph, nodes = part.layout.graph, part.layout.nodes
         for position, reason in sorted(part.layout.reasons.items()):
+            reason = ((op := graph.ops[nodes[position]]) and op.own_code()) or reason
             left[key := (graph.label(nodes[position]), reason)] += turns
             if key not in places:
                 places[key] = _where(graph, nodes[position], "at")

@@ -80,6 +80,10 @@ class Op(ABC):
         """The same, with what `compile` makes of each `Closure` that it runs inside itself."""
         return self
 
+    def own_code(self) -> str | None:
+        """If `compiled` gives it machine code of its own: what `summary()` says of that."""
+        return None
+
     def narrowed(self, wanted: Mask) -> tuple[Op, Sequence[int] | None, Mask]:
         """If `is_multiple`: one that does less, the operands that it takes, and what it gives."""
         return self, None, (True,) * len(wanted)

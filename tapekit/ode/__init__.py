@@ -1,13 +1,19 @@
 """Differential equations in time, as one operation. `tapekit.scipy.integrate` is its face.
 
-SciPy's integrators choose the steps on each replay. The derivatives are those of these steps, held
-fixed, and a step is halved where it is too long for them.
+One adaptive loop integrates the solution and each of its derivatives, which are equations too.
+Switches are held still within a step, so that all these equations are smooth. The run is cut where
+one changes side, and what the shift of that time adds to a derivative is a map of its own.
 
-Begin with `recording.py`, which puts the two `ops` on the tape. A `trajectory` is the forward run,
-and `sweeps.py` goes over its `steps` with derivatives. A step is a `Function` of `step_ops` and of
-those in `radau.py`, so `ad/` derives it. `error_control.py` and `jumps.py` check the results.
-
-A control can have a shape in time that the solution does not feel. `features.py` reads such shapes
-from the recording. `pieces.py` finds those in `t` ahead of the run, whose `schedule` follows them,
-and `lookups.py` finds those in the state during a sweep.
+1. `recording` captures the right-hand side and puts the `ops` on the tape. `results` is what
+   `solve_ivp` returns.
+2. `smooth` holds a recording's `switches` in their modes, and names its `features`. A regime of
+   the `right_side` is one such form with its modes.
+3. `programs` are that function and its derivatives on flat vectors: interpreted, on `scalars` where
+   that is faster, or `native`.
+4. `stepping` is the loop, with `explicit` and `radau` steps, `shifted` solves and a `lookout`. This
+   text runs as Python and as machine code. An `integrator` sets it up.
+5. A `trajectory` is the forward run. It finds the `crossings`, and keeps a `history`. `loose` says
+   whether the switches of a field may stay unlocated.
+6. `derivatives` chooses the `sweeps`, whose tolerances are in `scales`. At moving times they apply
+   `maps`, which are the functions of `shifts` on the `surfaces` of a crossing.
 """

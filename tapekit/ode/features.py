@@ -1,140 +1,85 @@
-"""What may happen in a right-hand side between two stages, and show in neither.
+"""The values on the way through a right-hand side that tell what lies within a step.
 
-A window or a pulse of zero amplitude leaves no trace in the solution, and a step that passes over
-it leaves none in the derivative. It does show in the values on the way: a switch changes side, or
-the argument of `exp` or `sin` travels far.
+A *margin* is zero where a switch changes side, or at the tip of a cone. A *phase* changes by about
+one over the narrowest feature of the function that reads it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tapekit.ir.op import Op
-from tapekit.ir.types import Value, Values
-from tapekit.ode.switches import Switch, digest
+from tapekit.ir.types import Value
+from tapekit.ode.switches import INEQUALITIES
+from tapekit.ode.terms import Term
 from tapekit.ops.elementwise import Elementwise
-from tapekit.sweeps.closure import Closure
-from tapekit.sweeps.slivers.margins import INEQUALITIES
+from tapekit.ops.indexing import taking
+from tapekit.ops.moves import concatenate
 
-STEP_PHASE = 1.5
-"""How far a phase may move in one step. The stages then see enough for error control to work."""
-NO_VALUE = IndexError, ValueError, ArithmeticError
-"""Of a branch at a point where another is taken, as past the end of a table."""
-POWERS = "power", "float_power"
-_PERIODIC = {"sin", "cos", "tan", "cosm1", "j0", "j1", "y0", "y1", "jv", "yv"}
+SATURATING = "tanh", "expit", "erf", "erfc", "ndtr", "arctan"
+"""The functions that users smooth a switch with."""
+_PERIODIC = "sin", "cos", "tan", "cosm1", "j0", "j1", "y0", "y1", "jv", "yv"
+_BLAND = "square", "sqrt", "cbrt", "hypot", "log", "log2", "log10", "log1p", "arctan2"
+_POWERS = "power", "float_power"
 _SHARP_POWER = 4
-_CHOICES = {"maximum", "minimum", "fmax", "fmin"}
-_SIGNS = {"absolute", "fabs", "heaviside", "sign", "signbit"}
-_LENGTHS = {"sqrt", "hypot", *POWERS}
 
 
-class Probe(NamedTuple):
-    slots: tuple[int, ...]
-    function: Callable[..., Value]
+def exits(op: Any, xs: Sequence[Term], mode: Term, now: Term) -> tuple[Any, list[Any]]:
+    """Where a switch whose value is `now` has left its `mode`, and its margins."""
+    if op.name == "searchsorted" and len(xs) == 2:  # Kernels can compare, and cannot search.
+        low, high = _neighbours(xs[0], mode)
+        is_right = op.options.get("side") == "right"
+        has_left = (xs[1] < low) | (xs[1] >= high) if is_right else (xs[1] <= low) | (xs[1] > high)
+        return has_left, [xs[1] - low, high - xs[1]]
+    has_left = abs(now - mode) > 0 if mode.dtype.kind == "f" else now != mode  # NaN is no change.
+    if op.name in INEQUALITIES:
+        return has_left, [xs[0] - xs[1]]
+    if op.name in ("floor", "trunc", "floor_divide"):
+        rest = (xs[0] / xs[1] if xs[1:] else xs[0]) - mode
+        return has_left, [rest, 1 - rest]
+    return has_left, [xs[0]] * (op.name in ("sign", "signbit"))
 
 
-class Sample(NamedTuple):
-    sides: list[int]
-    """A number for each switch, which is the same at two points if they lie on one side."""
-    margins: Value
-    """Numbers that change sign where a switch changes side."""
-    phases: Value
-    """Numbers that change by about 1 where a smooth function changes by its own size."""
+def _neighbours(knots: Term, position: Term) -> list[Term]:
+    low, high = (Term(knots.var.builder.constant([sign * np.inf])) for sign in (-1, 1))
+    join = concatenate(((1,), knots.shape, (1,)), 0)
+    padded = low.through(join, join.shape, float, knots, high)
+    take = taking(padded.shape, position.shape)
+    return [padded.through(take, position.shape, None, at) for at in (position, position + 1)]
 
 
-class Features:
-    """Those of some `nodes` of a recording, and its `switches` among them."""
-
-    def __init__(self, function: Closure, nodes: list[int], switches: list[Switch]) -> None:
-        graph, inputs, self.switches = function.graph, function.graph.wiring.inputs, switches
-        moving = graph.wiring.written_by(graph.wiring.downstream(function.inputs[:2]))
-        moving.update(function.inputs[:2])
-        # A distance has a kink at zero, where a comparison with it may open a window.
-        lengths = [node for node in nodes if switches and graph.op(node).name in _LENGTHS]
-        margins = [_margin(graph.op(n), inputs[n]) for n in [s.node for s in switches] + lengths]
-        phases = [_phase(graph.op(node), inputs[node], moving) for node in nodes]
-        self._groups = (
-            [Probe(switch.slots, switch.side) for switch in switches],
-            [probe for probe in margins if probe],
-            [probe for probe in phases if probe],
-        )
-        self.slots = [slot for group in self._groups for probe in group for slot in probe.slots]
-        self._all = Closure(function.store, function.inputs, self.slots)
-        of_sides = [slot for switch in switches for slot in switch.slots]
-        self._of_sides = Closure(function.store, function.inputs, of_sides)
-
-    def sides(self, inputs: Values) -> list[int]:
-        values = iter(self._of_sides.values_at(inputs))
-        return list(map(digest, _read(self._groups[0], values)))
-
-    def sample(self, inputs: Values) -> Sample:
-        values = iter(self._all.values_at(inputs))
-        sides, *others = (_read(group, values) for group in self._groups)
-        margins, phases = (np.concatenate([[], *found], axis=None) for found in others)
-        return Sample(list(map(digest, sides)), margins, phases)
-
-
-def _read(probes: list[Probe], values: Iterable[Value]) -> list[Value]:
-    return [function(*islice(values, len(slots))) for slots, function in probes]
-
-
-def advance(start: Sample, end: Sample) -> float:
-    """How far the fastest phase moves."""
-    change = abs(end.phases - start.phases)
-    return float(change.max(initial=0, where=np.isfinite(change)))
-
-
-def may_cross_twice(start: Sample, middle: Sample, end: Sample) -> bool:
-    """Whether a margin's parabola turns back between the samples, close to zero or beyond it."""
-    centre = middle.margins
-    slope, bend = (end.margins - start.margins) / 2, (start.margins + end.margins) / 2 - centre
-    turns = (abs(slope) < 2.4 * abs(bend)) & (bend * centre > 0)
-    return bool(np.any(turns & (4 * bend * centre < slope**2 + bend**2)))
-
-
-def _margin(op: Op, operands: tuple[int, ...]) -> Probe | None:
-    if op.name in INEQUALITIES | _CHOICES and len(operands) == 2:
-        return Probe(operands, lambda a, b: np.real(1.0 * a - b))
-    if op.name == "isclose":
-        return Probe(operands[:2], lambda a, b: abs(a - b) ** 2)
+def tips(op: Op, xs: Sequence[Term], constants: Mapping[int, Value]) -> list[Any]:
+    """The margins of a length, by which a program may divide."""
     if op.name == "hypot":
-        return Probe(operands, lambda a, b: a * a + b * b)
-    return Probe(operands[:1], np.real) if op.name in _SIGNS | _LENGTHS else None
+        return [xs[0] * xs[0] + xs[1] * xs[1]]
+    is_root = op.name in _POWERS and np.all(constants.get(xs[1].slot, 0) % 1)
+    return [xs[0].real] if op.name == "sqrt" or is_root else []
 
 
-def _phase(op: Op, operands: tuple[int, ...], moving: set[int]) -> Probe | None:
-    if not isinstance(op, Elementwise) or op.name == "square":
-        return None
+def phases(op: Op, xs: Sequence[Term], moves: Sequence[bool], exponent: Value) -> list[Any]:
+    """`moves` says which operands do. `exponent` is the last one, if that is a constant."""
+    if not isinstance(op, Elementwise) or op.name in _BLAND:
+        return []
     if op.name in ("divide", "reciprocal"):
-        return Probe(operands[-1:], _magnitude)
-    if op.name in POWERS and operands[1] in moving:
-        return Probe(operands, lambda a, b: _of_arguments(b * _magnitude(a)))
-    if op.name in POWERS:
-        return Probe(operands, _of_power)
-    if op.name in _PERIODIC:
-        return Probe(operands[-1:], np.real)
-    if op.name == "sinc":
-        return Probe(operands, lambda a: np.pi * np.real(a))
-    curved = tuple(operands[i] for i, j in op.rule.second if i == j)
-    return Probe(curved, _of_arguments) if curved else None
+        return [_magnitude(xs[-1])] if moves[-1] else []
+    if op.name in _POWERS:
+        if exponent is None or np.any(np.real(exponent) > _SHARP_POWER):
+            return _of_argument(xs[1] * _magnitude(xs[0]))
+        return [_magnitude(xs[0])] if np.any(np.real(exponent) < 0) else []
+    if op.name in (*_PERIODIC, "sinc"):
+        return [xs[-1].real * (np.pi if op.name == "sinc" else 1.0)] if moves[-1] else []
+    curved = (xs[i] for i, j in op.rule.second if i == j and moves[i])
+    return [phase for x in curved for phase in _of_argument(x)]
 
 
-def _magnitude(a: Value) -> Value:
-    return np.log(abs(1.0 * a))
+def _magnitude(x: Term) -> Any:
+    return np.log((x * x.conj()).real) / 2 if x.dtype.kind == "c" else np.log(abs(x))
 
 
-def _of_power(a: Value, b: Value) -> Value:
-    """A negative power divides, a high one is as sharp as `exp`, and a low one hides nothing."""
-    b, magnitude = np.real(b), _magnitude(a)
-    return np.where(b < 0, magnitude, np.arcsinh(b * magnitude) * (b > _SHARP_POWER))
-
-
-def _of_arguments(*arguments: Value) -> Value:
+def _of_argument(x: Any) -> list[Any]:
     """Functions such as `exp` and `tanh` have their features within about 1 of zero. On this
     scale the way there is short, and samples on both sides of a narrow pulse close in on it."""
-    u = np.concatenate(arguments, axis=None)
-    return np.append(np.arcsinh(u.real), u.imag) if u.dtype.kind == "c" else np.arcsinh(u)
+    return [np.arcsinh(x.real), (-1j * x).real] if x.dtype.kind == "c" else [np.arcsinh(x)]

@@ -1,20 +1,32 @@
-"""The two nodes of an integration: one runs it, and one carries the derivatives."""
+"""The nodes of an integration: one runs it, and others read from it and carry the derivatives.
+
+All have the first state, the span, some times and the parameters among their operands.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 from weakref import ref
 
 import numpy as np
 
+from tapekit.errors import BranchError, InputError
+from tapekit.ir.op import Op
 from tapekit.ir.types import Mask, Value, Values
+from tapekit.ode.derivatives import Derivatives
+from tapekit.ode.maps import TIMES
+from tapekit.ode.problem import Problem
 from tapekit.ode.right_side import Branch, RightSide
-from tapekit.ode.steps import Jet
-from tapekit.ode.sweeps import Sweep
-from tapekit.ode.trajectory import Problem, Trajectory
-from tapekit.ops.base import Discrete, batch_of
+from tapekit.ode.smooth import Policy, smooth
+from tapekit.ode.sweeps import Ends
+from tapekit.ode.trajectory import MOST_NATIVE_BRANCHES, Occurrence, Trajectory
+from tapekit.ops.base import Discrete
 from tapekit.ops.opaque import Opaque
 from tapekit.sweeps.store import Store
+
+_AGAIN = "Use tapekit.trace, which records again"
 
 
 def most_states(store: Store | None, y: Value) -> int | None:
@@ -23,8 +35,20 @@ def most_states(store: Store | None, y: Value) -> int | None:
     return None if checkpointing is None else checkpointing.inner_snapshots(y.nbytes)
 
 
+def check_times(problem: Problem, span: Value, times: Value) -> None:
+    can_end = any(event.terminal < np.inf for event in problem.events)
+    if not (np.isfinite(span[0]) and np.isfinite(times).all()) or np.isnan(span[1]):
+        raise InputError("The times of an integration must be finite.")
+    if np.isinf(span[1]) and not can_end:
+        raise InputError("The end of an integration must be finite, unless an event is terminal.")
+    if len(times) and (times.min() < span.min() or times.max() > span.max()):
+        raise InputError("Values in `t_eval` are not within `t_span`.")
+    if np.any((times[1:] < times[:-1]) if span[1] > span[0] else (times[1:] > times[:-1])):
+        raise InputError("The output times are not properly sorted.")
+
+
 class Integrate(Discrete):
-    """The `Trajectory` from a first state and the parameters, within the memory of `store`."""
+    """The `Trajectory`, within the memory of `store`."""
 
     name = "integrate"
     has_own_steps = True
@@ -34,67 +58,138 @@ class Integrate(Discrete):
         self.inner = branches[0].function.graph
 
     def apply(self, *xs: Value) -> Value:
-        f = RightSide(self.branches, xs[1:])
-        return Trajectory(self.problem, f, xs[0], most_states(self._store(), xs[0]))
+        check_times(self.problem, *xs[1:3])
+        f = RightSide(self.branches, xs[3:])
+        return Trajectory(self.problem, f, xs[:3], most_states(self._store(), xs[0]))
+
+    def compiled(self, compile: Callable[[Any], Any]) -> Op:
+        self.problem.compiling.is_on = True
+        return self
+
+    def own_code(self) -> str:
+        from tapekit.ode.native import obstacle
+
+        if len(self.branches) > MOST_NATIVE_BRANCHES:
+            return "its right-hand side has many Python branches. Use np.where or np.interp"
+        forms = [smooth(branch.function, Policy()) for branch in self.branches]
+        reasons = (obstacle(part) for form in forms for part in (form.slope, form.watch))
+        if reason := next(filter(None, reasons), None):
+            return f"its steps are interpreted, because of {reason}"
+        return "its steps run as machine code of their own"
 
 
-class Solution(Opaque):
-    """A trajectory's outputs, as a function of the first state and the parameters after it."""
+class _Reading(Opaque):
+    """Something of a trajectory, as a function of the operands that follow it."""
 
-    name = "solution"
+    @abstractmethod
+    def ends(self, trajectory: Trajectory, times: Value) -> Ends: ...
 
-    def apply(self, *xs: Value) -> Value:
-        return xs[0].outputs
+    def own_code(self) -> str:
+        return "its derivatives run as the integration does"
 
     def reads(self, active: Mask) -> Iterable[int]:
-        return (0,)
+        return 0, 1 + TIMES
+
+    def _derivatives(self, xs: Values) -> Derivatives:
+        trajectory, times = xs[0], xs[1 + TIMES]
+        return Derivatives(trajectory, self.ends(trajectory, times), times.shape)
 
     def tangent(self, ts: Values, y: Value, xs: Values) -> Value:
         return self.higher_order(None, [ts], y, xs, ())
 
     def cotangent(self, g: Value, y: Value, xs: Values, active: Mask) -> Values:
-        return _cotangents(xs[0], g, None, [], active)
+        return [None, *self._derivatives(xs).gradient(g, active[1:])]
 
     def second_order(
         self, g: Value, ts: Values, h: Value, ty: Value, y: Value, xs: Values, active: Mask
     ) -> Values:
-        return _cotangents(xs[0], g, h, [ts], active)
+        return [None, *self._derivatives(xs).cotangents([g, h], [ts[1:]], active[1:])]
 
     def higher_order(
         self, g: Value, directions: Sequence[Values], y: Value, xs: Values, active: Mask
     ) -> Value:
-        if g is not None:
-            return _cotangents(xs[0], g, None, directions, active)
-        return Sweep(xs[0], [ts[2:] for ts in directions]).tangent(_first_jet(xs[0], directions))
+        derivatives, along = self._derivatives(xs), [ts[1:] for ts in directions]
+        if g is None:
+            return derivatives.tangent(along)
+        return [
+            None,
+            *derivatives.cotangents([g, *[None] * (2 ** len(along) - 1)], along, active[1:]),
+        ]
 
 
-def _cotangents(
-    trajectory: Trajectory, g: Value, h: Value, directions: Sequence[Values], active: Mask
-) -> Values:
-    """The derivative of the VJP of `g` along the directions, plus the VJP of `h`."""
-    first, dtype = _first_jet(trajectory, directions), trajectory.outputs.dtype
-    rest = np.zeros((), dtype) if h is None else h.astype(dtype)
-    seeds = [np.broadcast_to(rest, dy.shape[:-1] + g.shape) for dy in first[1:]]
-    sweep = Sweep(trajectory, [ts[2:] for ts in directions], active[2:])
-    of_state, of_parameters = sweep.cotangent(first, [g.astype(dtype, copy=False), *seeds])
-    return [None, of_state, *map(of_parameters.get, range(len(active) - 2))]
+class Solution(_Reading):
+    """The state at the times. If it `is_whole`, those are all that the run was to pass."""
+
+    name = "solution"
+
+    def __init__(self, is_whole: bool) -> None:
+        self.is_whole = is_whole
+
+    def apply(self, *xs: Value) -> Value:
+        trajectory, times = xs[0], xs[3]
+        if self.is_whole and len(times) != trajectory.history.reached:
+            raise BranchError(
+                f"At this point the integration ends after {trajectory.history.reached} of its "
+                f"output times, and the recorded one after {len(times)}. {_AGAIN}."
+            )
+        return trajectory.at(self.ends(trajectory, times))
+
+    def ends(self, trajectory: Trajectory, times: Value) -> Ends:
+        low, high = sorted([trajectory.start, trajectory.end])
+        slack = 1e-12 * max(abs(low), abs(high))
+        if len(times) and not (times.min() >= low - slack and times.max() <= high + slack):
+            raise InputError(f"The solution is known only from t = {low:g} to t = {high:g}.")
+        return np.minimum(np.maximum(times, low), high)
 
 
-def _first_jet(trajectory: Trajectory, directions: Sequence[Values]) -> Jet:
-    jet = [trajectory.snapshots.states.get(0)]
-    for ts in directions:
-        dy = _first_tangent(trajectory, ts)
-        jet += [dy, *[np.zeros_like(dy)] * (len(jet) - 1)]
-    return jet
+class EventTimes(_Reading):
+    """Those of all `count` occurrences of an event."""
+
+    name = "event_times"
+
+    def __init__(self, event: int, count: int) -> None:
+        self.event, self.count = event, count
+
+    def apply(self, *xs: Value) -> Value:
+        found = xs[0].occurrences[self.event]
+        if len(found) != self.count:
+            raise BranchError(
+                f"At this point event {self.event} occurs {len(found)} times, and in the recording "
+                f"{self.count} times. {_AGAIN}, or give the event a count as its `terminal`."
+            )
+        return np.array([each.t for each in found])
+
+    def ends(self, trajectory: Trajectory, times: Value) -> Ends:
+        return trajectory.occurrences[self.event]
 
 
-def _first_tangent(trajectory: Trajectory, ts: Values) -> Value:
-    outputs = trajectory.outputs
-    if ts[1] is not None:
-        return ts[1].astype(outputs.dtype, copy=False)
-    pairs = zip(ts[2:], trajectory.f.parameters)
-    batch = next(batch_of(t, parameter.shape) for t, parameter in pairs if t is not None)
-    return np.zeros(batch + outputs.shape[1:], outputs.dtype)
+class EndTime(_Reading):
+    """That of the terminal event, in a vector. If there was none it is zero."""
+
+    name = "end_time"
+
+    def apply(self, *xs: Value) -> Value:
+        return np.array([0.0 if xs[0].terminal is None else xs[0].end])
+
+    def ends(self, trajectory: Trajectory, times: Value) -> Ends:
+        if trajectory.terminal is None:
+            return [Occurrence(trajectory.start, trajectory.y0, trajectory.first_regime)]
+        return trajectory.occurrences[trajectory.terminal][-1:]
 
 
-SOLUTION = Solution()
+class SameSteps(Discrete):
+    """Zero, if the steps of a trajectory end where the recorded ones did."""
+
+    name = "steps"
+
+    def __init__(self, nodes: Value) -> None:
+        self.nodes = nodes
+
+    def apply(self, *xs: Value) -> Value:
+        nodes, slack = xs[0].nodes, 1e-6 * xs[0].duration
+        if nodes.shape != self.nodes.shape or np.any(abs(nodes - self.nodes) > slack):
+            raise BranchError(
+                f"The model reads the times of the integrator's steps, and at this point they are "
+                f"others than the recorded ones. Give t_eval or dense_output. Or: {_AGAIN}."
+            )
+        return np.float64(0)

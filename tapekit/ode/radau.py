@@ -1,244 +1,200 @@
-"""The stages of the Radau IIA method, as an implicit operation.
+"""A step of the Radau IIA method of order five, as Hairer and Wanner describe it.
 
-Their states `Y` solve `A⁻¹ (Y - y) / h = f(Y)`. That, and the linear equations of the derivatives,
-are all solved by one iteration, with factors from a single Jacobian that serve for as long as it
-converges fast.
+The changes `Z` of the state at its three stages solve `A⁻¹ Z / h = f(x + Z)`. `A⁻¹` has a real
+eigenvalue and a complex pair, so each iteration solves one system of each kind.
+
+A derivative's equation has the Jacobian of the solution in each block of its diagonal. What lies
+below that is left to the iteration, which takes one more turn for each level.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from itertools import chain, islice
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from tapekit.errors import SolveError
-from tapekit.ir.builder import Tangents, Var, emit, present
-from tapekit.ir.op import Op
-from tapekit.ir.types import OBJECT, Mask, Value
-from tapekit.ode.methods import Method
-from tapekit.ode.right_side import Stage
-from tapekit.ode.step_ops import combination, mix, slope_at
-from tapekit.ops.arithmetic import SUBTRACT, Derived, add
-from tapekit.ops.base import Discrete, Matrix
-from tapekit.ops.dense_systems import GENERAL
-from tapekit.ops.sparse_pattern import Pattern, split
-from tapekit.solvers.factor import Factor
+from tapekit.ir.types import Value
+from tapekit.ode.methods import Method, table
+from tapekit.ode.stepping import MOST_GROWTH, MOST_SHRINKING, SAFETY, Stepper
 
-T = TypeVar("T")
-Loads = Callable[[Value], Value]
-"""The right side of the stages' equations, for their unknowns. None stands for zeros."""
-
-_ITERATIONS = 25
-_FAST, _STALLED = 0.1, 0.7
-"""Rates of convergence: past the first the factors are renewed, past the second given up on."""
-_ROUNDING = 1e-9
-"""An iteration that stalls below this has reached the level of rounding errors."""
+_ITERATIONS, _LENIENCY = 6, 0.5
+_AFTER_A_JUMP = 1.2
+_POWERS = table([1, 2, 3])
+_GOING, _CONVERGED, _DIVERGED = range(3)
 
 
-class NotConverged(Exception):
-    """The step has to be shorter."""
-
-
-def is_dense(jacobian: Matrix) -> bool:
-    return bool(jacobian.shape[0] <= 100 or jacobian.nnz > 0.2 * jacobian.shape[0] ** 2)
-
-
-class Iteration:
-    """What the steps of one sweep share. `A⁻¹` has a real eigenvalue and a complex pair."""
-
-    def __init__(self, method: Method, rtol: float) -> None:
-        self.inverse = np.linalg.inv(method.a)
-        values, vectors = np.linalg.eig(self.inverse)
-        order = np.argsort(values.imag)[[1, 2, 0]]
-        self.shifts = values[order[0]].real, values[order[1]]
-        out, into = vectors[:, order], np.linalg.inv(vectors[:, order])
-        self._modes = _in_real_parts(into, out), _in_real_parts(out.T, into.T)
-        self.tolerance = float(np.clip(1e-2 * rtol, 1e-14, 1e-7))
-        self._factors: list[Any] = []
-        self._pattern: Pattern | None = None
-        self._h = 0.0
-
-    def _renew(self, h: float, stage: Stage) -> None:
-        jacobian, self._factors, self._h = stage.jacobian(), [], 0.0
-        try:
-            for shift in self.shifts:
-                if is_dense(jacobian):
-                    matrix = shift / h * np.eye(jacobian.shape[0]) - jacobian.toarray()
-                    self._factors.append(GENERAL.factorise(matrix))
-                else:
-                    identity = sparse.eye_array(jacobian.shape[0], format="csr")
-                    self._pattern, data = split(shift / h * identity - jacobian)
-                    self._factors.append(Factor(self._pattern, data))
-        except SolveError:
-            raise NotConverged from None
-        self._h = h
-
-    def divide(self, mode: int, rows: Value, transposed: bool) -> Value:
-        """By `shift / h - J`."""
-        factor = self._factors[mode]
-        if not isinstance(factor, Factor):
-            return GENERAL.solve(factor, rows, transposed)
-        columns = rows if rows.ndim == 1 else rows.reshape(-1, rows.shape[-1]).T
-        x = factor.solve_transposed(columns) if transposed else factor.solve(columns)
-        return x.T.reshape(rows.shape)
-
-    def _correction(self, residual: Value, transposed: bool) -> Value:
-        into, out = self._modes[transposed]
-        loads = mix(into, residual)
-        real = self.divide(0, loads[0], transposed)
-        pair = self.divide(1, loads[1] + 1j * loads[2], transposed)
-        return mix(out, np.array([real, pair.real, pair.imag]))
-
-    def smoothed(self, x: Value, h: float, transposed: bool) -> Value:
-        """`x` without what a step damps, as the equation does, but does not resolve."""
-        for _ in range(2):
-            x = self.divide(0, self.shifts[0] / h * x, transposed)
-        return x
-
-    def solve(self, loads: Loads, h: float, stage: Stage, transposed: bool, size: Value) -> Value:
-        """The `x` with `A⁻¹ x / h == loads(x)`, or with the transpose, to be added to `size`."""
-        if abs(self._h / h - 1) <= _FAST / 2:
-            with suppress(NotConverged):
-                return self._iterate(loads, h, transposed, size, _FAST)
-        self._renew(h, stage)
-        return self._iterate(loads, h, transposed, size, _STALLED)
-
-    def _iterate(self, loads: Loads, h: float, back: bool, size: Value, slowest: float) -> Value:
-        matrix = (self.inverse.T if back else self.inverse) / h
-        x = self._correction(loads(None), back)
-        scale = np.maximum(_sizes(x) + size, np.finfo(float).tiny)
-        last = (_sizes(x) / scale).max()
-        for _ in range(_ITERATIONS):
-            if last <= self.tolerance:
-                return x
-            change = self._correction(loads(x) - mix(matrix, x), back)
-            x += change
-            now = (_sizes(change) / scale).max()
-            rate, last = now / last, now
-            if now * rate <= self.tolerance * (1 - rate) or (rate > _FAST and now < _ROUNDING):
-                return x
-            if not rate <= slowest:
-                break
-        raise NotConverged
-
-
-def _sizes(x: Value) -> Value:
-    """One for each member of a batch."""
-    return np.abs(x).max(axis=(0, -1))
-
-
-def _in_real_parts(into: Value, out: Value) -> tuple[Value, Value]:
-    """The maps to the modes and back, for the real one and the two parts of a complex one."""
+@cache
+def modes(method: Method) -> tuple[Value, Value, Value, tuple[float, float, float]]:
+    """`A⁻¹`, the maps to its modes and back, and its eigenvalues. Each is in three real parts."""
+    inverse = np.linalg.inv(method.weights)
+    values, vectors = np.linalg.eig(inverse)
+    order = np.argsort(values.imag)[[1, 2, 0]]
+    values, out, into = values[order], vectors[:, order], np.linalg.inv(vectors[:, order])
     back = np.stack([out[:, 0].real, 2 * out[:, 1].real, -2 * out[:, 1].imag], 1)
-    return np.stack([into[0].real, into[1].real, into[1].imag]), back
+    shifts = float(values[0].real), float(values[1].real), float(values[1].imag)
+    return table(inverse), table([into[0].real, into[1].real, into[1].imag]), table(back), shifts
 
 
-def collocated(
-    method: Method, table: Var, given: list[Var], starts: list[Var], parameters: list[list[Var]]
-) -> tuple[list[Var], list[Var]]:
-    """The stages and their slopes. `given` are the first operands of `_Newton`."""
-    builder, spec = table.builder, starts[0].spec
-    stages = builder.add_multiple(_Newton(method), [OBJECT] * 3, [*given, starts[0]])
-    op = _Collocation(method, list(map(len, parameters)))
-    operands = [*given[:2], *stages, *starts, *chain.from_iterable(parameters), table]
-    states = builder.add_multiple(op, [spec] * 3, operands)
-    # The equation gives the slopes without the cancellation that a stiff `f` would bring.
-    return stages, op.divided(table, [emit(SUBTRACT, spec, *pair) for pair in zip(states, starts)])
+class Radau:
+    """`lag` counts the levels below the diagonal. `solver` is one of `shifted.py`."""
 
+    varying = "iterations", "knows_past", "is_current", "knows_jacobian", "jacobians"
 
-class _Newton(Discrete):
-    """Finds the three `Stage`s, unless it is given `z = Y - y`."""
-
-    name, is_multiple = "stages", True
-
-    def __init__(self, method: Method) -> None:
-        self.method = method
-
-    def apply(self, *xs: Value) -> Value:
-        iteration, h, t, f, z, y = xs
-
-        def stages(z: Value) -> list[Stage]:
-            return list(map(f.at, t + self.method.c * h, [y] * 3 if z is None else y + z))
-
-        def slopes(z: Value) -> Value:
-            return np.array([stage.value for stage in stages(z)])
-
-        return stages(
-            iteration.solve(slopes, h, f.at(t, y), False, abs(y).max()) if z is None else z
+    def __init__(
+        self, method: Method, run: Stepper, solver: Any, lag: int, accuracy: float
+    ) -> None:
+        size = run.tolerance.size
+        self.leniency = (
+            1.0 if run.keeps else max(1.0, _LENIENCY * run.tolerance.accuracy ** (-1 / 3))
         )
+        """The estimate is of the polynomial. The error at the step's end is two orders smaller."""
+        self.method, self.solver, self.lag, self.accuracy = method, solver, lag, accuracy
+        self.inverse, self.into, self.out, (self.shift, *_) = modes(method)
+        self.z, self.slopes, self.change, self.past = np.zeros((4, 3, size))
+        self.estimate = np.empty(size)
+        self.rate = self.latest_error = self.last_h = self.last_error = self.factored_h = 0.0
+        self.first_h = np.inf
+        self.iterations = self.jacobians = 0
+        self.knows_past = self.knows_jacobian = self.is_current = False
+        """The last says that the Jacobian is of this step."""
 
+    def attempt(self, run: Stepper, end: Any, h: Any) -> Any:
+        """The error of the step to the time `end`. `h` is its length times the gain."""
+        outcome = _GOING
+        while outcome == _GOING:
+            self._factorise(run, h)
+            outcome = self._iterate(run, end - run.t, h)
+            if outcome == _DIVERGED and not self.is_current:
+                outcome, self.knows_jacobian = _GOING, False
+        if outcome == _DIVERGED:
+            self.factored_h = 0.0
+            return np.inf
+        run.new[:] = run.x + self.z[2]
+        return self._error(run, h)
 
-class _Collocation(Op):
-    """`Y`, from the `Iteration`, `h`, the stages, `y` and the parameters of each, and the table.
+    def _factorise(self, run: Stepper, h: Any) -> None:
+        if not self.knows_jacobian:
+            self.solver.linearise(run.t, run.equation.state(run.t, run.x))
+            self.knows_jacobian, self.is_current, self.factored_h = True, True, 0.0
+            self.jacobians += 1
+        if abs(self.factored_h / h - 1) > self.solver.slack:
+            self.factored_h = self.solver.factorise(h)
 
-    `counts` are the numbers of those parameters.
-    """
+    def _iterate(self, run: Stepper, width: Any, h: Any) -> Any:
+        z, read, tolerance = self.z, run.read, run.tolerance
+        self._predict(abs(h))
+        outcome, last, self.iterations, self.rate = _GOING, 0.0, 0, 0.0
+        while outcome == _GOING:
+            for k, fraction, _ in self.method.stages:
+                run.evaluate(run.t + fraction * width, run.x[:read] + z[k, :read], self.slopes[k])
+            self._correct(run, h)
+            self.iterations += 1
+            if self.iterations <= 1 + self.lag:
+                tolerance.rescale(run.x, run.x + z[2])
+            ratios = self.change / tolerance.scale
+            size = ((ratios * ratios).sum() / 3) ** 0.5 / tolerance.root
+            outcome = self._outcome(size, last)
+            last = size
+        return outcome
 
-    name, is_multiple, arity = "collocation", True, 5
+    def _predict(self, h: Any) -> None:
+        if self.knows_past and h < 2 * MOST_GROWTH * self.last_h:
+            for k, fraction, _ in self.method.stages:
+                self.z[k] = ((1 + fraction * h / self.last_h) ** _POWERS - 1) @ self.past
+        else:
+            self.z[:] = 0.0
 
-    def __init__(self, method: Method, counts: list[int]) -> None:
-        self.method, self.counts = method, counts
+    def _correct(self, run: Stepper, h: Any) -> None:
+        read = run.read
+        loads = self.into @ (self.slopes[:, :read] - self.inverse @ self.z[:, :read] / h)
+        self.solver.divide(loads[0])
+        self.solver.divide_pair(loads[1], loads[2])
+        self.change[:, :read] = self.out @ loads
+        if read < run.tolerance.size:
+            integrals = self.method.weights @ self.slopes[:, read:] * h
+            self.change[:, read:] = integrals - self.z[:, read:]
+        self.z[:] += self.change
 
-    def apply(self, *xs: Value) -> Value:
-        return [stage.inputs[1] for stage in xs[2:]]
+    def _outcome(self, size: Any, last: Any) -> Any:
+        """After a correction of this `size`."""
+        if not size < np.inf:
+            return _DIVERGED
+        if size <= 1e-6 * self.accuracy:
+            return _CONVERGED
+        if self.iterations == 1:
+            return _GOING
+        self.rate = size / last
+        if size * self.rate < self.accuracy * (1 - self.rate):
+            return _CONVERGED
+        if self.iterations <= 1 + self.lag:
+            return _GOING
+        if self.rate >= 1 and size < self.accuracy:  # It has reached rounding errors.
+            return _CONVERGED
+        left = 1.0 * (_ITERATIONS + self.lag - self.iterations)
+        if size * self.rate ** (left + 1) < self.accuracy * (1 - self.rate):
+            return _GOING
+        return _DIVERGED
 
-    def divided(self, table: Var, xs: Tangents) -> list[Var]:
-        """`A⁻¹ xs / h`."""
-        rows = map(self.method.entries, range(3))
-        return [combination(table, [(k, xs[j]) for j, k in row]) for row in rows]
+    def _error(self, run: Stepper, h: Any) -> Any:
+        """The second estimate leaves out what the step damps, as the equation does. A polynomial
+        does not follow such a transient, so a run that keeps them resolves it if it can."""
+        run.tolerance.rescale(run.x, run.new)
+        defect = self.method.errors @ self.z / h
+        self.estimate[:] = run.slope + defect
+        error = self._filtered(run, h)
+        if error > 1 and (not run.keeps or abs(h) < 1e-11 * abs(run.t)):
+            run.evaluate(run.t, run.x[: run.read] + self.estimate[: run.read], self.slopes[0])
+            self.estimate[:] = self.slopes[0] + defect
+            error = self._filtered(run, h)
+        return error
 
-    def by_stage(self, operands: Sequence[T]) -> list[list[T]]:
-        """The operands of each slope, from the stages, their states and all parameters."""
-        parameters = iter(operands[6:])
-        return [[*operands[i:6:3], *islice(parameters, n)] for i, n in enumerate(self.counts)]
+    def _filtered(self, run: Stepper, h: Any) -> Any:
+        self.solver.divide(self.estimate[: run.read])
+        self.estimate[run.read :] *= h / self.shift
+        return run.tolerance.norm(self.estimate) / self.leniency
 
-    def jvp(self, ts: Tangents, y: list[Var], xs: Sequence[Var]) -> Tangents:
-        operands = [*xs[:5], *y, *xs[8:-1]]
-        pairs = zip(self.by_stage(operands[2:]), self.by_stage([*[None] * 6, *ts[8:-1]]))
-        forcing = [slope_at(*own).tangent(moves) for own, moves in pairs]
-        return _Correct(self, False).of(
-            list(map(add, self.divided(xs[-1], ts[5:8]), forcing)), operands
-        )
+    def factor(self, run: Stepper, h: Any, error: Any) -> Any:
+        """Gustafsson's rule, which also looks at how the error has changed."""
+        self.latest_error = error
+        if not error < np.inf:
+            return 0.5
+        if error == 0:
+            return MOST_GROWTH
+        turns = max(1, self.iterations - self.lag)
+        factor = SAFETY * (2 * _ITERATIONS + 1) / (2 * _ITERATIONS + turns) * error**-0.25
+        if self.knows_past and self.last_error > 0:
+            factor *= min(1.0, h / self.last_h * (self.last_error / error) ** 0.25)
+        factor = min(max(factor, MOST_SHRINKING), MOST_GROWTH)
+        if error < 1:
+            return factor
+        return min(self.solver.best_step(factor * h) / h, SAFETY)
 
+    def complete(self, run: Stepper, end: Any, h: Any) -> None:
+        """The slope at the end of a good step, and its polynomial."""
+        run.evaluate(end, run.new[: run.read], self.slopes[2])
+        self.change[:] = self.method.dense @ self.z
+        if run.keeps:
+            run.rows[run.count, 0] = run.x
+            run.rows[run.count, 1:] = self.change
 
-class _Correct(Derived):
-    """Solves `(A⁻¹ / h - f_Y) x = loads`, or `back` with the transpose.
+    def new_slope(self) -> Value:
+        return self.slopes[2]
 
-    After the three loads come the `Iteration`, `h`, the stages, `Y` and the parameters.
-    """
+    def accept(self, run: Stepper, h: Any, factor: Any) -> Any:
+        """How much longer the next step is. It keeps its length if that spares a factorisation."""
+        self.past[:] = self.change
+        if not self.knows_past:
+            self.first_h = h * max(1.0, factor)
+        self.knows_past, self.is_current = True, False
+        self.last_h, self.last_error = h, self.latest_error
+        if self.iterations > 2 + self.lag and self.rate > self.solver.stale_rate:
+            self.knows_jacobian = False
+        if self.knows_jacobian and factor > SAFETY and factor < self.solver.worth_growing:
+            return max(1.0, min(abs(self.factored_h) / h, factor))
+        return self.solver.best_step(factor * h) / h
 
-    is_multiple, arity = True, 8
-
-    def __init__(self, equation: _Collocation, back: bool) -> None:
-        self.equation, self.back = equation, back
-
-    def of(self, loads: Tangents, operands: Sequence[Var]) -> list[Var]:
-        given = present(loads)  # All depend on the state, which has a tangent.
-        return given[0].builder.add_multiple(self, [x.spec for x in given], [*given, *operands])
-
-    def apply(self, *xs: Value) -> Value:
-        fixed, (iteration, h, *stages), back = np.array(xs[:3]), xs[3:], self.back
-
-        def loads(x: Value) -> Value:
-            if x is None:
-                return fixed
-            return fixed + [stage.times_jacobian(row, back) for stage, row in zip(stages, x)]
-
-        return list(iteration.solve(loads, h, stages[1], back, 0.0))
-
-    def jvp(self, ts: Tangents, y: list[Var], xs: Sequence[Var]) -> Tangents:
-        bends = []
-        for x, own, moves in zip(y, *map(self.equation.by_stage, (xs[5:], ts[5:]))):
-            site, along = slope_at(*own), [None, x, *[None] * (len(own) - 2)]
-            if self.back:
-                bends.append(site.derivative(x, [moves], tuple(map(bool, along)))[1])
-            else:
-                bends.append(site.tangent(along, moves))
-        return self.of(list(map(add, ts, bends)), xs[3:])
-
-    def transposed(self, g: Tangents, xs: Sequence[Var], linear: Mask) -> Tangents:
-        return [*_Correct(self.equation, not self.back).of(g, xs[3:]), *[None] * (len(xs) - 3)]
+    def forget(self) -> Any:
+        """The state has jumped. The next step is best not much longer than after the last jump."""
+        self.knows_past = False
+        return self.solver.best_step(_AFTER_A_JUMP * self.first_h)

@@ -1,53 +1,133 @@
-"""Records an integration."""
+"""Records an integration, and what a program reads from it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyadjoint
 
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.capture import capture
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node, data_of, record
+from tapekit.context import THREAD
 from tapekit.errors import InputError
+from tapekit.ir.op import Op
 from tapekit.ir.types import Value
-from tapekit.ode.methods import method
-from tapekit.ode.ops import SOLUTION, Integrate, most_states
+from tapekit.ode.ops import EndTime, EventTimes, Integrate, Solution, check_times, most_states
+from tapekit.ode.problem import Problem
 from tapekit.ode.right_side import Branch, RightSide
-from tapekit.ode.trajectory import METHODS, Problem, Trajectory
-from tapekit.tape.tape_block import record_tape_block
+from tapekit.ode.trajectory import Trajectory
+from tapekit.ops.discrete import Query
 from tapekit.tape.working import recorder_of, working_tape
 
+OfState = Callable[[Any, Any], Any]
 
-def integrated(
-    name: str, function: Callable[[Any, Any], Any], y0: Any, problem: Problem
-) -> tuple[Any, Trajectory]:
-    """A row for each output time, from a lifted vector `y0`."""
-    with record_tape_block(name):
-        y0 = y0.astype(complex if y0.dtype.kind == "c" else float)
-        if y0.dtype.kind != "c" or not method(METHODS[problem.method][-1]).is_implicit:
-            return _recorded(function, y0, problem)
-        # Newton's method needs the Jacobian by real and imaginary parts.
-        atol = problem.options.get("atol", 1e-6)
-        options = {**problem.options, "atol": np.repeat(atol, 2) if np.ndim(atol) else atol}
 
-        def of_parts(t: Any, parts: Any) -> Any:
-            y = _joined(parts)
-            return _parts(_checked(function(t, y), y))
+def status(trajectory: Trajectory) -> int:
+    return int(trajectory.terminal is not None)
 
-        rows, trajectory = _recorded(of_parts, _parts(y0), replace(problem, options=options))
-        return _joined(rows), trajectory
+
+STATUS = Query(status)
+
+
+class Integration:
+    """Of a lifted vector `y0`, over a lifted `span`. It passes the lifted `times` on its way.
+
+    A complex state is integrated as its real and imaginary parts.
+    """
+
+    def __init__(
+        self,
+        function: OfState,
+        events: Sequence[OfState],
+        y0: Any,
+        span: Any,
+        times: Any,
+        problem: Problem,
+    ) -> None:
+        self._is_complex, self.span, self.times = y0.dtype.kind == "c", span, times
+        self._function, self._events = function, events
+        y0 = y0.astype(complex if self._is_complex else float)
+        if self._is_complex:
+            y0 = _parts(y0)
+            rtol, atol = (
+                np.repeat(x, 2) if np.ndim(x) else x for x in (problem.rtol, problem.atol)
+            )
+            problem = replace(problem, rtol=rtol, atol=atol)
+        self._y0, self._parameters = y0, list[Array]()
+        self.trajectory, op = self._run(problem)
+        del self._function, self._events
+        operands = [y0, span, times, *self._parameters]
+        self.is_taped = any(map(is_taped, operands))
+        self.node = Node(operands).result(op, self.trajectory) if self.is_taped else None
+
+    def _run(self, problem: Problem) -> tuple[Trajectory, Op]:
+        operands = [np.array(data_of(x)) for x in (self._y0, self.span, self.times)]
+        check_times(problem, *operands[1:])
+        branches, values, tape = list[Branch](), list[Value](), working_tape()
+        store = recorder_of(tape).homes[-1].recorder().store  # type: ignore[union-attr]
+        context = THREAD.context
+        recording = context._annotation_enabled
+
+        def discover(t: float, y: Value) -> None:
+            paused, context._annotation_enabled = context._annotation_enabled, recording
+            try:
+                recorded, closed_over = capture(
+                    self._outputs, [np.float64(t), y], "the right-hand side"
+                )
+            finally:
+                context._annotation_enabled = paused
+            branches.append(Branch(recorded, slice(len(values), len(values) + len(closed_over))))
+            self._parameters.extend(closed_over)
+            values.extend(map(data_of, closed_over))
+
+        discover(operands[1][0], operands[0])
+        f = RightSide(branches, values, discover)
+        with pyadjoint.stop_annotating():  # A user's primitive must record nothing.
+            trajectory = Trajectory(problem, f, operands, most_states(store, operands[0]))
+        f.discover = None
+        return trajectory, Integrate(problem, branches, store)
+
+    def _outputs(self, t: Any, state: Any) -> list[Any]:
+        y = self._joined(state)
+        # Each function gets a copy, since it may write into its argument.
+        events = [_checked_event(event(t, y.copy())) for event in self._events]
+        slope = _checked(self._function(t, y), y)
+        return [_parts(slope) if self._is_complex else slope, *events]
+
+    def _joined(self, parts: Any) -> Any:
+        return parts[..., ::2] + 1j * parts[..., 1::2] if self._is_complex else parts
+
+    def read(self, op: Op, *operands: Any) -> Any:
+        """`op` of the trajectory and the lifted operands."""
+        if self.node is None:
+            return op.apply(self.trajectory, *map(data_of, operands))
+        return record(op, self.node, *operands)
+
+    def _reading(self, op: Op, times: Any) -> Any:
+        return self.read(op, self._y0, self.span, times, *self._parameters)
+
+    def at(self, times: Any, is_whole: bool = False) -> Any:
+        """A row for each of the lifted `times`."""
+        return self._joined(self._reading(Solution(is_whole), times))
+
+    def event_times(self, event: int) -> Any:
+        count = len(self.trajectory.occurrences[event])
+        return self._reading(EventTimes(event, count), np.empty(0)) if count else np.empty(0)
+
+    def end(self) -> Any:
+        """The last time, in a vector."""
+        if all(event.terminal == np.inf for event in self.trajectory.problem.events):
+            return self.span[1:]
+        return np.where(self.read(STATUS), self._reading(EndTime(), np.empty(0)), self.span[1:])
 
 
 def _parts(y: Any) -> Any:
     return np.ravel(np.stack([np.real(y), np.imag(y)], -1))
-
-
-def _joined(parts: Any) -> Any:
-    return parts[..., ::2] + 1j * parts[..., 1::2]
 
 
 def _checked(slope: Any, y: Any) -> Any:
@@ -62,29 +142,8 @@ def _checked(slope: Any, y: Any) -> Any:
     return slope if slope.dtype == y.dtype else slope.astype(y.dtype)
 
 
-def _recorded(
-    function: Callable[[Any, Any], Any], y0: Any, problem: Problem
-) -> tuple[Any, Trajectory]:
-    branches: list[Branch] = []
-    parameters: list[Array] = []
-    values: list[Value] = []
-
-    def discover(t: float, y: Value) -> None:
-        recorded, closed_over = capture(
-            lambda t, y: [_checked(function(t, y), y)], [np.float64(t), y], "the right-hand side"
-        )
-        branches.append(Branch(recorded, slice(len(values), len(values) + len(closed_over))))
-        parameters.extend(closed_over)
-        values.extend(map(data_of, closed_over))
-
-    start, recorder = np.array(data_of(y0)), recorder_of(working_tape())
-    store = recorder.homes[-1].recorder().store  # type: ignore[union-attr]
-    discover(problem.span[0], start)
-    f = RightSide(branches, values, discover)
-    trajectory = Trajectory(problem, f, start, most_states(store, start))
-    f.discover = None
-    if not (parameters or is_taped(y0)):
-        return trajectory.outputs, trajectory
-    op = Integrate(replace(problem, times=trajectory.times), branches, store)
-    integration = Node([y0, *parameters]).result(op, trajectory)
-    return record(SOLUTION, integration, y0, *parameters), trajectory
+def _checked_event(value: Any) -> Any:
+    if value is None or (value := lift(value)).size != 1 or value.dtype.kind == "c":
+        raise InputError("The function of an event must return one real number.")
+    value = np.reshape(value, ()) if value.shape else value
+    return value if value.dtype == float else value.astype(float)

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.ad.jvp import gradient, jvp
-from tapekit.ad.masking import has_nan
 from tapekit.backends.interpreter import Executable
 from tapekit.errors import BranchError, UnsupportedError
-from tapekit.ir.builder import mask_of, present, spread
-from tapekit.ir.function import Function, memoised, take_origin
-from tapekit.ir.pruning import pruned
-from tapekit.ir.types import Mask, Value, Values
-from tapekit.ops.base import Matrix
-from tapekit.sweeps.closure import Closure, Evaluation
+from tapekit.ir.function import take_origin
+from tapekit.ir.types import Value, Values
+from tapekit.ode.smooth import Policy, Smooth, smooth
+from tapekit.sweeps.closure import Closure
 from tapekit.sweeps.replay import locate_in
 
 _MOST_PATHS = 32
@@ -26,108 +21,60 @@ _MOST_PATHS = 32
 
 class Branch(NamedTuple):
     function: Closure
+    """Its outputs are the slope, and then the value of each event."""
     parameters: slice
     """Which of all parameters are its own."""
 
 
-class Stage:
-    """One branch of `f` at one point. Tangents and masks have an entry for each of its inputs.
+class Regime:
+    """A branch with a mode for each of its switches, in which the right-hand side is smooth."""
 
-    It runs the bare functions, at a fraction of the cost of an `Evaluation`. That takes over at a
-    NaN, at a tie, and to word an error.
-    """
+    def __init__(self, form: Smooth, own: slice, parameters: Values, modes: Values) -> None:
+        self.form, self.own, self.parameters, self.modes = form, own, parameters, modes
+        self.fixed = [*parameters, *_worded(form, form.settings_of, modes)]
+        """The inputs of the functions of `form` that follow the state."""
 
-    __slots__ = ("function", "inputs", "own", "value", "values")
+    def with_modes(self, modes: Values) -> Regime:
+        return Regime(self.form, self.own, self.parameters, modes)
 
-    def __init__(self, branch: Branch, inputs: Values) -> None:
-        (self.function, self.own), self.inputs = branch, inputs
-        try:
-            found = _primal(self.function)[1](list(inputs))
-        except Exception as error:
-            locate_in(self.function.graph, error, take_origin(error), "functional")
-            raise
-        self.value, self.values = found[0], [*inputs, *found]
+    def run(self, function: Executable, t: float, y: Value, *others: Value) -> Values:
+        return _worded(self.form, function, [np.float64(t), y, *self.fixed, *others])
 
-    @property
-    def evaluation(self) -> Evaluation:
-        return self.function.at(self.inputs)
+    def slope(self, t: float, y: Value) -> Value:
+        return self.run(self.form.slope_at, t, y)[0]
 
     @property
-    def nbytes(self) -> int:
-        """The size of its state, and of what it computed and keeps."""
-        kept = {id(value): value for value in (self.inputs[1], *self.values[len(self.inputs) :])}
-        return sum(getattr(value, "nbytes", 0) for value in kept.values())
+    def is_at_a_kink(self) -> bool:
+        """Whether it stays at a tie, where higher derivatives have to choose a side."""
+        pairs = zip(self.form.switches, self.modes)
+        return any(s.is_kink and mode.dtype != bool and not mode.all() for s, mode in pairs)
 
-    def jvp(self, ts: Values) -> Value:
-        found = self._bare(present(ts), None, mask_of(ts), False)
-        return self.evaluation.tangent(ts) if found is None else found[0]
+    @property
+    def signs(self) -> Values:
+        """Of the events."""
+        return self.modes[len(self.form.switches) :]
 
-    def vjp(self, g: Value, active: Mask) -> Values:
-        found = self._bare([g], active, None, False)
-        return self.evaluation.cotangent(g, active) if found is None else spread(found, active)
+    def flipped(self, modes: Values) -> list[int]:
+        """The switches whose modes differ from these."""
+        pairs = enumerate(zip(self.modes[: len(self.form.switches)], modes))
+        return [k for k, (old, new) in pairs if differs(old, new).any()]
 
-    def second_order(self, g: Value, ts: Values, active: Mask, h: Value) -> Values:
-        """The derivative of `vjp(g)` along `ts`, plus `vjp(h)`."""
-        found = self._bare(present([g, *ts, h]), active, mask_of(ts), h is not None)
-        if found is None:
-            return self.evaluation.second_order(g, ts, active, h)
-        return spread(found, active)
-
-    def _bare(
-        self, seeds: list[Value], wanted: Mask | None, moving: Mask | None, has_h: bool
-    ) -> Values | None:
-        run, reads = _derivative(self.function, wanted, moving, has_h)
-        try:
-            found = run(seeds + [self.values[k] for k in reads])
-        except Exception:
-            return None
-        return None if has_nan(found) else found
-
-    def times_jacobian(self, x: Value, transposed: bool = False) -> Value:
-        """That by the state."""
-        ts = [None, x, *[None] * (len(self.inputs) - 2)]
-        product = self.vjp(x, mask_of(ts))[1] if transposed else self.jvp(ts)
-        return np.zeros_like(x) if product is None else product
-
-    def jacobian(self) -> Matrix:
-        """For a solver's iteration, which an infinite slope at one point must not end."""
-        matrix = self.evaluation.jacobian(1).copy()
-        matrix.data[~np.isfinite(matrix.data)] = 0
-        return matrix
+    def padded(self, per_parameter: Sequence[Any], blank: Any = None) -> list[Any]:
+        """An entry for each of `fixed`, from one for each of all parameters."""
+        return [*per_parameter[self.own], *[blank] * (len(self.fixed) - len(self.parameters))]
 
 
-def _with_constants(function: Function, closure: Closure) -> Function:
-    given = set(closure.inputs) | closure.computed
-    constants = {s: closure.store.values[s] for s in function.captured if s not in given}
-    bound = function.replace()
-    bound.constants = {**function.constants, **constants}
-    return bound
+def differs(old: Value, new: Value) -> Value:
+    """A NaN stands in a part of the function that is not used."""
+    return (old < new) | (old > new)
 
 
-@memoised
-def _primal(closure: Closure) -> tuple[dict[int, int], Executable]:
-    """It gives the slope and what its derivatives read. With the place of each in a `Stage`."""
-    function = pruned(closure)
-    kept = [slot for slot in sorted(function.computed) if closure.store.kept[slot]]
-    function = _with_constants(function.replace(outputs=[*closure.outputs, *kept]), closure)
-    places = {slot: k for k, slot in enumerate(function.inputs + function.outputs)}
-    return places, Executable(function)
-
-
-@memoised
-def _derivative(
-    closure: Closure, wanted: Mask | None, moving: Mask | None, has_h: bool
-) -> tuple[Executable, list[int]]:
-    """The JVP, the VJP, or the JVP of that. With the places of the values that follow the seeds."""
-    function: Function = closure.between(wanted or moving or (), closure.outputs)
-    places, function = _primal(closure)[0], function.replace(inputs=())
-    if wanted is not None:
-        function = gradient(function, closure.outputs, list(compress(closure.inputs, wanted)))
-    if moving is not None:
-        function = jvp(function, [*compress(closure.inputs, moving), *function.inputs * has_h])
-    nodes = [node for node in function.nodes if not places.keys() >= set(node.outputs)]
-    function = _with_constants(pruned(function.replace(nodes)), closure)
-    return Executable(function), [places[slot] for slot in function.captured]
+def _worded(form: Smooth, function: Executable, inputs: Values) -> Values:
+    try:
+        return function(list(inputs))
+    except Exception as error:
+        locate_in(form.closure.graph, error, take_origin(error), "functional")
+        raise
 
 
 class RightSide:
@@ -144,19 +91,12 @@ class RightSide:
         """How many were recorded since the last switch in time."""
         self._last = 0
 
-    def at(self, t: float, y: Value) -> Stage:
-        time, branch = np.float64(t), self.branches[self._last]
-        if branch.function.guards:
-            branch = self.branches[self.branch_at(time, y)]
-        inputs = [time, y, *self.parameters[branch.parameters]]
-        if self.discover is None:
-            return Stage(branch, inputs)
-        with branch.function.store.sweeping():  # A user's primitive must record nothing.
-            return Stage(branch, inputs)
-
-    def branch_at(self, t: float, y: Value) -> int:
-        self._last = self._branch_of(np.float64(t), y)
-        return self._last
+    def regime_at(self, t: float, y: Value, policy: Policy) -> Regime:
+        time = np.float64(t)
+        self._last = self._branch_of(time, y)
+        function, own = self.branches[self._last]
+        form, parameters = smooth(function, policy), self.parameters[own]
+        return Regime(form, own, parameters, _worded(form, form.modes_at, [time, y, *parameters]))
 
     def _branch_of(self, time: Value, y: Value) -> int:
         count = len(self.branches)

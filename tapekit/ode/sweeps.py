@@ -1,236 +1,287 @@
-"""The derivatives of a trajectory, step by step. A step that is too long for them is halved."""
+"""The derivatives of a trajectory, as equations of their own.
+
+Tangents go forward beside the solution, and cotangents go back along it, each with steps that hold
+its own error. Between the segments, and at outputs whose times move, stand the maps of `shifts.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+from math import prod
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ir.types import Mask, Value, Values
-from tapekit.ode.error_control import ErrorControl, Scales, norm
-from tapekit.ode.jumps import KinkSearch, refuse_jumps
-from tapekit.ode.lookups import cut_at_feature
-from tapekit.ode.methods import method
-from tapekit.ode.radau import Iteration, NotConverged
-from tapekit.ode.snapshots import Snapshots
-from tapekit.ode.steps import Contributions, Cotangent, Derivatives, Jet, Step, Tangent
+from tapekit.ir.builder import mask_of
+from tapekit.ir.types import Mask, Shape, Value, Values, make_spec
+from tapekit.ode.history import History, Leg, failure
+from tapekit.ode.integrator import Integrator
+from tapekit.ode.maps import FIRST, PARAMETERS, Map, Maps
+from tapekit.ode.methods import METHODS, method
+from tapekit.ode.programs import Request, pieces
+from tapekit.ode.scales import Scales
+from tapekit.ode.smooth import can_move
+from tapekit.ode.stepping import DONE, FAILED, STIFF
 from tapekit.ode.trajectory import Trajectory
 
-T = TypeVar("T")
+Ends: TypeAlias = Any
+"""An array of the times at which the state is wanted, or a list of the events whose times are."""
 
-_DEEPEST = 30
-"""Halvings. What is not resolved by then is a jump, in an interval too short to matter."""
-_MOST_HALVINGS = 200_000
-
-
-class Span(NamedTuple):
-    """A step of the trajectory, or a part of one."""
-
-    step: int
-    start: float
-    stop: float
-    depth: int = 0
-
-
-class Costate(NamedTuple):
-    """The cotangent of the state, and the contributions to the parameters so far, with sizes."""
-
-    value: Value
-    contributions: Contributions
-    sizes: Contributions
-
-    def before(self, incoming: Value, step: Cotangent) -> Costate:
-        sums, sizes, batch = dict(self.contributions), dict(self.sizes), incoming.shape[:-1]
-        for i, parts in step.parameters.items():
-            sums[i] = parts.sum(0) + sums.get(i, 0.0)
-            sizes[i] = norm(parts.reshape(len(parts), *batch, -1)).sum(0) + sizes.get(i, 0.0)
-        return Costate(incoming + step.state.sum(0), sums, sizes)
-
-
-class _TooLong(Exception):
-    def __init__(self, cut: float = 0.5) -> None:
-        self.cut = cut
+_STEPS_AT_A_TIME, _SPARE_STEPS, _MOST_REFINEMENT = 2000, 300_000, 100
+_LEAP = 1e-5
+"""Beside the slope that would take an entry to its largest size within the run."""
 
 
 class Sweep:
-    """Each of `directions` has the parameters' tangents. The `active` ones get cotangents."""
+    """One derivative, of the state at some times or of the times of some events.
 
-    def __init__(self, trajectory: Trajectory, directions: Sequence[Values], active: Mask = ()):
-        self.trajectory, self.derivatives = trajectory, Derivatives(directions, active)
-        self._varying = active or tuple(any(t is not None for t in ts) for ts in zip(*directions))
-        self.times = trajectory.direction * trajectory.times
-        self.at_start = self._passed(trajectory.nodes[0])
-        self._steps = range(len(trajectory.methods))
-        self.control, self._halvings = ErrorControl(trajectory, self.derivatives, self._varying), 0
-        self._halves: dict[int, tuple[Span, Step]] = {}
-        """The latest at each depth. The way back passes over a first half, and then returns."""
+    Each of `directions` has a tangent for each operand: the first state, the span, the times and
+    the parameters. It goes back if any of these is `active`.
+    """
+
+    def __init__(
+        self,
+        trajectory: Trajectory,
+        ends: Ends,
+        directions: Sequence[Values],
+        active: Mask,
+        batch: Shape,
+    ) -> None:
+        self.directions, self.active, self.ends = directions, active, ends
+        masks = [*map(mask_of, directions), *[active] * bool(active)]
+        varying = tuple(map(any, zip(*masks)))
+        self.trajectory, is_rough = trajectory.resolved(len(masks), varying[PARAMETERS:])
+        self._refuse_leaps(varying[PARAMETERS:])
+        self.maps = Maps(self.trajectory, directions, active, batch, varying)
+        self.request = request = Request(((),) * len(directions), None, batch)
+        self.scales = Scales(self.trajectory, directions, request, is_rough)
+        spec = make_spec(trajectory.y0.shape, trajectory.y0.dtype)
+        self._states = pieces([spec] * len(request.state_batches), request.state_batches)
+        self._seeds = pieces([spec] * len(request.batches), request.batches)
+
+    def _refuse_leaps(self, varying: Mask) -> None:
+        trajectory = self.trajectory
+        for regime, leaps, t in trajectory.leaps:
+            is_large = leaps * trajectory.duration > _LEAP * Scales.sizes_of(trajectory)
+            if is_large.any() and can_move(regime.form.steep_reads, varying[regime.own]):
+                raise SolveError(
+                    f"The right-hand side jumps near t = {t:.6g} without a switch, as "
+                    f"v / np.linalg.norm(v) does, or is too steep there to resolve. Write a jump "
+                    f"with np.where or np.sign, or make it wider."
+                )
+
+    def _plan(self, wanted: Value) -> None:
+        """Make the maps of the `wanted` ends, and find the times at which the state is read."""
+        maps, trajectory = self.maps, self.trajectory
+        is_events = isinstance(self.ends, list)
+        times = np.array([each.t for each in self.ends]) if is_events else self.ends
+        moves = wanted & (is_events or maps.moving_times(len(wanted)))
+        self._plain, self._times_of_ends = np.flatnonzero(wanted & ~moves), times
+        indices = np.flatnonzero(moves).tolist()
+        made = (
+            [maps.of_event(self.ends[k]) for k in indices]
+            if is_events
+            else maps.of_outputs(times, indices)
+        )
+        self._outputs = {k: each for k, each in zip(indices, made) if each}
+        latest = (trajectory.direction * times[wanted]).max(initial=-np.inf)
+        self._jumps = [
+            maps.of_crossing(segment.crossing)
+            if trajectory.direction * segment.stop < latest
+            else []
+            for segment in trajectory.segments
+        ]
+        every = [*self._outputs.values(), *[each for own in self._jumps for each in own]]
+        sampled = [each.times for each in every if len(each.times) > 1]
+        self._stops = np.unique(trajectory.direction * np.concatenate([[], *sampled]))
+        ahead = np.concatenate([times[self._plain], *[each.times for each in every]])
+        self._ahead = np.unique(trajectory.direction * ahead)
+        self._first = maps.of_start()
+
+    def _index(self, times: Value) -> Value:
+        return self._ahead.searchsorted(self.trajectory.direction * times)
 
     @cached_property
-    def _iteration(self) -> Iteration:
-        return Iteration(method("Radau"), self.trajectory.accuracy)
+    def _system(self) -> Any:
+        return replace(
+            self.trajectory.system,
+            tolerance=self.scales.forward,
+            tangents=[ts[PARAMETERS:] for ts in self.directions],
+            batch=self.request.state_batches[-1],
+            mesh=self.trajectory.nodes,
+            newton=1e-4 if len(self._stops) else 0.03,
+        )
 
-    def _passed(self, t: float) -> int:
-        return int(self.times.searchsorted(self.trajectory.direction * t, "right"))
+    def _first_jet(self) -> list[Value]:
+        jet = [np.zeros(piece.shape) for piece in self._states]
+        jet[0][:] = self.trajectory.y0
+        for k, ts in enumerate(self.directions):
+            jet[1 << k][...] = 0 if ts[FIRST] is None else ts[FIRST]
+        return jet
 
-    def _span(self, step: int) -> Span:
-        return Span(step, self.trajectory.nodes[step], self.trajectory.nodes[step + 1])
-
-    def _due(self, span: Span) -> Value:
-        return np.arange(self._passed(span.start), self._passed(span.stop))
-
-    def _step(self, span: Span, y: Value, due: Value) -> Step:
-        trajectory, h = self.trajectory, span.stop - span.start
-        chosen, f = trajectory.methods[span.step], trajectory.stretches[span.step]
-        weights = chosen.weights((trajectory.times[due] - span.start) / h, h)
-        known = None if span.depth else trajectory.insides.get(span.step)
-        stages, z = ((), known) if chosen.is_implicit else (known or (), None)
-        last_span, last = self._halves.get(span.depth, (None, None))
-        if last and last_span == span and last.y is y:
-            stages = last.stages
-        iteration = self._iteration if chosen.is_implicit else None
-        return Step(chosen, h, y, weights, stages, iteration).solved(f, span.start, z)
-
-    def _seeing(self, span: Span, step: Step) -> Step:
-        """`step`, if its stages see all that a derivative depends on."""
-        cut = cut_at_feature(self.trajectory, span.step, span.start, step)
-        if cut is not None and span.depth < _DEEPEST:
-            raise _TooLong(cut)
-        return step
-
-    def _halving(self, span: Span, whole: Callable[[], T], halves: Callable[[Span, Span], T]) -> T:
-        try:
-            return whole()
-        except (_TooLong, NotConverged) as error:
-            self._halvings += 1
-            cut = error.cut if isinstance(error, _TooLong) else 0.5
-        if span.depth >= _DEEPEST or self._halvings > _MOST_HALVINGS:
-            raise SolveError(
-                f"The derivative cannot be resolved near t = {span.start:g}. The right-hand side "
-                f"may have an infinite slope there, or the equation may need method='Radau'."
-            )
-        middle = span.start + cut * (span.stop - span.start)
-        deeper = span._replace(depth=span.depth + 1)
-        return halves(deeper._replace(stop=middle), deeper._replace(start=middle))
+    def _read(self, each: Map, history: History | None) -> list[Value]:
+        """The jet of the state, as a map takes it."""
+        if history is None:
+            return [each.y]
+        rows = history.samples[self._index(each.times)]
+        jet = [np.stack([piece.of(row) for row in rows], -2) for piece in self._states]
+        jet[0][0] = each.y
+        return jet
 
     # Forward
 
-    def _tangents(self, span: Span, step: Step, y: Jet, found: Iterator[Value]) -> list[Tangent]:
-        """The first of what was `found`: one for each component of `y` after its value."""
-        tangents = []
-        for component, tangent in zip(range(1, len(y)), found):
-            tangents.append(tangent)
-            if span.depth < _DEEPEST and not self.control.accepts_tangent(
-                span.step, step, y, component, tangent
-            ):
-                raise _TooLong
-        return tangents
+    def _forward(self) -> History:
+        trajectory, direction, jet = self.trajectory, self.trajectory.direction, self._first_jet()
+        x = _flat(self._first.forward(jet) if self._first else jet)
+        # With each further direction, a step's own values take more of the budget.
+        width = x.size // trajectory.y0.size * (len(self.directions) or 1)
+        limit = trajectory.limit and max(2, trajectory.limit // width)
+        if not self.active:
+            limit = min(limit or 2**30, max(2, 2**23 // x.nbytes))
+        history = History(trajectory.start, x, direction, limit, direction * self._ahead)
+        chosen, h, has_jumped = method(METHODS[trajectory.problem.method][0]), 0.0, False
+        for k, segment in enumerate(trajectory.segments):
+            start, stop = direction * segment.start, min(direction * segment.stop, self._ahead[-1])
+            if stop <= start:
+                break
+            leg, width = trajectory.step_at(segment.start, is_before=False)
+            integrator = self._system.entering(segment.regime)
+            integrator.start(segment.start, x, min(h or width, 4 * width), _stiffer(chosen, leg))
+            inside = self._stops[(self._stops > start) & (self._stops < stop)]
+            integrator.aim(direction * np.append(inside, stop))
+            history.finish(integrator, k, has_jumped, self._most_steps)
+            x, h, chosen, has_jumped = history.last, integrator.run.h, integrator.method, False
+            for each in self._jumps[k]:
+                jet = self._read(each, history)
+                for piece, own in zip(self._states, jet):
+                    own[..., 0, :] = piece.of(x)
+                jet[0][0] = each.y
+                each.jet = jet
+                x, has_jumped = _flat(each.forward(jet)), True
+        self._system.integrators.clear()
+        return history
 
-    def _advanced(self, span: Span, y: Jet, outputs: Value = None) -> Jet:
-        """The state at the span's end. With `outputs`, its last component on the way goes there."""
+    @property
+    def _most_steps(self) -> int:
+        return _SPARE_STEPS + _MOST_REFINEMENT * (len(self.trajectory.nodes) + len(self._ahead))
 
-        def whole() -> Jet:
-            due = np.arange(0) if outputs is None else self._due(span)
-            step = self._step(span, y[0], due)
-            if span.depth and self.trajectory.snapshots.limit is None:
-                self._halves[span.depth] = span, step
-            if len(y) == 1:
-                return [step.end()]
-            found = self.derivatives.of_step(self._seeing(span, step), y)
-            tangents = self._tangents(span, step, y, found)
-            if len(due):
-                outputs[due] = tangents[-1].ends[:-1]
-            is_last = span.stop == self.trajectory.nodes[span.step + 1]
-            end = self.trajectory.snapshots.states.get(span.step + 1) if is_last else None
-            return [step.end() if end is None else end, *[each.ends[-1] for each in tangents]]
-
-        def halves(first: Span, second: Span) -> Jet:
-            return self._advanced(second, self._advanced(first, y, outputs), outputs)
-
-        return self._halving(span, whole, halves)
-
-    def _next(self, step: int, y: Jet) -> Jet:
-        return self._advanced(self._span(step), y)
-
-    def _states(self) -> Iterator[Value]:
-        """At the end of each step. Those that the trajectory has not kept are computed again."""
-        kept = {**self.trajectory.snapshots.states, len(self._steps): self.trajectory.last}
-        y = kept[0]
-        for step in self._steps:
-            yield (y := kept[step + 1] if step + 1 in kept else self._next(step, [y])[0])
-
-    def tangent(self, y: Jet) -> Value:
-        """The derivative of the outputs along all directions, from the jet of the first state."""
-        refuse_jumps(self.trajectory, self._varying, self._states())
-        kinks = KinkSearch(self.trajectory, self.derivatives, len(y) // 2)
-        outputs = np.empty((len(self.times), *y[-1].shape), y[-1].dtype)
-        outputs[: self.at_start] = y[-1]
-        for step in self._steps:
-            kinks.refuse_in(step, y := self._advanced(self._span(step), y, outputs))
-        return np.moveaxis(outputs, 0, -2)
+    def tangent(self) -> Value:
+        """Along all directions."""
+        count, last = len(self.ends), self._states[-1]
+        self._plan(np.ones(count, bool))
+        shape = () if isinstance(self.ends, list) else self.trajectory.y0.shape
+        found = np.zeros((count, *self.request.batch, *shape))
+        if len(self._ahead):
+            history = self._forward()
+            if len(self._plain):
+                rows = history.samples[self._index(self._times_of_ends[self._plain]), last.place]
+                found[self._plain] = rows.reshape(-1, *last.shape)
+            for k, each in self._outputs.items():
+                found[k] = each.forward(self._read(each, history))[-1]
+        return np.moveaxis(found, 0, len(self.request.batch))
 
     # Backward
 
-    def cotangent(self, y: Jet, seeds: Jet) -> tuple[Value, Contributions]:
-        """The last component of those of the first state and the parameters."""
-        refuse_jumps(self.trajectory, self._varying, self._states())
-        snapshots, seeds = self._snapshots(y), [np.moveaxis(g, -2, 0) for g in seeds]
-        is_seeded = np.any([g.any(axis=tuple(range(1, g.ndim))) for g in seeds], axis=0)
-        costates = [Costate(np.zeros(g.shape[1:], g.dtype), {}, {}) for g in seeds]
-        last = self.times[is_seeded].max(initial=-np.inf)
-        count = int(
-            np.searchsorted(self.trajectory.direction * np.array(self.trajectory.nodes), last)
+    def cotangent(self, seeds: Values) -> dict[int, Value]:
+        """The last component of those of the operands, from the jet of that of the ends."""
+        seeds = [np.moveaxis(g, len(batch), 0) for g, batch in zip(seeds, self.request.batches)]
+        rows = [g.reshape(len(g), prod(g.shape[1:])) for g in seeds]
+        self._plan(reduce(np.logical_or, [g.any(1) for g in rows]))
+        if not len(self._ahead):
+            return {}
+        history = self._forward() if self.directions or len(self._stops) else None
+        self._kicks = np.zeros((len(self._ahead), self._seeds[-1].place.stop))
+        indices = self._index(self._times_of_ends[self._plain])
+        for piece, g in zip(self._seeds, rows) if len(indices) else ():
+            np.add.at(self._kicks[:, piece.place], indices, g[self._plain])
+        for k, each in self._outputs.items():
+            self._kick(each, each.backward(self._read(each, history), [g[k] for g in seeds]))
+        x = self._backward(history)
+        jet = [piece.of(x) for piece in self._seeds]
+        self.maps.add(
+            FIRST, (self._first.backward(self._first_jet(), jet) if self._first else jet)[-1]
         )
+        return self.maps.totals
 
-        def retreated(span: Span, y: Jet, later: list[Costate]) -> list[Costate]:
-            def whole() -> list[Costate]:
-                due = self._due(span)
-                due = due[is_seeded[due]]
-                return self._costates(span, y, due, [g[due] for g in seeds], later)
+    def _kick(self, each: Map, jet: Values, first: int = 0) -> None:
+        """Add the cotangents of what a map has read, from its `first` row on."""
+        for row, index in list(enumerate(self._index(each.times)))[first:]:
+            self._kicks[index] += _flat([x[..., row, :] for x in each.by_rows(jet)])
 
-            def halves(first: Span, second: Span) -> list[Costate]:
-                return retreated(first, y, retreated(second, self._advanced(first, y), later))
+    def _backward(self, history: History | None) -> Value:
+        trajectory, direction = self.trajectory, self.trajectory.direction
+        own = (
+            (trajectory.history, trajectory.system) if history is None else (history, self._system)
+        )
+        peaks = abs(self._kicks).max(0)
+        system = replace(
+            self._system,
+            tolerance=partial(self.scales.backward, [piece.of(peaks) for piece in self._seeds]),
+            batch=self.request.batch,
+            wanted=self.active[PARAMETERS:],
+            mesh=(trajectory.nodes if history is None else history.nodes)[::-1],
+        )
+        x, h, segment, t = np.zeros(self._kicks.shape[1]), 0.0, None, direction * self._ahead[-1]
+        chosen = method(METHODS[trajectory.problem.method][0])
+        self._steps_left = self._most_steps
+        for leg in own[0].backwards(own[1], t):
+            if direction * (t - leg.nodes[0]) <= 0:
+                continue
+            if leg.segment != segment:
+                x = x if segment is None else self._across(self._jumps[leg.segment], x)
+                integrator, segment = system.entering(leg.regime), leg.segment
+                width = abs(leg.widths[-2:]).max()
+                integrator.start(t, x, h or width, _stiffer(chosen, leg))
+            integrator.use(_stiffer(integrator.method, leg))
+            self._retreat(integrator, leg)
+            x, h, t = integrator.run.x[: len(x)].copy(), integrator.run.h, integrator.run.t
+            chosen = integrator.method
+        for integrator in system.integrators.values():
+            values = [trajectory.f.parameters[k] for k in integrator.wanted]
+            specs = [make_spec(value.shape, value.dtype) for value in values]
+            for k, piece in zip(integrator.wanted, pieces(specs, [system.batch] * len(specs))):
+                self.maps.add(PARAMETERS + k, piece.of(integrator.run.x[len(x) :]))
+        return x + self._kicks[0] * (self._ahead[0] == direction * trajectory.start)
 
-            return self._halving(span, whole, halves)
+    def _across(self, jumps: list[Map], x: Value) -> Value:
+        for each in reversed(jumps):
+            jet = each.backward(each.jet or [each.y], [piece.of(x) for piece in self._seeds])
+            self._kick(each, jet, 1)
+            x = _flat([own[..., 0, :] for own in each.by_rows(jet)])
+        return x
 
-        for step, state in snapshots.backwards(count, self._next):
-            costates = retreated(self._span(step), state, costates)
-        return costates[-1].value + seeds[-1][: self.at_start].sum(0), costates[-1].contributions
+    def _retreat(self, integrator: Integrator, leg: Leg) -> None:
+        """To the start of `leg`, through the kicks after that."""
+        run, direction = integrator.run, self.trajectory.direction
+        first, last = self._ahead.searchsorted(
+            [direction * leg.nodes[0], direction * run.t], "right"
+        )
+        if last > first and self._ahead[last - 1] == direction * run.t:
+            last -= 1
+            run.kick(self._kicks[last])
+        due = first + np.flatnonzero(self._kicks[first:last].any(1))[::-1]
+        kicks = np.concatenate([self._kicks[due], np.zeros((1, run.read))])
+        integrator.aim(np.append(direction * self._ahead[due], leg.nodes[0]), kicks)
+        run.equation.follow(leg.nodes, leg.widths, leg.rows, leg.method.powers)
+        while True:
+            run.count, run.allowed = 0, _STEPS_AT_A_TIME
+            status = integrator.advance()
+            self._steps_left -= run.count
+            if status == FAILED or self._steps_left < 0:
+                raise failure(integrator)
+            if status == DONE:
+                run.equation.rows = None
+                return
+            if status == STIFF:
+                integrator.use(integrator.stiff_method)
 
-    def _snapshots(self, y: Jet) -> Snapshots[Jet]:
-        kept, width = self.trajectory.snapshots, 1 + sum(dy[..., :1].size for dy in y[1:])
-        # With each further direction, a step's own values take more of the budget.
-        width *= len(self.derivatives.directions) or 1
-        snapshots = Snapshots[Jet](kept.limit and max(2, kept.limit // width))
-        if len(y) == 1:
-            snapshots.states = {step: [state] for step, state in kept.states.items()}
-            return snapshots
-        kinks = KinkSearch(self.trajectory, self.derivatives, len(y))
-        for step in self._steps:
-            snapshots.offer(step, y)
-            kinks.refuse_in(step, y := self._next(step, y))
-        return snapshots
 
-    def _costates(
-        self, span: Span, y: Jet, due: Value, seeds: Jet, later: list[Costate]
-    ) -> list[Costate]:
-        """Those at the span's start. `seeds` are the cotangents of the outputs that are `due`."""
-        is_inside, control = self.trajectory.times[due] != span.stop, self.control
-        step = self._seeing(span, self._step(span, y[0], due[is_inside]))
-        ends = [costate.value[None] for costate in later]
-        if len(due):
-            pairs = zip(seeds, ends)
-            ends = [np.concatenate([g[is_inside], end + g[~is_inside].sum(0)]) for g, end in pairs]
-        found = self.derivatives.of_step(step, y, ends)
-        tangents, is_checked = self._tangents(span, step, y, found), span.depth < _DEEPEST
-        earlier, scales = list[Costate](), list[Scales]()
-        for rows, costate, cotangent in zip(ends, later, found):
-            earlier.append(costate.before(rows[0] if len(rows) == 1 else rows.sum(0), cotangent))
-            scales.append(control.scales(y, rows, cotangent, earlier[-1].sizes, scales))
-            if is_checked and not control.accepts_cotangent(span.step, step, cotangent, scales[-1]):
-                raise _TooLong
-        if is_checked and not control.accepts_quadrature(span.step, step, y, tangents, scales):
-            raise _TooLong
-        return earlier
+def _stiffer(chosen: Any, leg: Leg) -> Any:
+    return leg.method if leg.method.is_implicit else chosen
+
+
+def _flat(jet: Values) -> Value:
+    return np.concatenate(jet, axis=None)

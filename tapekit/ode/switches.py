@@ -1,120 +1,138 @@
-"""The nodes at which a right-hand side may jump or have a kink, and which side a point is on."""
+"""The nodes at which a right-hand side may jump or have a kink.
+
+Each is written as a *switch*, whose value is constant on either side, and smooth operations that
+read it: `abs(x)` is `sign(x) * x`. That value is the switch's *mode*.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from itertools import compress, islice
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapekit.graph.graph import Graph
-from tapekit.graph.wiring import LEAF
+from tapekit.ir.function import Node
 from tapekit.ir.op import Op
-from tapekit.ir.types import Mask, Value, Values
+from tapekit.ir.types import Spec, Value, Values
+from tapekit.ode.terms import Term, where
+from tapekit.ops.base import numbered, unbroadcast
 from tapekit.ops.discrete import Query
 from tapekit.ops.elementwise import Elementwise
-from tapekit.sweeps.closure import Closure
-from tapekit.sweeps.subgraph import Subgraph
+from tapekit.ops.extremes import reaching
 
-Side = Callable[..., Value]
-"""A function of some values that changes only where a node switches."""
+Mark = Callable[[Any], Term]
+"""Says that the latest node, which computed this term, is a switch."""
 
-
-def _is_negative(a: Value, *others: Value) -> Value:
-    return a < 0
-
-
-_JUMPS: dict[str, Side] = {
-    "arctan2": _is_negative,
-    "copysign": lambda a, b: np.signbit(b),
-    "fmod": lambda a, b: np.trunc(a / b),
-    "heaviside": lambda a, b: np.sign(a),
-    "remainder": np.floor_divide,
-}
-_KINKS: dict[str, Side] = {
-    **dict.fromkeys(["absolute", "fabs"], _is_negative),
-    **dict.fromkeys(["maximum", "minimum", "fmax", "fmin"], np.less),
-}
-"""Both tables have functions of the operands."""
-_LENGTHS = "absolute", "fabs", "hypot", "sqrt", "power"
+INEQUALITIES = "less", "less_equal", "greater", "greater_equal"
 _ROUNDINGS = "round", "around", "fix", "unwrap"
-
-
-def may_switch(op: Op) -> bool:
-    return not op.differentiable or op.name == "where" or op.name in _JUMPS or op.name in _KINKS
+_OF_ONE = "sign", "signbit", "floor", "ceil", "trunc", "rint", "round", "around", "fix", "astype"
 
 
 class Switch(NamedTuple):
-    node: int
-    size: int
-    """How many entries switch, each on its own."""
-    slots: tuple[int, ...]
-    side: Side
+    node: Node
+    is_kink: bool
+    """Whether the right-hand side is continuous there by construction."""
+    reads: frozenset[int]
+    """The inputs of the right-hand side by which its operands have derivatives."""
 
 
-class Switches:
-    """Those of one recording that move with its `varying` inputs."""
-
-    def __init__(self, function: Closure, varying: Mask, with_kinks: bool) -> None:
-        self._function = function
-        graph, wiring = function.graph, function.graph.wiring
-        moving = Subgraph(graph, list(compress(function.inputs, varying)), None).active
-        nodes = sorted(wiring.upstream(function.outputs + function.guards))
-        self._switches = list(_found(graph, nodes, moving, with_kinks))
-        of_state = wiring.downstream(function.inputs[1:2])
-        self.read_state = [switch.node in of_state for switch in self._switches]
-        self._all = tuple([slot for switch in self._switches for slot in switch.slots])
-
-    def __len__(self) -> int:
-        return len(self._switches)
-
-    def sides(self, inputs: Values) -> list[int]:
-        """A number for each switch, which is the same at two points if they lie on one side."""
-        values = iter(self._function.values_at(inputs, self._all))
-        return [digest(s.side(*islice(values, len(s.slots)))) for s in self._switches]
-
-    def side(self, index: int, inputs: Values) -> int:
-        switch = self._switches[index]
-        return digest(switch.side(*self._function.values_at(inputs, switch.slots)))
+def is_switch(op: Op, output: Spec) -> bool:
+    """A matrix's factors carry no derivative either, and yet change all the time."""
+    if isinstance(op, Query):
+        return output.dtype.kind in "biu" or op.name in _ROUNDINGS
+    return isinstance(op, Elementwise) and not op.differentiable
 
 
-def digest(side: Value) -> int:
-    return hash(side.tobytes())
+def is_extreme(op: Op) -> bool:
+    return isinstance(op, Query) and op.function is reaching
 
 
-def switches_among(function: Closure, nodes: list[int], slots: set[int]) -> list[Switch]:
-    """The jumps and kinks of `nodes` that move with these `slots`."""
-    graph = function.graph
-    moving = {slot for slot in slots if graph.spec(slot).continuous}
-    return [s for s in _found(graph, nodes, moving, True) if not _is_decomposition(graph, s.node)]
+def _choice(op: Any, mark: Mark, a: Term, b: Term) -> Any:
+    """At a tie that lasts, each side has the share that the operation gives it."""
+    side = mark(np.sign(a - b if "max" in op.name else b - a))
+    tie = 0.5 if op.splits else float(op.rule.first[0].of([np.float64(0)] * 2))
+    share = where(side == 0, tie, side > 0)
+    if op.name in ("fmax", "fmin"):
+        share = where(mark(np.isnan(a)), 0.0, where(mark(np.isnan(b)), 1.0, share))
+        return where(share > 0, share * a, 0.0) + where(share < 1, (1 - share) * b, 0.0)
+    return share * a + (1 - share) * b
 
 
-def _is_decomposition(graph: Graph, node: int) -> bool:
-    """Such as a matrix's factors, which carry no derivative and yet change all the time."""
-    op, kind = graph.op(node), graph.spec(graph.wiring.outputs[node][0]).dtype.kind
-    return isinstance(op, Query) and kind not in "biu" and op.name not in _ROUNDINGS
+def _absolute(op: Op, mark: Mark, a: Term) -> Any:
+    return mark(np.sign(a)) * a
 
 
-def _found(graph: Graph, nodes: list[int], moving: set[int], with_kinks: bool) -> Iterator[Switch]:
-    wiring, table = graph.wiring, _JUMPS | _KINKS if with_kinks else _JUMPS
-    for node in nodes:
-        op, operands, output = graph.op(node), wiring.inputs[node], wiring.outputs[node]
-        if op.is_guard or moving.isdisjoint(operands):
-            continue
-        size = graph.spec(output[0]).size
-        if _is_stepped(op) or graph.spec(output[0]).dtype.kind in "biu":
-            yield Switch(node, size, output, np.asarray)
-        elif op.name in table:
-            yield Switch(node, size, operands, table[op.name])
-        elif op.name == "divide" and any(s in moving and _is_length(graph, s) for s in operands):
-            yield Switch(node, size, output, _is_negative)  # As v / abs(v).
+def _heaviside(op: Op, mark: Mark, a: Term, b: Term) -> Any:
+    side = mark(np.sign(a))
+    return (side > 0) + (side == 0) * b
 
 
-def _is_stepped(op: Op) -> bool:
-    return isinstance(op, Query | Elementwise) and not op.differentiable
+def _copysign(op: Op, mark: Mark, a: Term, b: Term) -> Any:
+    return mark(np.sign(a)) * (1.0 - 2.0 * mark(np.signbit(b))) * a
 
 
-def _is_length(graph: Graph, slot: int) -> bool:
-    node = graph.wiring.producer[slot]
-    return node != LEAF and graph.op(node).name in _LENGTHS
+def _angle(op: Op, mark: Mark, a: Any, b: Any) -> Any:
+    """It goes on smoothly past its cut."""
+    turns = 1.0 * np.signbit(a) - mark(np.signbit(a))
+    return np.arctan2(a, b) + 2 * np.pi * turns * (b < 0)
+
+
+def _is_close(op: Any, mark: Mark, a: Term, b: Term) -> Any:
+    limit = op.options.get("atol", 1e-8) + op.options.get("rtol", 1e-5) * abs(b)
+    return mark((a - b) * (a - b) <= limit * limit)
+
+
+KINKS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["absolute", "fabs"], _absolute),
+    **dict.fromkeys(["maximum", "minimum", "fmax", "fmin"], _choice),
+}
+JUMPS: dict[str, Callable[..., Any]] = {
+    "arctan2": _angle,
+    "copysign": _copysign,
+    "fmod": lambda op, mark, a, b: a - mark(np.trunc(a / b)) * b,
+    "heaviside": _heaviside,
+    "isclose": _is_close,
+    "remainder": lambda op, mark, a, b: a - mark(np.floor_divide(a, b)) * b,
+}
+"""Each takes the operation, a `Mark` and the operands."""
+
+
+def normal(op: Any, xs: Values, old: Value, new: Value, entry: int) -> list[Value] | None:
+    """Where this entry of a mode changes from `old` to `new`, the operands `xs` cross a plane.
+
+    It gives that plane's normal, as a weight for each entry of each operand, if that is known.
+    """
+    unit = (numbered(np.shape(old)) == entry) * 1.0
+
+    def entrywise(*weights: Value) -> list[Value]:
+        return [unbroadcast(unit * w, unit.shape, np.shape(x)) for w, x in zip(weights, xs)]
+
+    if op.name in (*INEQUALITIES, "equal", "not_equal"):
+        return entrywise(1, -1)
+    if op.name in _OF_ONE:
+        return entrywise(1, 0)
+    if op.name == "floor_divide":
+        return entrywise(1, -np.maximum(old, new))
+    if op.name in ("searchsorted", "digitize") and len(xs) == 2:
+        order = slice(None, None, 1 if op.name == "searchsorted" else -1)
+        knots, x = xs[order]
+        nearest = np.argmin(abs(knots - np.ravel(x)[entry]))
+        return [-1.0 * (np.arange(len(knots)) == nearest), unit][order]
+    if op.name in ("argmax", "argmin", "argsort"):
+        first, second = _rivals(op, np.shape(xs[0]), old, new, entry)
+        places = numbered(np.shape(xs[0]))
+        return [1.0 * (places == first) - (places == second)]
+    return None
+
+
+def _rivals(op: Any, shape: Any, old: Value, new: Value, entry: int) -> Sequence[Any]:
+    """The flat positions of two entries that trade places."""
+    places = numbered(shape)
+    if is_extreme(op):
+        in_row = (places == entry).any(op.options["axes"], keepdims=True) & (places != entry)
+        return entry, places[in_row & (new if old.flat[entry] else old)][:1].sum()
+    axis = op.options.get("axis", -1 if op.name == "argsort" else None)
+    if axis is None:
+        return np.ravel(old)[entry], np.ravel(new)[entry]
+    indices = (x if np.ndim(x) == len(shape) else np.expand_dims(x, axis) for x in (old, new))
+    return [np.take_along_axis(places, index, axis).flat[entry] for index in indices]

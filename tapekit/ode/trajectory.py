@@ -1,216 +1,309 @@
-"""The forward run: SciPy's integrators, and what is kept of their steps."""
+"""The forward run: from switch to switch, and past the events, to the end."""
 
 from __future__ import annotations
 
-from collections import deque
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tapekit.errors import SolveError
-from tapekit.ir.types import Mask, Value
-from tapekit.ode.methods import Method, method
-from tapekit.ode.radau import is_dense
-from tapekit.ode.right_side import RightSide, Stage
-from tapekit.ode.schedule import Schedule, Stretch
-from tapekit.ode.snapshots import Snapshots
-from tapekit.ode.sparse_radau import SparseRadau
+from tapekit.ir.types import Mask, Value, Values
+from tapekit.ode.crossings import Crossing, LastStep
+from tapekit.ode.history import History, Leg
+from tapekit.ode.integrator import Integrator, System
+from tapekit.ode.loose import JUMPS, SMOOTH, roughness
+from tapekit.ode.methods import METHODS, method
+from tapekit.ode.problem import Problem
+from tapekit.ode.right_side import Regime, RightSide
+from tapekit.ode.smooth import STATE, Policy
+from tapekit.ode.stepping import CROSSED, EPSILON, STIFF, Stepper, Tolerance
 
-METHODS = {
-    "RK23": ["RK23"],
-    "RK45": ["RK45"],
-    "DOP853": ["DOP853"],
-    "Radau": ["Radau"],
-    "BDF": ["Radau"],
-    "LSODA": ["DOP853", "Radau"],
-}
-"""What runs for each of SciPy's names. A second method takes over if the equation proves stiff."""
-
-_STIFFNESS_PERIOD, _POWER_ITERATIONS = 10, 6
-_STIFF = 3.5
-"""The step size times the spectral radius, where stability holds DOP853 back."""
-_WORTH_SWITCHING = 30
-"""Steps that remain."""
-_LEAP = 9.0
-"""A step grows by this much only where the solution hardly changes."""
-_WORTH_SWITCHING_AT_REST = 1000.0
-"""The time that remains, times the spectral radius."""
-_SPARE_BYTES = 2**27
-"""Without a limit, explicit stages are kept up to this size. Later ones are computed again."""
-_MOST_STAGES, _OBJECT_BYTES = 16, 2000
+_PATIENCE, _STALLED = 100, 1e-6
+"""So many crossings, beside two for each entry of a switch, have to cover this part of the run."""
+_MOST_ROUNDS = 1000
+_WORTH_AIMING = 0.01
+"""The error of a step, beside the tolerance."""
+MOST_NATIVE_BRANCHES = 32
+_SPARE_BYTES = 2**28
+_WORKING_STATES = 40
+"""Those that a sweep back holds for a step."""
 
 
-@dataclass(frozen=True)
-class Problem:
-    span: tuple[float, float]
-    times: Value
-    """Of the outputs. None asks for the end of each step."""
-    method: str
-    options: dict[str, Any]
-    """For SciPy's solver."""
+class Segment(NamedTuple):
+    """From one crossing to the next. Those that only leave the start have none."""
+
+    start: float
+    stop: float
+    regime: Regime
+    crossing: Crossing | None
+
+
+class Occurrence(NamedTuple):
+    """Of an event. It has a `crossing` if its function jumps across zero there."""
+
+    t: float
+    y: Value
+    regime: Regime
+    crossing: Crossing | None = None
+    number: int = 0
+
+
+class _Restless(Exception):
+    """These recorded nodes switch back and forth, and change nothing."""
 
 
 class Trajectory:
     """A tape stores it as a value, so it has a shape, a dtype and a size in bytes.
 
-    With a `limit`, it keeps the states of only so many steps, and none of their stages.
+    It passes the outputs at `times` on its way. With a `limit`, it keeps about so many states.
     """
 
     dtype = np.dtype(object)
     shape = (1,)
 
-    def __init__(self, problem: Problem, f: RightSide, y0: Value, limit: int | None) -> None:
-        self.problem, self.f = problem, f
-        self.rtol = float(np.min(problem.options.get("rtol", 1e-3)))
-        self.atol = problem.options.get("atol", 1e-6)
-        self.direction = -1.0 if problem.span[1] < problem.span[0] else 1.0
-        self.snapshots = Snapshots[Value](limit)
-        self.nodes, self.last = [problem.span[0]], y0
-        self.methods: list[Method] = []
-        self.stretches: list[Stretch] = []
-        """Of each step, as `methods` is."""
-        self.insides: dict[int, Value] = {}
-        """What spares a step from being computed again: its stages, or their states if implicit."""
-        self._inside_bytes, self._room = 0, _SPARE_BYTES if limit is None else 0
-        self._recent: deque[Stage] = deque(maxlen=_MOST_STAGES)
-        self._stage_bytes = f.at(self.nodes[0], y0).nbytes + _OBJECT_BYTES
-        self.resting = 0
-        """How many steps pass before the solution leaves its start by more than the tolerance."""
-        self.free_of_jumps: set[Mask] = set()
-        """The active parameters for which that was checked."""
-        self.counts = {"nfev": 0, "njev": 0, "nlu": 0}
-        self._outputs = [y0[None]] * (1 if problem.times is None else self._passed(self.nodes[0]))
-        if y0.size and problem.span[0] != problem.span[1]:
-            self._run(y0)
-        self.times = np.array(self.nodes) if problem.times is None else problem.times
-        self.outputs = np.concatenate([y0[None][:0], *self._outputs]).reshape(
-            len(self.times), y0.size
-        )
-        self._outputs.clear()
-        self._recent.clear()
+    def __init__(
+        self,
+        problem: Problem,
+        f: RightSide,
+        operands: Values,
+        limit: int | None,
+        policy: Policy = Policy(),  # noqa: B008
+    ) -> None:
+        self.problem, self.f, self.limit, self.policy = problem, f, limit, policy
+        self.y0, self.times = np.array(operands[0]), operands[2]
+        self.start, self.bound = map(float, operands[1])
+        self.direction = -1.0 if self.bound < self.start else 1.0
+        self._resolved: dict[Any, Any] = {}
+        with np.errstate(all="ignore"):
+            while True:
+                try:
+                    return self._run()
+                except _Restless as error:
+                    self.policy = self.policy._replace(
+                        restless=self.policy.restless | error.args[0]
+                    )
 
     @property
     def nbytes(self) -> int:
-        """With the states and the step that a derivative holds."""
-        states = len(self.snapshots.states) + (self.snapshots.limit or 0) + len(self.outputs)
-        step = _MOST_STAGES * self._stage_bytes
-        return int(states * self.outputs[:1].nbytes + step + self._inside_bytes)
-
-    @cached_property
-    def accuracy(self) -> float:
-        """The relative one that was asked for, which `atol` may decide."""
-        sizes = np.abs(np.vstack([self.snapshots.states[0], self.outputs, self.last])).max(0)
-        relative = np.min(self.atol / np.maximum(sizes, np.finfo(float).tiny ** 0.5), initial=1e-3)
-        return max(self.rtol, float(relative))
-
-    def _passed(self, t: float) -> int:
-        return int(np.count_nonzero(self.direction * (t - self.problem.times) >= 0))
+        return int(self.history.nbytes + _WORKING_STATES * self.y0.nbytes)
 
     @property
     def duration(self) -> float:
-        return abs(self.nodes[-1] - self.nodes[0])
+        return abs(self.end - self.start)
 
-    def _run(self, y0: Value) -> None:
-        """A new solver takes over at each switch in time, and where the method changes."""
-        span, options, names = self.problem.span, self.problem.options, METHODS[self.problem.method]
-        schedule, chosen = Schedule(self.f, span, self.problem.times), method(names[0])
-        solver, size, done = None, options.get("first_step"), len(self._outputs)
-        while self.nodes[-1] != span[1]:
-            y, (stretch, longest) = self.last, schedule.ahead(self.nodes[-1], self.last)
-            if (
-                solver is None
-                or stretch is not self.stretches[-1]
-                or chosen is not self.methods[-1]
-            ):
-                solver, counts = self._solver(chosen, stretch, size), self.counts
-                if chosen.is_implicit and self.methods:
-                    # A step may damp what a jump sets off, and yet not follow it in between.
-                    longest = min(longest, schedule.to_next_output(solver.t))
-            solver.max_step, planned = min(longest, options.get("max_step", np.inf)), solver.h_abs
-            self.snapshots.offer(len(self.methods), y)
-            self._step(solver, chosen, y)
-            self.stretches.append(stretch)
-            # A step that a switch cut short says little about the next one.
-            done, size = self._output(solver, done), max(planned, solver.h_abs)
-            self.counts = {name: count + getattr(solver, name) for name, count in counts.items()}
-            if self.resting == len(self.methods) - 1:
-                self.resting += bool(
-                    np.all(abs(self.last - y0) <= solver.atol + solver.rtol * abs(y0))
-                )
-            if chosen is not method(names[-1]) and self._is_stiff(solver):
-                chosen = method(names[-1])
+    @cached_property
+    def nodes(self) -> Value:
+        return self.history.nodes
 
-    def _solver(self, chosen: Method, f: Stretch, size: float | None) -> Any:
-        t, y, kind, options = self.nodes[-1], self.last, chosen.solver, dict(self.problem.options)
-        self._first = f.at(t, y)
-        if not np.isfinite(y).all() or not np.isfinite(self._first.value).all():
-            raise SolveError(f"The state or its slope is not finite at t = {t:g}.")
-        if chosen.is_implicit:
-            kind, form = (
-                (kind, "toarray") if is_dense(self._first.jacobian()) else (SparseRadau, "tocsc")
-            )
-            options["jac"] = lambda t, y: getattr(f.at(t, y).jacobian(), form)()
-        if size is not None and (self.methods or f.stop != self.problem.span[1]):
-            options["first_step"] = min(size, abs(f.stop - t))
-        return kind(partial(self._slope, f), t, y, f.stop, **options)
+    @property
+    def is_native(self) -> bool:
+        return self.problem.compiling.is_on and len(self.f.branches) <= MOST_NATIVE_BRANCHES
 
-    def _slope(self, f: Stretch, t: float, y: Value) -> Value:
-        stage = f.at(t, y)
-        if self._inside_bytes < self._room:
-            self._recent.append(stage)
-        return stage.value
-
-    def _step(self, solver: Any, chosen: Method, y: Value) -> None:
-        with np.errstate(invalid="ignore"):  # DOP853 divides 0 by 0 in the far tail of a pulse.
-            message = solver.step()
-        if solver.status == "failed":
-            raise SolveError(
-                f"The integration failed at t = {solver.t:g}: {message} The solution may blow up "
-                f"there, or the right-hand side may not be finite."
-            )
-        if chosen.is_implicit and self._room:
-            times = solver.t_old + chosen.c * (solver.t - solver.t_old)
-            self.insides[len(self.methods)] = solver.dense_output()(times).T - y
-            self._inside_bytes += 3 * y.nbytes
-        elif self._inside_bytes < self._room:
-            # The last evaluation of a step is at its end, and so is the next one's first stage.
-            stages = [self._first, *list(self._recent)[-len(chosen.b) :]]
-            self.insides[len(self.methods)], self._first = stages, stages[-1]
-            self._inside_bytes += len(chosen.b) * self._stage_bytes
-        self.nodes.append(solver.t)
-        self.methods.append(chosen)
-        self.last = solver.y
-
-    def _output(self, solver: Any, done: int) -> int:
-        times = self.problem.times
-        if times is None:
-            self._outputs.append(solver.y[None])
-            return done + 1
-        if done == len(times) or self.direction * (solver.t - times[done]) < 0:
-            return done
-        due = times[done : self._passed(solver.t)]
-        is_at_end = due[0] == solver.t
-        self._outputs += (
-            [solver.y[None]] * len(due) if is_at_end else [solver.dense_output()(due).T]
+    @property
+    def system(self) -> System:
+        problem, n = self.problem, self.y0.size
+        rtol = float(np.min(problem.rtol))
+        return System(
+            problem,
+            n,
+            self.direction,
+            self.is_native,
+            lambda _: Tolerance(n, problem.rtol, problem.atol),
+            newton=max(10 * EPSILON / rtol, min(0.03, rtol**0.5)),
+            room=_SPARE_BYTES if self.limit is None else 0,
         )
-        return done + len(due)
 
-    def _is_stiff(self, solver: Any) -> bool:
-        """At rest the steps grow past the limit of stability, which a derivative has to keep."""
-        remaining = abs(self.problem.span[1] - solver.t) / solver.step_size
-        is_due = remaining >= _WORTH_SWITCHING and not len(self.methods) % _STIFFNESS_PERIOD
-        has_leapt = solver.h_abs >= _LEAP * solver.step_size
-        if not (remaining and (is_due or has_leapt)):
+    def at(self, times: Value) -> Value:
+        history = self.history
+        if np.array_equal(times, history.times[: history.reached]):
+            return history.samples[: history.reached]
+        with np.errstate(all="ignore"):
+            return history.at(times, self.system)
+
+    # The run
+
+    def _run(self) -> None:
+        self.history = History(self.start, self.y0, self.direction, self.limit, self.times)
+        self.history.peak = abs(self.y0)
+        self.segments: list[Segment] = []
+        self.occurrences: list[list[Occurrence]] = [[] for _ in self.problem.events]
+        self.terminal: int | None = None
+        """The event that ended it."""
+        self.end, self._is_settling = self.start, True
+        self._crossings, self._rounds, self._mark = 0, 0, self.start
+        system, chosen = self.system, method(METHODS[self.problem.method][0])
+        self._aiming = replace(system, mesh=np.empty(0))
+        regime = self.first_regime = self.f.regime_at(self.start, self.y0, self.policy)
+        critical = np.unique(self.direction * np.append(self.problem.critical, self.bound))
+        h = self.problem.first_step
+        while self.y0.size and self.end != self.bound and self.terminal is None:
+            integrator = system.entering(regime)
+            integrator.run.origin = self.start
+            integrator.start(self.end, self.history.last, h or 0.0, chosen)
+            is_ahead = (critical > self.direction * self.end) & (
+                critical <= self.direction * self.bound
+            )
+            integrator.aim(self.direction * critical[is_ahead])
+            integrator.run.h = h or integrator.first_step()
+            regime, h = self._segment(integrator)
+            chosen = integrator.method
+        integrators = [*system.integrators.values(), *self._aiming.integrators.values()]
+        del self._aiming
+        self.counts = sum((each.counts for each in integrators), np.zeros(3, int)).tolist()
+        lookouts = [(each.regime, each.run.lookout) for each in integrators]
+        self.leaps = [(regime, x.leaps, x.leap_time) for regime, x in lookouts if x and x.leap]
+
+    def _segment(self, integrator: Integrator) -> tuple[Regime, float]:
+        """Run up to the next crossing or the end. It gives the next regime and step size."""
+        history, run, start = self.history, integrator.run, self.end
+        while True:
+            status = history.advance(integrator, len(self.segments))
+            assert history.open is not None
+            if status == CROSSED:
+                step = LastStep(run, float(history.open.nodes[run.count - 1]))
+                if (regime := self._cut(integrator, step)) is not None:
+                    # The next entry of a table is likely to be as short.
+                    likely = max(4 * abs(self.end - start), abs(step.width) / 30)
+                    return regime, min(run.h, likely)
+            if status == STIFF or run.count == run.allowed or run.t == self.bound:
+                history.close(run.count, run.x.copy())
+            if run.t == self.bound:
+                self._end_segment(run.t, integrator.regime, None)
+                return integrator.regime, run.h
+            if status == STIFF:
+                integrator.use(integrator.stiff_method)
+
+    def _end_segment(self, t: float, regime: Regime, crossing: Crossing | None) -> None:
+        self.segments.append(Segment(self.end, t, regime, crossing))
+        self.end = t
+
+    def _cut(self, integrator: Integrator, step: LastStep) -> Regime | None:
+        """End the segment within this step, if a switch or a terminal event asks for that."""
+        t, run = step.start, integrator.run
+        while found := step.first_exit(t):
+            before, t, is_at_once = found
+            is_settling = self._is_settling and is_at_once and step.start == self.end
+            is_at_end = self.direction * (t - self.bound) >= 0
+            t = self.bound if is_at_end else t
+            old, y = integrator.regime, step.at(t)
+            modes = old.run(old.form.next_modes, t, y)
+            signs, new, crossing = modes[len(old.form.switches) :], old, None
+            seen = Occurrence(self.start, self.y0, old) if is_settling else Occurrence(t, y, old)
+            self._note_events(old.signs, signs, seen)
+            if self.terminal is None and not is_at_end:
+                new = self.f.regime_at(t, y, self.policy)
+                if new.form is not old.form or old.flipped(new.modes):
+                    motion = step.at(before), y, step.velocity(t), integrator.method.is_implicit
+                    crossing = self._crossing(Crossing(t, old, new, modes, *motion))
+                    self._note_events(signs, new.signs, seen._replace(crossing=crossing))
+            if self.terminal is not None or crossing:
+                self._is_settling = is_settling
+                self.first_regime = new if is_settling else self.first_regime
+                if is_settling and self.terminal is not None:
+                    return old
+                crossing = self._close(run, t, y, crossing)
+                self._end_segment(t, old, None if is_settling else crossing)
+                self._check_progress(crossing, abs(step.width))
+                return new
+            integrator.reload(new)
+            if is_at_end or self.direction * (t - step.end) >= 0:
+                break
+        return None
+
+    def _close(self, run: Stepper, t: float, y: Value, crossing: Crossing | None) -> Any:
+        """A step is more accurate than its polynomial, and can be aimed at a switch in time."""
+        switches = crossing.switches if crossing and not self._is_settling else []
+        if run.error < _WORTH_AIMING or not switches or any(STATE in s.reads for s in switches):
+            self.history.close(run.count, y, t)
+            return crossing
+        assert crossing is not None
+        self.history.step_again(self._aiming, run.count, t)
+        y = None if crossing.after is None else self.history.last
+        return crossing._replace(before=y, after=y)
+
+    def _note_events(self, old: Values, new: Values, occurrence: Occurrence) -> None:
+        """As in SciPy, a function that starts at zero counts when it leaves."""
+        for k, (event, a, b) in enumerate(zip(self.problem.events, old, new)):
+            has_crossed = (a < b or a > b) and (a != 0 or not self.occurrences[k])
+            if has_crossed and event.direction * (b - a) >= 0:
+                self.occurrences[k].append(occurrence._replace(number=k))
+                if len(self.occurrences[k]) >= event.terminal and self.terminal is None:
+                    self.terminal = k
+
+    def _crossing(self, crossing: Crossing) -> Crossing:
+        reads = frozenset().union(*[switch.reads for switch in crossing.switches])
+        if reads and STATE not in reads:
+            self.f.new_paths = 0
+        return (
+            crossing if reads - {0} else crossing._replace(before=None, after=None, velocity=None)
+        )
+
+    def _check_progress(self, crossing: Crossing | None, h: float) -> None:
+        if crossing is None:
+            return
+        self._crossings += 1
+        if self._crossings < _PATIENCE + 2 * sum(map(np.size, crossing.modes)):
+            return
+        covered, self._mark, self._crossings = abs(self.end - self._mark), self.end, 0
+        self._rounds += crossing.after is not None
+        if covered > _STALLED * max(abs(self.end - self.start), h) and self._rounds < _MOST_ROUNDS:
+            return
+        old, new, y = crossing.old, crossing.new, self.history.last
+        switches = crossing.switches or old.form.switches
+        nodes = {switch.node.origin for switch in switches} - set(old.form.guarded)
+        jump = abs(new.slope(self.end, y) - old.slope(self.end, y))
+        if nodes and np.all(jump * h <= 1e-3 * (self.problem.atol + self.problem.rtol * abs(y))):
+            raise _Restless(nodes)
+        raise SolveError(
+            f"Near t = {self.end:.6g} the solution slides along a switch of the right-hand side, "
+            f"or crosses it without end: {old.form.describe(switches)}. Smooth the switch, as "
+            f"with np.tanh; give it a dead band; or stop there with a terminal event."
+        )
+
+    # For derivatives
+
+    @cached_property
+    def _ends(self) -> Value:
+        return self.direction * np.array([leg.nodes[-1] for leg in self.history.legs])
+
+    def step_at(self, t: float, is_before: bool) -> tuple[Leg, float]:
+        """The leg and the width of the step that has this time. At a node it is the one before,
+        or else the one after."""
+        side: Any = "left" if is_before else "right"
+        leg = self.history.legs[self._ends[:-1].searchsorted(self.direction * t, side)]
+        step = (self.direction * leg.nodes[1:-1]).searchsorted(self.direction * t, side)
+        return leg, abs(leg.widths[step])
+
+    def regime_at(self, t: float) -> Regime:
+        return self.first_regime if t == self.start else self.step_at(t, True)[0].regime
+
+    @property
+    def runs_natively(self) -> bool:
+        if not self.is_native:
             return False
-        stage = self.stretches[-1].at(solver.t, solver.y)
-        x = np.random.default_rng(0).normal(size=solver.n)
-        sizes = []
-        for _ in range(_POWER_ITERATIONS):
-            with np.errstate(all="ignore"):
-                x = solver.step_size * stage.times_jacobian(x)
-            sizes.append(np.linalg.norm(x))
-        # Two iterations at once, since the largest eigenvalues may be a complex pair.
-        least = _STIFF if is_due else max(_STIFF, _WORTH_SWITCHING_AT_REST / remaining)
-        return bool(sizes[-1] > least**2 * sizes[-3])
+        from tapekit.ode.native import obstacle
+
+        return not obstacle(self.first_regime.form.slope)
+
+    def resolved(self, order: int, varying: Mask) -> tuple[Trajectory, bool]:
+        """One in which all switches are located that a derivative of this order feels, and whether
+        it still passes kinks in its steps."""
+        if not any(segment.regime.form.loose for segment in self.segments):
+            return self, False
+        if varying not in self._resolved:
+            legs = self.history.backwards(self.system, self.end)
+            self._resolved[varying] = roughness(legs, varying)
+        if (found := self._resolved[varying]) == SMOOTH or (found != JUMPS and order == 1):
+            return self, found != SMOOTH
+        if None not in self._resolved:
+            endless = tuple([event._replace(terminal=np.inf) for event in self.problem.events])
+            self._resolved[None] = Trajectory(
+                replace(self.problem, events=endless),
+                self.f,
+                (self.y0, (self.start, self.end), self.times[:0]),
+                self.limit,
+                self.policy._replace(every=True),
+            )
+        return self._resolved[None], False

@@ -14,6 +14,20 @@ def two_steps(y0, p):
     return integrate.solve_ivp(slope, (0, 0.25), y0, t_eval=[0, 0.1, 0.25], **FIXED).y
 
 
+def until_an_event(y0, p):
+    def level(t, y):
+        return t + np.sin(y[0]) / 40 - 0.19
+
+    level.terminal, options = True, FIXED | {"events": level}
+    found = integrate.solve_ivp(lambda t, y: np.sin(p * y) / 9, (0, 1), y0, **options)
+    return found.y[:, -1], found.t_events[0], found.y_events[0]
+
+
+def area(y0):
+    found = integrate.solve_ivp(lambda t, y: np.sin(y) / 4, (0, 0.25), y0, **FIXED)
+    return np.trapezoid(found.y, found.t)
+
+
 def sums(y, x):
     cumulative = integrate.cumulative_trapezoid
     return integrate.trapezoid(y, x), cumulative(y, x, initial=0), cumulative(y, dx=0.3, axis=0)
@@ -21,5 +35,7 @@ def sums(y, x):
 
 CASES = [
     case(two_steps, (2,), (), skip="0-d empty broadcast narrow"),
+    case(until_an_event, (2,), (), skip="0-d empty broadcast narrow complex"),
+    case(area, (2,), skip="0-d empty broadcast narrow complex"),
     case(sums, (2, 3), (3,)),
 ]

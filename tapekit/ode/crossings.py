@@ -1,0 +1,106 @@
+"""Finds the time at which a switch leaves its mode, on the polynomial of a step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tapekit.ir.types import Value, Values
+from tapekit.ode.right_side import Regime
+from tapekit.ode.stepping import EPSILON, Stepper
+from tapekit.ode.switches import Switch
+
+_RESOLUTION, _WIDEST_TIE = 1e-14, 1e-9
+"""Beside the step."""
+
+
+class Crossing(NamedTuple):
+    """`modes` are those of `old` with the switches changed that made it, and not what follows."""
+
+    t: float
+    old: Regime
+    new: Regime
+    modes: Values
+    before: Value
+    after: Value
+    """The state on each side."""
+    velocity: Value
+    """That of the step's polynomial. All three are None if the time is fixed."""
+    is_stiff: bool
+
+    @property
+    def switches(self) -> list[Switch]:
+        return [self.old.form.switches[k] for k in self.old.flipped(self.modes)]
+
+
+class LastStep:
+    """The one that `run` has just taken from the time `start`."""
+
+    def __init__(self, run: Stepper, start: float) -> None:
+        self._lookout, self._rows, self._last = run.lookout, run.rows[run.count - 1], run.x
+        self.start, self.end, self.width = start, run.t, run.t - start
+        self._powers, self._direction = np.arange(len(self._rows), dtype=float), run.direction
+        self._gap = max(_RESOLUTION * abs(self.width), 4 * EPSILON * max(abs(start), abs(run.t)))
+
+    def at(self, t: float) -> Value:
+        if t == self.end:
+            return self._last.copy()
+        return ((t - self.start) / self.width) ** self._powers @ self._rows
+
+    def velocity(self, t: float) -> Value:
+        powers = self._powers[1:]
+        return (
+            powers * ((t - self.start) / self.width) ** (powers - 1) @ self._rows[1:] / self.width
+        )
+
+    def _probe(self, t: float) -> tuple[bool, Value]:
+        """Whether a switch has left its mode by then, and the margins."""
+        lookout, y = self._lookout, self.at(t)
+        lookout.program(t, y, y, found := np.empty(len(lookout.last)))
+        return bool(found[: lookout.flags].any()), found[lookout.flags :][: lookout.margins]
+
+    def first_exit(self, low: float) -> tuple[float, float, bool] | None:
+        """Times just before and just after the first one from `low` on, and whether it only left a
+        tie in which it started."""
+        has_left, first = self._probe(low)
+        if has_left:
+            return low, self._past(low, first), True
+        start, margins = low, first
+        for high in (self.start + self.end) / 2, self.end:
+            if self._direction * (high - low) > 0:
+                has_left, later = self._probe(high)
+                if has_left:
+                    low, high = self._narrowed(low, margins, high, later)
+                    reach = 4 * self._gap if first.all() else 1e-6 * abs(self.width)
+                    return low, self._past(high, later), abs(high - start) <= max(reach, self._gap)
+                low, margins = high, later
+        return None
+
+    def _narrowed(self, low: float, below: Value, high: float, above: Value) -> tuple[float, float]:
+        """The Illinois method on the margin that comes first, with bisection as a safeguard."""
+        lengths, side = [np.inf] * 3, None
+        while (length := abs(high - low)) > 1.5 * self._gap:
+            roots = below / (below - above)
+            fraction = roots.min(initial=2.0, where=(roots >= 0) & (roots <= 1))
+            if fraction > 1 or length > lengths[-3] / 2:
+                fraction = 0.5
+            least = self._gap / 2 / length
+            t = low + min(max(fraction, least), 1 - least) * (high - low)
+            has_left, margins = self._probe(t)
+            weight, side = 0.5 if has_left == side else 1.0, has_left
+            if has_left:
+                high, above, below = t, margins, weight * below
+            else:
+                low, below, above = t, margins, weight * above
+            lengths.append(length)
+        return low, high
+
+    def _past(self, t: float, later: Value) -> float:
+        """Far enough that switches which change together have all changed, and none is at a tie."""
+        nudge = self._gap
+        while nudge < _WIDEST_TIE * abs(self.width):
+            if not np.any((self._probe(t + self._direction * nudge)[1] == 0) & (later != 0)):
+                break
+            nudge *= 8
+        return t + self._direction * nudge
