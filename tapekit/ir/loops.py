@@ -77,12 +77,14 @@ class TurnFinder:
 
     def _is_best_unrolled(self, start: int, cuts: list[int], stop: int) -> bool:
         """An inner loop fuses if it is left whole. One over a few offsets shares no code anyway."""
-        length = stop - start
-        if not self._variant or 2 * length > len(self.sites) or length > _LONGEST:
+        sites, length = self.sites[start:stop], stop - start
+        if (
+            not self._variant
+            or length > _LONGEST
+            or self.sites.tobytes().count(sites.tobytes()) < 2
+        ):
             return False
-        kinds, counts = np.unique(self.sites[start:stop], return_counts=True)
-        is_one_turn = np.isin(self.sites, kinds[counts == 1]).sum() > np.sum(counts == 1)
-        if is_one_turn and length <= _SHORT_TURN:
+        if length <= _SHORT_TURN and 1 in Counter(sites.tolist()).values():
             return True
         spans = pairwise([start, *cuts, stop])
         code = {(self.sites[a:b].tobytes(), self._variant(a, b)): b - a for a, b in spans}
