@@ -13,7 +13,7 @@ import tapekit as tk
 import tapekit.numpy as tnp
 from tapekit.errors import BranchError, SolveError, UnsupportedError
 from tapekit.scipy import interpolate, linalg, signal, stats
-from tapekit.scipy.sparse.linalg import expm_multiply
+from tapekit.scipy.sparse.linalg import eigs, expm_multiply
 from tapekit.scipy.spatial.distance import cdist
 
 RNG = np.random.default_rng(0)
@@ -60,6 +60,15 @@ def test_a_singular_pencil_gives_its_finite_eigenvalues():
         return values[np.isfinite(values)].real.max()
 
     agrees(functional(growth, 0.0), growth, 0.5, 1e-3)
+
+
+def test_eigs_refuses_a_repeated_eigenvalue_of_which_it_found_one_copy():
+    line = scipy.sparse.diags_array([-1.2, 2.0, -0.8], offsets=[-1, 0, 1], shape=(6, 6))
+    square = scipy.sparse.kronsum(line, line)
+    f = functional(lambda a: np.sort(eigs(a * square, 2, sigma=0)[0].real), 1.0)
+    assert f.derivative([1, 0]) == pytest.approx(4 - 4 * 0.96**0.5 * np.cos(np.pi / 7))
+    with pytest.raises(SolveError, match="is repeated"):
+        f.derivative([0, 1])
 
 
 def test_a_large_spectrum_has_numpys_order():
@@ -151,6 +160,7 @@ def test_refusals(model, words):
         functional(model, np.eye(4))
 
 
+@pytest.mark.filterwarnings("ignore:Warning. converting a masked element")
 def test_a_masked_array_is_drawn_with_its_mask():
     figure = pytest.importorskip("matplotlib.figure").Figure()
     axes, hidden = figure.subplots(), np.eye(3, dtype=bool)

@@ -73,7 +73,7 @@ NEAREST = {
     "scipy.optimize.fsolve": "fixed_point broyden1 broyden2 newton_krylov anderson solve_bvp",
     "scipy.signal.convolve": "savgol_filter upfirdn",
     "scipy.signal.lfilter": "filtfilt sosfilt sosfiltfilt",
-    "scipy.sparse.linalg.eigsh": "eigs lobpcg",
+    "scipy.sparse.linalg.eigsh": "lobpcg",
     "scipy.sparse.linalg.gmres": "bicg gcrotmk qmr tfqmr",
     "scipy.special.gammaln": "binom factorial poch",
     "scipy.special.iv": "i0e i1e ive",

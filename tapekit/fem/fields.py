@@ -66,6 +66,13 @@ class Field(Array):
         """Older forms write `w.k.value` for `w.k`, so while recording this stays on the tape."""
         return self[...] if is_live(self) else super().value
 
+    def get(self, n: int) -> Any:
+        return getattr(self, DERIVATIVES[n - 1]) if n else self[...]
+
+    @property
+    def astuple(self) -> tuple[Any, ...]:
+        return tuple(map(self.get, range(len(DERIVATIVES) + 1)))
+
     def zeros(self) -> Any:
         parts = {name: np.zeros(part.shape) for name, part in self._derivatives.items()}
         return as_operand(DiscreteField(np.zeros(self.shape), **parts))

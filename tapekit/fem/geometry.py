@@ -55,7 +55,7 @@ class Geometry:
 class Moved(Geometry):
     def __init__(self, basis: Any, points: Any) -> None:
         super().__init__(basis)
-        _check_movable(basis)
+        check_movable(basis)
         points = lift(points)
         if points.shape != basis.mesh.p.shape or points.dtype.kind == "c":
             raise InputError(
@@ -154,7 +154,7 @@ def _cofactor(a: Any) -> Any:
     return below[:, after] * above[:, last] - below[:, last] * above[:, after]
 
 
-def _check_movable(basis: Any) -> None:
+def check_movable(basis: Any) -> None:
     if not isinstance(basis, skfem.CellBasis | skfem.FacetBasis):
         raise UnsupportedError(f"points= cannot move a {type(basis).__name__}. Use mixed elements.")
     mesh = basis.mesh

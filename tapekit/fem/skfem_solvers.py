@@ -12,14 +12,10 @@ from typing import Any
 
 import numpy as np
 from pyadjoint import stop_annotating
-from scipy.optimize import linear_sum_assignment
 from scipy.sparse import diags_array
 from scipy.sparse.linalg import LinearOperator
 
-from tapekit.arrays.recording import data_of
-from tapekit.arrays.sparse.operands import is_sparse
-from tapekit.errors import UnsupportedError
-from tapekit.scipy._plain import call_scipy, is_recorded, untaped
+from tapekit.scipy._plain import call_scipy, is_recorded
 from tapekit.scipy.sparse import linalg
 
 _KRYLOV = "bicgstab", "cg", "cgs", "gmres", "lgmres", "minres"
@@ -64,19 +60,7 @@ def _symmetric(K: Any, M: Any, options: dict[str, Any], settings: Any) -> Any:
 
 
 def _general(K: Any, M: Any, options: dict[str, Any], settings: Any) -> Any:
-    """What `eigs` gives for a symmetric pair: complex numbers, in an order of its own."""
-    if options.get("which", "LM") != "LM" or not is_sparse(M):
-        raise UnsupportedError(
-            "A taped eigenproblem must be symmetric, and gives the eigenvalues nearest to sigma. "
-            "For others, pass solver=solver_eigen_scipy_sym(which=...)."
-        )
-    values, vectors = linalg.eigsh(K, M=M, **options)
-    with stop_annotating():
-        own = linalg.eigs(untaped(K), M=untaped(M), **options)[0]
-    nearest = np.argsort(abs(values - (options["sigma"] or 0)))
-    places = linear_sum_assignment(abs(own[:, None] - data_of(values)[data_of(nearest)]))[1]
-    order = nearest[places]
-    return values[order].astype(complex), vectors[:, order].astype(complex)
+    return linalg.eigs(K, M=M, **options)
 
 
 _TAPED = {

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, wraps
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -18,14 +20,15 @@ from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.lifting import lift
 from tapekit.errors import UnsupportedError
 from tapekit.fem.fields import DERIVATIVES, Field, make_field, mesh_of, remembered
-from tapekit.fem.geometry import Moved
+from tapekit.fem.geometry import Moved, check_movable
 from tapekit.scipy._plain import has_taped, is_recorded, untaped
 from tapekit.skfem._looks import at_rest, showing
-from tapekit.skfem._probes import taped_probes
+from tapekit.skfem._probes import lagrange_part, taped_probes
 from tapekit.skfem._standins import OURS, adopted, plainly, rebound, subclass
 
 _LENT = """N Nbfun W X complement_dofs dofs draw edge_dofs elem element_dofs facet_dofs find ones
-    interior_dofs nelems nodal_dofs plot plot3 quadrature split_indices tind zero_w zeros"""
+    interior_dofs nelems nodal_dofs plot plot3 quadrature split_indices tind zero_w zeros
+    _base_tensor_order"""
 
 
 def is_followed(*values: Any) -> bool:
@@ -59,8 +62,9 @@ class _OnMesh(_Basis):
         mesh = args[0] if args else kwargs.get("mesh")
         if not has_taped(getattr(mesh, "doflocs", None)):
             return super().__new__(cls)
-        kwargs.pop("mesh", None)
-        return MovedBasis(cls(at_rest(mesh), *args[1:], **_chosen_on(mesh, kwargs)), mesh)
+        own = next(kind for kind in cls.__mro__ if kind.__module__.startswith("skfem."))
+        given = _chosen_on(mesh, signature(own).bind(*args, **kwargs).arguments)
+        return MovedBasis(cls(**given | {"mesh": at_rest(mesh)}), mesh)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*untaped(args), **{name: untaped(v) for name, v in kwargs.items()})
@@ -87,7 +91,7 @@ class _OnCells(_OnMesh):
 
     def probes(self: Any, x: Any) -> Any:
         if is_recorded(x):
-            return taped_probes(self, lift(x))
+            return taped_probes(self, self.mesh.p, lift(x))
         return plainly(super().probes, x)  # type: ignore[misc]
 
     point_source = _buffered(skfem.CellBasis.point_source)
@@ -131,6 +135,7 @@ class MovedBasis:
         self.points = np.copy(mesh.doflocs)
         # An equal mesh that is not taped is another mesh, and no oversight.
         remembered(rest, mesh_of, lambda: MovedBasis)
+        check_movable(rest)
 
     def __getattr__(self, name: str) -> Any:
         if name in _LENT.split():
@@ -139,7 +144,7 @@ class MovedBasis:
             raise AttributeError(f"A basis has no attribute {name!r}.")
         raise UnsupportedError(
             f"A basis on taped points cannot give its {name}. It has doflocs, and assembles, "
-            f"interpolates and projects. For a value at a place, read the entry of a node there."
+            f"interpolates, projects and probes. To only look, make one on a mesh of p.value."
         )
 
     def __mul__(self, other: Any) -> Any:
@@ -163,15 +168,31 @@ class MovedBasis:
     def mesh_parameters(self) -> Any:
         return self.default_parameters()["h"]
 
+    def _mapped(self, local: Any) -> Any:
+        """Where these reference coordinates lie in each cell."""
+        mesh = self._rest.mesh
+        shapes = np.stack([mesh.elem().lbasis(local, k)[0] for k in range(len(mesh.t))])
+        return np.einsum("iae,aq->iqe", self.points[:, mesh.t], shapes)
+
     @cached_property
     def doflocs(self) -> Any:
-        mesh, dofs = self._rest.mesh, self._rest.dofs.element_dofs
-        places = self._rest.elem.doflocs.T
-        shapes = np.stack([mesh.elem().lbasis(places, k)[0] for k in range(len(mesh.t))])
+        dofs, places = self._rest.dofs.element_dofs, self._mapped(self._rest.elem.doflocs.T)
         last = np.empty(self._rest.N, np.intp)
         last[dofs] = np.arange(dofs.size).reshape(dofs.shape)
-        local, cells = np.divmod(last, dofs.shape[1])
-        return np.sum(self.points[:, mesh.t[:, cells]] * shapes[:, local], 1)
+        return np.reshape(places, (len(places), -1))[:, last]
+
+    def probes(self, x: Any) -> Any:
+        return taped_probes(self._rest, self.points, lift(x))
+
+    point_source, interpolator = _OnCells.point_source, _OnCells.interpolator
+
+    def refinterp(self, y: Any, nrefs: int = 1, Nrefs: Any = None) -> Any:
+        lagrange_part(self._rest.elem, "refinterp")
+        fine, values = self._rest.refinterp(y, nrefs, Nrefs)
+        first = fine.p[:, None, : fine.p.shape[1] // self._rest.mesh.nelements]
+        local = self._rest.mapping.invF(first, tind=np.zeros(1, int))[:, 0]
+        points = np.reshape(np.swapaxes(self._mapped(local), 1, 2), fine.p.shape)
+        return replace(fine, doflocs=points), values
 
     def get_dofs(
         self, facets: Any = None, elements: Any = None, nodes: Any = None, skip: Any = None

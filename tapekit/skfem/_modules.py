@@ -15,9 +15,11 @@ from typing import Any
 from pyadjoint import annotate_tape
 
 from tapekit.arrays.buffers import as_buffer
+from tapekit.errors import UnsupportedError
 from tapekit.fem.skfem_helpers import serve_working_tape
+from tapekit.scipy._plain import is_recorded
 from tapekit.skfem._looks import showing
-from tapekit.skfem._standins import OURS, adopted
+from tapekit.skfem._standins import OURS, adopted, subclass
 
 _MAKING = "skfem.io.", "skfem.models.", "skfem.supermeshing"
 """Their functions give meshes and forms."""
@@ -64,12 +66,26 @@ def _attribute(module: ModuleType, own: ModuleType, name: str) -> Any:
     value = getattr(own, name)
     if id(value) in OURS:
         value = OURS[id(value)]
+    elif name == "NonlinearForm":  # Importing it brings JAX.
+        value = subclass(value, _assemble=_refusing_taped(value._assemble))
     elif isinstance(value, ModuleType) and value.__name__.startswith("skfem."):
         value = import_module(f"tapekit.{value.__name__}")
     else:
         value = _function(value) if isfunction(value) else adopted(value)
     setattr(module, name, value)
     return value
+
+
+def _refusing_taped(own: Callable[..., Any]) -> Callable[..., Any]:
+    def assemble(*args: Any, **kwargs: Any) -> Any:
+        if is_recorded(*args, *kwargs.values()):
+            raise UnsupportedError(
+                "A NonlinearForm runs in JAX, and takes no taped values. Write the residual as a "
+                "LinearForm, and pass it to tapekit.solve_nonlinear, which derives its tangent."
+            )
+        return own(*args, **kwargs)
+
+    return assemble
 
 
 @cache

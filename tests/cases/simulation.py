@@ -6,7 +6,7 @@ from checker import between, case, complex_input, positive
 
 from tapekit.scipy import fftpack, interpolate, linalg, signal, sparse, spatial, stats
 from tapekit.scipy._quad import quad
-from tapekit.scipy.sparse.linalg import expm_multiply
+from tapekit.scipy.sparse.linalg import eigs, expm_multiply
 from tapekit.scipy.spatial import distance
 
 SHAPES = "0-d empty broadcast"
@@ -21,6 +21,16 @@ METRICS = "euclidean", "sqeuclidean", "cityblock", "chebyshev", "cosine"
 def pencil(a, b):
     values, vectors = linalg.eig(a + TURNING, np.eye(3) + b / 9)
     return values, vectors / vectors[0], linalg.eigvals(a + APART, np.eye(3) + b / 9)
+
+
+def nearest_modes(entries, weights):
+    a = sparse.diags_array(
+        [entries[:5] - 3, 6 * np.arange(6.0), entries[5:] + 5], offsets=[-1, 0, 1]
+    )
+    mass = sparse.diags_array(1 + weights / 9, format="csr")
+    values, vectors = eigs(a.tocsr(), 2, mass, sigma=1.0)
+    order = np.argsort(abs(values - 1))
+    return values[order], abs(vectors[:, order]), eigs(a, 1, sigma=32, return_eigenvectors=False)
 
 
 def filters(b, a, x, zi):
@@ -80,6 +90,7 @@ CASES = [
         between(4, 8, ()),
         skip=f"{REAL} narrow",
     ),
+    case(nearest_modes, (10,), (6,), skip=f"{REAL} narrow", guarded=True),
     case(fftpack.diff, (4,), skip="0-d empty"),
     case(filters, (2,), (3,), (2, 4), (2, 2), skip=f"{SHAPES} narrow alone"),
     case(exponentials, (5,), (3, 2), between(0.2, 0.9, ()), skip=f"{SHAPES} narrow alone"),

@@ -6,6 +6,7 @@ from typing import Any as _Any
 import scipy.sparse.linalg as _scipy
 
 from tapekit.scipy._mirror import Mirror as _Mirror
+from tapekit.scipy.sparse._eigen import eigs as eigs
 from tapekit.scipy.sparse._eigen import eigsh as eigsh
 from tapekit.scipy.sparse._exponentials import expm_multiply as expm_multiply
 from tapekit.scipy.sparse._factors import factorized as factorized

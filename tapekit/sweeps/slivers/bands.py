@@ -57,7 +57,8 @@ def suspects(passes: Passes, guards: Guards, with_scalars: bool) -> Iterator[Sus
     for guard, (tests, nodes) in guards.items():
         for node in tests:
             name, operands = graph.label(node), graph.wiring.inputs[node]
-            taped = [s for s in operands if graph.variables[s] and graph.spec(s).continuous]
+            sides = operands[:2]  # The tolerances of `isclose` may be taped too.
+            taped = [s for s in sides if graph.variables[s] and graph.spec(s).continuous]
             left, right = recorded_sides(graph, node)
             is_scalar = not any(graph.spec(slot).shape for slot in operands)
             is_near = abs(left - right) <= 10 * SLIVER * max(1, abs(left))

@@ -67,13 +67,18 @@ def general_eigenpairs(
         values, vectors = zip(*(general_eigenpairs(solver, [*m], values_alone) for m in members))
         return np.stack(values), None if values_alone else np.stack(vectors)
     spectrum = record(Query(partial(_spectrum, solver, values_alone), "eig"), *given)
+    return pairs_of(_PAIRS, spectrum, given, not values_alone)
+
+
+def pairs_of(op: GeneralEigenpairs, spectrum: Any, given: list[Any], with_vectors: bool) -> Any:
+    """The values, and unit vectors whose largest entry is real."""
     anchors = record(Query(anchors_of, "anchors"), spectrum)
-    pairs = record(_PAIRS, spectrum, anchors, *given)
+    pairs = record(op, spectrum, anchors, *given)
     values = np.sum(pairs * anchors, 0)
     if len(given) == 2:
         found = record(Query(_values_of, "eigenvalues"), spectrum)
         values = np.where(np.isfinite(found), values, found)
-    if values_alone:
+    if not with_vectors:
         return values, None
     vectors = np.where(anchors == 1, 1.0, pairs)
     signs = record(Query(_signs, "signs"), spectrum, anchors)
