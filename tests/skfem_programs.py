@@ -46,6 +46,22 @@ def boundary_values(p):
     )
 
 
+def edits(p):
+    A, mesh, u = asm(laplace, V), SQUARE.copy(), np.sin(V.doflocs[0])
+    A[3, 3] += p
+    u += p * u
+    points = mesh.p.copy()
+    points[0] *= p
+    part = MeshTri(points, mesh.t).restrict(np.arange(6))
+    return np.append(solve(A, u), asm(unit_load, Basis(part, V.elem)))
+
+
+def trilinear(p):
+    form = skfem.TrilinearForm(lambda u, v, z, w: p * w.k * w.f * u * v * z)
+    basis = Basis(MeshTri(), ElementTriP1())
+    return asm(form, basis, k=p, f=p * basis.ones()).toarray().ravel()
+
+
 def newton(p):
     residual = LinearForm(lambda v, w: (1 + w.u**2) * dot(grad(w.u), grad(v)) - 9 * p * v)
     u = V.zeros()
@@ -176,5 +192,5 @@ def adaptive(p):
     return p * p * poisson(Basis(SQUARE.refined(skfem.adaptive_theta(errors)), ElementTriP1()))
 
 
-PROGRAMS = """boundary_values newton heat elasticity solvers modes blocks local_matrices jumps
-    complex_form moving_source rectangle bent_mesh solid adaptive"""
+PROGRAMS = """boundary_values edits trilinear newton heat elasticity solvers modes blocks
+    local_matrices jumps complex_form moving_source rectangle bent_mesh solid adaptive"""

@@ -152,6 +152,7 @@ def stretched(p, element=None):
 @pytest.mark.parametrize(
     ("model", "words"),
     [
+        (lambda p: (mesh := ours.MeshTri()).p.__imul__(p) + mesh.p, "write into a copy"),
         (lambda p: stretched(p).mapping, "cannot give its mapping"),
         (lambda p: stretched(p, ours.ElementTriMorley()), "cannot move"),
         (lambda p: stretched(p, ours.ElementTriRT0()).probes(np.zeros((2, 1))), "Lagrange"),

@@ -133,7 +133,9 @@ class Moved(Geometry):
 def stays(basis: Any, points: Any) -> bool:
     """Whether `points=` says that the mesh is meant where it is."""
     own = points_of(basis)
-    return points is own or (type(points) is np.ndarray and np.array_equal(points, own))
+    return points is own or (
+        not is_taped(points := lift(points)) and np.array_equal(plain(points), own)
+    )
 
 
 def _mapped(matrix: Any, vectors: Any) -> Any:

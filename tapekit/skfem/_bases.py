@@ -24,7 +24,7 @@ from tapekit.fem.geometry import Moved, check_movable
 from tapekit.scipy._plain import has_taped, is_recorded, untaped
 from tapekit.skfem._looks import at_rest, showing
 from tapekit.skfem._probes import lagrange_part, taped_probes
-from tapekit.skfem._standins import OURS, adopted, plainly, rebound, subclass
+from tapekit.skfem._standins import OURS, adopted, coordinates, plainly, rebound, subclass
 
 _LENT = """N Nbfun W X complement_dofs dofs draw edge_dofs elem element_dofs facet_dofs find ones
     interior_dofs nelems nodal_dofs plot plot3 quadrature split_indices tind zero_w zeros
@@ -58,6 +58,8 @@ class _Basis:
 
 
 class _OnMesh(_Basis):
+    doflocs = coordinates("doflocs")
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         mesh = args[0] if args else kwargs.get("mesh")
         if not has_taped(getattr(mesh, "doflocs", None)):

@@ -24,7 +24,7 @@ from tapekit.fem.assembly import by_cells
 from tapekit.scipy import sparse
 from tapekit.scipy._plain import has_taped, untaped
 from tapekit.skfem._bases import MovedBasis, in_place, is_followed
-from tapekit.skfem._standins import OURS, adopted, rebound, replacing, subclass
+from tapekit.skfem._standins import adopted, buffered, rebound, replacing, subclass
 
 _BY_RANK = skfem.Functional, skfem.LinearForm, skfem.BilinearForm
 _SUM = signature(skfem.asm).parameters["to"].default
@@ -44,8 +44,9 @@ class _Entries:
                 total := np.zeros_like(self.data, shape=self.shape), self.indices[0], self.data
             )
             return total
-        return as_buffer(COOData.toarray(self))
+        return as_buffer(self._dense())
 
+    _dense = rebound(COOData.toarray)
     tolocal, dot = rebound(COOData.tolocal), rebound(COOData.dot)
 
 
@@ -88,7 +89,7 @@ def _recorded(assemble: Callable[..., Any], form: Any, bases: Any, parameters: A
 
 def _typed(form: Any, result: Any) -> Any:
     is_complex = np.dtype(form.dtype).kind == "c" and not isinstance(form, skfem.Functional)
-    return as_buffer(result.astype(complex) if is_complex else result)
+    return buffered(result.astype(complex) if is_complex else result)
 
 
 def _bases(ubasis: Any, vbasis: Any) -> tuple[Any, ...]:
@@ -129,15 +130,20 @@ class _Functional(_Form):
 subclass(skfem.BilinearForm, _Form)
 subclass(skfem.LinearForm, _Form)
 subclass(skfem.Functional, _Functional)
+subclass(
+    skfem.TrilinearForm,
+    _normalize_asm_kwargs=staticmethod(rebound(Form._normalize_asm_kwargs)),
+    _assemble=rebound(skfem.TrilinearForm._assemble),
+    **{name: rebound(getattr(Form, name)) for name in ("assemble", "coo_data", "elemental")},
+)
 
 
 @replacing(skfem.asm)
 def asm(form: Any, *args: Any, to: Any = _SUM, **kwargs: Any) -> Any:
-    if not isinstance(form, Form) and form.__code__.co_argcount <= len(_BY_RANK):
-        form = OURS[id(_BY_RANK[form.__code__.co_argcount - 1])](form)
-    if not isinstance(form, _BY_RANK):
+    if not isinstance(form, Form):
+        form = (*_BY_RANK, skfem.TrilinearForm)[form.__code__.co_argcount - 1](form)
+    if not isinstance(form := adopted(form), _BY_RANK):
         return skfem.asm(form, *args, to=to, **kwargs)
-    form = adopted(form)
     choices = [arg if isinstance(arg, list) else [arg] for arg in args]
     if to is not _SUM or len({tuple(b.N for b in bases) for bases in product(*choices)}) > 1:
         return skfem.asm(form, *args, to=to, **kwargs)

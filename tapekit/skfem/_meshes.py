@@ -20,7 +20,7 @@ from tapekit.arrays.recording import data_of
 from tapekit.errors import UnsupportedError
 from tapekit.scipy._plain import has_taped, untaped
 from tapekit.skfem._looks import showing
-from tapekit.skfem._standins import OURS, adopted, rebound, subclass
+from tapekit.skfem._standins import OURS, adopted, coordinates, rebound, subclass
 
 
 def _initialising(own: Any) -> Any:
@@ -83,7 +83,7 @@ def _refining(own: Any) -> Any:
 
 _METHODS = {
     _initialising: "__post_init__",
-    _moving: "mirrored morphed scaled smoothed translated",
+    _moving: "_reix mirrored morphed scaled smoothed translated",
     _choosing: "edges_satisfying elements_satisfying facets_satisfying nodes_satisfying",
     _making: "__mul__ to_meshtet to_meshtri",
     _loading: "load",
@@ -101,7 +101,7 @@ def _stand_in(own: Any) -> None:
     }
     if issubclass(own, MeshDG):  # It looks for the mesh that is not periodic among its bases.
         methods["init_tensor"] = staticmethod(lambda *a, **k: adopted(own.init_tensor(*a, **k)))
-    subclass(own, **methods)
+    subclass(own, p=coordinates("doflocs"), **methods)
 
 
 for _own in dict.fromkeys(getattr(skfem.mesh, name) for name in skfem.mesh.__all__):

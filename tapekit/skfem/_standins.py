@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from copy import copy
 from functools import update_wrapper
@@ -11,9 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 import tapekit.numpy
+from tapekit.arrays import callers
 from tapekit.arrays.buffers import as_buffer
 from tapekit.scipy import sparse
 from tapekit.scipy._plain import call_scipy
+from tapekit.scipy.sparse import _buffers
 
 T = TypeVar("T")
 
@@ -77,6 +80,24 @@ def rebound(own: Any, **names: Any) -> Any:
     return update_wrapper(call, own)
 
 
+def buffered(result: Any) -> Any:
+    """With arrays and matrices that can later take in taped values."""
+    if type(result) is tuple:
+        return tuple(map(buffered, result))
+    return _buffers.as_buffer(as_buffer(result))
+
+
+def coordinates(name: str) -> property:
+    """An attribute that a program gets as a buffer, since it makes its first vectors from it."""
+
+    def get(self: Any) -> Any:
+        if (points := vars(self).get(name)) is None:
+            raise AttributeError(f"This {type(self).__name__} has no {name}.")
+        return points if callers.is_library(sys._getframe(1)) else as_buffer(points, [points])
+
+    return property(get, lambda self, points: vars(self).update({name: points}))
+
+
 def plainly(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """scikit-fem's own result, in arrays that can later take in taped values."""
-    return as_buffer(call_scipy(own, args, kwargs))
+    """scikit-fem's own result, `buffered`."""
+    return buffered(call_scipy(own, args, kwargs))

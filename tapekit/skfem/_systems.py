@@ -19,7 +19,7 @@ from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.sparse.operands import is_sparse
 from tapekit.scipy import sparse
 from tapekit.scipy._plain import has_taped, untaped
-from tapekit.skfem._standins import plainly, rebound, replacing
+from tapekit.skfem._standins import buffered, plainly, rebound, replacing
 
 
 def _constraining(own: Callable[..., Any], taped: Callable[..., Any]) -> None:
@@ -29,7 +29,7 @@ def _constraining(own: Callable[..., Any], taped: Callable[..., Any]) -> None:
     def constrain(*args: Any, **kwargs: Any) -> Any:
         given = parameters.bind(*args, **kwargs).arguments
         if has_taped(list(given.values())):
-            result = as_buffer(taped(**given))
+            result = buffered(taped(**given))
         else:
             result = plainly(own, **given)
         if own is utils.condense and given.get("x") is not None and given.get("expand", True):
