@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Mapping
+from math import inf
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -14,8 +15,8 @@ from tapekit.backends.native.terms import Term, TermKind, ancestors
 
 _ENDLESS = 2**30
 
-_EXPONENTIAL = 0.9
-"""The price of computing one again. It is a little less than that of a trip through memory."""
+_UNSTORED, _EXPONENTIAL, _ADDITION = 1.15, 0.9, 0.007
+"""In trips through memory: saving what the replay would not store, and computing an entry again."""
 
 
 def choose_saved(
@@ -24,15 +25,15 @@ def choose_saved(
     shares: Mapping[Term, float],
     among: Container[Term],
 ) -> list[Term]:
-    """The cheapest terms from which cheap work leads to all of `needed`: a minimum cut.
+    """The terms that cost least to save, with the work from them to `needed`: a minimum cut.
 
-    A term that the replay has `stored` anyway costs half. An input costs its share of that,
-    since other segments may read the same array. Only terms `among` these can be saved.
+    A term that the replay has `stored` anyway costs one trip through memory. An input costs its
+    share of that, since other segments may read the same array. Only terms `among` these are saved.
     """
     terms = [term for term in ancestors(needed) if term.kind is not TermKind.FILL]
     if not terms:
         return []
-    prices = [term.size * shares.get(term, 1 if term in stored else 2) for term in terms]
+    prices = [term.size * shares.get(term, 1 if term in stored else _UNSTORED) for term in terms]
     scale = min(64.0, _ENDLESS / 4 / (sum(prices) + 1))
     # Term k is the edge from vertex 2k to 2k + 1.
     entry = {term: 2 * k for k, term in enumerate(terms)}
@@ -41,10 +42,8 @@ def choose_saved(
     for term, price in zip(terms, prices):
         edges[entry[term], entry[term] + 1] = 1 + int(scale * price) if term in among else _ENDLESS
         edges.update({(entry[x] + 1, entry[term]): _ENDLESS for x in term.operands if x in entry})
-        if term.kind is TermKind.APPLY and term.data in INLINE and term.size > IN_CACHE:
-            edges[source, entry[term]] = int(scale * _EXPONENTIAL * term.size)
-        elif not _is_cheap(term, stored):
-            edges[source, entry[term]] = _ENDLESS
+        if work := _work(term, stored):
+            edges[source, entry[term]] = _ENDLESS if work == inf else int(scale * work * term.size)
         if term in needed:
             edges[entry[term] + 1, sink] = _ENDLESS
     ends = tuple(np.array(list(edges), np.int32).T)
@@ -53,6 +52,16 @@ def choose_saved(
     # Of equal cuts, the one nearest to the sink leaves the least to compute again.
     late = set(breadth_first_order(spare.T, sink, return_predecessors=False).tolist())
     return [term for term in terms if entry[term] not in late and entry[term] + 1 in late]
+
+
+def _work(term: Term, stored: Collection[Term]) -> float:
+    """The price of computing an entry again."""
+    name = term.data if term.kind is TermKind.APPLY else None
+    if name in INLINE and term.size > IN_CACHE:
+        return _EXPONENTIAL
+    if not _is_cheap(term, stored):
+        return inf
+    return _ADDITION * (FUNCTIONS[name].cost if name else 1) if term.size > IN_CACHE else 0
 
 
 def _is_cheap(term: Term, stored: Collection[Term]) -> bool:
