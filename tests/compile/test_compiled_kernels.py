@@ -87,9 +87,9 @@ def test_a_small_system_runs_its_whole_loop_in_one_call():
 def test_every_function_agrees_with_numpy():
     import scipy.special
 
-    from tapekit.backends.native.codegen.printing import _OPERATORS
+    from tapekit.backends.native.codegen.printing import OPERATORS
 
-    names = [name for name in FUNCTIONS if name not in _OPERATORS and name != "where"]
+    names = [name for name in FUNCTIONS if name not in OPERATORS and name != "where"]
     lines = [
         "def kernel(table, first, last):",
         "    a = array(table, 0)",
