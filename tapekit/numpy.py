@@ -15,10 +15,10 @@ import numpy as _np
 
 from tapekit.arrays import buffers as _buffers
 from tapekit.arrays import masked as _masked
+from tapekit.arrays.adapting import adapt_libraries as _adapt_libraries
 from tapekit.arrays.array import Array as _Array
 from tapekit.arrays.constructors import matrix
 from tapekit.arrays.files import reading as _reading
-from tapekit.arrays.jitted import support_numba as _support_numba
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
 from tapekit.arrays.lifting import lift as _lift
 from tapekit.arrays.matrices import MATRICES as _MATRICES
@@ -180,7 +180,7 @@ ma = _masked.namespace(f"{__name__}.ma")
 __path__: list[str] = []
 _sys.modules.update({module.__name__: module for module in (random, fft, ma)})
 _lend(__name__)
-_support_numba()
+_adapt_libraries()
 
 
 def __getattr__(name: str) -> _Any:

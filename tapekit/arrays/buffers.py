@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import wraps
 from inspect import signature
 from typing import Any
@@ -19,6 +20,8 @@ from tapekit.arrays.registry import FUNCTIONS
 from tapekit.errors import UnsupportedError
 
 _OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np.tril, np.triu}
+IN_COMPILED_CODE = ContextVar("IN_COMPILED_CODE", default=False)
+"""What compiled code has Python make for it stays plain, since it will read that memory."""
 
 
 def _keeping_adjfloats(name: str) -> tuple[Any, Any]:
@@ -82,7 +85,7 @@ def as_buffer(result: Any, sources: Any = (), indices: bool = False) -> Any:
     """NumPy's `result`, with its float arrays as constants. It may be a view of `sources`."""
     if type(result) in (tuple, list):
         return type(result)(as_buffer(part, sources, indices) for part in result)
-    if type(result) not in (np.ndarray, IndexArray):
+    if type(result) not in (np.ndarray, IndexArray) or IN_COMPILED_CODE.get():
         return result
     if result.dtype.kind not in "fc":
         return result.view(IndexArray) if indices and result.dtype.kind in "biu" else result
@@ -167,3 +170,21 @@ def taking_lists(function: Any) -> Callable[..., Any]:
         return as_buffer(result) if is_from_list and type(result) is np.ndarray else result
 
     return call
+
+
+def call_with_lists(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Any of NumPy's functions. By itself, it would not find the taped values in a list."""
+    for arg in args:
+        if type(arg) is list or type(arg) is tuple:
+            return function(*map(_joined, args), **kwargs)
+    return function(*args, **kwargs)
+
+
+def _joined(value: Any) -> Any:
+    if type(value) not in (list, tuple) or not holds_overloaded(value):
+        return value
+    taped = filter(nests.is_recorded, nests.leaves(value))
+    if any(not isinstance(leaf, Array) or leaf.dtype.kind in "fc" for leaf in taped):
+        with suppress(ValueError):  # Arrays of several shapes are meant as a sequence.
+            return lift(value)
+    return value

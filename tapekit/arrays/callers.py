@@ -117,6 +117,11 @@ def _needs_true_class(module: Any) -> bool:
     return f"{module}.".startswith((*_KNOW_ARRAYS, *(f"{name}." for name in _CONVERT_ARRAYS)))
 
 
+def converts_arrays(package: str) -> bool:
+    """Whether it is a library that computes with plain arrays, whatever it imports."""
+    return package in (*_CONVERT_ARRAYS, "numba", "pyadjoint")
+
+
 def asks_for_collection(frame: FrameType) -> bool:
     """Whether `frame` is that of `isinstance(x, collections.abc.Iterable)` or the like."""
     return _module(frame) == "abc" and first_argument(frame).__module__ == "collections.abc"
@@ -148,6 +153,19 @@ def _draws(frame: FrameType) -> bool:
     if "Normalize" in kinds:  # Its limits are for colours, and its results may be for anything.
         return code.co_name in ("__init__", "vmin", "vmax", "autoscale", "autoscale_None")
     return not kinds.isdisjoint(_DRAWN)
+
+
+def spoils_its_arguments(frame: FrameType) -> bool:
+    """A function by f2py, such as LAPACK's, works in what it has converted as if that were a copy.
+
+    That is meant only if the function has one such argument, and the program asks to overwrite.
+    """
+    function = None if is_library(frame) else callee(frame)
+    if type(function).__name__ != "fortran":
+        return False
+    options = set(re.findall(r"overwrite_\w+", str(function.__doc__)))
+    keywords = (names for names in frame.f_code.co_consts if type(names) is tuple)
+    return len(options) > any(not options.isdisjoint(names) for names in keywords)
 
 
 def first_argument(frame: FrameType) -> Any:

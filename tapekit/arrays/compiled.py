@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache
-from types import BuiltinFunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import numpy as np
@@ -19,21 +26,24 @@ from tapekit.errors import UnsupportedError
 
 _TAKE_ARRAYS = {*sys.stdlib_module_names, "numpy", "pyadjoint", "tapekit"}
 """Their compiled code holds any object, or dispatches on it."""
+_DESCRIPTORS = {MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
 CLASSES: set[type] = set()
 """Those whose instances are compiled functions, although a call of one begins in Python."""
 
 
 def is_compiled(function: Any) -> bool:
     """Whether calling it runs the machine code of a package that knows nothing of an `Array`."""
-    kind = type(function)
+    kind: Any = type(function)
     if kind is MethodType:
         return is_compiled(function.__func__)
     if kind is BuiltinFunctionType:
         owner = function.__self__
         if function.__module__ is None and not isinstance(owner, ModuleType):
-            is_class = issubclass(type(owner), type)
-            return _is_foreign(owner if is_class else type(owner), function.__name__)
+            kind = owner if issubclass(type(owner), type) else type(owner)
+            return _is_foreign(kind, function.__name__)
         return str(function.__module__).partition(".")[0] not in _TAKE_ARRAYS
+    if kind in _DESCRIPTORS:
+        return _is_foreign(function.__objclass__, function.__name__)
     if issubclass(kind, type):
         return _is_foreign(function, "__init__") or _is_foreign(function, "__new__")
     return _is_foreign(kind, "__call__")
@@ -53,16 +63,19 @@ def _is_foreign(kind: type, method: str) -> bool:
 
 
 def refusal(name: str) -> UnsupportedError:
+    is_scipys = name.startswith(("scipy.", "SuperLU"))
+    other = "Use tapekit.scipy's, or else give" if is_scipys else "Give"
     return UnsupportedError(
-        f"{name} is compiled code, so a taped value would lose its derivative in it. Give it its "
-        f"rules with tapekit.primitive. {ON_PURPOSE}"
+        f"{name} is compiled code, so a taped value would lose its derivative in it. "
+        f"{other} it its rules with tapekit.primitive. {ON_PURPOSE}"
     )
 
 
 def name_of(function: Any) -> str:
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
-    module = getattr(function, "__module__", None)
-    return ".".join(filter(None, (module, name or type(function).__name__)))
+    module = getattr(getattr(function, "__objclass__", function), "__module__", None)
+    parts = module, name or type(function).__name__
+    return ".".join(filter(None, parts)).removeprefix("builtins.")
 
 
 def plain(value: Any, function: Any) -> Any:
@@ -87,7 +100,11 @@ def run(method: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """`call`, through `method`."""
     olds = [*args, *kwargs.values()]
     news = [plain(old, function) for old in olds]
-    result = method(*news[: len(args)], **dict(zip(kwargs, news[len(args) :])))
+    token = buffers.IN_COMPILED_CODE.set(True)
+    try:
+        result = method(*news[: len(args)], **dict(zip(kwargs, news[len(args) :])))
+    finally:
+        buffers.IN_COMPILED_CODE.reset(token)
 
     def as_buffer(part: Any) -> Any:
         if type(part) is tuple:

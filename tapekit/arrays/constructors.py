@@ -11,7 +11,7 @@ import numpy as np
 
 from tapekit.arrays import aliases, buffers, nests, origins, recording
 from tapekit.arrays.array import Array, is_taped, wrap
-from tapekit.arrays.lifting import holds_overloaded, lift, working_type
+from tapekit.arrays.lifting import array_behind, holds_overloaded, lift, working_type
 from tapekit.arrays.matrices import MATRICES, Matrix
 from tapekit.arrays.plain_types import is_scalar
 from tapekit.arrays.registry import CONSTRUCTORS
@@ -31,6 +31,9 @@ def _converting(function: Any, copies: bool, order: str | None = None, ndmin: in
         source = given.get("a", given.get("object"))
         if isinstance(source, deque):
             source = list(source)
+        elif (behind := array_behind(source)) is not source:
+            named = {k: v for k, v in kwargs.items() if k not in ("a", "object")}
+            return convert(behind, *args[1:], **named)
         if not nests.holds_taped([source]) and not _stays_array(source, given):
             return _made_of(source, buffers.as_buffer(function(*args, **kwargs), [source]))
         if isinstance(source, Matrix) and given.get("subok", function is np.asanyarray):

@@ -20,6 +20,7 @@ from tapekit.arrays import (
     nests,
     origins,
     recording,
+    untaped,
     writing,
 )
 from tapekit.arrays.array import Array, is_taped, root_of
@@ -28,6 +29,7 @@ from tapekit.errors import UnsupportedError
 
 _READERS = {np.array2string, np.array_repr, np.array_str, *files.WRITERS}
 """They give text or a file: nothing that a model goes on with."""
+_SETTINGS = {bool, int, str, type(None)}
 _INTAKES = {np.atleast_1d, np.atleast_2d}
 """How SciPy's optimisers make the ndarrays for their compiled code, of a functional's results."""
 
@@ -64,6 +66,11 @@ def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:
         return FUNCTIONS[function](*args, **kwargs)
     if taped is None and function in CONSTRUCTORS:  # It came here by `like=`.
         return CONSTRUCTORS[function](*args, **kwargs)
+    if _SETTINGS.issuperset(map(type, kwargs.values())) and (plain := untaped.all_data(args)):
+        result = function(*plain, **kwargs)
+        if type(result) is np.ndarray and result.base is None and id(result) not in map(id, plain):
+            return recording.wrap_result(result, False)
+        return _wrapped(result, [arg for arg in args if type(arg) is Array], False)
     leaves = list(nests.leaves((args, kwargs)))
     has_taped = any(map(nests.is_recorded, leaves))
     if has_taped and any(issubclass(type(leaf), matrices.MATRICES) for leaf in leaves):

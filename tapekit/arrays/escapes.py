@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import aliases, callers, origins, recording, remedies
+from tapekit.arrays import aliases, callers, origins, packages, recording, remedies
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.callers import public_name
 from tapekit.arrays.plain_types import is_scalar
@@ -43,6 +43,8 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
         return np.empty(0)
     if not is_taped(array) and not callers.is_display(caller):
         recording.note_constants([array])
+        if copy is None and callers.spoils_its_arguments(caller):
+            copy = True
         is_lent = not (copy or is_scalar(array))
         data = aliases.memory(array) if is_lent else array._current()
         root_of(array)._lent |= is_lent
@@ -99,7 +101,8 @@ def to_plain(array: Array, how: str) -> Value:
             raise _refusal(caller, "a plain value")
         raise UnsupportedError(
             f"{how} would take a taped value off the tape. Go on with the Array itself, which "
-            f"prints, compares and indexes as a number or a list does. {ON_PURPOSE}"
+            f"prints, compares and indexes as a number or a list does.{packages.advice(caller)} "
+            f"{ON_PURPOSE}"
         )
     recording.note_constants([array])
     return array._current()
@@ -136,15 +139,19 @@ def unsupported(function: Any) -> UnsupportedError:
 
 def into_plain_array() -> UnsupportedError:
     if callers.is_below_library(caller := sys._getframe(1)):
-        return UnsupportedError(remedies.for_conversion(caller, "a plain array"))
+        return _conversion(caller, "a plain array")
     return UnsupportedError(
         "A taped value cannot be written into a plain ndarray. Make that array with "
         "tapekit.numpy (`import tapekit.numpy as np`, where `a = np.array(a)` converts any array) "
-        f"or with np.zeros_like of a taped one, or write `a = a + b` for `a += b`. {ON_PURPOSE}"
+        "or with np.zeros_like of a taped one, or write `a = a + b` for `a += b`."
+        f"{packages.advice(caller, is_write=True)} {ON_PURPOSE}"
     )
 
 
 def _refusal(caller: FrameType, target: str) -> UnsupportedError:
-    if callers.is_storing(caller):
-        return into_plain_array()
-    return UnsupportedError(remedies.for_conversion(caller, target))
+    return into_plain_array() if callers.is_storing(caller) else _conversion(caller, target)
+
+
+def _conversion(caller: FrameType, target: str) -> UnsupportedError:
+    text = remedies.for_conversion(caller, target).removesuffix(f" {ON_PURPOSE}")
+    return UnsupportedError(f"{text}{packages.advice(caller)} {ON_PURPOSE}")

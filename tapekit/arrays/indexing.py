@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import stop_annotating
 
-from tapekit.arrays import aliases, callers, origins, recording, views, writing
+from tapekit.arrays import aliases, callers, origins, recording, untaped, views, writing
 from tapekit.arrays.array import Array, Flaw, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
@@ -36,6 +36,7 @@ _BYPASSED = Flaw(
     "is a view whose parts were read from the array behind it, before the control was made. Make "
     "the control first."
 )
+_INTEGER = {int}
 _WHOLE = None, None, None
 _BOUNDS = {int, type(None)}
 
@@ -85,9 +86,11 @@ def get(array: Array, index: Any) -> Any:
         if not op.shape and callers.is_user(sys._getframe(1)):
             return aliases.entry(array, op)
     root = array._root
-    if not (array if root is None else root)._taped and all(type(entry) is int for entry in key):
-        recording.note_constants((array,))
-        return origins.of_entry(array, key)
+    if not (array if root is None else root)._taped:
+        if _INTEGER.issuperset(map(type, key)):
+            recording.note_constants((array,))
+            return origins.of_entry(array, key)
+        return recording.view(op := slicing(shape, key), array, op.shape)
     op = slicing(shape, key)
     if root is not None and root._version and _is_worth_bypassing(array, op):
         return _from_root(array, op)
@@ -210,10 +213,13 @@ _BUFFERS = list, np.ndarray
 
 def assign(target: Array, index: Any, source: Any) -> None:
     with LOCK:
-        source = lift(source)
+        if type(source) is not Array:
+            source = lift(source) if is_taped(target) else _for_constant(source, target)
         key = basic_key(index, len(target._shape))
         entries = [] if key is not None else _entries(index)
         if writing.is_plain_write(target, source, *entries):
+            if key is not None and untaped.assigned(target, index, source) is not None:
+                return
             plain = recording.data_of(source)
             index = index if key is not None else tuple(entries)
             writing.plain_data(target, source, index=index)[index] = plain
@@ -223,6 +229,13 @@ def assign(target: Array, index: Any, source: Any) -> None:
             _assign_slice(target, slicing(target._shape, key), source)
         elif not _assign_where(target, entries, source):
             write_at(target, tuple(entries), source)
+
+
+def _for_constant(source: Any, target: Array) -> Any:
+    """NumPy writes some things into an array of floats that no operation takes."""
+    if source is None or isinstance(source, (str, np.ma.MaskedArray)):
+        return np.array(source, target.dtype)
+    return lift(source)
 
 
 def _assign_slice(target: Array, part: Slice, source: Any) -> None:

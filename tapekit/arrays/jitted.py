@@ -1,31 +1,20 @@
-"""Lets Numba compile and call the helpers of a program that uses `tapekit.numpy`.
+"""Shows Numba a function as the plain program has it.
 
-Numba types a function by its bytecode, its globals and its arguments, and knows none of tapekit's
-objects. So it is shown the function as the plain program has it, and called with plain arrays.
+Numba types a function by its bytecode and its globals, and knows none of tapekit's objects.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from functools import partial, update_wrapper, wraps
+from functools import partial, update_wrapper
 from importlib import import_module
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from tapekit.arrays import compiled, nests
+from tapekit.arrays import compiled, nests, packages
 from tapekit.arrays.array import Array, is_taped
-from tapekit.arrays.lifting import holds_overloaded
 
 _MIRRORS = "tapekit.numpy", "tapekit.scipy"
-_CALLED = {
-    "numba.core.dispatcher": "Dispatcher",
-    "numba.np.ufunc.dufunc": "DUFunc",
-    "numba.np.ufunc.gufunc": "GUFunc",
-    "numba.stencils.stencil": "StencilFunc",
-}
 
 
 def code_within(code: CodeType) -> Iterator[CodeType]:
@@ -36,12 +25,13 @@ def code_within(code: CodeType) -> Iterator[CodeType]:
             yield from code_within(constant)
 
 
-def _plain_function(function: Any) -> Any:
+def plain_function(function: Any) -> Any:
+    """`function` itself, unless it has something of tapekit's in it."""
     if type(function) is not FunctionType:
         return function
     code, scope = function.__code__, function.__globals__
-    if hasattr(loader := scope.get("__loader__"), "plain_code"):  # The import hook's.
-        code = loader.plain_code(code)
+    if packages.is_hooked(scope):
+        code = scope["__loader__"].plain_code(code)
     names = {name for each in code_within(code) for name in each.co_names}
     plain = partial(_plain_global, function=function, names=names)
     changed = _changed(scope, plain, names)
@@ -70,6 +60,9 @@ def _plain_cell(cell: CellType, plain: Any) -> CellType:
 
 def _plain_global(value: Any, function: Any, names: set[str]) -> Any:
     if isinstance(value, ModuleType):
+        if value.__name__ == "tapekit":  # As in `tapekit.numpy.sum`.
+            vars(twin := ModuleType("tapekit")).update(vars(value), numpy=import_module("numpy"))
+            return twin
         if value.__name__.startswith(_MIRRORS):
             return import_module(value.__name__.removeprefix("tapekit."))
         # A module of parameters, as in `settings.weights`.
@@ -85,52 +78,3 @@ def _plain_global(value: Any, function: Any, names: set[str]) -> Any:
     if isinstance(value, Array | tuple) and any(map(is_taped, nests.leaves([value]))):
         raise compiled.refusal(compiled.name_of(function))  # Numba would freeze it for good.
     return compiled.plain(value, function) if isinstance(value, Array | tuple) else value
-
-
-def _taking_constants(own: Any) -> Any:
-    @wraps(own)
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if holds_overloaded((*args, *kwargs.values())):
-            return compiled.run(partial(own, self), self, args, kwargs)
-        return own(self, *args, **kwargs)
-
-    return call
-
-
-def _adapt_numba() -> None:
-    bytecode: Any = import_module("numba.core.bytecode")
-    own = bytecode.get_function_object
-    bytecode.get_function_object = lambda function: _plain_function(own(function))
-    for module, name in _CALLED.items():
-        kind = getattr(import_module(module), name)
-        kind.__call__ = _taking_constants(kind.__call__)
-        compiled.CLASSES.add(kind)
-
-
-class _Watcher:
-    """Waits for the program to import Numba, which takes too long to be imported in case."""
-
-    is_looking = False
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != "numba" or self.is_looking:
-            return None
-        self.is_looking = True
-        try:
-            spec: Any = find_spec(name)
-        finally:
-            self.is_looking = False
-        if spec is not None:
-            spec.loader.exec_module = partial(self._run, spec.loader.exec_module)
-        return spec  # type: ignore[no-any-return]
-
-    def _run(self, exec_module: Any, module: ModuleType) -> None:
-        exec_module(module)
-        _adapt_numba()
-
-
-def support_numba() -> None:
-    if sys.modules.get("numba") is not None:
-        _adapt_numba()
-    else:
-        sys.meta_path.insert(0, _Watcher())

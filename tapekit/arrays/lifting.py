@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from decimal import Decimal
 from fractions import Fraction
+from inspect import isfunction
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,23 @@ def lift(value: Any) -> Any:
         return np.stack([lift(part) for part in value])
     if isinstance(value, np.ma.MaskedArray):
         raise UnsupportedError("A masked array cannot be recorded. Use np.where with its mask.")
+    if kind is not np.ndarray and isinstance(value := array_behind(value), Array):
+        return value
     plain = np.asarray(value, float if kind is int and abs(value) >= 2**63 else None)
     if plain.dtype.kind not in "biufc":
         raise UnsupportedError(f"Expected numbers or an array of them, and got a {kind.__name__}.")
     if plain.itemsize > (16 if plain.dtype.kind == "c" else 8) or not plain.dtype.isnative:
         plain = plain.astype(working_type(plain.dtype))
     return plain if plain.ndim else plain[()]
+
+
+def array_behind(value: Any) -> Any:
+    """What a program's own object gives for `__array__`, which may be an `Array`. Else `value`."""
+    method = getattr(type(value), "__array__", None)
+    if not isfunction(method) or isinstance(value, OverloadedType):
+        return value
+    found = getattr(method, "giving_any_array", method)(value)  # See hook/calls.py.
+    return found if isinstance(found, Array) else value
 
 
 def holds_overloaded(items: Any) -> bool:

@@ -37,11 +37,12 @@ def _astype(
     subok: bool = True,
     copy: bool = True,
 ) -> Any:
+    dtype = np.dtype(dtype)  # None stands for float.
     if casting != "same_value" and not np.can_cast(array.dtype, dtype, casting):
         raise writing.CastError(f"Cannot cast {array.dtype} to {dtype} by the rule {casting!r}")
     result: Any = np.astype(array, dtype, copy=copy)
     if casting == "same_value" and np.any((result != array) & ~np.isnan(result)):
-        raise InputError(f"could not cast 'same_value' {array.dtype} to {np.dtype(dtype)}")
+        raise InputError(f"could not cast 'same_value' {array.dtype} to {dtype}")
     is_laid_out = order in ("K", "A") or result.flags[f"{order}_CONTIGUOUS"]
     return result if is_laid_out else np.copy(result, order)
 
@@ -62,9 +63,15 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., None]:
 
 
 def _view(array: Array, *kind: Any, **options: Any) -> Any:
-    if not (kind or options):
+    if all(each is np.ndarray or each is array.dtype for each in (*kind, *options.values())):
         return array[...]
     if escapes.is_bound(array) and not callers.is_below_library(sys._getframe(1)):
+        (wanted, *_) = *kind, *options.values()
+        if isinstance(wanted, type) and issubclass(wanted, np.ndarray):
+            raise UnsupportedError(
+                f"{wanted.__name__} is a subclass of ndarray, which cannot hold a taped value. "
+                f"Keep the array in an attribute of an ordinary class."
+            )
         raise UnsupportedError("A taped array cannot be viewed as another type. Use x.astype.")
     return np.asarray(array).view(*kind, **options)
 

@@ -106,9 +106,9 @@ class _NumPy(Array):
 
     def __getitem__(self, index: Any) -> Any:
         part = indexing.get(self, index)
-        if not THREAD.context._annotation_enabled and _is_for_scipy(sys._getframe(1)):
-            return part._current() if isinstance(part, Array) and not part.shape else part
-        return part
+        if THREAD.context._annotation_enabled or not isinstance(part, Array) or part._shape:
+            return part
+        return part._current() if _is_for_scipy(sys._getframe(1)) else part
 
     __setitem__ = indexing.assign
 
@@ -174,6 +174,13 @@ class _NumPy(Array):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return escapes.to_ndarray(self, dtype, copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """How mpi4py gets at the memory of what is no ndarray."""
+        return escapes.to_ndarray(self, None, None).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return np.empty(0).__dlpack_device__()
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return np  # Its functions dispatch. SciPy converts what has this method.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import AdjFloat, adjfloat
 
-from tapekit.arrays import dispatch, matrices, nests, recording, writing
+from tapekit.arrays import dispatch, foreign, matrices, nests, recording, untaped, writing
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.registry import FUNCTIONS
@@ -29,16 +29,21 @@ _DEFINED_EVERYWHERE = np.add, np.subtract, np.multiply, np.negative, np.positive
 def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, other: Any) -> Any:
     """A binary operator. `other` is the operand that need not be an `Array`."""
     if type(other) not in _DENSE:
-        if other is None or isinstance(other, str) or matrices.takes_operators(other):
+        is_text = other is None or isinstance(other, str)
+        array = right if other is left else left
+        if (is_text and untaped.data(array) is None) or matrices.takes_operators(other):
             return NotImplemented
         if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(other):
             return import_module("tapekit.arrays.sparse").operate(symbol, left, right)
-        if symbol is operator.mul and isinstance(other, list | tuple):
-            count = right if other is left else left
-            if not count.shape and count.dtype.kind in "iu":
-                return other * int(count)
+        is_repeated = symbol is operator.mul and isinstance(other, list | tuple)
+        if is_repeated and not array.shape and array.dtype.kind in "iu":
+            return other * int(array)
         if isinstance(other, matrices.MATRICES):
             return matrices.operate(symbol, left, right)
+        if foreign.is_foreign(other):
+            result = foreign.operate(ufunc, symbol, left, right, other)
+            if result is not None:
+                return result
     return apply_ufunc(ufunc, left, right)
 
 
@@ -54,19 +59,24 @@ def arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any], is_reflected: bool) 
                 return recording.Node((lifted, self)).applied(op)
             op = recording.operation(rule, (self._shape, shape))
             return recording.Node((self, lifted)).applied(op)
-        if is_reflected:
-            return operate(ufunc, symbol, other, self, other)
-        return operate(ufunc, symbol, self, other, other)
+        left, right = (other, self) if is_reflected else (self, other)
+        if rule is not None and (result := untaped.computed(ufunc, left, right)) is not None:
+            return result
+        return operate(ufunc, symbol, left, right, other)
 
     return method
 
 
 def operate_in_place(ufunc: np.ufunc, method: Callable[..., Any], target: Array, other: Any) -> Any:
+    if ufunc in _ARITHMETIC and untaped.updated(ufunc, target, other) is not None:
+        return target
     if target._shape and isinstance(other, matrices.MATRICES):
         other = lift(other)
     result = method(target, other)
     if not (target._shape or target._is_zero_dimensional) or result is NotImplemented:
         return result
+    if type(result) is not Array and foreign.is_foreign(result):
+        result = np.asarray(result)
     if target._chosen_by and target._index and result.dtype == target.dtype:
         parent: Any = target._parent
         parent[target._index] = result
@@ -78,6 +88,8 @@ def operate_in_place(ufunc: np.ufunc, method: Callable[..., Any], target: Array,
 def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
     operands = list(map(lift, inputs))
     if not any(map(is_live, operands)):
+        if ufunc.nout == 1 and (result := untaped.applied(ufunc, inputs)) is not None:
+            return result
         # Python's numbers stay as they are: they leave the type of a float32 array alone.
         weak = (x if type(x) in (int, float, complex) else y for x, y in zip(inputs, operands))
         return dispatch.call_plain(ufunc, tuple(weak), {})
@@ -95,9 +107,15 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
     for operand in inputs:
         if type(operand) is float:
             inputs = _with_adjfloats(ufunc, inputs)
+        elif type(operand) in _DENSE:
+            continue
         elif isinstance(operand, matrices.MATRICES):
             function = ufunc if method == "__call__" else getattr(ufunc, method)
             return matrices.mirrored(function, *inputs, **options)
+        elif foreign.is_foreign(operand) and method != "at":
+            result = foreign.call(ufunc, method, inputs, options)
+            if result is not None:
+                return result
     if method != "__call__":
         if "out" in options:
             (options["out"],) = options["out"]

@@ -10,6 +10,8 @@ _lend(__name__)
 
 def __getattr__(name: str) -> object:
     """Submodules load at their first use. A name without a taped version is SciPy's own."""
+    if name in ("__all__", "__version__"):
+        return getattr(_import_module("scipy"), name)
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _find_spec(f"{__name__}.{name}") is not None:

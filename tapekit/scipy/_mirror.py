@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +26,9 @@ class Mirror:
         namespace.setdefault("__path__", [])  # So that the library's submodules can be imported.
 
     def _own(self, name: str) -> Any:
-        if name.startswith("_"):
+        path = self.namespace["__path__"]
+        # An import asks for a submodule as an attribute, before it looks for the file.
+        if name.startswith("__") or (name[0] == "_" and PathFinder.find_spec(name, path)):
             raise AttributeError(f"module {self.namespace['__name__']!r} has no attribute {name!r}")
         return getattr(self.library, name)
 

@@ -95,5 +95,12 @@ class _Normal(_Own):
     entropy = _statistic("entropy", lambda loc, scale: 0.5 + _LOG_ROOT + np.log(scale))
     interval, rvs = _method("interval", _interval), _method("rvs", _samples)
 
+    # SciPy keeps tables by distribution, such as that of the estimators in `goodness_of_fit`.
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is _scipy.norm
+
+    def __hash__(self) -> int:
+        return hash(_scipy.norm)
+
 
 norm = _Normal(name="norm")
