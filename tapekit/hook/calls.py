@@ -1,8 +1,10 @@
-"""What the rewritten code of a hooked package runs."""
+"""Chooses what a hooked package calls, and makes buffers of the arrays that it keeps."""
 
 from __future__ import annotations
 
-from functools import partial
+import builtins
+import sys
+from functools import cache, partial, wraps
 from importlib import import_module
 from types import FunctionType, MethodType
 from typing import Any
@@ -10,12 +12,13 @@ from typing import Any
 import numpy as np
 
 import tapekit.numpy
-from tapekit.arrays import compiled, methods
+from tapekit.arrays import buffers, compiled, methods, nests
+from tapekit.arrays.array import Array
 from tapekit.hook import scalars
 from tapekit.hook.rewriting import redirected
-from tapekit.hook.type_tests import is_type, is_type_in, typing, typing_to_compare
+from tapekit.ir.ownership import is_unshared
 
-__all__ = ["adapted", "is_type", "is_type_in", "typing", "typing_to_compare"]
+_CACHED, _DISPATCHING = type(cache(len)), type(np.sum)
 
 
 def adapted(function: Any) -> Any:
@@ -26,10 +29,59 @@ def adapted(function: Any) -> Any:
     kind = type(function)
     if kind is FunctionType or (kind is MethodType and type(function.__func__) is FunctionType):
         return function
+    if kind is np.ufunc or kind is _DISPATCHING:
+        return partial(buffers.call_with_lists, function)
     if kind is partial:  # As an Array's methods are.
-        version = _METHODS.get(id(function.func))
-        return function if version is None else partial(version, *function.args)
+        inner = function.func
+        if (version := _METHODS.get(id(inner))) is not None:
+            return partial(version, *function.args)
+        if not compiled.is_compiled(inner):
+            return function
+        return partial(compiled.call, inner, *function.args, **function.keywords)
+    if kind is _CACHED:
+        return partial(_call_cached, function)
+    if kind is MethodType and type(function.__func__) is _CACHED:
+        return partial(_call_cached, function.__func__, function.__self__)
     return partial(compiled.call, function) if compiled.is_compiled(function) else function
+
+
+def _call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A result that is remembered by value would hold the derivative of another variable."""
+    is_taped = any(map(scalars.is_followed, nests.leaves((args, kwargs))))
+    return (adapted(function.__wrapped__) if is_taped else function)(*args, **kwargs)
+
+
+def array_protocol(method: Any) -> Any:
+    """A class's `__array__`, from which NumPy takes only an ndarray. tapekit takes any array."""
+
+    @wraps(method)
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        array = method(*args, **kwargs)
+        return np.asarray(array) if isinstance(array, Array) else array
+
+    vars(converted)["giving_any_array"] = method
+    return converted
+
+
+def kept(value: Any) -> Any:
+    """`value`, as it is assigned. A new array of floats becomes a buffer, whatever has made it."""
+    kind = type(value)
+    if kind is np.ndarray:
+        holder = [value]
+        del value
+        return _as_buffer(holder, 0)
+    if kind is tuple and np.ndarray in map(type, value) and sys.getrefcount(value) <= 2:
+        holder = list(value)
+        del value
+        return tuple([_as_buffer(holder, i) for i in range(len(holder))])
+    return value
+
+
+def _as_buffer(holder: list[Any], i: int) -> Any:
+    # What anything else refers to has to stay the object that it is.
+    if is_unshared(holder, i) and holder[i].ndim and holder[i].flags.writeable:
+        return buffers.as_buffer(holder[i])
+    return holder[i]
 
 
 def _import_module(name: str, package: str | None = None) -> Any:
@@ -40,15 +92,22 @@ def _map(function: Any, *iterables: Any, **options: Any) -> Any:
     return map(adapted(function), *iterables, **options)
 
 
+def _vectorize(*args: Any, **options: Any) -> Any:
+    return tapekit.numpy.vectorize(*map(adapted, args[:1]), *args[1:], **options)
+
+
 # NumPy's own functions can still reach a package through another, as `from pylab import *` does.
-_OF_NUMPY = {
+_OF_NUMPY: dict[Any, Any] = {
     own: ours
     for name, ours in vars(tapekit.numpy).copy().items()
     if type(ours) is FunctionType and (own := vars(np).get(name, ours)) is not ours
     if not name.startswith("_")
 }
-_OF_BUILTINS = {import_module: _import_module, map: _map}
-_VERSIONS = {id(own): ours for own, ours in (_OF_NUMPY | scalars.VERSIONS | _OF_BUILTINS).items()}
+_UNCHANGED = {own: own for own in vars(builtins).values() if isinstance(own, type | type(len))}
+_OF_PYTHON = _UNCHANGED | scalars.VERSIONS | {import_module: _import_module, map: _map}
+_OF_NUMPY[tapekit.numpy.vectorize] = _vectorize
+_OF_PYTHON[memoryview] = partial(compiled.call, memoryview)
+_VERSIONS = {id(own): ours for own, ours in (_OF_NUMPY | _OF_PYTHON).items()}
 _METHODS = {
     id(methods.METHODS["item"]): scalars.item,
     id(methods.METHODS["tolist"]): scalars.listed,

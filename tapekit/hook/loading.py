@@ -31,7 +31,7 @@ class _Loader(SourceFileLoader):
         """A function's code as it was written, for compilers that read bytecode."""
         if not hasattr(self, "_plain"):
             modules = map(self._compiled, (rewritten(self._source, self.path), self._source))
-            self._plain = dict(zip(*map(code_within, modules)))
+            self._plain: dict[CodeType, CodeType] = dict(zip(*map(code_within, modules)))
         return self._plain.get(code, code)
 
 
@@ -101,13 +101,19 @@ def install_import_hook(*packages: str | Iterable[str]) -> ImportHook:
     Returns:
         A context manager. It applies to the imports that are made inside it.
 
+    >>> import pathlib, sys, tempfile
     >>> import tapekit as tk
-    >>> with tk.install_import_hook("colorsys"):
-    ...     import colorsys
-    >>> float(tk.grad(lambda red: colorsys.rgb_to_yiq(red, 0.5, 0.5)[0])(1.0))
-    0.3
+    >>> with tempfile.TemporaryDirectory() as folder, tk.install_import_hook("growth"):
+    ...     _ = pathlib.Path(folder, "growth.py").write_text(
+    ...         "import math\\ndef size(rate): return math.exp(2 * float(rate))"
+    ...     )
+    ...     sys.path.append(folder)
+    ...     import growth
+    >>> float(tk.grad(growth.size)(0.0))
+    2.0
     """
-    names = [n for each in packages for n in (each if isinstance(each, list | tuple) else [each])]
+    given: Any = packages
+    names = [n for each in given for n in (each if isinstance(each, list | tuple) else [each])]
     if not names:
         raise InputError('Name the packages to hook, as in install_import_hook("mymodel").')
     for name in names:

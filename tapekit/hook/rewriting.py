@@ -24,18 +24,22 @@ def redirected(module: str) -> str:
 
 
 def rewritten(source: bytes, path: str) -> ast.Module:
-    module: ast.Module = _Rewriter().visit(ast.parse(source, path))
+    module: ast.Module = _Rewriter(b"tapekit" in source).visit(ast.parse(source, path))
     start = int(ast.get_docstring(module, clean=False) is not None)
     while start < len(module.body) and getattr(module.body[start], "module", "") == "__future__":
         start += 1
-    module.body.insert(start, ast.ImportFrom("tapekit.hook", [ast.alias("calls", _CALLS)], 0))
+    module.body.insert(start, ast.ImportFrom("tapekit.hook", [ast.alias("runtime", _CALLS)], 0))
     return ast.fix_missing_locations(module)
 
 
+def _name(name: str) -> ast.expr:
+    return ast.Attribute(ast.Name(_CALLS, ast.Load()), name, ast.Load())
+
+
 def _call(name: str, arguments: list[ast.expr], place: ast.expr) -> ast.Call:
-    """A call of a function of `calls`. It starts a column late, and so is no part of the name
+    """A call of a function of `runtime`. It starts a column late, and so is no part of the name
     that an error reads off the bytecode."""
-    call = ast.Call(ast.Attribute(ast.Name(_CALLS, ast.Load()), name, ast.Load()), arguments, [])
+    call = ast.Call(_name(name), arguments, [])
     call.lineno = call.end_lineno = place.lineno
     call.col_offset = call.end_col_offset = place.col_offset + 1
     return call
@@ -50,6 +54,23 @@ def _is_type_call(node: ast.expr) -> bool:
 
 
 class _Rewriter(ast.NodeTransformer):
+    def __init__(self, knows_tapekit: bool) -> None:
+        self.knows_tapekit = knows_tapekit
+        """If so, it means `x.value`. Any other module is asking for a quantity's, or the like."""
+        self.is_trying = False
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        was_trying, self.is_trying = self.is_trying, not self.knows_tapekit
+        self.generic_visit(node)
+        self.is_trying = was_trying
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        if self.is_trying and node.attr == "value" and isinstance(node.ctx, ast.Load):
+            node.value = _call("tried", [node.value], node)
+        return node
+
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
         if node.module is not None and not node.level:
             node.module = redirected(node.module)
@@ -70,8 +91,29 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = "typing" if _is_type_call(node) else "adapted"
+        if getattr(node.func, "id", None) in ("getattr", "hasattr") and not self.knows_tapekit:
+            name = "asking"
         self.generic_visit(node)
         node.func = _call(name, [node.func], node)
+        return node
+
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> ast.AST:
+        targets = getattr(node, "targets", None) or [node.target]  # type: ignore[union-attr]
+        # What is written into an array is copied there, so its type does not matter.
+        is_kept = not all(
+            isinstance(getattr(t, "slice", 0), ast.Slice | ast.Tuple) for t in targets
+        )
+        self.generic_visit(node)
+        if is_kept and isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript):
+            node.value = _call("kept", [node.value], node.value)
+        return node
+
+    visit_AnnAssign = visit_Assign
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        self.generic_visit(node)
+        if node.name == "__array__":
+            node.decorator_list.append(ast.copy_location(_name("array_protocol"), node))
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import cmath
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import reduce, wraps
 from typing import Any
 
 import numpy as np
 from pyadjoint import AdjFloat
 
-from tapekit.arrays import aliases, nests, origins
+from tapekit.arrays import aliases, nests, origins, recording
 from tapekit.arrays.array import Array, is_live
 from tapekit.arrays.lifting import lift
+from tapekit.ops.base import Discrete
 
 _SAME_NAME = "cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod ldexp log10 log1p log2 "
 _SAME_NAME += "radians sin sinh sqrt tan tanh"
@@ -38,10 +38,20 @@ def _number(value: Any, kind: type = float) -> Any:
     """A scalar of that kind. The library's own function has seen that there is one entry."""
     number = lift(value)
     if isinstance(number, Array) and (number.shape or number._is_zero_dimensional):
-        number = aliases.as_kind(np.reshape(number, ()), False)
+        number = aliases.as_kind(number.reshape(()), False)
     if number.dtype.kind == "c" and kind is float:
         number = number.real
     return number if number.dtype == kind else number.astype(kind)
+
+
+class _Plain(Discrete):
+    """One of Python's functions, for a guard that it still raises."""
+
+    def __init__(self, function: Any) -> None:
+        self.function, self.name = function, function.__name__
+
+    def apply(self, *xs: Any) -> Any:
+        return self.function(*(x.item() for x in xs))
 
 
 def _taking_taped(own: Any, taped: Callable[..., Any], kind: type = float) -> Callable[..., Any]:
@@ -52,14 +62,13 @@ def _taking_taped(own: Any, taped: Callable[..., Any], kind: type = float) -> Ca
         given = (*args, *kwargs.values()) if kwargs else args
         if not any(map(is_followed, given)):
             return own(*args, **kwargs)
-        named = {name: _number(value, kind) for name, value in kwargs.items()}
         try:
             own(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
-        except (ValueError, OverflowError, ZeroDivisionError):
-            # The program may catch it. A failure on the tape guards the path that it then takes.
-            with suppress(FloatingPointError), np.errstate(all="raise", under="ignore"):
-                taped(*(_number(arg, kind) for arg in args), **named)
+        except (ValueError, ArithmeticError) as error:
+            if any(map(is_live, operands := list(map(lift, args)))):
+                recording.Node(operands).failed(_Plain(own), error)  # The program may catch it.
             raise
+        named = {name: _number(value, kind) for name, value in kwargs.items()}
         return taped(*(_number(arg, kind) for arg in args), **named)
 
     return call

@@ -1,4 +1,4 @@
-"""`type(x)` in a hooked package: the type that `x` has in the plain program.
+"""`type` and `hasattr` in a hooked package, which answer as they do in the plain program.
 
 A taped scalar may stand for Python's number or for NumPy's. Its type is Python's, and a comparison
 of it holds for both.
@@ -25,6 +25,11 @@ class _Types(tuple[Any, ...]):
     """All that a value or a class stands for."""
 
 
+def _is_taped_sparse(value: Any) -> bool:
+    module = str(type(value).__module__)  # The class itself would load SciPy's sparse matrices.
+    return module.startswith("tapekit.arrays.sparse.") and hasattr(value, "_kind")
+
+
 def _types_of(value: Any) -> _Types:
     kind: Any = type(value)
     if issubclass(kind, Array) and is_scalar(value):
@@ -32,18 +37,16 @@ def _types_of(value: Any) -> _Types:
         return _Types((_OF_PYTHON.get(kind, kind), kind))
     if issubclass(kind, Array):
         kind = np.ndarray
-    elif str(kind.__module__).startswith("tapekit.arrays.sparse.") and hasattr(value, "_kind"):
+    elif _is_taped_sparse(value):
         kind = getattr(import_module("tapekit.scipy.sparse"), value._kind.name)
     return _Types((_PLAIN.get(kind, kind),))
 
 
 def _own(kind: Any) -> Any:
     """The library's class, for tapekit's of the same name."""
-    while isinstance(kind, type) and kind.__base__ and kind.__base__.__name__ == kind.__name__:
-        if not kind.__module__.startswith(("tapekit.", "scipy.")):
-            break
-        kind = kind.__base__
-    return kind
+    if not isinstance(kind, type) or not str(kind.__module__).startswith(("tapekit.", "scipy.")):
+        return kind
+    return [base for base in kind.__mro__ if base.__name__ == kind.__name__][-1]
 
 
 def typing(function: Any) -> Any:
@@ -67,3 +70,30 @@ def is_type_in(left: Any, right: Any) -> bool:
     if isinstance(right, list | tuple | set | frozenset):
         return any(is_type(left, each) for each in right)
     return any(each in right for each in (left[:1] if type(left) is _Types else [left]))
+
+
+def _lacks(value: Any, name: str) -> bool:
+    """Whether the plain value would lack an attribute. `x.value` would leave the tape unseen."""
+    if isinstance(value, Array | Matrix):
+        return not hasattr(_types_of(value)[0], name)
+    return name == "value" and _is_taped_sparse(value)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    return not _lacks(value, name) and hasattr(value, name)
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    return default[0] if default and _lacks(value, name) else getattr(value, name, *default)
+
+
+def asking(function: Any) -> Any:
+    """What to call in place of the name `hasattr` or `getattr`."""
+    return _hasattr if function is hasattr else _getattr if function is getattr else function
+
+
+def tried(owner: Any) -> Any:
+    """`owner`, whose `value` is read inside a `try`."""
+    if _lacks(owner, "value"):
+        raise AttributeError(f"{_types_of(owner)[0].__name__!r} object has no attribute 'value'")
+    return owner

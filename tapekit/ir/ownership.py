@@ -30,7 +30,7 @@ def owns(holder: Any, key: int | str) -> bool:
     return type(value) is np.ndarray and value.base is None and value.flags.writeable
 
 
-def is_unshared(holder: Any, key: str) -> bool:
+def is_unshared(holder: Any, key: int | str) -> bool:
     """`owns`, or else `holder[key]` is the only view of an array that nothing else refers to."""
     if owns(holder, key):
         return True
