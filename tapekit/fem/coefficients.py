@@ -35,6 +35,8 @@ from tapekit.ops.sparse_sharing import shared
 
 _LARGE = 2**22
 """From so many values of the integrand on, over all pairs of functions, memory matters."""
+_MANY_PAIRS = 400
+"""With so many pairs, the calls of the form outweigh all else on any mesh."""
 
 _Part = tuple[int, str]
 """A field of a mixed element by its number, and "value" or one of its derivatives."""
@@ -43,7 +45,8 @@ _Part = tuple[int, str]
 def by_coefficients(form: Callable[..., Any], trial: Geometry, test: Geometry, w: Any) -> Any:
     """The taped matrix, or None where this way does not pay or does not apply."""
     points, pairs = trial.basis.dx.shape, len(trial.basis.basis) * len(test.basis.basis)
-    if pairs * prod(points) < _LARGE or min(points) < 2 or not annotate_tape():
+    pays = pairs * prod(points) >= _LARGE or pairs >= _MANY_PAIRS
+    if not pays or min(points) < 2 or not annotate_tape():
         return None
     if (read := _parts_read(form, trial, test, w)) is None:
         return None

@@ -8,7 +8,7 @@ pair, and repeated, defective or infinite eigenvalues do no harm until they are 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,9 +20,10 @@ from tapekit.ops import kinks
 from tapekit.ops.arithmetic import Derived
 from tapekit.ops.base import total
 from tapekit.ops.multilinear import PRODUCT, form
-from tapekit.ops.sparse_pattern import Pattern
-from tapekit.ops.sparse_products import Action, SparseAction
 from tapekit.ops.symbolic import Symbol, formula
+
+if TYPE_CHECKING:
+    from tapekit.ops.sparse_pattern import Pattern
 
 _APART = 1e3
 """A simple eigenvalue is this many times further from the next than rounding may have moved it."""
@@ -80,6 +81,8 @@ class _Matrices:
             return None
         if not self.patterns:
             return (matrix.mT if self.back else matrix) @ columns
+        from tapekit.ops.sparse_products import Action, SparseAction  # It loads scipy.sparse.
+
         action = SparseAction(Action(self.patterns[position], columns.shape[1:], self.back))
         return Symbol(form(action, PRODUCT, columns.var.spec, matrix.var, columns.var))
 

@@ -52,7 +52,10 @@ def _solving(own: Callable[..., Any]) -> None:
         if solver is None:
             solver = (utils.solver_eigen_scipy if is_sparse(b) else utils.solver_direct_scipy)()
         x, I = (None, None) if x is None or I is None else (x, I)
-        return as_buffer(fem.solve(A, b, x, I, solver, **options))
+        found = fem.solve(A, b, x, I, solver, **options)
+        if is_sparse(b) and x is not None and not np.iscomplexobj(x):
+            found = found[0], np.real(found[1])  # scikit-fem writes the modes into copies of x.
+        return as_buffer(found)
 
 
 for _own in (utils.solve, utils.solve_linear, utils.solve_eigen):
