@@ -207,3 +207,12 @@ def test_tcrit():
 
     expected = (1 - 1 / np.e) * np.array([1 / np.e, 1])
     assert functional(model, [1.0, 2.0]).derivative() == pytest.approx(expected)
+
+
+def test_an_event_at_a_taped_start():
+    def model(start):
+
+        found = solve_ivp(lambda t, y: [1, y[0]], (start, 2), [0, 0], events=lambda t, y: y[0])
+        return found.t_events[0][0]
+
+    assert functional(model, 0.5).derivative() == pytest.approx(1)

@@ -290,3 +290,27 @@ def test_odeint_with_a_switch_time_and_a_python_branch():
         return odeint(lambda y, t: -y if t < stop else 0 * y, [1.0], [0.0, 2.0])[-1, 0]
 
     assert tk.grad(tk.grad(tk.grad(remaining)))(0.5) == pytest.approx(-np.exp(-0.5), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "slope",
+    [
+        lambda t, y, x: np.where(t >= x, 1.0, 0.0),
+        lambda t, y, x: 1.0 * (t > x),
+        lambda t, y, x: np.heaviside(t - x, 0.5),
+        lambda t, y, x: 0 if t < x else 1,
+    ],
+)
+@pytest.mark.parametrize("time", [0.0, 0.3])
+def test_a_switch_at_the_start_of_one_of_two_calls_counts_once(slope, time):
+    def model(x):
+        y = solve_ivp(slope, (0, 0.1 + 0.2), [0.0], args=(x,)).y[:, -1]
+        return solve_ivp(slope, (0.1 + 0.2, 1), y, args=(x,)).y[0, -1]
+
+    f = functional(model, time)
+    assert (f(time), f.derivative(), f.tlm(1.0)) == pytest.approx((1 - time, -1, -1))
+
+
+def test_a_root_of_a_state_that_starts_at_zero():
+    f = functional(ending(lambda t, y, x: [x, np.sqrt(y[0])], [0.0, 0]), 4.0)
+    assert (f.derivative(), f.hessian(1.0)) == pytest.approx((7 / 6, -1 / 48))

@@ -12,8 +12,8 @@ one changes side, and what the shift of that time adds to a derivative is a map 
    that is faster, or `native`.
 4. `stepping` is the loop, with `explicit` and `radau` steps, `shifted` solves and a `lookout`. This
    text runs as Python and as machine code. An `integrator` sets it up.
-5. A `trajectory` is the forward run. It finds the `crossings`, and keeps a `history`. `loose` says
-   whether the switches of a field may stay unlocated.
+5. A `trajectory` is the forward run. `marching` finds its `crossings`, and fills its `history`.
+   `loose` says whether the switches of a field may stay unlocated.
 6. `derivatives` chooses the `sweeps`, whose tolerances are in `scales`. At moving times they apply
    `maps`, which are the functions of `shifts` on the `surfaces` of a crossing.
 """

@@ -28,10 +28,8 @@ class Crossing(NamedTuple):
     velocity: Value
     """That of the step's polynomial. All three are None if the time is fixed."""
     is_stiff: bool
-
-    @property
-    def switches(self) -> list[Switch]:
-        return [self.old.form.switches[k] for k in self.old.flipped(self.modes)]
+    switches: list[Switch]
+    """Those that made it."""
 
 
 class LastStep:
@@ -41,6 +39,7 @@ class LastStep:
         self._lookout, self._rows, self._last = run.lookout, run.rows[run.count - 1], run.x
         self.start, self.end, self.width = start, run.t, run.t - start
         self._powers, self._direction = np.arange(len(self._rows), dtype=float), run.direction
+        self._is_stiff = run.scheme.method.is_implicit
         self._gap = max(_RESOLUTION * abs(self.width), 4 * EPSILON * max(abs(start), abs(run.t)))
 
     def at(self, t: float) -> Value:
@@ -48,11 +47,16 @@ class LastStep:
             return self._last.copy()
         return ((t - self.start) / self.width) ** self._powers @ self._rows
 
-    def velocity(self, t: float) -> Value:
+    def crossing(
+        self, before: float, t: float, old: Regime, new: Regime, modes: Values
+    ) -> Crossing:
+        switches = [old.form.switches[k] for k in old.flipped(modes)]
+        if all(switch.reads <= {0} for switch in switches):
+            return Crossing(t, old, new, modes, None, None, None, self._is_stiff, switches)
         powers = self._powers[1:]
-        return (
-            powers * ((t - self.start) / self.width) ** (powers - 1) @ self._rows[1:] / self.width
-        )
+        slopes = powers * ((t - self.start) / self.width) ** (powers - 1) / self.width
+        motion = self.at(before), self.at(t), slopes @ self._rows[1:]
+        return Crossing(t, old, new, modes, *motion, self._is_stiff, switches)
 
     def _probe(self, t: float) -> tuple[bool, Value]:
         """Whether a switch has left its mode by then, and the margins."""

@@ -15,8 +15,8 @@ from tapekit.ode.sweeps import Ends, Sweep
 from tapekit.ode.trajectory import Trajectory
 from tapekit.ops.base import batch_of
 
-_SMALL_JET = 400
-"""Entries of all tangents, up to which a step with them costs little more than one without."""
+_ENTRIES_OF_A_STEP, _MOST_ENTRIES = 2000, 2**22
+"""So many entries of tangents cost what Python takes for a step, and so many may be kept."""
 _STIFF_KICK = 10
 """The steps that an implicit method takes after each output, on its way back."""
 
@@ -38,19 +38,30 @@ class Derivatives:
         return list(map(self._swept(seeds, directions, active).get, range(len(active))))
 
     def gradient(self, g: Value, active: Mask) -> Values:
-        """With few unknowns, and many outputs to stop at, the whole Jacobian is the shorter way."""
-        trajectory, own = self._trajectory, list(compress(self._operands, active))
-        count, legs = sum(x.size for x in own), trajectory.history.legs
-        is_few = 0 < count <= FEW_TANGENTS and count * trajectory.y0.size <= _SMALL_JET
-        if is_few and legs and all(x.dtype == float for x in own):
-            stops = np.count_nonzero(
-                g.reshape(-1, len(self._ends), prod(self._shape[1:])).any((0, 2))
-            )
-            if stops * (_STIFF_KICK if legs[-1].method.is_implicit else 1) > len(trajectory.nodes):
-                found = self._by_tangents(g, active, count)
-                if all(np.isfinite(x).all() for x in compress(found, active)):
-                    return found
+        own = list(compress(self._operands, active))
+        count = sum(x.size for x in own)
+        if count and all(x.dtype == float for x in own) and self._prefers_tangents(g, count):
+            found = self._by_tangents(g, active, count)
+            if all(np.isfinite(x).all() for x in compress(found, active)):
+                return found
         return self.cotangents([g], [], active)
+
+    def _prefers_tangents(self, g: Value, count: int) -> bool:
+        """An adjoint stops at each output. With many, the whole Jacobian may be the shorter way."""
+        trajectory = self._trajectory
+        if (
+            not (g.size and len(self._ends) and trajectory.history.legs)
+            or trajectory.limit is not None
+        ):
+            return False
+        stops = np.count_nonzero(g.reshape(-1, len(self._ends), prod(self._shape[1:])).any((0, 2)))
+        back = stops * (_STIFF_KICK if trajectory.history.legs[-1].method.is_implicit else 1)
+        work = count * trajectory.first_regime.form.widest
+        if work * len(self._ends) > _MOST_ENTRIES:
+            return False
+        if trajectory.runs_natively:
+            return count <= FEW_TANGENTS and bool(back > (1 + count / 2) * len(trajectory.nodes))
+        return bool(back > (2 + work / _ENTRIES_OF_A_STEP) * len(trajectory.nodes))
 
     def _by_tangents(self, g: Value, active: Mask, count: int) -> Values:
         edges = np.cumsum([0, *[x.size * on for x, on in zip(self._operands, active)]]).tolist()

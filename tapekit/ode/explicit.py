@@ -10,8 +10,8 @@ from tapekit.ir.types import Value
 from tapekit.ode.methods import Method
 from tapekit.ode.stepping import MOST_GROWTH, MOST_SHRINKING, SAFETY, STIFF, Stepper
 
-_STIFF = 3.5
-"""The step size times the spectral radius, where stability holds DOP853 back."""
+_STIFF = {"DOP853": 3.5, "RK45": 2.3}
+"""The step size times the spectral radius, where stability holds a method back."""
 _EVIDENCE, _WORTH_SWITCHING = 6, 30
 """Steps that were held back so, and steps that remain."""
 
@@ -79,7 +79,7 @@ class Explicit:
         rise, move = slopes[count] - slopes[count - 1], self.method.weights @ slopes[:count]
         move -= self.inner[-1][2] @ slopes[: count - 1]
         self.held_back = max(0, self.held_back - 1)
-        if rise @ rise > _STIFF**2 * (move @ move):
+        if rise @ rise > _STIFF[self.method.name] ** 2 * (move @ move):
             self.held_back += 3
             remaining = abs(run.stops[run.last_stop] - run.t)
             if self.held_back > 2 * _EVIDENCE and remaining > _WORTH_SWITCHING * h:

@@ -198,6 +198,8 @@ def failure(integrator: Integrator) -> SolveError:
     run = integrator.run
     if not (np.isfinite(run.x).all() and np.isfinite(run.slope).all()):
         return NotFinite(f"The state or its slope is not finite at t = {run.t:g}.")
+    if run.h == np.inf:
+        return SolveError("The integration has no end: no terminal event occurs.")
     if run.follows:
         kind = SolveError if np.isfinite(run.new).all() else NotFinite
         return kind(

@@ -76,7 +76,8 @@ class Backward(Forward):
         while step < self.last and (t - nodes[step + 1]) * widths[step] > 0:
             step += 1
         self.step = step
-        return ((t - nodes[step]) / widths[step]) ** self.powers @ self.rows[step]
+        # Just past the start, since a root of a state that starts at zero has no slope there.
+        return max((t - nodes[step]) / widths[step], 1e-24) ** self.powers @ self.rows[step]
 
 
 @dataclass
@@ -202,7 +203,7 @@ class Integrator:
     def _scheme(self, chosen: Method) -> Any:
         run, n = self.run, self.count
         if not chosen.is_implicit:
-            return Explicit(chosen, run.tolerance.size, chosen is not self.stiff_method)
+            return Explicit(chosen, run.tolerance.size, self.stiff_method.is_implicit)
         solver: Any = Factors(self._jacobian, n, modes(chosen)[3], self._goes_back, self._room)
         if n <= SMALL and not self.is_careful:
             still = (False,) * len(self.regime.fixed)
@@ -266,9 +267,8 @@ class Integrator:
         return self._runs[self.method, degree]()
 
     @property
-    def counts(self) -> Value:
+    def counts(self) -> tuple[int, int, int]:
         """Of evaluations, Jacobians and factorisations."""
-        implicit = [s for s in self._schemes.values() if isinstance(s, Radau)]
-        return np.sum(
-            [(self.run.evaluations, 0, 0), *[(0, s.jacobians, s.solver.count) for s in implicit]], 0
-        )
+        implicit = [scheme for scheme in self._schemes.values() if isinstance(scheme, Radau)]
+        jacobians = sum(scheme.jacobians for scheme in implicit)
+        return self.run.evaluations, jacobians, sum(scheme.solver.count for scheme in implicit)

@@ -23,8 +23,6 @@ from tapekit.ode.smooth import Smooth, can_move
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.indexing import Locate
 
-SMOOTH, KINKS, JUMPS = range(3)
-
 _BISECTIONS = 14, 36
 """For all entries, and then for those that look like jumps."""
 _JUMP = 1e-3
@@ -151,30 +149,28 @@ class _Survey:
 _survey = memoised(_Survey)
 
 
-def roughness(legs: Iterable[Leg], varying: Mask) -> int:
-    """The worst that the steps have passed over. `varying` says which parameters do."""
-    found = SMOOTH
+def roughness(legs: Iterable[Leg], varying: Mask, many: int) -> float:
+    """How many kinks the steps have passed over, up to about `many`. Infinite if one is a jump.
+
+    `varying` says which parameters have derivatives.
+    """
+    kinks = 0
     for leg in legs:
         survey = _survey(leg.regime.form, varying[leg.regime.own])
-        if not survey.sides or (found == KINKS and not survey.can_jump):
-            continue
         batches: list[list[Values]] = [[] for _ in survey.regions]
-        for k, (a, b) in enumerate(survey.steps(leg), 1):
+        for k, (a, b) in enumerate(survey.steps(leg) if survey.sides else (), 1):
+            if kinks > many and not survey.can_jump:
+                break
             changes = {slot: differs(a[slot], b[slot]) for slot in survey.sides}
+            kinks += sum(map(np.count_nonzero, changes.values()))
             if any(changes[slot].any() for slot in survey.opaque):
-                return JUMPS
-            if found == SMOOTH and any(map(np.any, changes.values())):
-                found = KINKS
-                if not survey.can_jump:
-                    break
+                return np.inf
             for region, batch in zip(survey.regions, batches):
-                where = np.any([changes[slot] for slot in region.switches], 0)
-                batch += (
-                    [(region.gathered(a, where), region.gathered(b, where))] if where.any() else []
-                )
+                if (where := np.any([changes[slot] for slot in region.switches], 0)).any():
+                    batch.append((region.gathered(a, where), region.gathered(b, where)))
                 if batch and (k == len(leg.widths) or sum(len(x[0][0]) for x in batch) > _BATCH):
                     ends = [list(map(np.concatenate, zip(*end))) for end in zip(*batch)]
                     if region.has_jump({slot: a[slot] for slot in region.tables}, ends):
-                        return JUMPS
+                        return np.inf
                     batch.clear()
-    return found
+    return kinks

@@ -12,11 +12,12 @@ from tapekit.ir.function import Function
 from tapekit.ir.types import Mask, Shape, Value, Values
 from tapekit.ode import shifts
 from tapekit.ode.crossings import Crossing
+from tapekit.ode.marching import Occurrence
 from tapekit.ode.programs import Interpreted, Masked, Request, pieces
 from tapekit.ode.right_side import Regime
 from tapekit.ode.smooth import STATE
 from tapekit.ode.surfaces import surfaces
-from tapekit.ode.trajectory import Occurrence, Trajectory
+from tapekit.ode.trajectory import Trajectory
 
 FIRST, SPAN, TIMES, PARAMETERS = range(4)
 """Where the operands of an integration are."""
@@ -183,8 +184,6 @@ class Maps:
     def of_event(self, event: Occurrence) -> Map | None:
         regime, slots = event.regime, event.regime.form.events[event.number :][:1]
         weights = [np.float64(1)]
-        if event.t == self._trajectory.start:
-            return None
         if event.crossing is not None:
             moving = self._surfaces(event.crossing)
             if not moving:

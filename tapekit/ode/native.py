@@ -143,7 +143,8 @@ class Native:
     def load(self, values: Sequence[Values]) -> None:
         """The fixed inputs, and then their tangents by direction."""
         for buffer, value in enumerate(self.layout.derived.fixed(values), self.layout.first):
-            self.arena[self.layout.homes[buffer]] = value.ravel()
+            home = self.layout.homes[buffer]
+            self.arena[home if value.ndim else home.start] = value.ravel() if value.ndim else value
 
     def __call__(self, t: Any, y: Value, g: Value, out: Value) -> None:
         arena, layout = self.arena, self.layout

@@ -21,12 +21,10 @@ from tapekit.ode.problem import Problem
 from tapekit.ode.right_side import Branch, RightSide
 from tapekit.ode.smooth import Policy, smooth
 from tapekit.ode.sweeps import Ends
-from tapekit.ode.trajectory import MOST_NATIVE_BRANCHES, Occurrence, Trajectory
+from tapekit.ode.trajectory import MOST_NATIVE_BRANCHES, Trajectory
 from tapekit.ops.base import Discrete
 from tapekit.ops.opaque import Opaque
 from tapekit.sweeps.store import Store
-
-_AGAIN = "Use tapekit.trace, which records again"
 
 
 def most_states(store: Store | None, y: Value) -> int | None:
@@ -130,7 +128,8 @@ class Solution(_Reading):
         if self.is_whole and len(times) != trajectory.history.reached:
             raise BranchError(
                 f"At this point the integration ends after {trajectory.history.reached} of its "
-                f"output times, and the recorded one after {len(times)}. {_AGAIN}."
+                f"output times, and the recorded one after {len(times)}. Use tapekit.trace, which "
+                f"records again."
             )
         return trajectory.at(self.ends(trajectory, times))
 
@@ -155,7 +154,8 @@ class EventTimes(_Reading):
         if len(found) != self.count:
             raise BranchError(
                 f"At this point event {self.event} occurs {len(found)} times, and in the recording "
-                f"{self.count} times. {_AGAIN}, or give the event a count as its `terminal`."
+                f"{self.count} times. Use tapekit.trace, which records again, or give the event "
+                f"a count as its `terminal`."
             )
         return np.array([each.t for each in found])
 
@@ -172,9 +172,9 @@ class EndTime(_Reading):
         return np.array([0.0 if xs[0].terminal is None else xs[0].end])
 
     def ends(self, trajectory: Trajectory, times: Value) -> Ends:
-        if trajectory.terminal is None:
-            return [Occurrence(trajectory.start, trajectory.y0, trajectory.first_regime)]
-        return trajectory.occurrences[trajectory.terminal][-1:]
+        return (
+            [] if trajectory.terminal is None else trajectory.occurrences[trajectory.terminal][-1:]
+        )
 
 
 class SameSteps(Discrete):
@@ -189,7 +189,8 @@ class SameSteps(Discrete):
         nodes, slack = xs[0].nodes, 1e-6 * xs[0].duration
         if nodes.shape != self.nodes.shape or np.any(abs(nodes - self.nodes) > slack):
             raise BranchError(
-                f"The model reads the times of the integrator's steps, and at this point they are "
-                f"others than the recorded ones. Give t_eval or dense_output. Or: {_AGAIN}."
+                "The model reads the times of the integrator's steps, and at this point they are "
+                "others than the recorded ones. Give t_eval or dense_output, or use tapekit.trace, "
+                "which records again."
             )
         return np.float64(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,11 @@ class Problem:
     atol: Value = 1e-6
     first_step: float | None = None
     max_step: float = np.inf
-    critical: Value = ()
+    critical: tuple[float, ...] = ()
     """Times at which a step has to end."""
     events: tuple[Event, ...] = ()
     compiling: Compiling = field(default_factory=Compiling)
+
+    @cached_property
+    def least_rtol(self) -> float:
+        return float(np.min(self.rtol))

@@ -57,7 +57,7 @@ class Regime:
     def flipped(self, modes: Values) -> list[int]:
         """The switches whose modes differ from these."""
         pairs = enumerate(zip(self.modes[: len(self.form.switches)], modes))
-        return [k for k, (old, new) in pairs if differs(old, new).any()]
+        return [k for k, (old, new) in pairs if _has_changed(old, new)]
 
     def padded(self, per_parameter: Sequence[Any], blank: Any = None) -> list[Any]:
         """An entry for each of `fixed`, from one for each of all parameters."""
@@ -67,6 +67,10 @@ class Regime:
 def differs(old: Value, new: Value) -> Value:
     """A NaN stands in a part of the function that is not used."""
     return (old < new) | (old > new)
+
+
+def _has_changed(old: Value, new: Value) -> Any:
+    return differs(old, new).any() if old.ndim else old != new and differs(old, new)
 
 
 def _worded(form: Smooth, function: Executable, inputs: Values) -> Values:

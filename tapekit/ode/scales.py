@@ -30,7 +30,7 @@ class Scales:
         self._problem, self._request = trajectory.problem, request
         self._sizes, peak = self.sizes_of(trajectory), trajectory.history.peak
         absolute = float((self._problem.atol / (peak + _TINY)).min())
-        self._accuracy = float(np.min(self._problem.rtol))
+        self._accuracy = self._problem.least_rtol
         if absolute < 1:  # Otherwise the solution is at rest.
             self._accuracy = max(self._accuracy, _BEYOND_ATOL * min(absolute, _LOOSEST))
         if is_rough:

@@ -24,7 +24,7 @@ from tapekit.ir.pruning import pruned
 from tapekit.ir.types import SCALAR, Slots, Spec, Value, make_spec
 from tapekit.ode.methods import stages_of_order
 from tapekit.ode.smooth import Smooth
-from tapekit.ode.terms import Term, called
+from tapekit.ode.terms import Term, called, where
 
 SAMPLES = 6
 
@@ -81,7 +81,8 @@ class _Step:
         now, rate = called(tangent, *given, zero, Term(self.builder.constant(1.0)))
         if rate is None:
             return zero
-        level, rate = now.stopped(), rate.stopped()
+        # An event that only rests at zero, as one may at the start, does not move.
+        level, rate = now.stopped(), where(rate == 0, np.inf, rate).stopped()
         length = (level - now) / rate
         for _ in range(self.order - 1):
             length = length + (level - called(margin, *given, length)[0]) / rate

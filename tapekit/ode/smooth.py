@@ -215,6 +215,12 @@ class Smooth:
         return self.part(tuple(self._watch))
 
     @cached_property
+    def widest(self) -> int:
+        """The size of the largest value on the way to the slope."""
+        slots = self.slope.inputs[STATE], *self.slope.computed
+        return max(spec.size for slot in slots if (spec := self.slope.specs[slot]))
+
+    @cached_property
     def has_dense_products(self) -> bool:
         return any(isinstance(node.op, MatMul | Contraction) for node in self.slope.nodes)
 

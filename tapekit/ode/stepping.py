@@ -167,7 +167,7 @@ class Stepper:
             self._accept(end, h, factor)
         else:
             self.h, self.was_rejected = h * factor, True
-            if not self.h > shortest:
+            if not (self.h > shortest and self.h < np.inf):
                 self.status = FAILED
 
     def _accept(self, end: Any, h: Any, factor: Any) -> None:

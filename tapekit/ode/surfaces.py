@@ -76,7 +76,7 @@ def surfaces(crossing: Crossing, varying: Mask, order: int, duration: float) -> 
 
 
 def _flips(crossing: Crossing, varying: Mask, order: int, duration: float) -> Iterator[_Flip]:
-    t, old, _, modes, y, _, velocity, is_stiff = crossing
+    t, old, _, modes, y, _, velocity, is_stiff, _ = crossing
     flipped, random = old.flipped(modes), np.random.default_rng(0)
     run = old.form.operands_with_tangents(tuple(flipped), varying)
     moved = [y, *compress(old.parameters, varying)]
@@ -128,7 +128,7 @@ def _between(crossing: Crossing, old: Regime, pending: list[list[_Flip]]) -> Reg
 
 def _jumps(crossing: Crossing, duration: float) -> bool:
     """Beside the slopes themselves, and beside how each changes nearby."""
-    t, old, new, _, before, after, velocity, _ = crossing
+    t, old, new, _, before, after, velocity, *_ = crossing
     a, b = old.slope(t, before), new.slope(t, after)
     limit = _JUMP * (abs(a) + abs(b))
     for regime, y, slope in (old, before, a), (new, after, b):

@@ -31,6 +31,8 @@ Ends: TypeAlias = Any
 """An array of the times at which the state is wanted, or a list of the events whose times are."""
 
 _STEPS_AT_A_TIME, _SPARE_STEPS, _MOST_REFINEMENT = 2000, 300_000, 100
+_CROWDED = 4
+"""With so many outputs in each step, an adjoint's steps are too short for a high order to pay."""
 _LEAP = 1e-5
 """Beside the slope that would take an entry to its largest size within the run."""
 
@@ -226,6 +228,8 @@ class Sweep:
         )
         x, h, segment, t = np.zeros(self._kicks.shape[1]), 0.0, None, direction * self._ahead[-1]
         chosen = method(METHODS[trajectory.problem.method][0])
+        if chosen.name == "DOP853" and len(self._ahead) > _CROWDED * len(system.mesh):
+            chosen = method("RK45")
         self._steps_left = self._most_steps
         for leg in own[0].backwards(own[1], t):
             if direction * (t - leg.nodes[0]) <= 0:

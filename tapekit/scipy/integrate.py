@@ -108,7 +108,7 @@ def _watched(function: Callable[..., Any], trial: Any) -> Callable[..., Any]:
 
 
 def _times(given: Any, name: str) -> Any:
-    times = lift(given if has_taped(given) or np.ndim(given) else [*given])
+    times = lift(given)
     if times.ndim != 1 or times.dtype.kind == "c":
         raise InputError(f"{name} must be a sequence of real times.")
     return times.astype(float)
@@ -203,6 +203,6 @@ def odeint(func: Callable[..., Any], y0: Any, t: Any, args: Any = (), Dfun: Any 
             raise InputError("t must have at least the first time.")
         # They change no result, so it does not matter if they are taped and move.
         critical = np.array(data_of(lift(() if tcrit is None else tcrit)), float).ravel()
-        problem = _problem("LSODA", y0.size, options, critical=critical)
+        problem = _problem("LSODA", y0.size, options, critical=tuple(critical.tolist()))
         return Integration(function, (), y0, times[[0, -1]], times, problem).at(times)
 # fmt: on

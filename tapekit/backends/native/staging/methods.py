@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, c_int64, c_void_p
+from ctypes import CFUNCTYPE, addressof, c_char, c_int64, c_void_p
 from functools import reduce
 from operator import attrgetter
 from typing import Any
@@ -20,6 +20,8 @@ _KERNEL = CFUNCTYPE(None, c_void_p, c_int64, c_int64)
 
 
 def address(array: Value) -> int:
+    if array.flags.writeable and array.size:  # This way takes a third of the time.
+        return addressof(c_char.from_buffer(array))
     return int(array.ctypes.data)
 
 
