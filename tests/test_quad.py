@@ -10,7 +10,7 @@ from scipy.special import ellipk
 
 import tapekit as tk
 from tapekit.errors import BranchError, InputError, SolveError, UnsupportedError
-from tapekit.scipy._quad import quad
+from tapekit.scipy.integrate import quad
 
 INF = np.inf
 

@@ -12,7 +12,7 @@ import scipy.stats
 import tapekit as tk
 import tapekit.numpy as tnp
 from tapekit.errors import BranchError, SolveError, UnsupportedError
-from tapekit.scipy import interpolate, linalg, signal, stats
+from tapekit.scipy import interpolate, linalg, optimize, signal, stats
 from tapekit.scipy.sparse.linalg import eigs, expm_multiply
 from tapekit.scipy.spatial.distance import cdist
 
@@ -180,3 +180,10 @@ def test_a_masked_array_is_drawn_with_its_mask():
     figure.draw_without_rendering()
     assert (f(2.0), f.derivative()) == (72, 36)
     assert type(tnp.ma.array(tnp.ones(2))) is np.ma.MaskedArray
+
+
+def test_root_scalar_with_a_bracket():
+    def root(a):
+        return optimize.root_scalar(lambda t: t**3 - a, bracket=(0, 3), xtol=1e-14).root
+
+    agrees(functional(root, 1.0), np.cbrt, 8.0)

@@ -26,6 +26,7 @@ from tapekit.scipy import _quadrature
 from tapekit.scipy._mentions import mentions_taped
 from tapekit.scipy._mirror import Mirror
 from tapekit.scipy._plain import call_scipy, has_taped, untaped
+from tapekit.scipy._quad import quad as quad
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.tape.working import push_tape
 

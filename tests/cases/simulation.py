@@ -5,7 +5,7 @@ import scipy.sparse
 from checker import between, case, complex_input, positive
 
 from tapekit.scipy import fftpack, interpolate, linalg, signal, sparse, spatial, stats
-from tapekit.scipy._quad import quad
+from tapekit.scipy.integrate import quad
 from tapekit.scipy.sparse.linalg import eigs, expm_multiply
 from tapekit.scipy.spatial import distance
 

@@ -82,8 +82,8 @@ def test_what_is_advised_is_recorded(name):
 CALLS = [
     (lambda x: np.unique_values(x), r"^np\.unique_values has no .*Use np\.unique if"),
     (
-        lambda x: tsp.integrate.quad(lambda t: t * x[0], 0, 1),
-        r"^scipy\.integrate\.quad .*Use tapekit\.scipy\.integrate\.simpson if",
+        lambda x: tsp.integrate.dblquad(lambda s, t: t * x[0], 0, 1, 0, 1),
+        r"^scipy\.integrate\.dblquad .*Use tapekit\.scipy\.integrate\.quad if",
     ),
     (lambda x: tsp.signal.welch(x), r"^scipy\.signal\.welch .*Use tapekit\.scipy\.fft\.rfft if"),
     (lambda x: tsp.stats.skew(x), r"^scipy\.stats\.skew would .* Write it .*tapekit\.primitive"),
