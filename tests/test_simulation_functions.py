@@ -1,5 +1,7 @@
 """Unsymmetric eigenvalues, filters, exponentials, distances and masked arrays, at their edges."""
 
+import operator
+
 import numpy as np
 import pytest
 import scipy.interpolate
@@ -148,7 +150,9 @@ def test_a_scale_that_is_not_positive_gives_nan_as_in_scipy():
         ),
         (lambda a: scipy.stats.norm.pdf(a), r"Use tapekit\.scipy\.stats\.norm"),
         (lambda a: stats.gamma.pdf(a, 2), "tapekit.primitive"),
-        (lambda a: a + tnp.ma.masked_less(a, 0), "np.where|Expected numbers"),
+        (lambda a: a + tnp.ma.masked_less(a, 0), "not recorded"),
+        (lambda a: (operator.iadd(b := 2 * a, tnp.ma.array(a)), b)[1], "np.where"),
+        (lambda a: (operator.setitem(b := 2 * a, 0, tnp.ma.array(a)[0]), b)[1], "np.where"),
         (lambda a: a * float(tnp.ma.masked_less(a, 0).mean()), "np.where"),
         (lambda a: np.asarray(tnp.ma.array(a).filled(0)), "np.where"),
         (lambda a: np.ma.sum(tnp.ma.array(a)) * a, "np.where|Expected numbers"),

@@ -70,7 +70,9 @@ def general_eigenpairs(
     return pairs_of(_PAIRS, spectrum, given, not values_alone)
 
 
-def pairs_of(op: GeneralEigenpairs, spectrum: Any, given: list[Any], with_vectors: bool) -> Any:
+def pairs_of(
+    op: GeneralEigenpairs, spectrum: Any, given: list[Any], with_vectors: bool
+) -> tuple[Any, Any]:
     """The values, and unit vectors whose largest entry is real."""
     anchors = record(Query(anchors_of, "anchors"), spectrum)
     pairs = record(op, spectrum, anchors, *given)
