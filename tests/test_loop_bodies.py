@@ -9,9 +9,8 @@ from checkpoint_schedules import Revolve
 from numpy.testing import assert_allclose
 
 import tapekit as tk
-from tapekit.backends.interpreter import Executable
+from tapekit.backends.interpreter import WORTH_REUSING, Executable
 from tapekit.errors import SolveError
-from tapekit.ir.ownership import LARGE
 
 TURNS = 48
 
@@ -66,7 +65,7 @@ def printed(monkeypatch):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize("size", [5, LARGE + 1])
+@pytest.mark.parametrize("size", [5, WORTH_REUSING + 1])
 @pytest.mark.parametrize("step", [aliases, writes, complex_meets_real, dry_entries])
 def test_derivatives_agree_with_differences_and_leave_their_seeds(step, size, checkpointed):
     x, v, w = (

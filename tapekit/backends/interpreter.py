@@ -14,7 +14,7 @@ import numpy as np
 from tapekit.backends.looping import looping
 from tapekit.ir.calls import Call
 from tapekit.ir.function import ZERO, Function, Location, Node, memoised, note_origin
-from tapekit.ir.ownership import LARGE, owns, take
+from tapekit.ir.ownership import owns, take
 from tapekit.ir.pruning import deaths
 from tapekit.ir.scan import Scan
 from tapekit.ir.types import Slots, Specs, Value
@@ -25,6 +25,9 @@ and which they empty. The last one gives a list."""
 
 _HOT, _LONGEST_PRINTED = 30, 5000
 """Printing a node costs as much as so many runs of it save."""
+
+WORTH_REUSING = 2**14
+"""Entries. A smaller result comes from the allocator's own heap, which is quicker than a check."""
 
 
 Step = tuple[int, Callable[..., Value], Any, Slots, Slots]
@@ -53,7 +56,7 @@ def step_of(node: Node, dead: Slots, specs: Specs) -> Step:
     else:
         count, run, (output,) = len(inputs), op.run, outputs
         kind = BINARY if count == 2 else UNARY if count == 1 else GENERAL
-        if dead and (spec := specs[output]) and spec.size >= LARGE:
+        if dead and (spec := specs[output]) and spec.size >= WORTH_REUSING:
             spare = (k for k, slot in enumerate(inputs) if slot in dead and specs[slot] == spec)
             if ways := [(k, into) for k in spare if (into := op.overwriting(k))]:
                 kind, run = MOVING, partial(_reusing, run, ways)

@@ -16,6 +16,13 @@ _EVIDENCE, _WORTH_SWITCHING = 6, 30
 """Steps that were held back so, and steps that remain."""
 
 
+def _change(run: Stepper, weights: Value, slopes: Value, h: Any) -> Value:
+    """A solution rounds as SciPy's does, and so has its very steps. A derivative saves a pass."""
+    if run.follows:
+        return (weights * h) @ slopes
+    return weights @ slopes * h
+
+
 class Explicit:
     """With `watches_stiffness`, it stops where an implicit method would be faster."""
 
@@ -33,12 +40,12 @@ class Explicit:
         slopes, count, tolerance = self.slopes, self.count, run.tolerance
         slopes[0] = run.slope
         self._fill(run, self.inner, end - run.t, h)
-        np.add(run.x, h * (self.method.weights @ slopes[:count]), out=run.new)
+        np.add(run.x, _change(run, self.method.weights, slopes[:count], h), out=run.new)
         run.evaluate(end, run.new[: run.read], slopes[count])
         tolerance.rescale(run.x, run.new)
-        error = tolerance.norm(self.method.errors[0] @ slopes[: count + 1] * h)
+        error = tolerance.norm(_change(run, self.method.errors[0], slopes[: count + 1], h))
         if self.has_two_estimates:
-            rough = tolerance.norm(self.method.errors[1] @ slopes[: count + 1] * h)
+            rough = tolerance.norm(_change(run, self.method.errors[1], slopes[: count + 1], h))
             error = error * error / ((error * error + 0.01 * rough * rough) ** 0.5 + 1e-150)
         return error
 
@@ -46,7 +53,9 @@ class Explicit:
         read, slopes, t = run.read, self.slopes, run.t
         x = run.x[:read]
         for k, fraction, weights in stages:
-            run.evaluate(t + fraction * width, x + weights @ slopes[:k, :read] * h, slopes[k])
+            run.evaluate(
+                t + fraction * width, x + _change(run, weights, slopes[:k, :read], h), slopes[k]
+            )
 
     def factor(self, run: Stepper, h: Any, error: Any) -> Any:
         if not error < np.inf:

@@ -101,7 +101,7 @@ class History:
         return run.status
 
     def _free_rows(self, count: int) -> Value:
-        if self._chunk is None or not len(self._chunk) or self._chunk.shape[1] != count:
+        if self._chunk is None or self._chunk.shape[1] != count:
             steps = min(_CHUNK_BYTES, self._room // 2) // (count * self.first.nbytes)
             self._chunk = np.empty((min(max(steps, 1), _CHUNK_STEPS), count, self.first.size))
         return self._chunk
@@ -127,7 +127,8 @@ class History:
     def close(self, count: int, last: Value, cut: float | None = None) -> None:
         """End the open leg after `count` steps, or at the time `cut` in the last of them."""
         assert self.open is not None
-        leg, self.open, self._chunk, self.last = self.open, None, self._chunk[count:], last
+        leg, self.open, self.last = self.open, None, last
+        self._chunk = self._chunk[count:] if count < len(self._chunk) else None
         leg.nodes, leg.rows = leg.nodes[: count + 1].copy(), leg.rows[:count]
         leg.widths = leg.nodes[1:] - leg.nodes[:-1]
         leg.nodes[-1] = leg.nodes[-1] if cut is None else cut

@@ -241,6 +241,8 @@ class Sweep:
                 integrator.start(t, x, h or width, _stiffer(chosen, leg))
             integrator.use(_stiffer(integrator.method, leg))
             self._retreat(integrator, leg)
+            if history is not None:  # It is this sweep's own.
+                leg.rows = None
             x, h, t = integrator.run.x[: len(x)].copy(), integrator.run.h, integrator.run.t
             chosen = integrator.method
         for integrator in system.integrators.values():

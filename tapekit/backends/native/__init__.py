@@ -11,4 +11,5 @@
 
 `sparse`, `factors` and `dense_factors` hold the procedures of sparse products and of solves, and
 `contractions` and `tiles` those of dense products. `processor` and `threads` describe the machine.
+`staging/` writes a kernel from a method in Python, for a loop that is no function of operations.
 """

@@ -133,9 +133,7 @@ def _parsed(function: FunctionType) -> tuple[ast.FunctionDef, set[str]]:
     definition = _Logic().visit(ast.parse(dedent(inspect.getsource(function))).body[0])
     counts = Counter(argument.arg for argument in definition.args.args)
     for node in ast.walk(definition):
-        if isinstance(node, ast.Return):
-            counts[_RESULT] += 1
-        elif isinstance(node, ast.Assign | ast.AugAssign):
+        if isinstance(node, ast.Assign | ast.AugAssign):
             names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
             counts.update(name.id for name in names if isinstance(name.ctx, ast.Store))
     return definition, {name for name, count in counts.items() if count > 1}
@@ -163,6 +161,8 @@ class _Frame:
         known = function.__globals__
         self._scope = {name: writer.staged(value) for name, value in known.items()} | _BUILTINS
         self._variables: dict[str, Any] = {}
+        self._depth = 0
+        """Of the branches that are decided only when the kernel runs."""
         for argument, value in zip(self._definition.args.args, arguments, strict=True):
             self._bind(argument.arg, value)
 
@@ -215,10 +215,12 @@ class _Frame:
     def _branch(self, test: ast.expr, yes: Sequence[ast.stmt], no: Sequence[ast.stmt]) -> None:
         if not isinstance(holds := self._value(test), Number):
             return self._body(yes if holds else no)
-        with self._source.block(f"if {holds.name}:"):
-            self._body(yes)
-        with self._source.block("else:"):
-            return self._body(no)
+        self._depth += 1
+        for head, statements in (f"if {holds.name}:", yes), ("else:", no):
+            with self._source.block(head):
+                self._body(statements)
+        self._depth -= 1
+        return None
 
     def _statement(self, node: ast.stmt) -> None:
         source = self._source
@@ -228,6 +230,8 @@ class _Frame:
             update = _UPDATES[type(node.op)]
             self._assign(node.target, update(self._value(node.target), self._value(node.value)))
         elif isinstance(node, ast.Return):
+            if self._depth:  # It is one of several.
+                self._mutable = self._mutable | {_RESULT}
             self._bind(_RESULT, node.value and self._value(node.value))
         elif isinstance(node, ast.If):
             self._branch(node.test, node.body, node.orelse)
