@@ -16,7 +16,7 @@ from pyadjoint import (
 from tapekit import pickling as _pickling  # noqa: F401
 from tapekit.arrays.array import Array
 from tapekit.arrays.functions.arithmetic import stop_gradient
-from tapekit.arrays.lifting import array
+from tapekit.arrays.lifting import array, from_array
 from tapekit.errors import TapeError
 from tapekit.named import taylor_test
 from tapekit.tape.blocks import Block
@@ -58,6 +58,7 @@ __all__ = [
     "compute_jacobian",
     "compute_tlm",
     "continue_annotation",
+    "from_array",
     "get_working_tape",
     "grad",
     "hessian",
@@ -89,7 +90,7 @@ _LAZY = {
     "solve_nonlinear": "nonlinear",
     "trace": "tracing",
 }
-_SUBMODULES = {"errors", "fem", "mpi", "numpy", "scipy", "solvers", "tensorflow"}
+_SUBMODULES = {"clients", "errors", "fem", "mpi", "numpy", "scipy", "solvers", "tensorflow"}
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,10 @@
 """The errors that tapekit raises. Each is also the built-in error that NumPy users would catch."""
 
 import pickle
+import re
 from collections.abc import Callable
+from math import isfinite
+from numbers import Real
 from typing import ClassVar
 
 import numpy as np
@@ -113,6 +116,17 @@ def locate(error: BaseException, where: str) -> None:
         error.args = (f"{error.args[0]}\n  in {where}", *error.args[1:])
     else:
         error.add_note(f"tapekit: in {where}")
+
+
+def parse_bytes(memory: object, error: type[TapeError]) -> int:
+    amount = float(memory) if isinstance(memory, Real) else 0.0
+    if found := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", str(memory).lower()):
+        amount = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    if not (isfinite(amount) and amount >= 1):
+        raise error(
+            f'memory={memory!r} is no amount. Give a number of bytes, or a text such as "2 GB".'
+        )
+    return int(amount)
 
 
 def bytes_text(size: float) -> str:

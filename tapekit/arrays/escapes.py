@@ -14,6 +14,7 @@ from pyadjoint import annotate_tape
 from tapekit.arrays import aliases, callers, origins, packages, recording, remedies
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.callers import public_name
+from tapekit.arrays.crossing import REAL_SPACES
 from tapekit.arrays.plain_types import is_scalar
 from tapekit.arrays.recording import guarded
 from tapekit.arrays.remedies import ON_PURPOSE
@@ -22,6 +23,7 @@ from tapekit.ir.types import Value
 from tapekit.ops.discrete import BRANCH, INTEGER, MASK
 from tapekit.tape import looks
 
+_CLIENTS = "ufl.", "firedrake.", "dolfinx.", "dolfinx_adjoint."
 _TESTS: dict[Any, Any] = {math.isfinite: np.isfinite, math.isinf: np.isinf, math.isnan: np.isnan}
 
 
@@ -138,7 +140,7 @@ def unsupported(function: Any) -> UnsupportedError:
 
 
 def into_plain_array() -> UnsupportedError:
-    if callers.is_below_library(caller := sys._getframe(1)):
+    if callers.is_below_library(caller := sys._getframe(1)) or _is_below_client(caller):
         return _conversion(caller, "a plain array")
     return UnsupportedError(
         "A taped value cannot be written into a plain ndarray. Make that array with "
@@ -152,6 +154,15 @@ def _refusal(caller: FrameType, target: str) -> UnsupportedError:
     return into_plain_array() if callers.is_storing(caller) else _conversion(caller, target)
 
 
+def _is_below_client(caller: FrameType) -> bool:
+    return callers.is_in(callers.library_frames(caller)[1], _CLIENTS)
+
+
 def _conversion(caller: FrameType, target: str) -> UnsupportedError:
+    if _is_below_client(caller):
+        return UnsupportedError(
+            f"A taped value would lose its derivative in a form or a function. Convert it with "
+            f"tapekit.from_array(values, like). {REAL_SPACES} {ON_PURPOSE}"
+        )
     text = remedies.for_conversion(caller, target).removesuffix(f" {ON_PURPOSE}")
     return UnsupportedError(f"{text}{packages.advice(caller)} {ON_PURPOSE}")

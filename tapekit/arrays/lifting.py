@@ -5,16 +5,18 @@ from __future__ import annotations
 from decimal import Decimal
 from fractions import Fraction
 from inspect import isfunction
+from math import prod
 from typing import Any
 
 import numpy as np
-from pyadjoint import AdjFloat, OverloadedType, annotate_tape
+from pyadjoint import AdjFloat, OverloadedType, annotate_tape, create_overloaded_object
 
-from tapekit.arrays import origins, recording
+from tapekit.arrays import crossing, origins, recording
 from tapekit.arrays.array import Array, Facade, carrier, is_live, wrap
 from tapekit.context import LOCK
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.graph.calls import direct_source
+from tapekit.ops.clients import client_of
 from tapekit.ops.moves import Copy
 from tapekit.tape.variables import Anchor, FloatVariable, track
 
@@ -86,7 +88,10 @@ def _from_overloaded(value: Any) -> Any:
             return np.asarray(value)[()]
         raise UnsupportedError(
             f"A {type(value).__name__} cannot meet an Array in one operation, because its own "
-            f"derivative would be lost. Convert it in a Block whose output is a tapekit.array."
+            f"derivative would be lost. Take its entries with tapekit.array(value), or give the "
+            f"array its type with tapekit.from_array(values, like)."
+            + f" {crossing.REAL_SPACES}"
+            * bool(client_of(value))
         )
     number = np.float64(float(value))
     if not annotate_tape():
@@ -121,7 +126,8 @@ def array(values: Any, name: str | None = None) -> Array:
     """A taped copy of `values`. While recording, that of a taped value stays connected to it.
 
     Args:
-        values: A number, an array, or a nested list, which may hold taped values.
+        values: A number, an array, or a nested list, which may hold taped values. Or a client's
+            function, or another of pyadjoint's types: that gives the vector of all its entries.
         name: Its label in pictures and errors.
 
     Returns:
@@ -132,7 +138,7 @@ def array(values: Any, name: str | None = None) -> Array:
     Array([1., 2.], name='load')
     """
     try:
-        source = lift(values)
+        source = crossing.entries(values) if _is_foreign(values) else lift(values)
     except ValueError as error:
         raise InputError(f"These values do not form an array: {error}") from None
     dtype = working_type(source.dtype)
@@ -144,3 +150,54 @@ def array(values: Any, name: str | None = None) -> Array:
     if name is not None:
         result.tf_name = str(name)
     return result
+
+
+def _is_foreign(value: Any) -> bool:
+    if not isinstance(value, OverloadedType) or isinstance(value, Array | Facade | AdjFloat):
+        return False
+    return annotate_tape() or not isinstance(value, np.ndarray)
+
+
+def from_array(values: Any, like: Any) -> Any:
+    """A new value of the type of `like` that has these entries. It stays connected to them.
+
+    Args:
+        values: As many real numbers as `tapekit.array(like)` has, in C order, or one for all.
+            Every rank gives the same.
+        like: A client's function, or another of pyadjoint's types. It is not changed. A function
+            on the real space takes a taped scalar into a form.
+
+    Returns:
+        The new value.
+
+    >>> import tapekit as tk
+    >>> with tk.push_tape():
+    ...     x = tk.array(3.0)
+    ...     y = tk.from_array(x, tk.AdjFloat(0)) ** 2
+    >>> tk.compute_gradient(y, tk.Control(x))
+    6.0
+    """
+    like = create_overloaded_object(like, suppress_warning=True)
+    if not isinstance(like, OverloadedType) or (
+        client_of(like) == "firedrake" and type(like).__name__ == "Constant"
+    ):
+        raise InputError(
+            f"No derivative passes through a {type(like).__name__}. Give from_array a function to "
+            f"imitate. {crossing.REAL_SPACES}"
+        )
+    is_own = isinstance(like, Array | Facade | AdjFloat)
+    shape = np.shape(like) if is_own else (crossing.count(like),)
+    source, size = lift(values), prod(shape)
+    if source.dtype.kind == "c" or (source.ndim and source.size != size):
+        raise InputError(
+            f"This {type(like).__name__} takes {size} real entries, or one number for all, and "
+            f"got {source.size} of type {source.dtype}."
+        )
+    source = 1.0 * source.reshape(shape) if source.ndim else source * np.ones(shape)
+    if not is_own:
+        return crossing.filled(like, source)
+    if not isinstance(like, AdjFloat):
+        return array(source)
+    if is_live(source):
+        return as_float(source)
+    return origins.inherit(AdjFloat(float(recording.data_of(source))), [source])

@@ -11,6 +11,7 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
+from tapekit.clients.vectors import as_scipy
 from tapekit.errors import InputError, require_memory
 from tapekit.ir.types import Value
 from tapekit.tape.flat import Layout
@@ -21,6 +22,7 @@ _SMALLEST_BLOCK = 64
 def as_matrix(given: Any, layout: Layout, what: str) -> Value:
     """A CSC array over all controls, from a number, a diagonal, a matrix, or one for each."""
     shapes = layout.shapes
+    given = list(map(as_scipy, given)) if isinstance(given, list | tuple) else as_scipy(given)
     has_one_each = layout.listed and isinstance(given, list | tuple) and len(given) == len(shapes)
     # The rows of a matrix over scalar controls are as many as the controls, too.
     if has_one_each and (

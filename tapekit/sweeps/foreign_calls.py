@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tapekit.clients.known import may_have_shortcut, new_shortcuts
 from tapekit.errors import CheckpointError, MissingRuleError, TapeError
 from tapekit.graph.origins import CONVERTED, Origin
 from tapekit.ir.types import Value
@@ -22,7 +23,10 @@ def call(
     token = CONVERTED.set(read := Origin(None))
     try:
         with mended(block, method):
-            getattr(block, method)(**arguments)
+            if (shortcut := _shortcut(store, block, method)) is None:
+                getattr(block, method)(**arguments)
+            else:
+                shortcut()
     except NotImplementedError as error:
         if isinstance(error, TapeError):
             raise
@@ -37,6 +41,14 @@ def call(
         CONVERTED.reset(token)
     if read.parents:
         undeclared.check(store, node, read.parents, controls)
+
+
+def _shortcut(store: Store, block: Any, method: str) -> Any:
+    if not may_have_shortcut(block):
+        return None
+    shortcuts = store.planned("shortcuts", new_shortcuts, lasts=True)
+    shortcuts.operators.visit(store.epoch, store.checkpointing is not None)
+    return shortcuts.method(block, method)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from pyadjoint import stop_annotating
 from pyadjoint.enlisting import Enlist
 from pyadjoint.reduced_functional import AbstractReducedFunctional
 
+from tapekit.clients.vectors import adjoint_with
 from tapekit.errors import UnsupportedError
 from tapekit.ir.types import Shape, Value
 from tapekit.sweeps.foreign_vectors import from_vector, to_vector
@@ -50,12 +51,18 @@ class Layout:
     def results(self, vector: Value) -> Any:
         return self._split(vector, "result")
 
-    def _split(self, vector: Value, form: str) -> Any:
+    def weights(self, vector: Value) -> Any:
+        """Those of a client's function are of its dual type."""
+        return self._split(vector, "wrapped", is_dual=True)
+
+    def _split(self, vector: Value, form: str, is_dual: bool = False) -> Any:
         vector = np.array(vector, float).ravel()
         with stop_annotating():
             values = [
                 getattr(variable, form)(vector[span].reshape(shape)[()])
                 if variable.spec
+                else adjoint_with(variable.output, vector[span])
+                if is_dual
                 else from_vector(variable, vector[span])
                 for variable, span, shape in zip(self.variables, self.ranges, self.shapes)
             ]
@@ -106,7 +113,7 @@ class FlatFunctional:
         return np.where(self.varies, self.controls.flatten(action), 0.0)
 
     def _weights(self, weights: Value) -> Any:
-        return float(weights[0]) if self.outputs.shapes == [()] else self.outputs.arguments(weights)
+        return float(weights[0]) if self.outputs.shapes == [()] else self.outputs.weights(weights)
 
     @contextmanager
     def _same_default_weights(self) -> Iterator[None]:

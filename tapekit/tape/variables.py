@@ -119,7 +119,10 @@ class Variable(BlockVariable):
 
     def _new_origin(self) -> Origin:
         if self.home is None:
-            marked = getattr(self.__dict__.get("output"), "_origin", None)
+            output = self.__dict__.get("output")
+            marked = getattr(output, "_origin", None)
+            if isinstance(marked, Origin) and marked is getattr(output, "_own_origin", None):
+                return marked  # That of an earlier variable, which pyadjoint has forgotten.
             return Origin(self, (marked,) if type(marked) is Origin else ())
         origin = Origin(self, recorded=Recorded(self.home.wiring, (self.slot,)))
         if self.spec is not None and (recorder := self.home.recorder()):

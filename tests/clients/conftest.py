@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pyadjoint
 import pytest
 
-collect_ignore = [f"test_{name}.py" for name in ("dolfinx", "firedrake") if not find_spec(name)]
+collect_ignore_glob = [f"test_{name}*" for name in ("dolfinx", "firedrake") if not find_spec(name)]
 
 
 @pytest.fixture(autouse=True)

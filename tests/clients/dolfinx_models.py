@@ -59,8 +59,8 @@ def linear(comm, group, n=6):
     return Model(misfit(u) + 1e-3 * misfit(m), [m], *rest, [problem])
 
 
-def nonlinear(comm, group):
-    V = space(comm)
+def nonlinear(comm, group, n=6):
+    V = space(comm, n)
     (m,), *rest = fields(V)
     u, v = da.Function(V), TestFunction(V)
     F = ((1 + u * u) * inner(grad(u), grad(v)) - m * m * v) * dx

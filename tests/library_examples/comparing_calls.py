@@ -5,10 +5,10 @@ from importlib import import_module
 
 import numpy as np
 import scipy.sparse
-from examples import Call
 from numpy.testing import assert_allclose
 
 import tapekit as tk
+from examples import Call
 from tapekit.scipy import sparse
 
 STEP = 1e-6

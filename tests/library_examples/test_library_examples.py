@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 import pytest
 from comparing_calls import compare
-from examples import calls_in, docstrings
 
 import tapekit as tk
+from examples import calls_in, docstrings
 from tapekit.arrays.registry import FUNCTIONS
 
 MEMORY = 2 * 2**30

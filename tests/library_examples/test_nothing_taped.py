@@ -6,11 +6,11 @@ import doctest
 import numpy as np
 import pytest
 import scipy.sparse
-from examples import IMPORTED, NOT_RUN, docstrings
 from test_library_examples import FLOORS, confined  # noqa: F401
 
 import tapekit as tk
 import tapekit.numpy
+from examples import IMPORTED, NOT_RUN, docstrings
 from tapekit.hook.rewriting import redirected, rewritten
 
 

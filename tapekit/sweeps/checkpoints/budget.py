@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import accumulate
-from math import isfinite
-from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -19,19 +15,6 @@ from tapekit.ir.types import Slots
 from tapekit.sweeps.checkpoints.lifetimes import Lifetimes, read_by_derivatives
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.subgraph import function_of
-
-_PREFIXES = "", "k", "m", "g", "t"
-
-
-def parse_bytes(memory: Any) -> int:
-    amount = float(memory) if isinstance(memory, Real) else 0.0
-    if found := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", str(memory).lower()):
-        amount = float(found[1]) * (1024 if found[3] else 1000) ** _PREFIXES.index(found[2] or "")
-    if not (isfinite(amount) and amount >= 1):
-        raise CheckpointError(
-            f'memory={memory!r} is no amount. Give a number of bytes, or a text such as "2 GB".'
-        )
-    return int(amount)
 
 
 def too_small(budget: int, needed: int, constants: int, objects: int = 0) -> CheckpointError:

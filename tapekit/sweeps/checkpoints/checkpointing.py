@@ -15,9 +15,9 @@ import numpy as np
 from checkpoint_schedules import SingleMemoryStorageSchedule
 
 from tapekit.ad.schedules import Actions, unused_copy
-from tapekit.errors import CheckpointError, bytes_text
+from tapekit.errors import CheckpointError, bytes_text, parse_bytes
 from tapekit.graph.wiring import LEAF, Slots
-from tapekit.sweeps.checkpoints.budget import Usage, measured, parse_bytes, too_small
+from tapekit.sweeps.checkpoints.budget import Usage, measured, too_small
 from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
 from tapekit.sweeps.store import Store
 
@@ -57,7 +57,7 @@ class Checkpointing:
         if gc_every is not None and not (isinstance(gc_every, int) and gc_every > 0):
             raise CheckpointError("gc_timestep_frequency must be a positive integer.")
         self.schedule = None if schedule is None else unused_copy(schedule)
-        self.budget = None if memory is None else parse_bytes(memory)
+        self.budget = None if memory is None else parse_bytes(memory, CheckpointError)
         self._collection = gc_every, generation
         self.after_step = _collecting(gc_every, generation)
         self._recorded_steps = 1

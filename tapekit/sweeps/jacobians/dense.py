@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise, product
 from math import prod
 
 import numpy as np
 
 from tapekit.ad.batches import batch_width, hessian_width, largest_size, require_room
+from tapekit.clients.vectors import adjoint_with
+from tapekit.errors import MissingRuleError
 from tapekit.graph.graph import Graph
 from tapekit.ir.types import Shape, Value
 from tapekit.sweeps.foreign_calls import has_matrix_method
@@ -90,11 +93,32 @@ def run(point: Point) -> Value:
                 graph, subgraph.inputs, adjoints, sizes, stop - start
             )
         return result
+    if rows < columns and not any(has_matrix_method(graph.blocks[n]) for n in subgraph.foreign):
+        with suppress(MissingRuleError):  # A block may have a tangent and no adjoint.
+            for row in range(rows):
+                adjoints = point.gradient(_unit_weights(graph, subgraph.outputs, shapes, row))
+                batches = [_as_batch(graph, *pair) for pair in zip(subgraph.inputs, adjoints)]
+                result[row] = _side_by_side(graph, subgraph.inputs, batches, sizes, 1)
+            return result
     start = 0
     for block in column_blocks(point):
         result[:, start : start + block.shape[1]] = block
         start += block.shape[1]
     return result
+
+
+def _unit_weights(
+    graph: Graph, slots: Sequence[int], shapes: Sequence[Shape], row: int
+) -> dict[int, Value]:
+    """One row of the identity, without a batch axis, which foreign adjoints do not take."""
+    places = zip(slots, shapes, spans(shapes))
+    slot, shape, span = next(place for place in places if row < place[2].stop)
+    unit = np.eye(1, prod(shape), row - span.start).reshape(shape)[()]
+    return {slot: unit if graph.specs[slot] else adjoint_with(graph.variables[slot].output, unit)}
+
+
+def _as_batch(graph: Graph, slot: int, value: Value) -> Value:
+    return value if value is None else np.asarray(value)[None] if graph.specs[slot] else [value]
 
 
 def hessians(point: Point) -> Value:
@@ -111,11 +135,11 @@ def hessians(point: Point) -> Value:
     width = hessian_width(subgraph) if is_batched else 1
     for row, start in product(range(rows), range(0, columns, width)):
         stop = min(start + width, columns)
-        weights = {s: w[0] for s, w in unit_seeds(graph, outputs, ends, row, row + 1).items()}
+        weights = _unit_weights(graph, outputs, ends, row)
         seeds = unit_seeds(graph, inputs, shapes, start, stop)
         if width == 1:
             actions = point.hessian(weights, {slot: t[0] for slot, t in seeds.items()}, {})
-            actions = [None if action is None else action[None] for action in actions]
+            actions = [_as_batch(graph, *pair) for pair in zip(inputs, actions)]
         else:
             actions = point.hessian(weights, seeds, {})
         result[row, start:stop] = _side_by_side(graph, inputs, actions, sizes, stop - start)

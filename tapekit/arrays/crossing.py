@@ -1,0 +1,121 @@
+"""Between a value of a foreign type and the array of its entries, which every rank holds whole."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import ref
+
+import numpy as np
+import pyadjoint
+from pyadjoint import annotate_tape, stop_annotating
+
+from tapekit.arrays import origins, recording
+from tapekit.arrays.array import Array, is_live, wrap
+from tapekit.clients.vectors import adjoint_with, conformed
+from tapekit.errors import UnsupportedError
+from tapekit.ir.types import Value
+from tapekit.ops.foreign_values import entries_of, with_entries
+from tapekit.tape.variables import variable_of
+from tapekit.tape.working import working_tape
+
+REAL_SPACES = (
+    'For a number, `like` is Function(FunctionSpace(mesh, "R", 0)) in Firedrake, and '
+    "dolfinx_adjoint.Constant(mesh, 0.0) in DOLFINx."
+)
+
+
+def entries(value: Any) -> Array:
+    """Those of an overloaded value, as a taped vector."""
+    with stop_annotating():
+        result = wrap(_read(value, value))
+    if annotate_tape():
+        _record(_Entries(), value, result)
+        return result
+    variable = variable_of(value)
+    if variable.home is None and origins.is_followed():
+        # pyadjoint holds a variable weakly, and the value may become a control later.
+        value._origin = value._own_origin = variable.origin
+        variable.origin.holder = ref(value)
+    inherited: Array = origins.inherit(result, [value])
+    return inherited
+
+
+def filled(like: Any, values: Any) -> Any:
+    """A new value like this one, from a real vector of the right size, which may be taped."""
+    with stop_annotating():
+        result = _written(like, recording.data_of(values))
+    if is_live(values):
+        _record(_Filled(), values, result)
+        return result
+    return origins.inherit(result, [values])
+
+
+def count(like: Any) -> int:
+    with stop_annotating():
+        return len(_read(like, like))
+
+
+def _record(block: Any, source: Any, result: Any) -> None:
+    block.add_dependency(source)
+    working_tape().add_block(block)
+    block.add_output(result.create_block_variable())
+
+
+def _read(like: Any, value: Any) -> Value:
+    try:
+        return entries_of(like, value)
+    except NotImplementedError:
+        raise _no_entries(like) from None
+
+
+def _written(like: Any, vector: Value) -> Any:
+    try:
+        return with_entries(like._ad_copy(), np.array(vector, float))
+    except NotImplementedError:
+        raise _no_entries(like) from None
+
+
+def _no_entries(like: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"A {type(like).__name__} does not say what its entries are. Give that type _ad_to_list, "
+        f"_ad_assign_numpy and _ad_copy, or convert it in a Block of your own."
+    )
+
+
+class _Linear(pyadjoint.Block):
+    def evaluate_hessian_component(self, inputs: Any, hessian_inputs: Any, *rest: Any) -> Any:
+        return self.evaluate_adj_component(inputs, hessian_inputs, *rest)
+
+
+class _Entries(_Linear):
+    tf_name = "array"
+
+    @property
+    def _like(self) -> Any:
+        return self.get_dependencies()[0].output
+
+    def recompute_component(self, inputs: Any, *rest: Any) -> Any:
+        return _read(self._like, conformed(self._like, inputs[0]))
+
+    def evaluate_tlm_component(self, inputs: Any, tlm_inputs: Any, *rest: Any) -> Any:
+        return _read(self._like, conformed(self._like, tlm_inputs[0]))
+
+    def evaluate_adj_component(self, inputs: Any, adj_inputs: Any, *rest: Any) -> Any:
+        return adjoint_with(self._like, np.array(adj_inputs[0], float))
+
+
+class _Filled(_Linear):
+    tf_name = "from_array"
+
+    @property
+    def _like(self) -> Any:
+        return self.get_outputs()[0].output
+
+    def recompute_component(self, inputs: Any, *rest: Any) -> Any:
+        return _written(self._like, inputs[0])._ad_create_checkpoint()
+
+    def evaluate_tlm_component(self, inputs: Any, tlm_inputs: Any, *rest: Any) -> Any:
+        return _written(self._like, tlm_inputs[0])
+
+    def evaluate_adj_component(self, inputs: Any, adj_inputs: Any, *rest: Any) -> Any:
+        return _read(self._like, adj_inputs[0])
