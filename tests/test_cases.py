@@ -16,6 +16,7 @@ from tapekit.arrays.callers import public_name
 from tapekit.arrays.registry import FUNCTIONS
 from tapekit.ir.op import Op
 from tapekit.ops.arithmetic import Derived
+from tapekit.ops.discrete import Failure
 from tapekit.ops.rules import RULES
 from tapekit.tape.working import recorder_of
 
@@ -61,6 +62,7 @@ def watch(patch, table, called):
 
 def operations_of(graph):
     for op in filter(None, graph.ops):
+        yield op.op if isinstance(op, Failure) else op
         yield op
         if op.inner is not None:
             yield from operations_of(op.inner)

@@ -261,7 +261,7 @@ def test_with_checkpointing():
 
 def test_inside_a_residual_and_a_transform():
     def model(m, finish=centred, spring=0):
-        solve = linalg.factorized(stiffness(m) + sp.diags_array(spring * np.eye(N * N)[0]))
+        solve = partial(linalg.spsolve, stiffness(m) + sp.diags_array(spring * np.eye(N * N)[0]))
         root = tk.solve_nonlinear(lambda u: u + finish(solve(centred(u**3))) / 9 - WAVE, WAVE)
         return np.sum(root**2)
 

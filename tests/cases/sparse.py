@@ -1,6 +1,7 @@
 """Each function takes the module of sparse matrices first, so that SciPy's own is the oracle."""
 
 import sys
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 from checker import Input, case, positive
 
+from tapekit.errors import SolveError
 from tapekit.scipy import sparse
 
 P = np.array([[2.0, 0, -1, 0], [0, 0, 3, 0], [1, 0.5, 0, -2]])
@@ -178,7 +180,31 @@ def norms(sp, a):
     return sp.linalg.norm(A), sp.linalg.norm(A, 1), sp.linalg.norm(A, axis=1), abs(A), A.power(1.5)
 
 
+def neumann(solve, k, b):
+    """Only differences are the same for all solutions."""
+    D = scipy.sparse.diags_array([1.0, -1.0], offsets=[0, 1], shape=(3, 4))
+    return np.diff(solve(D, k, b - np.mean(b)))
+
+
+def by_tapekit(D, k, b):
+    A = D.T @ sparse.diags_array(k) @ D
+    with suppress(SolveError):  # This load is not balanced.
+        sparse.linalg.spsolve(A, b + 1)
+    return sparse.linalg.spsolve(A, b)
+
+
+def by_least_squares(D, k, b):
+    return np.linalg.lstsq(D.T @ np.diag(k) @ D, b, 1e-10)[0]
+
+
 CASES = [
+    case(
+        partial(neumann, by_tapekit),
+        positive((3,)),
+        (4,),
+        plain=partial(neumann, by_least_squares),
+        skip="0-d empty broadcast complex narrow alone",
+    ),
     both(diagonals, (4,), (3,)),
     both(other_forms, (6,)),
     both(sums_and_scalings, (6,), positive((3,))),

@@ -22,7 +22,9 @@ from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.operands import as_stored, part_of, sort_as_solvers_do
 from tapekit.errors import InputError, SolveError, UnsupportedError
 from tapekit.ir.types import Value
+from tapekit.ops.base import Discrete
 from tapekit.ops.linear import Linear
+from tapekit.ops.sparse_pattern import Pattern
 from tapekit.ops.sparse_products import on_columns
 from tapekit.scipy._plain import has_taped, untaped
 from tapekit.solvers.factor import SingularFactor
@@ -75,6 +77,25 @@ class _Factors(ABC):
         return inherit(getattr(self._superlu, name), self._source)
 
 
+class _AcceptedBySuperLU(Discrete):
+    """Raises where SciPy's `splu` would, since the program may catch that."""
+
+    name = "splu"
+
+    def __init__(self, pattern: Pattern, transposed: bool, options: dict[str, Any]) -> None:
+        self.pattern, self.is_transposed, self.options = pattern, transposed, options
+
+    def apply(self, *xs: Value) -> Value:
+        try:
+            linalg.splu(self.pattern.matrix(xs[0], self.is_transposed).tocsc(True), **self.options)
+        except RuntimeError:
+            raise SolveError(
+                "The matrix is exactly singular, which splu does not take. Check its boundary "
+                "conditions, or use spsolve if the load is balanced."
+            ) from None
+        return np.True_
+
+
 class Factorisation(_Factors):
     """What `splu` gives: the factors of a matrix as it was then."""
 
@@ -97,6 +118,9 @@ class Factorisation(_Factors):
                 self._hold()
         if self._factor is None or (is_scipys and isinstance(self._factor, SingularFactor)):
             self.nnz = self._superlu.nnz  # SciPy decides whether it is too singular.
+        elif solver is None and isinstance(data_of(self._factor), SingularFactor):
+            pattern = self._entries.pattern
+            record(_AcceptedBySuperLU(pattern, self._transposed, options), self._entries.data)
 
     def _hold(self) -> None:
         if self._factor is None:
