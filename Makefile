@@ -5,7 +5,7 @@ PLATFORM = $(shell uname -s)-$(shell uname -m)
 SOLVING = $(wildcard $(addprefix tests/test_,*solves.py sparse_factors.py fem*.py nonlinear.py eigen*.py))
 
 .PHONY: demo test lint bench bench-clients notebooks
-.PHONY: test-examples test-kernels test-sparse test-pyadjoint test-tensorflow test-dolfinx test-firedrake
+.PHONY: test-examples test-packages test-kernels test-sparse test-pyadjoint test-tensorflow test-dolfinx test-firedrake
 
 demo: .venv/has-tapekit
 	$(BIN)/python -m tapekit demo
@@ -15,6 +15,9 @@ test: .venv/has-test
 
 test-examples: .venv/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/library_examples
+
+test-packages: .venv/has-test .venv/has-packages
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/packages
 
 test-kernels: .venv/has-test
 	MACHINE_CODE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/compile
@@ -27,6 +30,7 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tapekit/numpy.py # Its stub hides it from the first run.
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(TOPICS)

@@ -84,6 +84,8 @@ OF_ONE += "lgamma log log10 log1p log2 radians sin sinh sqrt tan tanh"
         "(x * np.eye(2)).item(0) * (x * np.eye(2)).item(1, 1) * np.array([x]).item()",
         "np.linalg.norm([x, 2]) + np.exp((x, x))[1] + np.imag([1j * x])[0]",
         "np.linalg.solve([[x, 1], [0, 2]], [1, x])[0] + np.concatenate([[x], np.ones(2)]).sum()",
+        "functools.reduce(math.hypot, [x, 1, x]) + functools.partial(math.pow, 2)(x)",
+        "x * len(__import__('json').dumps({'a': [float(x - x)]}))",
         "np.vectorize(math.sin)(x * np.ones(2)).sum()",
     ],
 )
@@ -147,6 +149,8 @@ def test_spellings_of_an_import(write, line):
         "import scipy.sparse.linalg; sp = scipy.sparse; solve = sp.linalg.spsolve",
         "import scipy as s; s.__version__; sp = s.sparse; solve = s.sparse.linalg.spsolve",
         "import scipy.sparse as sp; from scipy.sparse.linalg import spsolve as solve",
+        "import scipy.sparse as sp; from scipy.sparse.linalg.dsolve import spsolve as solve",
+        "import scipy.sparse as sp; solve = sp.linalg.dsolve.spsolve",
         "from scipy import sparse as sp; import scipy.sparse._construct; solve = sp.linalg.spsolve",
     ],
 )
@@ -161,6 +165,7 @@ def test_spellings_of_scipy(write, line):
         "u = 2 * GIVEN\nu[0] = x**3\nreturn u.sum()",
         "u = scipy.linalg.hilbert(2)\nu += x**3\nreturn u.sum()",
         "u, w = np.polynomial.legendre.leggauss(2)\nu[0] = x**3\nreturn u @ w",
+        "u, v = 2 * GIVEN, [{0: -GIVEN} for _ in 'a']\nu[0] = v[0][0][0] = x\nreturn u @ v[0][0]",
         "same = {0: GIVEN}[0]\nassert same is GIVEN\nreturn x**3",
         "return cached(x) + cached(x=x * x) * cached(2.0) + Field(x).cube(x)",
         "return np.asarray(Field(x * np.ones(2))).sum() * (np.ones(2) * Field(x * x)).sum()",
@@ -191,6 +196,14 @@ def test_habits(write, body):
             def cube(self, x): return 2 * super().cube(x)
     """
     agrees(write, function(body, textwrap.dedent(head)))
+
+
+@pytest.mark.parametrize("text", ["str(x)", "f'{x:.9g}'", "'%.9g' % x", "'{:.9g}'.format(x)"])
+def test_a_number_that_is_read_back_from_its_text(write, text):
+    model = hooked(write(function(f"return x * float({text})"))).f
+    assert model(3.0) == 9
+    with pytest.raises(UnsupportedError, match="text of a taped value"):
+        tk.grad(model)(3.0)
 
 
 def test_a_domain_error_that_is_caught_is_a_guard(write):

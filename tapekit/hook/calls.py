@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import json
 import sys
-from functools import cache, partial, wraps
+from functools import cache, partial, reduce, wraps
 from importlib import import_module
+from itertools import starmap
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -14,6 +16,7 @@ import numpy as np
 import tapekit.numpy
 from tapekit.arrays import buffers, compiled, methods, nests
 from tapekit.arrays.array import Array
+from tapekit.arrays.plain_types import is_scalar
 from tapekit.hook import scalars
 from tapekit.hook.rewriting import redirected
 from tapekit.ir.ownership import is_unshared
@@ -33,11 +36,9 @@ def adapted(function: Any) -> Any:
         return partial(buffers.call_with_lists, function)
     if kind is partial:  # As an Array's methods are.
         inner = function.func
-        if (version := _METHODS.get(id(inner))) is not None:
-            return partial(version, *function.args)
-        if not compiled.is_compiled(inner):
-            return function
-        return partial(compiled.call, inner, *function.args, **function.keywords)
+        if (version := _PARTIAL.get(id(inner))) is None and compiled.is_compiled(inner):
+            version = partial(compiled.call, inner)
+        return partial(version, *function.args, **function.keywords) if version else function
     if kind is _CACHED:
         return partial(_call_cached, function)
     if kind is MethodType and type(function.__func__) is _CACHED:
@@ -88,12 +89,21 @@ def _import_module(name: str, package: str | None = None) -> Any:
     return import_module(redirected(name), package)
 
 
-def _map(function: Any, *iterables: Any, **options: Any) -> Any:
-    return map(adapted(function), *iterables, **options)
+def _calling_its_first(own: Any) -> Any:
+    """`map` or the like, whose first argument may be `float` or `math.sin`."""
+    return lambda *args, **options: own(*map(adapted, args[:1]), *args[1:], **options)
 
 
-def _vectorize(*args: Any, **options: Any) -> Any:
-    return tapekit.numpy.vectorize(*map(adapted, args[:1]), *args[1:], **options)
+def _writing_json(own: Any) -> Any:
+    """What the package has converted for it, with `float` or `tolist`, is still taped."""
+
+    def plain(value: Any) -> Any:
+        return value.value.item() if isinstance(value, Array) and is_scalar(value) else value
+
+    def write(obj: Any, *args: Any, **options: Any) -> Any:
+        return own(nests.mapped(plain, obj), *args, **options)
+
+    return write
 
 
 # NumPy's own functions can still reach a package through another, as `from pylab import *` does.
@@ -103,12 +113,17 @@ _OF_NUMPY: dict[Any, Any] = {
     if type(ours) is FunctionType and (own := vars(np).get(name, ours)) is not ours
     if not name.startswith("_")
 }
-_UNCHANGED = {own: own for own in vars(builtins).values() if isinstance(own, type | type(len))}
-_OF_PYTHON = _UNCHANGED | scalars.VERSIONS | {import_module: _import_module, map: _map}
-_OF_NUMPY[tapekit.numpy.vectorize] = _vectorize
-_OF_PYTHON[memoryview] = partial(compiled.call, memoryview)
+_OF_PYTHON: dict[Any, Any] = {
+    **{own: own for own in vars(builtins).values() if isinstance(own, type | type(len))},
+    **{own: _calling_its_first(own) for own in (map, reduce, starmap, tapekit.numpy.vectorize)},
+    **{own: _writing_json(own) for own in (json.dump, json.dumps)},
+    **scalars.VERSIONS,
+    import_module: _import_module,
+    memoryview: partial(compiled.call, memoryview),
+}
 _VERSIONS = {id(own): ours for own, ours in (_OF_NUMPY | _OF_PYTHON).items()}
-_METHODS = {
+_PARTIAL = {
+    **{id(own): ours for own, ours in scalars.VERSIONS.items()},
     id(methods.METHODS["item"]): scalars.item,
     id(methods.METHODS["tolist"]): scalars.listed,
 }

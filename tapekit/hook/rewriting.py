@@ -53,6 +53,39 @@ def _is_type_call(node: ast.expr) -> bool:
     )
 
 
+def _wrap(parent: Any, field: Any, name: str) -> None:
+    """Pass a field of a node, or an item of a list of nodes, through a function of `runtime`."""
+    holder: Any = parent if isinstance(parent, list) else vars(parent)
+    if not isinstance(node := holder[field], ast.Starred):
+        holder[field] = _call(name, [node], node)
+
+
+def _keep(parent: Any, field: Any) -> None:
+    node = parent[field] if isinstance(parent, list) else getattr(parent, field)
+    if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript):
+        if not isinstance(getattr(node, "operand", None), ast.Constant):  # As in tables of numbers.
+            _wrap(parent, field, "kept")
+    elif isinstance(node, ast.Tuple | ast.List | ast.Dict):
+        items = node.values if isinstance(node, ast.Dict) else node.elts
+        for position in range(len(items)):
+            _keep(items, position)
+    elif isinstance(node, ast.ListComp):
+        _keep(node, "elt")
+
+
+def _printed(node: ast.Call) -> list[tuple[Any, Any]]:
+    """The places of the values in a call such as `float(f"{x:.6g}")`."""
+    match node:
+        case ast.Call(ast.Name("float"), [ast.JoinedStr(parts)]):
+            return [(part, "value") for part in parts if isinstance(part, ast.FormattedValue)]
+        case ast.Call(ast.Name("float"), [ast.BinOp(ast.Constant(str()), ast.Mod()) as text]):
+            return [(text, "right")]
+        case ast.Call(ast.Name("float"), [ast.Call(function, [_, *_] as arguments)]):
+            name = getattr(function, "id", None) or getattr(function, "attr", None)
+            return [(arguments, 0)] if name in ("format", "repr", "str") else []
+    return []
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, knows_tapekit: bool) -> None:
         self.knows_tapekit = knows_tapekit
@@ -93,7 +126,10 @@ class _Rewriter(ast.NodeTransformer):
         name = "typing" if _is_type_call(node) else "adapted"
         if getattr(node.func, "id", None) in ("getattr", "hasattr") and not self.knows_tapekit:
             name = "asking"
+        printed = _printed(node)
         self.generic_visit(node)
+        for parent, field in printed:
+            _wrap(parent, field, "read_back")
         node.func = _call(name, [node.func], node)
         return node
 
@@ -104,8 +140,8 @@ class _Rewriter(ast.NodeTransformer):
             isinstance(getattr(t, "slice", 0), ast.Slice | ast.Tuple) for t in targets
         )
         self.generic_visit(node)
-        if is_kept and isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript):
-            node.value = _call("kept", [node.value], node.value)
+        if is_kept:
+            _keep(node, "value")
         return node
 
     visit_AnnAssign = visit_Assign

@@ -1,6 +1,7 @@
 """The names that rewritten code calls."""
 
 from tapekit.hook.calls import adapted, array_protocol, kept
+from tapekit.hook.scalars import read_back
 from tapekit.hook.type_tests import asking, is_type, is_type_in, tried, typing, typing_to_compare
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "is_type",
     "is_type_in",
     "kept",
+    "read_back",
     "tried",
     "typing",
     "typing_to_compare",

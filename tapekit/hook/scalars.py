@@ -13,7 +13,10 @@ from pyadjoint import AdjFloat
 
 from tapekit.arrays import aliases, nests, origins, recording
 from tapekit.arrays.array import Array, is_live
+from tapekit.arrays.escapes import is_bound
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.remedies import ON_PURPOSE
+from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Discrete
 
 _SAME_NAME = "cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod ldexp log10 log1p log2 "
@@ -116,6 +119,16 @@ def _scalar_type(own: Any) -> Callable[..., Any]:
         return array if array.dtype == own and not array._is_zero_dimensional else array.astype(own)
 
     return call
+
+
+def read_back(value: Any) -> Any:
+    """`value`, whose text goes straight into `float`."""
+    if any(is_bound(leaf) and leaf.dtype.kind == "f" for leaf in nests.leaves([value])):
+        raise UnsupportedError(
+            "float() of the text of a taped value would lose its derivative. Go on with the value "
+            f"itself, or round it with np.round. {ON_PURPOSE}"
+        )
+    return value
 
 
 def listed(array: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -28,7 +29,21 @@ class _Lender:
     def create_module(self, spec: ModuleSpec) -> None: ...
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = import_module(module.__name__.removeprefix("tapekit."))
+        sys.modules[module.__name__] = lent(import_module(module.__name__.removeprefix("tapekit.")))
+
+
+def lent(value: Any) -> Any:
+    """`value`, unless it is a deprecated module such as `scipy.ndimage.filters`.
+
+    That has the names of the package above it, and so gets their taped versions.
+    """
+    if not isinstance(value, ModuleType) or "_sub_module_deprecation" not in vars(value):
+        return value
+    ours = vars(import_module(f"tapekit.{value.__package__}"))
+    module = ModuleType(f"tapekit.{value.__name__}")
+    vars(module).update({name: ours[name] for name in value.__all__ if name in ours})
+    vars(module).update(__all__=value.__all__, __getattr__=partial(getattr, value))
+    return module
 
 
 def lend(package: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from tapekit.arrays.dispatch import array_function
 from tapekit.arrays.lifting import holds_overloaded
 from tapekit.arrays.registry import implements
+from tapekit.scipy._fallback import lent
 
 AnyFunction = Callable[..., Any]
 
@@ -30,7 +31,7 @@ class Mirror:
         # An import asks for a submodule as an attribute, before it looks for the file.
         if name.startswith("__") or (name[0] == "_" and PathFinder.find_spec(name, path)):
             raise AttributeError(f"module {self.namespace['__name__']!r} has no attribute {name!r}")
-        return getattr(self.library, name)
+        return lent(getattr(self.library, name))
 
     def taped(self, version: AnyFunction, name: str | None = None) -> AnyFunction:
         """The library's function of that name, which runs `version` on taped arguments."""
