@@ -8,6 +8,7 @@ NumPy's own.
 import sys as _sys
 from contextlib import suppress as _suppress
 from functools import wraps as _wraps
+from types import FunctionType as _FunctionType
 from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
@@ -48,6 +49,11 @@ apply_along_axis = _buffers.calling_back(_np.apply_along_axis, "func1d")
 piecewise = _buffers.calling_back(_np.piecewise, "funclist")
 globals().update({name: _reading(globals()[name]) for name in ("genfromtxt", "load", "loadtxt")})
 indices = _buffers.buffering(_np.indices, indices=True)
+
+
+for _name in vars(_np).keys() & globals().keys():
+    if isinstance(globals()[_name], _FunctionType) and not _name.startswith("_"):
+        globals()[_name].__module__ = __name__  # Pickling looks a function up there.
 
 
 def asmatrix(data: _Any, dtype: _Any = None) -> _Any:

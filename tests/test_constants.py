@@ -69,6 +69,7 @@ def outcome(program, module, **more):
         "x = np.zeros(8); lib.pyamg.relaxation.relaxation.gauss_seidel(A, x, b); x",
         "lib.pyamg.smoothed_aggregation_solver(A, np.ones(8), max_coarse=2).solve(b, b, 1e-14)",
         "numpy.from_dlpack(b)",
+        "[lib.pickle.loads(lib.pickle.dumps(f))([1.0]) for f in (np.array, np.cumsum, np.copy)]",
         "s = lib.skfem; s.Basis(s.MeshQuad(), s.ElementQuad1()).probes(np.ones((2, 1)) / 3).data",
         "s = lib.skfem; s.Basis(s.MeshTri(), s.ElementTriP1()).project(np.ones((2, 3)))",
         "scipy.sparse.random_array((3, 4), density=0.5, rng=np.random.default_rng(0)).toarray()",

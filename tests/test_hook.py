@@ -170,6 +170,8 @@ def test_spellings_of_scipy(write, line):
         "return cached(x) + cached(x=x * x) * cached(2.0) + Field(x).cube(x)",
         "return np.asarray(Field(x * np.ones(2))).sum() * (np.ones(2) * Field(x * x)).sum()",
         "return np.sin(Field(np.ones(2))).sum() * x**3",
+        "return Decorated(x).data ** 3",
+        pytest.param(f"return x * ({' + '.join(['x'] * 900)}) / 900", id="a long sum"),
         "float = lambda value: value**3\nreturn float(x)",
         "return Derived(x).cube(x) + len(locals()) + len(memoryview(np.ones(3)))",
     ],
@@ -191,6 +193,9 @@ def test_habits(write, body):
             def __array__(self, dtype=None, copy=None): return np.asarray(self.data, dtype)
             @functools.cache
             def cube(self, x): return x**3
+
+        class Decorated(Field):
+            __init__ = functools.partialmethod(Field.__init__)
 
         class Derived(Field):
             def cube(self, x): return 2 * super().cube(x)

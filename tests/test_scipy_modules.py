@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from importlib import import_module
+from inspect import ismodule
 
 import numpy as np
 import pytest
@@ -37,7 +38,8 @@ def test_a_module_has_all_of_scipys_names(module, own):
     ours, theirs = (import_module(f"{root}.{module}") for root in ("tapekit.scipy", "scipy"))
     assert getattr(ours, own) is getattr(theirs, own)
     for name in set(theirs.__all__) & set(vars(ours)):
-        assert getattr(ours, name).__wrapped__ is getattr(theirs, name)
+        if not ismodule(version := getattr(ours, name)):  # One that was imported is SciPy's.
+            assert version.__wrapped__ is getattr(theirs, name)
 
 
 def test_plain_input_gives_scipys_result_while_recording():

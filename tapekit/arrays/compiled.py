@@ -27,6 +27,9 @@ from tapekit.errors import UnsupportedError
 _TAKE_ARRAYS = {*sys.stdlib_module_names, "numpy", "pyadjoint", "tapekit"}
 """Their compiled code holds any object, or dispatches on it."""
 _DESCRIPTORS = {MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
+_COMPILED_METHODS = {kind.__name__ for kind in (*_DESCRIPTORS, BuiltinFunctionType)}
+_COMPILED_METHODS |= {"cython_function_or_method", "instancemethod", "nb_method"}
+"""By name, since each extension has a class of its own: Cython's, pybind11's and nanobind's."""
 CLASSES: set[type] = set()
 """Those whose instances are compiled functions, although a call of one begins in Python."""
 
@@ -54,12 +57,13 @@ def _is_foreign(kind: type, method: str) -> bool:
     owner = next((base for base in kind.__mro__ if method in vars(base)), object)
     if method == "__call__" and owner in CLASSES:
         return True
-    if owner.__name__ in ("cython_function_or_method", "fortran"):
+    if owner.__name__ in ("cython_function_or_method", "fortran", "fused_cython_function"):
         return True
     member = vars(owner).get(method)
-    if hasattr(getattr(member, "__func__", member), "__closure__"):  # It is written in Python.
+    if type(member).__name__ not in _COMPILED_METHODS:
         return False
-    return str(owner.__module__).partition(".")[0] not in _TAKE_ARRAYS
+    module = getattr(member, "__objclass__", owner).__module__
+    return str(module).partition(".")[0] not in _TAKE_ARRAYS
 
 
 def refusal(name: str) -> UnsupportedError:

@@ -61,7 +61,7 @@ NEAREST = {
     "scipy.integrate.cumulative_trapezoid": "cumulative_simpson",
     "scipy.integrate.quad": "quad_vec dblquad tplquad nquad tanhsinh cubature",
     "scipy.integrate.simpson": "romb",
-    "scipy.integrate.solve_ivp": "ode RK23 RK45 DOP853 Radau BDF LSODA lsim",
+    "scipy.integrate.solve_ivp": "RK23 RK45 DOP853 Radau BDF LSODA lsim",
     "scipy.interpolate.RegularGridInterpolator": "griddata",
     "scipy.interpolate.make_interp_spline": "make_splrep make_lsq_spline make_smoothing_spline",
     "scipy.linalg.cholesky": "cholesky_banded ldl",

@@ -15,23 +15,30 @@ from tapekit.errors import InputError
 from tapekit.hook.rewriting import REDIRECTED, rewritten
 
 _NEVER_HOOKED = {*REDIRECTED, "numba", "pyadjoint", "tapekit"}
+_DEPTH = 20_000
+"""A generated sum of a thousand terms is a tree of that depth."""
 
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         # The bytecode cache is neither read nor written: it belongs to the plain package.
         self._source = self.get_data(self.path)
-        return self._compiled(rewritten(self._source, self.path))
+        return self._rewritten()
 
-    def _compiled(self, source: Any) -> CodeType:
-        code: CodeType = compile(source, self.path, "exec", dont_inherit=True)
-        return code
+    def _rewritten(self) -> CodeType:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _DEPTH))
+        try:
+            return compile(rewritten(self._source, self.path), self.path, "exec", dont_inherit=True)
+        finally:
+            sys.setrecursionlimit(limit)
 
     def plain_code(self, code: CodeType) -> CodeType:
         """A function's code as it was written, for compilers that read bytecode."""
         if not hasattr(self, "_plain"):
-            modules = map(self._compiled, (rewritten(self._source, self.path), self._source))
-            self._plain: dict[CodeType, CodeType] = dict(zip(*map(code_within, modules)))
+            plain = compile(self._source, self.path, "exec", dont_inherit=True)
+            pairs = zip(code_within(self._rewritten()), code_within(plain))
+            self._plain: dict[CodeType, CodeType] = dict(pairs)
         return self._plain.get(code, code)
 
 
