@@ -48,9 +48,8 @@ class ode(_scipy.ode):
             atol=own.atol,
             max_step=own.max_step or np.inf,
         )
-        own.success, own.istate = (1, 2) if found.success else (0, -1)
-        if found.success:
-            self._y, self.t = found.y[:, -1], t
+        own.success, own.istate = 1, 2  # A failure has raised.
+        self._y, self.t = found.y[:, -1], t
         return self._y
 
     def _closes_over_taped(self) -> bool:
