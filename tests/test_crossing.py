@@ -83,6 +83,24 @@ def test_crossings_before_the_recording_are_refused():
             tk.compute_gradient(J, tk.Control(control))
 
 
+def test_data_may_be_written_in_place_and_a_control_may_not():
+    m, data = Pair([1, 1]), Pair([0, 0])
+    with tk.push_tape():
+        J = 0
+        for step in 1, 2:
+            data.entries[:] = step
+            J = J + np.sum(tk.array(m) * tk.array(data))
+        m.entries *= 2
+        doubled = np.sum(tk.array(m))
+    f = tk.ReducedFunctional(J, tk.Control(m), prune_replay=True)
+    assert f(Pair([2, 3])) == 15
+    assert np.array_equal(f.derivative().entries, [3, 3])
+    g = tk.ReducedFunctional(doubled, tk.Control(m))
+    for call in g.derivative, lambda: g(Pair([5, 5])):
+        with pytest.raises(tk.TapeError, match="changed off the tape"):
+            call()
+
+
 def test_bad_input_is_refused():
     with pytest.raises(InputError, match="takes 2 real entries"):
         tk.from_array([1, 2, 3], Pair([0, 0]))

@@ -8,6 +8,7 @@ from weakref import ref
 import numpy as np
 import pyadjoint
 from pyadjoint import annotate_tape, stop_annotating
+from pyadjoint.block_variable import BlockVariable
 
 from tapekit.arrays import origins, recording
 from tapekit.arrays.array import Array, is_live, wrap
@@ -29,7 +30,10 @@ def entries(value: Any) -> Array:
     with stop_annotating():
         result = wrap(_read(value, value))
     if annotate_tape():
-        _record(_Entries(), value, result)
+        with stop_annotating():
+            known = _known_entries(value)
+        is_known = known is None or np.array_equal(known, result.value, equal_nan=True)
+        _record(_Entries() if is_known else _Overwritten(known, result.value), value, result)
         return result
     variable = variable_of(value)
     if variable.home is None and origins.is_followed():
@@ -38,6 +42,17 @@ def entries(value: Any) -> Array:
         variable.origin.holder = ref(value)
     inherited: Array = origins.inherit(result, [value])
     return inherited
+
+
+def _known_entries(value: Any) -> Value:
+    """Those that the tape has for it, if it has them at hand."""
+    variable = value.block_variable
+    while True:
+        saved = variable._checkpoint
+        if getattr(variable, "moved", False) or getattr(value, "_ad_floating_active", False):
+            return None
+        if not isinstance(variable := getattr(saved, "other", None), BlockVariable):
+            return _read(value, conformed(value, saved)) if isinstance(saved, type(value)) else None
 
 
 def filled(like: Any, values: Any) -> Any:
@@ -62,6 +77,11 @@ def _record(block: Any, source: Any, result: Any) -> None:
 
 
 def _read(like: Any, value: Any) -> Value:
+    if type(getattr(value, "dat", None)).__name__ == "DatView":
+        raise UnsupportedError(
+            "Firedrake does not record a component of a vector function. Take it from the array: "
+            "tapekit.array(w).reshape(-1, dimension)[:, i]."
+        )
     try:
         return entries_of(like, value)
     except NotImplementedError:
@@ -102,6 +122,28 @@ class _Entries(_Linear):
 
     def evaluate_adj_component(self, inputs: Any, adj_inputs: Any, *rest: Any) -> Any:
         return adjoint_with(self._like, np.array(adj_inputs[0], float))
+
+
+class _Overwritten(_Entries):
+    """A value that was written to behind the tape's back. That is fine for data alone."""
+
+    def __init__(self, known: Value, written: Value) -> None:
+        super().__init__()
+        self._known, self._written = known, written
+
+    def recompute_component(self, inputs: Any, *rest: Any) -> Any:
+        if not np.array_equal(super().recompute_component(inputs), self._known, equal_nan=True):
+            self._refuse()
+        return self._written
+
+    def _refuse(self, *arguments: Any) -> Any:
+        raise UnsupportedError(
+            f"This {type(self._like).__name__} varies, and its entries were changed off the tape "
+            f"before tapekit.array read them. Change the array instead, and assign "
+            f"tapekit.from_array(values, like). For new data, use a new function."
+        )
+
+    evaluate_tlm_component = evaluate_adj_component = _refuse
 
 
 class _Filled(_Linear):

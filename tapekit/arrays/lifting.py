@@ -137,6 +137,8 @@ def array(values: Any, name: str | None = None) -> Array:
     >>> tk.array([1, 2], name="load")
     Array([1., 2.], name='load')
     """
+    if type(values).__module__ == "dolfinx.fem.function":
+        values = create_overloaded_object(values, suppress_warning=True)
     try:
         source = crossing.entries(values) if _is_foreign(values) else lift(values)
     except ValueError as error:

@@ -118,8 +118,13 @@ class SolveAdapter(Adapter):
         tangent's."""
 
     @abstractmethod
-    def replay(self, residual: Any, states: Sequence[Any], system: System) -> None:
-        """Compute the block's outputs. The placeholders in `residual` hold its inputs."""
+    def replay(
+        self, residual: Any, states: Sequence[Any], system: System, has_factors: bool
+    ) -> None:
+        """Compute the block's outputs. The placeholders in `residual` hold its inputs.
+
+        If it `has_factors`, then `forward_ksp` holds those of this system already.
+        """
 
     @abstractmethod
     def forward_ksp(self, system: System, is_adjoint: bool) -> Any:

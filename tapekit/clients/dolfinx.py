@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,7 @@ from petsc4py import PETSc
 from ufl.domain import extract_domains
 
 from tapekit.clients.adapters import Adapter, SolveAdapter, System
-from tapekit.clients.operators import solved
+from tapekit.clients.operators import same_factors, solved
 from tapekit.ir.types import Value
 
 
@@ -213,8 +213,12 @@ class Solve(Integral, SolveAdapter):
         options = self._options(is_adjoint)
         return _Linear(matrix, forms, self.conditions, options, self._prefix(is_adjoint))
 
-    def replay(self, residual: Any, states: Sequence[Any], system: System) -> None:
-        self.block.recompute()
+    def replay(
+        self, residual: Any, states: Sequence[Any], system: System, has_factors: bool
+    ) -> None:
+        ksp = self.block.get_reference_problem().solver
+        with same_factors(ksp) if has_factors else nullcontext():
+            self.block.recompute()
 
     def forward_ksp(self, system: System, is_adjoint: bool) -> Any:
         is_same = self._options(is_adjoint) == _linear_options(self.block._petsc_options)

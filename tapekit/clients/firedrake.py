@@ -199,7 +199,9 @@ class Solve(Integral, SolveAdapter):
             keywords |= {"nullspace": left, "transpose_nullspace": right}
         return _Linear(blocks[0][0], self._fixing(0), keywords)
 
-    def replay(self, residual: Any, states: Sequence[Any], system: System) -> None:
+    def replay(
+        self, residual: Any, states: Sequence[Any], system: System, has_factors: bool
+    ) -> None:
         block, (state,) = self.block, states
         guesses = [v.saved_output for v in block.get_dependencies() if v.output is block.func]
         start = self.function(state, _entries(conformed(state, guesses[0])) if guesses else None)
@@ -249,7 +251,9 @@ class SolverSolve(Solve):
         problem = self._solver._problem
         self.is_linear = problem.is_linear and problem.u not in problem.J.coefficients()
 
-    def replay(self, residual: Any, states: Sequence[Any], system: System) -> None:
+    def replay(
+        self, residual: Any, states: Sequence[Any], system: System, has_factors: bool
+    ) -> None:
         self.block.recompute()
 
     def _replaying_snes(self, system: System) -> Any:

@@ -6,7 +6,8 @@ choice here rests on numbers that all ranks share, since PETSc's calls are colle
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Protocol, TypeVar
@@ -76,6 +77,16 @@ def is_direct(ksp: Any) -> bool:
         and not (matrix.getNullSpace().handle or matrix.getTransposeNullSpace().handle)
         and (pc.getFactorSolverType() or "petsc") in _TRANSPOSING
     )
+
+
+@contextmanager
+def same_factors(ksp: Any) -> Iterator[None]:
+    """PETSc would factorise a matrix again that was assembled again, even to the same values."""
+    ksp.getPC().setReusePreconditioner(True)
+    try:
+        yield
+    finally:
+        ksp.getPC().setReusePreconditioner(False)
 
 
 def solved(ksp: Any, vector: Value, transposed: bool = False) -> Value:

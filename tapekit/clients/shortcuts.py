@@ -10,7 +10,7 @@ from pyadjoint import AdjFloat
 
 from tapekit.clients.adapters import Adapter, SolveAdapter, System
 from tapekit.clients.lagrangians import Lagrangians
-from tapekit.clients.operators import Operators, Solver, digest_of, is_direct, solved
+from tapekit.clients.operators import Operators, Solver, digest_of, is_direct, same_factors, solved
 from tapekit.clients.vectors import conformed
 from tapekit.ir.types import Value
 
@@ -156,11 +156,19 @@ class Solve(_Shortcut):
         digest = lagrangian.digest() if client.is_linear else None
         system = System(self.family, digest, self.shared.operators)
         states = [lagrangian.variables[k].value for k in lagrangian.states]
-        client.replay(lagrangian.form, states, system)
+        client.replay(lagrangian.form, states, system, self._factorised(system, True) is not None)
         for is_adjoint in False, True:
             if (ksp := client.forward_ksp(system, is_adjoint)) is not None:
                 matrix = ksp.getOperators()[0]
                 self.shared.factorised[matrix.id] = matrix.stateGet(), system
+
+    def _factorised(self, system: System, is_adjoint: bool) -> Any:
+        """The direct solver of a replay, if it still holds the factors of this system."""
+        ksp = self.client.forward_ksp(system, is_adjoint)
+        if ksp is None or not is_direct(ksp):
+            return None
+        matrix = ksp.getOperators()[0]
+        return ksp if self.shared.factorised.get(matrix.id) == (matrix.stateGet(), system) else None
 
     def evaluate_tlm(self) -> None:
         client, lagrangian = self.client, self.lagrangian
@@ -248,9 +256,8 @@ class Solve(_Shortcut):
 
     def _solution(self, system: System, load: Value, is_adjoint: bool) -> Value:
         client, shared = self.client, self.shared
-        if (ksp := client.forward_ksp(system, is_adjoint)) is not None and is_direct(ksp):
-            matrix = ksp.getOperators()[0]
-            if shared.factorised.get(matrix.id) == (matrix.stateGet(), system):
+        if (ksp := self._factorised(system, is_adjoint)) is not None:
+            with same_factors(ksp):
                 return solved(ksp, load, is_adjoint)
         family = system.family, client.options(is_adjoint)
 

@@ -39,6 +39,8 @@ def assert_equals_differences(model, f=None, tolerance=1e-4):
 class SharedReuse:
     """Subclasses give the fixture `models`, and the method `advection`."""
 
+    for_heat_steps = 1
+
     def test_one_factorisation_serves_the_replay_and_all_derivatives(self, models):
         model = record(models.linear)
         f = functional(model)
@@ -56,9 +58,9 @@ class SharedReuse:
     def test_time_steps_with_one_matrix_share_its_factors(self, models):
         model = record(models.heat)
         f = functional(model)
-        f.derivative(), f(model.point), f.derivative()
-        with factorisations(0):
-            f.hessian(model.direction)
+        f.derivative(), f(model.controls)
+        with factorisations(self.for_heat_steps):
+            numbers(model, f)
 
     def test_a_small_budget_keeps_one_solver_and_the_results(self):
         model, other = (record(partial(self.advection, steps=4)) for _ in range(2))

@@ -5,7 +5,7 @@ import numpy as np
 import pyadjoint
 import pytest
 import ufl
-from comparisons import Model, along, assert_same, functional, numbers, record
+from comparisons import WORLD, Model, along, assert_same, entries, functional, numbers, record
 from dolfinx_models import DIRECT, fields, misfit, space
 from petsc4py import PETSc
 from shared_crossing import SharedCrossing
@@ -37,6 +37,11 @@ class TestCrossing(SharedCrossing):
 
     def real(self, V):
         return da.Constant(V.mesh, 0.0)
+
+    def test_a_plain_function_crosses_too(self):
+        plain = dolfinx.fem.Function(space(WORLD))
+        plain.x.array[:] = 3
+        assert_same([entries(tk.from_array(2 * tk.array(plain), plain))], [np.full(49, 6)])
 
     def masses(self, V):
         form, columns = ufl.TrialFunction(V) * ufl.TestFunction(V) * dx, []

@@ -72,12 +72,21 @@ class TestCrossing(SharedCrossing):
         f = tk.ReducedFunctional(J, tk.Control(k), tape=tape)
         assert_same([f(3.0), f.derivative(), f.tlm(1.0), f.hessian(1.0)], [9, 6, 6, 2])
 
+    def test_a_component_is_refused_and_the_remedy_works(self):
+        w = fd.Function(fd.VectorFunctionSpace(space(WORLD).mesh(), "CG", 1))
+        w.assign(fd.Constant((1, 2)))
+        with pytest.raises(tk.TapeError, match="reshape"):
+            tk.array(w.sub(1))
+        assert np.array_equal(tk.array(w).reshape(-1, 2)[:, 1].value, np.full(49, 2))
+
     def test_a_constant_is_refused_as_the_type(self):
         with pytest.raises(tk.TapeError, match='"R", 0'):
             tk.from_array(tk.array(2.0), fd.Constant(0))
 
 
 class TestReuse(SharedReuse):
+    for_heat_steps = 2  # A solver with a constant Jacobian keeps its factors to itself.
+
     def advection(self, comm, group, is_linear=False, steps=1, sides=1, options=DIRECT):
         """Its matrix is not symmetric."""
         V = space(comm)
