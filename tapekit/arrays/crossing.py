@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 from weakref import ref
 
 import numpy as np
@@ -136,14 +136,18 @@ class _Overwritten(_Entries):
             self._refuse()
         return self._written
 
-    def _refuse(self, *arguments: Any) -> Any:
+    def _refuse(self) -> NoReturn:
         raise UnsupportedError(
             f"This {type(self._like).__name__} varies, and its entries were changed off the tape "
             f"before tapekit.array read them. Change the array instead, and assign "
             f"tapekit.from_array(values, like). For new data, use a new function."
         )
 
-    evaluate_tlm_component = evaluate_adj_component = _refuse
+    def evaluate_tlm_component(self, inputs: Any, tlm_inputs: Any, *rest: Any) -> Any:
+        self._refuse()
+
+    def evaluate_adj_component(self, inputs: Any, adj_inputs: Any, *rest: Any) -> Any:
+        self._refuse()
 
 
 class _Filled(_Linear):

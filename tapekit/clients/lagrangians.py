@@ -114,7 +114,13 @@ class Lagrangians:
         form = ufl.replace(form, {f: each.value for f, each in zip(functions, coefficients)})
         variables += coefficients
         objects = *client.constants(form), *[each.value for each in variables]
-        key = form, *map(id, objects), repr(client.settings)
+        rules = [id(value) for each in form.integrals() for value in _arrays(each.metadata())]
+        key = *map(id, objects), *rules, repr(client.settings), form
         if key not in self._by_form:
             self._by_form[key] = Lagrangian(client, form, variables)
         return self._by_form[key], functions
+
+
+def _arrays(metadata: dict[str, Any]) -> list[Value]:
+    """The points and weights of a custom quadrature rule, which `==` on forms cannot compare."""
+    return [value for value in metadata.values() if isinstance(value, np.ndarray)]

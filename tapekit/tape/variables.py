@@ -121,7 +121,7 @@ class Variable(BlockVariable):
         if self.home is None:
             output = self.__dict__.get("output")
             marked = getattr(output, "_origin", None)
-            if isinstance(marked, Origin) and marked is getattr(output, "_own_origin", None):
+            if marked is getattr(output, "_own_origin", None) and isinstance(marked, Origin):
                 return marked  # That of an earlier variable, which pyadjoint has forgotten.
             return Origin(self, (marked,) if type(marked) is Origin else ())
         origin = Origin(self, recorded=Recorded(self.home.wiring, (self.slot,)))

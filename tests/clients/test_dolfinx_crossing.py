@@ -5,7 +5,17 @@ import numpy as np
 import pyadjoint
 import pytest
 import ufl
-from comparisons import WORLD, Model, along, assert_same, entries, functional, numbers, record
+from comparisons import (
+    WORLD,
+    Model,
+    along,
+    assert_same,
+    entries,
+    functional,
+    numbers,
+    record,
+    recording,
+)
 from dolfinx_models import DIRECT, fields, misfit, space
 from petsc4py import PETSc
 from shared_crossing import SharedCrossing
@@ -95,6 +105,24 @@ class TestReuse(SharedReuse):
         expected = numbers(model, f)
         model.alive[0].solve(annotate=False)
         assert_same([along(model, f.hessian(model.direction))], expected[3:])
+
+    def test_integrals_that_differ_in_their_measures_alone(self):
+        V = space(WORLD)
+        (m,), (point,), _ = fields(V)
+        measures = [dx(degree=1), dx(degree=4)]
+        for side in 0, 1:
+            on = dolfinx.mesh.locate_entities_boundary(V.mesh, 1, lambda x, at=side: x[0] == at)
+            tags = dolfinx.mesh.meshtags(V.mesh, 1, on, 1)
+            rule = {
+                "quadrature_points": np.full((1, 2), side / 2),
+                "quadrature_weights": np.ones(1),
+            }
+            measures += [ufl.ds(1, subdomain_data=tags)]
+            measures += [dx(metadata={"quadrature_rule": "custom", **rule})]
+        with recording(tk.Tape()) as tape:
+            integrals = [da.assemble_scalar(m**3 * measure) for measure in measures]
+        expected = [da.assemble_scalar(point**3 * measure) for measure in measures]
+        assert_same(tk.ReducedFunctional(integrals, tk.Control(m), tape=tape)(point), expected)
 
     def test_a_null_space_on_the_problems_matrix(self):
         def neumann(comm, group):
