@@ -121,7 +121,7 @@ class TestReuse(SharedReuse):
             measures += [dx(metadata={"quadrature_rule": "custom", **rule})]
         with recording(tk.Tape()) as tape:
             integrals = [da.assemble_scalar(m**3 * measure) for measure in measures]
-        expected = [da.assemble_scalar(point**3 * measure) for measure in measures]
+        expected = [float(da.assemble_scalar(point**3 * measure)) for measure in measures]
         assert_same(tk.ReducedFunctional(integrals, tk.Control(m), tape=tape)(point), expected)
 
     def test_a_null_space_on_the_problems_matrix(self):
