@@ -20,7 +20,7 @@ import numpy as np
 from tapekit.ad.jvp import gradient, jvp, linearize
 from tapekit.ad.masking import marked, masked, unmarked
 from tapekit.backends.interpreter import Executable
-from tapekit.ir.builder import Builder, Var, mask_of
+from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import ZERO, Function, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Mask, Shape, Slots, Spec, Value, Values, is_complex
@@ -246,10 +246,10 @@ class Careful:
         places = pieces(specs, batches + [request.batch] * (len(specs) - len(batches)))
         results, out[:] = [piece.of(out) for piece in places], 0.0
         if wanted is None:
-            results[0][:] = point.value
+            results[0][:], none = point.value, (False,) * len(self._specs)
             for c in range(1, len(ys)):
                 for directions in self._partitions(c, ys):
-                    _add(results[c : c + 1], [point.higher_order(None, directions, self._none)])
+                    _add(results[c : c + 1], [point.higher_order(None, directions, none)])
             return
         gs, active = [piece.of(g).copy() for piece in places[: len(ys)]], (False, True, *wanted)
         for c, part in [(k, part) for k in range(len(ys)) for part in _subsets(k)]:
@@ -257,10 +257,6 @@ class Careful:
                 found = point.higher_order(gs[part], directions, active[: len(self._specs)])
                 targets = results[c:] if c == len(ys) - 1 else results[c : c + 1]
                 _add(targets, list(compress(found, active)))
-
-    @property
-    def _none(self) -> Mask:
-        return mask_of([None] * len(self._specs))
 
     def _of_jet(self, batches: Sequence[Shape]) -> list[Piece]:
         return pieces(self._specs[1:2] * len(batches), batches)

@@ -18,7 +18,7 @@ from tapekit.errors import SolveError
 from tapekit.ir.builder import mask_of
 from tapekit.ir.types import Mask, Shape, Value, Values, make_spec
 from tapekit.ode.history import History, Leg, failure
-from tapekit.ode.integrator import Integrator
+from tapekit.ode.integrator import Integrator, System
 from tapekit.ode.maps import FIRST, PARAMETERS, Map, Maps
 from tapekit.ode.methods import METHODS, method
 from tapekit.ode.programs import Request, pieces
@@ -33,6 +33,8 @@ Ends: TypeAlias = Any
 _STEPS_AT_A_TIME, _SPARE_STEPS, _MOST_REFINEMENT = 2000, 300_000, 100
 _CROWDED = 4
 """With so many outputs in each step, an adjoint's steps are too short for a high order to pay."""
+_LARGE, _ROOM_FOR_KERNELS = 1000, 64
+"""The buffers of kernels take so many states of a budget, for each direction."""
 _LEAP = 1e-5
 """Beside the slope that would take an entry to its largest size within the run."""
 
@@ -107,9 +109,12 @@ class Sweep:
         return self._ahead.searchsorted(self.trajectory.direction * times)
 
     @cached_property
-    def _system(self) -> Any:
+    def _system(self) -> System:
+        trajectory, limit = self.trajectory, self.trajectory.limit or np.inf
+        is_tight = trajectory.y0.size > _LARGE and limit < _ROOM_FOR_KERNELS * len(self.directions)
         return replace(
-            self.trajectory.system,
+            trajectory.system,
+            is_native=trajectory.is_native and not is_tight,
             tolerance=self.scales.forward,
             tangents=[ts[PARAMETERS:] for ts in self.directions],
             batch=self.request.state_batches[-1],
@@ -139,7 +144,7 @@ class Sweep:
         trajectory, direction, jet = self.trajectory, self.trajectory.direction, self._first_jet()
         x = _flat(self._first.forward(jet) if self._first else jet)
         # With each further direction, a step's own values take more of the budget.
-        width = x.size // trajectory.y0.size * (len(self.directions) or 1)
+        width = x.size // trajectory.y0.size * (1 + len(self.directions))
         limit = trajectory.limit and max(2, trajectory.limit // width)
         if not self.active:
             limit = min(limit or 2**30, max(2, 2**23 // x.nbytes))

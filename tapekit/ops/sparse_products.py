@@ -17,6 +17,8 @@ from tapekit.ops.sparse_pattern import Pattern, Size
 
 _MANY = 2**20
 """From so many entries on, the row and the column of each are not worth their memory."""
+_WORTH_ROWS, _MOST_COPIED = 100, 2**17
+"""A product by rows is a third faster than by columns. So many repay a copy of so many entries."""
 
 
 def on_columns(apply: Callable[[Value], Value], x: Value, ndim: int) -> Value:
@@ -124,6 +126,7 @@ class ConstantProduct(Linear):
     """`matrix @ x`, for a CSR or CSC array that is the same at every point."""
 
     name = "sparse_matmul"
+    _uses = 0
 
     def __init__(self, action: Action, data: Value) -> None:
         self.action, self.data = action, data
@@ -134,6 +137,9 @@ class ConstantProduct(Linear):
         return on_columns(self.matrix.__matmul__, x, self.action.ndim)
 
     def transpose(self, g: Value) -> Value:
+        self._uses += 1
+        if self._uses == _WORTH_ROWS and self.data.size <= _MOST_COPIED:
+            self._transposed = self._transposed.tocsr()
         return on_columns(self._transposed.__matmul__, g, self.action.ndim)
 
     def jacobian(self, position: int, xs: Values) -> Matrix:
