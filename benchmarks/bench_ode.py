@@ -1,4 +1,7 @@
-"""Small ODEs against diffrax and CVODES, and 10,000 unknowns against SciPy's integrators."""
+"""Small ODEs against diffrax and CVODES, and 10,000 unknowns against SciPy's integrators.
+
+The time to compile includes the first gradient, on either side.
+"""
 
 import os
 from functools import partial

@@ -140,12 +140,12 @@ class History:
             self.samples[due], self.reached = leg.at(self.times[due]), due.stop
             if self.times[due.stop - 1] == leg.nodes[-1]:
                 self.samples[due][self.times[due] == leg.nodes[-1]] = last
-        self._starts.offer(len(self.legs), leg.rows[0, 0].copy())
         self.legs.append(leg)
         self._bytes += leg.rows.nbytes
         while self._bytes > self._room and self._dropped < len(self.legs) - 1:
-            self._bytes -= self.legs[self._dropped].rows.nbytes
-            self.legs[self._dropped].rows = None
+            oldest = self.legs[self._dropped]
+            self._starts.offer(self._dropped, oldest.rows[0, 0].copy())
+            self._bytes, oldest.rows = self._bytes - oldest.rows.nbytes, None
             self._dropped += 1
 
     def finish(
@@ -177,7 +177,9 @@ class History:
         if dropped := min(count, self._dropped):
             repeated = partial(self._repeated, replace(system, mesh=self.times[:0]))
             for k, x in self._starts.backwards(dropped, lambda k, x: repeated(k, x).last):
-                for leg in reversed(repeated(k, x).legs):
+                legs = repeated(k, x).legs
+                del x
+                for leg in reversed(legs):
                     yield leg
                     leg.rows = None
 

@@ -99,10 +99,12 @@ class Sweep:
             for segment in trajectory.segments
         ]
         every = [*self._outputs.values(), *[each for own in self._jumps for each in own]]
-        sampled = [each.times for each in every if len(each.times) > 1]
-        self._stops = np.unique(trajectory.direction * np.concatenate([[], *sampled]))
-        ahead = np.concatenate([times[self._plain], *[each.times for each in every]])
-        self._ahead = np.unique(trajectory.direction * ahead)
+        sampled = {t for each in every if len(each.times) > 1 for t in each.times.tolist()}
+        self._stops = np.sort(trajectory.direction * np.array([*sampled]))
+        read = trajectory.direction * np.concatenate([[], *[each.times for each in every]])
+        self._ahead = np.unique(np.concatenate([trajectory.direction * times[self._plain], read]))
+        self._kept = np.sort(read) if self.active else self._ahead
+        """Where the sweep forward keeps the state. All three rise, whichever way time goes."""
         self._first = maps.of_start()
 
     def _index(self, times: Value) -> Value:
@@ -133,7 +135,7 @@ class Sweep:
         """The jet of the state, as a map takes it."""
         if history is None:
             return [each.y]
-        rows = history.samples[self._index(each.times)]
+        rows = history.samples[self._kept.searchsorted(self.trajectory.direction * each.times)]
         jet = [np.stack([piece.of(row) for row in rows], -2) for piece in self._states]
         jet[0][0] = each.y
         return jet
@@ -144,11 +146,11 @@ class Sweep:
         trajectory, direction, jet = self.trajectory, self.trajectory.direction, self._first_jet()
         x = _flat(self._first.forward(jet) if self._first else jet)
         # With each further direction, a step's own values take more of the budget.
-        width = x.size // trajectory.y0.size * (1 + len(self.directions))
+        width = x.size // trajectory.y0.size * (len(self.directions) or 1)
         limit = trajectory.limit and max(2, trajectory.limit // width)
         if not self.active:
             limit = min(limit or 2**30, max(2, 2**23 // x.nbytes))
-        history = History(trajectory.start, x, direction, limit, direction * self._ahead)
+        history = History(trajectory.start, x, direction, limit, direction * self._kept)
         chosen, h, has_jumped = method(METHODS[trajectory.problem.method][0]), 0.0, False
         for k, segment in enumerate(trajectory.segments):
             start, stop = direction * segment.start, min(direction * segment.stop, self._ahead[-1])
@@ -248,7 +250,7 @@ class Sweep:
             self._retreat(integrator, leg)
             if history is not None:  # It is this sweep's own.
                 leg.rows = None
-            x, h, t = integrator.run.x[: len(x)].copy(), integrator.run.h, integrator.run.t
+            x, h, t = integrator.run.x[: len(x)], integrator.run.h, integrator.run.t
             chosen = integrator.method
         for integrator in system.integrators.values():
             values = [trajectory.f.parameters[k] for k in integrator.wanted]
@@ -284,7 +286,7 @@ class Sweep:
             if status == FAILED or self._steps_left < 0:
                 raise failure(integrator)
             if status == DONE:
-                run.equation.rows = None
+                run.equation.rows = run.kicks = None
                 return
             if status == STIFF:
                 integrator.use(integrator.stiff_method)
