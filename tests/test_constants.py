@@ -1,5 +1,7 @@
 """With nothing taped, an array from `tapekit.numpy` works where an ndarray does."""
 
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -118,6 +120,26 @@ def test_numba_compiles_a_function_that_uses_our_namespace():
     ours = tapekit.numpy
     assert numba.njit(lambda u: ours.sum(u * u))(ours.ones(3)) == 3
     assert numba.njit(lambda u: tapekit.numpy.sum(u * u))(np.ones(3)) == 3
+
+
+def test_buffers_of_mpi4py():
+    pytest.importorskip("mpi4py")
+    program = """if True:
+        import tapekit as tk, tapekit.numpy as np
+        from mpi4py.MPI import COMM_SELF as comm
+        b = np.zeros((2, 2))
+        comm.Allreduce(np.ones(2), b[1])
+        comm.Sendrecv(tk.array([2.0, 3.0]), 0, recvbuf=b[0])
+        print(b.tolist())
+        try:
+            tk.grad(lambda x: comm.Allreduce(x, b))(np.ones((2, 2)))
+        except tk.TapeError as error:
+            print(error)
+    """
+    command, root = [sys.executable, "-c", program], Path(tk.__file__).parents[1]
+    output = subprocess.run(command, cwd=root, capture_output=True, check=True, text=True).stdout
+    assert output.startswith("[[2.0, 3.0], [1.0, 1.0]]")
+    assert "lose its derivative" in output
 
 
 def test_editors_complete_the_names():

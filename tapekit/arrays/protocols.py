@@ -177,7 +177,7 @@ class _NumPy(Array):
 
     def __dlpack__(self, **options: Any) -> Any:
         """How mpi4py gets at the memory of what is no ndarray."""
-        return escapes.to_ndarray(self, None, None).__dlpack__(**options)
+        return escapes.to_ndarray(self, None, is_taped(self) or None).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return np.empty(0).__dlpack_device__()
