@@ -177,9 +177,7 @@ class History:
         if dropped := min(count, self._dropped):
             repeated = partial(self._repeated, replace(system, mesh=self.times[:0]))
             for k, x in self._starts.backwards(dropped, lambda k, x: repeated(k, x).last):
-                legs = repeated(k, x).legs
-                del x
-                for leg in reversed(legs):
+                for leg in reversed(repeated(k, x).legs):
                     yield leg
                     leg.rows = None
 
