@@ -3,12 +3,14 @@
 import sys
 from functools import partial
 from importlib import import_module
+from unittest.mock import patch
 
 import pyadjoint
 from comparisons import functional, record
 
 import tapekit as tk
-from benchmarks.harness import Row, median_pair, milliseconds, print_rows
+from benchmarks.harness import Row, median_pair, milliseconds, print_rows, seconds
+from tapekit.sweeps.clients.guard import Guard
 
 
 def replay_and_gradient(build, library, **options):
@@ -20,6 +22,24 @@ def replay_and_gradient(build, library, **options):
             return f(model.point), f.derivative()
 
     return work
+
+
+def guard_rows(client, build, repeats=5):
+    """Each turn records afresh, since the guard runs once. The first turn compiles the forms."""
+    turns = []
+    for _ in range(repeats + 1):
+        guarded, bare = (functional(model) for model in (kept := [record(build), record(build)]))
+        with patch.object(Guard, "check"):
+            without = seconds(bare.derivative)
+        turns.append((seconds(guarded.derivative), without))
+        del kept
+    ours, without = sorted(turns[1:], key=lambda turn: turn[0] / turn[1])[repeats // 2]
+    work, detail = f"{client}, 100 heat steps on 32 × 32", milliseconds(guard=ours, none=without)
+    yield Row(f"{work}: first gradient", ours / without, "× unguarded", 1.25, detail=detail)
+    recordings = (lambda tape=tape: record(build, tape()) for tape in (tk.Tape, pyadjoint.Tape))
+    ours, theirs = median_pair(*recordings, repeats=repeats)
+    detail = milliseconds(tapekit=ours, pyadjoint=theirs)
+    yield Row(f"{work}: recording", ours / theirs, "× pyadjoint", detail=detail)
 
 
 def rows(client):
@@ -35,6 +55,7 @@ def rows(client):
         work = f"{client}, {name}: replay and gradient"
         detail = milliseconds(tapekit=ours, pyadjoint=theirs)
         yield Row(work, ours / theirs, "× pyadjoint", at_most, detail=detail)
+    yield from guard_rows(client, partial(models.heat, n=32, count=100))
 
 
 if __name__ == "__main__":

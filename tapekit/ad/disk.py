@@ -13,13 +13,20 @@ from weakref import finalize, ref
 from zipfile import BadZipFile
 
 import numpy as np
-from pyadjoint import OverloadedType
+from pyadjoint import OverloadedType, get_working_tape
 
 from tapekit.errors import CheckpointError
 from tapekit.ir.builder import Tangents, Var, emit
 from tapekit.ir.op import Op
 from tapekit.ir.ownership import owns
 from tapekit.ir.types import Value
+from tapekit.ops.clients import (
+    client_of,
+    dolfinx_disk,
+    firedrake_folder,
+    is_client_function,
+    local_arrays,
+)
 
 _REMEDY = "or use a schedule that holds its snapshots in RAM. The next call starts afresh."
 
@@ -27,8 +34,8 @@ _REMEDY = "or use a schedule that holds its snapshots in RAM. The next call star
 class _Folder:
     """It goes with the last file in it. A forked child makes one of its own."""
 
-    def __init__(self) -> None:
-        self.path, self.process = Path(mkdtemp(prefix="tapekit-")), os.getpid()
+    def __init__(self, parent: str | None) -> None:
+        self.path, self.process = Path(mkdtemp(prefix="tapekit-", dir=parent)), os.getpid()
         self.numbers = count()
         finalize(self, _remove, partial(rmtree, self.path, ignore_errors=True), self.process)
 
@@ -51,6 +58,22 @@ class _File:
             return value
 
 
+class _FunctionFile(_File):
+    """This rank's entries of a Firedrake function."""
+
+    def __init__(self, folder: _Folder, function: Value) -> None:
+        parts = {str(k): part for k, part in enumerate(local_arrays(function))}
+        super().__init__(folder, None, parts)
+        self.empty = partial(type(function), function.function_space())
+
+    def read(self) -> Value:
+        function = self.empty()
+        with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            for name, part in zip(self.names, local_arrays(function, writing=True)):
+                part[...] = arrays[name]
+        return function
+
+
 class _Transfer(Op):
     name = "snapshot"
 
@@ -59,21 +82,23 @@ class _Transfer(Op):
 
 
 class ToDisk(_Transfer):
-    """Only arrays go to a file. Factorisations stay in RAM."""
+    """Arrays and clients' functions go to a file. Factorisations stay in RAM."""
 
     _folder: Callable[[], _Folder | None] = staticmethod(lambda: None)
 
     def apply(self, *xs: Value) -> Value:
         (value,) = xs
+        if (is_function := is_client_function(value)) and not hasattr(value, "dat"):
+            return dolfinx_disk(get_working_tape()).store(value)
         is_array = type(value) is np.ndarray and not value.dtype.hasobject
         shell, arrays = (None, {"value": value}) if is_array else _emptied(value)
-        if not arrays:
+        if not (arrays or is_function):
             return value
         try:
             folder = self._folder()
             if folder is None or folder.process != os.getpid():
-                self._folder = ref(folder := _Folder())
-            return _File(folder, shell, arrays)
+                self._folder = ref(folder := _Folder(firedrake_folder()))
+            return _FunctionFile(folder, value) if is_function else _File(folder, shell, arrays)
         except OSError as error:
             raise CheckpointError(
                 f"A snapshot could not be written: {error}. Free some space, point TMPDIR at "
@@ -84,10 +109,13 @@ class ToDisk(_Transfer):
 class FromDisk(_Transfer):
     def apply(self, *xs: Value) -> Value:
         try:
+            if client_of(xs[0]) == "dolfinx_adjoint" and hasattr(xs[0], "restore"):
+                return xs[0].restore()
             return xs[0].read() if isinstance(xs[0], _File) else xs[0]
         except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
+            path = getattr(xs[0], "path", "of DOLFINx")
             raise CheckpointError(
-                f"The snapshot file {xs[0].path} is missing or damaged: {error}. Keep other "
+                f"The snapshot file {path} is missing or damaged: {error}. Keep other "
                 f"programs from cleaning that folder, {_REMEDY}"
             ) from error
 

@@ -14,16 +14,43 @@ import numpy as np
 from pyadjoint import get_working_tape
 
 from tapekit.errors import MissingRuleError
-from tapekit.ops.clients import client_of, is_dolfinx_vector
+from tapekit.ops.clients import client_of, is_client_function, is_condition, is_dolfinx_vector
+from tapekit.sweeps.clients.entries import owned, with_owned
+from tapekit.sweeps.clients.notes import Outside, notes_of
+
+ASSEMBLED_LOAD = "Give the solve its load as a form, and not as an assembled Cofunction."
 
 
 @contextmanager
 def mended(block: Any, method: str) -> Iterator[None]:
     """Around a call of a block's method, once its variables hold the sweep's state."""
     with ExitStack() as undo:
+        if notes := notes_of(block):
+            for outside, entries in notes.outside:
+                if outside.has_varied and outside.writer is None:
+                    lend_outside(outside, entries, undo)
         for remedy in _REMEDIES.get((client_of(block), type(block).__name__, method), ()):
             remedy(block, undo)
         yield
+
+
+def lend_outside(outside: Outside, entries: Any, undo: ExitStack) -> None:
+    """A block would read a constant as it is now, and not as it was at the block's time step."""
+
+    def put(values: Any) -> None:
+        outside.array()[outside.where] = values
+
+    undo.callback(put, np.array(outside.array()[outside.where]))
+    put(entries)
+
+
+def remedy_for(block: Any, method: str) -> str | None:
+    """What to do if this method of a client's block raises an error of its own."""
+    if client_of(block) != "firedrake" or method == "recompute":
+        return None
+    if type(block).__name__ == "DirichletBCBlock":
+        return "Give the condition a function as its value. For a number, Function(R).assign(x)."
+    return ASSEMBLED_LOAD if is_client_function(getattr(block, "rhs", None)) else None
 
 
 def announce_point(block: Any, point: object) -> None:
@@ -100,6 +127,28 @@ def _zero_the_new_part(block: Any, undo: ExitStack) -> None:
         part.tlm_value = part.output._ad_init_zero()
 
 
+def _spread_a_float(block: Any, undo: ExitStack) -> None:
+    """The tangent of a function that was set to a float would be a float, which no block takes."""
+    component = block.evaluate_tlm_component
+
+    def spread(inputs: Any, tangents: Any, variable: Any, *rest: Any) -> Any:
+        tangent, like = component(inputs, tangents, variable, *rest), variable.output
+        is_float = isinstance(tangent, float)
+        return with_owned(like, np.full(owned(like).size, float(tangent))) if is_float else tangent
+
+    _replace(undo, block, "evaluate_tlm_component", spread)
+
+
+def _lend_boundary_values(block: Any, undo: ExitStack) -> None:
+    """A solver object replays with the user's own conditions, and so with their latest values."""
+    for variable in block.get_dependencies():
+        if is_condition(condition := variable.output):
+            saved = variable.saved_output
+            if saved is not condition:
+                _replace(undo, condition, "_function_arg", saved.function_arg)
+                _replace(undo, condition, "_function_arg_update", lambda: None)
+
+
 def _refuse_a_curved_assignment(block: Any, undo: ExitStack) -> None:
     varying = {id(v.output) for v in block.get_dependencies() if v.is_control_dependent}
 
@@ -124,6 +173,8 @@ _REMEDIES: dict[tuple[str | None, str, str], list[Callable[[Any, ExitStack], Non
     ("dolfinx_adjoint", "LinearProblemBlock", "evaluate_hessian"): [_count_ghosts_once],
     ("dolfinx_adjoint", "NonlinearProblemBlock", "evaluate_hessian"): [_count_ghosts_once],
     ("dolfinx_adjoint", "FunctionAssignBlock", "evaluate_hessian"): [_refuse_a_curved_assignment],
+    ("dolfinx_adjoint", "FunctionAssignBlock", "evaluate_tlm"): [_spread_a_float],
+    ("firedrake", "FunctionAssignBlock", "evaluate_tlm"): [_spread_a_float],
     ("firedrake", "FunctionAssignBlock", "evaluate_adj"): [_sum_over_ranks],
     ("firedrake", "FunctionAssignBlock", "evaluate_hessian"): [
         _refuse_a_curved_assignment,
@@ -131,5 +182,6 @@ _REMEDIES: dict[tuple[str | None, str, str], list[Callable[[Any, ExitStack], Non
     ],
     ("firedrake", "DirichletBCBlock", "evaluate_adj"): [_sum_over_ranks],
     ("firedrake", "DirichletBCBlock", "evaluate_hessian"): [_sum_over_ranks],
+    ("firedrake", "NonlinearVariationalSolveBlock", "recompute"): [_lend_boundary_values],
     ("firedrake", "FunctionMergeBlock", "evaluate_tlm"): [_zero_the_new_part],
 }

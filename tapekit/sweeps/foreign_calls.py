@@ -11,7 +11,7 @@ from tapekit.errors import CheckpointError, MissingRuleError, TapeError
 from tapekit.graph.origins import CONVERTED, Origin
 from tapekit.ir.types import Value
 from tapekit.sweeps import undeclared
-from tapekit.sweeps.client_faults import announce_point, mended
+from tapekit.sweeps.client_faults import announce_point, mended, remedy_for
 from tapekit.sweeps.store import ELSEWHERE, Store
 
 
@@ -36,6 +36,10 @@ def call(
             f"{type(block).__name__} does not implement {method}.{detail} Give it the method "
             f"{method}_component, or choose controls and outputs whose path avoids it{pruning}."
         ) from error
+    except Exception as error:
+        if not isinstance(error, TapeError) and (remedy := remedy_for(block, method)):
+            error.add_note(f"tapekit: {remedy}")
+        raise
     finally:
         store.running_node = outer
         CONVERTED.reset(token)

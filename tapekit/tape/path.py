@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tapekit.errors import UnsupportedError
+from tapekit.sweeps.clients.guard import Guard
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import outdated, refresh, replay
@@ -34,6 +35,8 @@ class Path:
     """The nodes of a sub-tape."""
     end: tuple[int, int] = sys.maxsize, sys.maxsize
     """How many nodes and caught refusals there were when the functional was made."""
+    has_controls: bool = True
+    """False if the inputs are merely all that the tape reads."""
 
     def subgraph(self) -> Subgraph:
         store, arguments = self.store, (self.inputs, self.outputs, self.frozen, self.within)
@@ -84,11 +87,20 @@ class Path:
             guards = [slot for slot in self.guards() if graph.wiring.producer[slot] < last]
             lost_paths.check(self.store, {*self.inputs, *self.frozen}, [*outputs, *guards])
 
+    def _guard_clients(self, derivative: bool) -> None:
+        store = self.store
+        if store.graph.foreign and not store.is_running:
+            moving = self.inputs if derivative else self.inputs + self.frozen
+            controls = frozenset(moving if self.has_controls else ())
+            key = Guard, controls, self.outputs, derivative, store.moved, bool(store.side_effects)
+            store.planned(key, lambda: Guard(store, controls, self.outputs).check(derivative))
+
     def _targets(self) -> tuple[int, ...] | None:
         return None if self.outputs is None else self.outputs + self.guards()
 
     def replay(self, progress: Progress) -> None:
         """Run the path, and the store's side effects."""
+        self._guard_clients(derivative=False)
         audit = Audit.of(self)
         (audit.replay if audit else self.replay_once)(progress)
 
@@ -107,6 +119,7 @@ class Path:
 
     def point(self, progress: Progress) -> Point:
         """Bring what is stale on the path up to date, for derivatives at the current point."""
+        self._guard_clients(derivative=True)
         audit = Audit.of(self)
         return (audit.point if audit else self.point_once)(progress)
 

@@ -23,6 +23,7 @@ from tapekit.ir.collector import building
 from tapekit.ir.ownership import compact
 from tapekit.ir.types import Value
 from tapekit.ops.discrete import strictness
+from tapekit.sweeps.clients.samples import Sampler
 from tapekit.sweeps.replay import pin
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.tape.floats import float_operation
@@ -57,6 +58,7 @@ class Recorder:
         self.pending: deque[_Pending] = deque()
         self.mishaps: list[Mishap] = []
         self._errstate = strictness()
+        self._sampler = Sampler()
         self.notes: dict[Any, Any] = {}
         """What callers remember from one sweep to the next."""
         self._last_foreign: dict[int, tuple[int, int]] = {}
@@ -151,6 +153,8 @@ class Recorder:
                     is_moved = isinstance(variable, ForeignVariable) and variable.moved
                     if is_moved and self.find(variable) is None and not self._awaits(variable):
                         variable.start_afresh(self)
+            if type(block) is not AdjFloatExprBlock:
+                self._sampler.witness(block, self.store, tape, source is not None)
             entry = block, self.place, source, call, tape, THREAD.context.key
             # This has a third of the constructor's cost.
             self.pending.append(tuple.__new__(_Pending, entry))
@@ -210,6 +214,7 @@ class Recorder:
                         self.cut_back(nodes)
                         raise
                 todo.popleft()
+            self._sampler.take(self.store)
         finally:
             self.pending = waiting + todo + self.pending
             if self.pending:

@@ -39,7 +39,7 @@ class SeededSweeps:
     def adjoint(self) -> None:
         given = self._given("adj_value", self.outputs)
         self.recorder.notes["weights", tuple(given)] = given
-        point = self._at_point(self._path(self.sources(), tuple(given)))
+        point = self._at_point(self.path(self.sources(), tuple(given)))
         slots = point.reachable(by_tangents=False)
         self._leave("adj_value", slots, point.gradient(self._seeds(given), slots), given)
 
@@ -62,7 +62,7 @@ class SeededSweeps:
                 "block variable, or use ReducedFunctional.hessian."
             )
         directions = self._given("tlm_value", self.inputs)
-        point = self._at_point(self._path(self.sources(), tuple({**weights, **given})))
+        point = self._at_point(self.path(self.sources(), tuple({**weights, **given})))
         slots = point.reachable(by_tangents=False)
         g, t, h = map(self._seeds, (weights, directions, given))
         found = point.hessian(g, t, h, slots)
@@ -109,12 +109,13 @@ class SeededSweeps:
             if (spec := graph.specs[slot]) is None or spec.continuous
         )
 
-    def _path(self, inputs: Slots, outputs: Slots | None) -> Path:
-        return Path(self.recorder.store, inputs, outputs, within=self.within)
+    def path(self, inputs: Slots, outputs: Slots | None) -> Path:
+        store, has_controls = self.recorder.store, self.inputs is not None
+        return Path(store, inputs, outputs, within=self.within, has_controls=has_controls)
 
     def _path_from(self, given: Mapping[int, Value], outputs: Slots | None) -> Path:
         """Without stated inputs, a seed that follows another is added to what arrives there."""
-        path = self._path(self.inputs or (), outputs)
+        path = replace(self.path(self.inputs or (), outputs), has_controls=True)
         wiring, missing = self.recorder.store.graph.wiring, set(given).difference(path.inputs)
         while missing:
             first = missing - wiring.written_by(wiring.downstream(missing))

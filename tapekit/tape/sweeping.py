@@ -206,7 +206,7 @@ class Sweeping(TapeBase, Relevance):
         pruned = sweeps.inputs is not None or sweeps.outputs is not None
         sweeps.hold_controls()
         announce_replay(self)
-        path = Path(self._recorder.store, sweeps.sources(), sweeps.outputs, within=sweeps.within)
+        path = sweeps.path(sweeps.sources(), sweeps.outputs)
         if pruned:
             path.store.side_effects = ()
         path.replay(sweeps.progress)

@@ -1,0 +1,139 @@
+"""Holds a block's replay against its recording, and its adjoint against differences of replays.
+
+Each trial gives what is wrong, or None. It has to be sure: solvers stop early, and models have
+kinks. All ranks decide from the same numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from itertools import combinations
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tapekit.ops.clients import conditions_of, is_first_guess, solver_options
+from tapekit.sweeps.clients.entries import GROSS, Layout, Vector, owned, with_owned
+from tapekit.sweeps.clients.samples import Sample
+from tapekit.sweeps.clients.twins import Twin
+
+_SLOPE, _LOOSE = 0.1, 0.5
+"""The gross relative error of a slope, and of anything from a solver that is told to stop early."""
+_OFFSET = 1e-3
+"""Slopes are taken beside the recorded point, since zeros there would hide a fault."""
+_STEPS = 1e-5, 1e-3, 1e-7, 1e-2, 1e-4, 1e-1
+_NOISE = 1e-6
+
+
+def replay_fault(sample: Sample, outputs: Mapping[Any, Vector], unread: list[Any]) -> str | None:
+    """`outputs` are the recorded entries. Those under the `unread` conditions do not count."""
+    block, layout = sample.block, _layout(sample)
+    found = Twin(sample, {}).result
+    expected = np.concatenate([outputs[variable] for variable in block.get_outputs()])
+    error = layout.largest(_zeroed(block.get_outputs()[0].output, found - expected, unread))
+    size = max(layout.largest(found), layout.largest(expected))
+    if not error > (_LOOSE if _is_loose(block) else GROSS) * size:
+        return None
+    # A result may be all rounding errors, or what a solver has left of its first guess.
+    directions = _directions(sample, sample.inputs)
+    nudged = {v: sample.inputs[v] + _NOISE * direction for v, direction in directions.items()}
+    guesses = (v for v in directions if is_first_guess(block, v))
+    floors = [_NOISE * layout.largest(sample.inputs[v]) for v in guesses]
+    if not error > max([layout.largest(Twin(sample, nudged).result - found), *floors]):
+        return None
+    return f"its replay from the recorded inputs is {error / size:.0%} off its recorded result"
+
+
+class Slopes:
+    """Those of a sample by its `varying` inputs."""
+
+    def __init__(self, sample: Sample, varying: Collection[Any]) -> None:
+        self.sample, self.layout = sample, _layout(sample)
+        self.directions = _directions(sample, varying)
+        self.point = {v: sample.inputs[v] + _OFFSET * t for v, t in self.directions.items()}
+        self.tolerance = _LOOSE if _is_loose(sample.block) else _SLOPE
+        self.twin = Twin(sample, self.point)
+
+    def fault(self, variable: Any) -> str | None:
+        layout, direction, base = self.layout, self.directions[variable], self.twin.result
+        weights, claimed, slopes = None, 0.0, []
+        for step in _STEPS:
+            moved = {**self.point, variable: self.point[variable] + step * direction}
+            difference = (Twin(self.sample, moved).result - base) / step
+            if not np.isfinite(size := layout.largest(difference)):
+                return None
+            if weights is None and size:
+                # With the difference itself as the weights, no terms cancel.
+                claimed = self._claimed(weights := difference / size, variable)
+            if weights is not None:
+                slope = layout.dot(weights, difference)
+                if self._agree(slope, claimed):
+                    return None
+                if slope and step * abs(slope - claimed) > self._noise(weights):
+                    slopes.append(slope)
+        if weights is None:
+            claimed = self._claimed(weights := layout.direction(base), variable)
+            slopes = [0.0, 0.0] if max(_STEPS) * abs(claimed) > self._noise(weights) else []
+        for one, other in combinations(slopes, 2):
+            if abs(one - other) <= GROSS * abs(one) and not self._is_singular():
+                return f"its adjoint gives a slope of {claimed:.3g} where replays give {one:.3g}"
+        return None
+
+    def _claimed(self, weights: Vector, variable: Any) -> float:
+        self.twin = Twin(self.sample, self.point) if len(self.sample.blocks) > 1 else self.twin
+        direction, adjoint = self.directions[variable], self.twin.adjoint(weights, variable)
+        return Layout(variable.output).dot(direction, adjoint + 0 * direction)
+
+    def _agree(self, one: float, other: float) -> bool:
+        return not abs(one - other) > self.tolerance * max(abs(one), abs(other))
+
+    def _noise(self, weights: Vector) -> float:
+        return _NOISE * self.layout.dot(np.abs(weights), np.abs(self.twin.result))
+
+    def _is_singular(self) -> bool:
+        """Whether the offset has left the range of a solve, and all is one over a tiny pivot."""
+        recorded = [self.layout.largest(entries) for entries in self.sample.outputs.values()]
+        return 0 < max(recorded, default=0) < _NOISE * self.layout.largest(self.twin.result)
+
+
+def has_null_space(block: Any) -> bool:
+    """Then results are not unique, and a changed load has none."""
+    return any("nullspace" in name or "icntl_24" in name for name, _ in solver_options(block))
+
+
+def _is_loose(block: Any) -> bool:
+    options = list(solver_options(block))
+    chosen = dict(options)
+    is_one_sweep = chosen.get("ksp_type") == "preonly"
+    if is_one_sweep and chosen.get("pc_type", "lu") not in ("lu", "cholesky"):
+        return True
+    return any(
+        name.endswith(("ksp_max_it", "convergence_test", "options_prefix"))
+        or (name.endswith("tol") and isinstance(value, Real | str) and float(value) > _NOISE)
+        for name, value in options
+    )
+
+
+def _layout(sample: Sample) -> Layout:
+    return Layout(*(variable.output for variable in sample.block.get_outputs()))
+
+
+def _directions(sample: Sample, variables: Iterable[Any]) -> dict[Any, Vector]:
+    block, directions = sample.block, {}
+    for variable in variables:
+        if type(entries := sample.inputs[variable]) is np.ndarray:
+            # A solve in place sets these entries first.
+            fixed = conditions_of(block) if variable.output is vars(block).get("func") else []
+            direction = Layout(variable.output).direction(entries)
+            directions[variable] = _zeroed(variable.output, direction, fixed)
+    return directions
+
+
+def _zeroed(like: Any, entries: Vector, conditions: list[Any]) -> Vector:
+    if not conditions:
+        return entries
+    function = with_owned(like, entries)
+    for condition in conditions:
+        condition.zero(function)
+    return owned(function)
