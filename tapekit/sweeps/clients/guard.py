@@ -241,7 +241,7 @@ class Guard:
         if is_solve(sample.block):
             store.left = {}  # DOLFINx's block will not have the adjoint that a Hessian reads.
         # A solve may fail beside its recorded point. A lasting error will show in the sweep.
-        failures = suppress(*(() if __import__("os").environ.get("LOUD") else (Exception,)))
+        failures = suppress(Exception)
         with store.sweeping(), undisturbed(sample, as_read), np.errstate(all="ignore"), failures:
             fault = trial()
         if fault is None:
