@@ -28,11 +28,11 @@ def guard_rows(client, build, repeats=5):
     """Each turn records afresh, since the guard runs once. The first turn compiles the forms."""
     turns = []
     for _ in range(repeats + 1):
-        guarded, bare = (functional(model) for model in (kept := [record(build), record(build)]))
+        models = record(build), record(build)
+        guarded, bare = map(functional, models)
         with patch.object(Guard, "check"):
             without = seconds(bare.derivative)
         turns.append((seconds(guarded.derivative), without))
-        del kept
     ours, without = sorted(turns[1:], key=lambda turn: turn[0] / turn[1])[repeats // 2]
     work, detail = f"{client}, 100 heat steps on 32 × 32", milliseconds(guard=ours, none=without)
     yield Row(f"{work}: first gradient", ours / without, "× unguarded", 1.25, detail=detail)

@@ -129,6 +129,8 @@ def _zero_the_new_part(block: Any, undo: ExitStack) -> None:
 
 def _spread_a_float(block: Any, undo: ExitStack) -> None:
     """The tangent of a function that was set to a float would be a float, which no block takes."""
+    if not any(isinstance(variable.output, float) for variable in block.get_dependencies()):
+        return
     component = block.evaluate_tlm_component
 
     def spread(inputs: Any, tangents: Any, variable: Any, *rest: Any) -> Any:

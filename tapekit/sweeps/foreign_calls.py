@@ -22,11 +22,7 @@ def call(
     outer, store.running_node = store.running_node, node
     token = CONVERTED.set(read := Origin(None))
     try:
-        with mended(block, method):
-            if (shortcut := _shortcut(store, block, method)) is None:
-                getattr(block, method)(**arguments)
-            else:
-                shortcut()
+        run_method(store, block, method, store.epoch, **arguments)
     except NotImplementedError as error:
         if isinstance(error, TapeError):
             raise
@@ -47,11 +43,19 @@ def call(
         undeclared.check(store, node, read.parents, controls)
 
 
-def _shortcut(store: Store, block: Any, method: str) -> Any:
+def run_method(store: Store, block: Any, method: str, point: object, **arguments: Any) -> None:
+    with mended(block, method):
+        if (shortcut := _shortcut(store, block, method, point)) is None:
+            getattr(block, method)(**arguments)
+        else:
+            shortcut()
+
+
+def _shortcut(store: Store, block: Any, method: str, point: object) -> Any:
     if not may_have_shortcut(block):
         return None
     shortcuts = store.planned("shortcuts", new_shortcuts, lasts=True)
-    shortcuts.operators.visit(store.epoch, store.checkpointing is not None)
+    shortcuts.operators.visit(point, store.checkpointing is not None)
     return shortcuts.method(block, method)
 
 

@@ -1,10 +1,13 @@
 """Programs from a function to a number: some that Firedrake gets wrong, and sound ones."""
 
 import firedrake as fd
+import numpy as np
 from firedrake import DirichletBC, Function, TestFunction, TrialFunction, dx, exp, grad, inner
 from firedrake_models import DIRECT, NEWTON, steps
 from pyadjoint import stop_annotating
 from pyop2 import op2
+
+import tapekit as tk
 
 
 def cost(u):
@@ -77,6 +80,12 @@ def applied_condition(m):
     u = like(m).assign(2 * m)
     wall(m).apply(u)
     return cost(u)
+
+
+def applied_condition_in_an_array(m):
+    u = like(m).assign(2 * m)
+    wall(m).apply(u)
+    return np.sum(tk.array(u) ** 2)
 
 
 def applied_control(m):
@@ -152,6 +161,7 @@ REFUSED = {
     subset: "assignment to a subset .*firedrake_programs.py",
     zeroed_subset: "assignment to a subset",
     applied_condition: "bc.apply changed .*firedrake_programs.py",
+    applied_condition_in_an_array: "bc.apply changed",
     applied_control: "bc.apply changed",
     divided_by_a_number: "taped number",
     number_in_a_form: "taped number",
@@ -286,6 +296,12 @@ def load_with_conditions(m):
     return cost(solved(m, operator(m, 1), fd.assemble(load(m, 1 + m), bcs=wall(m))))
 
 
+def overlapping_conditions(m):
+    V = m.function_space()
+    conditions = [DirichletBC(V, m, 1), DirichletBC(V, 0, (3, 4))]
+    return cost(solved(m, operator(m, 1), load(m), conditions))
+
+
 def tiny_and_huge_units(m):
     k = like(m).interpolate(1e11 * exp(m))
     return cost(1e11 * solved(m, operator(m, k), load(m)))
@@ -295,7 +311,7 @@ SOUND = [boundary_function, picard, masked, number_on_the_real_space, whole_vect
 SOUND += [number_on_the_boundary]
 SOUND += [time_in_a_constant, solver_with_a_moving_boundary, sums_in_place, part_overwritten]
 SOUND += [heat_in_place, condition_on_the_first_guess, numbers_in_a_log, kinks, floating]
-SOUND += [load_with_conditions, tiny_and_huge_units]
+SOUND += [load_with_conditions, overlapping_conditions, tiny_and_huge_units]
 
 
 def loosely(m, options):

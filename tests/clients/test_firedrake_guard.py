@@ -113,7 +113,9 @@ def test_a_clients_own_error_has_the_line_and_the_remedy():
 
     def number_as_a_boundary_value(m):
         condition = programs.wall(m, programs.cost(m))
-        return programs.cost(programs.solved(m, programs.operator(m, 1), programs.load(m), condition))
+        return programs.cost(
+            programs.solved(m, programs.operator(m, 1), programs.load(m), condition)
+        )
 
     with pytest.raises(Exception, match=r"(?s)Function\(R\).*firedrake_programs\.py:"):
         recorded(number_as_a_boundary_value, start).derivative()

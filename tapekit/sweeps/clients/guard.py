@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,11 @@ from tapekit.sweeps.client_faults import ASSEMBLED_LOAD
 from tapekit.sweeps.clients.entries import Vector, owned
 from tapekit.sweeps.clients.notes import Hidden, notes_of
 from tapekit.sweeps.clients.samples import Line, Sample
-from tapekit.sweeps.clients.trials import Slopes, has_null_space, replay_fault
-from tapekit.sweeps.clients.twins import undisturbed
+from tapekit.sweeps.clients.trials import has_null_space, replay_fault, slope_fault
+from tapekit.sweeps.clients.twins import Twin, undisturbed
 from tapekit.sweeps.store import Store
+
+Trial = Callable[[Twin], str | None]
 
 _OFF_THE_TAPE = (
     "by a write to its array, bc.apply, an assignment to a subset, or DOLFINx's own interpolate. "
@@ -57,6 +59,7 @@ class Guard:
         self.nodes = {graph.blocks[node]: node for node in nodes}
         following = wiring.downstream(controls) if self.nodes else ()
         self.active = wiring.written_by(following).union(controls)
+        self._twins: dict[Sample, Twin] = {}
 
     def check(self, derivative: bool) -> None:
         """Raise before a replay, or before a `derivative`. Each trial runs once."""
@@ -181,8 +184,8 @@ class Guard:
         # A solve does not read its load under its conditions.
         is_load = all(vars(reader).get("rhs") is v.output for v, reader in readers)
         unread = conditions_of(readers[0][1]) if readers and is_load else []
-        trial = partial(replay_fault, sample, outputs, unread)
-        if fault := self._fault(sample, "replay", trial, self.store.moved or not derivative):
+        trial = partial(replay_fault, outputs, unread)
+        if fault := self._fault(sample, ["replay"], trial, self.store.moved or not derivative):
             raise UnsupportedError(
                 f"The tape is not what the program ran. At the {self._locate(block)}, {fault}. "
                 f"The block has lost an argument, such as a subset. Or a constant was set after "
@@ -214,38 +217,34 @@ class Guard:
             for variable in _behind(sample, dependency)
             if type(sample.inputs.get(variable)) is np.ndarray
         }
-        slopes = cache(lambda: Slopes(sample, varying))
-
-        def trial(variable: Any) -> str | None:
-            return slopes().fault(variable)
-
-        for variable, k in varying.items():
-            if (line.site, k) in tried:
-                continue
-            tried.add((line.site, k))
-            if fault := self._fault(sample, k, partial(trial, variable)):
-                name = client_name(variable.output)
-                has_load = is_client_function(vars(sample.block).get("rhs"))
-                raise UnsupportedError(
-                    f"The {self._locate(sample.block)} has a wrong derivative by "
-                    f"{repr(name) if name else f'its input {k}'}: {fault}. "
-                    f"{ASSEMBLED_LOAD if has_load else _WRONG_ADJOINT}"
-                )
+        tested = [variable for variable, k in varying.items() if (line.site, k) not in tried]
+        tried.update((line.site, k) for k in varying.values())
+        trial = partial(slope_fault, varying, tested)
+        if fault := self._fault(sample, tested, trial):
+            has_load = is_client_function(vars(sample.block).get("rhs"))
+            raise UnsupportedError(
+                f"The {self._locate(sample.block)} has a wrong derivative by {fault}. "
+                f"{ASSEMBLED_LOAD if has_load else _WRONG_ADJOINT}"
+            )
 
     def _fault(
-        self, sample: Sample, key: Hashable, trial: Callable[[], str | None], as_read: bool = False
+        self, sample: Sample, keys: list[Hashable], trial: Trial, as_read: bool = False
     ) -> str | None:
-        if key in sample.passed:
+        """What the trial finds, unless the sample has passed all that `keys` name."""
+        if sample.passed.issuperset(keys):
             return None
         store, fault = self.store, None
         if is_solve(sample.block):
-            store.left = {}  # DOLFINx's block will not have the adjoint that a Hessian reads.
-        # A solve may fail beside its recorded point. A lasting error will show in the sweep.
-        failures = suppress(Exception)
-        with store.sweeping(), undisturbed(sample, as_read), np.errstate(all="ignore"), failures:
-            fault = trial()
+            store.left = {}  # DOLFINx's block may lose the adjoint that a Hessian reads.
+        with store.sweeping(), undisturbed(sample, as_read), np.errstate(all="ignore"):
+            if sample not in self._twins:
+                self._twins[sample] = Twin(store, sample)
+            # A solve may fail beside its recorded point. A lasting error will show in the sweep.
+            with suppress(Exception):
+                fault = trial(self._twins[sample])
+            self._twins[sample].release()
         if fault is None:
-            sample.passed.add(key)
+            sample.passed.update(keys)
         return fault
 
     def _locate(self, block: Any) -> str:

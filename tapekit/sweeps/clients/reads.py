@@ -9,7 +9,13 @@ import numpy as np
 from pyadjoint import OverloadedType
 
 from tapekit.graph.graph import Graph
-from tapekit.ops.clients import conditions_of, is_client_function, is_first_guess, memories_of
+from tapekit.ops.clients import (
+    client_of,
+    conditions_of,
+    is_client_function,
+    is_first_guess,
+    memories_of,
+)
 from tapekit.sweeps.clients.entries import GROSS, owned, saved_entries
 from tapekit.sweeps.clients.notes import Hidden, Notes, Outside, noted, notes_of
 
@@ -39,6 +45,7 @@ _IN_PLACE = (
     "solves into a coefficient of its own form, whose boundary values Firedrake sets beforehand "
     "without recording it. Solve into another function, and assign that."
 )
+_ASSIGN = "FunctionAssignBlock"
 
 
 class TapedLiteral(float):
@@ -81,6 +88,8 @@ class Reads:
                 # The blocks on a part are recorded when the whole has been written already.
                 if is_as_recorded and not hasattr(block, "sub_idx") and _has_changed(variable):
                     notes.changed.append(variable)
+        if not client_of(block):
+            return
         names = "lhs", "rhs", "_lhs", "_rhs", "form", "expr"
         for expression in (vars(block).get(name) for name in names):
             self._note_terminals(notes, _constants(expression), declared, NUMBER)
@@ -101,8 +110,11 @@ class Reads:
         notes, kind = noted(block), type(block).__name__
         for outside, _ in notes.outside:
             for memory in memories_of(getattr(outside.owner, "g", None)):
-                outside.writer = writer = self._writers.get(id(memory))
-                notes.hidden.append(Hidden(writer or memory, _PLAIN_CONDITION, None, bool(writer)))
+                writer = self._writers.get(id(memory))
+                # Only an assign replays into the user's own function.
+                is_live = type(writer and graph.blocks[producer[writer.slot]]).__name__ == _ASSIGN
+                outside.writer = writer if is_live else None
+                notes.hidden.append(Hidden(writer or memory, _PLAIN_CONDITION, None, is_live))
         if kind not in ("FunctionMergeBlock", "MeshInputBlock"):
             for variable, slot in zip(block.get_dependencies(), graph.wiring.inputs[node]):
                 memories = () if is_first_guess(block, variable) else memories_of(variable.output)

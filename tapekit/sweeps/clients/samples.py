@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -68,9 +69,13 @@ class Sampler:
 
     def witness(self, block: Any, store: Store, tape: Any, is_as_recorded: bool) -> None:
         """Call it as a block is recorded."""
-        if client := client_of(block):
+        if _touches_a_client(block):
             schedule = store.checkpointing and store.checkpointing.schedule
-            if client != "firedrake" and schedule and schedule.uses_storage_type(StorageType.DISK):
+            if (
+                client_of(block) == "dolfinx_adjoint"
+                and schedule
+                and schedule.uses_storage_type(StorageType.DISK)
+            ):
                 dolfinx_disk(tape)
             watch()
             self._reads.note(block, is_as_recorded and not store.moved)
@@ -80,12 +85,15 @@ class Sampler:
         graph = store.graph
         if self._seen == len(graph.foreign):
             return
-        nodes = [node for node in graph.foreign[self._seen :] if client_of(graph.blocks[node])]
+        new = [n for n in graph.foreign[self._seen :] if _touches_a_client(graph.blocks[n])]
         self._seen = len(graph.foreign)
-        found: dict[Line, list[int]] = {}
-        for node in nodes:
-            self._site_of[node] = self._site(graph, node)
+        if not new:
+            return
+        for node in new:
             self._reads.note_shared(graph, node)
+        nodes = [node for node in new if client_of(graph.blocks[node])]
+        self._site_of.update((node, self._site(graph, node)) for node in nodes)
+        found: dict[Line, list[int]] = {}
         for node in nodes:
             line = noted(graph.blocks[node]).line = self._line(graph, node)
             found.setdefault(line, []).append(node)
@@ -134,6 +142,13 @@ class Sampler:
             elif not store.moved and variable.output.block_variable is variable:
                 continue
             del self._waiting[variable]
+
+
+def _touches_a_client(block: Any) -> bool:
+    if "ufl" not in sys.modules or not hasattr(block, "__dict__"):
+        return False
+    variables = *block.get_dependencies(), *block.get_outputs()
+    return bool(client_of(block)) or any(is_client_function(v.output) for v in variables)
 
 
 def _sampled(store: Store, node: int, copies: _Copies) -> Sample | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.ops.clients import conditions_of, is_first_guess, solver_options
+from tapekit.ops.clients import client_name, conditions_of, is_first_guess, solver_options
 from tapekit.sweeps.clients.entries import GROSS, Layout, Vector, owned, with_owned
 from tapekit.sweeps.clients.samples import Sample
 from tapekit.sweeps.clients.twins import Twin
@@ -26,10 +26,10 @@ _STEPS = 1e-5, 1e-3, 1e-7, 1e-2, 1e-4, 1e-1
 _NOISE = 1e-6
 
 
-def replay_fault(sample: Sample, outputs: Mapping[Any, Vector], unread: list[Any]) -> str | None:
+def replay_fault(outputs: Mapping[Any, Vector], unread: list[Any], twin: Twin) -> str | None:
     """`outputs` are the recorded entries. Those under the `unread` conditions do not count."""
-    block, layout = sample.block, _layout(sample)
-    found = Twin(sample, {}).result
+    sample, block = twin.sample, twin.sample.block
+    layout, found = _layout(sample), twin.replay({})
     expected = np.concatenate([outputs[variable] for variable in block.get_outputs()])
     error = layout.largest(_zeroed(block.get_outputs()[0].output, found - expected, unread))
     size = max(layout.largest(found), layout.largest(expected))
@@ -40,27 +40,36 @@ def replay_fault(sample: Sample, outputs: Mapping[Any, Vector], unread: list[Any
     nudged = {v: sample.inputs[v] + _NOISE * direction for v, direction in directions.items()}
     guesses = (v for v in directions if is_first_guess(block, v))
     floors = [_NOISE * layout.largest(sample.inputs[v]) for v in guesses]
-    if not error > max([layout.largest(Twin(sample, nudged).result - found), *floors]):
+    if not error > max([layout.largest(twin.replay(nudged) - found), *floors]):
         return None
     return f"its replay from the recorded inputs is {error / size:.0%} off its recorded result"
 
 
-class Slopes:
-    """Those of a sample by its `varying` inputs."""
+def slope_fault(varying: Collection[Any], tested: Iterable[Any], twin: Twin) -> str | None:
+    """By each of the `tested` inputs, which are among those that are `varying`."""
+    slopes, dependencies = _Slopes(twin, varying), list(twin.sample.inputs)
+    for variable in tested:
+        if fault := slopes.fault(variable):
+            name = client_name(variable.output)
+            return f"{repr(name) if name else f'its input {dependencies.index(variable)}'}: {fault}"
+    return None
 
-    def __init__(self, sample: Sample, varying: Collection[Any]) -> None:
-        self.sample, self.layout = sample, _layout(sample)
+
+class _Slopes:
+    def __init__(self, twin: Twin, varying: Collection[Any]) -> None:
+        self.twin, self.sample = twin, (sample := twin.sample)
+        self.layout = _layout(sample)
         self.directions = _directions(sample, varying)
         self.point = {v: sample.inputs[v] + _OFFSET * t for v, t in self.directions.items()}
         self.tolerance = _LOOSE if _is_loose(sample.block) else _SLOPE
-        self.twin = Twin(sample, self.point)
+        self.base = twin.replay(self.point)
 
     def fault(self, variable: Any) -> str | None:
-        layout, direction, base = self.layout, self.directions[variable], self.twin.result
+        layout, direction, base = self.layout, self.directions[variable], self.base
         weights, claimed, slopes = None, 0.0, []
         for step in _STEPS:
             moved = {**self.point, variable: self.point[variable] + step * direction}
-            difference = (Twin(self.sample, moved).result - base) / step
+            difference = (self.twin.replay(moved) - base) / step
             if not np.isfinite(size := layout.largest(difference)):
                 return None
             if weights is None and size:
@@ -81,20 +90,20 @@ class Slopes:
         return None
 
     def _claimed(self, weights: Vector, variable: Any) -> float:
-        self.twin = Twin(self.sample, self.point) if len(self.sample.blocks) > 1 else self.twin
-        direction, adjoint = self.directions[variable], self.twin.adjoint(weights, variable)
+        direction = self.directions[variable]
+        adjoint = self.twin.adjoint(self.point, self.base, weights, variable)
         return Layout(variable.output).dot(direction, adjoint + 0 * direction)
 
     def _agree(self, one: float, other: float) -> bool:
         return not abs(one - other) > self.tolerance * max(abs(one), abs(other))
 
     def _noise(self, weights: Vector) -> float:
-        return _NOISE * self.layout.dot(np.abs(weights), np.abs(self.twin.result))
+        return _NOISE * self.layout.dot(np.abs(weights), np.abs(self.base))
 
     def _is_singular(self) -> bool:
         """Whether the offset has left the range of a solve, and all is one over a tiny pivot."""
         recorded = [self.layout.largest(entries) for entries in self.sample.outputs.values()]
-        return 0 < max(recorded, default=0) < _NOISE * self.layout.largest(self.twin.result)
+        return 0 < max(recorded, default=0) < _NOISE * self.layout.largest(self.base)
 
 
 def has_null_space(block: Any) -> bool:

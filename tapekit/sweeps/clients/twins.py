@@ -11,42 +11,75 @@ import numpy as np
 from pyadjoint.block_variable import BlockVariable
 
 from tapekit.ops.clients import is_client_function, is_condition, local_arrays
-from tapekit.sweeps.client_faults import announce_point, lend_outside, mended
+from tapekit.sweeps.client_faults import announce_point, lend_outside
 from tapekit.sweeps.clients.entries import Vector, owned, with_owned
 from tapekit.sweeps.clients.notes import noted
 from tapekit.sweeps.clients.samples import Sample
+from tapekit.sweeps.foreign_calls import run_method
+from tapekit.sweeps.store import Store
 
 _CALLBACKS = "adj_cb", "adj_bdy_cb"
 
 
 class Twin:
-    """It has been replayed, from the sample's inputs or the `changed` entries in their place."""
+    """It runs as a sweep would run the sample's block."""
 
-    def __init__(self, sample: Sample, changed: Mapping[Any, Vector]) -> None:
+    def __init__(self, store: Store, sample: Sample) -> None:
+        self.store, self.sample = store, sample
         self._variables: dict[Any, Any] = {}
-        self._values = {**sample.inputs, **sample.outputs, **changed}
         self._blocks = list(map(self._copied, sample.blocks))
         self._outputs = self._blocks[-1].get_outputs()
-        for block in self._blocks:
-            announce_point(block, object())
-            _run(block, "recompute")
-        self._parts = [owned(variable.saved_output) for variable in self._outputs]
-        self.result: Vector = np.concatenate(self._parts)
+        sizes = [owned(variable.output).size for variable in self._outputs]
+        self._cuts = np.cumsum(sizes[:-1], dtype=int)
+        self._entries: dict[Any, Any] = {}
+        """Those that the variables were last given."""
 
-    def adjoint(self, weights: Vector, variable: Any) -> Vector | float:
-        """The entries of the adjoint of one input."""
-        pieces = np.split(weights, np.cumsum([part.size for part in self._parts])[:-1])
+    def replay(self, changed: Mapping[Any, Vector]) -> Vector:
+        """The outputs' entries, from the sample's inputs or the `changed` ones in their place."""
+        sample = self.sample
+        self._load({**sample.inputs, **changed})
+        for variable in sample.block.get_outputs():
+            guess = sample.outputs.get(variable)  # DOLFINx starts from that.
+            guess = owned(variable.output) if guess is None else guess
+            self._variables[variable].checkpoint = with_owned(variable.output, guess)
+        for block in self._blocks:
+            announce_point(block, point := object())
+            run_method(self.store, block, "recompute", point)
+        return np.concatenate([owned(variable.saved_output) for variable in self._outputs])
+
+    def adjoint(
+        self, changed: Mapping[Any, Vector], result: Vector, weights: Vector, variable: Any
+    ) -> Vector | float:
+        """The entries of that of one input, where `replay(changed)` has given `result`."""
+        self._load({**self.sample.inputs, **changed})
         for own in self._variables.values():
             own.adj_value, own.is_control_dependent = None, False
-        for output, piece in zip(self._outputs, pieces):
-            output.adj_value = with_owned(output.output, piece, dual=True)
+        parts = np.split(result, self._cuts), np.split(weights, self._cuts)
+        for output, value, weight in zip(self._outputs, *parts):
+            output.checkpoint = with_owned(output.output, value)
+            output.adj_value = with_owned(output.output, weight, dual=True)
         wanted = self._variables[variable]
         wanted.is_control_dependent = True
         for block in self._blocks[:-1]:
             block.get_outputs()[0].is_control_dependent = wanted in block.get_dependencies()
         for block in reversed(self._blocks):
-            _run(block, "evaluate_adj", markings=True)
+            run_method(self.store, block, "evaluate_adj", object(), markings=True)
         return 0.0 if wanted.adj_value is None else owned(wanted.adj_value)
+
+    def release(self) -> None:
+        """Let go of its values, since the tape's shortcuts keep its blocks."""
+        self._entries.clear()
+        for own in self._variables.values():
+            own.adj_value = None
+            if not is_condition(own.output):
+                own.checkpoint = None
+
+    def _load(self, values: Mapping[Any, Any]) -> None:
+        for variable, value in values.items():
+            if self._entries.get(variable) is not value:
+                self._entries[variable], is_held = value, type(value) is not np.ndarray
+                checkpoint = value if is_held else with_owned(variable.output, value)
+                self._variables[variable].checkpoint = checkpoint
 
     def _copied(self, block: Any) -> Any:
         if hasattr(block, "get_reference_problem"):
@@ -56,26 +89,17 @@ class Twin:
         twin._outputs = list(map(self._variable, block.get_outputs()))
         twin.adj_state = None
         vars(twin).update({name: None for name in _CALLBACKS if name in vars(twin)})
+        for name in "recompute", "evaluate_adj":
+            vars(twin).pop(name, None)  # What was set on the block itself would run that block.
         return twin
 
     def _variable(self, variable: Any) -> Any:
         if variable not in self._variables:
-            own = self._variables[variable] = BlockVariable(output := variable.output)
-            value = self._values.get(variable)
-            if is_condition(output):
-                value = variable.raw
-                value = self._variable(value) if isinstance(value, BlockVariable) else value
-            elif type(value) is np.ndarray:
-                value = with_owned(output, value)
-            elif value is None and is_client_function(output):
-                value = with_owned(output, owned(output))  # DOLFINx's first guess.
-            own.checkpoint = value
+            own = self._variables[variable] = BlockVariable(variable.output)
+            if is_condition(variable.output):
+                raw = variable.raw
+                own.checkpoint = self._variable(raw) if isinstance(raw, BlockVariable) else raw
         return self._variables[variable]
-
-
-def _run(block: Any, method: str, **arguments: Any) -> None:
-    with mended(block, method):
-        getattr(type(block), method)(block, **arguments)
 
 
 @contextmanager
