@@ -178,3 +178,12 @@ def test_sparse_jacobians_stay_sparse():
             x = tk.array(np.sin(np.arange(n)))
             jacobian = tk.compute_jacobian(function(x), tk.Control(x), sparse=True)
         assert np.diff(jacobian.indptr).max() == per_row
+
+
+@pytest.mark.parametrize(("decimals", "slope"), [(2, 0), (6, 0), (7, 1), (12, 1)])
+def test_rounding_that_only_clears_noise_keeps_the_slope(decimals, slope):
+    x = np.array([0.0, 1 / 3, -250.123456789012345])
+    f = tk.trace(lambda x: np.round(x, decimals), np.ones(3))
+    assert np.array_equal(f(x), np.round(x, decimals))
+    assert f.derivative().tolist() == [slope] * 3
+    assert tk.grad(lambda x: round(x, decimals))(1 / 3) == slope

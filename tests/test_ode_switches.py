@@ -314,3 +314,33 @@ def test_a_switch_at_the_start_of_one_of_two_calls_counts_once(slope, time):
 def test_a_root_of_a_state_that_starts_at_zero():
     f = functional(ending(lambda t, y, x: [x, np.sqrt(y[0])], [0.0, 0]), 4.0)
     assert (f.derivative(), f.hessian(1.0)) == pytest.approx((7 / 6, -1 / 48))
+
+
+def in_a_root(law):
+    return lambda s: optimize.fsolve(lambda z: z + z**3 - 2 * law(s + 0 * z), [0.5])[0]
+
+
+def in_a_scan(law):
+    return lambda s: tk.scan(lambda c, _: (c + law(s + 0 * c) / 2, None), 0 * s, None, 2)[0]
+
+
+HIDING = {
+    "root": in_a_root,
+    "scan": in_a_scan,
+    "functional": lambda law: tk.trace(lambda s: law(s) + 0 * s, 0.3),
+    "derivative": lambda law: tk.grad(lambda s: s * tk.stop_gradient(law(s))),
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_a_jump_inside_another_operation_raises(name):
+    hidden = HIDING[name](lambda s: np.where(s > 0, 1.0, 0.0))
+    with pytest.raises(SolveError, match=r"jumps near t = 0\.(5|4999).*Write the switch"):
+        tk.grad(ending(lambda t, y, x: -hidden(x - t) * y, [1.0]))(0.5)
+
+
+@pytest.mark.parametrize("name", ["scan", "functional"])
+def test_a_kink_inside_another_operation_does_not(name):
+    hidden = HIDING[name](lambda s: np.where(s > 0, s, 0.0))
+    slope = tk.grad(ending(lambda t, y, x: -hidden(x - t) * y, [1.0]))(0.5)
+    assert slope == pytest.approx(-0.5 * np.exp(-0.125), rel=1e-5)

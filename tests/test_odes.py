@@ -12,8 +12,8 @@ from ode_checks import functional
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tapekit as tk
+from tapekit.ad.snapshots import Snapshots
 from tapekit.errors import BranchError, InputError, SolveError, UnsupportedError
-from tapekit.ode.snapshots import Snapshots
 from tapekit.scipy.integrate import odeint, solve_ivp
 
 METHODS = "RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA"

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
+from tapekit.ad.snapshots import Snapshots
 from tapekit.errors import SolveError
 from tapekit.ir.types import Value
 from tapekit.ode.integrator import Integrator, System
 from tapekit.ode.methods import Method
 from tapekit.ode.right_side import Regime
-from tapekit.ode.snapshots import Snapshots
 from tapekit.ode.stepping import DONE, FAILED, STIFF
 
 _SPARE_BYTES = 2**28

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tapekit.ir.function import memoised
 from tapekit.ir.types import Mask, Value, Values
+from tapekit.ode.hidden import NOISE, hiding_nodes, refuse_hidden_jumps
 from tapekit.ode.history import History, Leg
 from tapekit.ode.integrator import System
 from tapekit.ode.loose import roughness
@@ -124,9 +126,19 @@ class Trajectory:
 
         return not obstacle(self.first_regime.form.slope)
 
+    @memoised
+    def _refuse_hidden_jumps(self) -> None:
+        forms = {segment.regime.form for segment in self.segments}
+        if any(hiding_nodes(form.closure.graph) for form in forms):
+            with np.errstate(all="ignore"):
+                error = self.problem.atol + np.maximum(self.problem.rtol, NOISE) * self.history.peak
+                legs = self.history.backwards(self.system, self.end)
+                refuse_hidden_jumps(legs, error / self.duration + np.finfo(float).tiny)
+
     def resolved(self, order: int, varying: Mask) -> tuple[Trajectory, bool]:
         """One in which all switches are located that a derivative of this order feels, and whether
         it still passes kinks in most of its steps."""
+        self._refuse_hidden_jumps()
         if not any(segment.regime.form.loose for segment in self.segments):
             return self, False
         many = len(self.nodes) // 2

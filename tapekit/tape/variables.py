@@ -120,7 +120,7 @@ class Variable(BlockVariable):
     def _new_origin(self) -> Origin:
         if self.home is None:
             output = self.__dict__.get("output")
-            marked = getattr(output, "_origin", None)
+            marked: Origin | None = getattr(output, "_origin", None)
             if marked is getattr(output, "_own_origin", None) and isinstance(marked, Origin):
                 return marked  # That of an earlier variable, which pyadjoint has forgotten.
             return Origin(self, (marked,) if type(marked) is Origin else ())

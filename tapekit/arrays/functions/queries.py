@@ -12,9 +12,10 @@ from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ops.discrete import Query
+from tapekit.ops.discrete import STOP_GRADIENT, Query
 
 # The names of each function's arguments. Those before the bar are arrays.
+_NOISE_DECIMALS = 7
 _SIGNATURES = {
     "a | axis keepdims where": (np.all, np.any),
     "a | axis keepdims": (np.argmax, np.argmin, np.nanargmax, np.nanargmin, np.count_nonzero),
@@ -37,6 +38,14 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or holds_overloaded([value])
 
 
+def _with_slope(rounded: Any, x: Any) -> Any:
+    """Steps that fine are meant to clear noise, and a slope of zero would hold only on slivers."""
+    if x.dtype.kind not in "fc":
+        return rounded
+    finite = np.where(np.isfinite(x), x, 0.0)
+    return rounded + (finite - record(STOP_GRADIENT, finite))
+
+
 def _register(function: Any, arrays: list[str], others: list[str]) -> None:
     @implements(function)
     def query(*args: Any, **kwargs: Any) -> Any:
@@ -47,7 +56,9 @@ def _register(function: Any, arrays: list[str], others: list[str]) -> None:
         # An option that is an array may be taped, or may be overwritten later.
         named = {name: lift(options.pop(name)) for name in others if _is_array(options.get(name))}
         if not named:
-            return record(Query(function, **options), *operands)
+            result = record(Query(function, **options), *operands)
+            is_tidying = options.get("decimals", 0) >= _NOISE_DECIMALS
+            return _with_slope(result, operands[0]) if is_tidying else result
         names, count = list(named), len(arrays)
 
         def with_named(*xs: Any) -> Any:
