@@ -302,6 +302,11 @@ def overlapping_conditions(m):
     return cost(solved(m, operator(m, 1), load(m), conditions))
 
 
+def projected_in_place(m):
+    u = like(m).assign(1 + m)
+    return cost(fd.project(u + u * u, u, solver_parameters=DIRECT))
+
+
 def tiny_and_huge_units(m):
     k = like(m).interpolate(1e11 * exp(m))
     return cost(1e11 * solved(m, operator(m, k), load(m)))
@@ -311,7 +316,7 @@ SOUND = [boundary_function, picard, masked, number_on_the_real_space, whole_vect
 SOUND += [number_on_the_boundary]
 SOUND += [time_in_a_constant, solver_with_a_moving_boundary, sums_in_place, part_overwritten]
 SOUND += [heat_in_place, condition_on_the_first_guess, numbers_in_a_log, kinks, floating]
-SOUND += [load_with_conditions, overlapping_conditions, tiny_and_huge_units]
+SOUND += [load_with_conditions, overlapping_conditions, projected_in_place, tiny_and_huge_units]
 
 
 def loosely(m, options):

@@ -140,11 +140,12 @@ class Guard:
             block, slot = self.graph.blocks[node], self.graph.wiring.inputs[node][k]
             variable = self.graph.variables[slot]
             is_set = slot in self.controls and (variable.moved or not derivative)
-            # Such a block is recorded when it has written its result already.
+            # Other blocks than these are recorded when they have written their result already.
+            is_early = is_solve(block) and type(block).__name__ != "ProjectBlock"
             is_written = any(output.output is variable.output for output in block.get_outputs())
             if is_set:
                 excused.add(block)
-            elif self._is_run(node, derivative) and (is_solve(block) or not is_written):
+            elif self._is_run(node, derivative) and (is_early or not is_written):
                 name = client_name(variable.output)
                 raise UnsupportedError(
                     f"The tape is not what the program ran. The {self._describe(node)} read "
