@@ -102,6 +102,12 @@ def borrows_from(variable: Any, source: Any) -> bool:
     return client_of(raw) is not None and vars(raw).get("other") is source
 
 
+def unborrowed(checkpoint: Any) -> Any:
+    """The same, with entries of its own."""
+    is_borrowed = client_of(checkpoint) == "firedrake" and "other" in vars(checkpoint)
+    return checkpoint.restore().copy(deepcopy=True) if is_borrowed else checkpoint
+
+
 def is_client_function(value: Any) -> bool:
     """A function or a cofunction, with entries in a space on one mesh."""
     if client_of(value) == "firedrake":

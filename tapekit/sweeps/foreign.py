@@ -24,6 +24,7 @@ from tapekit.ir.builder import Tangents, Var, present, spread
 from tapekit.ir.op import Op
 from tapekit.ir.types import Mask, Shape, Slots, Value, Values, is_continuous
 from tapekit.ops.arithmetic import Derived
+from tapekit.ops.clients import unborrowed
 from tapekit.ops.foreign_values import detached, zero_like
 from tapekit.sweeps.foreign_calls import call, has_matrix_method, lent, recomputed, replay_block
 from tapekit.sweeps.foreign_vectors import from_matrices, to_matrices
@@ -78,7 +79,8 @@ class Foreign(Op):
         with lent(store, zip(self.ins, xs), self.written):
             self.graph.blocks[self.number].reset()
             replay_block(store, self.number)
-            return list(map(store.get, self.outs))
+            # The source of a borrowed value is out of date again when this call has ended.
+            return [unborrowed(store.get(slot)) for slot in self.outs]
 
     def jvp(self, ts: Tangents, y: Any, xs: Sequence[Var]) -> Tangents:
         given = {slot: t for slot, t in zip(self.declared, ts) if t is not None}

@@ -6,7 +6,7 @@ import firedrake_programs as programs
 import numpy as np
 import pyadjoint
 import pytest
-from checkpoint_schedules import Revolve, SingleDiskStorageSchedule
+from checkpoint_schedules import Revolve, SingleDiskStorageSchedule, SingleMemoryStorageSchedule
 from comparisons import WORLD, assert_same, entries, functional, record, recording, vectors
 from verdicts import assert_refused, assert_right, recorded
 
@@ -137,3 +137,25 @@ def test_a_schedule_on_disk_writes_the_functions(tmp_path):
     f(model.point)
     assert sum(path.stat().st_size for path in folder.rglob("*.npz")) > 6 * 8 * 49 / WORLD.size
     assert_same(vectors(model, f), vectors(whole, functional(whole)))
+
+
+def test_a_schedule_with_a_copy_that_the_first_step_hands_on():
+    def program(m):
+        u, old, v = (
+            programs.like(m),
+            programs.like(m).assign(m),
+            fd.TestFunction(m.function_space()),
+        )
+        F = (u + u**3 - old) * v * fd.dx
+        total = 0.0
+        for _ in firedrake_models.steps(3):
+            fd.solve(F == 0, u, solver_parameters=firedrake_models.NEWTON)
+            total = total + fd.assemble(old.assign(u) * m * fd.dx)
+        return total
+
+    (tape := tk.Tape()).enable_checkpointing(SingleMemoryStorageSchedule())
+    start, point, _ = fields()
+    f = recorded(program, start, tape)
+    found = [f(point), f(start)]
+    with pyadjoint.stop_annotating():
+        assert found == pytest.approx([program(point), program(start)])

@@ -69,9 +69,10 @@ class Guard:
         for block, node in self.nodes.items():
             if (line := block._tapekit_notes.line) and not has_null_space(block):
                 lines.setdefault(line, []).append(node)
+        latest = {line.site: line for line in sorted(lines, key=lambda line: lines[line][-1])}
         for line, nodes in lines.items():
             if any(self._is_run(node, derivative) for node in nodes):
-                for sample in line.samples:
+                for sample in line.samples if line is latest[line.site] else line.samples[:1]:
                     if sample.block not in excused:
                         self._check_replay(sample, derivative)
         tried: set[Hashable] = set()
