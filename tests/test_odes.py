@@ -352,3 +352,15 @@ def test_refusals(options, error, message):
     given = {"fun": lambda t, y, x: x * y, "t_span": (0, 1), "y0": [1.0], **options}
     with pytest.raises(error, match=message):
         functional(lambda x: solve_ivp(**given, args=(x,)).y, 1.0)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_complex_state_takes_the_steps_of_scipy(is_compiled):
+    A = np.array([[-0.25 + 0.14j, 0.3j], [0.58j, -0.1 + 0.97j]])
+
+    def model(x, solve=solve_ivp):
+        return np.real(solve(lambda t, y: A @ y, (0, 25), x + 0j, t_eval=[10, 25]).y)
+
+    f, x = tk.trace(model, np.ones(2)), np.array([10.0, 20.0])
+    f = f.compile() if is_compiled else f
+    np.testing.assert_allclose(f(x), model(x, scipy.integrate.solve_ivp), rtol=1e-10)

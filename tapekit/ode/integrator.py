@@ -261,7 +261,10 @@ class Integrator:
 
         degree = self._goes_back and len(run.equation.powers)
         if (self.method, degree) not in self._runs:
-            methods, shapes = (self.method, self.stiff_method), (self.count, run.tolerance.blocks)
+            methods, shapes = (
+                (self.method, self.stiff_method),
+                (self.count, run.tolerance.blocks, run.tolerance.is_complex),
+            )
             key = methods, shapes, degree, run.follows, len(self._tangents), self.form.counts
             self._runs[self.method, degree] = native_advance(run, self._programs, key)
         return self._runs[self.method, degree]()

@@ -36,6 +36,8 @@ class Problem:
     critical: tuple[float, ...] = ()
     """Times at which a step has to end."""
     events: tuple[Event, ...] = ()
+    is_complex: bool = False
+    """Whether the state holds real and imaginary parts in turn."""
     compiling: Compiling = field(default_factory=Compiling)
 
     @cached_property

@@ -57,7 +57,7 @@ class Integration:
             rtol, atol = (
                 np.repeat(x, 2) if np.ndim(x) else x for x in (problem.rtol, problem.atol)
             )
-            problem = replace(problem, rtol=rtol, atol=atol)
+            problem = replace(problem, rtol=rtol, atol=atol, is_complex=True)
         self._y0, self._parameters = y0, list[Array]()
         self.trajectory, op = self._run(problem)
         del self._function, self._events

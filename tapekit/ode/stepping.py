@@ -45,13 +45,20 @@ class Tolerance:
     """
 
     def __init__(
-        self, count: int, rtol: Value, atol: Value, units: Sequence[Value] = (), accuracy: float = 0
+        self,
+        count: int,
+        rtol: Value,
+        atol: Value,
+        units: Sequence[Value] = (),
+        accuracy: float = 0,
+        is_complex: bool = False,
     ) -> None:
         units = [block for block in units if block.size]
         edges = list(accumulate([block.size for block in units], initial=count))
         self.count, self.size, self.blocks = count, edges[-1], tuple(enumerate(pairwise(edges)))
         self.root, self.accuracy = float(self.size**0.5), float(accuracy)
-        share = (count / self.size) ** 0.5
+        self.is_complex = is_complex
+        share = (count / self.size / (1 + is_complex)) ** 0.5
         self.rtol, self.atol = np.full(count, share * rtol), np.full(count, share * atol)
         self.units: Value = np.concatenate(units, axis=None) if units else None
         self.floors = np.array([_NOISE * block.max() for block in units])
@@ -61,6 +68,11 @@ class Tolerance:
         n = self.count
         if n:
             sizes = np.maximum(abs(old[:n]), abs(new[:n]))
+            if self.is_complex:
+                before = old[:n:2] * old[:n:2] + old[1:n:2] * old[1:n:2]
+                after = new[:n:2] * new[:n:2] + new[1:n:2] * new[1:n:2]
+                sizes[::2] = np.maximum(before, after) ** 0.5
+                sizes[1::2] = sizes[::2]
             np.add(self.atol, sizes * self.rtol, out=self.scale[:n])
         for k, (start, stop) in self.blocks:
             self._rescale_block(old[start:stop], new[start:stop], start, stop, k)

@@ -91,7 +91,7 @@ class Trajectory:
             n,
             self.direction,
             self.is_native,
-            lambda _: Tolerance(n, problem.rtol, problem.atol),
+            lambda _: Tolerance(n, problem.rtol, problem.atol, is_complex=problem.is_complex),
             newton=max(10 * EPSILON / rtol, min(0.03, rtol**0.5)),
             room=_SPARE_BYTES if self.limit is None else 0,
         )

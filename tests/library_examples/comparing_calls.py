@@ -92,7 +92,7 @@ def value_of(part):
     return np.asarray(part.value if isinstance(part, tk.Array) else part)
 
 
-def compare(call, with_gradient=True):
+def compare(call, with_gradient=True, rtol=1e-7):
     """Gives how far the comparison went. A `TapeError` passes through."""
     for kinds in ("fc", "fci"):  # Many examples spell their floats as integers.
         inputs = []
@@ -106,11 +106,11 @@ def compare(call, with_gradient=True):
         except Exception:
             return "not run"
         if inputs:
-            return compare_at(call, kinds, inputs, expected, with_gradient)
+            return compare_at(call, kinds, inputs, expected, with_gradient, rtol)
     return "not run"
 
 
-def compare_at(call, kinds, inputs, expected, with_gradient):
+def compare_at(call, kinds, inputs, expected, with_gradient, rtol):
     def plain(points):
         given = iter(points)
         result = replaced(call, lambda x: fresh(next(given)), kinds)
@@ -128,7 +128,7 @@ def compare_at(call, kinds, inputs, expected, with_gradient):
             assert ours.shape == theirs.shape, f"shape {ours.shape} for {theirs.shape}"
             assert widened(ours) == widened(theirs), f"{ours.dtype} for {theirs.dtype}"
             scale = np.abs(theirs[np.isfinite(theirs)].astype(complex)).max(initial=0)
-            assert_allclose(ours, theirs, rtol=1e-7, atol=1e-9 * scale + 1e-12)
+            assert_allclose(ours, theirs, rtol=rtol, atol=rtol / 100 * scale + 1e-12)
 
         rng = np.random.default_rng(0)
         weights = [random_like(rng, x) * (x.dtype in (float, complex)) for x in wanted]

@@ -44,6 +44,8 @@ FLOORS = {
 }
 # Differences are no oracle for steps that are finer than their own, nor for a loose iteration.
 NO_DIFFERENCES = {"round", "around", "minres", "broyden1", "broyden2"}
+# These are recorded by another method than SciPy's, and agree with it to its own error.
+OTHER_METHODS = {"odeint", "integrate"}
 # The condition number of a singular matrix is all rounding error.
 NO_ORACLE = {("numpy.linalg.inv", "cond")}
 # They give memory as they found it, which may by chance be the same twice.
@@ -70,7 +72,10 @@ def outcome_of(call):
     if call.name in UNDEFINED:
         return "not run"
     try:
-        return compare(call, call.name not in NO_DIFFERENCES)
+        # Differences also move the steps at which a solution without `t_eval` is given.
+        has_free_steps = call.name == "solve_ivp" and "t_eval" not in call.kwargs
+        with_gradient = not (call.name in NO_DIFFERENCES or has_free_steps)
+        return compare(call, with_gradient, 1e-4 if call.name in OTHER_METHODS else 1e-7)
     except Exception as error:
         # NumPy wraps the error of a conversion in one of its own.
         if isinstance(error, tk.TapeError) or isinstance(error.__cause__, tk.TapeError):
