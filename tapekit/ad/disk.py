@@ -64,10 +64,11 @@ class _FunctionFile(_File):
     def __init__(self, folder: _Folder, function: Value) -> None:
         parts = {str(k): part for k, part in enumerate(local_arrays(function))}
         super().__init__(folder, None, parts)
-        self.empty = partial(type(function), function.function_space())
+        self.kind: Value = type(function)
+        self.space = function.function_space()
 
     def read(self) -> Value:
-        function = self.empty()
+        function = self.kind(self.space)
         with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             for name, part in zip(self.names, local_arrays(function, writing=True)):
                 part[...] = arrays[name]

@@ -124,6 +124,10 @@ def shared_data(m):
     return cost(Function(m.function_space(), val=u.dat))
 
 
+def riesz_copy(m):
+    return cost(fd.assemble(load(m, m)).riesz_representation("l2"))
+
+
 def written_array(m):
     u = solved(m, operator(m, exp(m)), load(m))
     u.dat.data[:] *= 2
@@ -169,6 +173,7 @@ REFUSED = {
     number_as_val: "taped number",
     vector_component: "recorded under another function",
     shared_data: "recorded under another function",
+    riesz_copy: "Riesz representation",
     written_array: "not what the program ran",
     data_reloaded_in_a_loop: "not what the program ran",
     written_after_a_loop: "not what the program ran",
@@ -204,6 +209,14 @@ def number_on_the_real_space(m):
 def whole_vector(m):
     w = Function(m.function_space().mesh().coordinates.function_space())
     return cost(w.interpolate(fd.as_vector([m, w[1]]))[0])
+
+
+def copied_entries(m):
+    return cost(tk.from_array(tk.array(fd.assemble(load(m, m))), m))
+
+
+def riesz_solve(m):
+    return cost(fd.assemble(load(m, m * m)).riesz_representation("L2"))
 
 
 def number_on_the_boundary(m):
@@ -313,7 +326,7 @@ def tiny_and_huge_units(m):
 
 
 SOUND = [boundary_function, picard, masked, number_on_the_real_space, whole_vector]
-SOUND += [number_on_the_boundary]
+SOUND += [number_on_the_boundary, copied_entries, riesz_solve]
 SOUND += [time_in_a_constant, solver_with_a_moving_boundary, sums_in_place, part_overwritten]
 SOUND += [heat_in_place, condition_on_the_first_guess, numbers_in_a_log, kinks, floating]
 SOUND += [load_with_conditions, overlapping_conditions, projected_in_place, tiny_and_huge_units]

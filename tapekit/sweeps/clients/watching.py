@@ -54,6 +54,8 @@ def _watch_firedrake(firedrake: Any) -> None:
     firedrake.Cofunction.assign = _noting_subsets(firedrake.Cofunction.assign)
     for name in "assign", "interpolate", "project":
         setattr(function, name, _saving_first(getattr(function, name)))
+    if riesz_map := getattr(firedrake, "RieszMap", None):
+        riesz_map.__call__ = _noting_copies(riesz_map.__call__)
     condition.apply = _noting_conditions(condition.apply)
     for name in "add", "sub", "mul", "truediv":
         in_place = getattr(function, f"__i{name}__")
@@ -99,9 +101,24 @@ def _noting_numbers(initialise: Method) -> Method:
     @wraps(initialise)
     def wrapper(self: Any, *given: Any, **options: Any) -> None:
         initialise(self, *given, **options)
-        value = given[1] if len(given) > 1 else options.get("val")
+        value: Any = given[1] if len(given) > 1 else options.get("val")
         if type(value) is AdjFloat and _is_recorded(options):
             _note(self, [Hidden(value.block_variable, NUMBER)])
+
+    return wrapper
+
+
+def _noting_copies(riesz_map: Method) -> Method:
+    @wraps(riesz_map)
+    def wrapper(self: Any, value: Any) -> Any:
+        result = riesz_map(self, value)
+        if _is_recorded({}) and isinstance(getattr(self, "_inner_product", None), str):
+            text = (
+                f'reads an "l2" Riesz representation ({_here()}), which is not recorded. Copy the '
+                f"entries with tapekit.from_array(tapekit.array(value), like)."
+            )
+            _note(result, [Hidden(variable, text) for variable in taped_in(value)])
+        return result
 
     return wrapper
 
