@@ -66,6 +66,10 @@ class Adapter(ABC):
     def entries(self, value: Any) -> Value:
         """It may be a view."""
 
+    def is_replicated(self, function: Any) -> bool:
+        """Whether some of its entries belong to every rank."""
+        return False
+
     @abstractmethod
     def fill(self, function: Any, vector: Value) -> None: ...
 

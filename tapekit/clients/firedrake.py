@@ -93,6 +93,9 @@ class Integral(Adapter):
     def entries(self, value: Any) -> Value:
         return _entries(value)
 
+    def is_replicated(self, function: Any) -> bool:
+        return any(V.ufl_element().family() == "Real" for V in function.function_space())
+
     def fill(self, function: Any, vector: Value) -> None:
         _filled(function, vector)
 

@@ -68,14 +68,15 @@ class Lagrangian:
         return [[None if form.empty() else form for form in row] for row in blocks]
 
     @cached_property
-    def _read_by_jacobian(self) -> tuple[list[Any], list[Any]]:
-        forms = [form for row in self.jacobian(False) for form in row if form is not None]
+    def _read(self) -> tuple[list[Any], list[Any]]:
+        rows = self.jacobian(False) or [[self.form]]
+        forms = [form for row in rows for form in row if form is not None]
         functions = dict.fromkeys(each for form in forms for each in form.coefficients())
         return list(functions), [each for form in forms for each in self._client.constants(form)]
 
     def digest(self) -> Hashable:
-        """Of all values that the Jacobian reads."""
-        client, (functions, constants) = self._client, self._read_by_jacobian
+        """Of all values that a solve's Jacobian reads, or an integral."""
+        client, (functions, constants) = self._client, self._read
         arrays = [*map(client.entries, functions), *client.surroundings(constants)]
         return digest_of(arrays, client.comm)
 

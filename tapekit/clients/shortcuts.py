@@ -96,14 +96,34 @@ class _Shortcut:
 
 
 class Integral(_Shortcut):
+    _gradients: tuple[Hashable, dict[int, Value]] | None = None
+    """From the first Hessian action on: a digest, and the gradients there."""
+
+    def _gradient(self, k: int) -> Value:
+        if self.shared.operators.is_checkpointed:
+            return self.lagrangian.assembled(k)
+        digest = self.lagrangian.digest()
+        if self._gradients is None or self._gradients[0] != digest:
+            self._gradients = digest, {}
+        if k not in (known := self._gradients[1]):
+            known[k] = self.lagrangian.assembled(k)
+        return known[k]
+
     def recompute(self) -> None:
         self._load()
         self.block.get_outputs()[0].checkpoint = AdjFloat(self.lagrangian.assembled(None))
 
     def evaluate_tlm(self) -> None:
-        if moving := self._load_directions():
-            self._load()
-            self.block.get_outputs()[0].add_tlm_output(self.lagrangian.assembled(None, moving))
+        if not (moving := self._load_directions()):
+            return
+        self._load()
+        client, (k, *others) = self.client, moving
+        direction = self.lagrangian.variables[k].direction
+        if others or self._gradients is None or client.is_replicated(direction):
+            tangent = self.lagrangian.assembled(None, moving)
+        else:
+            tangent = client.comm.allreduce(float(self._gradient(k) @ client.entries(direction)))
+        self.block.get_outputs()[0].add_tlm_output(tangent)
 
     def evaluate_adj(self) -> None:
         if (weight := self.block.get_outputs()[0].adj_value) is None:
@@ -118,13 +138,13 @@ class Integral(_Shortcut):
         if output.hessian_value is None:
             return
         self._load()
-        moving = self._load_directions()
+        moving, self._gradients = self._load_directions(), self._gradients or (None, {})
         for k, variable in self._active():
             vector = np.zeros(self.client.entries(variable.output).size)
             if moving:
                 vector += float(output.adj_value) * assembled(k, moving)
             if output.hessian_value:
-                vector += float(output.hessian_value) * assembled(k)
+                vector += float(output.hessian_value) * self._gradient(k)
             variable.add_hessian_output(self.client.cofunction(variable.output, vector))
 
 

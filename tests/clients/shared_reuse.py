@@ -119,6 +119,8 @@ class SharedReuse:
             here = along(model, g.hessian(model.direction))
             assert_same(numbers(model, f), there)
         other = record(models.linear)
+        assert_same(numbers(model, f), numbers(other, functional(other)))
+        other = record(models.linear)
         assert here == pytest.approx(2 * along(other, functional(other).hessian(other.direction)))
 
     def test_checkpointed_steps(self):
