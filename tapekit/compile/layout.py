@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,15 +74,15 @@ class Layout:
 
     def __post_init__(self) -> None:
         wiring = self.graph.wiring
-        self.made_at = {
-            slot: position
-            for position, node in enumerate(self.nodes)
-            for slot in wiring.outputs[node]
-            if slot not in self.free
-        }
+        self.writes = list(map(wiring.outputs.__getitem__, self.nodes))
+        self.made_at = {s: k for k, slots in enumerate(self.writes) for s in slots}
+        for slot in self.free:
+            self.made_at.pop(slot, None)
         self.reads = [self.gaps.reads.get(node) or wiring.inputs[node] for node in self.nodes]
         self.last_read = {s: k for k, slots in enumerate(self.reads) for s in slots}
         self.last_read.update(dict.fromkeys(self.results, len(self.nodes)))
+        slots = [*self.free, *self.last_read, *chain.from_iterable(self.writes)]
+        self._specs = self.graph.specs_of(slots)
         self.forms: list[Any] = [None] * len(self.nodes)
         """A `Decomposition` for each node that has one."""
         self.tokens: list[int] = []
@@ -98,13 +98,13 @@ class Layout:
         return self.last_read.get(slot, -1) >= unit.stop
 
     def _recognise(self) -> None:
-        graph, specs, wiring = self.graph, self.graph.specs, self.graph.wiring
+        graph, specs, ops = self.graph, self._specs, [*map(self.graph.ops.__getitem__, self.nodes)]
         known: dict[Hashable, tuple[Decomposition | str, int]] = {}
         numbers: dict[Hashable, int] = {}
-        uses = Counter(map(graph.ops.__getitem__, self.nodes))
-        for position, node in enumerate(self.nodes):
-            op, slots = graph.ops[node], wiring.inputs[node] + wiring.outputs[node]
-            key = op, *[id(specs[slot]) for slot in slots]
+        uses, identity = Counter(ops), dict(zip(specs, map(id, specs.values()))).__getitem__
+        for position, (node, op) in enumerate(zip(self.nodes, ops)):
+            slots = *self.reads[position], *self.writes[position]
+            key = op, *map(identity, slots)
             if key not in known:
                 *operands, output = [specs[slot] for slot in slots] or [None]
                 form: Decomposition | str = "it is a foreign block"
@@ -127,16 +127,15 @@ class Layout:
     def runs(self) -> Iterator[Unit]:
         """The turns of all loops, cut again around each node that cannot be compiled."""
         count, places, before = len(self.nodes), self.graph.places, self.gaps.before
-
-        def mark(position: int, node: int) -> Hashable:
-            return self.steps[position], *places[node][1:]
-
-        marks = list(map(mark, range(count), self.nodes))
-        earlier = (
-            mark(k, before[node]) if node in before else marks[k]
-            for k, node in enumerate(self.nodes[1:])
+        numbers = dict[Hashable, int]()
+        marks = np.array([numbers.setdefault(place[1:], len(numbers)) for place in places.items])
+        earlier = [before.get(node, last) for last, node in pairwise(self.nodes)]
+        now, then = (
+            marks[np.searchsorted(np.array(places.starts), nodes, "right") - 1]
+            for nodes in (self.nodes[1:], earlier)
         )
-        marked = [0, *(k for k, old in enumerate(earlier, 1) if marks[k] != old), count]
+        changes = (now != then) | (np.diff(self.steps) != 0)
+        marked = [0, *(changes.nonzero()[0] + 1).tolist(), count]
         finder = TurnFinder(
             self.graph.sites(self.nodes), self._crossing(), lambda a, b: self.starts(Unit(a, b, 0))
         )
@@ -155,7 +154,7 @@ class Layout:
                 self.leave(unit, "it is too short a run between interpreted blocks")
 
     def _crossing(self) -> Any:
-        specs, changes = self.graph.specs, [0] * (len(self.nodes) + 2)
+        specs, changes = self._specs, [0] * (len(self.nodes) + 2)
         for slot, position in self.made_at.items():
             size = spec.size if (spec := specs[slot]) else 1
             changes[position + 1] += size
@@ -185,8 +184,7 @@ class Layout:
         )
 
     def written(self, unit: Unit) -> list[int]:
-        outputs = self.graph.wiring.outputs
-        return [slot for node in self.nodes[unit.start : unit.stop] for slot in outputs[node]]
+        return [*chain.from_iterable(self.writes[unit.start : unit.stop])]
 
     def leave(self, unit: Unit, reason: str) -> None:
         self.reasons.update(dict.fromkeys(range(unit.start, unit.stop), reason))

@@ -200,6 +200,14 @@ class Graph:
         assert spec is not None
         return spec
 
+    def specs_of(self, slots: Sequence[int]) -> dict[int, Spec | None]:
+        """By slot. It costs a fraction of a look at each."""
+        given, table = self.specs.given, [kind.spec for kind in self.kinds.table]
+        made = [slot for slot in slots if slot not in given]
+        kinds = gathered(self.kinds.codes, gathered(self.wiring.producer, np.array(made, int)))
+        found = dict(zip(made, map(table.__getitem__, kinds.tolist())))
+        return found | {slot: given[slot] for slot in given.keys() & slots}
+
     def sites(self, nodes: Sequence[int] | Indices) -> Indices:
         """A number for the place in the program that recorded each of these."""
         kinds, which = np.unique(

@@ -66,13 +66,13 @@ class Tolerance:
 
     def rescale(self, old: Value, new: Value) -> None:
         n = self.count
-        if n:
+        if self.is_complex:
+            before = old[:n:2] * old[:n:2] + old[1:n:2] * old[1:n:2]
+            after = new[:n:2] * new[:n:2] + new[1:n:2] * new[1:n:2]
+            self.scale[:n:2] = self.atol[::2] + np.maximum(before, after) ** 0.5 * self.rtol[::2]
+            self.scale[1:n:2] = self.scale[:n:2]
+        elif n:
             sizes = np.maximum(abs(old[:n]), abs(new[:n]))
-            if self.is_complex:
-                before = old[:n:2] * old[:n:2] + old[1:n:2] * old[1:n:2]
-                after = new[:n:2] * new[:n:2] + new[1:n:2] * new[1:n:2]
-                sizes[::2] = np.maximum(before, after) ** 0.5
-                sizes[1::2] = sizes[::2]
             np.add(self.atol, sizes * self.rtol, out=self.scale[:n])
         for k, (start, stop) in self.blocks:
             self._rescale_block(old[start:stop], new[start:stop], start, stop, k)

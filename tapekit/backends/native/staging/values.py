@@ -203,9 +203,10 @@ class View(Lazy):
         offset, shape, strides = self.offset, [], []
         for entry, length, stride in zip(key, self.shape, self.strides):
             if isinstance(entry, slice):
-                entry, stop, _ = entry.indices(length)
-                shape.append(stop - entry)
-                strides.append(stride)
+                entries = range(length)[entry]
+                entry = entries.start
+                shape.append(len(entries))
+                strides.append(stride * entries.step)
             offset = offset + entry * stride
         return View(self.source, self.buffer, offset, tuple(shape), tuple(strides))
 
