@@ -130,9 +130,10 @@ class Memory:
         """What Python has raised while a kernel was calling it."""
         self._idle: dict[int, list[Buffer]] = defaultdict(list)
         self._chunks: list[Any] = []
-        self._chunk = np.empty(0)
+        self._filling: dict[bool, tuple[Any, int, int]] = {}
+        """For small buffers and for large: a chunk, its address, and how much of it is used. A
+        constant among large buffers would touch their pages."""
         self._constants: dict[int, tuple[Value, Lease]] = {}
-        self._used = self._address = 0
 
     @cached_property
     def inner(self) -> Memory:
@@ -168,14 +169,14 @@ class Memory:
     def _fresh(self, size: int) -> Buffer:
         # Arrays that all start at one offset in their pages would compete for the same cache sets.
         room = size if size < _LINE else size + 2 * _LINE + (size >= _PAGE) * 8 * _LINE
-        if self._used + room > len(self._chunk):
+        chunk, address, start = self._filling.get(size >= _PAGE, ((), 0, 0))
+        if start + room > len(chunk) or not address:
             wanted = min(max(_FIRST_CHUNK, self._own // 32), _LARGEST_CHUNK)
-            self._chunk = np.empty(room * max(1, wanted // room))
-            self._chunks.append(self._chunk)
-            self._used, self._address = 0, self._chunk.ctypes.data
-        start = self._used
-        if size >= _LINE:
-            start += -(self._address // 8 + start) % _LINE
-        self._used += room
+            chunk = np.empty(room * max(1, wanted // room) if room else wanted)
+            self._chunks.append(chunk)
+            address, start = chunk.ctypes.data, 0
+        self._filling[size >= _PAGE] = chunk, address, start + room
         self._own += 8 * room
-        return Buffer(self._chunk[start : start + size], self._address + 8 * start)
+        if size >= _LINE:
+            start += -(address // 8 + start) % _LINE
+        return Buffer(chunk[start : start + size], address + 8 * start)
