@@ -23,7 +23,7 @@ from tapekit.tape.working import recorder_of
 CASES = all_cases()
 
 # No recording holds their operations: they stand in for others during a sweep.
-STAND_INS = "tapekit.sweeps", "tapekit.backends", "tapekit.ad", "tapekit.ir"
+STAND_INS = "tapekit.sweeps", "tapekit.backends", "tapekit.ad", "tapekit.ir", "tapekit.compile"
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
