@@ -12,10 +12,10 @@ import tapekit as tk
 from benchmarks.harness import Row, median_pair, milliseconds, print_rows
 
 
-def works(build, library):
+def works(build, library, **options):
     """Each replay is at another point than the last, so that it has to factorise."""
     model = record(build, library.Tape())
-    f, points = functional(model, library), cycle([model.point, model.controls])
+    f, points = functional(model, library, **options), cycle([model.point, model.controls])
 
     def gradient():
         with pyadjoint.set_working_tape(model.tape):

@@ -9,19 +9,9 @@ import pyadjoint
 from comparisons import functional, record
 
 import tapekit as tk
+from benchmarks.client_speed import works
 from benchmarks.harness import Row, median_pair, milliseconds, print_rows, seconds
 from tapekit.sweeps.clients.guard import Guard
-
-
-def replay_and_gradient(build, library, **options):
-    model = record(build, library.Tape())
-    f = functional(model, library, **options)
-
-    def work():
-        with pyadjoint.set_working_tape(model.tape):
-            return f(model.point), f.derivative()
-
-    return work
 
 
 def guard_rows(client, build, repeats=5):
@@ -50,8 +40,8 @@ def rows(client):
         ("20 heat steps on 32 × 32", partial(models.heat, n=32, count=20), {}, 1.05),
         ("one of two solves", partial(models.two_solves, n=64), {"prune_replay": True}, None),
     ]:
-        works = replay_and_gradient(build, tk, **options), replay_and_gradient(build, pyadjoint)
-        ours, theirs = median_pair(*works, repeats=51)
+        pair = works(build, tk, **options)[0], works(build, pyadjoint)[0]
+        ours, theirs = median_pair(*pair, repeats=21)
         work = f"{client}, {name}: replay and gradient"
         detail = milliseconds(tapekit=ours, pyadjoint=theirs)
         yield Row(work, ours / theirs, "× pyadjoint", at_most, detail=detail)
