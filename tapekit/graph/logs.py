@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sized
-from itertools import chain
+from itertools import chain, islice
 from types import CodeType
 from weakref import ref
 
@@ -61,26 +61,25 @@ class CallLog(Runs[Call | None]):
             self._pack()
 
     def _pack(self) -> None:
-        new: dict[Call, int] = {}
-        rows = array("i", [self._row(call, new) for call in self.items])
-        weak = [(ref(call), row) for call, row in new.items()]
+        known, entries, table = self._living, self._entries, self._rows
+        count, todo = len(known), self.items[::-1]
+        while todo:
+            if (call := todo.pop()) is None or call in known:
+                continue
+            if (caller := known.get(call.caller)) is None:
+                todo += call, call.caller
+                continue
+            key = id(call.code), call.offset, call.is_direct
+            if (entry := entries.get(key)) is None:
+                entry = entries[key] = len(entries), call.code, call.offset, call.is_direct
+            table.fromlist([entry[0], caller])
+            known[call] = len(table) // 2 - 1
+        rows = array("i", map(known.__getitem__, self.items))
         self._packed += rows
-        self.items = []
-        new.clear()
-        self._living.update({call: row for known, row in weak if (call := known())})
-
-    def _row(self, call: Call | None, new: dict[Call, int]) -> int:
-        path = []
-        while call is not None and call not in new and call not in self._living:
-            path.append(call)
-            call = call.caller
-        row = self._living[call] if call is None or call not in new else new[call]
-        for each in reversed(path):
-            key, entry = (id(each.code), each.offset, each.is_direct), len(self._entries)
-            entry = self._entries.setdefault(key, (entry, each.code, *key[1:]))[0]
-            self._rows.extend((entry, row))
-            row = new[each] = len(self._rows) // 2 - 1
-        return row
+        self.items, call = [], None
+        # Those that something else refers to come back.
+        weak = [(ref(each), known.pop(each)) for each in [*islice(known, count, None)] if each]
+        known.update({each: row for reference, row in weak if (each := reference())})
 
     @locked
     def _unpack(self) -> None:

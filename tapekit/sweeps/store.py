@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -91,7 +90,7 @@ class Store:
         """By foreign node: its inputs and outputs at recording time, for `check`."""
         self.constants = Constants()
         self._followers: dict[int, tuple[int, Value]] = {}
-        self._moving = frozenset[int]()
+        self._moving: Collection[int] = ()
         self._constant_slots: dict[Hashable, int] = {}
         self._plans: dict[Hashable, Any] = {}
         self._lasting_plans: dict[Hashable, Any] = {}
@@ -290,15 +289,14 @@ class Store:
         span, mask = self.planned(("following", frozenset(slots), held), following)
         np.frombuffer(self.stale, bool)[span] |= mask
 
-    @contextmanager
-    def moving(self, slots: Collection[int]) -> Iterator[None]:
-        """Around the setting of these slots, so that each need not find its followers."""
+    def move(self, slots: Collection[int], set_each: Callable[[], None]) -> None:
+        """Set these slots, so that each need not find its followers."""
         self.invalidate_all_after(slots)
         try:
             self._moving = frozenset(slots)
-            yield
+            set_each()
         finally:
-            self._moving = frozenset()
+            self._moving = ()
 
     def _leave_point(self) -> None:
         if self.is_running:

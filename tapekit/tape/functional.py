@@ -222,7 +222,10 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         wanted = [c for c in controls if not any(c is other for other in left_out)]
         slots = tuple(self._recorder.slot_of(variable_of(control)) for control in wanted)
         frozen = tuple(sorted(set(self._path.inputs).difference(slots)))
-        point = self._at_point(replace(self._path, inputs=slots, frozen=frozen))
+        is_whole = slots == self._path.inputs and frozen == self._path.frozen
+        point = self._at_point(
+            None if is_whole else replace(self._path, inputs=slots, frozen=frozen)
+        )
         found = dict(zip(map(id, wanted), point.gradient(weights)))
         self._last_weights = arguments.remembered(adj_input)
         results = [arguments.control_result(c, found.get(id(c)), apply_riesz) for c in controls]
@@ -405,7 +408,8 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def _move_each(self, points: Sequence[Value]) -> None:
         recorder, store = self._recorder, self._path.store
         recorder_of(self.tape, final=True)
-        with store.moving(self._path.inputs):
+
+        def set_each() -> None:
             for variable, slot, value in zip(self._control_variables, self._path.inputs, points):
                 if variable.home is recorder.home:
                     self._own[slot] = store.give(slot, value, replacing=False), value
@@ -414,6 +418,8 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
                 else:
                     variable.move(value)
                 variable.focus = recorder.home
+
+        store.move(self._path.inputs, set_each)
 
     def _hold(self) -> None:
         """Let this functional's controls, and no others, stand in place of their blocks.
@@ -483,7 +489,8 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
     def _chosen(self, controls: Any) -> list[Any]:
         if not controls:
             raise InputError("derivative_cb_pre must return the list of controls.")
-        self._hold()
+        if self.derivative_cb_pre is not _same_controls:
+            self._hold()
         return list(Enlist(controls))
 
     def _weights(self, given: Any) -> dict[int, Value]:

@@ -80,6 +80,8 @@ class Linker:
                 results = [lease_for(self._specs[s], lambda _: results.pop(0)) for s in outputs]
         elif isinstance(op, Zeros | ZerosLike) and outputs[0] in self._in_kernels:
             results = [lease_for(op.spec, self.script.zeros)]
+        elif op is ADD and outputs[0] in self._in_kernels and self._are_buffers(node, operands):
+            results = [self._sum(node, operands)]
         else:
             results = self._interpret(node, operands)
         ended = set(dead)
@@ -149,6 +151,17 @@ class Linker:
             self._failures = results.pop(len(unread))
         return results
 
+    def _are_buffers(self, node: Node, leases: list[Lease]) -> bool:
+        """Of one shape and type, so that a kernel can add them."""
+        specs = {self._specs[slot] for slot in node.inputs + node.outputs}
+        return len(specs) == 1 and all(type(lease.place) is Buffer for lease in leases)
+
+    def _sum(self, node: Node, leases: list[Lease]) -> Lease:
+        pairs = [list(pair) for pair in zip(*[lease.planes() for lease in leases])]
+        leases.clear()
+        spec, call = self._specs[node.outputs[0]], self.script.call
+        return lease_for(spec, lambda size: call(adding(size), pairs.pop(0))[0])
+
     def _check(self) -> None:
         if self._failures is not None:
             self.script.python(_check, self._failures.place)
@@ -196,12 +209,9 @@ class _BodyLinker(Linker):
         return lease_for(self._specs[slot], lambda size: self._planes.pop(0))
 
     def _interpret(self, node: Node, leases: list[Lease]) -> list[Lease]:
-        script, spec = self.script, self._specs[node.outputs[0]]
-        if not isinstance(node.op, Add):
-            return [lease_for(spec, script.zeros)]
-        pairs = [list(pair) for pair in zip(*[lease.planes() for lease in leases])]
-        leases.clear()
-        return [lease_for(spec, lambda size: script.call(adding(size), pairs.pop(0))[0])]
+        if isinstance(node.op, Add):
+            return [self._sum(node, leases)]
+        return [lease_for(self._specs[node.outputs[0]], self.script.zeros)]
 
     def _check(self) -> None:
         pass
