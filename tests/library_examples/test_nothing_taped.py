@@ -28,6 +28,8 @@ class Changed(ast.NodeTransformer):
         return node
 
 
+# A fit with a redundant parameter, whose covariance is all rounding error.
+ILL_POSED = "curve_fit(func2"
 WAYS = {
     "imports": lambda source: Changed().visit(ast.parse(source)),
     "hook": lambda source: rewritten(source.encode(), "example"),
@@ -103,7 +105,8 @@ def differences(docstring):
         for i, (own, ours) in enumerate(zip(expected, run(sources, tapekit.numpy, change))):
             if isinstance(own, Exception) or is_same(own, ours):
                 continue
-            if is_same(own, run(sources, np)[i]):  # Some draw random numbers without a seed.
+            # Some draw random numbers without a seed.
+            if ILL_POSED not in sources[i] and is_same(own, run(sources, np)[i]):
                 found.append(f"{way}: {sources[i]}: {ours if type(ours) is not list else ''!r}")
             break
     return sum(type(each) is list for each in expected), found
