@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from tapekit.scans import scan
     from tapekit.tracing import trace
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AdjFloat",
     "Array",
@@ -94,7 +96,7 @@ _SUBMODULES = {"clients", "errors", "fem", "mpi", "numpy", "scipy", "solvers", "
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_SUBMODULES})
+    return sorted({"__version__", *__all__, *_SUBMODULES})
 
 
 def __getattr__(name: str) -> object:

@@ -1,11 +1,14 @@
-"""`python -m tapekit demo`."""
+"""The command line: `python -m tapekit demo`, and `--version`."""
 
 from argparse import ArgumentParser
 from pathlib import Path
 
+from tapekit import __version__
+
 
 def main() -> None:
     parser = ArgumentParser(prog="python -m tapekit")
+    parser.add_argument("--version", action="version", version=f"tapekit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "recover a conductivity field from noisy measurements"
     command = commands.add_parser("demo", help=summary, description=summary)

@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import tapekit as tk
+from tapekit.console import printable
 from tapekit.scipy import sparse
 
 NOISE = 0.01
@@ -140,5 +141,5 @@ def run(output: Path, n: int = 48) -> None:
     error = np.linalg.norm(recovered - true) / np.linalg.norm(true)
     print(f"\nThe recovered field is within {error:.1%} of the true one.")
     draw(survey, true, recovered, output / "fields.png")
-    print(f"Picture: {output / 'fields.png'}")
+    print(printable(f"Picture: {output / 'fields.png'}"))
     f.visualise(output / "log")

@@ -10,6 +10,8 @@ from typing import ClassVar
 import numpy as np
 import pyadjoint.checkpointing
 
+from tapekit.console import printable
+
 _CERTAIN_BYTES = 2**26
 """So much memory is taken to be free without asking."""
 
@@ -28,6 +30,9 @@ class TapeError(Exception):
     ...     print("wrong shape")
     wrong shape
     """
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(TapeError, ValueError):

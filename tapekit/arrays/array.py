@@ -20,6 +20,7 @@ from pyadjoint import OverloadedType
 
 from tapekit.arrays import plain_types
 from tapekit.arrays.steps import step_of
+from tapekit.console import printable
 from tapekit.context import THREAD
 from tapekit.ir.types import Shape, Value, make_spec
 from tapekit.tape.variables import Anchor, Home
@@ -173,7 +174,7 @@ class Array(OverloadedType):
     def __repr__(self) -> str:
         name = "" if self.tf_name is None else f", name={self.tf_name!r}"
         text = np.array2string(np.asarray(self._current()), separator=", ", prefix="Array(")
-        return f"Array({text}{name})"
+        return printable(f"Array({text}{name})")
 
     @property
     def _tapekit_anchor(self) -> Anchor:

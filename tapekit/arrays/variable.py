@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import Array, Flaw, read_only, wrap
+from tapekit.console import printable
 from tapekit.errors import TapeError
 from tapekit.graph.calls import Source
 from tapekit.graph.graph import Graph
@@ -40,7 +41,7 @@ class ArrayVariable(StoredVariable):
         )
 
     def __str__(self) -> str:
-        return self.tf_name or f"array{list(self.spec.shape)}"
+        return printable(self.tf_name or f"array{list(self.spec.shape)}")
 
     def recorded(self) -> Value:
         return self._checkpoint
@@ -96,6 +97,6 @@ class Shell(Array):
         return copy
 
     def __repr__(self) -> str:
-        return f"Array(shape={self.shape}, dtype={self.dtype}, name={self.tf_name!r})"
+        return printable(f"Array(shape={self.shape}, dtype={self.dtype}, name={self.tf_name!r})")
 
     __str__ = __repr__

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyadjoint
 
+from tapekit.console import printable
 from tapekit.errors import InputError
 from tapekit.tape.blocks import Block
 from tapekit.tape.groups import Group, flattened
@@ -110,7 +111,7 @@ class TapeBlock(Group, Block):
             package_data(wrapped)["tapekit"].recorder = recorder
 
     def __str__(self) -> str:
-        return self.tf_name
+        return printable(self.tf_name)
 
     def tf_get_blocks(self) -> list[Any]:
         return list(self._members)

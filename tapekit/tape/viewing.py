@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tapekit.console import printable
 from tapekit.graph.calls import Source
 from tapekit.graph.graph import Graph
 from tapekit.ops.clients import is_first_rank
@@ -85,7 +86,7 @@ class _Views:
         if not is_first_rank():
             return path
         for note in survey.notes if survey else ():
-            print(note)
+            print(printable(note))
         if is_drawing:
             export.to_graphviz(subject, path, depth, open_in_browser)
         else:

@@ -12,6 +12,7 @@ from pyadjoint.reduced_functional import AbstractReducedFunctional
 
 from tapekit import trees
 from tapekit.arrays import origins
+from tapekit.console import printable
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.named import unnamed
 from tapekit.pickling import versions
@@ -49,7 +50,7 @@ class Transform:
         return f"{self.name}({getattr(self.fun, '__name__', type(self.fun).__name__)})"
 
     def __repr__(self) -> str:
-        return f"<{self.__name__}>"
+        return printable(f"<{self.__name__}>")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return versions.blank, (versions.Stamp(), type(self)), self.__dict__

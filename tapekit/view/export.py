@@ -7,6 +7,7 @@ import webbrowser
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tapekit.console import printable
 from tapekit.errors import InputError
 from tapekit.ir.collector import building
 from tapekit.view import dot, files, graphdef, logs
@@ -70,9 +71,10 @@ def to_tensorboard(
     if launch:
         print(f"TensorBoard shows the graph at {address} until you stop process {process}.")
     else:
-        print(f"To see the graph, run\n  {logs.command(logdir, options)}\nand open {address}")
+        command = printable(logs.command(logdir, options))
+        print(f"To see the graph, run\n  {command}\nand open {address}")
     if any(folder.name != run for folder in logdir.iterdir() if folder.is_dir()):
-        print(f"The log has several runs. This one is {run!r}.")
+        print(printable(f"The log has several runs. This one is {run!r}."))
     if browse:
         webbrowser.open_new_tab(address)
 

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from tapekit.backends.interpreter import Step
+from tapekit.console import printable
 from tapekit.errors import MissingRuleError, bytes_text
 from tapekit.ir.function import Location, first_origin
 from tapekit.ir.function import Node as FunctionNode
@@ -149,7 +150,7 @@ class Profile:
             )
         count = len(measured.seconds)
         lines = table(cells, right={*range(1, count + 1), count + 2, count + 3})
-        self._text = "\n".join([lines, *measured.notes])
+        self._text = "\n".join([lines, *map(printable, measured.notes)])
 
     def __str__(self) -> str:
         return self._text
@@ -157,7 +158,7 @@ class Profile:
     def __repr__(self) -> str:
         whole = self.rows[0]
         times = ", ".join(f"{name} {seconds_text(time)}" for name, time in whole.seconds.items())
-        return f"<Profile: {times}, {bytes_text(whole.kept)} kept>"
+        return printable(f"<Profile: {times}, {bytes_text(whole.kept)} kept>")
 
 
 def _sums(root: Group, costs: list[Counter[int]]) -> dict[Node | Group, list[float]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from unicodedata import combining, east_asian_width
 
+from tapekit.console import printable
 from tapekit.errors import bytes_text
 from tapekit.view.outline import Outline, is_plain_statement
 from tapekit.view.picture import NO_BADGE, Group, GroupKind, Node, Role
@@ -44,7 +45,7 @@ def summary(outline: Outline, remarks: Iterable[str]) -> Text:
         alarm = "" if item in outline.opened else alarm_text(badge)
         last = "; ".join(filter(None, [alarm, cells[-1]]))
         rows.append((branch + title(item), *cells[:-1], *readings, last))
-    return Text("\n".join([table(rows, right={2}), *remarks]))
+    return Text("\n".join([table(rows, right={2}), *map(printable, remarks)]))
 
 
 def title(item: Node | Group) -> str:
@@ -57,6 +58,7 @@ def title(item: Node | Group) -> str:
 
 def table(rows: Sequence[Sequence[str]], right: Container[int]) -> str:
     """Columns that line up. Those in `right` do so on the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(_width, column)) for column in zip(*rows)]
     lines = []
     for row in rows:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from tapekit.console import printable
 from tapekit.graph.graph import Graph
 from tapekit.graph.place import file_and_line
 from tapekit.view.places import steps_of
@@ -34,7 +35,7 @@ class Finding:
         return self._where + others
 
     def __str__(self) -> str:
-        return f"{self.problem}: {self.place}\n    {self.detail}"
+        return printable(f"{self.problem}: {self.place}\n    {self.detail}")
 
 
 class Report(list[Finding]):
@@ -51,7 +52,7 @@ class Report(list[Finding]):
         return f"{counted(len(self), 'fault') if self else 'No faults'} in {tested} on the path"
 
     def __str__(self) -> str:
-        notes = [f"Note: {note}" for note in self.notes]
+        notes = [printable(f"Note: {note}") for note in self.notes]
         return "\n".join([f"{self._verdict()}.", *map(str, self), *notes])
 
     def __repr__(self) -> str:
