@@ -33,7 +33,12 @@ def is_bound(array: Any) -> bool:
         return False
     variable = root_of(array)._variable
     recorder = variable and getattr(variable, "home", None) and variable.home.recorder()
-    return not (recorder and variable.slot in looks.slots_of(recorder.store.graph))
+    if not (recorder and variable.slot in looks.slots_of(graph := recorder.store.graph)):
+        return True
+    caller = sys._getframe(1)
+    if not (callers.is_display(caller) or callers.is_formatting(callers.library_frames(caller)[1])):
+        looks.note_conversion(graph, variable.slot)
+    return False
 
 
 def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, Any]:

@@ -93,6 +93,8 @@ class Graph:
         """Slots of pyadjoint `Placeholder`s."""
         self.refusals: list[tuple[int, str, Any]] = []
         """Those that the program caught: the count of nodes then, the text, and the variable."""
+        self.conversions: list[tuple[int, int, Source]] = []
+        """Results of calls that became plain: the count of nodes then, the slot, and the line."""
 
     @property
     def has_tests(self) -> bool:

@@ -49,6 +49,7 @@ def merge(inner: Recorder, outer: Recorder, tape: Any, name: str) -> None:
     inner.home.handed_over = graph.variables.made
     inner.settle(final=True)
     new.graph.refusals += [(len(new.graph.ops), text, None) for _, text, _ in graph.refusals]
+    new.graph.conversions += [(nodes + n, slots[s], line) for n, s, line in graph.conversions]
     outer.homes += inner.homes
     for functional in list(inner.functionals):
         end = functional._path.end

@@ -68,7 +68,7 @@ class Path:
         """Raise if the recording is not the program, or has no useful derivative at the point."""
         ends = self.inputs, self.outputs, self.frozen, self.within, self.end
         graph = self.store.graph
-        if graph.refusals or graph.wiring.has_imports:
+        if graph.refusals or graph.conversions or graph.wiring.has_imports:
             self.store.planned(("vetted", *ends, len(graph.refusals)), self._check_recording)
         if derivative and graph.has_tests:
             key = Search, *ends
@@ -85,7 +85,9 @@ class Path:
                 raise UnsupportedError(text)
         if outputs:
             guards = [slot for slot in self.guards() if graph.wiring.producer[slot] < last]
-            lost_paths.check(self.store, {*self.inputs, *self.frozen}, [*outputs, *guards])
+            controls = {*self.inputs, *self.frozen}
+            looks.refuse_conversions(graph, controls, last)
+            lost_paths.check(self.store, controls, [*outputs, *guards])
 
     def _guard_clients(self, derivative: bool) -> None:
         store = self.store

@@ -53,15 +53,19 @@ class Evaluation:
 
         return self.frame.during(checked)
 
-    def record(self, name: str, may_be_looked_at: bool = False) -> None:
+    def record(self, name: str) -> None:
         """Put it on the working tape, and all results from now on. Its guards have to hold."""
         node = Node(self.operands)
         self.frame = self.frame or self.cut.at(node.values)
         self._taped = node.result(ops.shared(ops.Evaluate, self.cut, name), self.frame)
-        if may_be_looked_at and not hasattr(node.tape, "tape_for"):
-            looks.note_source(node.recorder.store.graph, self._taped._variable.slot)
         if self.cut.has_guards:
             Node([self._taped]).add(ops.HOLDS, np.True_, depth=1)
+
+    def allow_looks(self, has_taped_arguments: bool) -> None:
+        """After `record`: let the program convert the results, unless a function is captured."""
+        node = Node([self._taped])
+        if not hasattr(node.tape, "tape_for"):
+            looks.note_source(node.recorder.store.graph, node.slots[0], has_taped_arguments)
 
     def values(self, chosen: Slots, known: Any = None) -> list[Any]:
         op = self._outputs(chosen)

@@ -136,7 +136,8 @@ def _evaluation(f: Any, *seeds: Any) -> Evaluation | None:
 def _on_the_tape(f: Any, piece: Piece, operands: list[Any]) -> Evaluation:
     found = Evaluation(piece.cut, operands, scale=float(f.scale))
     found.lost = piece.lost
-    found.record("functional", may_be_looked_at=True)
+    found.record("functional")
+    found.allow_looks(any(_taken(f, slot) is not None for slot in f._path.inputs))
     return found
 
 

@@ -228,5 +228,7 @@ def _evaluated(f: Any, given: list[Any]) -> Evaluation:
         found.lost = lost
     if is_recorded:
         frame.check()
-        found.record("functional", may_be_looked_at=not any(map(is_live, operands)))
+        found.record("functional")
+        if not any(map(is_live, operands)):
+            found.allow_looks(has_taped_arguments=False)
     return found

@@ -179,6 +179,42 @@ def test_a_result_that_has_met_the_model_stays_on_the_tape():
         float(tk.compute_gradient(quartic(x), tk.Control(x)) @ x)
 
 
+CONVERSIONS = {
+    "float": lambda f, x: float(f(x)),
+    "item": lambda f, x: (2 * f(x)).item(),
+    "array": lambda f, x: numpy.asarray(f(2 * x)),
+    "gradient": lambda f, x: [f(x), f.derivative().tolist()[0]][1],
+    "branch": lambda f, x: 1 if float(f(x)) > 0 else 2,
+}
+
+
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_a_converted_call_does_not_return_to_the_model(name):
+    f = tk.trace(quartic, X)
+    with pytest.raises(UnsupportedError, match=r"test_recorded_calls.py:\d+, the result.*\.value"):
+        tk.trace(lambda x: x @ x * CONVERSIONS[name](f, x), X)
+    with tk.push_tape() as outer:
+        x = tk.array(X)
+        with tk.push_tape() as inner:
+            J = x @ x * CONVERSIONS[name](f, x)
+        outer.add_block(tk.TapeBlock(inner))
+    with pytest.raises(UnsupportedError, match="became plain"):
+        tk.compute_gradient(J, tk.Control(x))
+
+
+def test_a_call_may_be_logged_or_give_data(capsys):
+    f = tk.trace(quartic, X)
+    with tk.push_tape():
+        x, truth = tk.array(X), tk.array(2 * X)
+        print(float(f(x)))
+        assert float(f(x)) == 98
+        text, constant = "%g" % f(x), f(x).value  # noqa: UP031
+        J = (f(x) - float(f(truth))) * constant
+        last = float(f(x))
+    assert (capsys.readouterr().out, text, last) == ("98.0\n", "98", 98)
+    assert_allclose(tk.compute_gradient(J, tk.Control(x)), 98 * 4 * X**3)
+
+
 def test_a_branch_on_a_result_is_guarded():
     f = tk.trace(lambda x: x**3, 0.0)
     with tk.push_tape():
