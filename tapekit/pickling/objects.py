@@ -16,7 +16,7 @@ from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from io import BytesIO
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
@@ -27,7 +27,7 @@ from tapekit.ir.function import MEMO
 from tapekit.ir.types import Spec, Value, make_spec
 from tapekit.ops.custom import Rules
 from tapekit.ops.elementwise import Elementwise, elementwise
-from tapekit.pickling import users
+from tapekit.pickling import module_state, users
 from tapekit.pickling.graphs import FlatGraph
 from tapekit.pickling.names import is_importable, named, singletons
 from tapekit.sweeps.store import Store
@@ -83,8 +83,12 @@ class _Pickler(pickle.Pickler):
             return _outside, (0,)
         if isinstance(value, Call) and value is self.outermost:
             return Call, (value.code, None, 0, False)
-        if kind is Rules and (primitive := users.by_name(value)):
-            return getattr, (primitive, "rules")
+        if kind is Rules:
+            return _reduce_rules(module_state.sent(value))
+        if kind is module_state.SentRules:
+            return _reduce_rules(value.sent)
+        if kind is _Call:
+            return value.reduced
         if users.is_users(value):
             self.outside.append(value)
             return _outside, (len(self.outside) - 1,)
@@ -122,6 +126,19 @@ def _cached_properties(kind: type) -> set[str]:
 
 
 # Functions
+
+
+class _Call(NamedTuple):
+    """It is unpickled as the result of a call, which `reduced` describes."""
+
+    reduced: Reduced
+
+
+def _reduce_rules(sent: module_state.Sent) -> Reduced:
+    rules, states = sent
+    primitive = users.by_name(rules)
+    own = (getattr, (primitive, "rules")) if primitive else (Rules, (*rules,))
+    return module_state.received, (_Call(own), states)
 
 
 def _reduce_function(function: FunctionType) -> Reduced:

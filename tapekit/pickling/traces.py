@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import dis
-import os
 import pickle
-from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
-from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -20,11 +16,10 @@ from tapekit.arrays import lifting
 from tapekit.arrays.recording import data_of
 from tapekit.errors import BranchError
 from tapekit.pickling import users
+from tapekit.pickling.module_state import ModuleState
 from tapekit.tape.working import push_tape
 from tapekit.tracing import Retracer
-from tapekit.transforms.api import Transform
 
-_RUN = os.urandom(8)
 _UNPICKLED = (
     "its function could not be pickled. Define that at the top level of a module, or choose with "
     "np.where."
@@ -55,9 +50,8 @@ class Sent:
     so there it has to read the same numbers, and to give the recorded outputs once more."""
 
     def __init__(self, data: bytes, retracer: Retracer) -> None:
-        self.data, self.process = data, (_RUN, os.getpid())
+        self.data, self.state = data, ModuleState(retracer.function, "trace")
         self.point, self.outputs = retracer.sample
-        self.numbers = _global_numbers(retracer.function)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments)
@@ -69,13 +63,12 @@ class Sent:
                 function = pickle.loads(self.data)
         except Exception as error:
             return Missing(f"its function cannot be loaded here: {error}.")
-        if self.process == (_RUN, os.getpid()):
+        if self.state.is_from_here:
             return function
-        here = _global_numbers(function)
-        for name, number in self.numbers.items():
-            if name not in here or not np.isclose(here[name], number, 1e-9, 0):
-                return Missing(_DIFFERENT.format(f"the global {name[1]!r} has another value"))
-        if not self._is_repeated_by(function):
+        is_repeated, name = self.state.tried(function, partial(self._is_repeated_by, function))
+        if name is not None:
+            return Missing(_DIFFERENT.format(f"the global {name!r} has another value"))
+        if not is_repeated:
             return Missing(_DIFFERENT.format("its function gives other outputs"))
         return function
 
@@ -111,46 +104,3 @@ def closes_over_the_point(path: Any) -> bool:
     waiting = (slot for moves in (store.turns.missed or {}).values() for slot in moves)
     is_read_twice = any(len(consumers[slot]) > 1 for slot in path.inputs)
     return is_read_twice or not {*store.set_from, *waiting}.issubset(path.inputs)
-
-
-def _global_numbers(function: Any) -> dict[tuple[str, str], float]:
-    """A checksum of each global number or array that a function or its helpers only read."""
-    found, written, todo = {}, set(), [function]
-    for each in todo:
-        parts: list[Any] = []
-        if isinstance(each, Transform):
-            parts = [each.fun]
-        elif isinstance(each, partial | MethodType):
-            parts = [each.func, *each.args] if isinstance(each, partial) else [each.__func__]
-        elif isinstance(each, FunctionType) and users.is_users(each):
-            for step in _instructions(each.__code__):
-                name = each.__module__.replace("__mp_main__", "__main__"), step.argval
-                if step.opname == "STORE_GLOBAL":
-                    written.add(name)
-                elif step.opname == "LOAD_GLOBAL" and not step.argval.startswith("__"):
-                    parts.append(value := each.__globals__.get(step.argval))
-                    if (checksum := _checksum(value)) is not None:
-                        found[name] = checksum
-        todo += [part for part in parts if callable(part) and all(part is not f for f in todo)]
-    return {name: checksum for name, checksum in found.items() if name not in written}
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
-def _checksum(value: Any) -> float | None:
-    """Rounding hardly changes it: a worker may have computed the array with other threads."""
-    if type(value) is str:
-        value = list(value.encode())
-    elif not issubclass(type(value), int | float | complex | np.generic | np.ndarray):
-        return None
-    entries = np.ravel(np.asarray(value))
-    if entries.dtype.kind not in "biufc":
-        return None
-    parts = np.array([entries.real, entries.imag], float)
-    sizes = np.nan_to_num(np.abs(parts) * (1 + (parts < 0)), posinf=1.0)
-    return float(np.sum(sizes * np.linspace(1, 2, parts.size).reshape(parts.shape)))

@@ -32,7 +32,11 @@ def is_users(value: Any) -> bool:
         return True
     else:
         module = (value if issubclass(type(value), type) else type(value)).__module__
-    return module.partition(".")[0] not in _LIBRARIES
+    return is_users_module(module)
+
+
+def is_users_module(name: str) -> bool:
+    return name.partition(".")[0] not in _LIBRARIES
 
 
 def _by_value() -> Any:

@@ -62,7 +62,9 @@ class Surroundings:
     def __init__(self, step: Any, settings: Any) -> None:
         self.may_be_taped = False
         self._marks: dict[Path, Hashable] = {}
-        self._codes: list[CodeType] = []
+        self.values: dict[Path, Any] = {}
+        """All that it has reached, each after its container."""
+        self.codes: list[CodeType] = []
         self._names = {"__call__"}
         self._package = _package(getattr(step, "func", step))
         self._namespaces: list[tuple[Path, dict[str, Any]]] = []
@@ -86,7 +88,7 @@ class Surroundings:
         """A count or a list that the code only adds to, and never reads, steers nothing."""
         for path, mark in later._marks.items():
             if mark != self._marks.get(path, mark):
-                name, uses = _name(path), product(later._codes, later._names_of(path))
+                name, uses = _name(path), product(later.codes, later._names_of(path))
                 if not (type(mark) is int and all(starmap(_only_adds, uses))):
                     raise UnsupportedError(
                         f"The step changes `{name}`, so a later turn may differ from the first. "
@@ -101,7 +103,7 @@ class Surroundings:
 
     def _visit(self, path: Path, value: Any) -> Iterable[Part]:
         """Notes the value's mark, and gives its parts."""
-        kind = type(value)
+        kind, self.values[path] = type(value), value
         if value is None or (issubclass(kind, Number | str | bytes) and kind is not AdjFloat):
             self._marks[path] = value if kind is int else repr(value)
             return ()
@@ -163,7 +165,7 @@ class Surroundings:
         return package == self._package or not (is_built_in or (file and is_installed(file)))
 
     def _add_code(self, code: CodeType) -> None:
-        self._codes.append(code)
+        self.codes.append(code)
         self._names.update(code.co_names)
         for inner in code.co_consts:
             if isinstance(inner, CodeType):

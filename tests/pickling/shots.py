@@ -1,6 +1,8 @@
 """What the workers of the tests import."""
 
+import os
 import pickle
+import tempfile
 
 import numpy as np
 
@@ -8,6 +10,8 @@ import tapekit as tk
 
 SLOPE = 1.0
 SETTINGS = {"slope": 1.0}
+LOAD, WORK, CALLS, LAST = np.ones(2), np.zeros(2), [0], {}
+FOLDER = os.path.join(tempfile.gettempdir(), str(os.getpid()))
 
 
 def shot(f, m, data):
@@ -32,7 +36,35 @@ def kinked(x):
 
 
 def configured(x):
-    return SETTINGS["slope"] * (x**2 if x > 0 else -x)
+    return float(os.environ.get("SHOTS_SLOPE", "1")) * (x**2 if x > 0 else -x)
+
+
+def _slope():
+    return SETTINGS["slope"]
+
+
+sloped = tk.primitive(
+    lambda x: SLOPE * LOAD[0] * x,
+    vjp=lambda g, y, x: _slope() * g,
+    jvp=lambda t, y, x: t,
+    hvp=lambda g, t, y, x: 0,
+)
+
+
+def _in_a_work_array(x):
+    assert FOLDER
+    CALLS[0] += 1
+    np.multiply(x, LOAD, out=WORK)
+    LAST["x"] = x
+    return WORK[0] ** 2
+
+
+untidy = tk.primitive(
+    _in_a_work_array,
+    vjp=lambda g, y, x: 2 * LAST["x"] * g,
+    jvp=lambda t, y, x: 2 * x * t,
+    hvp=lambda g, t, y, x: 2 * g * t,
+)
 
 
 @tk.primitive(vjp=lambda g, y, x: 3 * x**2 * g, jvp=lambda t, y, x: 3 * x**2 * t)

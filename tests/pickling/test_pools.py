@@ -78,10 +78,31 @@ def test_a_worker_whose_global_differs_does_not_record_again(pool, monkeypatch):
 
 
 def test_nor_does_one_whose_function_gives_other_outputs(pool, monkeypatch):
-    monkeypatch.setitem(shots.SETTINGS, "slope", 5.0)
+    pool.submit(int).result(timeout=120)  # Both workers have their environment by now.
+    monkeypatch.setenv("SHOTS_SLOPE", "5")
     f = tk.trace(shots.configured, 1.0)
     assert in_a_worker(pool, f, 2.0) == (20, 20, 10)
     assert "gives other outputs" in in_a_worker(pool, f, -2.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("SLOPE", 5.0), ("LOAD", np.array([2.0, 0.5])), ("SETTINGS", {"slope": 2})]
+)
+@pytest.mark.parametrize(
+    "model", [shots.sloped, lambda x: tk.solve_nonlinear(lambda u: shots.sloped(u) - x, 1.0)]
+)
+def test_a_primitive_does_not_run_on_other_globals(pool, monkeypatch, model, name, value):
+    assert in_a_worker(pool, tk.trace(model, 0.0), 2.0) == pytest.approx((2, 1, 0))
+    f = tk.trace(model, 0.0)
+    monkeypatch.setattr(shots, name, value)
+    assert f"reads {name!r}, which has another value" in in_a_worker(pool, f, 2.0)
+    back = pool.submit(pickle.loads, pickle.dumps(f)).result(timeout=120)
+    assert f"reads {name!r}" in in_a_worker(pool, back, 2.0)
+
+
+def test_work_arrays_counters_and_folders_are_each_workers_own(pool):
+    f = tk.trace(shots.untidy, 5.0)
+    assert [in_a_worker(pool, f, x) for x in (3.0, 3.0, 3.0)] == [(9, 6, 2)] * 3
 
 
 def test_a_copy_comes_back_from_a_worker(pool):
