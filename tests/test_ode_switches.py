@@ -344,3 +344,14 @@ def test_a_kink_inside_another_operation_does_not(name):
     hidden = HIDING[name](lambda s: np.where(s > 0, s, 0.0))
     slope = tk.grad(ending(lambda t, y, x: -hidden(x - t) * y, [1.0]))(0.5)
     assert slope == pytest.approx(-0.5 * np.exp(-0.125), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["heaviside", "maximum", "absolute", "power", "hypot"])
+def test_a_primitive_is_no_switch_because_of_its_name(name):
+    def linear(y, k):
+        return k * y
+
+    linear.__name__ = name
+    rate = tk.primitive(linear, vjp=lambda g, out, y, k: (g * k, g @ y))
+    f = functional(ending(lambda t, y, x: -rate(y, x), [1.0]), 0.5)
+    assert np.allclose([f(0.7), f.derivative()], [np.exp(-0.7), -np.exp(-0.7)])

@@ -29,7 +29,7 @@ _SHARP_POWER = 4
 
 def exits(op: Any, xs: Sequence[Term], mode: Term, now: Term) -> tuple[Any, list[Any]]:
     """Where a switch whose value is `now` has left its `mode`, and its margins."""
-    if op.name == "searchsorted" and len(xs) == 2:  # Kernels can compare, and cannot search.
+    if op.name == "searchsorted" and len(xs) == 2:  # Two comparisons cost less than a search.
         low, high = _neighbours(xs[0], mode)
         is_right = op.options.get("side") == "right"
         has_left = (xs[1] < low) | (xs[1] >= high) if is_right else (xs[1] <= low) | (xs[1] > high)
@@ -53,6 +53,8 @@ def _neighbours(knots: Term, position: Term) -> list[Term]:
 
 def tips(op: Op, xs: Sequence[Term], constants: Mapping[int, Value]) -> list[Any]:
     """The margins of a length, by which a program may divide."""
+    if not isinstance(op, Elementwise):
+        return []
     if op.name == "hypot":
         return [xs[0] * xs[0] + xs[1] * xs[1]]
     is_root = op.name in _POWERS and np.all(constants.get(xs[1].slot, 0) % 1)

@@ -20,6 +20,7 @@ from tapekit.ir.types import Mask, Shape, Slots, Value, Values
 from tapekit.ode.history import Leg
 from tapekit.ode.right_side import differs
 from tapekit.ode.smooth import Smooth, can_move
+from tapekit.ode.switches import numpy_name
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.indexing import Locate
 
@@ -40,8 +41,8 @@ def _is_entrywise(node: Node, moving: set[int]) -> bool:
     op, inputs = node.op, node.inputs
     if isinstance(op, Elementwise | Locate):
         return isinstance(op, Elementwise) or len(op.template) == 1
-    table = _TABLES.get(op.name)
-    return op.name in _TABLES and len(inputs) < 3 and (table is None or inputs[table] not in moving)
+    table = _TABLES.get(name := numpy_name(op))
+    return name in _TABLES and len(inputs) < 3 and (table is None or inputs[table] not in moving)
 
 
 class _Region:

@@ -20,9 +20,10 @@ from tapekit.ir.function import Function, Node, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Mask, Slots
 from tapekit.ode import features
-from tapekit.ode.switches import JUMPS, KINKS, Switch, is_extreme, is_switch
+from tapekit.ode.switches import JUMPS, KINKS, Switch, is_extreme, is_switch, numpy_name
 from tapekit.ode.terms import Term, term, where
 from tapekit.ops.contraction import Contraction
+from tapekit.ops.discrete import STOP_GRADIENT
 from tapekit.ops.extremes import Extreme
 from tapekit.ops.matmul import MatMul
 from tapekit.sweeps.closure import Closure
@@ -79,14 +80,15 @@ class _Exposure:
         builder, (op, inputs, (output,), builder.origin) = self.builder, node
         start, xs, marked = len(builder.nodes), [term(builder, s) for s in inputs], set[int]()
         moves = any(x.slot in self.moving - self._derived and x.var.spec.continuous for x in xs)
-        is_kink, spec = op.name in KINKS or is_extreme(op), Var(builder, output).spec
+        name, spec = numpy_name(op), Var(builder, output).spec
+        is_kink = name in KINKS or is_extreme(op)
         is_located = moves and self._is_located(node, spec.size)
 
         def mark(x: Term) -> Term:
             marked.add(x.slot)
             return x
 
-        form = KINKS.get(op.name) or JUMPS.get(op.name)
+        form = KINKS.get(name) or JUMPS.get(name)
         if moves and form and self._is_plain(xs):
             result = form(op, mark, *xs)
             if is_kink and not is_located:
@@ -100,7 +102,7 @@ class _Exposure:
             builder.nodes.append(node)
             if moves and is_switch(op, spec):
                 marked.add(output)
-            elif not op.differentiable and op.name != "stop_gradient" and not is_switch(op, spec):
+            elif not op.differentiable and op is not STOP_GRADIENT and not is_switch(op, spec):
                 self._derived.add(output)
         for new in builder.nodes[start:]:
             self._follow(new, new.outputs[0] in marked, is_located, is_kink)

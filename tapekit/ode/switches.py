@@ -19,6 +19,7 @@ from tapekit.ops.base import numbered, unbroadcast
 from tapekit.ops.discrete import Query
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.extremes import reaching
+from tapekit.ops.linear import Flat
 
 Mark = Callable[[Any], Term]
 """Says that the latest node, which computed this term, is a switch."""
@@ -34,6 +35,11 @@ class Switch(NamedTuple):
     """Whether the right-hand side is continuous there by construction."""
     reads: frozenset[int]
     """The inputs of the right-hand side by which its operands have derivatives."""
+
+
+def numpy_name(op: Op) -> str:
+    """That of the function that `op` stands for. A user's primitive may borrow any name."""
+    return op.name if isinstance(op, Elementwise | Query | Flat) else ""
 
 
 def is_switch(op: Op, output: Spec) -> bool:
