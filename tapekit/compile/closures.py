@@ -250,9 +250,9 @@ class _CompiledEvaluation(Evaluation):
     def nbytes(self) -> int:
         return super().nbytes if "frame" in vars(self) else int(self.value.nbytes)
 
-    def refuse_slivers(self) -> None:
+    def refuse_slivers(self, guards: Sequence[int] = ()) -> None:
         if self.function.guards:
-            self.function.at(self._inputs).refuse_slivers()
+            self.function.at(self._inputs).refuse_slivers(guards)
 
     def tangent(self, ts: Values) -> Value:
         return self.higher_order(None, [ts], (False,) * len(ts))

@@ -20,6 +20,7 @@ from tapekit.ir.types import Value
 from tapekit.ode.ops import EndTime, EventTimes, Integrate, Solution, check_times, most_states
 from tapekit.ode.problem import Problem
 from tapekit.ode.right_side import Branch, RightSide
+from tapekit.ode.slivers import PATH_GUARDS, has_suspect_path
 from tapekit.ode.trajectory import Trajectory
 from tapekit.ops.discrete import Query
 from tapekit.tape.working import recorder_of, working_tape
@@ -64,8 +65,10 @@ class Integration:
         operands = [y0, span, times, *self._parameters]
         self.is_taped = any(map(is_taped, operands))
         self.node = Node(operands).result(op, self.trajectory) if self.is_taped else None
+        if self.is_taped and has_suspect_path(op.branches):
+            record(PATH_GUARDS, *operands, self.node)
 
-    def _run(self, problem: Problem) -> tuple[Trajectory, Op]:
+    def _run(self, problem: Problem) -> tuple[Trajectory, Integrate]:
         operands = [np.array(data_of(x)) for x in (self._y0, self.span, self.times)]
         check_times(problem, *operands[1:])
         branches, values, tape = list[Branch](), list[Value](), working_tape()

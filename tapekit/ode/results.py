@@ -47,6 +47,10 @@ class Result(OptimizeResult):
         self._on_read(name)
         return super().__getitem__(name)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        self._on_read(name)
+        return super().get(name, default)
+
     def __reduce__(self) -> Any:
         return OptimizeResult, (dict(self),)
 

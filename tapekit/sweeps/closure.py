@@ -70,6 +70,13 @@ class Closure(Function):
         return with_split_abs(self.store, Subgraph(self.graph, inputs, outputs))
 
     @memoised
+    def has_suspect_guards(self, active: Mask) -> bool:
+        """Whether its path may hold only on a sliver of the `active` inputs, at some point."""
+        return bool(self.guards) and Search(
+            self.between(active, self.outputs), self.guards
+        ).has_suspects(self.store)
+
+    @memoised
     def _computing(self, results: Slots, with_kept: bool) -> Function:
         function = pruned(self.replace(outputs=results))
         kept = [slot for slot in sorted(function.computed) if with_kept and self.store.kept[slot]]
@@ -94,14 +101,14 @@ class Evaluation:
     def nbytes(self) -> int:
         return self.function.bytes_in(self.frame)
 
-    def refuse_slivers(self) -> None:
-        """Raise if the recorded path holds only on a sliver around this point."""
+    def refuse_slivers(self, guards: Sequence[int] = ()) -> None:
+        """Raise if these `guards`, or else any, hold only on a sliver around this point."""
         function = self.function
         if function.guards:
             inputs = [self.frame.values[slot] for slot in function.inputs]
             frame = function.frame_at(inputs, (*function.guards, self.slot))
             whole = function.between((True,) * len(inputs), (self.slot,))
-            Search(whole, function.guards).run(frame, partial(Point, frame))
+            Search(whole, guards or function.guards).run(frame, partial(Point, frame))
 
     def tangent(self, ts: Values) -> Value:
         return self.point(mask_of(ts)).tangent(self._seeds(ts))[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
@@ -15,6 +16,7 @@ from tapekit.graph.place import file_and_line
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
 from tapekit.ir.types import Value, Values
+from tapekit.ops.base import Discrete
 from tapekit.sweeps.point import Lookup
 
 INEQUALITIES = {"less", "less_equal", "greater", "greater_equal"}
@@ -25,7 +27,8 @@ _SIGN_OF = {"heaviside": 0, "copysign": 1}
 _WINNERS = {"argmin", "argmax", "nanargmin", "nanargmax"}
 CHOICES = {*_SIGN_OF, *_WINNERS}
 """These have a test inside, and can bisect as one does."""
-WATCHED = _TESTS | CHOICES
+_INNER = "inner guards"
+WATCHED = _TESTS | CHOICES | {_INNER}
 _SIZES = {"absolute", "fabs", "sqrt", "square", "hypot"}
 _WHOLE = {"allclose": True, "array_equal": True, "array_equiv": True, "any": False}
 
@@ -50,6 +53,19 @@ class Suspect(Protocol):
 
     def judge(self, value: Lookup, tangent: Lookup) -> bool:
         """Raise for a sliver. False says that the tangents could not tell, since all were zero."""
+
+
+class InnerGuards(Discrete):
+    """Stands on a tape for suspect guards that an operation checks at points of its own."""
+
+    name, is_guard = _INNER, True
+
+    def apply(self, *xs: Value) -> Value:
+        return np.True_
+
+    @abstractmethod
+    def refuse_slivers(self, xs: Values, ts: Values) -> None:
+        """From its operands and their tangents, where None is zero."""
 
 
 def sides(op: Op, operands: Values, result: Value) -> tuple[Sides, ...]:

@@ -20,10 +20,21 @@ from tapekit.sweeps.nearby import random_direction
 from tapekit.sweeps.point import Lookup, Point
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.slivers import bands, bisections, tolerances
-from tapekit.sweeps.slivers.margins import Suspect, tests_of
+from tapekit.sweeps.slivers.margins import InnerGuards, Suspect, tests_of
 from tapekit.sweeps.slivers.passes import Passes
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Seeds, Subgraph
+
+
+class _Inner:
+    """The suspect of an `InnerGuards`. Its verdict holds for one point only."""
+
+    def __init__(self, op: InnerGuards, node: int, operands: Sequence[int]) -> None:
+        self.op, self.node, self.operands, self.reads = op, node, operands, set(operands)
+
+    def judge(self, value: Lookup, tangent: Lookup) -> bool:
+        self.op.refuse_slivers(list(map(value, self.operands)), list(map(tangent, self.operands)))
+        return False
 
 
 class Search:
@@ -51,6 +62,10 @@ class Search:
                 is_settled &= tolerances.judge(store, subgraph, narrow, passes)
         self._is_settled, self._moves = is_settled, store.moves
 
+    def has_suspects(self, store: Store) -> bool:
+        """Whether the path may be a sliver at any point. It runs nothing."""
+        return any(self._suspects(store, Passes(store, self.subgraph)))
+
     def _has(self, slot: int) -> bool:
         return not self.subgraph.graph.is_constant(slot)
 
@@ -75,6 +90,11 @@ class Search:
         found = [
             *bisections.suspects(store, subgraph, nodes),
             *bands.suspects(passes, guards, has_foreign),
+            *(
+                _Inner(op, node, wiring.inputs[node])
+                for node in map(wiring.producer.__getitem__, self.guards)
+                if node in moving and isinstance(op := graph.ops[node], InnerGuards)
+            ),
         ]
         return sorted(found, key=attrgetter("node")), tolerances.suspects(subgraph, guards)
 
