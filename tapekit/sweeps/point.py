@@ -136,6 +136,11 @@ class Point:
             self._refuse_kinks()
         return found
 
+    def one_sided(self, directions: Seeds, wanted: Slots) -> list[Value]:
+        """`tangent`, where each tie that splits takes the side that `directions` lead to."""
+        sides, _ = undecided_sides(self.store, self.function, directions)
+        return self._run(Request(None, [directions], wanted, {}), sides)
+
     def watch(
         self,
         directions: Seeds,

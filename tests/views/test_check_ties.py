@@ -104,3 +104,35 @@ def test_a_complex_derivative_of_a_real_value(rule, problem):
     (finding,) = recorded(lambda x: record(op, x)).check()
     assert (finding.problem, finding.block) == (f"wrong {problem}", "same")
     assert "complex" in finding.detail
+
+
+def in_a_scan(x):
+    return tk.scan(lambda u, _: (np.maximum(u, 0), None), x, length=2)[0] + np.minimum(x, 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "block"),
+    [
+        (lambda x: np.maximum(abs(x), x) - abs(x), "maximum"),
+        (lambda x: np.fmax(np.maximum(x, 0), 0) + np.minimum(x, 0), "fmax"),
+        (lambda x: np.max(np.stack([abs(x), x]), 0) - abs(x), "max"),
+        (in_a_scan, "result"),
+    ],
+)
+def test_nested_ties_of_a_smooth_function_are_reported(function, block):
+    f = recorded(function)
+    assert [(finding.problem, finding.block) for finding in f.check()] == [("nested ties", block)]
+    f([0.5, -0.5, 1.0])
+    assert not f.check()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.maximum(np.maximum(x, 0), 0),
+        lambda x: np.maximum(0, np.minimum(x[0], x[1])) + np.minimum(0, np.maximum(x[0], x[1])),
+        lambda x: np.maximum(x, 0) + np.minimum(x, 0),
+    ],
+)
+def test_a_true_kink_and_ties_side_by_side_are_no_fault(function):
+    assert not recorded(function).check()

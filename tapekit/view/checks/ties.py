@@ -1,4 +1,4 @@
-"""Finds the comparisons that are at a tie, and whose choice there changes the gradient.
+"""Finds the ties at which the gradient is not the function's: of comparisons, and nested ones.
 
 Masks may share a tie between them, as `u > 0` and `u <= 0` do, so none is flipped by itself. The
 controls take a small step, and the gradient there is compared with that for the old choices.
@@ -6,13 +6,15 @@ controls take a small step, and the gradient there is compared with that for the
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Collection, Hashable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from tapekit.ir.types import Value, Values
+from tapekit.ir.types import Slots, Value, Values
 from tapekit.ops.elementwise import Elementwise
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.store import Store
@@ -26,6 +28,7 @@ from tapekit.view.words import position
 _COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
 _SIGNS = np.sign, np.signbit, np.heaviside
 _LONG_STEP, _SHORT_STEP, _NEGLIGIBLE = 1e-5, 1e-7, 1e-6
+_DIRECTIONS = 12
 _ROOM = 2**28
 """The bytes that a checkpointed run may take without its checkpoints."""
 
@@ -38,6 +41,41 @@ def tied_entries(comparison: Any, operands: Values) -> Value:
     """Their flat positions."""
     other = 0.0 if comparison.rule.function in _SIGNS else operands[1]
     return np.flatnonzero(np.broadcast_to(operands[0] == other, comparison.shape))
+
+
+def nested_tie(point: Point) -> int | None:
+    """The node whose tie feeds on another, if that spoils the slope of a smooth function.
+
+    The one-sided slopes of such a function are linear in the direction, and the means at its ties
+    give other slopes.
+    """
+    store, path = point.store, point.function
+    kinks = tuple([node.outputs[0] for node in path.nodes if node.op.splits])
+    if not kinks or not path.is_stored_throughout:
+        return None
+    controls, rng = Product(store, path.inputs), np.random.default_rng(0)
+    directions = [controls.random(rng) for _ in range(_DIRECTIONS)]
+
+    def one_sided(direction: Vector, slots: Slots) -> Vector:
+        return Product(store, slots).vector(point.one_sided(controls.seeds(direction), slots))
+
+    def differing(slots: Slots) -> Vector:
+        """The entries whose tangent is not the mean of their slopes to both sides."""
+        ahead, behind = (one_sided(sign * directions[0], slots) for sign in (1, -1))
+        tangents = point.tangent(controls.seeds(directions[0]), None, slots)
+        tangent = Product(store, slots).vector(tangents)
+        size = max(map(largest, (ahead, behind, tangent)))
+        return np.flatnonzero(np.abs((ahead - behind) / 2 - tangent) > _NEGLIGIBLE * size)
+
+    if not differing(path.outputs).size:
+        return None
+    slopes = [one_sided(v, path.outputs) for v in (*directions, -np.sum(directions, 0))]
+    if largest(np.sum(slopes, 0)) > _NEGLIGIBLE * max(map(largest, slopes)):
+        return None
+    entries = [] if store.checkpointing else differing(kinks).tolist()
+    ends = list(accumulate(path.graph.spec(slot).size for slot in kinks))
+    first = bisect(ends, entries[0]) if entries else -1
+    return path.graph.wiring.producer[kinks[first]]
 
 
 class Ties:

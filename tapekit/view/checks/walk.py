@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
 
 import numpy as np
 
 from tapekit.ad.variants import OfScan, nodes_in
+from tapekit.errors import TapeError
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
@@ -24,7 +26,7 @@ from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.checks import nonfinite, residuals, sandbox, scans, zero_gradients
 from tapekit.view.checks.replays import Replays, vectors
 from tapekit.view.checks.report import Finding, Findings, Report
-from tapekit.view.checks.ties import Ties
+from tapekit.view.checks.ties import Ties, nested_tie
 from tapekit.view.checks.trial import UNCERTAIN, Trial, error_text
 from tapekit.view.roles import helpers_of, unused_controls
 from tapekit.view.spaces import OpaqueError, random_seeds
@@ -37,6 +39,10 @@ _OWN_TRIALS = 1000
 _AT_A_TIE = (
     "Its two sides are equal, and the other choice changes the gradient by a relative {:.2g}. "
     "Start beside the tie, or use np.maximum and np.minimum, which split it."
+)
+_NESTED_TIES = (
+    "Its tie feeds on another, and their mean slopes do not add up to the slope of the output, "
+    "which is smooth here. Start beside the tie, or write the formula without nesting them."
 )
 _TIE_IN_A_SCAN = (
     "A comparison in this scan is at a tie, and the other choice may change the gradient. Start "
@@ -52,11 +58,14 @@ def check(
     progress: Progress,
 ) -> Report:
     """`ends` are the slots that a replay computes."""
+    nested = None
     try:
         weights, here = random_seeds(store, subgraph.outputs, dual=True), point()
         gradient, failure = here.gradient(weights), None
         suspects = nonfinite.gradient_suspects(store, subgraph, here, weights, gradient)
         zeros = zero_gradients.explained(here, weights, gradient)
+        with suppress(TapeError):  # It needs tangents, which the walk tests.
+            nested = nested_tie(here)
     except Exception as error:
         suspects, zeros, failure = set(), {}, error
     nodes = replayed(store, ends)
@@ -65,6 +74,8 @@ def check(
         walk.run(saved, progress)
     if walk.ties.found and failure is None and not walk.faults.found:
         walk.try_ties()
+    if nested is not None:
+        walk.faults.add(nested, "nested ties", _NESTED_TIES)
     if failure and not (walk.faults.found or isinstance(failure, OpaqueError)):
         raise failure  # No block fails by itself, and the sweep's own error says where it did.
     report = Report()
