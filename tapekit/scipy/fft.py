@@ -23,15 +23,15 @@ fftfreq, rfftfreq = buffering(_scipy.fftfreq), buffering(_scipy.rfftfreq)
 # fmt: off
 def _register_fourier(name: str) -> None:
     def along_one(x: Any, n: Any = None, axis: Any = -1, norm: Any = None,
-                  overwrite_x: bool = False, workers: Any = None, *, subgraph: None = None) -> Any:
+                  overwrite_x: bool = False, workers: Any = None, *, plan: None = None) -> Any:
         return _shared.transform(_scipy, name, x, [n], [axis], norm)
 
     def along_two(x: Any, s: Any = None, axes: Any = (-2, -1), norm: Any = None,
-                  overwrite_x: bool = False, workers: Any = None, *, subgraph: None = None) -> Any:
+                  overwrite_x: bool = False, workers: Any = None, *, plan: None = None) -> Any:
         return _shared.transform(_scipy, name, x, s, axes, norm)
 
     def along_many(x: Any, s: Any = None, axes: Any = None, norm: Any = None,
-                   overwrite_x: bool = False, workers: Any = None, *, subgraph: None = None) -> Any:
+                   overwrite_x: bool = False, workers: Any = None, *, plan: None = None) -> Any:
         return _shared.transform(_scipy, name, x, s, axes, norm)
 
     _taped(along_one, name)
