@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyadjoint import OverloadedType
 
-from tapekit.arrays import plain_types
+from tapekit.arrays import callers, plain_types
 from tapekit.arrays.steps import step_of
 from tapekit.console import printable
 from tapekit.context import THREAD
@@ -128,10 +128,11 @@ class Array(OverloadedType):
     @property
     def value(self) -> np.ndarray[Any, Any]:
         """The value at recording time. It is read-only, and later writes do not change it."""
+        caller = sys._getframe(1)
+        if callers.strips_units(caller):
+            raise AttributeError("'numpy.ndarray' object has no attribute 'value'")
         if step := step_of(root_of(self)):
-            step.check_read(
-                not sys._getframe(1).f_globals.get("__name__", "").startswith("tapekit.")
-            )
+            step.check_read(by_program=not callers.is_in(caller, "tapekit."))
         data = self._current()
         return read_only(data if is_taped(self) else data.copy())
 

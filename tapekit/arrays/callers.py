@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import linecache
 import re
 import site
 import sys
@@ -316,3 +317,16 @@ def asks_by_name(frame: FrameType, name: str) -> bool:
     """Whether `frame` is at `hasattr(x, name)` or `getattr(x, name, default)`."""
     code = frame.f_code
     return name in code.co_consts and _callee_names(code, frame.f_lasti) in _LOOKUPS
+
+
+def strips_units(frame: FrameType) -> bool:
+    """Whether an installed package that does not know tapekit asks `hasattr(x, "value")`.
+
+    It is looking for a quantity with units, or the like, and would take an `Array` off the tape.
+    """
+    return asks_by_name(frame, "value") and _is_third_party(frame.f_code.co_filename)
+
+
+@lru_cache(maxsize=256)
+def _is_third_party(file: str) -> bool:
+    return is_installed(file) and not any("tapekit" in line for line in linecache.getlines(file))

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import runpy
 import typing
 from collections import abc
 
@@ -153,3 +154,17 @@ def test_a_search_of_scipy_is_not_recorded_step_by_step():
 def test_compiled_code_does_not_get_the_memory(read, error):
     with tk.push_tape(), pytest.raises(error):
         read(tk.array([1.0, 2.0]))
+
+
+STRIPPING = """
+def square(x):
+    return (x.value if hasattr(x, "value") else x) * getattr(x, "value", x)
+"""
+
+
+@pytest.mark.parametrize(("comment", "slope"), [("", 7.0), ("# This package knows tapekit.", 1.0)])
+def test_an_installed_package_finds_no_quantity_in_an_array(tmp_path, comment, slope):
+    (folder := tmp_path / "site-packages").mkdir()
+    (file := folder / "units.py").write_text(STRIPPING + comment)
+    square = runpy.run_path(str(file))["square"]
+    assert tk.grad(lambda x: square(x) + x)(3.0) == slope
