@@ -18,6 +18,7 @@ from tapekit.arrays import buffers as _buffers
 from tapekit.arrays import masked as _masked
 from tapekit.arrays.adapting import adapt_libraries as _adapt_libraries
 from tapekit.arrays.array import Array as _Array
+from tapekit.arrays.constructors import made_of as _made_of
 from tapekit.arrays.constructors import matrix
 from tapekit.arrays.files import reading as _reading
 from tapekit.arrays.lifting import holds_overloaded as _holds_overloaded
@@ -74,11 +75,11 @@ class vectorize(_np.vectorize):
 
     def __call__(self, *args: _Any, **kwargs: _Any) -> _Any:
         if self.signature or self.excluded or not callable(self.pyfunc):
-            return _buffers.as_buffer(super().__call__(*args, **kwargs))
+            return _made_of((args, kwargs), super().__call__(*args, **kwargs))
         if not _holds_taped((args, kwargs)):
             plain = _np.vectorize(_buffers.watched(self.pyfunc), self.otypes, cache=self.cache)
             with _suppress(_buffers.GaveTaped):
-                return _buffers.as_buffer(plain(*args, **kwargs))
+                return _made_of((args, kwargs), plain(*args, **kwargs))
         arrays = _np.broadcast_arrays(*map(_lift, (*args, *kwargs.values())))
         results = [
             self.pyfunc(*entries[: len(args)], **dict(zip(kwargs, entries[len(args) :])))

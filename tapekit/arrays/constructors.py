@@ -35,7 +35,7 @@ def _converting(function: Any, copies: bool, order: str | None = None, ndmin: in
             named = {k: v for k, v in kwargs.items() if k not in ("a", "object")}
             return convert(behind, *args[1:], **named)
         if not nests.holds_taped([source]) and not _stays_array(source, given):
-            return _made_of(source, buffers.as_buffer(function(*args, **kwargs), [source]))
+            return made_of(source, function(*args, **kwargs))
         if isinstance(source, Matrix) and given.get("subok", function is np.asanyarray):
             return Matrix(_converted(source, *map(given.get, _CONVERSION)))
         return _converted(source, *map(given.get, _CONVERSION))
@@ -43,8 +43,9 @@ def _converting(function: Any, copies: bool, order: str | None = None, ndmin: in
     return convert
 
 
-def _made_of(source: Any, result: Any) -> Any:
-    return origins.inherit(result, nests.leaves([source]))
+def made_of(source: Any, result: Any, indices: bool = False) -> Any:
+    """NumPy's `result` as a buffer, with the origins of the constants in `source`."""
+    return origins.inherit(buffers.as_buffer(result, [source], indices), nests.leaves([source]))
 
 
 def _stays_array(source: Any, given: dict[str, Any]) -> bool:
@@ -82,8 +83,7 @@ def _converted(source: Any, dtype: Any, order: Any, ndmin: Any, copy: Any) -> An
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", **options: Any) -> Any:
     options.pop("like", None)
     if not nests.holds_taped([fill_value]):
-        made = buffers.as_buffer(np.full(shape, fill_value, dtype, order, **options))
-        return _made_of(fill_value, made)
+        return made_of(fill_value, np.full(shape, fill_value, dtype, order, **options))
     filling = _converted(fill_value, dtype, None, 0, None)
     return _converted(np.broadcast_to(filling, shape), None, order, 0, True)
 
@@ -123,7 +123,7 @@ def _fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> An
 def _arange(*args: Any, **kwargs: Any) -> Any:
     kwargs.pop("like", None)
     if not nests.holds_taped((args, kwargs)):
-        return buffers.as_buffer(np.arange(*args, **kwargs), indices=True)
+        return made_of((args, kwargs), np.arange(*args, **kwargs), indices=True)
     given = dict(zip(("start", "stop", "step", "dtype"), args)) | kwargs
     given = {name: value for name, value in given.items() if value is not None}
     if "stop" not in given:

@@ -20,11 +20,21 @@ from tapekit.arrays.recording import guarded
 from tapekit.arrays.remedies import ON_PURPOSE
 from tapekit.errors import UnsupportedError
 from tapekit.ir.types import Value
-from tapekit.ops.discrete import BRANCH, INTEGER, MASK
+from tapekit.ops.discrete import BRANCH, INTEGER, MASK, Guard
 from tapekit.tape import looks
 
 _CLIENTS = "ufl.", "firedrake.", "dolfinx.", "dolfinx_adjoint."
 _TESTS: dict[Any, Any] = {math.isfinite: np.isfinite, math.isinf: np.isinf, math.isnan: np.isnan}
+
+
+class _Conversion(Guard):
+    """Reads a constant that became plain. It always holds."""
+
+    def apply(self, *xs: Value) -> Value:
+        return np.True_
+
+
+_CONVERSION = _Conversion("a constant that became plain")
 
 
 def is_bound(array: Any) -> bool:
@@ -49,7 +59,7 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
     if callers.is_sparse_dot(caller):
         return np.empty(0)
     if not is_taped(array) and not callers.is_display(caller):
-        recording.note_constants([array])
+        _note_conversion(array, caller)
         if copy is None and callers.spoils_its_arguments(caller):
             copy = True
         is_lent = not (copy or is_scalar(array))
@@ -66,6 +76,27 @@ def to_ndarray(array: Array, dtype: Any, copy: bool | None) -> np.ndarray[Any, A
         mesh.get_trifinder = partial(_find_in_drawn_mesh, mesh)
     origins.note_conversion(array)
     return np.array(array.value, dtype, copy=copy)
+
+
+def _note_conversion(array: Array, caller: FrameType) -> None:
+    recording.note_constants([array])
+    _guard_origin(array, caller)
+
+
+def _guard_origin(array: Array, caller: FrameType) -> None:
+    """The program makes a constant plain. If that was computed from taped values before recording,
+    the tape reads it, so that a functional of those values raises. tapekit's own functions pass
+    the origin on instead."""
+    root = root_of(array)
+    if root._taped or root._origin is None or root._origin.result_of or not annotate_tape():
+        return
+    frames, user = callers.library_frames(caller)
+    is_ours = any(
+        callers.is_in(frame, "tapekit.") and not callers.is_user(frame) for frame in frames
+    )
+    is_text = callers.is_display(caller) or callers.is_formatting(user)
+    if origins.of(array) and not (is_ours or is_text):
+        recording.Node([array]).applied(_CONVERSION)
 
 
 def _find_in_drawn_mesh(mesh: Any) -> Any:
@@ -87,6 +118,7 @@ def to_number(array: Array) -> Value:
             guarded(test(array), BRANCH)
         else:
             raise _refusal(caller, "a Python number")
+    _guard_origin(array, caller)
     origins.note_conversion(array)
     return array._current()
 
@@ -111,7 +143,7 @@ def to_plain(array: Array, how: str) -> Value:
             f"prints, compares and indexes as a number or a list does.{packages.advice(caller)} "
             f"{ON_PURPOSE}"
         )
-    recording.note_constants([array])
+    _note_conversion(array, sys._getframe(2))
     return array._current()
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from pyadjoint import OverloadedType, get_working_tape
 
 from tapekit.arrays import callers, nests, views
-from tapekit.arrays.array import Array, is_live, root_of, wrap
+from tapekit.arrays.array import Array, is_live, is_taped, root_of, wrap
 from tapekit.context import THREAD, Pause
 from tapekit.graph.origins import CONVERTED, Origin
 from tapekit.ops.indexing import Slice
@@ -84,6 +84,27 @@ def inherit(result: Any, operands: Iterable[Any]) -> Any:
     if parents and is_followed():
         return marked(result, [origin.pruned() for origin in parents])
     return result
+
+
+def depends_on_taped(value: Any) -> bool:
+    """Whether it is a taped array, or a constant that was computed from one off the tape.
+
+    Code that takes a shortcut for constants asks this, since their plain data have no origin.
+    """
+    return is_taped(value) or (bool(of(value)) and is_followed())
+
+
+def as_taped(value: Any) -> Any:
+    """`value`, or a taped copy if it is a constant `Array` with an origin."""
+    if not isinstance(value, Array) or is_taped(value) or not depends_on_taped(value):
+        return value
+    return inherit(wrap(np.array(value._current(), np.result_type(value.dtype, float))), [value])
+
+
+def added_to(result: Any, sources: Iterable[Any]) -> Any:
+    """`inherit` for a result that may be on a tape. It then reads a zero with those origins."""
+    zero = inherit(np.float64(0), sources)
+    return result + zero if isinstance(zero, Array) else result
 
 
 def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:

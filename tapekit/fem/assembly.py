@@ -17,8 +17,8 @@ from scipy.sparse import coo_matrix
 from skfem.assembly.basis import AbstractBasis
 from skfem.assembly.form.form import Form, FormExtraParams
 
-from tapekit.arrays.array import is_taped
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import depends_on_taped
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem import meshes
 from tapekit.fem.coefficients import by_coefficients
@@ -275,12 +275,12 @@ def _matrix(function: Callable[..., Any], trial: Geometry, test: Geometry, w: An
         for v, row in zip(test.functions, test.basis.element_dofs):
             local = _integrals(function(*u, *v, w), trial.dx)
             # A constant zero is zero at every point, and would only slow a solver down.
-            present = slice(None) if is_taped(local) else np.flatnonzero(local)
+            present = slice(None) if depends_on_taped(local) else np.flatnonzero(local)
             rows.append(row[present])
             columns.append(column[present])
-            entries.append(local if is_taped(local) else local[present])
+            entries.append(local if depends_on_taped(local) else local[present])
     triplets = np.concatenate(entries), (np.concatenate(rows), np.concatenate(columns))
     shape = test.basis.N, trial.basis.N
-    if is_taped(triplets[0]):
+    if depends_on_taped(triplets[0]):
         return sparse.csr_matrix(triplets, shape=shape)
     return coo_matrix(triplets, shape=shape).tocsr()

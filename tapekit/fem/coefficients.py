@@ -20,6 +20,7 @@ from skfem import DiscreteField
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.capture import capture
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import depends_on_taped
 from tapekit.arrays.recording import record
 from tapekit.arrays.sparse import matrix_of
 from tapekit.arrays.sparse.entries import entries_from
@@ -58,7 +59,7 @@ def by_coefficients(form: Callable[..., Any], trial: Geometry, test: Geometry, w
     for (a, u), (b, v) in product(*[each.items() for each in units]):
         coefficient = lift(form(*u, *v, w))
         # A constant zero is zero at every point, and would only slow a solver down.
-        if is_taped(coefficient) or plain(coefficient).any():
+        if depends_on_taped(coefficient) or plain(coefficient).any():
             coefficients[b, a] = coefficient * trial.dx
     if not coefficients:
         return None

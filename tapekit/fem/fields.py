@@ -14,6 +14,7 @@ from skfem import DiscreteField
 
 from tapekit.arrays.array import Array, is_live, is_taped, wrap
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import depends_on_taped
 from tapekit.arrays.recording import data_of, note_constants, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem import meshes
@@ -88,9 +89,9 @@ def left_behind(part: str) -> UnsupportedError:
 def make_field(value: Any, derivatives: Mapping[str, Any], is_new: bool = False) -> Any:
     """A `Field`, or a `DiscreteField` if no part is taped. `is_new` says that `value` may be
     taken over."""
-    if not any(map(is_taped, (value, *derivatives.values()))):
+    if not any(map(depends_on_taped, (value, *derivatives.values()))):
         return DiscreteField(plain(value), **{k: plain(v) for k, v in derivatives.items()})
-    if not is_taped(value):
+    if not depends_on_taped(value):
         value = wrap(np.array(plain(value)), taped=False)
     elif not is_new or value._root is not None:
         value = np.copy(value)
@@ -137,12 +138,12 @@ def plain(value: Any) -> Value:
 
 
 def plain_unless_taped(value: Any) -> Any:
-    return value if is_taped(value) else plain(value)
+    return value if depends_on_taped(value) else plain(value)
 
 
 def applied(op: Op, x: Any) -> Any:
     """Unlike `record`, it gives an ndarray for a constant."""
-    return record(op, x) if is_taped(x) else op.apply(plain(x))
+    return record(op, x) if depends_on_taped(x) else op.apply(plain(x))
 
 
 def remembered(basis: Any, key: Hashable, build: Callable[[], T]) -> T:

@@ -13,8 +13,9 @@ import numpy as np
 import skfem
 from skfem.helpers import det
 
-from tapekit.arrays.array import is_live, is_taped
+from tapekit.arrays.array import is_live
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import depends_on_taped
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem import meshes
 from tapekit.fem.fields import (
@@ -134,13 +135,13 @@ def stays(basis: Any, points: Any) -> bool:
     """Whether `points=` says that the mesh is meant where it is."""
     own = points_of(basis)
     return points is own or (
-        not is_taped(points := lift(points)) and np.array_equal(plain(points), own)
+        not depends_on_taped(points := lift(points)) and np.array_equal(plain(points), own)
     )
 
 
 def _mapped(matrix: Any, vectors: Any) -> Any:
     """`matrix` times the last tensor axis of `vectors`, at each point."""
-    if not is_taped(vectors) and not np.any(plain(vectors)):
+    if not depends_on_taped(vectors) and not np.any(plain(vectors)):
         return vectors  # Most parts of a mixed element's functions are zero.
     matrix = np.broadcast_to(matrix, matrix.shape[:2] + vectors.shape[-2:])
     return np.einsum("ijeq,...jeq->...ieq", matrix, vectors)

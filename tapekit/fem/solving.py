@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from tapekit.arrays.array import is_taped
+from tapekit.arrays.origins import depends_on_taped
 from tapekit.arrays.sparse import solving
 from tapekit.arrays.sparse.operands import as_stored, is_sparse, part_of
 from tapekit.errors import InputError
@@ -108,7 +108,7 @@ def _expanded(u: Any, x: Any, free: Any) -> Any:
         x = np.where(np.bincount(free, minlength=len(x)), 0.0, x)
     placing = csr_array((np.ones(len(free)), (free, np.arange(len(free)))), (len(x), len(free)))
     u = placing @ u
-    return u + like_load(x, u) if is_taped(x) or x.any() else u
+    return u + like_load(x, u) if depends_on_taped(x) or x.any() else u
 
 
 def _eigenpairs(K: Any, M: Any, solver: Any, options: dict[str, Any]) -> Any:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays.array import is_live
+from tapekit.arrays.origins import depends_on_taped
 from tapekit.arrays.recording import data_of, record
 from tapekit.ops import stencils
 
 
 def is_filled(mode: str, fill: Any) -> bool:
     """Whether a lifted `fill` adds anything to zeros."""
-    return mode == "constant" and bool(is_live(fill) or data_of(fill) != 0)
+    return mode == "constant" and bool(depends_on_taped(fill) or data_of(fill) != 0)
 
 
 def extended(x: Any, widths: Sequence[tuple[int, int]], mode: str, fill: Any) -> Any:

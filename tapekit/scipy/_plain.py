@@ -38,6 +38,11 @@ def has_taped(nest: Any) -> bool:
     )
 
 
+def depends_on_taped(*values: Any) -> bool:
+    """Whether any holds a taped value, or was computed from one off the tape."""
+    return has_taped(values) or origins.depends_on_taped(values)
+
+
 def is_recorded(*arguments: Any) -> bool:
     return annotate_tape() and has_taped(arguments)
 

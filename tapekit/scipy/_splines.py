@@ -14,6 +14,7 @@ from tapekit.arrays import aliases
 from tapekit.arrays.array import Array, is_taped, root_of
 from tapekit.arrays.functions.support import in_doubles, pick
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import added_to
 from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse.entries import recording_of
 from tapekit.errors import InputError, TooLargeError, UnsupportedError
@@ -203,7 +204,7 @@ def plain_knots(knots: Any) -> Any:
 def _through(build: Callable[..., Any], x: Any, y: Any, axis: int, ends: Any) -> tuple[Any, Any]:
     """`build(x, y, ends)` is linear in `y` and in the values at the ends. Gives the spline through
     the unit vectors, and what its columns are to be multiplied with."""
-    x, y = plain_knots(x), np.moveaxis(in_doubles(y), axis, 0)
+    x, y = plain_knots(x), np.moveaxis(added_to(in_doubles(y), [x]), axis, 0)
     if x.size > _MOST_KNOTS:
         raise TooLargeError(
             f"A spline through taped values may have {_MOST_KNOTS} knots. Interpolate linearly."
@@ -246,7 +247,7 @@ def cubic_spline(
 def b_spline(t: Any, c: Any, k: int, extrapolate: Any = True, axis: int = 0) -> Spline:
     c = in_doubles(c)
     own = _scipy.BSpline(plain_knots(t), data_of(c), k, extrapolate, axis)
-    return Spline(own.t, np.moveaxis(c, axis, 0), own.k, own.extrapolate, own.axis)
+    return Spline(own.t, np.moveaxis(added_to(c, [t]), axis, 0), own.k, own.extrapolate, own.axis)
 
 
 # fmt: off
@@ -258,5 +259,5 @@ def interpolating_spline(x: Any, y: Any, k: int = 3, t: Any = None, bc_type: Any
         return _scipy.make_interp_spline(x, y, k, knots, ends, 0, check_finite)
 
     basis, data = _through(build, x, y, axis, bc_type)
-    c = np.tensordot(basis.c, data, 1)
+    c = added_to(np.tensordot(basis.c, data, 1), [t])
     return Spline(basis.t, c, basis.k, basis.extrapolate, axis % data.ndim)

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.interpolate as _scipy
 
 from tapekit.arrays.functions.support import in_doubles, pick
+from tapekit.arrays.origins import added_to
 from tapekit.arrays.recording import data_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.scipy._splines import Interpolant, Spline, interval, plain_knots
@@ -78,7 +79,8 @@ class Surface(Interpolant):
 def surface_through(x: Any, y: Any, z: Any, bbox: Any = (None,) * 4, kx: int = 3, ky: int = 3,
                     s: Any = 0, maxit: int = 20) -> Surface:
     # fmt: on
-    x, y, z = np.ravel(plain_knots(x)), np.ravel(plain_knots(y)), in_doubles(z)
+    z = added_to(in_doubles(z), [x, y])
+    x, y = np.ravel(plain_knots(x)), np.ravel(plain_knots(y))
     if s or z.dtype.kind == "c":
         raise UnsupportedError(
             "RectBivariateSpline is recorded through real taped data, with s=0: smoothing chooses "

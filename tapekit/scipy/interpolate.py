@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import scipy.interpolate as _scipy
 
+from tapekit.arrays.array import Array
 from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.lifting import holds_overloaded, lift
+from tapekit.arrays.origins import added_to, inherit
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.scipy._mirror import Mirror
 from tapekit.scipy._plain import call_scipy, has_taped, is_recorded
@@ -58,24 +60,44 @@ def _stand_in(original: Any, of_plain: Callable[[Any], Any], of_taped: Any = Non
                 f"CubicSpline, BSpline, make_interp_spline and interp1d can."
             )
         call_scipy(original.__init__, (self, *args), kwargs)
+        _note_data(self, [*args, *kwargs.values()])
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_recorded(*args, *kwargs.values()):
-            return of_plain(self)(*args, **kwargs)
+            return added_to(of_plain(self)(*args, **kwargs), self._made_of)
         result = call_scipy(original.__call__, (self, *args), kwargs)
-        return as_buffer(result) if result.ndim and holds_overloaded(args) else result
+        result = as_buffer(result) if result.ndim and holds_overloaded(args) else result
+        return added_to(result, self._made_of)
 
     def integral(name: str) -> Any:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             if is_recorded(*args, *kwargs.values()):
-                return getattr(of_plain(self), name)(*args, **kwargs)
-            return call_scipy(getattr(original, name), (self, *args), kwargs)
+                result = getattr(of_plain(self), name)(*args, **kwargs)
+            else:
+                result = call_scipy(getattr(original, name), (self, *args), kwargs)
+            return added_to(result, self._made_of)
+
+        return method
+
+    def derived(name: str) -> Any:
+        @wraps(own := getattr(original, name))
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return _note_data(own(self, *args, **kwargs), self._made_of)
 
         return method
 
     names = {"__new__": new, "__init__": initialise, "__call__": call, "_stands_for": original}
     names |= {name: integral(name) for name in ("integrate", "integral") if hasattr(original, name)}
-    return _StandIn(original.__name__, (original,), {**names, "__doc__": original.__doc__})
+    names |= {n: derived(n) for n in ("derivative", "antiderivative") if hasattr(original, n)}
+    names |= {"_made_of": (), "__doc__": original.__doc__}
+    return _StandIn(original.__name__, (original,), names)
+
+
+def _note_data(interpolant: Any, data: Any) -> Any:
+    """SciPy's object holds plain data. A zero keeps their origins, for its results."""
+    if isinstance(zero := inherit(0.0, data), Array):
+        interpolant._made_of = (zero,)
+    return interpolant
 
 
 interp1d = _stand_in(_scipy.interp1d, Curve.of, Curve)
@@ -94,7 +116,8 @@ def make_interp_spline(*args: Any, **kwargs: Any) -> Any:
     if has_taped((*args, *kwargs.values())):
         return interpolating_spline(*args, **kwargs)
     own = call_scipy(_scipy.make_interp_spline, args, kwargs)
-    return BSpline.construct_fast(own.t, own.c, own.k, own.extrapolate, own.axis)
+    spline = BSpline.construct_fast(own.t, own.c, own.k, own.extrapolate, own.axis)
+    return _note_data(spline, [*args, *kwargs.values()])
 
 
 @wraps(_scipy.splev)

@@ -15,13 +15,12 @@ from skfem.assembly.basis import AbstractBasis
 from skfem.assembly.basis.composite_basis import CompositeBasis
 
 from tapekit import fem
-from tapekit.arrays import origins
 from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.lifting import lift
 from tapekit.errors import UnsupportedError
 from tapekit.fem.fields import DERIVATIVES, Field, make_field, mesh_of, remembered
 from tapekit.fem.geometry import Moved, check_movable
-from tapekit.scipy._plain import has_taped, is_recorded, untaped
+from tapekit.scipy._plain import depends_on_taped, has_taped, is_recorded, untaped
 from tapekit.skfem._looks import at_rest, showing
 from tapekit.skfem._probes import lagrange_part, taped_probes
 from tapekit.skfem._standins import OURS, adopted, coordinates, plainly, rebound, subclass
@@ -29,11 +28,6 @@ from tapekit.skfem._standins import OURS, adopted, coordinates, plainly, rebound
 _LENT = """N Nbfun W X complement_dofs dofs draw edge_dofs elem element_dofs facet_dofs find ones
     interior_dofs nelems nodal_dofs plot plot3 quadrature split_indices tind zero_w zeros
     _base_tensor_order"""
-
-
-def is_followed(*values: Any) -> bool:
-    """Whether any is taped, or was computed from a taped value off the tape."""
-    return has_taped(values) or bool(origins.of(list(values)))
 
 
 def _buffered(own: Any) -> Any:
@@ -46,7 +40,7 @@ class _Basis:
     plot, plot3, draw = map(showing, (AbstractBasis.plot, AbstractBasis.plot3, AbstractBasis.draw))
 
     def interpolate(self: Any, w: Any) -> Any:
-        if is_followed(w):
+        if depends_on_taped(w):
             return fem.interpolate(self, w)
         return super().interpolate(untaped(w))  # type: ignore[misc]
 
@@ -74,7 +68,7 @@ class _OnMesh(_Basis):
     def project(self: Any, interp: Any, *args: Any, **kwargs: Any) -> Any:
         if not annotate_tape():
             interp = _evaluated(interp, self)
-            if not is_followed(interp):
+            if not depends_on_taped(interp):
                 return plainly(super().project, interp, *args, **kwargs)  # type: ignore[misc]
         return as_buffer(fem.project(self, interp, *args, **kwargs))
 

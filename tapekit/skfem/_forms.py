@@ -22,8 +22,8 @@ from tapekit.arrays.buffers import GaveTaped, as_buffer
 from tapekit.errors import UnsupportedError
 from tapekit.fem.assembly import by_cells
 from tapekit.scipy import sparse
-from tapekit.scipy._plain import has_taped, untaped
-from tapekit.skfem._bases import MovedBasis, in_place, is_followed
+from tapekit.scipy._plain import depends_on_taped, has_taped, untaped
+from tapekit.skfem._bases import MovedBasis, in_place
 from tapekit.skfem._standins import adopted, buffered, rebound, replacing, subclass
 
 _BY_RANK = skfem.Functional, skfem.LinearForm, skfem.BilinearForm
@@ -57,12 +57,12 @@ def _on_own_terms(form: Any, run: Callable[..., Any], bases: Any, parameters: An
     """`run` with a form of scikit-fem's own class. It raises `GaveTaped` if that will not do."""
     every = [basis for choice in bases for basis in (choice if type(choice) is list else [choice])]
     is_moved = any(isinstance(basis, MovedBasis) for basis in every)
-    if annotate_tape() or is_moved or is_followed(*parameters.values()):
+    if annotate_tape() or is_moved or depends_on_taped(*parameters.values()):
         raise GaveTaped
 
     @wraps(form.form)
     def watched(*args: Any) -> Any:
-        if is_followed(integrand := form.form(*args)):
+        if depends_on_taped(integrand := form.form(*args)):
             raise GaveTaped
         return untaped(integrand)
 

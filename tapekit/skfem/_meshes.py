@@ -16,6 +16,7 @@ from skfem.mesh.mesh_dg import MeshDG
 
 from tapekit.arrays.buffers import as_buffer
 from tapekit.arrays.functions.support import in_doubles
+from tapekit.arrays.origins import as_taped
 from tapekit.arrays.recording import data_of
 from tapekit.errors import UnsupportedError
 from tapekit.scipy._plain import has_taped, untaped
@@ -25,6 +26,7 @@ from tapekit.skfem._standins import OURS, adopted, coordinates, rebound, subclas
 
 def _initialising(own: Any) -> Any:
     def initialise(self: Any) -> None:
+        self.doflocs = as_taped(self.doflocs)
         points = in_doubles(self.doflocs) if has_taped(self.doflocs) else None
         self.doflocs = untaped(self.doflocs) if points is None else np.array(data_of(points))
         self.t = untaped(self.t)

@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tapekit.arrays.array import Flaw, carrier, is_live
 from tapekit.arrays.functions.support import as_lines, axes_of, in_doubles, reduced_shape, reshaped
 from tapekit.arrays.lifting import lift
+from tapekit.arrays.origins import depends_on_taped
 from tapekit.arrays.recording import apply_rule, data_of
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError
@@ -57,7 +58,7 @@ def squared_size(x: Any) -> Any:
 def _as_it_is_now(x: Any) -> Any:
     """What later writes into `x` leave alone. A taped value needs no copy for that."""
     if not is_live(x):
-        return np.array(data_of(x))[()]
+        return np.copy(x) if depends_on_taped(x) else np.array(data_of(x))[()]
     if x._placeholder is not None:
         return np.copy(x)
     snapshot = carrier(x._variable, data_of(x))

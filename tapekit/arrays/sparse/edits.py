@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import is_taped
+from tapekit.arrays.origins import as_taped
 from tapekit.arrays.recording import data_of, note_constants
 from tapekit.arrays.sparse.algebra import picked
 from tapekit.arrays.sparse.entries import Entries, assembled
@@ -29,7 +30,7 @@ class Edits:
     def write(self, rows: Value, columns: Value, values: Any) -> None:
         """`A[rows, columns] = values`, for vectors. `values` may have one entry, for all."""
         places = np.arange(len(rows)) % max(values.size, 1)
-        if is_taped(values):
+        if is_taped(values := as_taped(values)):
             if values.ndim or values._parent is not None:  # A later write could reach it.
                 values = np.reshape(values, -1, copy=True)
             needed = np.ones(len(rows), bool)

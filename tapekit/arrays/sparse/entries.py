@@ -84,7 +84,7 @@ def assembled(key: Hashable, build: Callable[[], Assemble | Pairs], *operands: A
 
 def entries_from(pattern: Pattern, data: Any) -> Entries:
     """From data that was just computed, and that is constant unless it is taped."""
-    is_plain = isinstance(data, Array) and not data._taped
+    is_plain = isinstance(data := origins.as_taped(data), Array) and not data._taped
     return Entries(pattern, data._current() if is_plain else data)
 
 

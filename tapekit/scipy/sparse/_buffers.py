@@ -81,10 +81,15 @@ def _buffer_class(format: str, is_array: bool) -> type:
 
 
 def _writing(own: Callable[..., Any], is_scaling: bool) -> Callable[..., Any]:
+    def assigned(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own(self, *args, **kwargs)
+        return self  # As the result, it gets the origins of what was written.
+
     @wraps(own)
     def write(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_recorded(*args, *kwargs.values()):
-            return call_scipy(own, (self, *args), kwargs)
+            result = call_scipy(own if is_scaling else assigned, (self, *args), kwargs)
+            return result if is_scaling else None
         if is_scaling and getattr(args[0], "shape", None):
             return NotImplemented  # Only a scalar changes a matrix in place.
         _start_taping(self)

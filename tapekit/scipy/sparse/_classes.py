@@ -34,7 +34,8 @@ class _StandIn(ABCMeta):
             return super().__call__(*args, **kwargs)  # A user's subclass.
         if is_followed(*args, *kwargs.values()):
             return _taped(cls.kind, *args, **kwargs)
-        return as_buffer(call_scipy(getattr(sparse, cls.kind.name), args, kwargs))
+        own = getattr(sparse, cls.kind.name)
+        return call_scipy(lambda *args, **kwargs: as_buffer(own(*args, **kwargs)), args, kwargs)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         if "kind" not in vars(cls):

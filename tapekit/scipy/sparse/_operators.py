@@ -11,11 +11,11 @@ import numpy as np
 from pyadjoint import annotate_tape, stop_annotating
 from scipy.sparse import linalg
 
-from tapekit.arrays.array import Array, is_taped
+from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse.operands import is_sparse
 from tapekit.errors import InputError
-from tapekit.scipy._plain import has_taped
+from tapekit.scipy._plain import depends_on_taped, has_taped
 
 _SCIPYS = linalg.LinearOperator
 
@@ -209,7 +209,7 @@ def product(operator: Any, x: Any, adjoint: bool = False) -> Any:
     if y is None:
         raise InputError("The matvec of a LinearOperator returned None. Return the product.")
     y = lift(y)
-    return np.reshape(y if is_taped(y) else np.asarray(y), (height, *x.shape[1:]))
+    return np.reshape(y if depends_on_taped(y) else np.asarray(y), (height, *x.shape[1:]))
 
 
 def _is_followed(x: Any) -> bool:
@@ -217,7 +217,7 @@ def _is_followed(x: Any) -> bool:
 
 
 def _checked(x: Any, size: int, ndim: int) -> Any:
-    x = lift(x) if has_taped(x) else np.asarray(x)
+    x = lift(x) if depends_on_taped(x) else np.asarray(x)
     if x.shape[:1] != (size,) or not (x.ndim == ndim or x.shape[1:] == (1,)):
         raise InputError(f"dimension mismatch: an operator for {size} rows got shape {x.shape}.")
     return x

@@ -12,7 +12,7 @@ from tapekit.arrays.functions.linalg import operands
 from tapekit.arrays.functions.linalg.operands import adjoint, flipped, floating, matrices
 from tapekit.arrays.functions.linalg.solves import solve
 from tapekit.arrays.functions.support import conjugated
-from tapekit.arrays.recording import data_of, record
+from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, SolveError, UnsupportedError
 from tapekit.ir.types import Value
@@ -108,7 +108,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     if is_live(a) and a.size:
         x, rank = _least_squares(a, b, cutoff), min(m, n)
     else:  # A constant matrix may have any rank.
-        x, rank = np.linalg.pinv(data_of(a), cutoff) @ b, int(np.sum(s > cutoff * s[:1]))
+        x, rank = np.linalg.pinv(a, cutoff) @ b, int(np.sum(s > cutoff * s[:1]))
     if rank < n or m <= n:
         return x, np.empty(0), rank, s
     misfit = np.reshape(b - a @ x, (m, -1))
