@@ -4,7 +4,7 @@ BIN := .venv/bin
 PLATFORM = $(shell uname -s)-$(shell uname -m)
 SOLVING = $(wildcard $(addprefix tests/test_,*solves.py sparse_factors.py fem*.py nonlinear.py eigen*.py))
 
-.PHONY: demo test lint bench bench-clients notebooks
+.PHONY: demo test lint docs bench bench-clients notebooks
 .PHONY: test-examples test-packages test-kernels test-sparse test-pyadjoint test-tensorflow test-dolfinx test-firedrake
 
 demo: .venv/has-tapekit
@@ -31,6 +31,12 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy tapekit/numpy.py # Its stub hides it from the first run.
+
+# From scratch, since an incremental build does not repeat its warnings.
+docs: .venv/has-docs
+	rm -rf build/site build/doctrees
+	$(BIN)/python -m sphinx -q --fail-on-warning -c docs/site -d build/doctrees . build/site
+	@echo "Open build/site/index.html"
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(TOPICS)

@@ -12,6 +12,8 @@ import pyadjoint.checkpointing
 
 from tapekit.console import printable
 
+__all__ = ["BranchError", "MissingRuleError", "SolveError", "TapeError"]
+
 _CERTAIN_BYTES = 2**26
 """So much memory is taken to be free without asking."""
 

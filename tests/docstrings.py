@@ -3,6 +3,7 @@
 As a script, it checks the modules that it is given.
 """
 
+import ast
 import doctest
 import inspect
 import re
@@ -14,7 +15,7 @@ import pyadjoint
 
 import tapekit as tk
 
-MANUAL = (Path(tk.__file__).parent.parent / "docs" / "api.md").read_text()
+PACKAGE = Path(tk.__file__).parent
 
 
 def is_own(thing):
@@ -22,12 +23,9 @@ def is_own(thing):
 
 
 def public(module_name):
-    """A module's own public names. One without `__all__` has those of its row in the manual."""
+    """A module's own public names."""
     module = import_module(module_name)
-    names = getattr(module, "__all__", None)
-    if names is None:
-        row = re.search(rf"^\| `{module_name}` \|(.*)", MANUAL, re.MULTILINE)[1]
-        names = re.findall(r"`(\w+)`", row)
+    names = module.__all__
     return {f"{module_name}.{n}": thing for n in names if is_own(thing := getattr(module, n))}
 
 
@@ -38,7 +36,7 @@ def methods(kind):
         f"{kind.__name__}.{name}": method
         for name, method in inspect.getmembers(kind, callable)
         if is_own(method) and (name == "__call__" or not name.startswith("_"))
-        if method.__doc__ or not hasattr(base, name) or re.search(rf"`{name}[(`]", MANUAL)
+        if method.__doc__ or not hasattr(base, name)
     }
 
 
@@ -63,10 +61,21 @@ def missing(thing):
     return lacks if doctest.DocTestParser().get_examples(text) else [*lacks, "example"]
 
 
+def examples():
+    """Each docstring that has an example, after its room and name. Nothing is imported."""
+    for path in sorted(PACKAGE.rglob("*.py")):
+        source, room = path.read_text(), path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(source)) if ">>>" in source else ():
+            has_text = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+            if has_text and ">>>" in (text := ast.get_docstring(node) or ""):
+                yield room, f"{path.stem}.{getattr(node, 'name', '')}", text
+
+
 def failures(thing):
-    """The report of its example, which runs in an empty namespace. Empty if it passes."""
+    """The report of an object's or a text's example, run by itself. Empty if it passes."""
+    text = thing if isinstance(thing, str) else thing.__doc__ or ""
     names, report = {"__name__": "__main__"}, []
-    test = doctest.DocTestParser().get_doctest(thing.__doc__ or "", names, "", None, 0)
+    test = doctest.DocTestParser().get_doctest(text, names, "", None, 0)
     doctest.DocTestRunner(verbose=False).run(test, out=report.append)
     return "".join(report)
 

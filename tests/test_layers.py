@@ -53,12 +53,6 @@ def test_imports_point_down():
     assert upwards == []
 
 
-def test_the_public_names_are_those_of_the_manual():
-    listed = {name for row in table("api.md", "`tapekit`") for name in row}
-    assert listed == set(tk.__all__)
-    assert all(hasattr(tk, name) for name in tk.__all__)
-
-
 def test_importing_loads_nothing_heavy_and_changes_no_state():
     program = (
         "import sys, pyadjoint; before = set(sys.modules); import tapekit;"

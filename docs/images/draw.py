@@ -1,5 +1,8 @@
 """Draws the manual's pictures again: `PYTHONPATH=.:tests/views python docs/images/draw.py`."""
 
+import contextlib
+import re
+import runpy
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,7 +13,7 @@ import models
 from browser import board
 from PIL import Image
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 
 
 def shrink(path):
@@ -28,6 +31,22 @@ def drawings():
         shrink(f.visualise(HERE / f"{name}.png"))
     drained = faults.recorded(faults.drained, faults.LEVELS, steps=False)
     shrink(drained.visualise(HERE / "values.png", values=True))
+
+
+def examples():
+    """The pictures that the tutorial and the how-to pages draw."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        run("tutorial.md")["f"].visualise("tutorial-tape.png")
+        run("how-to/topology-optimisation.md")
+        for picture in Path().glob("*.png"):
+            shrink(shutil.copy(picture, HERE))
+
+
+def run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (HERE.parent / page).read_text(), re.DOTALL)
+    script = Path(Path(page).stem + ".py")
+    script.write_text("\n".join(blocks))
+    return runpy.run_path(str(script))
 
 
 def screenshots():
@@ -59,4 +78,5 @@ def screenshots():
 
 if __name__ == "__main__":
     drawings()
+    examples()
     screenshots()

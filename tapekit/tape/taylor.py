@@ -38,7 +38,8 @@ def taylor_test(J: Any, m: Any, h: Any, dJdm: Any = None, Hm: Any = 0) -> float:
         if np.ndim(J(m)):
             raise InputError("A Taylor test needs one scalar output. Sum the outputs on the tape.")
         try:
-            return float(pyadjoint.taylor_test(J, m, h, dJdm, Hm))
+            with np.printoptions(legacy="1.25"):  # It prints 2.0, and not np.float64(2.0).
+                return float(pyadjoint.taylor_test(J, m, h, dJdm, Hm))
         finally:
             J(m)
 

@@ -218,7 +218,9 @@ def splu(
     The arguments are SciPy's. They decide `L`, `U`, the permutations and the solves of plain
     values. Taped values are solved for by `solver`, or else by `tapekit.solvers.Direct`.
 
-    >>> splu(sparse.csc_array([[2.0]])).solve(np.ones(1))
+    >>> import numpy as np
+    >>> from tapekit.scipy import sparse
+    >>> sparse.linalg.splu(sparse.csc_array([[2.0]])).solve(np.ones(1))
     array([0.5])
     """
     given = {

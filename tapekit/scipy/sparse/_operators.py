@@ -36,7 +36,7 @@ class LinearOperator(_SCIPYS, metaclass=_AnyOperator):  # type: ignore[misc,vali
         dtype: The default is that of a product.
 
     >>> import tapekit as tk
-    >>> from tapekit.scipy.sparse.linalg import cg
+    >>> from tapekit.scipy.sparse.linalg import LinearOperator, cg
     >>> def solution(k):
     ...     return cg(LinearOperator((1, 1), lambda u: k * u), [1.0])[0][0]
     >>> tk.grad(solution)(2.0)
@@ -180,6 +180,8 @@ def aslinearoperator(A: Any) -> Any:
     Returns:
         A `LinearOperator`.
 
+    >>> import numpy as np
+    >>> from tapekit.scipy.sparse.linalg import aslinearoperator
     >>> aslinearoperator(np.eye(2)) @ np.ones(2)
     array([1., 1.])
     """
