@@ -78,7 +78,7 @@ class vectorize(_np.vectorize):
             return _made_of((args, kwargs), super().__call__(*args, **kwargs))
         if not _holds_taped((args, kwargs)):
             plain = _np.vectorize(_buffers.watched(self.pyfunc), self.otypes, cache=self.cache)
-            with _suppress(_buffers.GaveTaped):
+            with _suppress(_buffers.MetTapedValue):
                 return _made_of((args, kwargs), plain(*args, **kwargs))
         arrays = _np.broadcast_arrays(*map(_lift, (*args, *kwargs.values())))
         results = [

@@ -1,5 +1,7 @@
 """Controls that vary in time, at first guesses where the solution shows nothing of their shape."""
 
+from types import ModuleType
+
 import numpy as np
 import pytest
 import scipy.integrate
@@ -226,7 +228,15 @@ class Patient:
         return self.infusion(t)
 
 
-@pytest.mark.parametrize("slope", [Patient, lambda p: lambda t, y: p if 5 < t < 5.1 else 0])
+def from_a_module(p):
+    settings = ModuleType("settings")
+    settings.dose = p
+    return lambda t, y: settings.dose if 5 < t < 5.1 else 0
+
+
+@pytest.mark.parametrize(
+    "slope", [Patient, from_a_module, lambda p: lambda t, y: p if 5 < t < 5.1 else 0]
+)
 def test_a_closed_over_control_in_a_window_that_scipy_steps_over(slope):
     f = functional(lambda p: solve_ivp(slope(p), (0, 10), [0]).y[0, -1] + p**2, 0.0)
     assert (f.derivative(), f(2.0)) == pytest.approx((0.1, 4.2))

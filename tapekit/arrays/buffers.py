@@ -17,7 +17,6 @@ from tapekit.arrays import aliases, callers, dispatch, nests
 from tapekit.arrays.array import Array, wrap
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.registry import FUNCTIONS
-from tapekit.errors import UnsupportedError
 
 _OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np.tril, np.triu}
 IN_COMPILED_CODE = ContextVar("IN_COMPILED_CODE", default=False)
@@ -115,13 +114,9 @@ def buffering(function: Any, indices: bool = False) -> Callable[..., Any]:
     return make
 
 
-def met_taped_value(error: BaseException) -> bool:
-    """Whether NumPy failed to store what a program's function gave it."""
-    return isinstance(error, UnsupportedError) or isinstance(error.__cause__, UnsupportedError)
-
-
-class GaveTaped(Exception):
-    """Stops NumPy before it stores a taped value that a program's function gave it."""
+class MetTapedValue(BaseException):
+    """Stops a library's own loop when the user's function gives it a taped value, so that the call
+    can start again and be recorded. No handler of the library's or the user's catches it."""
 
 
 def watched(callback: Any) -> Any:
@@ -133,7 +128,7 @@ def watched(callback: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         result = callback(*args, **kwargs)
         if annotate_tape() and nests.holds_taped([result]):
-            raise GaveTaped
+            raise MetTapedValue
         return result
 
     return call
@@ -149,7 +144,7 @@ def calling_back(function: Any, parameter: str) -> Callable[..., Any]:
             return first(*args, **kwargs)
         given = [nests.mapped(watched, a) if i == position else a for i, a in enumerate(args)]
         named = {k: nests.mapped(watched, a) if k == parameter else a for k, a in kwargs.items()}
-        with suppress(GaveTaped):
+        with suppress(MetTapedValue):
             return first(*given, **named)
         return FUNCTIONS[function](*args, **kwargs)
 

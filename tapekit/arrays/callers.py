@@ -43,6 +43,7 @@ _SET_UP_DRAWING = {"imsave", "Triangulation.__init__"}
 _LOOKUPS = ("hasattr",), ("getattr",)
 _REMAINDERS = {(dis.opmap["BINARY_OP"], argument) for argument in (6, 19)}  # % and %=
 _PRODUCT = dis.opmap["BINARY_OP"], 5
+_SCALINGS = {(dis.opmap["BINARY_OP"], argument) for argument in (18, 24)}  # *= and /=
 _STORES = {dis.opmap[name] for name in ("STORE_SUBSCR", "STORE_SLICE") if name in dis.opmap}
 
 
@@ -181,6 +182,13 @@ def is_formatting(frame: FrameType) -> bool:
 
 def is_multiplying(frame: FrameType) -> bool:
     return _instruction(frame) == _PRODUCT
+
+
+def is_scaling_in_place(frame: FrameType) -> bool:
+    """SciPy lets `A *= x` fall back on `A * x` for a taped `x`. Only the caller's code shows it."""
+    while is_in(frame, ("tapekit.arrays", "scipy.sparse")) and frame.f_back is not None:
+        frame = frame.f_back
+    return _instruction(frame) in _SCALINGS
 
 
 def is_operating(frame: FrameType) -> bool:

@@ -5,24 +5,16 @@ Numba types a function by its bytecode and its globals, and knows none of tapeki
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial, update_wrapper
 from importlib import import_module
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from tapekit.arrays import compiled, nests, packages
 from tapekit.arrays.array import Array, is_taped
+from tapekit.arrays.python_functions import names_in
 
 _MIRRORS = "tapekit.numpy", "tapekit.scipy"
-
-
-def code_within(code: CodeType) -> Iterator[CodeType]:
-    """`code`, and that of all the functions and classes that it defines."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_within(constant)
 
 
 def plain_function(function: Any) -> Any:
@@ -32,7 +24,7 @@ def plain_function(function: Any) -> Any:
     code, scope = function.__code__, function.__globals__
     if packages.is_hooked(scope):
         code = scope["__loader__"].plain_code(code)
-    names = {name for each in code_within(code) for name in each.co_names}
+    names = names_in(code)
     plain = partial(_plain_global, function=function, names=names)
     changed = _changed(scope, plain, names)
     cells = tuple(_plain_cell(cell, plain) for cell in function.__closure__ or ())

@@ -121,13 +121,13 @@ def attribute(array: Array, name: str) -> Any:
     if not escapes.is_bound(array):
         plain = np.asarray(array)  # It is a view, and so has a base of its own.
         return getattr(array._current() if name == "base" else plain, name)
-    raise _MissingAttributeError(
+    raise UntapedAttributeError(
         f"ndarray.{name} has no taped version. Off the tape, on purpose, it is x.value.{name}."
     )
 
 
-class _MissingAttributeError(UnsupportedError, AttributeError):
-    """`hasattr` has to keep working."""
+class UntapedAttributeError(UnsupportedError, AttributeError):
+    """Refuses an attribute that has no taped version, in a way that `hasattr` survives."""
 
 
 def _resize(array: Array, *lengths: Any, refcheck: bool = True) -> None:

@@ -15,14 +15,11 @@ from tapekit.arrays.array import Array, carrier, is_live, is_taped, root_of
 from tapekit.context import locked
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.op import Op
-from tapekit.ir.ownership import owns
+from tapekit.ir.ownership import is_unshared, owns
 from tapekit.ir.types import Shape, Value
 from tapekit.ops.complex_parts import IMAGINARY, REAL, ComplexPart
 from tapekit.ops.indexing import Slice, putting, slice_setting, slicing
 from tapekit.ops.moves import Copy
-
-_SOLE = sys.getrefcount([np.empty(0)][0]) + 1
-"""The reference count of an array that has one holder."""
 
 
 class CastError(InputError, TypeError):
@@ -75,15 +72,20 @@ def fitted(source: Any, shape: Shape, target: Array) -> Any:
         raise InputError(f"could not broadcast input array from shape {source.shape} into {shape}")
     kind, wanted = source.dtype.kind, target.dtype.kind
     if kind == "c" and wanted != "c":
-        message = "Casting complex values to real discards the imaginary part"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=4)
-        source = np.real(source)
+        source = without_imaginary_part(source)
     if kind in "fc" and wanted not in "fc" and is_live(source):
         raise UnsupportedError(
             f"A taped value would lose its derivative in an array of {target.dtype}. Make that "
             f"array with dtype=float."
         )
     return source
+
+
+def without_imaginary_part(value: Any) -> Any:
+    """The real part, with NumPy's warning for such a cast."""
+    message = "Casting complex values to real discards the imaginary part"
+    warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=5)
+    return np.real(value)
 
 
 def write(root: Array, op: Op, *operands: Any) -> None:
@@ -113,21 +115,10 @@ def _become(root: Array, data: Value, home: Any, slot: int, tape: Any) -> None:
         root._variable.tf_name = root._name
 
 
-def _is_shared(root: Array) -> bool:
-    holder = vars(root)
-    if sys.getrefcount(holder["_held"]) > _SOLE:
-        return True
-    if holder["_held"].base is None:
-        return False
-    if not isinstance(holder["_held"].base, np.ndarray) or holder["_held"].base.base is not None:
-        return True
-    return sys.getrefcount(holder["_held"].base) > _SOLE
-
-
 def _check_unshared(root: Array) -> None:
-    if root._lent and _is_shared(root):
+    if root._lent and not is_unshared(vars(root), "_held"):
         gc.collect()  # What shares it may be garbage.
-        if _is_shared(root):
+        if not is_unshared(vars(root), "_held"):
             raise UnsupportedError(
                 "A plain ndarray shares this array's memory, and would miss the taped value that "
                 "is written into it. Make both with tapekit.numpy, or write into a copy."

@@ -40,8 +40,8 @@ from tapekit.ops.cells import FromCells
 from tapekit.scipy import sparse
 from tapekit.tape.tape_block import record_tape_block
 
-_FORMS = skfem.Functional, skfem.LinearForm, skfem.BilinearForm
-"""By their rank: the number of basis functions that they take."""
+FORMS_BY_RANK = skfem.Functional, skfem.LinearForm, skfem.BilinearForm
+"""The rank of a form is the number of basis functions that it takes."""
 
 
 def interpolate(basis: Any, coefficients: Any, *, points: Any = None) -> Any:
@@ -152,12 +152,12 @@ def check_basis(basis: Any) -> None:
 
 def _function_and_rank(form: Any) -> tuple[Callable[..., Any], int]:
     if isinstance(form, Form):
-        for rank, kind in enumerate(_FORMS):
+        for rank, kind in enumerate(FORMS_BY_RANK):
             if isinstance(form, kind) and form.form is not None:
                 return form.form, rank
     elif callable(form):
         required = [p for p in signature(form).parameters.values() if p.default is p.empty]
-        if 1 <= len(required) <= len(_FORMS):
+        if 1 <= len(required) <= len(FORMS_BY_RANK):
             return form, len(required) - 1
     raise UnsupportedError(
         f"assemble takes a BilinearForm, a LinearForm or a Functional, or a function of (u, v, w), "

@@ -10,7 +10,7 @@ from types import CodeType, ModuleType
 from typing import Any, Self
 from weakref import WeakSet
 
-from tapekit.arrays.jitted import code_within
+from tapekit.arrays.python_functions import code_within
 from tapekit.errors import InputError
 from tapekit.hook.rewriting import REDIRECTED, rewritten
 

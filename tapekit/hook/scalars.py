@@ -19,7 +19,7 @@ from tapekit.arrays.remedies import ON_PURPOSE
 from tapekit.errors import UnsupportedError
 from tapekit.ops.base import Discrete
 
-_SAME_NAME = "cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod ldexp log10 log1p log2 "
+_SAME_NAME = "cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod log10 log1p log2 "
 _SAME_NAME += "radians sin sinh sqrt tan tanh"
 _INVERSES = "acos acosh asin asinh atan atan2 atanh"
 
@@ -31,10 +31,6 @@ def is_followed(value: Any) -> bool:
     if is_live(value):
         return True
     return origins.is_followed() and (nests.is_recorded(value) or bool(origins.of(value)))
-
-
-def _plain(value: Any) -> Any:
-    return value._current() if isinstance(value, Array) else value
 
 
 def _number(value: Any, kind: type = float) -> Any:
@@ -66,7 +62,10 @@ def _taking_taped(own: Any, taped: Callable[..., Any], kind: type = float) -> Ca
         if not any(map(is_followed, given)):
             return own(*args, **kwargs)
         try:
-            own(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
+            own(
+                *map(recording.data_of, args),
+                **{name: recording.data_of(value) for name, value in kwargs.items()},
+            )
         except (ValueError, ArithmeticError) as error:
             if any(map(is_live, operands := list(map(lift, args)))):
                 recording.Node(operands).failed(_Plain(own), error)  # The program may catch it.
@@ -82,7 +81,7 @@ def _of_sequences(own: Any, taped: Callable[..., Any]) -> Callable[..., Any]:
         lists = list(map(list, sequences))
         if not any(is_followed(item) for items in lists for item in items):
             return own(*lists)
-        own(*(list(map(_plain, items)) for items in lists))
+        own(*(list(map(recording.data_of, items)) for items in lists))
         return taped(*(np.stack(list(map(_number, items))) for items in lists))
 
     return call

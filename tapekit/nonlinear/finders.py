@@ -11,9 +11,8 @@ import numpy as np
 from scipy.optimize import NoConvergence
 
 from tapekit.arrays.array import Array
-from tapekit.arrays.buffers import met_taped_value
 from tapekit.arrays.lifting import lift
-from tapekit.errors import BranchError, SolveError, TapeError
+from tapekit.errors import BranchError, SolveError, TapeError, UnsupportedError
 from tapekit.ir.types import Value, Values
 from tapekit.nonlinear.branches import Branches, Parameters
 from tapekit.nonlinear.equations import Unknown
@@ -111,7 +110,8 @@ class Derivative:
             try:
                 return self._given(parameters, x, *args)
             except (TypeError, ValueError) as error:
-                if not met_taped_value(error) or np.iscomplexobj(x):
+                is_refusal = any(isinstance(e, UnsupportedError) for e in (error, error.__cause__))
+                if not is_refusal or np.iscomplexobj(x):
                     raise
             self._given = None
         return self._form(self._of.at(x, parameters, exactly=False).jacobian(), x)

@@ -13,11 +13,12 @@ import numpy as np
 from pyadjoint import Tape
 
 from tapekit.arrays.array import Array
+from tapekit.arrays.python_functions import cells_of
 from tapekit.errors import UnsupportedError
 from tapekit.graph.graph import Graph
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.function import MEMO
-from tapekit.scans.surroundings import REMEDY, cells_of
+from tapekit.scans.surroundings import REMEDY
 from tapekit.sweeps.closure import Closure
 from tapekit.sweeps.store import Store
 from tapekit.tape.recorder import recorder_of_variable

@@ -13,7 +13,6 @@ import sys
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import chain, product, starmap
 from numbers import Number
@@ -34,6 +33,7 @@ from pyadjoint import AdjFloat, OverloadedType, Tape
 
 from tapekit.arrays.array import Array, root_of
 from tapekit.arrays.callers import is_installed
+from tapekit.arrays.python_functions import cells_of, code_within, names_in
 from tapekit.errors import UnsupportedError
 
 REMEDY = (
@@ -132,7 +132,8 @@ class Surroundings:
     def _of_code(self, path: Path, value: Any) -> Iterable[Part]:
         kind = type(value)
         if kind is FunctionType and self._is_users(value):
-            self._add_code(value.__code__)
+            self.codes += code_within(value.__code__)
+            self._names |= names_in(value.__code__)
             self._add_namespace(path, value.__globals__)
             self._add_namespace(path, vars(value))
             return [*cells_of(value).items(), (0, value.__defaults__), (1, value.__kwdefaults__)]
@@ -164,13 +165,6 @@ class Surroundings:
         is_built_in = package in sys.stdlib_module_names
         return package == self._package or not (is_built_in or (file and is_installed(file)))
 
-    def _add_code(self, code: CodeType) -> None:
-        self.codes.append(code)
-        self._names.update(code.co_names)
-        for inner in code.co_consts:
-            if isinstance(inner, CodeType):
-                self._add_code(inner)
-
     def _add_namespace(self, path: Path, namespace: Any) -> None:
         if type(namespace) is not dict or id(namespace) not in self._seen:
             self._seen[id(namespace)] = path, namespace
@@ -183,14 +177,6 @@ def _name(path: Path) -> str:
 
 def _package(code: Any) -> str:
     return str(getattr(code, "__module__", None)).partition(".")[0]
-
-
-def cells_of(function: FunctionType) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):  # It is empty.
-            found[name] = cell.cell_contents
-    return found
 
 
 def _mark(value: Any) -> Hashable:

@@ -10,8 +10,8 @@ import scipy.linalg as _scipy
 
 from tapekit.arrays.array import Array, Flaw, wrap
 from tapekit.arrays.functions.linalg import factors, operands, solves
-from tapekit.arrays.functions.linalg.operands import flipped, floating, square
-from tapekit.arrays.functions.support import conjugated
+from tapekit.arrays.functions.linalg.operands import square
+from tapekit.arrays.functions.support import conjugated, in_doubles
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.errors import InputError, UnsupportedError
@@ -47,7 +47,7 @@ def _as_assumed(a: Any, assume_a: str | None, lower: bool) -> Any:
         return operands.hermitian(a, lower)
     shift = np.subtract.outer(*[np.arange(a.shape[-1])] * 2)
     if assume_a in ("symmetric", "sym"):
-        return np.where(shift >= 0 if lower else shift <= 0, a, flipped(a))
+        return np.where(shift >= 0 if lower else shift <= 0, a, a.mT)
     if assume_a not in _DIAGONALS:
         raise InputError(f"{assume_a} is not a recognized matrix structure")
     below, above = _DIAGONALS[assume_a]
@@ -58,7 +58,7 @@ def _transposing(solver: Any, b: Any, trans: Any) -> Any:
     if trans not in _TRANSPOSES:
         raise InputError(f"trans is 0, 1 or 2, not {trans!r}.")
     if _TRANSPOSES[trans] == 2:
-        return conjugated(solver(conjugated(floating(b)), True))
+        return conjugated(solver(conjugated(in_doubles(b)), True))
     return solver(b, _TRANSPOSES[trans] == 1)
 
 
@@ -72,7 +72,7 @@ def solve(a: Any, b: Any, lower: bool = False, overwrite_a: bool = False, overwr
     if a.shape == (1, 1) and len(b) != 1:  # SciPy takes it for a scalar.
         return np.reshape(solve(a, np.reshape(b, (1, -1))), b.shape)
     if a.ndim > 2:
-        return solves.solve(flipped(a) if transposed else a, b)
+        return solves.solve(a.mT if transposed else a, b)
     system = systems.DEFINITE if assume_a in _DEFINITE else systems.GENERAL
     return solves.solved(system, a, b, bool(transposed))
 
@@ -84,7 +84,7 @@ def solve_triangular(a: Any, b: Any, trans: Any = 0, lower: bool = False,
     if a.ndim == 2:
         return _transposing(partial(solves.solved, system, a), b, trans)
     a = system.read(a) + unit_diagonal * np.eye(a.shape[-1])
-    return _transposing(lambda b, back: solves.solve(flipped(a) if back else a, b), b, trans)
+    return _transposing(lambda b, back: solves.solve(a.mT if back else a, b), b, trans)
 
 
 def solve_banded(l_and_u: Any, ab: Any, b: Any, overwrite_ab: bool = False,
@@ -139,7 +139,7 @@ def lu_solve(
     by_upper = partial(solves.solved, systems.triangular(False, False), lu)
 
     def substitute(b: Any, transposed: bool) -> Any:
-        b = floating(b)
+        b = in_doubles(b)
         b, axis = b if isinstance(b, Array) else wrap(b, taped=False), -min(2, b.ndim)
         if not b.ndim or b.shape[axis] != len(lu):
             raise InputError(f"Shapes of lu {lu.shape} and b {b.shape} are incompatible")

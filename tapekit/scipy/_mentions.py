@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from inspect import getattr_static
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tapekit.arrays.callers import is_installed
+from tapekit.arrays.python_functions import cells_of, names_in
 from tapekit.scipy._plain import has_taped
 
 _LIBRARIES = "numpy", "scipy"
@@ -37,16 +38,15 @@ def _parts(value: Any, names: set[str]) -> Iterator[Any]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, FunctionType):
         if str(value.__module__).partition(".")[0] not in _LIBRARIES:
-            names |= (own := _names(value.__code__))
+            names |= (own := names_in(value.__code__))
             yield from (value.__globals__[name] for name in own if name in value.__globals__)
             yield from (value.__defaults__, value.__kwdefaults__)
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):  # It is not yet assigned.
-                    yield cell.cell_contents
-    elif not isinstance(value, ModuleType):
+            yield from cells_of(value).values()
+    elif not isinstance(value, ModuleType) or _is_users(value):
         yield from (getattr_static(value, name, None) for name in names)
 
 
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
+def _is_users(module: ModuleType) -> bool:
+    """Such a module may hold parameters, as in `settings.rate`."""
+    file = vars(module).get("__file__")
+    return not (module.__name__.partition(".")[0] == "tapekit" or (file and is_installed(file)))

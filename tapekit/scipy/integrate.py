@@ -14,7 +14,7 @@ import scipy.integrate as _scipy
 from pyadjoint import annotate_tape
 from scipy.optimize import OptimizeResult
 
-from tapekit.arrays.buffers import as_buffer
+from tapekit.arrays.buffers import MetTapedValue, as_buffer
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
 from tapekit.errors import InputError, TapeError, UnsupportedError
@@ -42,9 +42,6 @@ _ODEINT_TOLERANCE = 1.49012e-8
 _LEAST = {"rtol": 100 * np.finfo(float).eps, "atol": 1e-150}
 
 
-class _MetTapedValue(Exception): ...
-
-
 def _plain_unless_taped(original: Any) -> Callable[[Any], Any]:
     """SciPy runs until the function or an event shows that it uses a taped value."""
     parameters = signature(original)
@@ -58,7 +55,7 @@ def _plain_unless_taped(original: Any) -> Callable[[Any], Any]:
             call = parameters.bind(*args, **kwargs)
             if not has_taped((args, *kwargs.values())):
                 functions = [call.arguments[first], *_listed(call.arguments.get("events"))]
-                with suppress(_MetTapedValue):
+                with suppress(MetTapedValue):
                     with push_tape() as trial:
                         call.arguments[first], *events = (_watched(f, trial) for f in functions)
                         call.arguments.update({"events": events} if events else {})
@@ -98,9 +95,9 @@ def _watched(function: Callable[..., Any], trial: Any) -> Callable[..., Any]:
         try:
             slope = function(*args) if slope is None else slope
         except (TapeError, ValueError):  # Such as a taped value written into np.zeros_like(y).
-            raise _MetTapedValue from None
+            raise MetTapedValue from None
         if has_taped(slope) or trial.get_blocks():
-            raise _MetTapedValue
+            raise MetTapedValue
         return untaped(slope)
 
     vars(call).update(

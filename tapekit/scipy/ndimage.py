@@ -13,8 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tapekit.arrays.array import Array
 from tapekit.arrays.escapes import into_plain_array
-from tapekit.arrays.functions.linalg.operands import floating
-from tapekit.arrays.functions.support import conjugated
+from tapekit.arrays.functions.support import conjugated, in_doubles
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError
@@ -42,7 +41,7 @@ def _image(x: Any) -> Any:
     x = lift(x)
     if x.dtype.kind not in "fc":
         raise UnsupportedError("ndimage rounds the result for integers. Pass input.astype(float).")
-    return floating(x)
+    return in_doubles(x)
 
 
 def _axes(axes: Any, x: Any) -> tuple[int, ...]:
@@ -83,7 +82,7 @@ def _filtered(
 ) -> Any:
     """The correlation with `weights` along `axes`, or with `flip` the convolution. SciPy's filters
     of several axes skip the weights that are zero, so NaN does not spread through those."""
-    weights, cval = floating(weights), lift(cval)
+    weights, cval = in_doubles(weights), lift(cval)
     if not isinstance(mode, str) or mode not in _PAD_MODES:
         raise InputError(f"The mode is one of {', '.join(_PAD_MODES)}, and not {mode!r}.")
     if weights.ndim != len(axes) or not weights.size:

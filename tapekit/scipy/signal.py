@@ -10,19 +10,18 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from scipy import fft as _fft
 
 from tapekit.arrays.functions.fft import transform
-from tapekit.arrays.functions.linalg.operands import floating, is_complex
-from tapekit.arrays.functions.support import conjugated
+from tapekit.arrays.functions.linalg.operands import is_complex
+from tapekit.arrays.functions.support import conjugated, in_doubles
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Shape
 from tapekit.ops import stencils
-from tapekit.scipy import _filters
+from tapekit.ops.recurrence import Recurrence
 from tapekit.scipy._edges import extended, is_filled
 from tapekit.scipy._mirror import Mirror
 
 _taped = Mirror(_scipy, globals()).taped
-lfilter = _taped(_filters.lfilter)
 
 _PAD_MODES = {
     "fill": "constant",
@@ -35,7 +34,7 @@ _PAD_MODES = {
 
 
 def _pair(in1: Any, in2: Any, mode: str) -> tuple[Any, Any]:
-    a, b = floating(in1), floating(in2)
+    a, b = in_doubles(in1), in_doubles(in2)
     if a.ndim != b.ndim:
         raise InputError("in1 and in2 should have the same dimensionality")
     if mode not in ("full", "same", "valid"):
@@ -120,7 +119,7 @@ def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> An
 
 @_taped
 def correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Any:
-    return convolve(in1, conjugated(_reversed(floating(in2))), mode, method)
+    return convolve(in1, conjugated(_reversed(in_doubles(in2))), mode, method)
 
 
 def _register_planar(name: str, correlates: bool) -> None:
@@ -145,3 +144,36 @@ def _register_planar(name: str, correlates: bool) -> None:
 
 _register_planar("convolve2d", False)
 _register_planar("correlate2d", True)
+
+
+def _convolved(taps: Any, x: Any, length: int) -> Any:
+    """The first `length` entries of the full convolution, along the last axis."""
+    widths = [(0, 0)] * (x.ndim - 1) + [(len(taps) - 1, length - x.shape[-1])]
+    wide, kernel = np.pad(x, widths), np.reshape(taps[::-1], (1,) * (x.ndim - 1) + (-1,))
+    return record(stencils.correlate(wide.shape, kernel.shape), wide, kernel)
+
+
+@_taped
+def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
+    b, a, x = np.atleast_1d(in_doubles(b)), np.atleast_1d(in_doubles(a)), in_doubles(x)
+    if b.ndim != 1 or a.ndim != 1 or not (b.size and a.size and x.size and x.ndim):
+        raise InputError("lfilter needs vectors b and a, and an array x, none of them empty.")
+    if data_of(a)[0] == 0:
+        raise InputError("The first coefficient of a must not be zero.")
+    b, a, x = b / a[0], a / a[0], np.moveaxis(x, axis, -1)
+    count, delays = x.shape[-1], max(len(a), len(b)) - 1
+    # Past the end of x, what the recurrence has not yet used up is the final state.
+    load = _convolved(b, x, count if zi is None else count + delays)
+    if zi is not None:
+        zi = in_doubles(zi)
+        if zi.ndim != x.ndim or zi.shape[axis] != delays:
+            raise InputError(f"zi must have the axes of x, and {delays} entries along `axis`.")
+        zi = np.broadcast_to(np.moveaxis(zi, axis, -1), (*x.shape[:-1], delays))
+        load = load + np.concatenate([zi, np.zeros(x.shape)], -1)
+    y = load if zi is None else load[..., :count]
+    if len(a) > 1:
+        y = record(Recurrence(len(a), y.shape), a, a, y, b, x, *([] if zi is None else [zi]))
+    if zi is None:
+        return np.moveaxis(y, -1, axis)
+    state = (load - _convolved(a, y, count + delays))[..., count:]
+    return np.moveaxis(y, -1, axis), np.moveaxis(state, -1, axis)

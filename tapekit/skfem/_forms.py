@@ -18,15 +18,14 @@ from skfem.assembly.form.form import Form
 
 from tapekit import fem
 from tapekit.arrays import nests
-from tapekit.arrays.buffers import GaveTaped, as_buffer
+from tapekit.arrays.buffers import MetTapedValue, as_buffer
 from tapekit.errors import UnsupportedError
-from tapekit.fem.assembly import by_cells
+from tapekit.fem.assembly import FORMS_BY_RANK, by_cells
 from tapekit.scipy import sparse
 from tapekit.scipy._plain import depends_on_taped, has_taped, untaped
 from tapekit.skfem._bases import MovedBasis, in_place
 from tapekit.skfem._standins import adopted, buffered, rebound, replacing, subclass
 
-_BY_RANK = skfem.Functional, skfem.LinearForm, skfem.BilinearForm
 _SUM = signature(skfem.asm).parameters["to"].default
 
 
@@ -54,20 +53,23 @@ _TapedEntries = subclass(COOData, _Entries)
 
 
 def _on_own_terms(form: Any, run: Callable[..., Any], bases: Any, parameters: Any) -> Any:
-    """`run` with a form of scikit-fem's own class. It raises `GaveTaped` if that will not do."""
+    """`run` with a form of scikit-fem's own class. Raises `MetTapedValue` if one is taped."""
     every = [basis for choice in bases for basis in (choice if type(choice) is list else [choice])]
     is_moved = any(isinstance(basis, MovedBasis) for basis in every)
     if annotate_tape() or is_moved or depends_on_taped(*parameters.values()):
-        raise GaveTaped
+        raise MetTapedValue
 
     @wraps(form.form)
     def watched(*args: Any) -> Any:
         if depends_on_taped(integrand := form.form(*args)):
-            raise GaveTaped
+            raise MetTapedValue
         return untaped(integrand)
 
     own = copy(form)
-    own.__class__, own.form = next(kind for kind in _BY_RANK if isinstance(form, kind)), watched
+    own.__class__, own.form = (
+        next(kind for kind in FORMS_BY_RANK if isinstance(form, kind)),
+        watched,
+    )
     own.nthreads = 0  # A worker's error would be lost.
     plain = {name: untaped(value) for name, value in parameters.items()}
     return adopted(as_buffer(run(own, *bases, **plain)))
@@ -99,14 +101,14 @@ def _bases(ubasis: Any, vbasis: Any) -> tuple[Any, ...]:
 class _Form:
     def assemble(self: Any, ubasis: Any, vbasis: Any = None, **kwargs: Any) -> Any:
         bases = _bases(ubasis, vbasis)
-        with suppress(GaveTaped):
+        with suppress(MetTapedValue):
             return _on_own_terms(self, lambda f, *b, **k: f.assemble(*b, **k), bases, kwargs)
         # Without `asm` there are no sides, and `jump` changes no sign.
         return _typed(self, _recorded(fem.assemble, self, bases, {"idx": (0, 0)} | kwargs))
 
     def coo_data(self: Any, ubasis: Any, vbasis: Any = None, **kwargs: Any) -> Any:
         bases = _bases(ubasis, vbasis)
-        with suppress(GaveTaped):
+        with suppress(MetTapedValue):
             return _on_own_terms(self, Form.coo_data, bases, kwargs)
         data, trial, test = _recorded(by_cells, self, bases, kwargs), bases[0], bases[-1]
         if isinstance(self, skfem.Functional):
@@ -122,7 +124,7 @@ class _Form:
 
 class _Functional(_Form):
     def elemental(self: Any, v: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        with suppress(GaveTaped):
+        with suppress(MetTapedValue):
             return _on_own_terms(self, skfem.Functional.elemental, (v,), kwargs)
         return as_buffer(_recorded(by_cells, self, (v,), kwargs))
 
@@ -141,12 +143,12 @@ subclass(
 @replacing(skfem.asm)
 def asm(form: Any, *args: Any, to: Any = _SUM, **kwargs: Any) -> Any:
     if not isinstance(form, Form):
-        form = (*_BY_RANK, skfem.TrilinearForm)[form.__code__.co_argcount - 1](form)
-    if not isinstance(form := adopted(form), _BY_RANK):
+        form = (*FORMS_BY_RANK, skfem.TrilinearForm)[form.__code__.co_argcount - 1](form)
+    if not isinstance(form := adopted(form), FORMS_BY_RANK):
         return skfem.asm(form, *args, to=to, **kwargs)
     choices = [arg if isinstance(arg, list) else [arg] for arg in args]
     if to is not _SUM or len({tuple(b.N for b in bases) for bases in product(*choices)}) > 1:
         return skfem.asm(form, *args, to=to, **kwargs)
-    with suppress(GaveTaped):
+    with suppress(MetTapedValue):
         return _on_own_terms(form, skfem.asm, args, kwargs)
     return _typed(form, _recorded(fem.assemble, form, args, kwargs))

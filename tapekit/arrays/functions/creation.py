@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from tapekit.arrays.functions.support import along_one_axis, cast
 from tapekit.arrays.lifting import lift, working_type
 from tapekit.arrays.recording import apply_rule, data_of, record
 from tapekit.arrays.registry import implements
+from tapekit.arrays.writing import without_imaginary_part
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops import moves
 from tapekit.ops.discrete import Query
@@ -44,9 +44,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
     if dtype.kind not in "fc":
         raise UnsupportedError(f"A taped value cannot have the type {dtype}. Convert x.value.")
     if x.dtype.kind == "c" and dtype.kind != "c":
-        message = "Casting complex values to real discards the imaginary part"
-        warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=4)
-        x = np.real(x)
+        x = without_imaginary_part(x)
     if dtype in ROUNDINGS:
         return apply_rule(ROUNDINGS[dtype], x)
     return record(moves.copy(x.shape, working_type(dtype)), x)

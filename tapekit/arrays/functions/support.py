@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,7 @@ from tapekit.ir.types import Shape, Value
 from tapekit.ops import moves
 from tapekit.ops.base import numbered
 from tapekit.ops.discrete import INTEGER, MASK
-from tapekit.ops.indexing import Take
-
-_taking = lru_cache(maxsize=1024)(Take)
+from tapekit.ops.indexing import taking
 
 
 def cast(a: Any, dtype: Any) -> Any:
@@ -85,7 +82,7 @@ def part(a: Any, axis: int, start: int | None, stop: int | None, step: int | Non
 
 def take_flat(a: Any, positions: Any) -> Any:
     """`a.flat[positions]`, for positions that are not negative."""
-    return record(_taking(a.shape, positions.shape), a, positions)
+    return record(taking(a.shape, positions.shape), a, positions)
 
 
 def pick(a: Any, *index: Any) -> Any:

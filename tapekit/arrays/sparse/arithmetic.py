@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from tapekit.arrays.array import is_taped
+from tapekit.arrays.functions.support import fixed
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.matrices import as_matrix
 from tapekit.arrays.recording import data_of
@@ -58,7 +59,7 @@ def _comparison(symbol: Callable[[Any, Any], Any]) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
         entries, kind = self._paired(lambda a, b: 1.0 * symbol(a, b), symbol, other)._part()
-        mask = entries.pattern.matrix(indexing.plain_indices(entries.data != 0)).copy()
+        mask = entries.pattern.matrix(fixed(entries.data != 0)).copy()
         mask.eliminate_zeros()
         return kind.plain(mask)
 

@@ -14,6 +14,7 @@ from pyadjoint import annotate_tape
 from scipy import sparse
 
 from tapekit.arrays import callers, remedies
+from tapekit.arrays.methods import UntapedAttributeError
 from tapekit.arrays.sparse.layout import Layout, seen_as
 from tapekit.arrays.sparse.moving import Kind, Part
 from tapekit.arrays.sparse.sharing import check_still_shared
@@ -183,7 +184,9 @@ class MatrixBase:
         if name.startswith("_"):
             raise AttributeError(name)
         if name == "block_variable":
-            raise _Untaped("A sparse matrix cannot be a control. Use A.data, or what A is made of.")
+            raise UntapedAttributeError(
+                "A sparse matrix cannot be a control. Use A.data, or what A is made of."
+            )
         if name == "matvec":  # SciPy's test for a LinearOperator, which it would pass over.
             raise UnsupportedError(
                 "This function of SciPy has no taped version. Solve with spsolve, cg, bicgstab or "
@@ -192,15 +195,11 @@ class MatrixBase:
         if not hasattr(self._kind.plain(np.ones((1, 1))), name):
             raise AttributeError(f"{self._kind.name!r} object has no attribute {name!r}")
         if self.format in ("lil", "dia") and name in ("rows", "data", "offsets"):
-            raise _Untaped(
+            raise UntapedAttributeError(
                 f"A taped {self._kind.name} has no {name!r}. Read it with tocsr() or diagonal(k), "
                 f"and change it with A[i, :] = 0, A[i, j] = x or setdiag."
             )
-        raise _Untaped(
+        raise UntapedAttributeError(
             f"A taped {self._kind.name} has no {name!r}. Convert it with tocsr(), tocoo() or "
             f"toarray(), or leave the tape with A.value."
         )
-
-
-class _Untaped(UnsupportedError, AttributeError):
-    pass

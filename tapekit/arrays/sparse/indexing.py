@@ -8,27 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays.array import Array
-from tapekit.arrays.lifting import lift
-from tapekit.arrays.recording import data_of, guarded
+from tapekit.arrays.functions.support import fixed
+from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse.entries import of_triplets
 from tapekit.arrays.sparse.layout import Layout, seen_as
 from tapekit.arrays.sparse.moving import Kind, Part, moved
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Value
-from tapekit.ops.discrete import INTEGER
 
 _WHOLE = slice(None)
 _INTEGERS = int, np.int32, np.int64
 _SMALL_BLOCK = 1024
 """Up to this size, reading a block between assignments leaves them waiting."""
-
-
-def plain_indices(indices: Any) -> Value:
-    """Indices set a pattern, so taped ones are guarded."""
-    indices = lift(indices)
-    return np.asarray(guarded(indices, INTEGER) if isinstance(indices, Array) else indices)
 
 
 def _pair(index: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
@@ -41,7 +33,7 @@ def _pair(index: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
         if len(items) > 1 or items[0].dtype != bool or items[0].shape != shape:
             raise IndexError("A sparse index must be a mask of the matrix's shape.")
         items = list(items[0].nonzero())
-    items = [i if i is ... or isinstance(i, slice) else plain_indices(i) for i in items]
+    items = [i if i is ... or isinstance(i, slice) else fixed(i) for i in items]
     if len(items) == 1 and np.shape(items[0]) == shape and items[0].dtype == bool:
         items = list(items[0].nonzero())
     gap = next((i for i, item in enumerate(items) if item is ...), len(items))

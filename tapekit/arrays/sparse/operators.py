@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import operator
 import sys
 from collections.abc import Callable
@@ -26,9 +25,6 @@ from tapekit.arrays.sparse.moving import Kind, result_format
 from tapekit.arrays.sparse.operands import as_stored, is_sparse, kind_of, part_of, snapshot_of
 from tapekit.errors import UnsupportedError
 
-_DISPATCHERS = "tapekit.arrays", "scipy.sparse"
-_SCALINGS = {bytes((dis.opmap["BINARY_OP"], argument)) for argument in (18, 24)}  # *= and /=
-
 
 def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     """`symbol(left, right)`. SciPy computes it if it meets nothing but constants."""
@@ -47,7 +43,11 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
         other = lift(other)
-        if not other.shape and sparse.issparse(left) and _is_scaling_in_place():
+        if (
+            not other.shape
+            and sparse.issparse(left)
+            and callers.is_scaling_in_place(sys._getframe())
+        ):
             raise UnsupportedError(
                 "A plain SciPy matrix cannot be scaled in place by a taped value, because other "
                 "names for it would keep the old entries. Write `A = A * x` for `A *= x`."
@@ -60,14 +60,6 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     is_matrix = any(isinstance(x, MATRICES) for x in (left, right))
     is_matrix |= symbol is not operator.matmul and not kind_of(own).is_array
     return as_matrix(result) if is_matrix and result.ndim == 2 and not is_sparse(result) else result
-
-
-def _is_scaling_in_place() -> bool:
-    """SciPy lets `A *= x` fall back on `A * x` for a taped `x`. Only the caller's code shows it."""
-    frame = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(_DISPATCHERS) and frame.f_back:
-        frame = frame.f_back
-    return frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] in _SCALINGS
 
 
 def _needs_tapekit(value: Any) -> bool:

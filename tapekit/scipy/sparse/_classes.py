@@ -11,10 +11,10 @@ import numpy as np
 from scipy import sparse
 
 from tapekit.arrays.array import is_taped
+from tapekit.arrays.functions.support import fixed
 from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
 from tapekit.arrays.sparse.deferred import is_listed_by, reading_of
-from tapekit.arrays.sparse.indexing import plain_indices
 from tapekit.arrays.sparse.layout import Layout, constant, nonzeros
 from tapekit.arrays.sparse.moving import Kind, moved
 from tapekit.arrays.sparse.operands import is_sparse, part_of
@@ -151,7 +151,7 @@ def _from_arrays(kind: Kind, arrays: Any, shape: Any, copy: bool) -> Any:
 
 def _whole(indices: Any) -> Any:
     """Programs often collect indices in arrays of floats."""
-    plain = plain_indices(indices)
+    plain = fixed(indices)
     if plain.dtype.kind in "iu":
         return plain
     if plain.dtype.kind == "c" or not (plain % 1 == 0).all():

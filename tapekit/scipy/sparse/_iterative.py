@@ -10,6 +10,7 @@ import numpy as np
 from pyadjoint import annotate_tape, stop_annotating
 from scipy.sparse import linalg
 
+from tapekit.arrays.buffers import MetTapedValue
 from tapekit.arrays.functions.arithmetic import stop_gradient
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse import SparseMatrix, solving
@@ -57,9 +58,11 @@ def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
             return either(A, b, *args, **kwargs)
         try:
             return either(_Watched(aslinearoperator(A)), b, *args, **kwargs)
+        except MetTapedValue:
+            pass
         except Exception as error:
             # A product may also have tried to write taped values into its plain argument's copy.
-            if not any(isinstance(e, _TapedError | UnsupportedError) for e in causes(error)):
+            if not any(isinstance(e, UnsupportedError) for e in causes(error)):
                 raise
         return solve(A, b, *args, **kwargs)
 
@@ -68,9 +71,6 @@ def iterative(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_operator(A: Any) -> bool:
     return not (is_sparse(A) or has_taped(A)) and hasattr(A, "matvec")
-
-
-class _TapedError(Exception): ...
 
 
 class _Watched(linalg.LinearOperator):
@@ -82,7 +82,7 @@ class _Watched(linalg.LinearOperator):
 
     def _matvec(self, x: Value, adjoint: bool = False) -> Value:
         if has_taped(y := product(self.operator, x, adjoint)):
-            raise _TapedError
+            raise MetTapedValue
         return y
 
     def _rmatvec(self, x: Value) -> Value:

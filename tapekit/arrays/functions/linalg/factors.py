@@ -9,9 +9,9 @@ import numpy as np
 
 from tapekit.arrays.array import is_live
 from tapekit.arrays.functions.linalg import operands
-from tapekit.arrays.functions.linalg.operands import adjoint, flipped, floating, matrices
+from tapekit.arrays.functions.linalg.operands import adjoint, matrices
 from tapekit.arrays.functions.linalg.solves import solve
-from tapekit.arrays.functions.support import conjugated
+from tapekit.arrays.functions.support import conjugated, in_doubles
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, SolveError, UnsupportedError
@@ -56,7 +56,7 @@ def _tall_qr(a: Any, cutoff: Any, scaled: bool = False) -> tuple[Any, Any]:
 
 
 def _divided(a: Any, by: Any) -> Any:
-    return flipped(solve(flipped(by), flipped(a)))
+    return np.matrix_transpose(solve(by.mT, a.mT))
 
 
 @implements(np.linalg.qr)
@@ -97,7 +97,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-1
 
 @implements(np.linalg.lstsq)
 def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
-    a, b = matrices(a), floating(b)
+    a, b = matrices(a), in_doubles(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise InputError(f"lstsq cannot fit a matrix of {a.shape} to data of {b.shape}.")
     if not b.size:

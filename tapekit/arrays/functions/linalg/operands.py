@@ -8,22 +8,15 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import is_live, root_of
-from tapekit.arrays.functions.support import conjugated
-from tapekit.arrays.lifting import lift, working_type
+from tapekit.arrays.functions.support import conjugated, in_doubles
 from tapekit.arrays.recording import data_of, record
 from tapekit.errors import SolveError
 from tapekit.ops.matrices import FromTriangle
 from tapekit.tape.working import recorder_of, working_tape
 
 
-def floating(x: Any) -> Any:
-    """`x`, lifted and in double precision."""
-    x = lift(x)
-    return x if x.dtype.char in "dD" else x.astype(working_type(x.dtype))
-
-
 def matrices(a: Any) -> Any:
-    a = floating(a)
+    a = in_doubles(a)
     if a.ndim < 2:
         raise SolveError(
             f"{a.ndim}-dimensional array given. Array must be at least two-dimensional"
@@ -42,12 +35,8 @@ def is_complex(x: Any) -> bool:
     return bool(x.dtype.kind == "c")
 
 
-def flipped(a: Any) -> Any:
-    return np.swapaxes(a, -1, -2)
-
-
 def adjoint(a: Any) -> Any:
-    return flipped(conjugated(a))
+    return np.matrix_transpose(conjugated(a))
 
 
 def hermitian(a: Any, lower: bool) -> Any:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tapekit.arrays.array import is_live
-from tapekit.arrays.functions.linalg.operands import floating, is_complex, once, square
+from tapekit.arrays.functions.linalg.operands import is_complex, once, square
+from tapekit.arrays.functions.support import in_doubles
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import record
 from tapekit.arrays.registry import implements
@@ -32,7 +33,7 @@ def factor_of(system: System, a: Any) -> Any:
 
 def solved(system: System, a: Any, b: Any, transposed: bool = False, factor: Any = None) -> Any:
     """The solution for one matrix `a`, and a vector, a matrix or a stack of matrices `b`."""
-    b, n = floating(b), a.shape[-1]
+    b, n = in_doubles(b), a.shape[-1]
     if not b.ndim or b.shape[-min(2, b.ndim)] != n:
         raise InputError(f"A matrix of size {n} cannot be solved with a right side of {b.shape}.")
     if not b.size:
@@ -53,7 +54,7 @@ def _live_or_zero(a: Any) -> Any:
 
 @implements(np.linalg.solve)
 def solve(a: Any, b: Any) -> Any:
-    a, b = square(a), floating(b)
+    a, b = square(a), in_doubles(b)
     if a.ndim == 2:
         return solved(GENERAL, a, b)
     core = b.shape[-2:]

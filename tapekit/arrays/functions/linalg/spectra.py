@@ -12,6 +12,7 @@ import numpy as np
 from tapekit.arrays.functions.linalg import operands
 from tapekit.arrays.functions.linalg.operands import adjoint, is_complex, matrices, square
 from tapekit.arrays.functions.linalg.solves import inv, spread
+from tapekit.arrays.functions.support import in_doubles
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
@@ -134,5 +135,5 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
 
     if tol is not None and rtol is not None:
         raise InputError("`tol` and `rtol` can't be both set.")
-    given = [operands.floating(x) for x in (A, tol, rtol) if x is not None]
+    given = [in_doubles(x) for x in (A, tol, rtol) if x is not None]
     return record(Query(rank, "matrix_rank"), *given)
