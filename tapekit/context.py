@@ -105,12 +105,12 @@ class Context:
         return (*self.mode.enclosing, tape) if self.mode.is_open and tape else ()
 
     def borrowed_tape(self) -> Any:
-        return None if self.borrowed is None else open_tape(self.borrowed)
+        return None if self.borrowed is None else _open_tape(self.borrowed)
 
     def joins(self, tape: Any, thread: int | None) -> bool:
         """Whether a worker records what it does with a value of this tape, or else this thread."""
         if tape is not None:
-            tape = open_tape(id(tape))
+            tape = _open_tape(id(tape))
         elif thread is None:
             return _any_open()
         elif tapes := tapes_of_thread(thread) or self._tapes_for_own(thread):
@@ -163,7 +163,7 @@ def _contexts() -> list[Context]:
     return [context for weak in _CONTEXTS.valuerefs() if (context := weak())]
 
 
-def open_tape(identity: int) -> Any:
+def _open_tape(identity: int) -> Any:
     """The tape with this id, if a thread is recording on it."""
     return next((t for c in _contexts() for t in c.open_tapes() if id(t) == identity), None)
 

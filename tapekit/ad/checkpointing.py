@@ -125,7 +125,7 @@ class _Scheduled:
         self._builder.nodes += self._ahead[SET_UP]
         for action in actions.forward:
             self._do(action)
-        self._turn = len(self._builder.nodes)
+        self._first_back = len(self._builder.nodes)
         for action in actions.backward:
             self._do(action)
         self._builder.nodes += self._back[SET_UP]
@@ -138,10 +138,10 @@ class _Scheduled:
         return self._builder.finish(()).replace(self._builder.nodes[start:stop], inputs, outputs)
 
     def forward(self, start: int) -> Function:
-        return self._function(start, self._turn, (), self._outputs)
+        return self._function(start, self._first_back, (), self._outputs)
 
     def backward(self) -> Function:
-        return self._function(self._turn, None, self._whole.inputs, self._whole.outputs)
+        return self._function(self._first_back, None, self._whole.inputs, self._whole.outputs)
 
     def whole(self) -> Function:
         return self._function(0, None, self._whole.inputs, self._whole.outputs)

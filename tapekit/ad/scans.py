@@ -65,7 +65,7 @@ def _filled(xs: Sequence[Var], ts: Tangents, active: Mask) -> Tangents:
     return [(t or _zeros_like(x.spec, like)) if on else None for x, t, on in zip(xs, ts, active)]
 
 
-class _Turn(NamedTuple):
+class _LinearBody(NamedTuple):
     """The linearisation of a body, in which the same carries go in and come out."""
 
     primal: Function
@@ -74,11 +74,11 @@ class _Turn(NamedTuple):
     given: Mask
 
 
-def _turn(op: Scan, active: Mask, wanted: Mask, is_repeated: bool) -> _Turn:
+def _linear_body(op: Scan, active: Mask, wanted: Mask, is_repeated: bool) -> _LinearBody:
     body, first = op.body, op.fixed
     needed = needed_by(body, compress(body.outputs, wanted))
     if (more := op.with_carries(wanted, needed)) != wanted:
-        return _turn(op, active, more, is_repeated)
+        return _linear_body(op, active, more, is_repeated)
     needed.update(compress(op.slots.carries, wanted))
     active = tuple([on and slot in needed for on, slot in zip(active, body.inputs)])
     ends = list(compress(body.inputs, active)), list(compress(body.outputs, wanted))
@@ -87,11 +87,13 @@ def _turn(op: Scan, active: Mask, wanted: Mask, is_repeated: bool) -> _Turn:
     carried = tuple(map(any, zip(op.parted(active).carries, given)))
     if carried != op.parted(active).carries:
         active = active[:first] + carried + active[first + op.carries :]
-        return _turn(op, active, wanted, is_repeated)
+        return _linear_body(op, active, wanted, is_repeated)
     given[: op.carries] = carried
     outputs = compress(spread(linear.outputs, wanted), given)
     carries = present(op.parted(spread(linear.inputs, active)).carries)
-    return _Turn(primal, _closed(linear.replace(outputs=outputs), carries), active, tuple(given))
+    return _LinearBody(
+        primal, _closed(linear.replace(outputs=outputs), carries), active, tuple(given)
+    )
 
 
 def _closed(linear: Function, carries: Sequence[int]) -> Function:
@@ -116,7 +118,7 @@ class ScanRule(NamedTuple):
 
 @memoised
 def scan_rule(op: Scan, active: Mask, wanted: Mask) -> ScanRule:
-    primal, linear, active, given = _turn(op, active, wanted, False)
+    primal, linear, active, given = _linear_body(op, active, wanted, False)
     linear, count, outputs = pruned(linear, is_final=False), len(active), op.body.outputs
     places = {slot: 2 * count + k for k, slot in enumerate(outputs) if k >= op.carries}
     places.update({s: count + k for k, s in enumerate(op.body.inputs) if s not in op.slots.carries})
@@ -141,17 +143,17 @@ def scan_rule(op: Scan, active: Mask, wanted: Mask) -> ScanRule:
 @memoised
 def _fused(op: Scan, active: Mask, wanted: Mask) -> tuple[Scan, Mask, Mask]:
     """Values and tangents in one loop, with the operands and outputs that have tangents."""
-    turn, body, carries = _turn(op, active, wanted, True), op.body, op.carries
-    tangents = op.parted(spread(turn.linear.inputs, turn.active))
-    ends = spread(turn.linear.outputs, turn.given)
+    step, body, carries = _linear_body(op, active, wanted, True), op.body, op.carries
+    tangents = op.parted(spread(step.linear.inputs, step.active))
+    ends = spread(step.linear.outputs, step.given)
     outputs = [*body.outputs[:carries], *ends[:carries], *body.outputs[carries:], *ends[carries:]]
-    both = turn.linear.replace(None, _interleaved(op.slots, tangents), present(outputs))
-    count = sum(turn.given[:carries])
-    saved = (False,) * count + op.saved + tuple(compress(op.saved[carries:], turn.given[carries:]))
+    both = step.linear.replace(None, _interleaved(op.slots, tangents), present(outputs))
+    count = sum(step.given[:carries])
+    saved = (False,) * count + op.saved + tuple(compress(op.saved[carries:], step.given[carries:]))
     fixed = op.fixed + len(present(tangents.fixed))
     both = pruned(both, is_final=False)
     fused = replace(op, body=both, fixed=fixed, carries=carries + count, saved=saved)
-    return replace(fused, is_derived=True), turn.active, turn.given
+    return replace(fused, is_derived=True), step.active, step.given
 
 
 def transposed(op: Scan, gs: Tangents, xs: Sequence[Var], linear: Mask) -> Tangents:
@@ -179,20 +181,20 @@ def _transposed(op: Scan, given: Mask, linear: Mask) -> tuple[Scan, Mask, Mask]:
     is_linear, count = op.parted(linear), op.carries
     body = op.body.replace(inputs=compress(op.body.inputs, linear))
     sums = sum(is_linear.fixed)
-    turned = transpose(body, given, (True,) * sums)
-    found = op.parted([slot not in (ZERO, None) for slot in spread(turned.outputs, linear)])
+    reverse = transpose(body, given, (True,) * sums)
+    found = op.parted([slot not in (ZERO, None) for slot in spread(reverse.outputs, linear)])
     carried = tuple(map(any, zip(found.carries, given)))
     if carried != given[:count]:
         return _transposed(op, carried + given[count:], linear)
     reached = (*is_linear.fixed, *carried, *found.xs)
-    seeds, totals = turned.inputs[: sum(given)], turned.inputs[sum(given) :]
+    seeds, totals = reverse.inputs[: sum(given)], reverse.inputs[sum(given) :]
     carries = [*totals, *seeds[: sum(carried)]]
-    turned = turned.replace(outputs=compress(spread(turned.outputs, linear), reached))
+    reverse = reverse.replace(outputs=compress(spread(reverse.outputs, linear), reached))
     fixed = _others(op.slots.fixed, is_linear.fixed)
     inputs = [*fixed, *totals, *seeds, *_others(op.slots.xs, is_linear.xs)]
     back = replace(
         op,
-        body=pruned(_closed(turned, carries).replace(inputs=inputs), is_final=False),
+        body=pruned(_closed(reverse, carries).replace(inputs=inputs), is_final=False),
         fixed=len(fixed),
         carries=len(carries),
         reverse=not op.reverse,

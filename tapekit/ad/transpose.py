@@ -38,7 +38,7 @@ def transpose(linear: Function, given: Mask | None = None, summed: Mask | None =
             if factors and not factors.keys().isdisjoint(node.inputs):
                 _compute(builder, factors, node.inputs)
             builder.origin = node.origin
-            _turn(builder, node, gs, tuple(map(varying.__contains__, node.inputs)), sums)
+            _transpose_node(builder, node, gs, tuple(map(varying.__contains__, node.inputs)), sums)
     return builder.finish(map(sums.get, linear.inputs))
 
 
@@ -57,7 +57,7 @@ def _compute(builder: Builder, factors: dict[int, Node], slots: Slots) -> None:
                 del factors[slot]
 
 
-def _turn(
+def _transpose_node(
     builder: Builder, node: Node, gs: Tangents, linear: Mask, sums: dict[int, Var | None]
 ) -> None:
     op, inputs, outputs, _ = node
@@ -100,11 +100,11 @@ def _of_call(
     firsts = dict(zip(reversed(inputs), reversed(range(len(inputs)))))
     has_sum = tuple([firsts[s] == k and sums.get(s) is not None for k, s in enumerate(inputs)])
     given, summed = op.shared.transposed_signature(mask_of(gs), has_sum)
-    turned, sources, reached = call_transposed(op.shared, given, summed)
+    reverse, sources, reached = call_transposed(op.shared, given, summed)
     operands = [g or zeros(builder, specs[s]) for g, s, on in zip(gs, node.outputs, given) if on]
     operands += [sums.pop(s, None) or zeros(builder, specs[s]) for s in compress(inputs, summed)]
     results = builder.add_multiple(
-        op.like(turned),
+        op.like(reverse),
         [specs[slot] for slot in compress(inputs, reached)],
         [*operands, *[xs[k] for k in sources]],
     )

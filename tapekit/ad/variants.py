@@ -23,7 +23,7 @@ from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.rules import Rule
 
 
-def with_operands(
+def _with_operands(
     function: Function, changed: Callable[[Node], tuple[Op, Spec | None] | None]
 ) -> tuple[Function, dict[int, int]]:
     """`changed` gives a node's new operation, and the spec of its new operand, if it gets one.
@@ -36,7 +36,7 @@ def with_operands(
             slot = slots[node.outputs[0]] = builder.slot(change[1])
             node = Node(change[0], (*node.inputs, slot), node.outputs, node.origin)
         builder.nodes.append(node)
-    return builder.finish(()).replace(inputs=function.inputs, outputs=function.outputs), slots
+    return builder.finish_as(function), slots
 
 
 class _Wrapped(Op):
@@ -113,7 +113,7 @@ def watching(scan: Scan, chosen: Callable[[Op], bool], see: Callable[..., Any]) 
             looks = [Node(_See(partial(see, op)), inputs + outputs, (s,), origin) for s in further]
             builder.nodes += [node, *looks]
         seen += further
-    body = builder.finish(()).replace(inputs=scan.body.inputs, outputs=scan.body.outputs)
+    body = builder.finish_as(scan.body)
     return replace(scan, body=body, bound=None).saving(seen)
 
 
@@ -149,7 +149,7 @@ def seeded(function: Function, slots: Collection[int]) -> tuple[Function, dict[i
             node = Node(make(op, len(inputs), chosen), (*inputs, *new.values()), outputs, origin)
             seeds.update(new)
         builder.nodes.append(node)
-    return builder.finish(()).replace(inputs=function.inputs, outputs=function.outputs), seeds
+    return builder.finish_as(function), seeds
 
 
 class _Seeded(_Wrapped):
@@ -189,7 +189,7 @@ class Side:
 def sided(function: Function, is_probe: bool) -> tuple[Function, dict[int, int]]:
     """Each kink that splits gets a `Side`. The tangent of a probe sets that, and others obey it."""
     make = cache(lambda op, count: _Sided(is_probe, op, count) if op.splits else None)
-    return with_operands(function, lambda node: _changed(make, node) if node.op.splits else None)
+    return _with_operands(function, lambda node: _changed(make, node) if node.op.splits else None)
 
 
 class _Sided(_Wrapped):
@@ -244,7 +244,7 @@ def steadied(function: Function, outputs: Container[int]) -> tuple[Function, dic
     A root has no derivative at zero, and needs none where it is zero at every point nearby.
     """
     make = cache(lambda op, count: _Steady(op.rule, op.shapes) if may_be_singular(op) else None)
-    return with_operands(
+    return _with_operands(
         function, lambda node: _changed(make, node) if node.outputs[0] in outputs else None
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from enum import IntEnum
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from os import sep
@@ -17,6 +17,11 @@ import pyadjoint
 
 Source = tuple[CodeType, int]
 """Code and an instruction's offset in it. Finding the line is slow, so it waits until needed."""
+
+
+def source_key(source: Source | None) -> Hashable:
+    """Equal for equal sources. Hashing the code object itself is slow."""
+    return source and (id(source[0]), source[1])
 
 
 class Call:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from tapekit.context import locked
-from tapekit.graph.calls import Call, Source
+from tapekit.graph.calls import Call, Source, source_key
 from tapekit.graph.columns import Coded, Column, OnDemand, Runs, gathered
 from tapekit.graph.levels import Levels
 from tapekit.graph.logs import CallLog, SideLog
@@ -217,8 +217,7 @@ class Graph:
         )
         sources, ops, numbers = self.sources.table, self.ops.table, dict[Hashable, int]()
         keys = (
-            ((at := sources[kind]) and (id(at[0]), at[1]), (op := ops[kind]) and op.name)
-            for kind in kinds.tolist()
+            (source_key(sources[kind]), (op := ops[kind]) and op.name) for kind in kinds.tolist()
         )
         return np.array([numbers.setdefault(key, len(numbers)) for key in keys])[which]
 

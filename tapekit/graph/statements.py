@@ -165,7 +165,7 @@ class Sites(dict[tuple[int, int], Site]):
         return self._files[name], self._files[name].around(span)
 
     def _read(self, code: CodeType, offset: int) -> Site:
-        if (span := span_of((code, offset))) is None:
+        if (span := _span_of((code, offset))) is None:
             return NOWHERE
         file, nodes = self._around(code, span)
         functions = [k for k, node in enumerate(nodes) if _is_code_of(node, code)]
@@ -201,7 +201,7 @@ class Sites(dict[tuple[int, int], Site]):
         return "lambda"
 
 
-def span_of(source: Source) -> Span | None:
+def _span_of(source: Source) -> Span | None:
     return _of_position(next(islice(source[0].co_positions(), source[1] // 2, None)))
 
 

@@ -11,9 +11,7 @@ import numpy as np
 from tapekit.context import locked
 from tapekit.graph.columns import Column, gathered
 from tapekit.graph.origins import Origin
-from tapekit.ir.types import Indices
-
-Slots = tuple[int, ...]
+from tapekit.ir.types import Indices, Slots
 
 LEAF = -1
 """The producer of a slot that no node writes."""

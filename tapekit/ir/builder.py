@@ -153,6 +153,10 @@ class Builder:
             self.nodes, self.inputs, slots, self.specs, self.size, self.constants, self.has_complex
         )
 
+    def finish_as(self, function: Function) -> Function:
+        """The new nodes, between the inputs and the outputs of `function`."""
+        return self.finish(()).replace(inputs=function.inputs, outputs=function.outputs)
+
 
 def emit(op: Op, spec: Spec | None, *operands: Var) -> Var:
     """`op` of the operands, in their function."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pyadjoint import AdjFloat
 
 from tapekit.arrays.variable import ArrayVariable
-from tapekit.graph.calls import Call, Source, common_call
+from tapekit.graph.calls import Call, Source, common_call, source_key
 from tapekit.graph.graph import Graph
 from tapekit.graph.logs import Sides
 from tapekit.graph.place import Place
@@ -41,7 +41,7 @@ class FlatGraph(NamedTuple):
         """`slots` gives the new numbers, in order. None of `nodes` may be foreign."""
         wiring, renumber = graph.wiring, slots.__getitem__
         variables = [graph.variables[slot] for slot in slots]
-        lines: dict[Any, Source] = {}
+        lines: dict[Any, Source | None] = {}
         sources = (graph.sources[node] for node in nodes)
         calls = [graph.calls[node] for node in nodes]
         return FlatGraph(
@@ -50,7 +50,7 @@ class FlatGraph(NamedTuple):
             [tuple(map(renumber, wiring.inputs[node])) for node in nodes],
             [slots[wiring.outputs[node][0]] for node in nodes],
             [graph.places[node] for node in nodes],
-            [at and lines.setdefault((id(at[0]), at[1]), at) for at in sources],
+            [lines.setdefault(source_key(source), source) for source in sources],
             calls,
             [graph.spec(slot) for slot in slots],
             [v.own_value() if isinstance(v, FloatVariable) else v is not None for v in variables],

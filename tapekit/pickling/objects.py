@@ -30,6 +30,7 @@ from tapekit.ops.elementwise import Elementwise, elementwise
 from tapekit.pickling import module_state, users
 from tapekit.pickling.graphs import FlatGraph
 from tapekit.pickling.names import is_importable, named, singletons
+from tapekit.sweeps.constants import unbroadcast
 from tapekit.sweeps.store import Store
 
 Reduced = Any
@@ -206,8 +207,7 @@ def _reduce_array(array: Value) -> Reduced:
     """NumPy would write out each repeat of a broadcast."""
     if 0 not in array.strides or array.size < 2:
         return NotImplemented
-    unrepeated = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    return np.broadcast_to, (unrepeated.copy(), array.shape)
+    return np.broadcast_to, (unbroadcast(array), array.shape)
 
 
 _REDUCERS: dict[type, Reducer] = {

@@ -7,5 +7,5 @@ derivatives, whose stages a `runner` hands to a back end). The rest, by job:
 - Built on a point: `jacobians/`, `checkpoints/`, and `closure`, a recording inside an operation.
 - What private replays `nearby` find: `steady_zeros`, `tie_sides` and `slivers/`.
 - Blocks and types that are not tapekit's: `foreign`, `foreign_calls` and `foreign_vectors`. What
-  Firedrake and DOLFINx would get wrong is in `client_faults`.
+  Firedrake and DOLFINx would get wrong is in `clients/`.
 """

@@ -38,10 +38,14 @@ def _same_bits(a: Value, b: Value) -> bool:
     return bool((a.view(bits) == b.view(bits)).all())
 
 
+def unbroadcast(array: Value) -> Value:
+    """A copy without the repeats of a broadcast."""
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)].copy()
+
+
 def _smallest_copy(array: Value) -> Value:
     if 0 in array.strides:
-        unrepeated = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-        return np.broadcast_to(unrepeated.copy(), array.shape)
+        return np.broadcast_to(unbroadcast(array), array.shape)
     copy = array.copy(order="K")
     copy.flags.writeable = False
     return copy

@@ -33,15 +33,13 @@ from tapekit.sweeps.store import Store
 COLUMNS: ContextVar[Sequence[Shape] | None] = ContextVar("columns", default=None)
 """While tangents have a batch axis: the shapes of the inputs whose entries that axis runs over."""
 
-_CLEARED = {
-    "adj_value": None,
-    "tlm_value": None,
-    "hessian_value": None,
-    "tlm_matrix": None,
-    "is_control": False,
-    "is_control_dependent": False,
-    "is_functional_dependency": True,
+SWEEP_STATE: dict[str, Any] = {
+    **dict.fromkeys(["adj_value", "tlm_value", "hessian_value", "tlm_matrix"]),
+    **dict.fromkeys(["is_control", "is_control_dependent", "is_functional_dependency"], False),
 }
+"""What pyadjoint's sweeps keep on a block variable, each with its value between sweeps."""
+
+_CLEARED = SWEEP_STATE | {"is_functional_dependency": True}
 
 
 def _store() -> Store:
@@ -156,7 +154,7 @@ class _Derivative(Derived):
             for spec, value in zip(specs, values)
         ]
 
-    def _pulled(self, name: str, method: str, sums: Mapping[int, Value]) -> list[Value]:
+    def _cotangents(self, name: str, method: str, sums: Mapping[int, Value]) -> list[Value]:
         for slot, value in sums.items():
             setattr(self.block.variables[slot], name, value)
         self._call(method)
@@ -169,13 +167,13 @@ class _Tangent(_Derivative):
     def apply(self, *xs: Value) -> Value:
         ts, columns, graph = dict(zip(self.ins, xs)), COLUMNS.get(), self.block.graph
         if columns is None:
-            return self._filled(self.outs, self._pushed(ts, xs))
+            return self._filled(self.outs, self._tangents(ts, xs))
         width = sum(map(prod, columns))
         if has_matrix_method(graph.blocks[self.block.number]):
-            return self._filled(self.outs, self._pushed_matrices(ts, xs, columns), (width,))
+            return self._filled(self.outs, self._tangent_matrices(ts, xs, columns), (width,))
         rows = [
             self._filled(
-                self.outs, self._pushed({s: t if t is None else t[k] for s, t in ts.items()}, xs)
+                self.outs, self._tangents({s: t if t is None else t[k] for s, t in ts.items()}, xs)
             )
             for k in range(width)
         ]
@@ -186,7 +184,7 @@ class _Tangent(_Derivative):
             for k, spec in enumerate(map(graph.specs.__getitem__, self.outs))
         ]
 
-    def _pushed(self, ts: Mapping[int, Value], xs: Values) -> list[Value]:
+    def _tangents(self, ts: Mapping[int, Value], xs: Values) -> list[Value]:
         if all(t is None for t in ts.values()):
             return [None] * len(self.outs)
         with self._lent(xs):
@@ -194,7 +192,7 @@ class _Tangent(_Derivative):
             self._call("evaluate_tlm")
             return [self._get("tlm_value", slot) for slot in self.outs]
 
-    def _pushed_matrices(
+    def _tangent_matrices(
         self, ts: Mapping[int, Value], xs: Values, columns: Sequence[Shape]
     ) -> list[Value]:
         graph, variables = self.block.graph, self.block.variables
@@ -232,7 +230,7 @@ class _Cotangent(_Derivative):
             return self._filled(self.ins, list(map(sums.get, self.ins)))
         with self._lent(xs):
             self._put("adj_value", gs)
-            return self._pulled("adj_value", "evaluate_adj", sums)
+            return self._cotangents("adj_value", "evaluate_adj", sums)
 
     def jvp(self, ts: Tangents, y: Any, xs: Sequence[Var]) -> Tangents:
         parts = _by_slot(ts, self.weighted, self.summed, self.slots)
@@ -272,7 +270,7 @@ class _SecondOrder(_Derivative):
                     variable.hessian_value = zero_like(g, variable)
                 elif g is None and h is not None:
                     variable.adj_value = zero_like(h, variable)
-            return self._pulled("hessian_value", "evaluate_hessian", sums)
+            return self._cotangents("hessian_value", "evaluate_hessian", sums)
 
 
 def _by_slot(operands: Values, *groups: Sequence[int]) -> list[dict[int, Any]]:

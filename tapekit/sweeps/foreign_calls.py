@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from tapekit.clients.known import may_have_shortcut, new_shortcuts
-from tapekit.errors import CheckpointError, MissingRuleError, TapeError
+from tapekit.errors import CheckpointError, MissingRuleError, TapeError, UnsupportedError
 from tapekit.graph.origins import CONVERTED, Origin
+from tapekit.graph.wiring import LEAF
 from tapekit.ir.types import Value
-from tapekit.sweeps import undeclared
-from tapekit.sweeps.client_faults import announce_point, mended, remedy_for
+from tapekit.sweeps.clients.faults import announce_point, mended, remedy_for
 from tapekit.sweeps.store import ELSEWHERE, Store
 
 
@@ -40,7 +40,32 @@ def call(
         store.running_node = outer
         CONVERTED.reset(token)
     if read.parents:
-        undeclared.check(store, node, read.parents, controls)
+        _refuse_undeclared(store, node, read.parents, controls)
+
+
+def _refuse_undeclared(
+    store: Store, node: int, read: Iterable[Origin], controls: Collection[int]
+) -> None:
+    """Raise if a block has `read` a varying taped array that is none of its dependencies.
+
+    Such an array holds its recorded value, which is right only if it follows neither a control nor
+    an input that has moved.
+    """
+    graph, wiring = store.graph, store.graph.wiring
+    holders: list[Any] = [origin.holder and origin.holder() for origin in read]
+    places = (place for holder in holders if hasattr(holder, "stores") for place in holder.stores())
+    earlier = {slot for there, slot in places if there is store and wiring.producer[slot] < node}
+    for slot in earlier.difference(wiring.inputs[node]):
+        for source in {slot, *wiring.read_by(wiring.upstream([slot]))}:
+            is_leaf = wiring.producer[source] == LEAF
+            has_moved = is_leaf and getattr(graph.variables[source], "moved", False)
+            if has_moved or source in controls or source in store.held:
+                raise UnsupportedError(
+                    f"{type(graph.blocks[node]).__name__} computes with "
+                    f"{graph.variables[slot].label}, which varies and is none of its dependencies. "
+                    f"Declare it with add_dependency, and read it from `inputs`. If a constant is "
+                    f"meant, give the block its `.value`."
+                )
 
 
 def run_method(store: Store, block: Any, method: str, point: object, **arguments: Any) -> None:

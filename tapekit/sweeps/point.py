@@ -90,9 +90,8 @@ class Point:
             slot: spec and np.zeros(spec.shape, spec.dtype)[()] for slot, spec in missing.items()
         }
         request = Request({**weights, **zeros}, [directions], wanted or inputs, seeds)
-        if self._known_sides() is None:
-            with suppress(TieError):
-                return self._mended(request)
+        if (found := self._without_ties(request)) is not None:
+            return found
         sides = self._sides(request)
         if not seeds or not all(map(specs.__getitem__, request.wanted)):
             return self._mended(request, sides)
@@ -246,11 +245,16 @@ class Point:
 
     # Ties
 
-    def _decided(self, request: Request) -> list[Value]:
+    def _without_ties(self, request: Request) -> list[Value] | None:
+        """The results, or None if the point has a tie, which needs its `_sides`."""
         if self._known_sides() is None:
             with suppress(TieError):
                 return self._mended(request)
-        return self._mended(request, self._sides(request))
+        return None
+
+    def _decided(self, request: Request) -> list[Value]:
+        found = self._without_ties(request)
+        return self._mended(request, self._sides(request)) if found is None else found
 
     def _known_sides(self) -> Sides | None:
         last = self.store.last_sides

@@ -127,7 +127,7 @@ class Loop(Discrete):
         builder.nodes += body.nodes
         if guards := [Var(builder, slot) for slot in self.checked if slot in body.computed]:
             builder.add(_CHECKED, SCALAR, guards)
-        body = builder.finish(()).replace(inputs=body.inputs, outputs=body.outputs)
+        body = builder.finish_as(body)
         return Scan(body, *self.form, (False,) * len(body.outputs), bound, inner=self.inner)
 
     @memoised
@@ -138,7 +138,7 @@ class Loop(Discrete):
                 builder.nodes.append(runs.replaced(node, node.op.scan(checkpointing), builder))
             elif not runs.has(node):
                 builder.nodes.append(node)
-        body = builder.finish(()).replace(inputs=flat.inputs, outputs=flat.outputs)
+        body = builder.finish_as(flat)
         return self.of(body, self.bound(checkpointing))
 
     def bound(self, checkpointing: Any) -> Bound | None:

@@ -26,7 +26,7 @@ T = TypeVar("T")
 ELSEWHERE = object()
 """Stands in `Store.values` for a value of a foreign type, which lives on its block variable."""
 
-IDLE = sys.maxsize
+_IDLE = sys.maxsize
 _CACHED_PLANS = 64
 _MANY = 256
 
@@ -70,7 +70,7 @@ class Store:
         """Whether Ctrl-C has struck in a call, so that what is stale may not be marked."""
         self.aside: dict[int, Value] = {}
         """By slot: its own value of a foreign variable, which another tape has at another."""
-        self.running_node = IDLE
+        self.running_node = _IDLE
         """The foreign node that is running."""
         self.tape: Any = None
         """The tape of the foreign blocks. Clients look for their state on the working tape."""
@@ -141,10 +141,10 @@ class Store:
             self._planned_nodes = len(self.graph.ops)
             self._plans.clear()
         plans = self._lasting_plans if lasts else self._plans
-        plans[key] = subgraph = plans.pop(key) if key in plans else building(build)()
+        plans[key] = plan = plans.pop(key) if key in plans else building(build)()
         if len(plans) > _CACHED_PLANS:
             del plans[next(iter(plans))]
-        return cast(T, subgraph)
+        return cast(T, plan)
 
     def forget_plans(self) -> None:
         self._lasting_plans.clear()

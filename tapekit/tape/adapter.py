@@ -8,9 +8,8 @@ from pyadjoint.tape import TapePackageData
 
 from tapekit.errors import InputError
 from tapekit.tape.groups import Group, flattened
-from tapekit.tape.internals import has_stock_checkpointing
+from tapekit.tape.internals import has_moved, has_stock_checkpointing
 from tapekit.tape.recorder import Recorder, recorder_of_blocks
-from tapekit.tape.stock import has_moved
 
 
 class Adapter(TapePackageData):

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import pyadjoint
+from pyadjoint.block_variable import BlockVariable
 from pyadjoint.ordered_set import OrderedSet
 from pyadjoint.tape import TimeStep, TimeStepSequence
 
@@ -18,6 +19,24 @@ from tapekit.graph.graph import Graph
 from tapekit.sweeps.progress import Progress, silent
 
 _NO_BAR = pyadjoint.Tape().progress_bar
+_CHECKPOINT = BlockVariable.checkpoint
+
+
+def _set_and_note(variable: Any, value: Any) -> None:
+    """`Control.update` and a replay leave no other trace on pyadjoint's own block variables."""
+    _CHECKPOINT.fset(variable, value)
+    variable.was_set = True
+
+
+BlockVariable.checkpoint = _CHECKPOINT.setter(_set_and_note)
+
+
+def has_moved(block: Any) -> bool:
+    """Whether a block that pyadjoint recorded alone may have left the point of its recording."""
+    return any(
+        getattr(variable, "was_set", False) or getattr(variable, "moved", False)
+        for variable in (*block.get_dependencies(), *block.get_outputs())
+    )
 
 
 def float_operator(block: Any) -> Any:

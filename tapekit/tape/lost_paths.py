@@ -92,11 +92,11 @@ def _matters(
     if spec is None:
         return True
     entries = np.ones(spec.shape, bool) if origin.entries is None else origin.entries
-    taints = {leaf: np.where(entries, np.nan, 0.0)}
-    while taints:
-        slot = min(taints)
-        taint = taints.pop(slot)
-        if not np.isnan(taint).any():
+    marks = {leaf: np.where(entries, np.nan, 0.0)}
+    while marks:
+        slot = min(marks)
+        marked = marks.pop(slot)
+        if not np.isnan(marked).any():
             continue
         if slot in ends:
             return True
@@ -108,8 +108,8 @@ def _matters(
                 continue
             if not isinstance(op, Flat):
                 return True
-            passed = _pushed(store, node, {slot: taint})
-            taints[out] = passed + taints[out] if out in taints else passed
+            passed = _mapped_marks(store, node, {slot: marked})
+            marks[out] = passed + marks[out] if out in marks else passed
     return False
 
 
@@ -118,7 +118,7 @@ def _is_zero(store: Store, slot: int) -> bool:
     return store.graph.variables[slot] is None and not np.any(store.values[slot])
 
 
-def _pushed(store: Store, node: int, taints: dict[int, Value]) -> Value:
+def _mapped_marks(store: Store, node: int, marks: dict[int, Value]) -> Value:
     """NaN marks an entry, since no linear map cancels it. What cannot be followed is all marked."""
     graph = store.graph
     op, ins, (out,) = (
@@ -126,8 +126,8 @@ def _pushed(store: Store, node: int, taints: dict[int, Value]) -> Value:
         graph.wiring.inputs[node],
         graph.wiring.outputs[node],
     )
-    if not any(store.values[ins[i]] is None for i in op.kept(tuple(s in taints for s in ins))):
-        ts = [np.array(taints[s], graph.spec(s).dtype)[()] if s in taints else None for s in ins]
+    if not any(store.values[ins[i]] is None for i in op.kept(tuple(s in marks for s in ins))):
+        ts = [np.array(marks[s], graph.spec(s).dtype)[()] if s in marks else None for s in ins]
         with suppress(ArithmeticError, ValueError, TypeError), np.errstate(all="ignore"):
             return op.linear_map(ts, [store.values[slot] for slot in ins])
     return np.full(graph.spec(out).shape, np.nan)
@@ -143,7 +143,7 @@ def written_entries(store: Store, slot: int) -> Value:
     before = wiring.origins[slot].entries if slot in wiring.origins else None
     if not writes or not (is_constant or before is not None):
         return None
-    taint = np.where(False if before is None else before, np.nan, np.zeros(graph.spec(slot).shape))
+    marked = np.where(False if before is None else before, np.nan, np.zeros(graph.spec(slot).shape))
     for node in reversed(writes):
         _, source, *positions = wiring.inputs[node]
         xs = [None, None, *[store.values[position] for position in positions]]
@@ -152,5 +152,5 @@ def written_entries(store: Store, slot: int) -> Value:
         mark = (
             None if graph.variables[source] is None else np.full(graph.spec(source).shape, np.nan)
         )
-        taint = cast(Flat, graph.op(node)).linear_map([taint, mark], xs)
-    return np.isnan(taint)
+        marked = cast(Flat, graph.op(node)).linear_map([marked, mark], xs)
+    return np.isnan(marked)

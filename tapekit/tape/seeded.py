@@ -11,8 +11,7 @@ import numpy as np
 
 from tapekit.ad.batches import require_room
 from tapekit.errors import InputError
-from tapekit.graph.wiring import Slots
-from tapekit.ir.types import Shape, Value, Values
+from tapekit.ir.types import Shape, Slots, Value, Values, is_continuous
 from tapekit.ops.foreign_values import detached
 from tapekit.sweeps.foreign_vectors import from_matrices, shape_of, to_matrices
 from tapekit.sweeps.jacobians.dense import unit_seeds
@@ -106,7 +105,7 @@ class SeededSweeps:
             slot
             for slot in dict.fromkeys([*outside, *marked])
             if graph.variables[slot] is not None and slot not in linked
-            if (spec := graph.specs[slot]) is None or spec.continuous
+            if is_continuous(graph.specs[slot])
         )
 
     def path(self, inputs: Slots, outputs: Slots | None) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.graph.graph import Graph
-from tapekit.graph.wiring import Slots
+from tapekit.ir.types import Slots
 from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape.groups import flattened
 from tapekit.tape.internals import TapeBase, announce_replay, package_data, progress_of

@@ -12,10 +12,9 @@ from tapekit.graph.calls import current_anchor, current_site
 from tapekit.graph.place import Iteration
 from tapekit.tape.blocks import OpBlock
 from tapekit.tape.groups import Group, flattened
-from tapekit.tape.internals import package_data
+from tapekit.tape.internals import has_moved, package_data
 from tapekit.tape.recorder import Recorder, recorder_of_blocks
 from tapekit.tape.relevance import following, preceding
-from tapekit.tape.stock import has_moved
 from tapekit.tape.sweeping import Sweeping
 from tapekit.tape.variables import Anchor, track, variables_of
 from tapekit.tape.viewing import TapeViews

@@ -21,6 +21,7 @@ from tapekit.graph.origins import Origin, Recorded
 from tapekit.graph.wiring import Wiring
 from tapekit.ir.types import SCALAR, Spec, Value
 from tapekit.ops.foreign_values import detached, summed
+from tapekit.sweeps.foreign import SWEEP_STATE
 from tapekit.sweeps.replay import read
 from tapekit.sweeps.store import ELSEWHERE, Store
 from tapekit.sweeps.turns import Turns, Use, in_turn
@@ -308,12 +309,12 @@ class StoredVariable(Variable):
     """Its value is in the store, which computes it again if it is stale or was dropped."""
 
     spec: Spec
-    unmoved: Value = None
+    _users_value: Value = None
     """Once it has moved: the value that the user's object has."""
 
     def own_value(self) -> Value:
         """That of the user's object, wherever any tape has moved."""
-        value = self.unmoved if self.moved else self.recorded()
+        value = self._users_value if self.moved else self.recorded()
         return self.value() if value is None else value
 
     def wrapped(self, value: Value) -> Value:
@@ -378,7 +379,7 @@ class StoredVariable(Variable):
             settle_all()
         changed = not THREAD.context.running or not np.array_equal(value, self.recorded())
         if not self.moved:
-            self.unmoved = self.recorded()
+            self._users_value = self.recorded()
         self._checkpoint, self.moved, self.focus = value, self.moved or changed, None
         self._spread(value, changed)
 
@@ -454,11 +455,8 @@ def _shared_subclass(kind: type) -> type:
             lambda self, value: setattr(self._by_thread, name, value),
         )
 
-    state = dict.fromkeys(["adj_value", "tlm_value", "hessian_value", "tlm_matrix"])
-    state |= dict.fromkeys(
-        ["is_control", "is_control_dependent", "is_functional_dependency"], False
-    )
-    return type(kind.__name__, (kind,), {name: own(name, blank) for name, blank in state.items()})
+    state = {name: own(name, blank) for name, blank in SWEEP_STATE.items()}
+    return type(kind.__name__, (kind,), state)
 
 
 @cache

@@ -131,7 +131,7 @@ class TapeViews(_Views):
 
     def _subject(self) -> tuple[Any, Subject]:
         recorder, nodes = _visible(self)
-        return self, Subject(recorder.store, nodes, _origin)
+        return self, Subject(recorder.store, nodes, _node_of)
 
     def check(self) -> Report:
         """Print where a NaN or an infinity arises, also inside a solve that has failed.
@@ -174,7 +174,7 @@ class FunctionalViews(_Views):
             nodes = sorted({*nodes, *subgraph.numbers})
         # pyadjoint's own tapes cannot be referred to weakly.
         tape = self.tape if isinstance(self.tape, TapeViews) else recorder
-        return tape, Subject(recorder.store, nodes, _origin, subgraph, made_at=self._made_at)
+        return tape, Subject(recorder.store, nodes, _node_of, subgraph, made_at=self._made_at)
 
     @calls.alone()
     def profile(
@@ -264,7 +264,7 @@ def _visible(tape: Any) -> tuple[Recorder, range | list[int]]:
     return recorder, range(size) if len(leaves) >= size else sorted(recorder.nodes_of(leaves))
 
 
-def _origin(block: Any) -> tuple[Graph, int] | None:
+def _node_of(block: Any) -> tuple[Graph, int] | None:
     for variable in block.get_outputs()[:1]:
         recorder = recorder_of_variable(variable)
         if recorder is not None and (node := recorder.node_of(block)) is not None:

@@ -14,6 +14,7 @@ from tapekit.arrays.capture import HoistingTape, argument
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node, data_of, record
 from tapekit.context import THREAD
+from tapekit.graph.calls import source_key
 from tapekit.graph.origins import Origin
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.types import Slots, Values
@@ -139,6 +140,6 @@ def _outline(function: Closure) -> Hashable:
     """A recording stores equal constant arrays once, so their identities tell them apart."""
     graph = function.graph
     values = [id(x) if np.ndim(x) else repr(x) for x in function.store.values if x is not None]
-    lines = [source and (id(source[0]), source[1]) for source in graph.sources]
+    lines = [source_key(source) for source in graph.sources]
     parts = graph.ops, graph.wiring.inputs, graph.specs, function.outputs, values, lines
     return len(function.inputs), *[(*part,) for part in parts]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from tapekit.graph.calls import source_key
 from tapekit.graph.wiring import LEAF
 from tapekit.sweeps.subgraph import Subgraph
 from tapekit.view.headings import Headings, argument_names, assigned_name
@@ -150,7 +151,7 @@ class _Builder:
         operands = tuple(map(form, graph.wiring.inputs[index]))
         results = tuple(map(form, graph.wiring.outputs[index]))
         # Code objects and enums are slow to hash.
-        key = label, id(marking), operands, results, source and (id(source[0]), source[1])
+        key = label, id(marking), operands, results, source_key(source)
         look = self.looks.get(key)
         if look is None:
             operation = type(graph.blocks[index]).__name__ if op is None else op.name

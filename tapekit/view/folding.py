@@ -10,15 +10,18 @@ import re
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tapekit.view.picture import NO_HEADING, Edge, Group, GroupKind, Look, Node, Role
-from tapekit.view.repeats import repeats
 from tapekit.view.words import position, readable
 
 Passes = tuple[tuple[Group, Group], ...]
 """For each loop around a node, from the outside in: the folded loop, and which pass it is in."""
 
 _DIGITS = re.compile(r"\d+")
+_FEWEST_PASSES = 3
+_CANDIDATES = 12
+"""How often one line may run within a pass, for that pass to be found."""
 _FEWEST_NODES = 12
 """A shorter stretch of single nodes reads better as it is."""
 
@@ -138,7 +141,7 @@ def _with_loops(children: list[Node | Group], keys: list[int]) -> list[Node | Gr
     """`children` with each stretch that repeats made a loop. Empty if there is none."""
     result: list[Node | Group] = []
     done = 0
-    for start, period, passes in repeats(keys):
+    for start, period, passes in _repeats(keys):
         end = start + period * passes
         if end - start < _FEWEST_NODES and all(isinstance(c, Node) for c in children[start:end]):
             continue
@@ -148,6 +151,44 @@ def _with_loops(children: list[Node | Group], keys: list[int]) -> list[Node | Gr
         result += [*children[done:start], Group("repeated", GroupKind.LOOP, list(steps))]
         done = end
     return result + children[done:] if result else []
+
+
+class _Repeat(NamedTuple):
+    start: int
+    period: int
+    passes: int
+
+
+def _repeats(items: Sequence[Hashable]) -> list[_Repeat]:
+    """The parts of `items` that repeat, from left to right. Each is as long as can be."""
+    size = len(items)
+    if size - len(set(items)) < _FEWEST_PASSES - 1:
+        return []
+    following: list[int] = [size] * size
+    seen: dict[Hashable, int] = {}
+    for k in reversed(range(size)):
+        following[k] = seen.get(items[k], size)
+        seen[items[k]] = k
+    found, start = [], 0
+    while start < size:
+        best, again = _Repeat(start, 1, 1), following[start]
+        for _ in range(_CANDIDATES):
+            period = again - start
+            if start + _FEWEST_PASSES * period > size:
+                break
+            end = again
+            while end < size and items[end] == items[end - period]:
+                end += 1
+            passes = (end - start) // period
+            if passes >= _FEWEST_PASSES and passes * period > best.passes * best.period:
+                best = _Repeat(start, period, passes)
+            again = following[again]
+            while again < start + best.passes * best.period:  # It may be an inner loop.
+                again = following[again]
+        if best.passes > 1:
+            found.append(best)
+        start += best.passes * best.period
+    return found
 
 
 def _merged(looks: Sequence[Look], bodies: int) -> Look:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tapekit.errors import InputError
+from tapekit.graph.calls import source_key
 from tapekit.graph.graph import Graph
 from tapekit.ir.op import Op
 from tapekit.view.headings import Headings
@@ -99,7 +100,7 @@ class Insides:
         dependencies, outputs = block.get_dependencies(), block.get_outputs()
         inputs = [self._edge(group, variable) for variable in dependencies]
         forms = tuple(map(form_of, dependencies)), tuple(map(form_of, outputs))
-        key = label, operation, self.role, forms, source and (id(source[0]), source[1])
+        key = label, operation, self.role, forms, source_key(source)
         if key not in self.looks:
             look = Look(readable(label), readable(operation), self.role, "", *forms, source)
             self.looks[key] = look

@@ -15,7 +15,7 @@ def kept_bytes(store: Store) -> list[int]:
     for slot, value in enumerate(store.values):
         if value is None:
             continue
-        if isinstance(value, float):
+        if isinstance(value, float):  # Equal floats may be one object.
             sizes[slot] = 8
             continue
         if value is ELSEWHERE:

@@ -93,7 +93,7 @@ class Places:
         for level, site in zip(path[0][count:], path[1][count:]):
             group = parent = groups[-1]
             if isinstance(level, Iteration):
-                group = add_step(parent, level.number, headings.loop(self.levels.loop_of(level)))
+                group = _add_step(parent, level.number, headings.loop(self.levels.loop_of(level)))
             elif isinstance(level, Scope):
                 kind = GroupKind.SUB_TAPE if level.is_sub_tape else GroupKind.SCOPE
                 parent.children.append(group := Group(readable(level.name), kind))
@@ -175,7 +175,7 @@ def _split(loop: Group) -> None:
         ]
 
 
-def add_step(parent: Group, number: int, heading: Heading) -> Group:
+def _add_step(parent: Group, number: int, heading: Heading) -> Group:
     """A new time step, in the loop that `parent` ends with if it continues that."""
     loop = parent.children[-1] if parent.children else None
     is_loop = isinstance(loop, Group) and loop.kind is GroupKind.LOOP and loop.heading is heading
@@ -212,7 +212,7 @@ def group_by_timestep(root: Group, places: list[Place]) -> None:
         children, group.children, step = group.children, [], None
         for child, span in zip(children, inside):
             if span and (step is None or step.number not in span):
-                step = add_step(group, min(span), NO_HEADING)
+                step = _add_step(group, min(span), NO_HEADING)
             (step or group).children.append(child)
 
 

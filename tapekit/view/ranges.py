@@ -8,16 +8,16 @@ from tapekit.view.picture import Group, GroupKind, Node
 from tapekit.view.places import steps_label
 from tapekit.view.words import readable
 
-MOST_CHILDREN = 30
+_MOST_CHILDREN = 30
 
 Children = list[Node | Group]
 
 
 def bounded(root: Group) -> Group:
-    """Changes `root`, so that no group has more than `MOST_CHILDREN`."""
+    """Changes `root`, so that no group has more than `_MOST_CHILDREN`."""
     todo = [root]
     for group in todo:
-        if len(group.children) > MOST_CHILDREN:
+        if len(group.children) > _MOST_CHILDREN:
             group.children = _in_ranges(group.children)
         todo += [child for child in group.children if isinstance(child, Group)]
     return root
@@ -34,10 +34,10 @@ def _in_ranges(children: Children) -> Children:
     for stays in (scopes, ends, [False] * len(children)):
         rest = iter(children)
         runs = [(staying, list(islice(rest, len(list(run))))) for staying, run in groupby(stays)]
-        if sum(len(run) if staying else 1 for staying, run in runs) <= MOST_CHILDREN - 10:
+        if sum(len(run) if staying else 1 for staying, run in runs) <= _MOST_CHILDREN - 10:
             break
     size = 10
-    while sum(len(run) if stay else -(-len(run) // size) for stay, run in runs) > MOST_CHILDREN:
+    while sum(len(run) if stay else -(-len(run) // size) for stay, run in runs) > _MOST_CHILDREN:
         size *= 10
     result: Children = []
     for staying, run in runs:

@@ -36,7 +36,7 @@ def helpers_of(graph: Graph, node: int) -> list[int]:
     return sorted(helpers)  # One may read another.
 
 
-def serves_path(subgraph: Subgraph, helper: int) -> bool:
+def _serves_path(subgraph: Subgraph, helper: int) -> bool:
     """Whether a node is the helper of one on the path, and varies with the controls."""
     graph, wiring = subgraph.graph, subgraph.graph.wiring
     return not subgraph.active.isdisjoint(wiring.inputs[helper]) and any(
@@ -58,7 +58,7 @@ def block_markings(subject: Subject) -> dict[int, Marking]:
         needed = graph.wiring.upstream(ends, subgraph.free)
         varying = graph.wiring.downstream(subgraph.inputs, subgraph.free)
         for node in others:
-            if node in needed and serves_path(subgraph, node):
+            if node in needed and _serves_path(subgraph, node):
                 markings[node] = _ON_PATH
             elif node in needed:
                 markings[node] = _REPLAYED if node in varying else _CONSTANT

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.errors import MissingRuleError, TapeError
-from tapekit.ir.types import Value
+from tapekit.ir.types import Value, is_continuous
 from tapekit.ops.clients import as_adjoint, borrows_from
 from tapekit.ops.foreign_values import with_entries
 from tapekit.sweeps.foreign_vectors import from_vector, to_vector
@@ -159,6 +159,15 @@ def _reading(variable: Any) -> Iterator[None]:
 
 def random_seeds(store: Store, slots: tuple[int, ...], dual: bool) -> dict[int, Value]:
     """Directions for the controls in `slots`, or if `dual` weights for the outputs."""
-    rng, specs = np.random.default_rng(0), store.graph.specs
-    spaces = [space_of(store, s) for s in slots if (spec := specs[s]) is None or spec.continuous]
+    rng, spaces = np.random.default_rng(0), _spaces_of(store, slots)
     return {s.slot: (s.adjoint if dual else s.tangent)(s.random(rng)) for s in spaces}
+
+
+def unit_weights(store: Store, outputs: tuple[int, ...]) -> dict[int, Value]:
+    """The weights that `derivative()` takes by default."""
+    spaces = _spaces_of(store, outputs)
+    return {s.slot: s.adjoint(np.ones(s.size, complex if s.is_complex else float)) for s in spaces}
+
+
+def _spaces_of(store: Store, slots: tuple[int, ...]) -> list[Space]:
+    return [space_of(store, slot) for slot in slots if is_continuous(store.graph.specs[slot])]

@@ -94,7 +94,7 @@ def alarm_text(badge: Badge) -> str:
     return ": ".join(filter(None, [badge.alarm and badge.alarm.value, badge.remark]))
 
 
-def notebook_cell(filename: str) -> str | None:
+def _notebook_cell(filename: str) -> str | None:
     """`In[3]`, for the made-up name of the file in which IPython runs that cell."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     named = shell and shell.compile.format_code_name(filename)
@@ -116,7 +116,7 @@ def line_text(source: Source | None, whole_path: bool = False) -> str:
 
 
 def file_line_text(filename: str, line: int, whole_path: bool = False) -> str:
-    name = notebook_cell(filename) or (filename if whole_path else PurePath(filename).name)
+    name = _notebook_cell(filename) or (filename if whole_path else PurePath(filename).name)
     return f"{readable(name, 300)}:{line}"
 
 

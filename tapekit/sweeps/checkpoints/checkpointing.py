@@ -16,7 +16,8 @@ from checkpoint_schedules import SingleMemoryStorageSchedule
 
 from tapekit.ad.schedules import Actions, unused_copy
 from tapekit.errors import CheckpointError, bytes_text, parse_bytes
-from tapekit.graph.wiring import LEAF, Slots
+from tapekit.graph.wiring import LEAF
+from tapekit.ir.types import Slots
 from tapekit.sweeps.checkpoints.budget import Usage, measured, too_small
 from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
 from tapekit.sweeps.store import Store

@@ -14,9 +14,9 @@ from tapekit.errors import CheckpointError
 from tapekit.graph.columns import gathered
 from tapekit.graph.flow import Flow, Selection
 from tapekit.graph.graph import Graph
-from tapekit.graph.wiring import LEAF, Slots
+from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import OUTPUT
-from tapekit.ir.types import Indices
+from tapekit.ir.types import Indices, Slots
 from tapekit.sweeps.store import Store
 
 _LONG = 8

@@ -21,8 +21,8 @@ from tapekit.ops.clients import (
     is_solve,
     memories_of,
 )
-from tapekit.sweeps.client_faults import ASSEMBLED_LOAD
 from tapekit.sweeps.clients.entries import Vector, owned
+from tapekit.sweeps.clients.faults import ASSEMBLED_LOAD
 from tapekit.sweeps.clients.notes import Hidden, notes_of
 from tapekit.sweeps.clients.samples import Line, Sample
 from tapekit.sweeps.clients.trials import has_null_space, replay_fault, slope_fault

@@ -11,8 +11,8 @@ import numpy as np
 from pyadjoint.block_variable import BlockVariable
 
 from tapekit.ops.clients import is_client_function, is_condition, local_arrays
-from tapekit.sweeps.client_faults import announce_point, lend_outside
 from tapekit.sweeps.clients.entries import Vector, owned, with_owned
+from tapekit.sweeps.clients.faults import announce_point, lend_outside
 from tapekit.sweeps.clients.notes import noted
 from tapekit.sweeps.clients.samples import Sample
 from tapekit.sweeps.foreign_calls import run_method

@@ -112,7 +112,7 @@ def _with_assemblies(subgraph: Subgraph) -> tuple[Function, dict[int, Assembly]]
             op = found[slot] = Assembly(subgraph, number, starts[number])
             node = node._replace(op=op, inputs=(*op.inputs, slot))
         builder.nodes.append(node)
-    return builder.finish(()).replace(inputs=subgraph.inputs, outputs=subgraph.outputs), found
+    return builder.finish_as(subgraph), found
 
 
 def _starts(subgraph: Subgraph, end: int) -> list[int]:

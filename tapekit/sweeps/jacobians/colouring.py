@@ -10,7 +10,7 @@ import numpy as np
 from tapekit.ad.batches import width_in_cache
 from tapekit.ir.types import Value
 from tapekit.ops.sparse_pattern import Pattern
-from tapekit.sweeps.jacobians.dense import pushed
+from tapekit.sweeps.jacobians.dense import jacobian_times
 from tapekit.sweeps.point import Point
 
 
@@ -23,7 +23,7 @@ def probe(size: int) -> Value:
 
 
 class Colouring:
-    """With `skip_empty`, a column without entries gets no colour, and so is never pushed."""
+    """With `skip_empty`, a column without entries gets no colour, and so gets no tangent."""
 
     def __init__(self, pattern: Pattern, skip_empty: bool = False) -> None:
         self.colours = _greedy_colours(pattern)
@@ -40,7 +40,7 @@ class Colouring:
         batches = (
             self._seeds(start, min(start + width, count)) for start in range(0, count, width)
         )
-        return np.concatenate([pushed(point, seeds) for seeds in batches])
+        return np.concatenate([jacobian_times(point, seeds) for seeds in batches])
 
     def _seeds(self, start: int, stop: int) -> Value:
         seeds = (self.colours == np.arange(start, stop)[:, None]).astype(float)

@@ -54,7 +54,7 @@ def column_blocks(point: Point) -> Iterator[Value]:
         yield _side_by_side(graph, subgraph.outputs, tangents, sizes, count).T
 
 
-def pushed(point: Point, directions: Value) -> Value:
+def jacobian_times(point: Point, directions: Value) -> Value:
     """The Jacobian times each row of `directions`. No input or output is of a foreign type."""
     subgraph, graph, count = point.function, point.function.graph, len(directions)
     specs = list(map(graph.spec, subgraph.inputs))

@@ -18,8 +18,7 @@ from tapekit.ops.sparse_pattern import Pattern, split, with_data
 from tapekit.sweeps.jacobians import sparse
 from tapekit.sweeps.jacobians.cellwise import Assembled, assemblies_of
 from tapekit.sweeps.jacobians.colouring import Colouring, probe
-from tapekit.sweeps.jacobians.dense import pushed
-from tapekit.sweeps.jacobians.sparse import swept
+from tapekit.sweeps.jacobians.dense import jacobian_times
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.subgraph import Subgraph
 
@@ -44,10 +43,10 @@ def repeated_jacobian(point: Point) -> Matrix:
     if assemblies_of(subgraph):
         cells = Assembled(point.store, subgraph)
         key = tuple([split(matrix)[0] for each in cells.matrices.values() for matrix in each])
-        sweep = partial(swept, cells, None, subgraph.inputs, subgraph.outputs)
+        sweep = partial(sparse.swept, cells, None, subgraph.inputs, subgraph.outputs)
         found = sweep() if any(map(_is_heavy, key)) else _jacobian(cells, key, sweep)
         direction = probe(found.shape[1])
-        if agrees(found, direction, pushed(point, direction[None])[0]):
+        if agrees(found, direction, jacobian_times(point, direction[None])[0]):
             return found
     return _jacobian(point, (), lambda: sparse.run(point))
 

@@ -13,7 +13,7 @@ from tapekit.ops.base import Matrix
 from tapekit.ops.sparse_pattern import Pattern, split
 from tapekit.sweeps.foreign_vectors import shape_of
 from tapekit.sweeps.jacobians.colouring import Colouring
-from tapekit.sweeps.jacobians.dense import column_blocks, pushed
+from tapekit.sweeps.jacobians.dense import column_blocks, jacobian_times
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.subgraph import Seeds
 
@@ -53,7 +53,7 @@ def _mend_nan(point: Point, whole: Matrix) -> None:
     columns = np.zeros(whole.shape[1], bool)
     columns[whole.indices[spoilt]] = True
     # A row with a true NaN is past mending, and a long one would take a colour for each entry.
-    rows = ~np.isnan(pushed(point, columns[None].astype(float))[0])
+    rows = ~np.isnan(jacobian_times(point, columns[None].astype(float))[0])
     rows &= np.bincount(pattern.rows[spoilt], minlength=len(rows)) > 0
     chosen = rows[pattern.rows] & columns[whole.indices]
     if chosen.any():

@@ -56,7 +56,7 @@ def run(store: Store, node: int) -> None:
         operands = [store.values[slot] for slot in graph.wiring.inputs[node]]
         if op.in_place:
             operands[0] = np.array(operands[0], order="C")
-        op = op if getattr(op, "repeatable", True) else copy(op)
+        op = op if op.repeatable else copy(op)
         store.values[outputs[0]], store.stale[outputs[0]] = op.apply(*operands), False
         return
     for slot in outputs:

@@ -84,12 +84,12 @@ class Trial:
         self.rng = np.random.default_rng(node)
         self.has_moved = False
 
-    def problems(self, can_differ: bool) -> Iterator[Problem]:
-        """Without `can_differ`, the replay is not the function whose derivatives these are."""
+    def problems(self, is_repeatable: bool) -> Iterator[Problem]:
+        """Differences of the replay are used only if that `is_repeatable`."""
         found: dict[str, str] = {}
         try:
             for direction in self._directions():
-                for problem, detail in self._along(direction, can_differ):
+                for problem, detail in self._along(direction, is_repeatable):
                     found.setdefault(problem, detail)
         finally:
             self._return()
@@ -102,15 +102,15 @@ class Trial:
             alone[part] = direction[part]
             yield alone
 
-    def _along(self, v: Vector, can_differ: bool) -> Iterator[Problem]:
+    def _along(self, v: Vector, is_repeatable: bool) -> Iterator[Problem]:
         g, failures = self.outputs.random(self.rng), list[Problem]()
         self._return()
-        t = _attempt("tangent", lambda: self._push(v), failures)
-        a = _attempt("adjoint", lambda: self.pull(g), failures)
+        t = _attempt("tangent", lambda: self._jvp(v), failures)
+        a = _attempt("adjoint", lambda: self.vjp(g), failures)
         if t is not None:
             failures += self._matrix(v, t)
         is_sound = t is not None and a is not None
-        if t is not None and can_differ:
+        if t is not None and is_repeatable:
             verdict = self._judged(self.outputs.get, v, self.y, t)
             failures += _worded(verdict, "wrong tangent", "Its tangent", "its replay")
             is_sound = is_sound and not verdict.error
@@ -120,32 +120,32 @@ class Trial:
                 is_sound = False
                 detail = f"Its adjoint is not the transpose of its tangent: {_off(error)}."
                 failures.append(("wrong adjoint", detail))
-        elif a is not None and can_differ:
+        elif a is not None and is_repeatable:
             base, claim = _pair(g, self.y), _pair(a, v)
             verdict = self._judged(lambda: _pair(g, self.outputs.get()), v, base, claim)
             failures += _worded(verdict, "wrong adjoint", "Its adjoint", "its replay")
         if a is not None:
             self._return()
             if is_sound:
-                failures += self._second_order(v, g, a, can_differ)
+                failures += self._second_order(v, g, a, is_repeatable)
             elif t is not None:
-                _attempt("second-order term", lambda: self._bend(g, v), failures)
+                _attempt("second-order term", lambda: self._hvp(g, v), failures)
         yield from failures
 
-    def _second_order(self, v: Vector, g: Vector, a: Vector, can_differ: bool) -> list[Problem]:
+    def _second_order(self, v: Vector, g: Vector, a: Vector, is_repeatable: bool) -> list[Problem]:
         failures: list[Problem] = []
         h = self.outputs.random(self.rng) * (np.abs(v).max(initial=0) or 1)
-        bend = _attempt("second-order term", lambda: self._bend(g, v), failures)
+        bend = _attempt("second-order term", lambda: self._hvp(g, v), failures)
         if bend is None:
             return failures
-        both, passed = self._bend(g, v, h), self.pull(h)
+        both, passed = self._hvp(g, v, h), self.vjp(h)
         error = _distance(both, bend + passed, np.abs(bend) + np.abs(passed))
         if error > self.tolerance:
             detail = f"It does not pass hessian_inputs on as it does adj_inputs: {_off(error)}."
             failures.append(("wrong second-order term", detail))
         # Each input's share is judged by its own size.
-        for part in self.parts if can_differ else ():
-            verdict = self._judged(partial(self.pull, g, part), v, a[part], bend[part])
+        for part in self.parts if is_repeatable else ():
+            verdict = self._judged(partial(self.vjp, g, part), v, a[part], bend[part])
             if verdict.error and not bend[part].any():
                 detail = "Its adjoint changes with its inputs, but its Hessian adds nothing."
                 return [*failures, ("missing second-order term", detail)]
@@ -182,13 +182,13 @@ class Trial:
         scale = max(np.linalg.norm(left / size), np.linalg.norm(right / size))
         return float(abs((left.sum() - right.sum()).real) / size / scale)
 
-    def _push(self, v: Vector) -> Vector:
+    def _jvp(self, v: Vector) -> Vector:
         return self.outputs.vector(self.here.tangent(self.inputs.seeds(v)))
 
-    def pull(self, g: Vector, part: slice = _ALL) -> Vector:
+    def vjp(self, g: Vector, part: slice = _ALL) -> Vector:
         return self.inputs.vector(self.here.gradient(self.outputs.seeds(g, dual=True)))[part]
 
-    def _bend(self, g: Vector, v: Vector, h: Vector | None = None) -> Vector:
+    def _hvp(self, g: Vector, v: Vector, h: Vector | None = None) -> Vector:
         seeds = {} if h is None else self.outputs.seeds(h, dual=True)
         self.store.left, self.store.last_sides = {}, None
         weights = self.outputs.seeds(g, dual=True)

@@ -235,19 +235,19 @@ class _Walk:
         if node in self.chosen and scans.has_tie(store, node):
             self.doubts.add(node, UNCERTAIN, _TIE_IN_A_SCAN)
         if node in self.chosen or node in self.suspects:
-            self._try(node, can_differ=differs is None)
+            self._try(node, is_repeatable=differs is None)
         before.restore()  # What follows is judged on what it was computed from.
         for slot in outputs:
             self._note_flaw(slot)
         return True
 
-    def _try(self, node: int, can_differ: bool) -> None:
+    def _try(self, node: int, is_repeatable: bool) -> None:
         try:
             trial = Trial(self.store, self.subgraph, node)
-            if node in self.suspects and nonfinite.flaw_of(trial.pull(np.ones_like(trial.y))):
+            if node in self.suspects and nonfinite.flaw_of(trial.vjp(np.ones_like(trial.y))):
                 self.last_flawed_adjoint = node
             if node in self.chosen:
-                for problem, detail in trial.problems(can_differ):
+                for problem, detail in trial.problems(is_repeatable):
                     if problem.startswith("failing") and self._is_too_strict(node):
                         self.doubts.add(node, UNCERTAIN, detail)
                     elif problem != UNCERTAIN:

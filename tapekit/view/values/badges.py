@@ -16,7 +16,7 @@ _URGENCY = {None: 0} | {alarm: len(Alarm) - k for k, alarm in enumerate(Alarm)}
 _FLAWS = Alarm.NAN, Alarm.INFINITY
 
 
-class Badger:
+class BadgeMaker:
     def __init__(self, readings: Readings, timeline: Timeline, alarms: Iterable[Raised]) -> None:
         self.readings, self.timeline, self.graph = readings, timeline, readings.graph
         self.alarms: dict[int, tuple[Alarm, str]] = {}
@@ -81,16 +81,16 @@ class Badger:
 
     def _of_slot(self, slot: int) -> Badge:
         ends, adjoint = self.readings.ranges.get(slot), self.readings.adjoints.get(slot)
-        value, spec = "" if ends is None else range_text(*ends), self.graph.specs[slot]
+        value, spec = "" if ends is None else _range_text(*ends), self.graph.specs[slot]
         if value and spec and spec.dtype.kind == "c":
             value = f"modulus {value}"
-        return Badge(value, "" if adjoint is None else number_text(adjoint))
+        return Badge(value, "" if adjoint is None else _number_text(adjoint))
 
 
-def number_text(number: float) -> str:
+def _number_text(number: float) -> str:
     return "NaN" if isnan(number) else f"{number + 0.0:.3g}"
 
 
-def range_text(low: float, high: float) -> str:
-    one, other = number_text(low), number_text(high)
+def _range_text(low: float, high: float) -> str:
+    one, other = _number_text(low), _number_text(high)
     return one if one == other else f"{one} … {other}"

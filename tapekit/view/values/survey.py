@@ -10,14 +10,12 @@ import numpy as np
 
 from tapekit.ir.collector import building
 from tapekit.sweeps.point import Point
-from tapekit.sweeps.store import Store
-from tapekit.sweeps.subgraph import Seeds
 from tapekit.view.building import build
 from tapekit.view.picture import Group
-from tapekit.view.spaces import space_of
+from tapekit.view.spaces import unit_weights
 from tapekit.view.subject import Subject
 from tapekit.view.values.alarms import alarms
-from tapekit.view.values.badges import Badger
+from tapekit.view.values.badges import BadgeMaker
 from tapekit.view.values.events import Series
 from tapekit.view.values.readings import Readings, last_values, replayed
 from tapekit.view.values.sampling import sampled
@@ -47,13 +45,13 @@ class Survey:
         try:
             with np.errstate(all="ignore"):
                 if point is not None:
-                    readings.read_adjoints(point(), _ones(store, ends))
+                    readings.read_adjoints(point(), unit_weights(store, ends))
         except Exception as error:  # The values may well show why.
             readings.notes.append(f"The adjoints are unknown: {error}")
         readings.read_values(subject.nodes, [*ends, *controls], needed)
-        badger = Badger(readings, timeline, alarms(readings, path, ends, states))
-        self.subject, self.notes = replace(subject, badges=badger), readings.notes
-        self._root, self._alarmed = root, badger.alarms
+        badges = BadgeMaker(readings, timeline, alarms(readings, path, ends, states))
+        self.subject, self.notes = replace(subject, badges=badges), readings.notes
+        self._root, self._alarmed = root, badges.alarms
 
     def picture(self) -> Group:
         """Unfolded, with a sample of the steps if the run is long."""
@@ -61,10 +59,3 @@ class Survey:
 
     def events(self) -> list[Any]:
         return list(self._series.events(self._readings)) if self._series else []
-
-
-def _ones(store: Store, outputs: tuple[int, ...]) -> Seeds:
-    """The weights that `derivative()` takes by default."""
-    specs = store.graph.specs
-    spaces = [space_of(store, s) for s in outputs if (spec := specs[s]) is None or spec.continuous]
-    return {s.slot: s.adjoint(np.ones(s.size, complex if s.is_complex else float)) for s in spaces}
