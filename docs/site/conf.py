@@ -30,7 +30,7 @@ autodoc_mock_imports = ["jax", "keras", "mpi4py", "tensorflow", "torch"]
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
-napoleon_use_rtype = False
+napoleon_use_param = napoleon_use_rtype = False  # So that `A, b:` stays one entry.
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
@@ -62,8 +62,12 @@ def keep_summary_of_modules(app, what, name, thing, options, lines):
 
 def skip_foreign_members(app, what, name, thing, skip, options):
     """What pyadjoint defines is in its own manual."""
-    is_foreign = str(getattr(thing, "__module__", "")).startswith("pyadjoint")
-    return True if is_foreign else None
+    module = getattr(getattr(thing, "fget", thing), "__module__", "")
+    return True if str(module).startswith("pyadjoint") else None
+
+
+def shorten_defaults(app, what, name, thing, options, signature, result):
+    return signature and re.sub(r"<function [^>]*>", "...", signature), result
 
 
 def write_mathml(writer, node):
@@ -76,4 +80,5 @@ def setup(app):
     app.connect("source-read", add_navigation)
     app.connect("autodoc-process-docstring", keep_summary_of_modules)
     app.connect("autodoc-skip-member", skip_foreign_members)
+    app.connect("autodoc-process-signature", shorten_defaults)
     app.add_html_math_renderer("mathml", (write_mathml, None), (write_mathml, None))

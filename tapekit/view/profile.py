@@ -116,12 +116,17 @@ class Row:
     """A scope or a block, with all its repetitions."""
 
     name: str
+    """Its title in the table."""
     depth: int
+    """Its level in the tree, from 0 for the whole functional."""
     line: str
+    """The file and the line that recorded it."""
     seconds: dict[str, float]
-    """By sweep."""
+    """Its time, by the name of each sweep."""
     kept: int
+    """The bytes that the tape holds for it."""
     kept_for_hessian: int
+    """The further bytes that a Hessian action holds."""
 
 
 class Profile:

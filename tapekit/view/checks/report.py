@@ -20,13 +20,19 @@ class Finding:
     problem: str
     """Such as "wrong adjoint", "missing tangent" or "NaN"."""
     detail: str
+    """What is wrong, in a sentence."""
     block: str
+    """The name of the operation."""
     scope: str
-    """The scopes that the program opened around it, or without any its functions."""
+    """The scopes that the program opened around it. If there are none, its functions."""
     step: int | None
+    """The time step, if it lies in one."""
     file: str | None
+    """The source file that recorded it."""
     line: int | None
+    """The line in that file."""
     count: int = 1
+    """How many blocks from that line have the fault."""
     _where: str = ""
 
     @property
