@@ -35,7 +35,7 @@ LOCK = threading.RLock()
 
 
 def locked(function: F) -> F:
-    """For work that reads a shared array and then replaces it, as workers may do at once."""
+    """Runs `function` under `LOCK`. It is for work that several threads may do on one graph."""
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -46,7 +46,7 @@ def locked(function: F) -> F:
 
 
 class Pause(Enum):
-    """How a thread that was recording has stopped. Either way says that a constant is meant."""
+    """How a thread has paused its recording. What it computes meanwhile is meant as a constant."""
 
     NONE = "it has not"
     BLOCK = "inside stop_annotating"
@@ -55,15 +55,17 @@ class Pause(Enum):
 
 
 class Mode(NamedTuple):
+    """How a thread's recording looks to worker threads."""
+
     is_open: bool = False
-    """Whether workers record for this thread. Its `stop_annotating` does not stop them."""
+    """Whether workers record for this thread. Its own `stop_annotating` does not stop them."""
     pause: Pause = Pause.NONE
     enclosing: tuple[Any, ...] = ()
-    """The tapes that will be the working one again."""
+    """The outer tapes, each of which becomes the working tape again when the inner one ends."""
 
 
 class Context:
-    """The state of one thread. Two of its attributes bear the names of pyadjoint's globals."""
+    """The state of one thread. Two attributes have the names of pyadjoint's globals."""
 
     __slots__ = (
         "__dict__",
@@ -77,11 +79,11 @@ class Context:
     )
 
     new_tape: ClassVar[Callable[[], Any]] = pyadjoint.Tape
-    """tapekit's own class, once that is imported."""
+    """It becomes `tapekit.Tape` when that is imported."""
     _working_tape: Any
-    """None stands for the main thread's."""
+    """None means the main thread's working tape."""
     _annotation_enabled: bool | None
-    """None in a worker."""
+    """Whether the thread records. It is None in a worker."""
 
     def __init__(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -90,17 +92,19 @@ class Context:
             self._working_tape = self._annotation_enabled = None
         self.key, self.mode = next(_KEYS), Mode(bool(self._annotation_enabled))
         self.running: list[Any] = []
-        """The stores that it is sweeping, outermost first. A foreign block may start a sweep."""
+        """The stores that this thread is sweeping, outermost first. A foreign block may start a
+        sweep."""
         self.borrowed: int | None = None
-        """Of a worker: the id of the tape that its last operands came from."""
+        """In a worker: the id of the tape that its last operands came from."""
         self.spare: Any = None
-        """Of a worker: a tape that nobody reads. True until then, if it has had one of its own."""
+        """In a worker: a tape for work that belongs to no known recording, which nobody reads.
+        Before that is made, it is True if the worker has ever had a tape of its own."""
         self.is_expecting = False
-        """Of a worker: whether it was ever told to record. The recording may have ended since."""
+        """In a worker: whether it has ever seen an open recording, which may have ended since."""
         _CONTEXTS[self.key] = self
 
     def open_tapes(self) -> tuple[Any, ...]:
-        """Those on which workers may record. The last is the working one."""
+        """The tapes of this thread on which workers may record. The last is the working tape."""
         tape = self._working_tape or pyadjoint.tape._working_tape
         return (*self.mode.enclosing, tape) if self.mode.is_open and tape else ()
 
@@ -108,7 +112,10 @@ class Context:
         return None if self.borrowed is None else _open_tape(self.borrowed)
 
     def joins(self, tape: Any, thread: int | None) -> bool:
-        """Whether a worker records what it does with a value of this tape, or else this thread."""
+        """Whether this worker records an operation on a taped value.
+
+        The value was computed on `tape`, or else it is an input that `thread` made.
+        """
         if tape is not None:
             tape = _open_tape(id(tape))
         elif thread is None:
@@ -134,9 +141,9 @@ class Context:
         return next((c.open_tapes() for c in _contexts() if vars(c) is vars(pyadjoint.tape)), ())
 
     def tape_as_worker(self) -> Any:
-        """If no operand has said whose work this is, the likeliest tape.
+        """A worker's working tape: that of its last operands, or else the only open one.
 
-        What goes to the spare tape by mistake makes the functional that reads it raise.
+        If neither exists it is the spare tape, and a functional that reads from that raises.
         """
         if tape := self.borrowed_tape():
             return tape
@@ -186,7 +193,10 @@ def _paused(context: Context, pause: Pause, is_open: bool) -> Mode:
 
 
 def _in_place_of(original: Any) -> Callable[[Any], Any]:
-    """A function keeps its globals, so the new code gets all that it needs as defaults."""
+    """Gives a function of pyadjoint's the code of the decorated one.
+
+    The function keeps pyadjoint's globals, so the new code gets all that it needs as defaults.
+    """
 
     def replace(new: Any) -> Any:
         original.__code__, original.__kwdefaults__ = new.__code__, new.__kwdefaults__
@@ -282,7 +292,7 @@ def _resume(self: Any, *error: object) -> None:
 
 
 def _one_variable(value: Any) -> Any:
-    """pyadjoint makes it at its first use, and two threads must not make one each."""
+    """The block variable of a value. It is made at first use, and only by one thread."""
     variable = value._block_variable()
     if variable is None:
         with LOCK:

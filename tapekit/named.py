@@ -17,7 +17,7 @@ def _of_flat(name: str) -> Any:
 
 
 class NamedFunctional(ReducedFunctional):
-    """It takes and gives trees. The work and all state are those of a functional of the leaves."""
+    """Takes and gives trees, and hands all work to a functional of their leaves."""
 
     _flat: ReducedFunctional
     _structure: Structure
@@ -74,7 +74,7 @@ class NamedFunctional(ReducedFunctional):
 
 
 def unnamed(functional: Any) -> tuple[Any, Structure | None]:
-    """The functional of the leaves, and their structure. Any other functional has none."""
+    """The functional of the leaves, and their structure. That is None for any other functional."""
     if isinstance(functional, NamedFunctional):
         return functional._flat, functional._structure
     return functional, None

@@ -41,7 +41,7 @@ def largest_size(function: Function) -> int:
 
 @memoised
 def hessian_width(function: Function) -> int:
-    """A Hessian action holds a tangent for about each value that a gradient reads."""
+    """The batch width for Hessian actions, which hold a tangent of each value that is kept."""
     read = {
         (*node.inputs, *node.outputs)[position]
         for node in function.nodes

@@ -1,7 +1,7 @@
 """A gradient in bounded memory: the same nodes, with time steps repeated as a schedule says.
 
 A snapshot is a value that stays alive, so the result is a function like any other. Its JVP holds
-tangents beside the snapshots, and a back end needs no word of schedules.
+tangents beside the snapshots, and a back end needs to know nothing of schedules.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ SET_UP = -1
 """The step of the nodes that run once at each point, such as a factorisation for all steps."""
 
 Known = dict[int, int]
-"""For slots of the old function, where the new one has their values."""
+"""Maps slots of the old function to the slots that hold their values in the new one."""
 
 
 class Steps(NamedTuple):
-    """How a function is divided. Its nodes are in the order of their steps."""
+    """How a function is divided into time steps. Its nodes are in the order of their steps."""
 
     length: int
     of: Callable[[int], int]
@@ -39,13 +39,14 @@ class Steps(NamedTuple):
     lasting: Container[int]
     """The values that pass between steps, and stay alive throughout."""
     end: Callable[[int, bool], Op | None]
-    """What runs after a step, forward or back."""
+    """The operation to run after a step, given its number and whether this is the reverse pass."""
 
 
 class CheckpointedStages(Stages):
-    """For a point at which only the values of the set-up are known.
+    """Stages for a point at which only the values of the set-up are known.
 
-    `actions(lanes)` is the schedule whose snapshots hold so many arrays for each value.
+    `actions(lanes)` gives the schedule for snapshots that hold `lanes` arrays for each value: one
+    for a gradient, and two for a Hessian action.
     """
 
     def __init__(self, function: Function, steps: Steps, actions: Callable[[int], Actions]) -> None:
@@ -61,7 +62,7 @@ class CheckpointedStages(Stages):
         return self._scheduled(weighted, wanted, 2).whole()
 
     def replay(self, weighted: Slots, wanted: Slots) -> Stage:
-        """The function's outputs. It leaves the snapshots for this gradient."""
+        """The stage that computes the outputs, and leaves the snapshots for this gradient."""
         return self._passes(weighted, wanted)[0]
 
     def gradient(self, weighted: Slots, wanted: Slots) -> Stage:
@@ -72,7 +73,7 @@ class CheckpointedStages(Stages):
 
     @memoised
     def _passes(self, weighted: Slots, wanted: Slots) -> tuple[Stage, Stage | str]:
-        """Forward, and back or why there is no way back."""
+        """The forward stage, and the reverse stage or else the reason why there is none."""
         scheduled = self._scheduled(weighted, wanted, 1)
         forward = scheduled.forward(self.known)
         try:
@@ -98,7 +99,10 @@ def _by_step(nodes: Iterable[Node], steps: Steps) -> dict[int, list[Node]]:
 
 
 class _Scheduled:
-    """Follows the actions, with slots in place of values. `whole` has `count` nodes forward."""
+    """Carries out a schedule's actions on slots, and so writes the checkpointed function.
+
+    `whole` is the gradient without checkpointing. Its first `count` nodes are the forward pass.
+    """
 
     def __init__(
         self, whole: Function, count: int, outputs: Slots, steps: Steps, actions: Actions
@@ -119,7 +123,8 @@ class _Scheduled:
         }
         self._live: Known = {}
         self._held: dict[tuple[bool, int, Any], Known] = {}
-        """By whether it is for the way back, its step, and its storage."""
+        """The snapshots, by whether they hold what the reverse pass reads, their step and
+        storage."""
         self._has_run: set[int] = set()
         self._to_disk = ToDisk()
         self._builder.nodes += self._ahead[SET_UP]

@@ -32,7 +32,7 @@ _REMEDY = "or use a schedule that holds its snapshots in RAM. The next call star
 
 
 class _Folder:
-    """It goes with the last file in it. A forked child makes one of its own."""
+    """A temporary folder, removed with the last file in it. A forked child makes its own."""
 
     def __init__(self, parent: str | None) -> None:
         self.path, self.process = Path(mkdtemp(prefix="tapekit-", dir=parent)), os.getpid()
@@ -130,7 +130,7 @@ def _remove(remove: Callable[[], object], process: int) -> None:
 
 
 def _emptied(value: Value) -> tuple[Value, dict[str, Value]]:
-    """An object of a user's type without the arrays that it alone holds, and those by name."""
+    """Splits an object of a user's type into a shell and the arrays that it alone holds."""
     if not isinstance(value, OverloadedType) or hasattr(value, "__del__"):
         return value, {}
     state = vars(value)
@@ -142,7 +142,7 @@ def _emptied(value: Value) -> tuple[Value, dict[str, Value]]:
 
 
 def _twin(value: Value) -> Value:
-    """Another object with the same attributes. None if it has state besides, as C types do."""
+    """A shallow copy, or None if the object has state outside its attributes, as C types do."""
     kind = type(value)
     if kind.__basicsize__ != OverloadedType.__basicsize__:
         return None

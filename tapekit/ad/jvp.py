@@ -20,7 +20,7 @@ from tapekit.ops.tensors import Tensor
 
 class Linearisation(NamedTuple):
     primal: Function
-    """The function itself, with calls that give all that `linear` captures."""
+    """The function itself. Its calls also give the values that `linear` captures."""
     linear: Function
     """From tangents to tangents."""
 
@@ -70,9 +70,10 @@ def linearize(
 
 
 def jvp(function: Function, active: Sequence[int], with_values: bool = False) -> Function:
-    """The tangents of the outputs. Those of the `active` slots follow the function's own inputs.
+    """The function from the tangents of the `active` slots to those of the outputs.
 
-    It computes all values again. `with_values`, they come first among its outputs.
+    The tangents follow the function's own inputs. It computes all values again, and `with_values`
+    it returns them before the tangents.
     """
     linear = linearize(function, active, function.outputs, lambda node: True).linear
     outputs = function.outputs * with_values + linear.outputs
@@ -80,7 +81,7 @@ def jvp(function: Function, active: Sequence[int], with_values: bool = False) ->
 
 
 def gradient(function: Function, weighted: Sequence[int], wanted: Sequence[int]) -> Function:
-    """From the cotangents of the `weighted` slots to those of the `wanted` arguments.
+    """The function from the cotangents of the `weighted` slots to those of the `wanted` ones.
 
     It begins with a node for each of the function's own, and captures the function's arguments.
     """
@@ -90,7 +91,7 @@ def gradient(function: Function, weighted: Sequence[int], wanted: Sequence[int])
 
 
 def along(function: Function, directions: Iterable[Sequence[int]]) -> Function:
-    """The derivative along a tangent of each of these sets of slots. They follow its inputs."""
+    """One JVP for each set of slots in `directions`. Their tangents follow the inputs."""
     for slots in directions:
         function = pruned(jvp(function, slots), is_final=False)
     return function
@@ -114,6 +115,8 @@ def _of_node(builder: Builder, node: Node, ts: Tangents) -> Tangents:
 
 
 def by_expansion(op: Op, ts: Tangents, xs: Sequence[Var]) -> Tangents:
+    """The JVP of a composite operation, from that of its expansion."""
+
     def write(*operands: Var) -> Tangents:
         if isinstance(op, Tensor):
             return _expanded_tensor(op, operands)
@@ -126,7 +129,7 @@ def by_expansion(op: Op, ts: Tangents, xs: Sequence[Var]) -> Tangents:
 
 
 def _expanded_tensor(tensor: Tensor, operands: Sequence[Var]) -> Tangents:
-    """The same derivative of its operation's expansion."""
+    """The derivative that `tensor` stands for, taken of its operation's expansion."""
     site, (g, h, _, directions) = tensor.site(operands), tensor.parted(operands)
     function = traced(lambda *xs: [tensor.op.expanded(*xs)], tensor.xs)
     inputs, function = function.inputs, function.replace(inputs=())
@@ -145,7 +148,7 @@ def _expanded_tensor(tensor: Tensor, operands: Sequence[Var]) -> Tangents:
 class _CallRule(NamedTuple):
     primal: Call
     further: list[Spec | None]
-    """Of the values that it gives after the outputs."""
+    """The specs of the residuals, which `primal` gives after the outputs."""
     linear: Call
     sources: list[int]
     """Where the values that `linear` captures are, among the operands and results of `primal`."""

@@ -1,7 +1,7 @@
-"""Runs a derivative so that it tells a zero by construction from a zero by accident.
+"""Runs a derivative so that it tells a structural zero from an accidental one.
 
-`0 * inf` is NaN. That is the honest answer where the zero merely happens, as in `sqrt(x)**2` at
-0, and a needless one where an entry cannot matter, as in the branch that `where` does not take.
+`0 * inf` is NaN. That is the honest answer where the zero merely happens, as in `sqrt(x)**2` at 0.
+It is not where an entry cannot matter, as in the branch that `where` does not take.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from tapekit.ops.arithmetic import Derived
 
 
 class Marked(NamedTuple):
-    """A derivative, with NaN where an entry can matter, and zero where it cannot."""
+    """A derivative, with `marks` that are NaN where an entry can matter and zero elsewhere."""
 
     value: Value
     marks: Value
@@ -37,7 +37,7 @@ def unmarked(result: Value) -> Value:
 
 
 def has_nan(results: Iterable[Value]) -> bool:
-    """Among the arrays and scalars."""
+    """Whether any array or scalar among `results` holds a NaN."""
     return any(isinstance(each, np.ndarray | np.generic) and _has_nan(each) for each in results)
 
 
@@ -50,7 +50,7 @@ def _has_nan(result: Value) -> bool:
 
 @memoised
 def masked(function: Function) -> Function:
-    """The same on `Marked` seeds. A product is zero where a factor cannot matter."""
+    """`function` on `Marked` seeds. A product is zero where a factor cannot matter."""
     return mapped(function, lambda node, specs: _on_marks(node.op))
 
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 def linearised(
     builder: Builder, node: Node, ts: Tangents, wanted: Mask, is_repeated: bool
 ) -> tuple[Node, Tangents]:
-    """Adds the tangents of a scan's outputs. Gives them, and the node with what it has to save."""
+    """Add the JVP of a scan. Returns the node, which now saves residuals, and the tangents."""
     op, specs = cast(Scan, node.op), builder.specs
     xs = [Var(builder, slot) for slot in node.inputs]
     # Snapshots serve a first derivative. Further ones compute their values on the way.
@@ -60,7 +60,7 @@ def _zeros_like(spec: Spec, like: Var) -> Var:
 
 
 def _filled(xs: Sequence[Var], ts: Tangents, active: Mask) -> Tangents:
-    """A tangent for just the `active` ones. A carry may get its first in a later turn."""
+    """A tangent for just the `active` operands. A carry may be active and start from zero."""
     like = present(ts)[0]
     return [(t or _zeros_like(x.spec, like)) if on else None for x, t, on in zip(xs, ts, active)]
 
@@ -97,7 +97,7 @@ def _linear_body(op: Scan, active: Mask, wanted: Mask, is_repeated: bool) -> _Li
 
 
 def _closed(linear: Function, carries: Sequence[int]) -> Function:
-    """Its first outputs go on to these inputs, so none of them may be `ZERO`."""
+    """`linear` with explicit zeros where an output that feeds one of the `carries` is `ZERO`."""
     builder, outputs = Builder(linear), list(linear.outputs)
     builder.nodes += linear.nodes
     for k, slot in enumerate(carries):
@@ -142,7 +142,7 @@ def scan_rule(op: Scan, active: Mask, wanted: Mask) -> ScanRule:
 
 @memoised
 def _fused(op: Scan, active: Mask, wanted: Mask) -> tuple[Scan, Mask, Mask]:
-    """Values and tangents in one loop, with the operands and outputs that have tangents."""
+    """A scan of values and tangents together, and the operands and outputs that have tangents."""
     step, body, carries = _linear_body(op, active, wanted, True), op.body, op.carries
     tangents = op.parted(spread(step.linear.inputs, step.active))
     ends = spread(step.linear.outputs, step.given)
@@ -176,8 +176,10 @@ def _others(items: Sequence[T], mask: Sequence[bool]) -> list[T]:
 
 @memoised
 def _transposed(op: Scan, given: Mask, linear: Mask) -> tuple[Scan, Mask, Mask]:
-    """It carries the sums for the fixed operands. Also gives the outputs whose cotangents it
-    takes, and the operands that it reaches."""
+    """The transposed scan, the outputs whose cotangents it takes, and the operands it reaches.
+
+    It carries the sums of the cotangents of the fixed operands.
+    """
     is_linear, count = op.parted(linear), op.carries
     body = op.body.replace(inputs=compress(op.body.inputs, linear))
     sums = sum(is_linear.fixed)

@@ -21,7 +21,7 @@ from tapekit.errors import CheckpointError
 
 
 def unused_copy(schedule: Any) -> Any:
-    """A schedule can be iterated once, so the user's own is left alone."""
+    """A copy of a fresh schedule. Each can be iterated once, so the user's own is left alone."""
     if not isinstance(schedule, CheckpointSchedule):
         raise CheckpointError(
             f"Expected a schedule of the checkpoint_schedules package, and got a "
@@ -33,7 +33,7 @@ def unused_copy(schedule: Any) -> Any:
 
 
 class Actions:
-    """One forward pass, and one pass back."""
+    """The actions of one forward pass and of one reverse pass."""
 
     def __init__(self, schedule: Any, steps: int) -> None:
         self.name, self.steps = type(schedule).__name__, steps
@@ -53,7 +53,7 @@ class Actions:
 
     @staticmethod
     def binomial(steps: int, snapshots: int | None) -> Actions:
-        """The fewest forward steps for that many snapshots in RAM. None is room for everything."""
+        """The schedule with the fewest steps for that many snapshots in RAM. None keeps all."""
         if snapshots is None or steps == 1:
             return Actions(SingleMemoryStorageSchedule(), steps)
         return Actions(MultistageCheckpointSchedule(steps, min(snapshots, steps - 1), 0), steps)
@@ -63,7 +63,7 @@ class Actions:
         return sum(len(a) for a in self.forward + self.backward if isinstance(a, Forward))
 
     def most_snapshots(self) -> tuple[int, int]:
-        """How many are held at once: in RAM, and on disk."""
+        """The most snapshots that are held at once: in RAM, and on disk."""
         now, most = Counter[Any](), Counter[Any]()
         for action in self.forward + self.backward:
             if isinstance(action, Forward) and action.write_ics:

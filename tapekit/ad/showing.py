@@ -1,4 +1,4 @@
-"""A stage that shows its results as they arise, so that it need not hold them all."""
+"""A stage that hands each result to a callback as it arises, and so need not hold them all."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from tapekit.ir.op import Op
 from tapekit.ir.types import Slots, Value
 
 See = Callable[[Sequence[int], Value], None]
-"""Gets the names of some equal results, and their value, which it must not hold on to."""
+"""Gets the names of some results that are one array, and that array, which it must not keep."""
 
 
 def shown(stage: Stage, names: Slots, kept: int, see: See) -> Stage:
-    """`names` has one for each result. Only the first `kept` are results still."""
+    """`stage`, calling `see` on each result, by its name in `names`.
+
+    It returns the first `kept`.
+    """
     function, waiting = stage.function, defaultdict[int, list[int]](list)
     for name, slot in zip(names, function.outputs):
         if slot != ZERO:

@@ -32,7 +32,7 @@ class Snapshots(Generic[State]):
     def backwards(
         self, count: int, advance: Callable[[int, State], State]
     ) -> Iterator[tuple[int, State]]:
-        """Each of `count` steps with its state, from the last. It holds `limit` more states."""
+        """Each of `count` steps with its state, last first. It may hold `limit` further states."""
         stack = [(step, state) for step, state in self.states.items() if step < count]
         room = len(stack) + (self.limit or 0)
         while stack:

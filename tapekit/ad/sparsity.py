@@ -26,12 +26,12 @@ from tapekit.ops.base import Matrix, numbered, replaced, sparse_map
 from tapekit.ops.rules import ONE
 
 _BYTES_AN_ENTRY = 40
-"""In a tangent and in the temporary arrays of one step."""
+"""For each stored entry of a tangent, with the temporary arrays of one step."""
 
 
 @memoised
 def sparsified(function: Function) -> Function:
-    """The same on CSR arrays in place of tangents."""
+    """`function` on CSR arrays in place of tangents."""
     return mapped(function, _on_matrices)
 
 
@@ -85,7 +85,7 @@ class _Sparse(Op):
         return self.op.apply(*([np.array(xs[0], order="C"), *xs[1:]] if self.op.in_place else xs))
 
     def _batched(self, batches: Mapping[int, Value], ts: Collection[int], xs: Values) -> Values:
-        """The outputs for a batch of tangents. Those that it lacks are zero."""
+        """The outputs for dense batches of tangents. A tangent without a batch is zero."""
         count, operands = len(next(iter(batches.values()))), list(xs)
         for k in ts:
             spec = self.inputs[k]
@@ -131,7 +131,7 @@ class _Sparse(Op):
         return sparse_map(rows, columns, blocks, (rows.size, columns.size))
 
     def _densely(self, ts: Mapping[int, Matrix], xs: Values) -> list[Matrix]:
-        """Every entry of an output depends on each direction that reaches an operand."""
+        """The fallback: each entry of an output depends on each direction in any operand."""
         used = np.unique(np.concatenate([t.indices for t in ts.values()]))
         require_room(sum(spec.size for spec in self.outputs), 2 * used.size)
         kind = np.result_type(*[t.dtype for t in ts.values()], *[s.dtype for s in self.outputs])
@@ -178,7 +178,7 @@ def _product(local: Matrix, t: Matrix, zeros_select: bool) -> Matrix:
 
 
 def _is_identity(t: Matrix) -> bool:
-    """As the tangent of a sole input is."""
+    """Whether `t` is the identity matrix, as the tangent of a sole input is."""
     if not t.shape[0] == t.shape[1] == t.nnz:
         return False
     places = np.arange(t.nnz)

@@ -14,9 +14,9 @@ from tapekit.ir.types import Slots
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Its function captures values at the point, and what the stage `after` which it runs has left.
+    """A function to run, which captures values at the point and what an earlier stage has left.
 
-    The inputs of that one are the first of its own.
+    That earlier stage is `after`, and its inputs are the first inputs of this one.
     """
 
     title: str
@@ -25,9 +25,9 @@ class Stage:
     """How many of its outputs are results. The others are left for later stages."""
     after: Stage | None = None
     is_first: bool = False
-    """Whether others run after it."""
+    """Whether it leaves values for a later stage."""
     is_used_up: bool = False
-    """Whether what it leaves serves only once."""
+    """Whether the later stage consumes those values, so that they serve only once."""
 
 
 def stage(
@@ -42,12 +42,12 @@ def stage(
 
 
 class Stages:
-    """For a point at which all values of `function` are known. Arguments are slots."""
+    """The stages for a point at which all values of `function` are known. Arguments are slots."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
         self.known = len(function.nodes)
-        """The values of so many nodes at the start are at hand, and the others are computed."""
+        """The number of nodes at the start whose values are at hand. The others are computed."""
 
     def forward(self) -> Stage | None:
         """What has to run before the known values are at hand."""
@@ -69,7 +69,7 @@ class Stages:
 
     @memoised
     def hessian(self, weighted: Slots, wanted: Slots, active: Slots, seeded: Slots) -> Stage:
-        """The JVP of the gradient. Its inputs: the weights, the directions, the weights' tangents.
+        """The JVP of the gradient. It takes the weights, the directions and the weights' tangents.
 
         What depends on the weights alone is a stage of its own, whose results are the gradient.
         """
@@ -85,7 +85,7 @@ class Stages:
 
     @memoised
     def higher(self, weighted: Slots | None, wanted: Slots, active: tuple[Slots, ...]) -> Stage:
-        """Along any number of directions: of the gradient, or else of the `wanted` slots.
+        """The derivative along several directions: of the gradient, or else of the `wanted` slots.
 
         It captures only the function's arguments.
         """

@@ -1,4 +1,4 @@
-"""Turns a linear function round: the cotangents of its inputs, from those of its outputs."""
+"""Transposes a linear function: the cotangents of its inputs, from those of its outputs."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from tapekit.ops.arithmetic import add, cast_to, is_mixed, zeros
 
 
 def transpose(linear: Function, given: Mask | None = None, summed: Mask | None = None) -> Function:
-    """Its inputs are the cotangents of the `given` outputs, and then what it adds to, for the
-    `summed` inputs. It captures what `linear` does."""
+    """The transpose of `linear`. It captures what `linear` does.
+
+    Its inputs are the cotangents of the `given` outputs, and then a sum so far for each of the
+    `summed` inputs, to which it adds.
+    """
     builder = Builder(linear)
     specs, sums = builder.specs, dict[int, Var | None]()
     weighted = linear.outputs if given is None else compress(linear.outputs, given)
@@ -43,7 +46,7 @@ def transpose(linear: Function, given: Mask | None = None, summed: Mask | None =
 
 
 def _compute(builder: Builder, factors: dict[int, Node], slots: Slots) -> None:
-    """A factor is computed just before its first use, or all of a long run's would wait at once."""
+    """Add the nonlinear nodes behind `slots`. Waiting until they are needed saves memory."""
     todo = [slot for slot in slots if slot in factors]
     while todo:
         node = factors.get(todo[-1])
@@ -95,7 +98,10 @@ def _of_call(
     xs: Sequence[Var],
     sums: dict[int, Var | None],
 ) -> Tangents:
-    """It takes over the sums so far, so that a gather in a loop adds into one array."""
+    """Transpose a call.
+
+    It takes the sums so far, so that a gather in a loop adds into one array.
+    """
     specs, inputs = builder.specs, node.inputs[: len(op.body.inputs)]
     firsts = dict(zip(reversed(inputs), reversed(range(len(inputs)))))
     has_sum = tuple([firsts[s] == k and sums.get(s) is not None for k, s in enumerate(inputs)])
@@ -113,7 +119,7 @@ def _of_call(
 
 @memoised
 def call_transposed(op: Call, given: Mask, summed: Mask) -> tuple[Call, list[int], Mask]:
-    """The call, the positions of the operands that it captures, and the inputs that it reaches."""
+    """The transposed call, the positions of the operands it captures, and the inputs it reaches."""
     body = transpose(op.body, given, summed)
     reached = tuple([slot != ZERO for slot in body.outputs])
     body = pruned(body.replace(outputs=compress(body.outputs, reached)), is_final=False)

@@ -1,4 +1,8 @@
-"""Variants of a function, in which some nodes have one more operand. They have the same values."""
+"""Variants of a function with the same values, in which some nodes have one more operand.
+
+That operand changes only the node's derivative. It is a seed, the side to take at a tie, or a mask
+of zeros.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +30,9 @@ from tapekit.ops.rules import Rule
 def _with_operands(
     function: Function, changed: Callable[[Node], tuple[Op, Spec | None] | None]
 ) -> tuple[Function, dict[int, int]]:
-    """`changed` gives a node's new operation, and the spec of its new operand, if it gets one.
+    """`function` with the nodes replaced for which `changed` gives an operation and a spec.
 
-    Also gives the slot of each new operand, by its node's first output.
+    Each gets a new operand of that spec. Also returns its slot, by the node's first output.
     """
     builder, slots = Builder(function), {}
     for node in function.nodes:
@@ -40,7 +44,7 @@ def _with_operands(
 
 
 class _Wrapped(Op):
-    """`op` of the first `count` operands."""
+    """Applies `op` to the first `count` operands, and ignores the others."""
 
     def __init__(self, op: Op, count: int) -> None:
         self.op, self.name, self.count = op, op.name, count
@@ -59,7 +63,7 @@ class _Wrapped(Op):
 
 
 Change = Callable[[Op, int], Op | None]
-"""From an operation and the number of its operands to one that takes one more, if it is chosen."""
+"""From an operation and its number of operands to a variant that takes one more, or None."""
 
 
 class OfScan(Op):
@@ -69,22 +73,22 @@ class OfScan(Op):
 
     @abstractmethod
     def varied(self, change: Change) -> Op:
-        """One with a further operand: a list, with the rows of each new operand in the body."""
+        """A variant with one more operand: a list with the rows of each new operand in the body."""
 
     @abstractmethod
     def watched(self, chosen: Callable[[Op], bool], see: Callable[..., Any], xs: Values) -> Values:
-        """For each chosen node of the body, an array of `see(op, *operands, output)` by turn."""
+        """For each chosen node of the body, `see(op, *operands, output)` in each iteration."""
 
 
 def nodes_in(scan: Scan) -> Iterator[tuple[Op, Shape]]:
-    """The operations of its body and of the scans in that, with the lengths of their loops."""
+    """The operations in a scan and its inner scans, each with the lengths of its loops."""
     for node in scan.body.nodes:
         inner = nodes_in(node.op) if isinstance(node.op, Scan) else [(node.op, ())]
         yield from ((op, (scan.length, *lengths)) for op, lengths in inner)
 
 
 def varied(scan: Scan, change: Change) -> Scan:
-    """The new operand of each chosen node is a row of a new operand of the scan."""
+    """`scan` with `change` applied in its body. Each new operand there is a row of a new input."""
     builder, old = Builder(scan.body), scan.body
     for op, inputs, outputs, origin in old.nodes:
         if isinstance(op, Scan):
@@ -100,7 +104,7 @@ def varied(scan: Scan, change: Change) -> Scan:
 
 
 def watching(scan: Scan, chosen: Callable[[Op], bool], see: Callable[..., Any]) -> Scan:
-    """It also saves what `see` makes of each chosen node."""
+    """`scan`, which also saves what `see` returns for each chosen node."""
     builder, seen = Builder(scan.body), list[int]()
     for node in scan.body.nodes:
         op, inputs, outputs, origin = node
@@ -137,9 +141,9 @@ def _changed(change: Change, node: Node) -> tuple[Op, Spec] | None:
 
 
 def seeded(function: Function, slots: Collection[int]) -> tuple[Function, dict[int, int]]:
-    """With an argument for each of these computed slots, whose tangent is added to the slot's own.
+    """`function` with a new argument for each of these computed slots.
 
-    So its cotangent is that of the slot.
+    The argument's tangent is added to the slot's own, and so its cotangent is the slot's.
     """
     builder, seeds, make = Builder(function), {}, cache(_Seeded)
     for node in function.nodes:
@@ -182,12 +186,15 @@ class Side:
 
     def __init__(self, turns_nearby: Callable[[], Value]) -> None:
         self.turns_nearby = turns_nearby
-        """Decides where the direction leaves a tie closed, as it does in `maximum(0, x**2)`."""
+        """Gives the side where the tangents are tied too, as they are in `maximum(0, x**2)`."""
         self.choice: Callable[[], Value]
 
 
 def sided(function: Function, is_probe: bool) -> tuple[Function, dict[int, int]]:
-    """Each kink that splits gets a `Side`. The tangent of a probe sets that, and others obey it."""
+    """`function` with a `Side` for each kink that splits.
+
+    The tangent of a probe sets each side from its direction. Any other derivative follows it.
+    """
     make = cache(lambda op, count: _Sided(is_probe, op, count) if op.splits else None)
     return _with_operands(function, lambda node: _changed(make, node) if node.op.splits else None)
 
@@ -250,7 +257,7 @@ def steadied(function: Function, outputs: Container[int]) -> tuple[Function, dic
 
 
 def may_be_singular(op: Op) -> bool:
-    """Whether a derivative may be infinite where its output, or one inside it, is zero."""
+    """Whether a derivative of `op`, or of a node in it, may be infinite where the value is zero."""
     if isinstance(op, OfScan):
         return any(may_be_singular(inner) for inner, _ in nodes_in(op.scan))
     return (

@@ -1,8 +1,8 @@
 """Solves and integrals of Firedrake and DOLFINx, with forms built once and factors kept.
 
-Begin with `shortcuts.py`, which runs in place of the blocks that it knows. `lagrangians.py` derives
-their forms, and `operators.py` keeps their solvers. `firedrake.py` and `dolfinx.py` adapt a client
-to `adapters.py`, and load only when one of its blocks runs.
+Begin with `shortcuts`, which run in place of the blocks that are `known`. `lagrangians` derives
+their forms, and `operators` keeps their solvers. `firedrake` and `dolfinx` implement the
+`adapters`, and load only when one of their blocks runs. `vectors` converts adjoints and matrices.
 """
 
 from tapekit.clients.operators import set_memory

@@ -24,12 +24,12 @@ class Adapter(ABC):
     """A client's block that integrates a form, or that solves `residual == 0`."""
 
     settings: dict[str, Any]
-    """For the form compiler."""
+    """The options for the form compiler."""
     sums_terms: bool
     """Whether the block assembles the terms of a derivative as one form. The estimated degree of
     quadrature depends on that."""
     forms: tuple[Any, ...]
-    """The user's own objects, which tell a repeated equation cheaply."""
+    """The user's own form objects, whose identity tells a repeated equation cheaply."""
     unknowns: Sequence[Any] = ()
     conditions: Sequence[Any] = ()
 
@@ -49,7 +49,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def function(self, like: Any, vector: Value = None) -> Any:
-        """A new one on the same space."""
+        """A new function on the space of `like`, with these entries or else zero."""
 
     @abstractmethod
     def cofunction(self, like: Any, vector: Value) -> Any: ...
@@ -60,11 +60,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def fits(self, derivative: Any, like: Any, dual: bool) -> bool:
-        """Whether it has the usual type. Some blocks hand on a number or an expression."""
+        """Whether a derivative has the usual type.
+
+        Some blocks hand on a number or an expression.
+        """
 
     @abstractmethod
     def entries(self, value: Any) -> Value:
-        """It may be a view."""
+        """The entries that this rank owns, perhaps as a view."""
 
     def is_replicated(self, function: Any) -> bool:
         """Whether some of its entries belong to every rank."""
@@ -75,7 +78,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def assembler(self, form: Any, tensor: Any) -> Callable[[], Value]:
-        """It gives a float, or else a new vector, which it assembles in this cofunction."""
+        """A function that assembles `form` to a float, or in `tensor` to a new vector."""
 
     @abstractmethod
     def constants(self, form: Any) -> Sequence[Any]: ...
@@ -94,7 +97,7 @@ class SolveAdapter(Adapter):
 
     @abstractmethod
     def constrained(self, condition: Any) -> Value:
-        """The indices that it fixes, in the vector of all unknowns."""
+        """The indices that a boundary condition fixes, in the vector of all unknowns."""
 
     @abstractmethod
     def apply(self, condition: Any, tangent: Any, functions: Sequence[Any]) -> None:
@@ -114,12 +117,14 @@ class SolveAdapter(Adapter):
 
     @abstractmethod
     def options(self, is_adjoint: bool) -> Hashable:
-        """Equal for equal solver options."""
+        """A key that is equal for equal solver options."""
 
     @abstractmethod
     def solver(self, blocks: list[list[Any]], is_adjoint: bool, transposed: bool) -> Solver:
-        """For these forms, which are `transposed` already, with the adjoint's options or the
-        tangent's."""
+        """A solver for these forms, with the options of the adjoint or of the tangent.
+
+        `transposed` says that the forms are the transposed ones.
+        """
 
     @abstractmethod
     def replay(
@@ -132,4 +137,4 @@ class SolveAdapter(Adapter):
 
     @abstractmethod
     def forward_ksp(self, system: System, is_adjoint: bool) -> Any:
-        """That of a linear block's replay, if derivatives have the same options. Else None."""
+        """The KSP of a linear block's replay, if the derivative has the same options. Else None."""

@@ -117,7 +117,10 @@ class Integral(Adapter):
 
 
 class Solve(Integral, SolveAdapter):
-    """The problem keeps its solver, so a replay is the block's own."""
+    """The block of a linear or a nonlinear problem.
+
+    That keeps its solver, and so replays itself.
+    """
 
     def __init__(self, block: Any) -> None:
         self.is_linear = type(block) is LinearProblemBlock
@@ -176,7 +179,7 @@ class Solve(Integral, SolveAdapter):
         self.block._adjoint_solutions = kept if self._is_blocked else kept[0]
 
     def _options(self, is_adjoint: bool) -> dict[str, Any]:
-        """Without any, a direct solver of the problem's beats PETSc's default, which is rough."""
+        """The derivative's options. Without any, those of the problem if it has a direct solver."""
         block = self.block
         options = block._adjoint_petsc_options if is_adjoint else block._tlm_petsc_options
         if options is None and (block._petsc_options or {}).get("pc_type") in ("lu", "cholesky"):
@@ -226,7 +229,7 @@ class Solve(Integral, SolveAdapter):
 
 
 def _linear_options(options: dict[str, Any] | None) -> dict[str, Any]:
-    """Without those of Newton's method, and without one that the shortcuts always follow."""
+    """`options` without those of Newton's method, and one that the shortcuts always follow."""
     ignored = "snes_", "ksp_error_if_not_converged"
     return {key: value for key, value in (options or {}).items() if not key.startswith(ignored)}
 
@@ -251,7 +254,7 @@ class _Linear:
 
     @contextmanager
     def _inserted_options(self) -> Iterator[None]:
-        """Factorisations and inner solvers read theirs only when they are set up."""
+        """Puts the options into PETSc's database. Inner solvers read theirs only when set up."""
         database = PETSc.Options(self._prefix)
         for key, value in self._options.items():
             database[key] = value

@@ -121,7 +121,7 @@ class Integral(Adapter):
 
 
 class Solve(Integral, SolveAdapter):
-    """That of `solve` and `project`, which make a new solver each time."""
+    """The block of `solve` or `project`, which make a new solver each time."""
 
     def __init__(self, block: Any) -> None:
         super().__init__(block)
@@ -246,7 +246,7 @@ class Solve(Integral, SolveAdapter):
 
 
 class SolverSolve(Solve):
-    """That of a variational solver, which keeps a solver of its own for replays."""
+    """The block of a variational solver, which keeps a solver of its own for replays."""
 
     def __init__(self, block: Any) -> None:
         super().__init__(block)

@@ -1,4 +1,4 @@
-"""Which blocks have a shortcut: those of the versions whose source it was written against."""
+"""Which blocks have a shortcut: only those of the client versions that it was written for."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _VERSIONS = {
 
 
 def may_have_shortcut(block: Any) -> bool:
-    """A method that was set on the block itself, by the user or by a remedy, has to run."""
+    """Whether a block is of a known type, and no method has been replaced on the block itself."""
     kind = type(block)
     return kind in _adapters(client_of(block)) and not any(
         callable(value) and hasattr(kind, name) for name, value in vars(block).items()

@@ -28,7 +28,7 @@ class Placeholder(NamedTuple):
 
 
 class Lagrangian:
-    """Its variables are numbered: the states, then their multipliers, then the coefficients."""
+    """A block's scalar form. Its variables are the states, their multipliers, the coefficients."""
 
     def __init__(self, client: Adapter, form: Any, variables: list[Placeholder]) -> None:
         self._client, self.form, self.variables = client, form, variables
@@ -61,7 +61,7 @@ class Lagrangian:
         return expand_derivatives(ufl.derivative(form, value, self._client.argument(value, number)))
 
     def jacobian(self, transposed: bool) -> list[list[Any]]:
-        """By blocks, with None for a zero one."""
+        """The Jacobian's forms by blocks, with None for a zero one."""
         rows, columns = (self.multipliers, self.states)[:: -1 if transposed else 1]
         residuals = [self._derivative(self._scalar, row, 0) for row in rows]
         blocks = [[self._derivative(form, column, 1) for column in columns] for form in residuals]
@@ -75,14 +75,14 @@ class Lagrangian:
         return list(functions), [each for form in forms for each in self._client.constants(form)]
 
     def digest(self) -> Hashable:
-        """Of all values that a solve's Jacobian reads, or an integral."""
+        """A hash of all values that a solve's Jacobian reads, or that an integral does."""
         client, (functions, constants) = self._client, self._read
         arrays = [*map(client.entries, functions), *client.surroundings(constants)]
         return digest_of(arrays, client.comm)
 
 
 class Lagrangians:
-    """Forms that differ only in their functions share one, as the steps of a time loop do."""
+    """A cache, in which forms that differ only in their functions share one `Lagrangian`."""
 
     def __init__(self) -> None:
         self._placeholders: dict[Hashable, Placeholder] = {}
@@ -90,7 +90,10 @@ class Lagrangians:
         self._by_form: dict[Hashable, Lagrangian] = {}
 
     def of(self, client: Adapter) -> tuple[Lagrangian, list[Any]]:
-        """With the user's functions that its coefficients stand for. `client` must be kept."""
+        """A block's Lagrangian, and the user's functions that its coefficients stand for.
+
+        The caller has to keep `client` alive, since the cache goes by the ids of its forms.
+        """
         key = *map(id, (*client.forms, *client.unknowns)), repr(client.settings)
         if key not in self._by_objects:
             self._by_objects[key] = self._built(client)

@@ -53,7 +53,7 @@ class Solver(Protocol):
         """Its next solve has to assemble, at the values that its forms read then."""
 
     def solve(self, vector: Value, transposed: bool) -> Value:
-        """Only a direct one is asked for the transpose."""
+        """Solve for a load. Only a direct solver is asked for the transposed system."""
 
     def destroy(self) -> None: ...
 
@@ -81,7 +81,7 @@ def is_direct(ksp: Any) -> bool:
 
 @contextmanager
 def same_factors(ksp: Any) -> Iterator[None]:
-    """PETSc would factorise a matrix again that was assembled again, even to the same values."""
+    """Keeps PETSc from factorising a matrix that was assembled again to the same values."""
     ksp.getPC().setReusePreconditioner(True)
     try:
         yield
@@ -105,7 +105,10 @@ def solved(ksp: Any, vector: Value, transposed: bool = False) -> Value:
 
 
 def _estimated_bytes(ksp: Any) -> int:
-    """For each rank. A preconditioner counts as four matrices, and a Krylov basis as 30 vectors."""
+    """The bytes on each rank.
+
+    A preconditioner counts as four matrices, a Krylov basis 30 vectors.
+    """
     matrix, pc = ksp.getOperators()[1], ksp.getPC()
     entries = 30.0 * matrix.getSize()[0]
     if "aij" in matrix.getType() and matrix.assembled:
@@ -129,8 +132,11 @@ class _Kept:
 
 
 class Operators:
-    """A gradient needs each operator once, so a family of them shares one solver, and with it the
-    ordering of its factors. It gets more once an operator is missed that it has had."""
+    """The solvers of one tape. A *family* is the operators with the same forms and options.
+
+    A gradient needs each operator once, so a family shares one solver, and with it the ordering of
+    its factors. It gets more solvers once an operator is needed again after it was replaced.
+    """
 
     def __init__(self) -> None:
         self.point: Hashable = None
@@ -154,7 +160,10 @@ class Operators:
     def use(
         self, family: Hashable, digest: Hashable, build: Callable[[], Any], run: Callable[[Any], T]
     ) -> T:
-        """Run a solver for the values of now, which have this digest. One that fails is dropped."""
+        """`run` a solver for the current values, which have this digest.
+
+        One that fails is dropped.
+        """
         if (kept := self._kept.pop((family, digest), None)) is None:
             if (family, digest) in self._replaced:
                 self._repeating.add(family)

@@ -16,7 +16,7 @@ from tapekit.ir.types import Value
 
 
 class Shortcuts:
-    """Those of one tape."""
+    """The shortcuts of one tape's blocks, and what they share."""
 
     def __init__(self, adapter_of: Callable[[Any], Any]) -> None:
         self._adapter_of = adapter_of
@@ -30,7 +30,7 @@ class Shortcuts:
         self._by_block: dict[Any, Any] = {}
 
     def method(self, block: Any, name: str) -> Callable[[], None] | None:
-        """What stands in for a method, with the state that the block's variables have now."""
+        """What runs in place of a block's method, or None if its present state needs the method."""
         if block not in self._by_block:
             self._by_block[block] = self._made(self._adapter_of(block))
         shortcut = self._by_block[block]
@@ -40,7 +40,7 @@ class Shortcuts:
         return method
 
     def _made(self, client: Any) -> Any:
-        """A block without a form has a shortcut of its client's own, or None."""
+        """The shortcut for an adapter. For a block without a form, the client gives one or None."""
         if not isinstance(client, Adapter):
             return client
         if not client.is_known():
@@ -55,11 +55,11 @@ class _Shortcut:
         self.functions = dict(enumerate(functions, 2 * len(client.unknowns)))
         by_output = {id(variable.output): variable for variable in self.block.get_dependencies()}
         self.inputs = {k: by_output[id(f)] for k, f in self.functions.items() if id(f) in by_output}
-        """By their numbers in the Lagrangian."""
+        """The block variables of the coefficients, by their numbers in the Lagrangian."""
         self.boundaries = [by_output.get(id(condition)) for condition in client.conditions]
         known = set(map(id, (*functions, *client.conditions, *client.unknowns)))
         self.others = [variable for key, variable in by_output.items() if key not in known]
-        """Such as the mesh."""
+        """The other dependencies, such as the mesh."""
 
     def can_run(self, name: str) -> bool:
         if name == "recompute":
@@ -75,7 +75,7 @@ class _Shortcut:
         return value is None or self.client.fits(value, variable.output, name != "tlm_value")
 
     def _load(self) -> None:
-        """The placeholders take the block's inputs."""
+        """Give the placeholders the block's inputs."""
         for variable in self.others:
             _ = variable.saved_output  # That moves a mesh to where it was.
         client, variables = self.client, self.lagrangian.variables
@@ -84,7 +84,10 @@ class _Shortcut:
             client.fill(variables[k].value, client.entries(conformed(function, value)))
 
     def _load_directions(self) -> list[int]:
-        """The numbers of the inputs that have one."""
+        """Give the placeholders the inputs' tangents.
+
+        Returns the numbers of those that have one.
+        """
         client, variables = self.client, self.lagrangian.variables
         moving = [k for k, variable in self.inputs.items() if variable.tlm_value is not None]
         for k in moving:
@@ -264,7 +267,7 @@ class Solve(_Shortcut):
         return np.concatenate(parts)
 
     def _solved(self, system: System, load: Value, is_adjoint: bool) -> Value:
-        """With zero on the boundary."""
+        """The solution of the tangent or the adjoint system, with zero on the boundary."""
         load = load.copy()
         for indices in self.constraints:
             load[indices] = 0

@@ -20,7 +20,7 @@ def adjoint_with(like: Any, vector: Value) -> Any:
 
 
 def conformed(like: Any, value: Any) -> Any:
-    """After Firedrake's `u.assign(number)`, the checkpoint or tangent of `u` is that number."""
+    """`value` as a function like `like`. After Firedrake's `u.assign(number)` it is a number."""
     if client_of(like) != "firedrake" or not hasattr(like, "riesz_representation"):
         return value
     is_alike = hasattr(value, "function_space") and value.function_space() == like.function_space()

@@ -37,7 +37,8 @@ class Call:
     def __init__(self, code: CodeType, caller: Call | None, offset: int, is_direct: bool) -> None:
         self.code, self.caller, self.offset = code, caller, offset
         self.is_direct = is_direct
-        """False for a callback of tapekit's, which one instruction may run many times."""
+        """False if tapekit made the call, as of a residual. One instruction may then run it
+        often."""
 
     def __call__(self, *event: Any) -> None:
         """As a trace function, it does nothing."""
@@ -58,11 +59,13 @@ Anchor = tuple[Call, int]
 
 
 class Owner(IntEnum):
+    """Whose code a file is."""
+
     USER = 0
     LIBRARY = 1
-    """Its functions are scopes, but its lines mean nothing to the user."""
+    """Its functions show as scopes, but its lines mean nothing to the user."""
     MACHINERY = 2
-    """It records, and has no part in the model."""
+    """tapekit, pyadjoint and NumPy, which do not show at all."""
 
 
 _PACKAGE = Path(__file__).parent.parent
@@ -84,7 +87,7 @@ class _Owners(dict[str, Owner]):
 
 
 OWNERS = _Owners()
-"""By the name of a file."""
+"""The `Owner` of each file, by its name."""
 _HIDDEN = Owner.MACHINERY
 _RESUMES = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _SHARED: WeakValueDictionary[tuple[int, int, int], Call] = WeakValueDictionary()
@@ -94,7 +97,8 @@ _SHARED: WeakValueDictionary[tuple[int, int, int], Call] = WeakValueDictionary()
 def current_source(depth: int = 2) -> Source:
     """The innermost running line that is the user's, and not a library's.
 
-    The frames within `depth` are known to be tapekit's. Looking at one costs more than all else.
+    The innermost `depth` frames are known to be tapekit's. They are skipped, since looking at a
+    frame is the main cost.
     """
     frame = sys._getframe(depth)
     while OWNERS[frame.f_code.co_filename] and (caller := frame.f_back):
@@ -127,7 +131,7 @@ def current_anchor() -> Anchor:
 
 
 def _entered(frame: FrameType) -> Call:
-    """Make the calls of a frame and of those around it that have none, up to a module's."""
+    """Make the `Call` of a frame, and those of the frames around it that have none yet."""
     new: list[tuple[FrameType, int, bool]] = []
     call: Any = None
     while frame.f_code.co_name != "<module>" and (outer := frame.f_back):

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def gathered(column: array[int], positions: Indices | slice) -> Indices:
-    """A copy of some entries. An array cannot grow while NumPy has a view of it."""
+    """A copy of some entries. A view would keep the column from growing."""
     with LOCK:
         if isinstance(positions, slice):
             return np.frombuffer(column[positions], np.intc)
@@ -29,7 +29,7 @@ def gathered(column: array[int], positions: Indices | slice) -> Indices:
 
 
 class Column(ABC, Generic[T]):
-    """It is as long as `counted`."""
+    """A read-only sequence with as many entries as `counted`."""
 
     def __init__(self, counted: Sized) -> None:
         self._counted = counted
@@ -45,7 +45,7 @@ class Column(ABC, Generic[T]):
 
 
 class Coded(Column[T]):
-    """Each entry is one of a `table`."""
+    """A column whose entries are `table[code]`, for a few distinct values."""
 
     def __init__(self, codes: array[int]) -> None:
         super().__init__(codes)
@@ -68,7 +68,7 @@ class Runs(Column[T]):
         super().__init__(counted)
         self.starts, self.items = array("i"), list[T]()
         self.last: Any = self
-        """The last item. It is no entry at first."""
+        """The last item. While there is none it is the column itself, which equals no item."""
 
     def begin(self, position: int, item: T) -> None:
         self.items.append(item)

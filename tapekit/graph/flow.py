@@ -1,4 +1,4 @@
-"""What depends on what among many nodes. It costs a tenth of a walk, and makes no sets."""
+"""Finds what depends on what among many nodes, with masks. It is ten times as fast as a walk."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from tapekit.ir.types import Indices
 
 
 class Selection:
-    """Numbers from `start` on, in a bit for each, after those `ahead`. `np.asarray` lists them."""
+    """A set of numbers from `start` on, in one bit each. `np.asarray` lists it.
+
+    The numbers in `ahead` belong to it too, and are listed first.
+    """
 
     def __init__(self, start: int, chosen: Indices, ahead: Sequence[int] = ()) -> None:
         self.start, self._stop, self._ahead = start, start + len(chosen), ahead
@@ -38,7 +41,7 @@ class Selection:
 
 
 class Flow:
-    """Between the nodes from `start` to `stop`, but not through the `closed` slots.
+    """The dependencies among the nodes from `start` to `stop`, cut at the `closed` slots.
 
     Sets of nodes are masks that begin at `start`.
     """
@@ -74,25 +77,25 @@ class Flow:
         return self.mask(self._wiring.producer[s] for s in slots if s not in self._closed)
 
     def after(self, nodes: Indices, among: Indices | None = None) -> Indices:
-        """With all that follows them."""
+        """`nodes`, and all that depend on them through nodes in `among`."""
         edges = self._is_open if among is None else self._is_open & among[self._readers]
         first = nodes if among is None else nodes & among
         return _spread(first, self._makers[edges], self._readers[edges])
 
     def before(self, nodes: Indices, among: Indices | None = None) -> Indices:
-        """With all that they follow from."""
+        """`nodes`, and all that they depend on through nodes in `among`."""
         edges = self._is_open
         if among is not None:
             edges, nodes = edges & among[np.maximum(self._makers, 0)], nodes & among
         return _spread(nodes, self._readers[edges][::-1], self._makers[edges][::-1])
 
     def outside(self, nodes: Indices) -> list[int]:
-        """What they read and do not compute."""
+        """The slots that `nodes` read and do not compute."""
         is_inner = self._is_open & nodes[np.maximum(self._makers, 0)]
         return list(dict.fromkeys(self._slots[nodes[self._readers] & ~is_inner].tolist()))
 
     def written(self, nodes: Indices) -> tuple[slice, Indices]:
-        """Their outputs that are not closed: a span of slots, and a mask in it."""
+        """The outputs of `nodes` that are not closed, as a span of slots and a mask in it."""
         first = self._wiring.outputs.first[self.start] if len(nodes) else 0
         last = max(self._wiring.outputs[self.stop - 1], default=None) if len(nodes) else -1
         makers = gathered(self._wiring.producer, slice(first, None if last is None else last + 1))
@@ -102,7 +105,7 @@ class Flow:
 
 
 def _spread(found: Indices, tails: Indices, heads: Indices) -> Indices:
-    """One pass is enough, since each edge comes after all that lead to it."""
+    """`found`, with all that the edges reach. They are in running order, so one pass is enough."""
     marks = bytearray(found.data)
     for tail, head in zip(tails.data, heads.data):
         if marks[tail]:

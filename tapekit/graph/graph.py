@@ -25,15 +25,15 @@ if TYPE_CHECKING:
 
 
 class Kind(NamedTuple):
-    """What the nodes from one instruction have in common, turn after turn."""
+    """What the nodes from one instruction have in common, in each iteration of a loop."""
 
     number: int
     spec: Spec | None
-    """Of the output, unless the node is foreign."""
+    """The spec of the output, unless the node is foreign."""
     kept: tuple[int, ...]
     """`Op.kept`, for the operands that were taped."""
     is_listed: bool
-    """Whether its nodes are among the foreign, the guards or the tried."""
+    """Whether its nodes go into the graph's `foreign`, `guards` or `tried`."""
 
 
 class _Specs(Column[Spec | None]):
@@ -56,14 +56,15 @@ class Graph:
     """
 
     new_variable: ClassVar[Callable[[Spec | None, Any, int], Any]]
-    """From the spec, the home and the slot. The layers that define these two classes set them."""
+    """Makes a block variable from its spec, home and slot. `arrays/` sets it."""
     new_block: ClassVar[Callable[[Any, Any, tuple[int, ...], int], Any]]
-    """From the operation, `variables`, and the slots that it reads and writes."""
+    """Makes a block from its operation, `variables`, and its input and output slots. `tape/` sets
+    it."""
 
     def __init__(self, home: Callable[[Wiring], Any] = lambda wiring: None) -> None:
         self.wiring = wiring = Wiring()
         self.home = own = home(wiring)
-        """The recording, as the variables know it."""
+        """What the block variables hold in place of the recording itself."""
         codes = array("i")
         self.kinds, self.ops = Coded[Kind](codes), Coded["Op | None"](codes)
         self.sources = Coded[Source | None](codes)
@@ -92,20 +93,20 @@ class Graph:
         self.placeholders: list[int] = []
         """Slots of pyadjoint `Placeholder`s."""
         self.refusals: list[tuple[int, str, Any]] = []
-        """Those that the program caught: the count of nodes then, the text, and the variable."""
+        """Refusals that the program caught: the count of nodes then, the text, and the variable."""
         self.conversions: list[tuple[int, int, Source]] = []
         """Results of calls that became plain: the count of nodes then, the slot, and the line."""
 
     @property
     def has_tests(self) -> bool:
-        """Whether any node has two sides, as a comparison has."""
+        """Whether any node compares two values, or chooses between them."""
         return bool(self.sides.nodes)
 
     def is_constant(self, slot: int) -> bool:
         return self.wiring.producer[slot] == LEAF and slot not in self.variables.made
 
     def add_slot(self, variable: Any, spec: Spec | None, producer: int = LEAF) -> int:
-        """Without a variable it is a constant, or gets one on demand if it has a producer."""
+        """Add a value. A leaf without a variable is a constant. Others get theirs on demand."""
         slot = len(self.wiring.producer)
         if variable is not None:
             self.variables.made[slot] = variable
@@ -124,7 +125,7 @@ class Graph:
         source: Source | None,
         call: Call | None,
     ) -> None:
-        """For outputs that have their slots. That of an operation needs no block."""
+        """Add a node whose outputs have their slots already. Only a foreign one needs a `block`."""
         node, wiring = len(self.ops), self.wiring
         if block is not None:
             self.blocks.made[node] = block
@@ -203,7 +204,7 @@ class Graph:
         return spec
 
     def specs_of(self, slots: Sequence[int]) -> dict[int, Spec | None]:
-        """By slot. It costs a fraction of a look at each."""
+        """The specs of many slots, faster than one at a time."""
         given, table = self.specs.given, [kind.spec for kind in self.kinds.table]
         made = [slot for slot in slots if slot not in given]
         kinds = gathered(self.kinds.codes, gathered(self.wiring.producer, np.array(made, int)))
@@ -211,7 +212,7 @@ class Graph:
         return found | {slot: given[slot] for slot in given.keys() & slots}
 
     def sites(self, nodes: Sequence[int] | Indices) -> Indices:
-        """A number for the place in the program that recorded each of these."""
+        """For each of `nodes`, a number for the place in the program that recorded it."""
         kinds, which = np.unique(
             gathered(self.kinds.codes, np.asarray(nodes, int)), return_inverse=True
         )
@@ -229,15 +230,15 @@ class Graph:
         return type(block).__name__ if op is None else op.name
 
     def is_argument(self, node: int) -> bool:
-        """Whether it may be one of the copies that `trace` makes around the function."""
+        """Whether a node may be a copy that `trace` makes of an argument or of a result."""
         return (op := self.ops[node]) is not None and op.name in ("array", "output")
 
     def calls_of(self, nodes: Iterable[int]) -> Iterator[Call | None]:
-        """Those that decide which function all of `nodes` are inside."""
+        """The calls that recorded `nodes`, leaving out the copies that `trace` makes."""
         return map(self.calls.__getitem__, filterfalse(self.is_argument, nodes))
 
     def levels(self, *calls: Call | None) -> Levels:
-        """As seen from the function that holds the first node, the last one and `calls`."""
+        """Scopes as seen from the function that holds the first node, the last one and `calls`."""
         nodes = range(len(self.ops))
         ends = [next(self.calls_of(inwards), None) for inwards in (nodes, nodes[::-1])]
         return Levels([*ends, *calls], Sites())
@@ -250,7 +251,7 @@ class Graph:
     def describe_new(
         self, label: str, place: Place, source: Source | None, call: Call | None
     ) -> str:
-        """The same for one that is not in the graph yet."""
+        """`describe` for a node that is not in the graph yet."""
         scope = self.levels(call).scope(place, source, call)
         words = [f"block {label!r}", f"in scope {scope!r}" if scope else "at the top level"]
         if place.iteration is not None:

@@ -14,8 +14,8 @@ from tapekit.graph.statements import NOWHERE, Loop, Site, Sites, Statement
 
 Level = Call | Loop | Scope | Iteration | Statement | None
 Path = tuple[list[Level], list[Site]]
-"""Levels from the outside in, which end in a statement or None. With each, the instruction that
-the function in which it stands has reached."""
+"""The levels around a node from the outside in, ending in its statement or None. With each comes
+the instruction that the function around it has reached."""
 
 _PYTHON = sysconfig.get_path("stdlib") + sep, "<frozen"
 _PASSES_ON = CO_NESTED | CO_VARARGS | CO_VARKEYWORDS
@@ -24,7 +24,7 @@ _INLINE = "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"
 
 class Levels:
     def __init__(self, calls: Iterable[Call | None], sites: Sites) -> None:
-        """What all `calls` are inside adds no level."""
+        """The functions that all `calls` are inside add no level."""
         self.sites, self.root = sites, common_call(calls)
         while self.root is not None and self.root.caller and _is_inline(self.root):
             self.root = self.root.caller
@@ -51,7 +51,7 @@ class Levels:
         return call is not self.root and call in self._around
 
     def _seen(self, call: Call, offset: int | None) -> tuple[Call, Site]:
-        """The call and the instruction that stand for these."""
+        """The call and the instruction that show, once comprehensions and wrappers are skipped."""
         while call.caller is not None and _is_inline(call):
             call, offset = call.caller, call.offset
         if offset is None or OWNERS[call.code.co_filename] or _is_inline(call):
@@ -93,7 +93,7 @@ class Levels:
             done = at + 1
 
     def _opened_at(self, anchor: Anchor | None, levels: list[Level]) -> tuple[int, Site]:
-        """Where the function that opened a scope starts in `levels`, and its instruction then."""
+        """The index in `levels` of the function that opened a scope, and its instruction then."""
         while anchor is not None:
             call, site = self._seen(*anchor)
             if call in levels:

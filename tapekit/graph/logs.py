@@ -19,7 +19,7 @@ _BATCH = 256
 
 
 class SideLog:
-    """By node, for each test or choice: its two sides at a few entries, as recorded."""
+    """For each node that tests or chooses: both of its sides at a few entries, as recorded."""
 
     def __init__(self) -> None:
         self.nodes, self._ends, self._numbers = array("i"), array("i", [0]), array("d")
@@ -43,14 +43,15 @@ class SideLog:
 
 
 class CallLog(Runs[Call | None]):
-    """A call that has returned, and that no scope is anchored in, is a row of two numbers."""
+    """The call of each node. One that nothing else refers to is packed into two numbers."""
 
     def __init__(self, counted: Sized) -> None:
         super().__init__(counted)
         self._packed = array("i")
-        """The row of each run before `items`. The first row stands for None."""
+        """The row of each run that has been packed, which all come before `items`. Row 0 is
+        None."""
         self._rows = array("i", [0, 0])
-        """For each: the number of its function and its instruction, and the row of its caller."""
+        """Two numbers a row: the index of its code and instruction, and the row of its caller."""
         self._entries: dict[Hashable, tuple[int, CodeType, int, bool]] = {}
         self._living: dict[Call | None, int] = {None: 0}
         """The rows of the calls that something else refers to."""

@@ -20,7 +20,10 @@ class Recorded(NamedTuple):
 
 
 class Origin:
-    """Stands for one value, and holds no data. Its `holder` has it as the attribute `_origin`."""
+    """Says what one value was computed from. It holds no data.
+
+    The value is its `holder`, and has it as the attribute `_origin`.
+    """
 
     __slots__ = ("entries", "holder", "meant_for", "parents", "recorded", "result_of", "uses")
 
@@ -30,9 +33,9 @@ class Origin:
         self.holder = None if holder is None else ref(holder)
         self.parents, self.recorded = tuple(parents), recorded
         self.result_of: str = ""
-        """The call of tapekit's own that gave it, or what it was computed from."""
+        """The name of tapekit's own call that gave the value or one of its parents, if any."""
         self.uses = 0
-        """How many recordings have read it, and twice the origins that were made from it."""
+        """One for each recording that has read it, and two for each origin made from it."""
         if recorded is not None:
             recorded.wiring.has_exports = True
         for parent in self.parents:
@@ -41,10 +44,13 @@ class Origin:
         self.meant_for: Wiring | None = None
         """The recording that was paused when it was computed, and so takes it as a constant."""
         self.entries: Any = None
-        """A mask, if only some entries were computed, as in a buffer."""
+        """A mask, if only some entries depend on the parents, as in a buffer."""
 
     def pruned(self) -> Origin:
-        """Skip the parents that can no longer become controls, or a long run would keep all."""
+        """Skip the parents that can no longer become controls.
+
+        Else a long run would keep them all.
+        """
         if not self.parents:
             return self
         kept: list[Origin] = []
@@ -67,7 +73,7 @@ class Origin:
 
 
 CONVERTED: ContextVar[Origin | None] = ContextVar("converted", default=None)
-"""While it is set, its parents gather the origins of all that is read off the tape."""
+"""While it is set, the origin of each value that is converted to plain is added to its parents."""
 
 
 class Ancestry:
@@ -79,7 +85,7 @@ class Ancestry:
         self.slots: dict[Wiring, set[int]] = {}
 
     def add(self, start: Origin) -> Iterator[Origin]:
-        """Yields the origins that are new, and has added their slots by then."""
+        """Follow `start` back. Yields each new origin, once its slots have been added."""
         todo = [start]
         for origin in todo:
             if origin in self.origins:

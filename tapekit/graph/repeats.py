@@ -34,7 +34,7 @@ def first_copies(graph: Graph, nodes: Iterable[int], equal: Mapping[int, int]) -
 
 
 def identity(op: Any) -> Hashable:
-    """Operations are immutable, so their class and their attributes decide what they do."""
+    """A key that is equal for operations of the same class with the same attributes."""
     kind = type(op)
     if getattr(kind, "__slots__", None) or not op.repeatable:
         return id(op)

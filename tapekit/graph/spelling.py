@@ -1,4 +1,4 @@
-"""How the program spelt a step, where its operations alone do not show what it means."""
+"""Reads the bytecode around a node, where its operation alone does not show what is meant."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _instructions(code: CodeType) -> tuple[list[dis.Instruction], dict[int, int]
 
 @lru_cache(maxsize=4096)
 def is_assertion(source: Source) -> bool:
-    """Whether one way from a test leads straight to a `raise`, and so to no other value."""
+    """Whether one branch of a test leads straight to a `raise`, and so computes nothing."""
     steps, index = _instructions(source[0])
     here = index[source[1]]
     here += steps[here].opname == "TO_BOOL"
@@ -39,7 +39,7 @@ def is_call(source: Source) -> bool:
 
 
 def subscripts(source: Source) -> int:
-    """How many operands of a comparison are spelt as entries, such as `grid[middle]`."""
+    """How many operands of a comparison are written as subscripts, such as `grid[middle]`."""
     steps, index = _instructions(source[0])
     whole = steps[index[source[1]]].positions
     spans = [s.positions for s in steps if s.opname == "BINARY_SUBSCR" or s.argrepr == "[]"]
@@ -49,7 +49,7 @@ def subscripts(source: Source) -> int:
 
 @lru_cache(maxsize=4096)
 def is_tried(source: Source) -> bool:
-    """Whether a `try` with an `except` is around a step, in its own function."""
+    """Whether an instruction is inside a `try` with an `except`, in its own function."""
     (steps, index), at = _instructions(source[0]), source[1]
     entries = dis.Bytecode(source[0]).exception_entries  # type: ignore[attr-defined]
     for _ in entries:  # From the innermost handler outwards

@@ -26,7 +26,7 @@ _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 
 @dataclass(eq=False)
 class Statement:
-    """Of a compound statement, only the header. The body of a lambda counts as one."""
+    """A statement, the header of a compound statement, or the body of a lambda."""
 
     node: Any
     file: _File
@@ -45,7 +45,7 @@ class Statement:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """What it assigns, or appends to."""
+        """The variables that it assigns, or appends to."""
         node = self.node
         targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
@@ -55,7 +55,7 @@ class Statement:
 
     @cached_property
     def value(self) -> Span | None:
-        """That of the expression which it assigns or returns."""
+        """The span of the expression that it assigns or returns."""
         value = getattr(self.node, "body" if isinstance(self.node, ast.Lambda) else "value", None)
         return value and _span(value)
 
@@ -66,20 +66,20 @@ class Statement:
 
 
 class Loop(Statement):
-    """The whole of a `for` or `while`, where its header alone is a statement."""
+    """A whole `for` or `while`. Its header alone is a `Statement`."""
 
 
 class Site(NamedTuple):
-    """An instruction. Without source, it has no statement and no loops."""
+    """An instruction in its source text. Without that text, it has no statement and no loops."""
 
     statement: Statement | None = None
     loops: tuple[Loop, ...] = ()
-    """Those of its own function, from the outside in."""
+    """The loops around it in its own function, from the outside in."""
     order: int = 0
-    """It grows within one turn of the innermost loop."""
+    """A number that grows within one iteration of the innermost loop."""
     span: Span = (0, 0), (0, 0)
     is_inline: bool = False
-    """Whether it is in a comprehension, and so runs many times in one turn."""
+    """Whether it is in a comprehension, and so runs many times in one iteration."""
     node: Any = None
     """The smallest piece of syntax around it."""
 
@@ -94,7 +94,7 @@ class Site(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The variables that get its very result."""
+        """The variables that its result is assigned to."""
         statement = self.statement
         if statement is None or statement.value is None:
             return ()
@@ -147,7 +147,7 @@ _file = lru_cache(maxsize=32)(_File)
 
 
 class Sites(dict[tuple[int, int], Site]):
-    """Those of one picture. Files are read again for the next, since they may have changed."""
+    """A cache of sites, for one picture. The next reads the files again, as they may change."""
 
     def __init__(self) -> None:
         self._files: dict[str, _File] = {}
@@ -189,7 +189,7 @@ class Sites(dict[tuple[int, int], Site]):
         return Site(statement, around, offset, span, bool(inline), nodes[-1])
 
     def function_name(self, code: CodeType) -> str:
-        """With its class, for a method. A lambda has the name that it is assigned to."""
+        """The name of a function, with its class. A lambda has the name that it is assigned to."""
         name = code.co_qualname.rpartition("<locals>.")[2]
         if name != "<lambda>":
             return name.removesuffix(".__init__").removesuffix(".__call__")
@@ -230,7 +230,7 @@ def _is_code_of(node: Any, code: CodeType) -> bool:
 
 
 def _repeats(loop: Any, span: Span) -> bool:
-    """What a loop runs over, and its `else`, run once."""
+    """Whether `span` runs in each iteration. The iterable of a loop and its `else` run once."""
     once = [*loop.orelse, *([] if isinstance(loop, ast.While) else [loop.iter])]
     return not any(holds(_span(part), span) for part in once)
 

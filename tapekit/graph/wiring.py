@@ -44,12 +44,13 @@ class _Rows(Column[Slots]):
 
 
 class _Consumers:
-    """Recording does not need it, and neither do a functional's usual sweeps."""
+    """The readers of each slot. It is built on demand, since the usual sweeps do not need it."""
 
     def __init__(self, inputs: _Rows) -> None:
         self._inputs = inputs
         self._index: tuple[_Rows, dict[int, list[int]]] = _Rows(array("i"), array("i")), {}
-        """Of the first `_sorted` nodes and `_slots` slots, and of the nodes up to `_known`."""
+        """The readers among the first `_sorted` nodes, and those among the later ones up to
+        `_known`."""
         self._slots = self._sorted = self._known = 0
 
     def __getitem__(self, slot: int) -> Sequence[int]:
@@ -61,7 +62,7 @@ class _Consumers:
 
     @locked
     def _catch_up(self) -> None:
-        """All is sorted anew only when the graph has grown by half."""
+        """Index the new nodes. All are sorted anew only when the graph has grown by half."""
         count = len(self._inputs)
         if count > 1.5 * self._sorted + 200:
             slots, nodes = self._inputs.flat(range(count))
@@ -78,9 +79,10 @@ class _Consumers:
 class _Outputs(Column[Slots]):
     def __init__(self) -> None:
         self.first = self._counted = array("i")
-        """By node. They rise, and each is above all that its node reads."""
+        """By node: its first output. These rise, and each is above all slots that its node
+        reads."""
         self.others: dict[int, Slots] = {}
-        """Of each node that has not just one."""
+        """By node: all outputs, if there is not exactly one."""
 
     def __getitem__(self, node: int) -> Slots:
         return self.others[node] if node in self.others else (self.first[node],)
@@ -99,9 +101,9 @@ class Wiring:
         self.consumers = _Consumers(self.inputs)
         """By slot: the nodes that read it, once for each use."""
         self.origins: dict[int, Origin] = {}
-        """By slot, for each variable that came from outside."""
+        """By slot: the origin of each variable that came from outside."""
         self.has_imports = False
-        """Whether any of those was computed from another."""
+        """Whether any of those was computed from another taped value."""
         self.has_exports = False
         """Whether anything off this tape was computed from its slots."""
         self.refusal = ""
@@ -115,7 +117,7 @@ class Wiring:
         self.consumers = _Consumers(inputs)
 
     def is_overruled(self, node: int, given: Container[int]) -> bool:
-        """Whether it has outputs, and all of them are given."""
+        """Whether a node need not run, because all its outputs are `given`."""
         outputs = () if node == LEAF else self.outputs[node]
         return bool(outputs) and all(slot in given for slot in outputs)
 
@@ -126,7 +128,7 @@ class Wiring:
     def upstream(
         self, slots: Iterable[int], stop: Container[int] = (), since: Iterable[int] = ()
     ) -> set[int]:
-        """The nodes that `slots` are computed by, not looking behind the slots in `stop`.
+        """The nodes that `slots` depend on, not looking behind the slots in `stop`.
 
         It leaves out those that are too early to read any slot in `since`.
         """

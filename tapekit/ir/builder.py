@@ -19,18 +19,18 @@ _new = tuple.__new__
 
 
 class Var:
-    """A value of a function in the making."""
+    """A value of the function that a `Builder` is making."""
 
     __slots__ = ("builder", "negates", "slot")
 
     def __init__(self, builder: Builder, slot: int, negates: Var | None = None) -> None:
         self.builder, self.slot = builder, slot
         self.negates = negates
-        """What it is the negative of, so that a sum can subtract that."""
+        """The value that this is the negative of, if any. A sum then subtracts that one."""
 
     @property
     def spec(self) -> Spec:
-        """That of a foreign type is None, which only the rules of foreign blocks meet."""
+        """Its shape and type. A foreign value has None, which only foreign blocks meet."""
         return self.builder.specs[self.slot]  # type: ignore[return-value]
 
     @property
@@ -43,11 +43,11 @@ class Var:
 
 
 Tangents: TypeAlias = Sequence[Var | None]
-"""Or cotangents."""
+"""Tangents or cotangents. None is zero."""
 
 
 class _MoreSpecs(dict[int, Spec | None]):
-    """Those of new slots, beside an older function's. A tape's are too many to copy."""
+    """The specs of new slots, on top of an older function's, which are too many to copy."""
 
     def __init__(self, older: Specs, start: int) -> None:
         self.older, self.start = older, start
@@ -58,7 +58,7 @@ class _MoreSpecs(dict[int, Spec | None]):
 
 
 class _PackedSpecs:
-    """The same, in a byte or two for each slot."""
+    """`_MoreSpecs` in a byte or two for each slot."""
 
     def __init__(self, specs: _MoreSpecs, size: int) -> None:
         layers = [specs]
@@ -82,7 +82,7 @@ class _PackedSpecs:
 
 
 def for_keeping(function: Function) -> Function:
-    """The same, in less memory if it is long."""
+    """`function` in a compact form, for a long one that is kept."""
     specs = function.specs
     if isinstance(specs, _MoreSpecs) and len(specs) > _MANY:
         function = function.replace()
@@ -92,7 +92,10 @@ def for_keeping(function: Function) -> Function:
 
 
 class Builder:
-    """The slots of `base` keep their numbers, and the new function captures those that it reads."""
+    """Collects the nodes of a new function.
+
+    The slots of `base` keep their numbers, and the new function captures those that it reads.
+    """
 
     def __init__(self, base: Function | None = None) -> None:
         self.specs: dict[int, Spec | None] = (
@@ -104,9 +107,9 @@ class Builder:
         self.nodes: list[Node] = []
         self.inputs: list[int] = []
         self.origin: Location = None
-        """That of the nodes from now on."""
+        """The origin that new nodes get."""
         self.known: dict[Hashable, Any] = {}
-        """Results that rules want computed only once."""
+        """A cache for rules that would otherwise add the same nodes twice."""
 
     def slot(self, spec: Spec | None) -> int:
         self.specs[self.size] = spec
@@ -138,7 +141,7 @@ class Builder:
         return [Var(self, slot) for slot in slots]
 
     def inline(self, function: Function, arguments: Sequence[Var]) -> list[Var | None]:
-        """Copy the nodes of `function`. Gives its outputs."""
+        """Copy the nodes of `function`, applied to `arguments`, and return its outputs."""
         self.has_complex |= function.has_complex
         known = dict(zip(function.arguments, arguments, strict=True))
         known.update({slot: self.constant(value) for slot, value in function.constants.items()})
@@ -159,12 +162,12 @@ class Builder:
 
 
 def emit(op: Op, spec: Spec | None, *operands: Var) -> Var:
-    """`op` of the operands, in their function."""
+    """Add a node to the function that the operands belong to, and return its output."""
     return operands[0].builder.add(op, spec, operands)
 
 
 def traced(write: Callable[..., Iterable[Var | None]], specs: Iterable[Spec | None]) -> Function:
-    """The function that `write` makes of inputs with these specs."""
+    """The function that `write` builds when it is called on inputs with these specs."""
     builder = Builder()
     return builder.finish(write(*map(builder.input, specs)))
 

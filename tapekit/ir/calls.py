@@ -18,27 +18,28 @@ from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Mask, Specs, Value
 
 SHORTEST_BODY, _USUAL, _SHORT_FUNCTION = 6, 32, 200
-"""In nodes: a body that repays its call, one whose call costs next to nothing, and a function
-that is one body."""
+"""Lengths in nodes: of the shortest body worth a call, of one whose call costs next to nothing, and
+of the longest function that becomes a single call."""
 _FEWEST_TURNS = 3
 
 Derivation = Literal["primal", "linear", "transposed", "fused", "pruned"]
 
 _CALLS: WeakValueDictionary[Hashable, Call] = WeakValueDictionary()
 _RECENT: deque[Call] = deque(maxlen=64)
-"""They stay, with their derivatives, for a program that records the same function again."""
+"""Keeps the latest calls and their derivatives alive, for a function that is recorded again."""
 
 
 class Call(Op):
-    """Its operands are the arguments of its body. Back ends run it, and `ad/` has its rules.
+    """Applies the function `body` to its operands. Back ends run it, and `ad/` has its rules.
 
-    A back end whose code is dear to make has a subclass, which leaves the transforms fewer choices.
+    The compiler has a subclass. Its methods limit the variants that the transforms ask for, since
+    each one costs machine code.
     """
 
     name = "call"
     is_multiple = True
     fuses = False
-    """Whether its outputs are best computed again, in one body with their tangents."""
+    """Whether its JVP should compute the outputs again, in one body with their tangents."""
 
     def __init__(self, body: Function) -> None:
         self.body = body
@@ -49,22 +50,22 @@ class Call(Op):
 
     @property
     def shared(self) -> Call:
-        """The one whose transforms serve for it."""
+        """The call whose transforms this one uses, which may be itself."""
         return self
 
     def like(self, derived: Call) -> Call:
-        """A call that was derived from `shared`, with what is this one's own."""
+        """`derived`, a transform of `shared`, adapted to this call."""
         return derived
 
     def derived(self, body: Function, kind: Derivation) -> Call:
         return Call(body)
 
     def signature(self, active: Mask, wanted: Mask) -> tuple[Mask, Mask]:
-        """The operands that get tangents, and the outputs that give them: these, or more."""
+        """The operands and outputs that the JVP gives tangents. A subclass may add to them."""
         return active, wanted
 
     def transposed_signature(self, given: Mask, summed: Mask) -> tuple[Mask, Mask]:
-        """The outputs that get cotangents, and the inputs whose sums so far it goes on from."""
+        """The outputs whose cotangents the transpose takes, and the inputs that it adds to."""
         return given, summed
 
     def recomputes(self, node: Node) -> bool:
@@ -133,10 +134,11 @@ def _renumbered(
 def rolled(
     function: Function, sites: Callable[[list[Any]], Any], cuts: Sequence[int] | None = None
 ) -> Function:
-    """With the turns of its loops as calls of shared bodies, each of which gives all its values.
+    """`function` with the iterations of its loops as calls of shared bodies.
 
-    `sites` numbers the places in the program of the nodes with some origins. With `cuts`, no call
-    spans those positions, and each gives only what is read after it.
+    `sites` maps the origins of nodes to numbers for their places in the program. A call gives all
+    the values that it computes. With `cuts`, no call spans those positions, and each gives only
+    what is read after it.
     """
     nodes = list(function.nodes)
     if len(nodes) <= _SHORT_FUNCTION and cuts is None:  # It may have been recorded before.
@@ -159,7 +161,10 @@ def rolled(
 
 
 def _pieces(nodes: Sequence[Node], sites: Any, given: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """An operation that differs from turn to turn, such as `source[n]`, stands between two."""
+    """Where the iterations start and stop.
+
+    An operation that differs in each iteration, such as `source[n]`, is a piece by itself.
+    """
     count, uses = len(nodes), Counter([node.op for node in nodes])
     rare = [k for k, node in enumerate(nodes) if uses[node.op] < _FEWEST_TURNS]
     fixed = {*rare, *(k + 1 for k in rare), *given, count}
@@ -172,7 +177,7 @@ def _pieces(nodes: Sequence[Node], sites: Any, given: Sequence[int]) -> Iterator
 
 
 def mapped(function: Function, change: Callable[[Node, Specs], Op]) -> Function:
-    """With another operation at each node, also inside calls."""
+    """`function` with the operation that `change` gives at each node, also inside calls."""
     calls: dict[Op, Op] = {}
 
     def in_body(body: Function) -> Function:
@@ -187,7 +192,7 @@ def mapped(function: Function, change: Callable[[Node, Specs], Op]) -> Function:
 
 
 def flattened(function: Function) -> Function:
-    """Without calls."""
+    """`function` with all calls inlined."""
     builder = Builder(function)
 
     def copy(body: Function, slots: dict[int, int], call: Node | None) -> None:

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of loops that only build."""
+"""Keeps Python's garbage collector from slowing down code that makes many lasting objects."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 
 def building(function: Callable[P, T]) -> Callable[P, T]:
-    """Each full collection walks the whole tape, and many new objects in a row set off several.
+    """Runs `function` with the collector off, since each full collection walks the whole tape.
 
-    It is no context manager, since Ctrl-C can strike as `__exit__` is called.
+    It is a decorator and no context manager, because Ctrl-C can strike as `__exit__` is called.
     """
 
     @wraps(function)

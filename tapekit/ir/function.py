@@ -21,10 +21,11 @@ ZERO = -1
 """In place of an output's slot: a derivative that is zero at every point. Its value is None."""
 
 MEMO = "_memo of "
-"""How the attributes of `memoised` begin."""
+"""The prefix of the attributes in which `memoised` keeps its results."""
 
 Location: TypeAlias = "int | Sequence[Location] | None"
-"""The recorded node that a node stands for. A call has those of its body's nodes."""
+"""The number of the recorded node that a node comes from. A call has one for each node of its
+body."""
 
 
 class Node(NamedTuple):
@@ -35,10 +36,11 @@ class Node(NamedTuple):
 
 
 class Function:
-    """It never changes, and a transform makes a new one, which numbers the old values as before.
+    """An immutable program. A transform makes a new one, in which old values keep their slots.
 
-    Its `inputs` are given at each call. So is what it has `captured`: all else that it reads and
-    does not compute. A derivative is linear in its inputs, and captures the values at the point.
+    A call gives it its `arguments`: the `inputs`, and then what it has `captured`, which is all
+    else that it reads and does not compute. A derivative is linear in its inputs, and captures the
+    values at the point.
     """
 
     def __init__(
@@ -54,7 +56,7 @@ class Function:
         self.nodes, self.inputs, self.outputs = nodes, tuple(inputs), tuple(outputs)
         self.specs, self.constants, self.has_complex = specs, constants, has_complex
         self.size = size
-        """All slots are below it."""
+        """The number of slots."""
 
     @cached_property
     def computed(self) -> set[int]:
@@ -88,7 +90,7 @@ class Function:
 
 
 def memoised(make: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
-    """Keeps each result on the first argument, so that it lives as long as that does."""
+    """Caches results on the first argument, so that they live as long as it does."""
     name, build = f"{MEMO}{make.__qualname__}", building(make)
 
     @wraps(make)
@@ -110,19 +112,19 @@ def first_origin(origin: Location) -> int | None:
 
 
 def origin_within(call: Location, inner: Location) -> Location:
-    """That of a node of a body, where a call with the first origin runs it."""
+    """The origin of a body's node `inner`, when a call with the origin `call` runs that body."""
     if call is None or inner is None or isinstance(call, int):
         return None
     return call[inner] if isinstance(inner, int) else [origin_within(call, k) for k in inner]
 
 
 def note_origin(error: BaseException, origin: Location) -> None:
-    """`error` arose in a node. Each call that it passes on its way out adds its own."""
+    """Note on `error` the node that it came out of. Each enclosing call adds its own."""
     vars(error).setdefault("origins", []).append(origin)
 
 
 def take_origin(error: BaseException) -> int | None:
-    """The recorded node in which `error` arose."""
+    """Remove the notes of `note_origin`, and return the recorded node in which `error` arose."""
     origins = vars(error).pop("origins", [None])
     origin = origins.pop()
     while origins and (inner := origin_within(origin, origins.pop())) is not None:

@@ -1,7 +1,7 @@
-"""Finds the loops in a straight run of nodes, and cuts it into their turns.
+"""Finds the loops in a straight run of nodes, and cuts the run into their iterations, or turns.
 
-A node's *site* numbers the place in the program that recorded it. Nothing here affects a result:
-a poor cut only costs fusion, or kernels that could have been shared.
+A node's *site* numbers the place in the program that recorded it. Nothing here affects a result: a
+poor cut only costs fusion, or kernels that could have been shared.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 
 _SHORT = 48
-"""A piece of so many nodes is not searched for loops. Unrolled, they fuse."""
+"""A piece of at most this many nodes is not searched for loops. They fuse better unrolled."""
 
 _SHORT_TURN, _FEW_TURNS = 128, 9
 _LONGEST = 400
 _WORTHWHILE = 0.7
-"""A cut has to leave no more than this share of the code."""
+"""A cut has to shrink the code to this fraction."""
 
 
 class TurnFinder:
-    """`crossing[k]` is the amount of data that is alive just before node `k`.
+    """Cuts where little data is alive. `crossing[k]` is the amount just before node `k`.
 
     `variant(start, stop)` tells apart pieces with equal sites that would each get their own code.
     """
@@ -48,7 +48,7 @@ class TurnFinder:
         return [start + cut for cut in self._cuts[key]]
 
     def _turns(self, start: int, stop: int) -> list[int]:
-        """The turns of the outermost loop whose turns are much alike."""
+        """The cuts of the outermost loop whose iterations are much alike."""
         sites = self.sites[start:stop]
         kinds, which, counts = np.unique(sites, return_inverse=True, return_counts=True)
         crossing = np.bincount(which, self.crossing[start:stop]) / counts
@@ -76,7 +76,7 @@ class TurnFinder:
         return []
 
     def _is_best_unrolled(self, start: int, cuts: list[int], stop: int) -> bool:
-        """An inner loop fuses if it is left whole. One over a few offsets shares no code anyway."""
+        """Whether this is a short inner loop, or one whose few iterations would share no code."""
         sites, length = self.sites[start:stop], stop - start
         if (
             not self._variant
@@ -91,7 +91,7 @@ class TurnFinder:
         return len(cuts) <= _FEW_TURNS + 1 and sum(code.values()) > _WORTHWHILE * length
 
     def _narrowed(self, start: int, cuts: list[int]) -> list[int]:
-        """A turn may begin in a function that it calls several times, before its first own site."""
+        """Moves the cuts back to where less is alive, as an iteration may begin with a call."""
         sites, middle = self.sites, len(cuts) // 2
         before, at = cuts[middle - 1], cuts[middle]
         back = int(np.argmin(self.crossing[at:before:-1]))

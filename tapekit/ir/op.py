@@ -17,11 +17,11 @@ OUTPUT = -1
 
 
 class Op(ABC):
-    """Instances are immutable, and many nodes may share one.
+    """An operation. Instances are immutable, and many nodes may share one.
 
     - `apply` works on values. It never writes into them, unless it is `in_place`, and it may return
       them, or views of them. A derivative may have one batch axis in front of its value's shape.
-    - `jvp` and `transposed` work on variables, and add operations to a function in the making.
+    - `jvp` and `transposed` work on variables, and add nodes to the function that is being built.
       None is zero.
     - Complex numbers are pairs of reals, paired by `Re(sum(g * t))`. So a transpose does not
       conjugate. Where real and complex values meet, the transforms convert the results.
@@ -30,36 +30,38 @@ class Op(ABC):
     name: str
     differentiable = True
     is_multiple = False
-    """It gives a list of outputs, and its rules take and give lists. No recorded one does."""
+    """Whether it gives a list of outputs. Its rules then take and give lists. Only transforms make
+    such operations: a recorded one has one output."""
     arity: int | None = None
-    """How many operands `apply` gets, if not all. The others are there for their tangents."""
+    """How many operands `apply` gets, if not all. The others are there only for their tangents."""
     in_place = False
-    """It writes into its first operand: the caller hands over an array that nothing else sees."""
+    """Whether it writes into its first operand. The caller passes an array that nothing else
+    sees."""
     has_effect = False
-    """It has to run, whether or not its outputs are read."""
+    """Whether it has to run even if its outputs are not read."""
     is_composite = False
-    """Its JVP is that of `expanded`."""
+    """Whether its JVP comes from differentiating `expanded`."""
     converts = False
-    """Its rules give each derivative the type of its value, where real and complex ones meet."""
+    """Whether its rules themselves convert derivatives between real and complex."""
     accumulates = False
-    """It has the rule `accumulated`."""
+    """Whether it implements `accumulated`."""
     splits = False
-    """At a tie, its slope is the mean of those of the sides."""
+    """Whether its slope at a tie is the mean of the slopes to both sides, as for `maximum`."""
     is_light = False
-    """It holds no data and nothing of a user's, so a cache may keep it after its tape has gone."""
+    """Whether it holds no data and nothing of a user's, so that a cache may outlive its tape."""
     shares_work = False
-    """The JVP of its derivative can reuse its own tangents, unless a call comes between them."""
+    """Whether its second derivative reuses its tangents. It is then kept out of calls."""
     is_guard = False
     guesses: Container[int] = ()
-    """The operands that lose no derivative as constants, as a first guess does not."""
+    """The positions of operands that may be constants without a loss, such as a first guess."""
     can_fail = True
     """Whether it may raise at one point and not at another, as a factorisation does."""
     repeatable = True
     """False if the output also depends on earlier runs."""
     is_derivative = False
-    """Whether it is a derivative of the recording that the maker of its first operand runs."""
+    """Whether it is a derivative of the recording that its first operand is an evaluation of."""
     inner_sizes = 0, 0
-    """Of a loop inside it: the entries of its largest value, and of all that its turns save."""
+    """If it runs a loop: the entries of the largest value there, and of all that the loop saves."""
     inner: Any = None
     """The `Graph` of a recording that the operation runs inside itself, for pictures."""
 
@@ -69,23 +71,27 @@ class Op(ABC):
 
     @property
     def run(self) -> Callable[..., Value]:
-        """`apply`, or a quicker way to its result."""
+        """`apply`, or a faster function with the same result."""
         return self.apply
 
     def overwriting(self, position: int) -> Callable[..., Value] | None:
-        """`apply`, with the result in the memory of one operand, which it is given first too."""
+        """A function `(out, *operands)` that writes the result over the operand at `position`."""
         return None
 
     def compiled(self, compile: Callable[[Any], Any]) -> Op:
-        """The same, with what `compile` makes of each `Closure` that it runs inside itself."""
+        """This operation, with each `Closure` that it runs replaced by `compile(closure)`."""
         return self
 
     def own_code(self) -> str | None:
-        """If `compiled` gives it machine code of its own: what `summary()` says of that."""
+        """What `summary()` says of the machine code that `compiled` gave it, if any."""
         return None
 
     def narrowed(self, wanted: Mask) -> tuple[Op, Sequence[int] | None, Mask]:
-        """If `is_multiple`: one that does less, the operands that it takes, and what it gives."""
+        """If `is_multiple`: a cheaper operation that gives at least the `wanted` outputs.
+
+        Also returns the positions of the operands that it takes, or None for all, and the mask of
+        the outputs that it gives.
+        """
         return self, None, (True,) * len(wanted)
 
     def reads(self, active: Mask) -> Iterable[int]:
@@ -93,7 +99,7 @@ class Op(ABC):
         return ()
 
     def kept(self, active: Mask) -> tuple[int, ...]:
-        """`reads`, remembered: a recording asks at every node."""
+        """`reads`, cached, since a recording asks at every node."""
         positions = self._kept.get(active)
         if positions is None:
             positions = self._kept[active] = tuple(self.reads(active)) if any(active) else ()
@@ -118,5 +124,5 @@ class Op(ABC):
     def accumulated(
         self, sums: Tangents, g: Any, xs: Sequence[Var], linear: Mask
     ) -> Tangents | None:
-        """`transposed`, added to the cotangents so far, if it has a better way than a sum."""
+        """`sums` plus `transposed`, or None if it has no faster way than adding the two."""
         return None

@@ -1,4 +1,4 @@
-"""Long lists of slots or nodes, in four bytes for each or none. A tuple takes forty."""
+"""Long lists of slots or nodes, in at most four bytes an entry. A tuple takes forty."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LONG = 24
 
 
 class Packed(Sequence[int]):
-    """Stands for the tuple of `base` plus each of the `offsets`, which others may share."""
+    """Behaves as the tuple of `base` plus each of the `offsets`, which others may share."""
 
     __slots__ = ("base", "offsets")
 
@@ -50,5 +50,5 @@ class Packed(Sequence[int]):
 
 
 def packed(slots: Sequence[int]) -> Slots:
-    """For a list that is kept."""
+    """A compact tuple, for a list that is kept."""
     return tuple(slots) if len(slots) < _LONG else cast(Slots, Packed(array("i", slots)))

@@ -11,10 +11,10 @@ from tapekit.ir.types import Slots
 
 
 def pruned(function: Function, is_final: bool = True) -> Function:
-    """Without what its outputs do not need.
+    """`function` without the nodes that its outputs do not need.
 
-    If it `is_final`, it will be run and not differentiated, and so needs no operand that is there
-    only for its tangent.
+    If it `is_final`, it will be run and not differentiated. Operands that are there only for their
+    tangents are then dropped too.
     """
     wanted, nodes = set(function.outputs), []
     for node in reversed(function.nodes):
@@ -37,7 +37,7 @@ def _chosen(slots: Slots, positions: Sequence[int]) -> Slots:
 
 
 def deaths(nodes: Sequence[Node], lasting: Iterable[int]) -> list[Slots]:
-    """For each node, the slots that it is the last to read or write, but for the `lasting` ones."""
+    """For each node, the slots that die after it has run. The `lasting` ones never do."""
     seen: set[int] = set(lasting)
     found = []
     for _, inputs, outputs, _ in reversed(nodes):
@@ -51,7 +51,7 @@ def deaths(nodes: Sequence[Node], lasting: Iterable[int]) -> list[Slots]:
 
 
 def needed_by(function: Function, slots: Iterable[int]) -> set[int]:
-    """The slots whose tangents those of `slots` may depend on, with these."""
+    """`slots`, and all slots whose tangents theirs may depend on."""
     wanted = set(slots)
     for op, inputs, outputs, _ in reversed(function.nodes):
         if op.differentiable and not wanted.isdisjoint(outputs):

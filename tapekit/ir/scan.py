@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 class Stacking:
-    """How a value with a row for each turn is taken apart and put together.
+    """Takes apart and puts together a value that has a row for each iteration.
 
-    This one is for arrays, which may have a batch axis in front. `spec` is that of one row.
+    This one is for arrays, which may have a batch axis in front. `spec` describes one row.
     """
 
     def rows(self, whole: Value, spec: Spec, length: int) -> Sequence[Value]:
@@ -34,21 +34,23 @@ class Stacking:
         return whole.swapaxes(0, 1) if whole.ndim > len(spec.shape) + 1 else whole
 
     def zeros(self, spec: Spec, like: Value, like_spec: Spec) -> Value:
-        """A derivative of the same kind as `like`."""
+        """A zero derivative, with the batch axis that `like` has."""
         batch = like.shape[: like.ndim - len(like_spec.shape)]
         return np.zeros(batch + spec.shape, spec.dtype)[()]
 
 
 class Operands(NamedTuple, Generic[T]):
     fixed: Sequence[T]
-    """The same in every turn."""
+    """The same in every iteration."""
     carries: Sequence[T]
     xs: Sequence[T]
 
 
 class Bound(NamedTuple):
-    """A scan keeps only so many snapshots of its carries. From those it computes the rows that it
-    saves again, for so many turns at a time."""
+    """A memory bound for a scan, which then keeps only this many `snapshots` of its carries.
+
+    From those it computes the saved rows again, for this many `turns` at a time.
+    """
 
     snapshots: int
     turns: int
@@ -56,7 +58,7 @@ class Bound(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Scan(Op):
-    """Runs `body` so many times. Back ends run it, and `ad/scans.py` has its rules.
+    """Runs `body` `length` times. Back ends run it, and `ad/scans.py` has its rules.
 
     The body takes the `fixed` operands, the `carries` and a row of each further operand, and
     captures nothing. It gives the next carries, and a row of each further output.
@@ -104,7 +106,7 @@ class Scan(Op):
 
     @cached_property
     def specs(self) -> list[Spec]:
-        """Those of the outputs."""
+        """The specs of the outputs."""
         ends = self.body.outputs
         return [*map(self.row, ends[: self.carries]), *map(self.whole, ends[self.carries :])]
 
@@ -121,12 +123,12 @@ class Scan(Op):
         return bool(self.bound) or any(isinstance(op, Scan) and op.is_bounded for op in ops)
 
     def saving(self, slots: Sequence[int]) -> Scan:
-        """With the rows of these values of the body as further outputs."""
+        """This scan, with the rows of these slots of the body as further outputs."""
         body = self.body.replace(outputs=[*self.body.outputs, *slots])
         return replace(self, body=body, saved=self.saved + (True,) * len(slots))
 
     def with_carries(self, wanted: Mask, read: Iterable[int]) -> Mask:
-        """The `wanted` outputs, and the carries among the slots that the body has to `read`."""
+        """The mask `wanted`, with the carries added whose slots the body has to `read`."""
         slots = set(read)
         carries = [on or slot in slots for on, slot in zip(wanted, self.slots.carries)]
         return (*carries, *wanted[self.carries :])
@@ -154,7 +156,7 @@ class Scan(Op):
 
 @dataclass(eq=False, repr=False)
 class ZerosLike(Op):
-    """A zero derivative for a carry, with the batch axis of its operand, or its marks."""
+    """A zero derivative for a carry, of the same form as its operand: batched, marked or sparse."""
 
     spec: Spec
     like_spec: Spec
@@ -174,7 +176,7 @@ class ZerosLike(Op):
 
 
 def restacked(op: Scan | ZerosLike, stacking: Stacking, change: Any) -> Op:
-    """For other values than arrays. `change` reinterprets a body for those."""
+    """`op` for derivatives that are no arrays. `change` adapts a scan's body to those."""
     if isinstance(op, ZerosLike):
         return replace(op, stacking=stacking)
     return replace(op, body=change(op.body), stacking=stacking)

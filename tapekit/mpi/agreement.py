@@ -74,7 +74,7 @@ def _close(a: float, b: float, size: float) -> bool:
 
 
 def _packed(error: BaseException) -> tuple[str, bytes | None]:
-    """Its text, and its pickle if that gives it back."""
+    """The text of an error, and its pickle if that can be loaded again."""
     text = f"{type(error).__name__}: {error}"
     try:
         data = pickle.dumps(error)
@@ -87,7 +87,7 @@ def _packed(error: BaseException) -> tuple[str, bytes | None]:
 def _shared_error(
     rank: int, packed: tuple[str, bytes | None], own: BaseException | None
 ) -> BaseException:
-    """One type on all ranks, so that all take the same `except`."""
+    """The error to raise. It has one type on all ranks, so that all take the same `except`."""
     text, data = packed
     error: BaseException = TapeError(text)
     if data is None:

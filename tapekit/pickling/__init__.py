@@ -1,8 +1,11 @@
 """`pickle` and `copy` of functionals. Importing it gives `ReducedFunctional` their methods.
 
-Begin with `functionals`. It cuts the path out of its tape with `points` and `recordings`, and
-`objects` turns that into bytes. What is the user's goes to the caller's own pickler, which may be
-cloudpickle.
+Begin with `functionals`. It cuts the path out of its tape with `points`, `recordings` and `graphs`.
+`objects` turns that into bytes, with `names` for shared objects and `cuts` for recorded calls.
+
+What is the user's goes to the caller's own pickler, which may be cloudpickle: see `users`, and
+`traces` for traced functions. A worker checks the `versions`, and the `module_state` that the
+user's functions read.
 """
 
 from importlib import import_module

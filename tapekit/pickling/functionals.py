@@ -20,7 +20,7 @@ from tapekit.tape.tape import Tape
 from tapekit.tracing import _Traced
 
 State = tuple[bytes, list[Any], dict[str, Any]]
-"""What `objects` gives, and the attributes that are the user's."""
+"""The bytes and the user's objects from `objects.dumps`, and the attributes that are the user's."""
 
 _REMEDY = (
     "Define the functions and classes in it at the top level of a module, or use joblib or Dask, "
@@ -29,7 +29,7 @@ _REMEDY = (
 
 
 def reduce(functional: ReducedFunctional) -> tuple[Any, ...]:
-    """The state comes after the instance, since a callback may refer to its functional."""
+    """`__reduce__`. The state comes after the instance, as a callback may refer to that."""
     return versions.blank, (versions.Stamp(), type(functional)), _state(functional, None)
 
 

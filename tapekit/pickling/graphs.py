@@ -23,7 +23,8 @@ _NOTES = "tf_name", "made_at"
 
 class FlatGraph(NamedTuple):
     callers: list[Call]
-    """Each after its own caller, so that pickle does not recurse through a deep stack."""
+    """All calls, each after its own caller, so that pickle does not recurse through a deep
+    stack."""
     ops: list[Op]
     inputs: list[Slots]
     outputs: list[int]
@@ -38,7 +39,7 @@ class FlatGraph(NamedTuple):
 
     @staticmethod
     def of(graph: Graph, nodes: Sequence[int], slots: Mapping[int, int]) -> FlatGraph:
-        """`slots` gives the new numbers, in order. None of `nodes` may be foreign."""
+        """`slots` maps old slots to new ones, in order. None of `nodes` may be foreign."""
         wiring, renumber = graph.wiring, slots.__getitem__
         variables = [graph.variables[slot] for slot in slots]
         lines: dict[Any, Source | None] = {}
@@ -82,7 +83,7 @@ class FlatGraph(NamedTuple):
 
 
 def _outside_in(calls: list[Call | None]) -> list[Call]:
-    """Without those that all are inside."""
+    """The calls and their callers, outermost first, without those that are around all of them."""
     common = common_call(calls)
     found = dict.fromkeys(shared := common.path() if common else [])
     for call in calls:

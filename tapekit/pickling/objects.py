@@ -55,7 +55,7 @@ def loads(data: bytes, outside: Sequence[Any], store: Store) -> Any:
 
 
 def _outside(index: int) -> Any:
-    """`_Unpickler` puts a look-up in its place."""
+    """Stands for one of the user's objects. `_Unpickler` replaces it with a look-up."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -74,7 +74,8 @@ class _Pickler(pickle.Pickler):
         self.store, self.further, self.singletons = store, further, singletons()
         self.outside: list[Any] = [store]
         self.outermost = (root := store.graph.levels().root) and root.caller
-        """The calls outside it show in no picture, and their code is large."""
+        """The callers of this call are left out: they show in no picture, and their code is
+        large."""
 
     def reducer_override(self, value: Any) -> Reduced:
         kind = type(value)
@@ -177,7 +178,7 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 def _reduce_source(code: CodeType) -> Reduced:
-    """That of a source line. It is read and never run, so the program's literals stay behind."""
+    """The code of a source line, without its literals, since it is read and never run."""
     hollow = code.replace(co_consts=(None,) * len(code.co_consts))
     return marshal.loads, (marshal.dumps(hollow, 2),)
 

@@ -24,7 +24,7 @@ from tapekit.tape.working import recorder_of
 class Snapshot(NamedTuple):
     recording: Recording
     own_values: list[Value]
-    """Those of the user's objects: the controls, and then the outputs."""
+    """The values of the user's objects: the controls, and then the outputs."""
     riesz_maps: list[Any]
     has_listed_controls: bool
     has_listed_outputs: bool
@@ -42,7 +42,7 @@ class Snapshot(NamedTuple):
         )
 
     def functional(self, tape: Tape) -> ReducedFunctional:
-        """One with default options, on a new tape."""
+        """A functional with default options, on the new `tape`."""
         recording, variables = self.recording, tape._recorder.store.graph.variables
         recording.fill(tape)
         own = dict(zip(recording.inputs + recording.outputs, self.own_values))

@@ -23,7 +23,7 @@ IN_EACH_WORKER = "record the model in each worker, as in the pool's initializer"
 
 
 class Recording(NamedTuple):
-    """All that the copy computes is stale at first, so it holds no intermediate array."""
+    """What a pickle holds of a path. It has no intermediate array, so a copy starts stale."""
 
     graph: FlatGraph
     kept: bytes

@@ -35,6 +35,8 @@ _DIFFERENT = (
 
 
 class Missing:
+    """Stands for a function that could not be sent, and raises when it is needed."""
+
     def __init__(self, why: str) -> None:
         self.why = why
 
@@ -46,8 +48,10 @@ class Missing:
 
 
 class Sent:
-    """The function, which is loaded at first need. A worker's globals need not be the program's,
-    so there it has to read the same numbers, and to give the recorded outputs once more."""
+    """A pickled function, which is loaded at first need.
+
+    In another process it has to read the same globals, and to give the recorded outputs again.
+    """
 
     def __init__(self, data: bytes, retracer: Retracer) -> None:
         self.data, self.state = data, ModuleState(retracer.function, "trace")
@@ -83,7 +87,7 @@ class Sent:
 
 
 def function_for_a_copy(retracer: Retracer, closes_over: bool, memo: dict[int, Any] | None) -> Any:
-    """`memo` is that of `deepcopy`, and None for a pickle."""
+    """What a copy calls to record again. `memo` is that of `deepcopy`, and None for a pickle."""
     function = retracer.function
     if isinstance(function, Missing | Sent):
         return function
@@ -99,7 +103,7 @@ def function_for_a_copy(retracer: Retracer, closes_over: bool, memo: dict[int, A
 
 
 def closes_over_the_point(path: Any) -> bool:
-    """The function would read the original's input, where the copy has one of its own."""
+    """Whether the function may read an input of the original, where a copy has its own."""
     store, consumers = path.store, path.store.graph.wiring.consumers
     waiting = (slot for moves in (store.turns.missed or {}).values() for slot in moves)
     is_read_twice = any(len(consumers[slot]) > 1 for slot in path.inputs)

@@ -18,11 +18,11 @@ _LIBRARIES = {*sys.stdlib_module_names, "tapekit", "numpy", "scipy", "pyadjoint"
 _LIBRARIES |= {"checkpoint_schedules", "uarray"}
 _EMBEDDING: ContextVar[tuple[int, ...]] = ContextVar("embedding", default=())
 _DEEPEST = 3
-"""Functions may refer to each other's functionals, and each would embed all the others."""
+"""How deep pickles nest. Functions that refer to each other's functionals would never end."""
 
 
 def is_users(value: Any) -> bool:
-    """Whether the caller's own pickler gets it. A functional inside another goes that way too."""
+    """Whether the caller's own pickler gets `value`, as it does a functional inside another."""
     if type(value) is FunctionType:
         # A wrapper may have the name of what it wraps.
         module = value.__globals__.get("__name__", "")
@@ -46,7 +46,7 @@ def _by_value() -> Any:
 
 
 class _Probe(pickle.Pickler):
-    """Writes nowhere. The object may refer to the functional that is being pickled."""
+    """Pickles without writing, and skips functionals, since one of them is being pickled."""
 
     def __init__(self) -> None:
         super().__init__(self, pickle.HIGHEST_PROTOCOL)
@@ -59,7 +59,7 @@ class _Probe(pickle.Pickler):
 
 
 def failure_of(value: Any) -> Exception | None:
-    """Why it will not pickle. Where another pickler may be the caller, that one has to tell."""
+    """The error from pickling `value`, if any. With cloudpickle loaded, that is left to tell."""
     try:
         _Probe().dump(value)
     except Exception as error:
@@ -68,7 +68,7 @@ def failure_of(value: Any) -> Exception | None:
 
 
 class Made:
-    """It is unpickled as the result of a call."""
+    """Unpickles as `function(*arguments)`."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self.function, self.arguments = function, arguments
@@ -78,7 +78,7 @@ class Made:
 
 
 class Shared:
-    """`deepcopy` gives its value, as it is."""
+    """`deepcopy` replaces it with `value` itself."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -103,7 +103,7 @@ def by_name(rules: Rules) -> Any:
 
 
 def embedded(function: Any) -> bytes | None:
-    """A pickle of its own, for a function that may never be needed. None if there is none."""
+    """A separate pickle of a function that may never be needed, or None if it does not pickle."""
     around, owner = _EMBEDDING.get(), id(getattr(function, "__self__", function))
     if owner in around or len(around) == _DEEPEST:
         return None

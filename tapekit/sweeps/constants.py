@@ -9,7 +9,7 @@ from tapekit.ir.types import Value
 
 _SAMPLES = 64
 _RIVALS = 8
-"""How many arrays that agree in all samples are compared in full. It bounds the cost of a miss."""
+"""How many arrays with equal samples are compared in full. It bounds the cost of a miss."""
 
 
 class Constants:

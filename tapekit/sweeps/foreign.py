@@ -48,7 +48,7 @@ def _store() -> Store:
 
 
 class Foreign(Op):
-    """It runs on the store that is being swept. `free` slots are controls."""
+    """A foreign block, run on the store that is being swept. The `free` slots are controls."""
 
     is_multiple = has_effect = True
 
@@ -65,7 +65,7 @@ class Foreign(Op):
         self.variables = {slot: graph.variables[slot] for slot in read + self.written}
 
     def _referred(self, slots: Slots) -> Iterator[int]:
-        """The checkpoint of Firedrake's boundary condition is only the variable of its value."""
+        """Slots that these only refer to, as a Firedrake boundary condition does to its value."""
         for slot in slots:
             other = getattr(self.graph.variables[slot], "_checkpoint", None)
             home = isinstance(other, BlockVariable) and getattr(other, "home", None)
@@ -108,7 +108,7 @@ class _Derivative(Derived):
 
     @contextmanager
     def _lent(self, operands: Values) -> Iterator[None]:
-        """The block's variables, cleared of other sweeps' state and flagged for this one."""
+        """Set the block's variables up for this sweep, and restore them afterwards."""
         block, store = self.block, _store()
         variables = block.variables.values()
         before = [[getattr(variable, name, None) for name in _CLEARED] for variable in variables]
@@ -147,7 +147,7 @@ class _Derivative(Derived):
         return variable.as_derivative(value)
 
     def _filled(self, slots: Sequence[int], values: Values, batch: Shape = ()) -> list[Value]:
-        """tapekit's own operations take no None."""
+        """`values` with zeros in place of None, which tapekit's own operations do not take."""
         specs = map(self.block.graph.specs.__getitem__, slots)
         return [
             np.zeros(batch + spec.shape, spec.dtype)[()] if spec and value is None else value
@@ -216,7 +216,10 @@ class _Tangent(_Derivative):
 
 
 class _Cotangent(_Derivative):
-    """From those of the `weighted` outputs. It adds to the sums so far of the `summed` inputs."""
+    """The VJP, from the cotangents of the `weighted` outputs.
+
+    It adds to the sums so far of the `summed` inputs.
+    """
 
     has_effect = True  # The block remembers what its second order reads.
 
@@ -243,9 +246,9 @@ class _Cotangent(_Derivative):
 
 
 class _SecondOrder(_Derivative):
-    """`groups` are the slots of its cotangents, of their tangents, of its sums and of tangents.
+    """The JVP of a `_Cotangent`, which has to have run first, since the block remembers it.
 
-    A block remembers its last cotangent, so that has to run first.
+    `groups` lists the slots of the operands: cotangents, their tangents, sums so far, and tangents.
     """
 
     def __init__(self, block: Foreign, ins: list[int], groups: list[list[int]]) -> None:

@@ -18,6 +18,7 @@ from tapekit.sweeps.store import ELSEWHERE, Store
 def call(
     store: Store, node: int, method: str, controls: Collection[int] = (), **arguments: Any
 ) -> None:
+    """Call a method of a node's block, and word what goes wrong."""
     block = store.graph.blocks[node]
     outer, store.running_node = store.running_node, node
     token = CONVERTED.set(read := Origin(None))
@@ -139,7 +140,7 @@ def has_matrix_method(block: Any) -> bool:
 def lent(
     store: Store, values: Iterable[tuple[int, Value]], written: Sequence[int] = ()
 ) -> Iterator[None]:
-    """For a while, the store has these values as fresh ones, and may compute `written`."""
+    """For a while, give the store these `values` as fresh ones, and let it compute `written`."""
     graph, stale = store.graph, store.stale
     given = {
         slot: value for slot, value in values if store.values[slot] is not value or stale[slot]

@@ -43,7 +43,7 @@ def shape_of(graph: Graph, slot: int) -> Shape:
 
 
 def to_batch(graph: Graph, slot: int, tangents: Value) -> Value:
-    """The batched tangent of a slot as one array. For a foreign type, the state holds a list."""
+    """The batched tangent of a slot as one array. That of a foreign type is given as a list."""
     if graph.specs[slot] is not None:
         return tangents
     variable, zero = graph.variables[slot], np.zeros(shape_of(graph, slot))

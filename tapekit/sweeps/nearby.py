@@ -19,7 +19,7 @@ FAILURES = TapeError, ArithmeticError, ValueError, LookupError
 
 
 def sizes_of(point: Value) -> Value:
-    """That of each entry, or else of the largest, or else 1."""
+    """The magnitude of each entry. A zero gets that of the largest entry, or else 1."""
     size = np.nan_to_num(np.abs(point), posinf=0)
     return np.where(size > 0, size, np.max(size, initial=0) or 1)
 
@@ -32,7 +32,7 @@ def random_direction(point: Value, random: np.random.Generator) -> Value:
 def between(
     subgraph: Subgraph, slots: Collection[int], constant: Collection[int] = ()
 ) -> set[int] | None:
-    """The nodes from the inputs to `slots`, past no slot in `constant`. None if one is foreign."""
+    """The nodes from the inputs to `slots`, not crossing `constant`. None if one is foreign."""
     graph, wiring, stop = subgraph.graph, subgraph.graph.wiring, subgraph.free.union(constant)
     nodes = wiring.upstream(slots, stop) & wiring.downstream(subgraph.inputs, stop)
     return nodes if all(graph.ops[node] for node in nodes) else None
@@ -62,11 +62,14 @@ class Nearby:
         }
 
     def start(self, step: float) -> dict[int, Value]:
-        """What the nodes read from outside."""
+        """The values that the nodes read from outside, a `step` away from the point."""
         return self.given | {s: self.given[s] + step * d for s, d in self.direction.items()}
 
     def run(self, step: float) -> Iterator[tuple[int, Value]]:
-        """Each node with its value, which is not to be kept unless it is a scalar."""
+        """Yield each node with its value.
+
+        Copy an array to keep it: later nodes may write into it.
+        """
         graph = self.graph
         self.values = values = self.start(step)
         inputs, outputs = graph.wiring.inputs, graph.wiring.outputs

@@ -1,6 +1,7 @@
-"""Finds the long stretches that a recording repeats exactly, with no Python for each node.
+"""Finds the long stretches of nodes that a recording repeats exactly, with array operations.
 
-All that follows is done once for each kind of stretch, and keeps next to nothing for its repeats.
+Each kind of stretch becomes one body, which is differentiated once. Its repeats take almost no
+memory.
 """
 
 from __future__ import annotations
@@ -22,18 +23,18 @@ from tapekit.ir.types import Indices, Slots
 from tapekit.sweeps.subgraph import RecordedNodes
 
 _SHORTEST, _LONGEST = 384, 2**16
-"""In nodes. A stretch of short turns has several."""
+"""The lengths of a stretch, in nodes. It holds several iterations of a short loop."""
 _SHORTEST_INTERRUPTED, _FEWEST = 24, 3
 
 
 class Stretch(NamedTuple):
     start: int
     stop: int
-    """Positions in the list of nodes."""
+    """Its span in the list of nodes."""
     inputs: Slots
     """What it reads from outside, in the order of first use."""
     form: Hashable
-    """The same for stretches that differ only in those."""
+    """A key that is equal for stretches that differ only in their `inputs`."""
 
 
 class Period(NamedTuple):
@@ -45,7 +46,7 @@ class Period(NamedTuple):
 
 
 def periods(graph: Graph, numbers: Indices, marks: Indices | bool = False) -> Iterator[Period]:
-    """From each position on, the shortest. The `marks` of the nodes have to repeat too."""
+    """The periods from left to right, each as short as can be. The `marks` have to repeat too."""
     tokens = 2 * _tokens(graph, numbers) + marks
     text, width, start, stride = tokens.tobytes(), tokens.itemsize, 0, _SHORTEST // 4
     while (room := (len(tokens) - start) // _FEWEST) >= _SHORTEST:
@@ -66,8 +67,10 @@ def periods(graph: Graph, numbers: Indices, marks: Indices | bool = False) -> It
 
 
 def _with_interrupted(graph: Graph, numbers: Indices) -> Iterator[Period]:
-    """`periods`, and elsewhere what lies between the nodes that differ in each turn, as the write
-    of `traces[n] = u` does."""
+    """`periods`, and the stretches between nodes that differ in each iteration.
+
+    The write in `traces[n] = u` is such a node.
+    """
     tokens, done = _tokens(graph, numbers), 0
     _, which, counts = np.unique(tokens, return_inverse=True, return_counts=True)
     rare = (counts[which] < _FEWEST).nonzero()[0]
@@ -82,7 +85,7 @@ def _with_interrupted(graph: Graph, numbers: Indices) -> Iterator[Period]:
 
 
 def equal_spans(graph: Graph, numbers: Indices, cuts: Sequence[int]) -> Iterator[Period]:
-    """Those that begin at the `cuts`."""
+    """The periods that the spans between the `cuts` form."""
     tokens, start = _tokens(graph, numbers), cuts[0]
     spans = (tokens[a:b].tobytes() for a, b in pairwise([*cuts, len(numbers)]))
     for kinds, group in groupby(spans):
@@ -93,7 +96,7 @@ def equal_spans(graph: Graph, numbers: Indices, cuts: Sequence[int]) -> Iterator
 
 
 def _tokens(graph: Graph, numbers: Indices) -> Indices:
-    """The kind of each node. No foreign one is like another."""
+    """The kind of each node. Each foreign node gets a token of its own."""
     tokens = gathered(graph.kinds.codes, numbers)
     if graph.foreign:
         is_foreign = np.isin(numbers, graph.foreign)

@@ -1,4 +1,4 @@
-"""The derivatives of a recorded function at one point, with all the care that they need."""
+"""The derivatives of a recorded function at one point, also where it has NaN, ties or kinks."""
 
 from __future__ import annotations
 
@@ -36,19 +36,23 @@ Lookup = Callable[[int], Value]
 
 
 class Request(NamedTuple):
-    """Along each of the `directions`: the derivative of the gradient for some `weights`, or else of
-    the outputs. `wanted` are the slots of the results. `seeds` are the tangents of the weights."""
+    """A derivative to compute: of the gradient for some `weights`, or else of the outputs.
+
+    It is taken along each of the `directions`. `wanted` are the slots of the results, and `seeds`
+    are the tangents of the weights.
+    """
 
     weights: Seeds | None
     directions: Sequence[Seeds]
     wanted: Slots
     seeds: Seeds
     see: See | None = None
-    """It is shown each result as soon as that is complete, and only the inputs' are kept."""
+    """If given, it gets each result as soon as that is complete, and only the inputs' are
+    returned."""
 
 
 class Point:
-    """Expects the values that `function` reads to be up to date in `store`.
+    """The derivatives of `function`, whose values have to be up to date in `store`.
 
     Seeds and results may belong to any slots of the function. A result is None where it is zero,
     and may be a view of a seed or of another result.
@@ -102,9 +106,9 @@ class Point:
     def derivative(
         self, weights: Seeds | None, directions: Sequence[Seeds], wanted: Slots | None = None
     ) -> list[Value]:
-        """Along each direction in turn: that of `gradient(weights)`, or else of the outputs.
+        """The derivative along all `directions`: of `gradient(weights)`, or else of the outputs.
 
-        Past the orders of the other methods, no seed has a batch axis.
+        At orders that the other methods do not have, no seed may have a batch axis.
         """
         if weights is not None and len(directions) < 2:
             if not directions:
@@ -146,16 +150,19 @@ class Point:
         places: Sequence[tuple[int, Slots]],
         see: Callable[[Lookup, Lookup], None],
     ) -> None:
-        """Call `see(value, tangent)` for each of these nodes, with the slots beside it at hand."""
+        """Run a tangent, and call `see(value, tangent)` for each of the `places` in order.
+
+        A place is a node, and the slots that `see` looks up there.
+        """
         refresh(self.store, self.function.outputs)
         tangents = self._run(Request(None, [directions], self.function.outputs, {}))
         for _ in places:
             see(partial(read, self.store), dict(zip(self.function.outputs, tangents)).get)
 
     def watch_gradient(self, weights: Seeds, see: See) -> None:
-        """One gradient, which shows the cotangent of each slot in passing, and keeps none.
+        """Run a gradient, which shows `see` the cotangent of each slot and keeps none.
 
-        If a NaN makes it run again, the last word on a slot counts.
+        If a NaN makes it run again, the last call for a slot counts.
         """
         own = self.function
         wanted = (*own.inputs, *sorted(own.active - own.free))
@@ -225,7 +232,7 @@ class Point:
     # NaN that cannot matter
 
     def _mended(self, request: Request, sides: Sides | None = None) -> list[Value]:
-        """Finding what cannot matter costs more sweeps, so the first attempt goes without."""
+        """Run a request. If that gives a NaN, try again without the entries that cannot matter."""
         found = self._run(request, sides)
         if self.function.foreign or not has_nan(found):
             return found
@@ -272,7 +279,7 @@ class Point:
     # Repeated eigenvalues
 
     def _refuse_kinks(self) -> None:
-        """A tangent has met a kink, and a cotangent tells if the outputs feel it.
+        """Raise if the outputs feel a kink that a tangent has met. A gradient tells that.
 
         Without outputs, the last result stands for them.
         """
@@ -295,7 +302,7 @@ class Point:
         )
 
     def _blanked(self, tangents: dict[int, Value], met: set[Op]) -> list[Value]:
-        """The values on the way that have no derivative get NaN, and not a one-sided one."""
+        """`tangents` with NaN for each intermediate value that has no derivative at a kink."""
         kinked = set[int]()
         for op, inputs, outputs, _ in self.function.nodes:
             for slot in outputs if op in met or not kinked.isdisjoint(inputs) else ():
@@ -310,7 +317,7 @@ class Point:
         return list(tangents.values())
 
     def _entry_by_entry(self, output: int, directions: Sequence[Seeds]) -> Value:
-        """A tangent of a tangent from cotangents, where only those are known to that order."""
+        """A higher tangent from gradients, for blocks that have only those to that order."""
         spec, (*others, last) = self.store.graph.spec(output), directions
         result = np.zeros(spec.size, spec.dtype)
         for k, unit in product(range(spec.size), (1, -1j) if is_complex(spec) else (1,)):

@@ -41,9 +41,9 @@ def replay_steps(
     results: Collection[int] = (),
     is_flat: bool = False,
 ) -> list[Step]:
-    """What they compute is dropped after its last use, unless it is kept or among `results`.
+    """The steps that run `nodes`. A value is dropped after its last use, unless kept or a result.
 
-    The step of a foreign block has its node in place of its outputs. Unless it `is_flat`, a stretch
+    The step of a foreign block has its node in place of its outputs. Unless `is_flat`, a stretch
     that repeats is one step.
     """
     graph, kept, specs = store.graph, store.kept, store.graph.specs
@@ -78,7 +78,7 @@ def replay_steps(
 
 
 class _Ends(NamedTuple):
-    """All that a call computes, and which of that it gives."""
+    """All slots that a call computes, and which of them it returns."""
 
     slots: Slots
     given: Mask
@@ -99,7 +99,7 @@ def _run_call(store: Store, run: Executable, ends: _Ends, inputs: Slots, dead: S
 
 
 def run_replay(store: Store, steps: Sequence[Step], progress: Progress = silent) -> None:
-    """On the store's own values, where foreign blocks look for theirs."""
+    """Run the steps on the store's own values, where foreign blocks look for theirs."""
     values, kept, stale, graph = store.values, store.kept, store.stale, store.graph
     kind, output = UNARY, None
     with store.sweeping():
@@ -197,8 +197,11 @@ def read(store: Store, slot: int) -> Value:
 
 
 class Replay:
-    """What a call runs: the nodes between `inputs` and `outputs`, and the foreign nodes in
-    `always` with all that they read. Without `outputs`, all of `within` that follows."""
+    """The plan of a replay: the nodes between `inputs` and `outputs`.
+
+    The foreign nodes in `always` run too, with all that they read. Without `outputs`, all nodes in
+    `within` that follow the inputs run.
+    """
 
     def __init__(
         self,
@@ -262,6 +265,6 @@ def replay(
     within: frozenset[int] | None = None,
     progress: Progress = silent,
 ) -> None:
-    """Run a `Replay`, which is worked out once."""
+    """Run a `Replay`, whose plan is cached."""
     key = Replay, inputs, outputs, always, within, tuple(_links(store.graph))
     store.planned(key, lambda: Replay(store, inputs, outputs, always, within)).run(store, progress)

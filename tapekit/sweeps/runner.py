@@ -22,7 +22,7 @@ from tapekit.sweeps.store import Store
 
 
 class Left(NamedTuple):
-    """What a stage has left, and from which seeds."""
+    """The values that a stage has left for a later one, and the seeds that it ran on."""
 
     seeds: Values
     values: dict[int, Any]
@@ -30,7 +30,7 @@ class Left(NamedTuple):
 
 class Runner(ABC):
     left: dict[Stage, Left]
-    """It is emptied when the point moves."""
+    """By stage. It is emptied when the point moves."""
 
     def run(self, stage: Stage, seeds: Values) -> list[Value]:
         """The results, for a value of each input."""
@@ -49,13 +49,16 @@ def _is_same(old: Value, new: Value) -> bool:
 
 
 def owned(function: Function, seeds: Values) -> list[Value]:
-    """Foreign blocks add into what they are given, and a stage may be run again."""
+    """`seeds`, with copies of the foreign ones, since foreign blocks add into what they get."""
     specs = map(function.specs.__getitem__, function.inputs)
     return [seed if spec else detached(seed) for seed, spec in zip(seeds, specs)]
 
 
 class Interpreter(Runner):
-    """With the values of `store`, and `extras` by slot. `change` reinterprets a function."""
+    """Runs stages on the values of `store`, and on `extras` by slot.
+
+    `change` adapts each function to other values than arrays, such as sparse matrices.
+    """
 
     def __init__(
         self,
@@ -119,9 +122,10 @@ def run_on(
 
 
 class running:
-    """Around a run of nodes that stand for those of `store`, in the stage with this title.
+    """A context in which the stage with this title runs, for nodes that come from `store`.
 
-    A NaN or an infinity that matters shows in a derivative, and one that does not is no news.
+    It names the recorded node in an error. It also silences NumPy's warnings in a derivative: a NaN
+    or an infinity that matters shows in the result.
     """
 
     __slots__ = ("errstate", "store", "sweeping", "title")

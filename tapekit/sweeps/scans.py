@@ -29,7 +29,7 @@ from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import function_of
 
 _SMALL = 2**16
-"""In bytes. Under a schedule, a block of turns may always save so much."""
+"""Under a schedule, a block of iterations may always save this many bytes."""
 _ONE_PATH = (
     "The step of a scan is recorded once, so every turn has to take the same path. Choose with "
     "np.where, and not with `if`. Index arrays of tapekit.numpy, and in one go: "
@@ -64,7 +64,7 @@ def _bytes(value: Value) -> int:
 
 
 def _outputs(scan: Scan, positions: Iterable[int], operands: Values) -> dict[int, Value]:
-    """Those at these positions, at least."""
+    """Run `scan`, and return at least the outputs at these positions."""
     places = range(len(scan.specs))
     op, taken, given = scan.narrowed(tuple(map(set(positions).__contains__, places)))
     return dict(zip(compress(places, given), _looping(op)([operands[k] for k in taken])))
@@ -76,7 +76,7 @@ def _looping(scan: Scan) -> Body:
 
 
 class Loop(Discrete):
-    """Gives a `Run`, within the memory of `store`.
+    """The node that runs a scan, within the memory bound of `store`. Its value is a `Run`.
 
     `step` takes a placeholder, the carries, the rows, and then the fixed operands. `active` says
     which operands are taped.
@@ -102,7 +102,7 @@ class Loop(Discrete):
 
     @cached_property
     def inputs(self) -> Slots:
-        """Those of the step, in the order of the operands."""
+        """The step's inputs, in the order of the operands."""
         inputs, end = self.step.inputs, len(self.step.inputs) - self.form.fixed
         return inputs[end:] + inputs[1:end]
 
@@ -122,7 +122,7 @@ class Loop(Discrete):
         return builder.finish(()).replace(inputs=self.inputs, outputs=step.outputs)
 
     def of(self, body: Function, bound: Bound | None) -> Scan:
-        """The scan of the step in some form. Its guards that are still nodes are kept alive."""
+        """The scan of `body`, which is some form of the step. Its guards are kept from pruning."""
         builder = Builder(body)
         builder.nodes += body.nodes
         if guards := [Var(builder, slot) for slot in self.checked if slot in body.computed]:
@@ -142,7 +142,7 @@ class Loop(Discrete):
         return self.of(body, self.bound(checkpointing))
 
     def bound(self, checkpointing: Any) -> Bound | None:
-        """None if all that the turns save takes no more room than the snapshots would."""
+        """The memory bound, or None if saving every iteration takes no more room than snapshots."""
         if checkpointing is None:
             return None
         scan, stored = self.saving(None)
@@ -159,8 +159,10 @@ class Loop(Discrete):
 
     @memoised
     def saving(self, checkpointing: Any) -> tuple[Scan, Slots]:
-        """With all values of the body that a rule names. A run stores those at these positions:
-        the outputs, and what a first derivative reads."""
+        """The scan that also gives all values that its rules name, and the positions to store.
+
+        Those are the outputs, and what a first derivative reads.
+        """
         scan = self.scan(checkpointing)
         count, first = len(scan.specs), 2 * len(self.active)
         rule = scan_rule(scan, self.active, (True,) * count)
@@ -170,7 +172,7 @@ class Loop(Discrete):
 
     @cached_property
     def varying(self) -> Mask:
-        """The operands that have tangents in some turn."""
+        """The operands that have tangents in some iteration."""
         scan = self.scan(None)
         return scan_rule(scan, self.active, (True,) * len(scan.specs)).active
 
@@ -196,7 +198,7 @@ _CHECKED = _Checked()
 
 
 class Runs:
-    """Those that some nodes make. One `Scan` node can stand for each, and for its results."""
+    """The recorded scans among some nodes. One `Scan` node can replace each with its results."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._results: dict[int, dict[int, int]] = {}
@@ -274,7 +276,7 @@ def seen_in(
 
 
 class _Unpack(Discrete):
-    """The items of a list. None stands for a list of those."""
+    """The items of a list. If the list is None, so is each item."""
 
     name, is_multiple = "derivative", True
 
@@ -286,9 +288,9 @@ class _Unpack(Discrete):
 
 
 def _tangents(base: Scan, scan: Scan, ts: Tangents, xs: Sequence[Var], wanted: Mask) -> Tangents:
-    """Those of the outputs of `scan`, whose values are in the run `xs[0]` if that is of `base`.
+    """The tangents of all outputs of `scan`, which all results of one run share.
 
-    All nodes of one run share one linear scan.
+    The values come from the run `xs[0]`, if that is a run of `base`.
     """
     builder = xs[0].builder
     key = scan, wanted, xs[0].slot, *[t and t.slot for t in ts]
@@ -303,7 +305,7 @@ def _tangents(base: Scan, scan: Scan, ts: Tangents, xs: Sequence[Var], wanted: M
 
 
 class _Saved(Op):
-    """The outputs of `scan`, of which a run of `base` has the first ones, or gets them now."""
+    """The outputs of `scan`. The first come from a run of `base`, and missing ones are computed."""
 
     name, is_multiple, converts = "scan", True, True
 

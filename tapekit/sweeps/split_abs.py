@@ -30,9 +30,10 @@ _SIGNS = "copysign", "sign", "signbit"
 def with_split_abs(
     store: Store, subgraph: Subgraph, is_one_block: bool = False, repeats: bool = False
 ) -> Subgraph:
-    """Changes the graph of a new subgraph. For one block, its formula stands for the path.
+    """Replace each `abs` on a new subgraph that has to split its tie. It changes the graph.
 
-    If it `repeats`, as the step of a scan does, the kinks of the other turns are on the path too.
+    If the subgraph `is_one_block`, the nodes around that stand for the path. If it `repeats`, as
+    the step of a scan does, the kinks of the other iterations are on the path too.
     """
     graph, numbers = subgraph.graph, np.asarray(subgraph.selection)
     kinds = gathered(graph.kinds.codes, numbers)
@@ -59,7 +60,7 @@ def _formula(graph: Graph, node: int) -> range:
 
 
 def _follows_a_test(store: Store, node: int, tests: list[int]) -> bool:
-    """A test of a sign cannot split, so neither may the `abs` in the stable sigmoid.
+    """Whether an `abs` goes with a test of a sign, as in the stable sigmoid, and must not split.
 
     If a `maximum` is in the formula too, the `abs` goes with what its result meets first.
     """
@@ -86,14 +87,14 @@ def _follows_a_test(store: Store, node: int, tests: list[int]) -> bool:
 
 
 def _is_test(op: Op | None) -> bool:
-    """The lower bound of a `clip` is one."""
+    """Whether `op` tests a sign, as the lower bound of a `clip` does too."""
     return isinstance(op, Elementwise) and (
         op.name in _BOUNDS or op.name in _SIGNS or op.rule is ONE_SIDED["maximum", 1]
     )
 
 
 def _tests_a_sign(store: Store, test: int, node: int) -> bool:
-    """As `x >= 0` does, or `a >= b` for the `abs(k * (a - b))` at `node`."""
+    """Whether `test` is like `x >= 0`, or like `a >= b` for the `abs(k * (a - b))` at `node`."""
     graph, wiring, name = store.graph, store.graph.wiring, store.graph.op(test).name
     if name in _SIGNS:
         return True

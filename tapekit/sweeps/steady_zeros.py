@@ -1,4 +1,4 @@
-"""A last attempt at a sweep that gave NaN, without the zeros that stay zero nearby.
+"""Finds the zeros that stay zero nearby, for a last attempt at a sweep that gave NaN.
 
 A root or a fractional power has no derivative at zero. But dry ground, water at rest and the
 distance of a particle from itself are zero at every point nearby, so they need none. Two private
@@ -28,7 +28,8 @@ class SteadyZeros(NamedTuple):
     watched: frozenset[int]
     """The outputs of the elementwise nodes whose partials may be singular."""
     masks: dict[int, Any]
-    """Each is packed. A scan has an array of them, by turn, for each such node in it."""
+    """By output: a packed mask. A scan has an array of them, by iteration, for each such node in
+    it."""
 
 
 _HAVE_HAD: WeakSet[Subgraph] = WeakSet()
@@ -40,7 +41,7 @@ def had_zeros(function: Subgraph) -> bool:
 
 
 def steady_zeros(store: Store, function: Subgraph) -> SteadyZeros | None:
-    """Those at the store's point."""
+    """The steady zeros at the store's point, or None if there are none."""
     if store.last_zeros is None or store.last_zeros[:2] != (function, store.epoch):
         store.last_zeros = function, store.epoch, _search(store, function)
     zeros: SteadyZeros | None = store.last_zeros[2]
@@ -81,7 +82,7 @@ def _everywhere() -> bool:
 
 
 def _in_scan(op: OfScan, operands: Values, earlier: Any) -> Values | None:
-    """None if nothing is left that is zero now and was `earlier`."""
+    """The masks of what is zero in a scan now and was so `earlier`, or None if nothing is."""
     now = op.watched(may_be_singular, lambda op, *xs: packed(xs[-1] == 0), operands)
     if earlier is not _everywhere:
         both = np.frompyfunc(lambda a, b: packed(a() & b()), 2, 1)

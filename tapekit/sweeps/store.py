@@ -39,7 +39,7 @@ class Given:
 
 
 class Store:
-    """Holds these, by slot:
+    """The values of a graph by slot. Two things always hold:
 
     - If a slot is `stale`, so is all that follows it, up to a `held` slot.
     - A slot that is `kept` and not stale has its value. Other values may be None.
@@ -52,11 +52,12 @@ class Store:
         self.stale = bytearray()
         self.given: dict[int, Given] = {}
         self.held: dict[int, Value] = {}
-        """The given values that now stand in place of what their nodes would compute."""
+        """Controls inside the graph: the values that now replace what their nodes would compute."""
         self.side_effects: tuple[int, ...] = ()
         """The foreign nodes that every replay runs, since others may read what they leave."""
         self.ran_alone: set[int] = set()
-        """Foreign nodes that ran without those, because a value was read between sweeps."""
+        """Foreign nodes that ran without the `side_effects`, because a value was read between
+        sweeps."""
         self.moved = False
         """Whether the point may differ from the values that the user's arrays have."""
         self.epoch = 0
@@ -67,9 +68,9 @@ class Store:
         """For each input that was set: the taped values that it was set from."""
         self.turns = Turns()
         self.is_torn = False
-        """Whether Ctrl-C has struck in a call, so that what is stale may not be marked."""
+        """Whether Ctrl-C has interrupted a call, so that some stale values may not be marked."""
         self.aside: dict[int, Value] = {}
-        """By slot: its own value of a foreign variable, which another tape has at another."""
+        """By slot: this store's value of a foreign input that another tape has at another value."""
         self.running_node = _IDLE
         """The foreign node that is running."""
         self.tape: Any = None
@@ -80,9 +81,9 @@ class Store:
         self.last_zeros: Any = None
         """The last result of `steady_zeros`, with its function and epoch."""
         self.last_sides: Any = None
-        """A function, an epoch, and the sides of its ties there."""
+        """The last sides of the ties of a function, after that function and the epoch."""
         self.checkpointing: Any = None
-        """The executor that bounds the memory of the sweeps, if there is one."""
+        """The `Checkpointing` that bounds the memory of the sweeps, if there is one."""
         self.remarks_by_topic: dict[str, Callable[[], Iterable[str]]] = {}
         self.observer: Watch | None = None
         """Sees the steps of every sweep in place of its progress, for profiles."""
@@ -108,7 +109,7 @@ class Store:
         return self.graph.add_slot(variable, spec, producer)
 
     def add_result(self, node: int, value: Value) -> int:
-        """`add_slot` for a node that is about to get its kind, which has the spec."""
+        """A faster `add_slot` for the output of a new node, whose kind will give the spec."""
         self.values.append(value)
         self.kept.append(value is not None)
         self.stale.append(self.moved)
@@ -136,7 +137,7 @@ class Store:
         return slot
 
     def planned(self, key: Hashable, build: Callable[[], T], lasts: bool = False) -> T:
-        """What `build` gives, remembered until the graph grows, unless it `lasts`."""
+        """The result of `build`, cached until the graph grows, or for good if it `lasts`."""
         if self._planned_nodes != len(self.graph.ops):
             self._planned_nodes = len(self.graph.ops)
             self._plans.clear()
@@ -156,7 +157,7 @@ class Store:
         return self.graph.variables[slot].raw if value is ELSEWHERE else value
 
     def put(self, slot: int, value: Value) -> None:
-        """Take what `get` gave, as a fresh value."""
+        """Set a value in the form that `get` gives, and mark it as fresh."""
         if self.graph.specs[slot] is None and value is not ELSEWHERE:
             self.graph.variables[slot].raw, value = value, ELSEWHERE
         self.values[slot], self.stale[slot] = value, False
@@ -175,7 +176,7 @@ class Store:
         return self in THREAD.context.running
 
     def catch_up(self) -> None:
-        """Make the point that of the calling thread, whatever has happened since its last call."""
+        """Apply the moves that wait for the calling thread, and repair the store after Ctrl-C."""
         context, turns = THREAD.context, self.turns
         if self.is_torn:
             self.invalidate(range(len(self.graph.ops)))
@@ -218,7 +219,7 @@ class Store:
         return self.given[slot]
 
     def hold_only(self, values: Mapping[int, Value]) -> None:
-        """Let `values` stand for their slots, and the graph compute all others."""
+        """Let `values` replace their slots' nodes, and the graph compute all other slots."""
         for slot in [slot for slot in self.held if slot not in values]:
             self.release(slot)
         for slot, value in values.items():
@@ -268,7 +269,10 @@ class Store:
                         todo.append(output)
 
     def _fresh_consumers(self, slot: int, nodes: Sequence[int]) -> list[int]:
-        """A short path must not pay for the many nodes beside it that are stale already."""
+        """The readers of a slot that are not stale yet.
+
+        A short path must not pay for the others.
+        """
         wiring = self.graph.wiring
         count, outputs = self._followers.get(slot, (0, None))
         if count != len(nodes):
@@ -278,7 +282,7 @@ class Store:
         return [wiring.producer[output] for output in fresh.tolist()]
 
     def invalidate_all_after(self, slots: Collection[int]) -> None:
-        """`invalidate_after` without the walk, for slots that are set again and again."""
+        """`invalidate_after` from a cached mask, for slots that are set again and again."""
         self._leave_point()
         wiring, held = self.graph.wiring, frozenset(self.held)
 
@@ -290,7 +294,7 @@ class Store:
         np.frombuffer(self.stale, bool)[span] |= mask
 
     def move(self, slots: Collection[int], set_each: Callable[[], None]) -> None:
-        """Set these slots, so that each need not find its followers."""
+        """Call `set_each`, which sets these slots, and mark their followers stale in one go."""
         self.invalidate_all_after(slots)
         try:
             self._moving = frozenset(slots)
@@ -312,14 +316,14 @@ class Store:
         return _Sweeping(self)
 
     def __copy__(self) -> Store:
-        """An operation that runs a recording inside itself makes one for each evaluation."""
+        """A shallow copy. An operation that runs a recording makes one for each evaluation."""
         other = object.__new__(Store)
         other.__dict__.update(self.__dict__, left={})
         return other
 
 
 class _Sweeping:
-    """While a sweep runs, nothing is recorded. A class, since a generator costs short sweeps."""
+    """Turns recording off during a sweep. It is a class, since a generator slows short sweeps."""
 
     __slots__ = ("before", "depth", "store")
 

@@ -28,13 +28,13 @@ def function_of(
     outputs: Iterable[int] = (),
     free: frozenset[int] = frozenset(),
 ) -> Function:
-    """These nodes, with the graph's slots. They leave the `free` ones as they are."""
+    """The function of these nodes, with the graph's slots. No foreign node writes a `free` slot."""
     nodes, specs = list(RecordedNodes(graph, numbers, free)), graph.specs
     return Function(nodes, inputs, outputs, specs, len(specs), {}, graph.has_complex)
 
 
 class RecordedNodes(Sequence[Node]):
-    """Made as they are read. Kept, they would take several times the memory of the graph."""
+    """Nodes that are made as they are read. Kept, they would take far more than the graph."""
 
     def __init__(self, graph: Graph, numbers: Sequence[int] | Selection, free: frozenset[int]):
         self.graph, self.numbers, self._free = graph, numbers, free
@@ -103,7 +103,7 @@ class Subgraph(Function):
         if outputs is not None:
             chosen = flow.before(flow.making(outputs), chosen)
         self.selection = Selection(start, chosen)
-        """Its nodes in the graph."""
+        """The numbers of its nodes in the graph."""
         self.foreign = [node for node in foreign if chosen[node - start]]
         nodes = RecordedNodes(graph, self.selection, self.free)
         super().__init__(nodes, inputs, outputs or (), specs, len(specs), {}, graph.has_complex)
@@ -119,7 +119,7 @@ class Subgraph(Function):
         return (self.graph.wiring.written_by(self.numbers) - self._closed).union(self.inputs)
 
     def is_active(self, slot: int) -> bool:
-        """Whether it is in `active`, which is large."""
+        """Whether a slot is in `active`, without building that large set."""
         if slot in self._closed:
             return slot in self._inputs
         return self.graph.wiring.producer[slot] in self.selection

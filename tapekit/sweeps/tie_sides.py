@@ -24,13 +24,13 @@ _STEP = 1e-4
 
 class Sides(NamedTuple):
     by_output: dict[int, Any]
-    """A `Side`. A scan has an array of them, by turn, for each kink in it."""
+    """The `Side` of each kink. A scan has an array of them, by iteration, for each kink in it."""
     is_probe: bool
     """Whether they wait for the tangent that decides them."""
 
 
 def undecided_sides(store: Store, function: Subgraph, directions: Seeds) -> tuple[Sides, Seeds]:
-    """With the direction that decides. `directions` serve for inputs of foreign types."""
+    """New sides, and the direction that is to decide them. Foreign inputs keep `directions`."""
     random, specs = np.random.default_rng(0), function.specs
     seeds = dict(directions)
     for slot in {*function.inputs, *directions}:
@@ -73,5 +73,5 @@ def _turns_nearby(store: Store, function: Subgraph, seeds: Seeds) -> dict[int, A
 
 
 def _turns_of(op: Op, *values: Value) -> Callable[[], Value]:
-    """`values` are the operands and the output."""
+    """Where a kink takes its second side, packed. `values` are its operands and its output."""
     return packed(op.turns(*values[:-1])) if isinstance(op, Elementwise) else bool

@@ -1,4 +1,4 @@
-"""Threads take turns at a tape's point, and none gets a derivative at another's unawares."""
+"""Lets threads take turns at one tape, and refuses a derivative at another thread's point."""
 
 from __future__ import annotations
 
@@ -27,25 +27,28 @@ _REMEDY = (
 
 
 class Use(Enum):
+    """What a call does with the point."""
+
     MOVE = "sets the point"
     DERIVATIVE = "holds at the point that its caller expects"
     OTHER = "neither"
 
 
 class Turns:
-    """Threads are known by the keys of their contexts."""
+    """Which thread uses a store, and which has set its point. Threads are `Context.key`s."""
 
     def __init__(self) -> None:
         self.lock = RLock()
         self.maker = self.user = THREAD.context.key
-        """The last to use the tape. Only its moves of shared inputs arrive at once."""
+        """The thread that made the store, and the last to use it. Only the user's moves of a shared
+        input arrive at once."""
         self.caller: int | None = None
-        """The one that is inside a call."""
+        """The thread that is inside a call."""
         self.mover: int | None = None
         self.overtaken: set[int] = set()
-        """Those that set a point which another has replaced since."""
+        """The threads whose point another thread has replaced since."""
         self.missed: WeakKeyDictionary[Any, dict[int, Value]] | None = None
-        """By context, and under `Turns` for whoever comes next: moves that wait, by slot."""
+        """Moves that wait, by slot: for a thread under its context, or for any under `Turns`."""
 
     def postpone(self, taker: Any, slot: int, value: Value) -> None:
         self.missed = self.missed or WeakKeyDictionary()
@@ -78,10 +81,10 @@ class Turns:
 
 
 def in_turn(store: Store, use: Use, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Run `work` alone on `store`, with recording off.
+    """Run `work` with the store's lock held, and with recording off.
 
-    Ctrl-C can strike at any call, also that of an `__exit__`. So all that must be put back is put
-    back here, by assignments alone.
+    Ctrl-C can strike at any call, also at that of an `__exit__`. So all state is put back here, by
+    assignments alone.
     """
     context = THREAD.context
     if store in context.running:

@@ -55,7 +55,7 @@ class Adapter(TapePackageData):
     def checkpoint(self) -> None: ...
 
     def restore_from_checkpoint(self, state: Any) -> None:
-        """pyadjoint has written behind the variables' backs."""
+        """Tell the stores of the checkpoints that pyadjoint has written directly."""
         if self.recorder is not None:
             for variable in list(self.recorder.leaves):
                 variable.checkpoint = variable._checkpoint

@@ -1,4 +1,4 @@
-"""Between what users pass to a functional or get from it, and what the sweeps work with."""
+"""Converts between a functional's arguments and results, and the values of the sweeps."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def as_value(variable: Any, value: Any) -> Value:
 
 
 def _check_size(variable: Any, value: Any, what: str) -> None:
-    """A foreign type need not know its size, and its directions may be of another type."""
+    """Raise if a foreign value has another size. Its type need not know one."""
     like = variable.output
     with suppress(NotImplementedError):
         if isinstance(value, type(like)) and value._ad_dim() != like._ad_dim():
@@ -79,7 +79,7 @@ def as_direction(variable: Any, value: Any) -> Value:
 
 
 def as_weight(variable: Any, value: Any, scale: float) -> Value:
-    """A number weighs all entries of an array alike."""
+    """The cotangent of an output, times `scale`. A number weighs all entries alike."""
     if value is None:
         return None
     if not isinstance(variable, StoredVariable):
@@ -98,7 +98,7 @@ def remembered(given: Any) -> Any:
 
 
 def by_slot(slots: Sequence[int], values: Sequence[Value]) -> dict[int, Value]:
-    """Seeds. Those of a slot that is named twice add up."""
+    """`values` as seeds by slot. Those of a slot that is named twice add up."""
     seeds: dict[int, Value] = {}
     for slot, value in zip(slots, values):
         if value is not None:
@@ -113,7 +113,7 @@ def stored_result(variable: StoredVariable, value: Value, scale: float = 1.0) ->
 
 
 def control_result(control: Any, value: Value, apply_riesz: bool) -> Value:
-    """A gradient or a Hessian action."""
+    """A gradient or a Hessian action, in the form that the user gets."""
     variable, like = control.block_variable, control.control
     if isinstance(variable, StoredVariable):
         if apply_riesz and control.riesz_map not in (None, "l2"):

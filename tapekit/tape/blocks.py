@@ -89,7 +89,7 @@ class Block(pyadjoint.Block):
 
 
 class OpBlock(BlockBase):
-    """A node with an operation. Sweeps go around it; these methods serve pyadjoint's own loops."""
+    """The block of one of tapekit's operations. Only pyadjoint's own loops call its methods."""
 
     __slots__ = ("op",)
 
@@ -172,7 +172,7 @@ Graph.new_block = OpBlock
 
 
 class _BlockPoint(Point):
-    """Of one block, whose seeds and results are on its block variables."""
+    """The derivatives of one block, with seeds and results on its block variables."""
 
     def of_inputs(self, name: str) -> Seeds:
         return self._seeds(self.function.inputs, name)
@@ -191,4 +191,4 @@ class _BlockPoint(Point):
                 getattr(self.store.graph.variables[slot], method)(result)
 
     def _refuse_kinks(self) -> None:
-        """What follows the block is not known here."""
+        """Nothing is refused, since what follows the block is not known here."""

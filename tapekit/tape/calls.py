@@ -22,9 +22,9 @@ _LATE = (
 
 
 def alone(use: Use = Use.OTHER, name: str = "") -> Callable[[F], F]:
-    """The method runs alone on its tape, with recording off, and survives Ctrl-C.
+    """Decorates a method that runs under its tape's lock, with recording off, safe from Ctrl-C.
 
-    With a `name`, its result depends on the point, and may find its way into a recording.
+    With a `name`, it is also `giving(name)`.
     """
 
     def decorate(method: F) -> F:
@@ -42,7 +42,10 @@ def alone(use: Use = Use.OTHER, name: str = "") -> Callable[[F], F]:
 
 
 def giving(name: str) -> Callable[[F], F]:
-    """The method's result depends on the point, and may find its way into a recording."""
+    """Decorates a method whose result depends on the point, and may be used in a recording.
+
+    While a tape records, the result is recorded there, or else marked as a result of `name`.
+    """
 
     def decorate(method: F) -> F:
         @wraps(method)

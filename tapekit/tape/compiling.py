@@ -32,7 +32,7 @@ class _MissingExtraError(TapeError, ImportError):
 
 
 class _Builds:
-    """The executables of one functional. They last until what a replay runs changes."""
+    """The executables of one functional. They last until its side effects or schedule change."""
 
     def __init__(self, whole: Path) -> None:
         self.whole = whole
@@ -150,14 +150,14 @@ class Compiling:
 
 
 def compiled(path: Path) -> CompiledPath:
-    """Its machine code is built at first use."""
+    """`path` as a compiled one. Its machine code is built at first use."""
     builds = _Builds(path)
     path.store.remarks_by_topic[f"compiled {id(builds)}"] = partial(_remarks, ref(builds))
     return CompiledPath(**{f.name: getattr(path, f.name) for f in fields(path)}, builds=builds)
 
 
 def _would_raise(outputs: Iterable[Any]) -> bool:
-    """Whether NumPy may have been asked to raise at what led to these. Kernels never do."""
+    """Whether NumPy is set to raise, and an output is not finite. Kernels never raise."""
     arrays = (value for value in outputs if isinstance(value, np.ndarray | np.generic))
     return "raise" in np.geterr().values() and not all(np.isfinite(x).all() for x in arrays)
 

@@ -22,8 +22,8 @@ def extracted(
 ) -> tuple[Closure, dict[int, int]]:
     """The function of these nodes, and the new number of each slot.
 
-    All that they read besides `inputs` is a constant. `first` replaces slots by equal ones, and
-    scopes are seen from inside `scope`.
+    All that they read besides `inputs` becomes a constant. `first` maps slots to earlier ones with
+    the same value. Scopes are named relative to `scope`.
     """
     new, graph, wiring, first = Store(), old.graph, old.graph.wiring, first or {}
     relative = _RelativeScopes(scope)

@@ -52,7 +52,7 @@ class Layout:
         return self._split(vector, "result")
 
     def weights(self, vector: Value) -> Any:
-        """Those of a client's function are of its dual type."""
+        """Weights for the outputs. Those of a client's function are of its dual type."""
         return self._split(vector, "wrapped", is_dual=True)
 
     def _split(self, vector: Value, form: str, is_dual: bool = False) -> Any:
@@ -86,7 +86,8 @@ class FlatFunctional:
         self.functional = functional
         self.controls, self.outputs = Layout(functional.controls), Layout(functional.functional)
         self.varies = np.ones(self.controls.size, bool)
-        """`derivative` leaves out all but the `derivative_components`, so every product does."""
+        """The entries in `derivative_components`. Every product leaves the others out, as
+        `derivative` does."""
         if components := getattr(functional, "derivative_components", None):
             for number, span in enumerate(self.controls.ranges):
                 self.varies[span] = number in components
@@ -117,7 +118,7 @@ class FlatFunctional:
 
     @contextmanager
     def _same_default_weights(self) -> Iterator[None]:
-        """A product is not the user's last `derivative`, whose weights `hessian` defaults to."""
+        """Keeps a product from changing the weights that the user's next `hessian` defaults to."""
         weights = getattr(self.functional, "_last_weights", None)
         try:
             yield

@@ -34,7 +34,7 @@ _TO_THE_FIRST = {"maximum": 1, "minimum": -1}
 
 
 def float_operation(block: Any) -> Elementwise | None:
-    """None for a block that has to run through its own methods."""
+    """The operation of a block on `AdjFloat`, or None if it has to run its own methods."""
     if type(block) is not AdjFloatExprBlock:
         return None
     for variable in block.get_dependencies() + block.get_outputs():
@@ -47,14 +47,14 @@ def float_operation(block: Any) -> Elementwise | None:
 
 
 def _is_number(variable: FloatVariable) -> bool:
-    """pyadjoint makes an `AdjFloat` of a plain operand, and only its variable refers to that."""
+    """Whether an operand was a plain number, whose `AdjFloat` only its variable refers to."""
     held = 1 + (variable._checkpoint is variable.output)
     return variable.home is None and sys.getrefcount(variable.output) <= held + 1
 
 
 @cache
 def _operation(function: Any) -> Elementwise | None:
-    """The partials come from tapekit's table. pyadjoint's symbolic ones fail for some powers."""
+    """It has tapekit's partials, since pyadjoint's symbolic ones fail for some powers."""
     reflected = False
     if getattr(function, "__module__", None) == AdjFloatExprBlock.__module__:
         # pyadjoint wraps ufuncs and reflected operators in closures.
@@ -77,7 +77,7 @@ def _real_power(base: float, exponent: float) -> float:
 
 
 def _on_floats(partial: Partial, order: dict[int, int]) -> Partial:
-    """Python's floats raise where the table expects an infinity or a NaN."""
+    """`partial` on NumPy's floats. Python's raise where a formula expects an infinity or a NaN."""
     partial = replace(partial, positions=tuple(order[i] for i in partial.positions))
     if (formula := partial.formula) is None:
         return partial
@@ -85,5 +85,5 @@ def _on_floats(partial: Partial, order: dict[int, int]) -> Partial:
 
 
 def _as_double(value: Any) -> Any:
-    """Past the second order, a formula gets symbols."""
+    """Converts numbers only: past the second order, a formula gets symbols."""
     return np.float64(value) if isinstance(value, float | int) else value

@@ -138,7 +138,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         self._last_direction: Any = None
 
     def _bind(self, recorder: Recorder, end: tuple[int, int]) -> None:
-        """Find the controls and the outputs in a recording. `end` is that of `Path`."""
+        """Find the controls and the outputs in a recording. For `end`, see `Path`."""
         self._recorder = recorder
         recorder.functionals.add(self)
         inputs = tuple(map(recorder.slot_of, self._control_variables))
@@ -152,7 +152,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         self._own: dict[int, tuple[Given, Value]] = {}
         """The values that this functional gave to its controls inside the graph."""
         self._pieces: dict[Any, Any] = {}
-        """What `transforms` has cut from the recording."""
+        """A cache of the functions that `transforms/` has cut from the recording."""
         self._weighed: tuple[int, Any] = -1, 1.0
         """The store's count of moves at the last gradient, and that gradient's weights."""
 
@@ -163,7 +163,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     @property
     def _last_weights(self) -> Any:
-        """Those of the last gradient, if it was taken at this point."""
+        """The weights of the last gradient if it was taken at this point, and else 1."""
         moves, weights = self._weighed
         return weights if moves == self._path.store.moves else 1.0
 
@@ -422,9 +422,10 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
         store.move(self._path.inputs, set_each)
 
     def _hold(self) -> None:
-        """Let this functional's controls, and no others, stand in place of their blocks.
+        """Set the store up for this functional, since others may share the tape.
 
-        Its choice of the foreign blocks that a replay runs holds from now on too.
+        Its controls, and no others, replace the nodes that computed them. Its `prune_replay`
+        decides which foreign blocks a replay runs.
         """
         store = self._path.store
         if recorder_of(self.tape, final=True) is not self._recorder:
@@ -434,7 +435,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
             store.side_effects = () if self._prune_replay else foreign_nodes(self.tape)
 
     def _held_controls(self) -> dict[int, Value]:
-        """The values of those inside the graph that have been set."""
+        """By slot: the values of the controls inside the graph that have been set."""
         values = {}
         for slot in self._inner:
             if (given := self._path.store.given.get(slot)) is not None:
@@ -449,7 +450,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     @calls.alone()
     def _refresh(self) -> None:
-        """Bring the path up to date, for those who run its sweeps themselves."""
+        """Bring the path up to date, for callers that run its sweeps themselves."""
         self._hold()
         self._at_point()
 

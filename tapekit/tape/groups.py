@@ -1,4 +1,4 @@
-"""Blocks that stand for others."""
+"""The base of `TapeBlock`, which tapes need before that class can be defined."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -59,7 +59,7 @@ def progress_of(tape: Any) -> Progress:
 
 
 def announce_replay(tape: Any) -> None:
-    """Clients empty their caches when they see this."""
+    """Count a replay as pyadjoint does. Clients then empty their caches."""
     for data in tape._package_data.values():
         data.reset()
     tape._recompute_count += 1
@@ -68,8 +68,10 @@ def announce_replay(tape: Any) -> None:
 
 
 class BlockBase(pyadjoint.Block):
-    """The block of a node. It looks its variables up, since lists of its own would double the
-    objects that each of Python's full collections has to walk."""
+    """The block of a node, which looks its variables up in the graph.
+
+    Lists of its own would double the objects that each of Python's full collections has to walk.
+    """
 
     _variables: Column[Any]
     _input_slots: tuple[int, ...]
@@ -89,7 +91,7 @@ class BlockBase(pyadjoint.Block):
 
 
 class _Step(TimeStep):
-    """What pyadjoint's own checkpointing would fill in is made only if someone asks for it."""
+    """A time step that makes the attributes for pyadjoint's own checkpointing only on demand."""
 
     __init__ = list.__init__
     _revised_adj_deps = False
@@ -99,14 +101,15 @@ class _Step(TimeStep):
 
 
 class TapeBase(pyadjoint.Tape):
-    """The parent holds the leaves of all sub-tapes, in order and by time step.
+    """pyadjoint's lists of blocks, which hold those inside all sub-tapes, by time step.
 
-    Until someone asks for a block, it lists none, and has all nodes of its graph.
+    They are filled when someone first asks for a block. Until then the tape has all nodes of its
+    graph.
     """
 
     _checkpoint_manager: Any
     _unlisted: array[int] | None = None
-    """While that is so: how many nodes there were at the start of each time step."""
+    """Until the lists are filled: the count of nodes at the start of each time step."""
 
     @property
     def _blocks(self) -> Any:

@@ -40,7 +40,10 @@ _RESULT = "a result of {call} that depends on the control, {control}. " + NOT_RE
 
 
 def check(store: Store, controls: Collection[int], ends: Sequence[int]) -> None:
-    """`ends` are the slots of the outputs, and of the guards that lead up to them."""
+    """Raise if a leaf on the way to `ends` was computed from one of the `controls`.
+
+    `ends` are the slots of the outputs, and of the guards before them.
+    """
     graph, wiring = store.graph, store.graph.wiring
     leaves = [
         s for s, o in wiring.origins.items() if (o.parents or o.recorded) and s not in controls
@@ -86,7 +89,10 @@ def _explained(graph: Graph, control: Any, leaf: int, origin: Origin) -> str:
 def _matters(
     store: Store, leaf: int, origin: Origin, nodes: set[int], ends: Collection[int]
 ) -> bool:
-    """Whether a computed entry of a leaf is read. Those of a work array are overwritten first."""
+    """Whether a computed entry of a leaf is read.
+
+    Those of a work array may be overwritten first.
+    """
     graph, wiring = store.graph, store.graph.wiring
     spec = graph.specs[leaf]
     if spec is None:
@@ -114,12 +120,15 @@ def _matters(
 
 
 def _is_zero(store: Store, slot: int) -> bool:
-    """As in `u *= 0`, which clears an array."""
+    """Whether a slot is a constant zero, as in `u *= 0`, which clears an array."""
     return store.graph.variables[slot] is None and not np.any(store.values[slot])
 
 
 def _mapped_marks(store: Store, node: int, marks: dict[int, Value]) -> Value:
-    """NaN marks an entry, since no linear map cancels it. What cannot be followed is all marked."""
+    """The marks of a linear node's output. A mark is a NaN, which no linear map cancels.
+
+    If the map cannot be run, every entry is marked.
+    """
     graph = store.graph
     op, ins, (out,) = (
         cast(Flat, graph.op(node)),

@@ -16,14 +16,14 @@ _SHELLS = "IPython.", "code.", "_pyrepl.", "idlelib.", "pdb.", "doctest.", "mari
 
 
 class Mishap(NamedTuple):
-    """Who caught the error shows only later, in its traceback."""
+    """An error while recording. Only its traceback shows, later on, who caught it."""
 
     error: BaseException
     source: Source
     nodes: int
-    """How many the graph had."""
+    """How many nodes the graph had then."""
     guard: Failure | None = None
-    """None for a refusal, which the plain program would not have met."""
+    """The guard that an operation's own error has left. None for a refusal by tapekit."""
 
     def settle(self, graph: Graph) -> None:
         if not _was_caught_by_the_program(self.error):
@@ -38,7 +38,7 @@ class Mishap(NamedTuple):
 
 
 def _refused(error: BaseException) -> Any:
-    """The variable of the array whose method refused, if that is how it went."""
+    """The block variable of the array whose conversion was refused, if that was the error."""
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == "tapekit.arrays.protocols":
             return getattr(frame.f_locals.get("self"), "_variable", None)

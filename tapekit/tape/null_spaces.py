@@ -1,7 +1,7 @@
 """Refuses a result that depends on which solution a singular system was given.
 
 Each value and derivative is computed twice, with different solutions, and has to come out the same.
-What counts as the same is how far errors a little above rounding move it, since no tolerance would
+The tolerance is how far the result moves under noise a little above rounding. No fixed one would
 suit both a gradient at an optimum and one far from it.
 """
 
@@ -45,11 +45,11 @@ _LOOSEST, _FAINT = 1e-2, 1e-3
 
 Nudge = Callable[[Value], Value]
 Run = Callable[[Nudge | None, Nudge | None], Values]
-"""Computes the results afresh. It gets what to do to its seeds, and what to do to the point."""
+"""Computes the results afresh. Its arguments add noise to the seeds, and to the point."""
 
 
 def singular_nodes(graph: Graph) -> list[int]:
-    """Those that solve with a singular matrix, themselves or in a recording that they run."""
+    """The nodes that solve with a singular matrix, themselves or in a recording that they run."""
     if not ALIVE:
         return []
     found = {op for op in set(graph.ops) if op is not None and _is_singular(op)}
@@ -84,9 +84,9 @@ def rounding_of(store: Store, slot: int) -> Value:
 def agreed(
     run: Run, graph: Graph, node: int, is_derivative: bool, ends_as_usual: bool = False
 ) -> Values:
-    """The results of `run`, if other solutions give the same. Its last call may have had those.
+    """The results of `run`, if other solutions give the same. Otherwise an error names `node`.
 
-    An error names `node`.
+    With `ends_as_usual`, the last call of `run` has the usual solutions.
     """
 
     def varied(variation: Variation | None, *nudges: Nudge | None) -> Values | None:
@@ -125,8 +125,10 @@ def agreed(
 
 
 def _is_of_a_tolerance(error: Exception, graph: Graph) -> bool:
-    """Whether a test such as `norm(step) < 1e-8` has flipped. With another constant in its steps, a
-    loop may take a turn more, and still converge to the same."""
+    """Whether `error` says that a test such as `norm(step) < 1e-8` has flipped.
+
+    With other solutions, a loop may take one more iteration and still converge to the same.
+    """
     slot = getattr(guard := getattr(error, "guard", None), "slot", len(graph.specs))
     if slot >= len(graph.specs) or graph.variables[slot] is not guard:
         return False
@@ -141,12 +143,12 @@ def _is_of_a_tolerance(error: Exception, graph: Graph) -> bool:
 
 
 def _widened(allowed: Value, gaps: Value) -> Value:
-    """A shift makes terms larger, and so brings rounding errors to entries that had none."""
+    """`allowed`, widened by the `gaps` of a noisy run. Every entry gets the largest gap."""
     return np.fmax(allowed, _MARGIN * gaps + _largest(gaps))
 
 
 def _kept(result: Value) -> Value:
-    """The next run may write where this one did."""
+    """A copy of an array, since the next run may write where this one did."""
     return result.copy() if type(result) is np.ndarray else result
 
 
@@ -254,7 +256,7 @@ class Audit:
 
     @contextmanager
     def _afresh(self, nudge: Nudge | None) -> Iterator[None]:
-        """Nothing that a variation has computed stays in the store."""
+        """Lets a varied run compute all singular solves again, and drops its values afterwards."""
         if VARIATION.get() is None:
             yield
             return
@@ -283,7 +285,7 @@ def _seeds(argument: Any, nudge: Nudge | None) -> Any:
 
 
 class _AuditedPoint:
-    """Stands for a `Point`."""
+    """A `Point` whose derivatives are audited."""
 
     def __init__(self, audit: Audit, progress: Progress) -> None:
         self.store, self.function = audit.path.store, audit.path.subgraph()

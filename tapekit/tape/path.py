@@ -32,11 +32,11 @@ class Path:
     frozen: tuple[int, ...] = ()
     """Controls that are free variables too, but whose derivative is not wanted."""
     within: frozenset[int] | None = None
-    """The nodes of a sub-tape."""
+    """If given, only these nodes count, such as those of a sub-tape."""
     end: tuple[int, int] = sys.maxsize, sys.maxsize
     """How many nodes and caught refusals there were when the functional was made."""
     has_controls: bool = True
-    """False if the inputs are merely all that the tape reads."""
+    """False if the inputs are no controls, but merely all that the tape reads."""
 
     def subgraph(self) -> Subgraph:
         store, arguments = self.store, (self.inputs, self.outputs, self.frozen, self.within)
@@ -47,7 +47,7 @@ class Path:
         )
 
     def guards(self) -> tuple[int, ...]:
-        """The slots of the guards before the end. A sweep runs those whose inputs have moved."""
+        """The slots of the guards before `end`. A sweep runs those whose inputs have moved."""
         if not (self.store.graph.guards or self.store.graph.tried):
             return ()
         return self.store.planned(
@@ -65,7 +65,7 @@ class Path:
         return looks.steering(graph, guards, self.outputs) if self.outputs else guards
 
     def vet(self, derivative: bool = False) -> None:
-        """Raise if the recording is not the program, or has no useful derivative at the point."""
+        """Raise if the recording differs from the program, or has no useful `derivative` here."""
         ends = self.inputs, self.outputs, self.frozen, self.within, self.end
         graph = self.store.graph
         if graph.refusals or graph.conversions or graph.wiring.has_imports:
@@ -116,7 +116,7 @@ class Path:
             self._checkpointed(self.subgraph(), progress).replay()
 
     def showing_outputs(self) -> AbstractContextManager[None]:
-        """While it is open, the outputs of the last replay can be read from the store."""
+        """A context in which the outputs of the last replay can be read from the store."""
         return nullcontext()
 
     def point(self, progress: Progress) -> Point:
@@ -147,7 +147,7 @@ class Path:
         return CheckpointedPoint(self.store, subgraph, progress, self._targets())
 
     def _repeat_side_effects(self, ends: list[int], progress: Progress) -> None:
-        """If `ends` wait for a foreign node, replay with all those that come before it."""
+        """If `ends` need a stale foreign node, replay with all foreign nodes before it."""
         store = self.store
         if store.ran_alone:
             store.invalidate(store.ran_alone)

@@ -32,7 +32,7 @@ from tapekit.tape.variables import UNSETTLED, Anchor, ForeignVariable, Home, set
 
 
 class _Pending(NamedTuple):
-    """A foreign block, which gets its outputs after it is added."""
+    """A foreign block that is no node yet, since it gets its outputs after it is added."""
 
     block: Any
     place: Place
@@ -48,11 +48,12 @@ class Recorder:
         self.store = Store(Graph(partial(Home, self)))
         self.home: Home = self.store.graph.home
         self.homes: tuple[Home, ...] = (self.home,)
-        """Its own, and those of the recordings that it runs inside or has taken in."""
+        """Its own home, and those of the recordings that it runs inside or has taken in."""
         self.functionals: WeakSet[Any] = WeakSet()
-        """They follow the recording, if it becomes a block of another."""
+        """Those on this recording. They move with it, if it becomes a block of another."""
         self._places = {THREAD.context.key: Place()}
-        """By thread. The first is that of the tape's own, and serves workers without one."""
+        """The current place, by thread. The first is the tape's own, and serves other workers
+        too."""
         self.leaves: dict[Any, int] = {}
         """The slot of each variable that came from outside."""
         self.pending: deque[_Pending] = deque()
@@ -104,8 +105,8 @@ class Recorder:
     def slot_of(self, variable: Any, value: Value = None, as_left: bool = False) -> int:
         """The slot of a variable, which becomes a leaf if it is new here.
 
-        `value` is what the user's object holds, for a variable that may not know it. That is what
-        a recording reads. One that was made without tapekit goes on `as_left` by pyadjoint.
+        A new leaf starts at `value`, or else at that of the user's object. For a block that
+        pyadjoint recorded alone it starts `as_left` by pyadjoint, which may have moved it.
         """
         slot = self.find(variable)
         if slot is not None:
@@ -221,7 +222,7 @@ class Recorder:
                 UNSETTLED.add(self)
 
     def cut_back(self, nodes: int) -> None:
-        """After Ctrl-C: keep so many nodes, and the slots before theirs that are whole."""
+        """After Ctrl-C: keep this many nodes, and drop the slots that later ones were given."""
         graph = self.store.graph
         producer = graph.wiring.producer
         slots = len(producer)
@@ -282,7 +283,7 @@ class Recorder:
             )
 
     def node_of(self, block: Any) -> int | None:
-        """None for a block of another recording, and for one without outputs."""
+        """The node of a block. None for one of another recording, and for one without outputs."""
         for variable in block.get_outputs()[:1]:
             if getattr(variable, "home", None) is self.home:
                 node: int = self.home.wiring.producer[variable.slot]

@@ -1,5 +1,8 @@
-"""Results of tapekit's own, given while a tape is recording. One that depends on a taped value and
-cannot be recorded is marked, and a functional that reads it raises. Looking at one does no harm."""
+"""Results that tapekit itself gives while a tape is recording, such as a gradient.
+
+One that depends on a taped value and cannot be recorded is marked, and a functional that reads it
+raises. Looking at one does no harm.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,14 @@ from tapekit.tape.path import Path
 
 
 class Origins:
-    """`arrays.origins` fills these in, since it knows which values can hold an origin."""
+    """Hooks that `arrays.origins` fills in, since it knows which values can hold an origin."""
 
     of: Callable[[Any], list[Origin]]
     marked: Callable[[Any, list[Origin], str], Any]
 
 
 class Recording:
-    """`transforms.methods` fills this in, since it knows how to record a functional."""
+    """Hooks that `transforms.methods` fills in, since it knows how to record a functional."""
 
     of: Callable[[Any, str, Any, Any, Any], Any]
     callers: Callable[[Any], Container[Any]]
@@ -49,7 +52,7 @@ def _of_path(path: Path, given: frozenset[int]) -> list[Origin]:
 
 
 def handed_out(result: Any, name: str, point: Iterable[Origin], arguments: Any = ()) -> Any:
-    """`result` of the call `name`, which depends on a `point` and on further `arguments`."""
+    """`result` of the call `name`, marked as depending on a `point` and on `arguments`."""
     if not annotate_tape() or not (parents := [*point, *Origins.of(arguments)]):
         return result
     for parent in parents:
@@ -59,7 +62,7 @@ def handed_out(result: Any, name: str, point: Iterable[Origin], arguments: Any =
 
 
 def refuse_capture(name: str, parents: Iterable[Origin]) -> None:
-    """A function that is recorded once would take the result for a constant."""
+    """Raise inside a function that is recorded once, which would take the result for a constant."""
     if hasattr(get_working_tape(), "tape_for"):
         ancestry = Ancestry(None)
         for origin in (found for parent in parents for found in ancestry.add(parent)):

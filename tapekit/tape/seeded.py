@@ -23,10 +23,10 @@ from tapekit.tape.recorder import Recorder
 
 @dataclass
 class SeededSweeps:
-    """A result that an earlier sweep left is no seed, so sweeps can be repeated in any order.
+    """The sweeps between `inputs` and `outputs`. They can be repeated in any order.
 
-    The recorder's notes hold, under each attribute's name and by slot, what was left there and
-    which seed it replaced.
+    What an earlier sweep left on a variable is no seed. To tell, the recorder's notes hold each
+    result and the seed that it replaced, by the attribute's name and the slot.
     """
 
     recorder: Recorder
@@ -49,7 +49,7 @@ class SeededSweeps:
         self._leave("tlm_value", slots, point.tangent(self._seeds(given), None, slots), given)
 
     def hessian(self, default_weights: bool) -> None:
-        """Runs the first-order sweeps again from their seeds: what they left may be outdated."""
+        """It repeats the first-order sweeps from their seeds, as their results may be old."""
         weights = self._given("adj_value", self.outputs)
         if not weights and default_weights and self.outputs:
             remembered = self.recorder.notes.get(("weights", self.outputs))
@@ -113,7 +113,10 @@ class SeededSweeps:
         return Path(store, inputs, outputs, within=self.within, has_controls=has_controls)
 
     def _path_from(self, given: Mapping[int, Value], outputs: Slots | None) -> Path:
-        """Without stated inputs, a seed that follows another is added to what arrives there."""
+        """The path from the `given` seeds.
+
+        One that follows another is added to the tangent there.
+        """
         path = replace(self.path(self.inputs or (), outputs), has_controls=True)
         wiring, missing = self.recorder.store.graph.wiring, set(given).difference(path.inputs)
         while missing:

@@ -24,7 +24,7 @@ Method = Callable[..., None]
 
 
 def _or_by_position(*names: str) -> Callable[[Method], Method]:
-    """pyadjoint's sweeps take `names` by position. They are flags and numbers, as no input is."""
+    """Lets a sweep take pyadjoint's arguments `names` by position. They are flags or numbers."""
 
     def decorate(sweep: Method) -> Method:
         @wraps(sweep)
@@ -43,7 +43,7 @@ class Sweeping(TapeBase, Relevance):
 
     _recorder: Recorder
     _hidden: list[Any]
-    """What `optimize` took out of sight. Other functionals may still need it."""
+    """The blocks that `optimize` took off the list. Other functionals may still need them."""
     _marked: tuple[Any, Any] = None, None
     """The controls and the functional that pyadjoint's drivers have marked."""
 
@@ -52,7 +52,7 @@ class Sweeping(TapeBase, Relevance):
         return self._recorder.store.graph
 
     def _variables(self) -> Iterable[Any]:
-        """Those that anyone has asked for."""
+        """The block variables that exist so far. Others are made on demand."""
         nodes, graph = self._within(), self._graph
         if nodes is None:
             return list(graph.variables.made.values())
@@ -349,7 +349,7 @@ class Sweeping(TapeBase, Relevance):
         return self._remembered("nodes", lambda: recorder.nodes_of([*self._leaves, *self._hidden]))
 
     def _foreign_nodes(self) -> Slots:
-        """Those that a replay runs for their side effects."""
+        """The foreign nodes that a replay runs for their side effects."""
         recorder, graph = self._recorder, self._recorder.store.graph
         recorder.settle(final=True)
         if self._count_leaves() >= len(graph.ops):

@@ -35,7 +35,7 @@ UNSETTLED: WeakSet[Recorder] = WeakSet()
 """The recorders that have blocks which are not in their graphs yet."""
 
 SPARED: ContextVar[Container[Store]] = ContextVar("spared", default=())
-"""The stores that a move does not reach: those whose recording calls the functional that moves."""
+"""The stores that a move does not reach, since they are recording the call that moves."""
 
 
 def settle_all() -> None:
@@ -57,15 +57,15 @@ def _read(store: Store, slot: int) -> Value:
 
 
 class Home:
-    """A recording as its variables know it. They do not keep its values alive."""
+    """A weak reference from block variables to their recording, with its wiring."""
 
     def __init__(self, recorder: Recorder, wiring: Wiring) -> None:
         self.recorder, self.wiring = ref(recorder), wiring
         self.handed_over: Mapping[int, Any] = {}
-        """By slot: its variables, once they have moved to another recording."""
+        """By slot: its variables, once the recording has become a block of another."""
 
     def variable(self, slot: int, spec: Spec) -> Any:
-        """That of a slot that it computed."""
+        """The block variable of a slot that this recording computed."""
         if recorder := self.recorder():
             return recorder.store.graph.variables[slot]
         return self.handed_over.get(slot) or Graph.new_variable(spec, self, slot)
@@ -82,7 +82,7 @@ class Anchor:
 
 
 class Variable(BlockVariable):
-    """One recording at most computes a variable. Any number of others read it as a leaf.
+    """A block variable. At most one recording computes it, and any others read it as a leaf.
 
     A move reaches the recordings that have read it. A later one starts at the user's own value.
     """
@@ -91,7 +91,7 @@ class Variable(BlockVariable):
     slot = -1
     readers: tuple[tuple[Home, int], ...] = ()
     focus: Home | None = None
-    """The recording that last read it first, or whose functional last had it as a control."""
+    """The recording whose value it shows: its newest reader, or the last to use it as a control."""
     moved = False
     """Whether `_checkpoint` may differ from the value that the user's object has."""
     _origin: Origin | None = None
@@ -131,7 +131,7 @@ class Variable(BlockVariable):
         return origin
 
     def read_by(self, home: Home, slot: int) -> None:
-        """Note that a recording has it as a leaf."""
+        """Note that a recording has this variable as a leaf."""
         living = self.readers and [reader for reader in self.readers if reader[0].recorder()]
         self.readers = (*living, (home, slot))
         if living and any(store.turns.user != THREAD.context.key for store, _ in self.stores()):
@@ -154,7 +154,7 @@ class Variable(BlockVariable):
                 yield recorder.store, slot
 
     def _current(self) -> tuple[Store, int] | None:
-        """The store that answers for its value now."""
+        """The store and the slot that hold its current value, or None if it holds that itself."""
         if UNSETTLED and (self.moved or any(r.store.moved for r in _unsettled())):
             settle_all()
         context = THREAD.context
@@ -206,7 +206,7 @@ class Variable(BlockVariable):
         self.output._tapekit_anchor = anchor
 
     def _added(self, old: Value, term: Value) -> Value:
-        """A block may hand one array to several inputs, so the sum is never `term` itself."""
+        """`old + term` as a new value, since a block may hand one array to several inputs."""
         return summed(old, term)
 
     def add_adj_output(self, val: Value) -> None:
@@ -230,7 +230,7 @@ class Variable(BlockVariable):
 
 
 class ForeignVariable(Variable):
-    """Holds its value itself, in whatever form its type chose."""
+    """The variable of a foreign type. It holds its value itself, as that type's checkpoint."""
 
     dropped = False
     """Whether checkpointing has let go of a value that its block has to set again."""
@@ -284,7 +284,7 @@ class ForeignVariable(Variable):
         self._spread(value)
 
     def start_afresh(self, recorder: Recorder) -> None:
-        """Take the user's value for a new recording. The others set theirs aside."""
+        """Take the user's value for a new recording. The other recordings keep theirs aside."""
         for store, slot in self.stores():
             store.aside.setdefault(slot, self._checkpoint)
         with stop_annotating():
@@ -306,14 +306,14 @@ class ForeignVariable(Variable):
 
 
 class StoredVariable(Variable):
-    """Its value is in the store, which computes it again if it is stale or was dropped."""
+    """The variable of an array or a float. The store holds its value, and renews it on demand."""
 
     spec: Spec
     _users_value: Value = None
-    """Once it has moved: the value that the user's object has."""
+    """Once it has moved: the value that the user's object still has."""
 
     def own_value(self) -> Value:
-        """That of the user's object, wherever any tape has moved."""
+        """The value of the user's object, wherever any tape has moved."""
         value = self._users_value if self.moved else self.recorded()
         return self.value() if value is None else value
 
@@ -384,7 +384,7 @@ class StoredVariable(Variable):
         self._spread(value, changed)
 
     def save_output(self, overwrite: bool = True) -> None:
-        """The store has it."""
+        """There is nothing to save: the store has the value."""
 
     def _added(self, old: Value, term: Value) -> Value:
         term = self.as_derivative(term)
@@ -447,7 +447,7 @@ def track(variable: Any) -> Any:
 
 @cache
 def _shared_subclass(kind: type) -> type:
-    """For an input of tapes in several threads. pyadjoint's sweeps keep their state on it."""
+    """A subclass with the sweep state for each thread, for an input that threads' tapes share."""
 
     def own(name: str, blank: Any) -> property:
         return property(

@@ -33,7 +33,7 @@ class _Views:
     """The last profile."""
 
     def _subject(self) -> tuple[Any, Subject]:
-        """What identifies the tape, and what there is to draw."""
+        """An object that identifies the tape, and what there is to draw."""
         raise NotImplementedError
 
     def _derivatives(self) -> Callable[[], Point] | None:
@@ -242,7 +242,7 @@ class FunctionalViews(_Views):
         return partial(self._interpreted().point, silent)
 
     def _interpreted(self) -> TapePath:
-        """Compiled kernels have no blocks to time or to test."""
+        """The path without machine code, which has no blocks to time or to test."""
         path = self._path
         return TapePath(path.store, path.inputs, path.outputs, end=path.end)
 

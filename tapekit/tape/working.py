@@ -55,7 +55,7 @@ def pushed(tape: Tape | None = None) -> Iterator[Tape]:
 
 
 def _show_refusal(error: Exception, recorder: Recorder) -> None:
-    """NumPy and SciPy put errors of their own in front of a refusal, which has the remedy."""
+    """Raise the refusal behind an error of NumPy's or SciPy's, since it names the remedy."""
     refusal = next((e for e in causes(error) if isinstance(e, UnsupportedError)), None)
     if isinstance(error, TapeError):
         return

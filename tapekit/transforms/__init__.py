@@ -1,7 +1,12 @@
-"""Derivatives as functions, and as parts of other recordings. Begin at `api.py`.
+"""Derivatives as functions, and as parts of other recordings. Begin with `api`.
 
-Whatever is differentiated becomes a `Cut`, with operands. At plain operands its `Frame` gives the
-result at once. At taped ones, the operations of `ops.py` go on the working tape.
+Whatever is differentiated becomes one of the `cuts`: a function that is cut from a recording.
+`functions` makes one from a Python function, and `functionals` from a functional. `subjects` maps
+the arguments and results of a call to its operands and outputs.
+
+An `evaluation` at plain operands gives the results at once. At taped ones it puts `ops` on the
+working tape, as `methods` does for a functional's own methods. `visiting` serves a functional that
+cannot be cut.
 """
 
 from tapekit.transforms import methods  # noqa: F401  (It hooks into the methods of functionals.)

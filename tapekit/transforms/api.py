@@ -79,7 +79,7 @@ class Transform:
         raise NotImplementedError
 
     def _by_methods(self, value: Any) -> Any:
-        """At the functional's own point, where it has this value."""
+        """The result from a functional's own methods, at its point, where it has this `value`."""
         raise UnsupportedError(
             f"{self.name} takes a tapekit.ReducedFunctional of numbers and arrays. Call this one "
             f"at the point, and use its own methods, such as hessian() or hessian_operator()."
@@ -105,7 +105,7 @@ class Transform:
 
 
 def _nested(subject: Subject, blocks: Iterator[Any], depth: int) -> Iterator[Any]:
-    """The blocks in trees of the inputs' structure, so many deep."""
+    """The blocks in trees of the inputs' structure, nested `depth` times."""
     while True:
         yield subject.by_input(_nested(subject, blocks, depth - 1)) if depth else next(blocks)
 

@@ -24,11 +24,11 @@ _LOST = "a functional or a foreign block"
 
 
 class Evaluation:
-    """`operands` are lifted, one for each input of `cut`.
+    """A cut at `operands`, which are lifted, one for each of its inputs.
 
     A `frame` must not share memory with a plain operand, which the program may write into. Without
-    one, it has to be recorded first. A method is given `known` if its result is at hand, as the
-    list that it would give.
+    a frame, call `record` first. A method takes its result as `known`, if the caller has it
+    already.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Evaluation:
         self.cut, self.operands, self.scale = cut, operands, scale
         self.frame = cast(Frame, frame)
         self.lost: list[Origin] = []
-        """What the results depend on besides, in a way that no derivative can follow."""
+        """The origins of other values that the results depend on, which no derivative can reach."""
         self._taped: Any = None
 
     @property
@@ -54,7 +54,7 @@ class Evaluation:
         return self.frame.during(checked)
 
     def record(self, name: str) -> None:
-        """Put it on the working tape, and all results from now on. Its guards have to hold."""
+        """Put the evaluation and all later results on the working tape. Its guards have to hold."""
         node = Node(self.operands)
         self.frame = self.frame or self.cut.at(node.values)
         self._taped = node.result(ops.shared(ops.Evaluate, self.cut, name), self.frame)
@@ -88,7 +88,7 @@ class Evaluation:
         )
 
     def blocks(self, chosen: Slots, wanted: Mask, order: int, known: Any = None) -> list[Any]:
-        """Those of a Jacobian or a Hessian: by output, then by input, and then by input again."""
+        """The blocks of a Jacobian or a Hessian: by output, by input, and then by input again."""
         op = ops.shared(ops.Table, self._outputs(chosen), wanted, order)
         axes = [op.rows, *[op.columns] * order]
         spans = list(product(*[axis.spans for axis in axes]))

@@ -34,11 +34,12 @@ _LEAKED = (
 )
 
 _CUTS: WeakValueDictionary[Hashable, Alone] = WeakValueDictionary()
-"""The steps of a time loop record the same function again and again."""
+"""Equal cuts are shared, since the steps of a time loop record the same function again and
+again."""
 
 
 class OwnTape(HoistingTape):
-    """A whole tape, so that foreign blocks and checkpointing work on it."""
+    """The tape of one call. It is a whole tape, so foreign blocks and checkpointing work on it."""
 
     def __init__(self) -> None:
         super().__init__(working_tape() if THREAD.context._annotation_enabled else None)
@@ -48,7 +49,7 @@ class OwnTape(HoistingTape):
 
 
 def is_recording(operands: Sequence[Any]) -> bool:
-    """A worker is, if an operand has told it whose work this is."""
+    """Whether this thread records. A worker does if an operand belongs to an open tape."""
     context = THREAD.context
     if context._annotation_enabled is None:
         return any(map(is_live, operands)) or context.borrowed_tape() is not None
@@ -56,7 +57,7 @@ def is_recording(operands: Sequence[Any]) -> bool:
 
 
 def is_recording_elsewhere() -> bool:
-    """Whether the main thread is, and not just for a derivative of its own."""
+    """Whether this is a worker, and the main thread records other than inside a transform."""
     tape = pyadjoint.tape._working_tape
     is_on = THREAD.context._annotation_enabled is None and pyadjoint.tape._annotation_enabled
     return bool(is_on) and not isinstance(tape, OwnTape)
@@ -65,7 +66,7 @@ def is_recording_elsewhere() -> bool:
 def evaluated(
     function: Callable[..., Sequence[Any]], arguments: Sequence[Any], name: str
 ) -> Evaluation:
-    """`function` gets a taped copy of each lifted argument, and gives a list of lifted values."""
+    """Record `function` on taped copies of `arguments`. It returns a list of lifted values."""
     is_recording(arguments)  # A worker joins their tape.
     tape = OwnTape()
     recorder = tape._recorder
@@ -99,13 +100,13 @@ def evaluated(
 
 
 def lifted(values: Sequence[Any]) -> list[Any]:
-    """In double precision. None stays."""
+    """Each value as an operand in double precision. None stays None."""
     arrays = [None if value is None else lift(value) for value in values]
     return [x if x is None or x.dtype == float else x.astype(float) for x in arrays]
 
 
 def behind(path: Path) -> tuple[set[int], Slots, list[Origin]]:
-    """The nodes of a path, the taped leaves that they read too, and the origins of foreign ones."""
+    """The nodes of a path, the other taped leaves that they read, and the foreign ones' origins."""
     graph, wiring = path.store.graph, path.store.graph.wiring
     ends = [*(path.outputs or ()), *path.guards()]
     nodes = wiring.upstream(ends, path.inputs)
@@ -137,7 +138,7 @@ def _alone(path: Path, nodes: set[int], closed_over: Slots, values: Values) -> t
 
 
 def _outline(function: Closure) -> Hashable:
-    """A recording stores equal constant arrays once, so their identities tell them apart."""
+    """A key that is equal for equal functions. Equal constant arrays are one object already."""
     graph = function.graph
     values = [id(x) if np.ndim(x) else repr(x) for x in function.store.values if x is not None]
     lines = [source_key(source) for source in graph.sources]

@@ -55,7 +55,7 @@ class Packing:
         return [whole[..., span].reshape(batch + spec.shape)[()] for spec, span in pairs]
 
     def joined(self, parts: Sequence[Var]) -> Var:
-        """`packed`, in a function in the making."""
+        """`packed`, for the variables of a function that is being built."""
         if self.is_single:
             return parts[0]
         flat = [_reshaped(part, (part.spec.size,)) for part in parts]
@@ -77,7 +77,7 @@ class Evaluate(Discrete):
 
 
 class Holds(Discrete):
-    """The guards of a frame, as one of the enclosing recording."""
+    """The guards of a frame, as one guard of the enclosing recording."""
 
     name = "guard"
     is_guard = True
@@ -91,7 +91,7 @@ HOLDS = Holds()
 
 
 class Outputs(Opaque):
-    """Those of a cut at the `chosen` positions."""
+    """The outputs of a cut at the `chosen` positions."""
 
     name = "value"
 
@@ -165,7 +165,7 @@ class Outputs(Opaque):
         return xs[0].sweep(active[1:], self.chosen, work)
 
     def site(self, xs: Sequence[Var]) -> Site:
-        """Its rules do not read the output, so zeros stand for that."""
+        """For building derivatives. The rules do not read the output, so zeros stand for it."""
         return Site(self, zeros(xs[0].builder, self.packing.spec), xs[: 1 + len(self.cut.inputs)])
 
 
@@ -199,7 +199,7 @@ def _derivative(point: Point, weights: Any, directions: list[Any], seeds: Any) -
 
 
 class _Derivative(Op):
-    """Its own derivatives are those of its expansion into the rules of `Outputs`."""
+    """A derivative of `Outputs`. It is differentiated through its expansion into their rules."""
 
     is_derivative = True
     is_composite = True
@@ -296,6 +296,6 @@ _SHARED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
 def shared(kind: Callable[..., T], owner: object, *options: Hashable) -> T:
-    """Steps that share a cut share its operations, and so their transforms."""
+    """`kind(owner, *options)`, made once, so that steps with one cut share its transforms."""
     key = kind, id(owner), options  # The operation keeps its owner alive.
     return cast(T, _SHARED.get(key) or _SHARED.setdefault(key, kind(owner, *options)))

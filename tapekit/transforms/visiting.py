@@ -1,4 +1,4 @@
-"""A functional that cannot be cut, such as one of a client's functions, at another point."""
+"""Takes a functional that cannot be cut, such as one of a client's, to another point and back."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tapekit.tape import results
 from tapekit.tape.functional import ReducedFunctional
 
 _OTHERS = RLock()
-"""For functionals that have no lock of their own."""
+"""The lock for functionals that have none of their own."""
 
 
 def visited(functional: Any, values: Any, work: Callable[[Any], Any], name: str) -> Any:

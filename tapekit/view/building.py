@@ -18,7 +18,7 @@ from tapekit.view.subject import Subject
 from tapekit.view.words import block_label, form_of, readable, value_name
 
 _TOP_INPUTS, _TOP_OUTPUTS = 10, 5
-"""So many stand at the top level. More than that stand where they are used or made."""
+"""The most that are drawn at the top level. If there are more, each is where it is used or made."""
 
 
 def build(subject: Subject) -> Group:
@@ -42,7 +42,7 @@ class _Builder:
             if variable is not None and (name := value_name(variable, bool(spec))) is not None
         }
         self.edges: list[Edge | None] = [None] * len(graph.specs)
-        """By slot: where its readers get it from."""
+        """By slot: the node and the port that its readers are joined to."""
         self.looks: dict[Hashable, Look] = {}
         self.headings = Headings()
         self.places = Places(self.root, [(graph, subject.nodes)], self.headings)
@@ -98,7 +98,7 @@ class _Builder:
         return [s for s in controls if s not in read or self.marked[s][0] is Role.UNUSED]
 
     def _add_blocks(self) -> list[Node]:
-        """Returns the outputs that stand at the top level."""
+        """Add a node for each block. Returns the outputs that are drawn at the top level."""
         graph, wiring, edges, sizes = self.graph, self.graph.wiring, self.edges, self.sizes
         outputs = set(self.subgraph.outputs if self.subgraph else ())
         on_top = outputs if len(outputs) <= _TOP_OUTPUTS else ()

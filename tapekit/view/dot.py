@@ -204,7 +204,7 @@ class _Drawing:
             self.back_edges += [(self.ids[start], end) for end in ends]
 
     def _start_through(self, hub: str, readers: list[Node | Group]) -> None:
-        """What the first step reads in place of an earlier step's result goes the same way."""
+        """Route the loop's initial state through `hub` too, if all `readers` read it."""
         starts: list[set[Node | Group]] = []
         for reader in readers:
             nodes = [reader] if isinstance(reader, Node) else reader.nodes()

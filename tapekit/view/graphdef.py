@@ -41,7 +41,7 @@ def events(root: Group, measured: Measurements, badges: Badges) -> Iterator[Any]
 
 
 def _with_warnings(root: Group) -> Group:
-    """Nodes are small, and white until a colouring is chosen. A scope can be seen."""
+    """`root` with a scope around each unused control, since a lone node is hard to see."""
     if not root.children:  # TensorBoard takes an empty graph for a broken one.
         root.children.append(Node(Look("empty tape", None, Role.VALUE), []))
     for position, child in enumerate(root.children):
@@ -84,7 +84,7 @@ def _names(root: Group, badges: Badges) -> tuple[dict[Node, str], dict[Node, str
 
 
 def _loop_label(loop: Group) -> str:
-    """A closed scope shows only its name, so a loop's says what it calls."""
+    """A loop's name with what it calls, since a closed scope shows nothing else."""
     steps = [loop]
     while steps[0] is loop or any(step.kind is GroupKind.RANGE for step in steps):
         parts = ([step] if step.kind is GroupKind.STEP else step.children for step in steps)
@@ -96,7 +96,7 @@ def _loop_label(loop: Group) -> str:
 
 
 def _one_of_each_role(names: dict[Node, str]) -> dict[Node, str]:
-    """Devices get their colours in the order in which they appear, from cool ones to warm ones."""
+    """Nodes to list first, since TensorBoard gives out colours in order of appearance."""
     samples = {look.role: node for look, node in {node.look: node for node in names}.items()}
     order = Role.CONTROL, Role.PATH, Role.OUTPUT, Role.INPUT, Role.PRUNED, Role.STOP, Role.UNUSED
     return {samples[role]: names[samples[role]] for role in order if role in samples}
@@ -152,7 +152,7 @@ def _template(look: Look, kept: int, statement: str) -> Any:
 
 
 def _statistics(names: Mapping[Node, str], seconds: Counter[int], sizes: Counter[int]) -> Any:
-    """Back to back, since a scope's time is from its first start to its last end."""
+    """Times and bytes. The nodes run back to back, as a scope's time is from start to end."""
     metadata = config_pb2.RunMetadata()
     devices: dict[str, Any] = {}
     clock = 1.0

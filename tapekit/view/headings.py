@@ -16,7 +16,7 @@ _MAKERS = "ReducedFunctional", "trace"
 
 
 class Headings:
-    """All runs of the same code share one."""
+    """A cache, in which all runs of the same code share one `Heading`."""
 
     def __init__(self) -> None:
         self.sites, self._made = Sites(), dict[Hashable, Heading]()

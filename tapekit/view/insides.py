@@ -24,13 +24,13 @@ class Insides:
     ) -> None:
         self.origin, self.outer_edge, self.headings = origin, outer_edge, headings
         self.edges: dict[Any, Edge] = {}
-        """By block variable."""
+        """By block variable: the node and the port that give it."""
         self.blocks: list[Node] = []
         self.open: set[int] = set()
         """The ids of the blocks that are being drawn. One may list itself among its parts."""
         self.looks: dict[Any, Look] = {}
         self.top, self.role = Group("", GroupKind.BLOCK), Role.BLOCK
-        """Those of the block that is being drawn."""
+        """The group and the role of the block that is being drawn."""
 
     def around(self, node: Node, op: Op | None, block: Any) -> Node | Group:
         """`node` in a scope with its parts, which lead up to it, or alone if it has none."""

@@ -24,15 +24,15 @@ from tapekit.view import files
 
 MOST_FRAMES = 100
 ALL_FRAMES = f"--samples_per_plugin=images={MOST_FRAMES}"
-"""Without it, TensorBoard keeps ten images of each series."""
+"""Without this option, TensorBoard keeps ten images of each series."""
 
 _RUNS: WeakKeyDictionary[Any, dict[Path, str]] = WeakKeyDictionary()
-"""By tape and log directory."""
+"""The name of each run, by tape and log directory."""
 _COUNTS: Counter[Path] = Counter()
 
 
 def run_of(tape: Any, logdir: Path) -> str:
-    """Runs are named after the script, so that running it again renews its own and no others."""
+    """The name of a tape's run. It is the script's, so that a script renews only its own runs."""
     runs, logdir = _RUNS.setdefault(tape, {}), logdir.resolve()
     if logdir not in runs:
         _COUNTS[logdir] += 1
@@ -76,7 +76,7 @@ def _write(folder: Path, events: Sequence[Any], ending: str) -> None:
 
 
 def _checksum(data: bytes) -> bytes:
-    """TensorBoard's own writer takes this byte by byte in Python: seconds for a long tape."""
+    """The masked CRC of a record. TensorBoard's own is in Python, and takes seconds."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 

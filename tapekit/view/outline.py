@@ -75,13 +75,13 @@ class Outline:
         return text
 
     def operations(self, group: Group) -> str:
-        """Those of a statement."""
+        """The names of the operations in a statement."""
         counts = Counter(node.look.label for node in group.nodes() if node.look.operation)
         words = [name if count == 1 else f"{name} × {count}" for name, count in counts.items()]
         return ", ".join(words if len(words) <= 4 else [*words[:3], "…"])
 
     def note(self, group: Group) -> str:
-        """Its own, and what must not be lost from sight when it is closed."""
+        """A group's note, with what must stay in sight when it is closed."""
         hidden = frozenset() if group in self.opened else self.totals[group].roles
         roles = (role for role in (Role.UNUSED, Role.STOP, Role.CONTROL) if role in hidden)
         notes = [group.note, *(f"{role.value} inside" for role in roles)]
@@ -98,7 +98,7 @@ def is_plain_statement(group: Group) -> bool:
 
 
 def _opens_at_first(group: Group, functions: set[str]) -> bool:
-    """A statement is one node, and a function opens once. It is then added to `functions`."""
+    """Whether a group is open by default. A statement is not, and each function is only once."""
     if group.kind is not GroupKind.CALL:
         return not is_plain_statement(group)
     is_new = group.label not in functions

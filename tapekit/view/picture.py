@@ -49,12 +49,12 @@ class Node:
     def __init__(self, look: Look, inputs: list[Edge], index: int = -1, kept: int = 0) -> None:
         self.look, self.inputs = look, inputs
         self.index = index
-        """Its node in the graph, or in a folded picture its place in its scope. Values have none,
-        and neither have the blocks inside a block."""
+        """Its node in the graph, or in a folded picture its position in its scope. It is -1 for a
+        value, and for a block inside a block."""
         self.kept = kept
-        """Bytes."""
+        """The bytes that the tape keeps for it."""
         self.slot = -1
-        """That of a value."""
+        """The slot, if it is a value."""
         self.members: Sequence[Node] = ()
         """In a folded picture: the nodes that it stands for."""
         self.carried: Sequence[Edge] = ()
@@ -99,7 +99,7 @@ class Group:
     children: list[Node | Group] = field(default_factory=list)
     note: str = ""
     number: int = 0
-    """That of a step, or of a loop's last step."""
+    """The number of a step, or of a loop's last step."""
     heading: Heading = NO_HEADING
 
     def walk(self) -> Iterator[tuple[Node | Group, int]]:

@@ -21,7 +21,7 @@ class Places:
     def __init__(
         self, root: Group, nodes: Iterable[tuple[Graph, Iterable[int]]], headings: Headings
     ) -> None:
-        """`nodes` are all that will arrive."""
+        """`nodes` lists all nodes that `group` will be given."""
         calls = chain.from_iterable(graph.calls_of(some) for graph, some in nodes)
         self.levels, self._headings = Levels(calls, headings.sites), headings
         self._path: Path = [None], [NOWHERE]
@@ -31,7 +31,7 @@ class Places:
         self._place, self._first, self._site = Place(), NOWHERE, NOWHERE
         """The last node's place, the first instruction of its statement, and its own."""
         self._loops: list[tuple[Group, Group]] = []
-        """Those without a `timestepper`, each with its parent."""
+        """The loops that no `timestepper` drives, each with its parent."""
         self._libraries: list[tuple[Group, Group]] = []
         """Calls of a library, each with its parent."""
 
@@ -52,13 +52,13 @@ class Places:
         return self._open[-1]
 
     def add_value(self, node: Node, is_read: bool) -> None:
-        """It stands before or after the current statement, and so stays in sight."""
+        """Put a value just before or after the current statement, where it stays in sight."""
         siblings = self._open[-2].children
         is_before = is_read and self._open[-1] is not self._open[-2]
         siblings.insert(len(siblings) - is_before, node)
 
     def _shared(self, path: Path, place: Place) -> tuple[int, bool]:
-        """How many levels stay open, and whether the last of them is a loop that turns."""
+        """How many levels stay open, and whether the last is a loop that starts a new iteration."""
         (old, old_sites), (new, new_sites) = self._path, path
         count, most = 0, min(len(old), len(new)) - 1
         while count < most and old[count] is new[count]:
@@ -157,7 +157,7 @@ def _next_step(loop: Group) -> Group:
 
 
 def _split(loop: Group) -> None:
-    """Find the turns of a loop that records at one instruction, and so is never seen to go back."""
+    """Find the iterations of a loop that records at one instruction, and so never jumps back."""
     _, step, *inside = loop.groups()
     if len(step.children) != 1 or [group.kind for group in inside] != [GroupKind.STATEMENT]:
         return
@@ -217,7 +217,7 @@ def group_by_timestep(root: Group, places: list[Place]) -> None:
 
 
 def steps_of(graph: Graph, nodes: Iterable[int]) -> dict[int, int]:
-    """The turn of the outermost loop that each of `nodes` is in, if it is in one."""
+    """The iteration of the outermost loop that each of `nodes` is in, if it is in one."""
     root, everything = Group("", GroupKind.SCOPE), range(len(graph.ops))
     places = Places(root, [(graph, everything)], Headings())
     for index in everything:

@@ -24,7 +24,7 @@ def bounded(root: Group) -> Group:
 
 
 def _in_ranges(children: Children) -> Children:
-    """Scopes, and the values at either end, stay in sight if there is room for them."""
+    """`children` in ranges. Scopes, and the values at either end, stay outside if there is room."""
     ends = [False] * len(children)
     if not all(map(_is_value, children)):
         for inwards in (range(len(children)), range(len(children))[::-1]):

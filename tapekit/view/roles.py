@@ -21,7 +21,7 @@ _REPLAYED: Marking = Role.PRUNED, "replayed, not differentiated"
 
 
 def helpers_of(graph: Graph, node: int) -> list[int]:
-    """Factorisations and the like, whose derivative is a part of this node's own."""
+    """The nodes, such as factorisations, whose derivative is a part of this node's own."""
     op, wiring = graph.ops[node], graph.wiring
     if op is None or isinstance(op, Elementwise) or len(wiring.inputs[node]) < 2:
         return []

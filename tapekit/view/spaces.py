@@ -38,7 +38,7 @@ def space_of(store: Store, slot: int) -> Space:
 
 
 class Space:
-    """That of an array or a float."""
+    """Converts between flat vectors and the values of one slot, here an array or a float."""
 
     def __init__(self, store: Store, slot: int) -> None:
         self.store, self.slot, self.spec = store, slot, store.graph.spec(slot)
@@ -66,7 +66,7 @@ class Space:
         self.store.values[self.slot] = float(value) if is_float else value
 
     def random(self, rng: np.random.Generator) -> Vector:
-        """No entry is near zero, where it would hide a fault."""
+        """A random vector with no entry near zero, where it would hide a fault."""
         parts = rng.uniform(0.5, 1.5, (1 + self.is_complex, self.size))
         parts[rng.random(parts.shape) < 0.5] *= -1
         vector: Vector = parts[0] + 1j * parts[1] if self.is_complex else parts[0]
@@ -74,7 +74,7 @@ class Space:
 
 
 class _Entries(Space):
-    """That of a foreign type with `_ad_to_list` and `_ad_assign_numpy`."""
+    """The space of a foreign type with `_ad_to_list` and `_ad_assign_numpy`."""
 
     is_complex = False
 

@@ -17,11 +17,11 @@ from tapekit.view.picture import Badges, Group
 class Subject:
     store: Store
     nodes: Collection[int]
-    """In order."""
+    """The nodes to show, in running order."""
     origin: Callable[[Any], tuple[Graph, int] | None]
     """Finds the graph and the node of a block that any living tape has recorded."""
     subgraph: Subgraph | None = None
-    """That of a functional."""
+    """The path, if it is a functional."""
     badges: Callable[[Group], Badges] = lambda root: {}
     """Gives the readings on each part of a picture."""
     made_at: Source | None = None

@@ -102,7 +102,7 @@ def _notebook_cell(filename: str) -> str | None:
 
 
 def position(source: Source | None) -> Hashable:
-    """Equal for one expression. Its offset is not: that changes when Python specialises a loop."""
+    """A key for one expression. Its offset would not do: Python changes that as it specialises."""
     return source and (source[0].co_filename, _positions(source[0])[source[1] // 2])
 
 

@@ -41,7 +41,10 @@ def measured(store: Store, slot: int) -> int:
 
 
 class Usage:
-    """In bytes. `sizes` has those of the dropped values that are no arrays."""
+    """What the parts of a checkpointed sweep take, in bytes.
+
+    `sizes` has the bytes of the dropped values that are no arrays.
+    """
 
     def __init__(self, store: Store, lifetimes: Lifetimes, sizes: Mapping[int, int]) -> None:
         self._store, self._sizes = store, sizes
@@ -62,8 +65,8 @@ class Usage:
         pairs = zip(lifetimes.handed_on, lifetimes.expiring)
         self.snapshot = max(accumulate(self._dropped(a) - self._dropped(b) for a, b in pairs))
         self.all_needs = self.step = self.second_order = 0
-        """Of all steps; of a running step, with its incoming values and their adjoints; and what a
-        Hessian adds to a step: adjoints of what it reads, and kept tangents."""
+        """What the derivatives of all steps read; what one running step takes, with its incoming
+        values and their adjoints; and what a Hessian action adds to a step."""
         counted = bytearray(len(kept))
         for nodes, handed_on in zip(
             map(np.ndarray.tolist, lifetimes.by_step()), lifetimes.handed_on
@@ -89,7 +92,7 @@ class Usage:
         return total
 
     def _derivative_bytes(self, slot: int) -> int:
-        """A factorisation or a trajectory is far larger than any derivative of it."""
+        """By the spec, since a factorisation or a trajectory is far larger than its derivative."""
         spec = self._store.graph.specs[slot]
         return self._bytes([slot]) if spec is None else spec.size * spec.dtype.itemsize
 
@@ -106,7 +109,10 @@ class Usage:
         return peak
 
     def snapshots_within(self, budget: int, constants: int, lanes: int) -> int | None:
-        """None if no step has to be computed again. Each lane is one more copy of everything."""
+        """How many snapshots fit in `budget`, or None if everything does.
+
+        `lanes` is 1 for a gradient, and 2 if each value has a tangent too.
+        """
         needed = constants + self.objects + self.kept + (2 * lanes - 1) * self.derivatives
         needed += lanes * self.step + (lanes > 1) * self.second_order
         if needed > budget:

@@ -30,7 +30,7 @@ _STORES: WeakSet[Store] = WeakSet()
 
 
 def _disown_snapshots() -> None:
-    """A forked child runs forward again, since its parent may remove the files at any time."""
+    """Make a forked child run forward again, since its parent may remove the files at any time."""
     for store in _STORES:
         store.epoch, store.left = store.epoch + 1, {}
 
@@ -50,7 +50,7 @@ def _collecting(every: int | None, generation: int) -> Callable[[], None]:
 
 
 class Checkpointing:
-    """It refers to no store, so that a tape's snapshots go as soon as the tape does."""
+    """A schedule or a budget. It refers to no store, so that snapshots go when their tape does."""
 
     def __init__(self, schedule: Any, memory: Any, gc_every: int | None, generation: int) -> None:
         if (schedule is None) == (memory is None):
@@ -73,7 +73,7 @@ class Checkpointing:
         return Checkpointing, arguments, {"_sizes": self._sizes}
 
     def for_a_copy(self, store: Store, slots: Mapping[int, int]) -> Checkpointing:
-        """The same, for a store that numbers these slots anew and has none of their values yet."""
+        """A copy for a pickled store, in which `slots` gives the new numbers."""
         other = copy(self)
         objects = (s for s in slots if store.graph.spec(s).dtype.hasobject)
         sizes = {slot: measured(store, slot) for slot in objects} | self._sizes
@@ -102,12 +102,12 @@ class Checkpointing:
             raise too_small(self.budget, needed, store.constants.nbytes)
 
     def expect_step(self) -> None:
-        """A loop goes on, so the step just begun is not merely the work after the last one."""
+        """A loop has begun another step. Raise if the schedule has no room for it."""
         if self._recorded_steps > ((self.schedule and self.schedule.max_n) or np.inf):
             raise self._wrong_count(f"at least {self._recorded_steps}")
 
     def _drop_finished_steps(self, store: Store) -> int:
-        """Gives the bytes dropped. The first step stays: it holds the set-up. So do scalars."""
+        """Returns the bytes dropped. Scalars stay, and so does the first step with the set-up."""
         graph, wiring, places = store.graph, store.graph.wiring, store.graph.places
         nodes = range(self._swept_nodes, len(graph.ops))
         self._swept_nodes, store.left, total = len(graph.ops), {}, 0
@@ -145,7 +145,7 @@ class Checkpointing:
         return store.planned(key, lambda: Lifetimes(store, count, outputs))
 
     def _count(self, store: Store) -> int:
-        """After a last `end_timestep()`, what follows belongs to the step before it."""
+        """The number of time steps. What follows a last `end_timestep()` joins the step before."""
         count, places = self._recorded_steps, store.graph.places
         expected = self.schedule and self.schedule.max_n
         if expected is None:

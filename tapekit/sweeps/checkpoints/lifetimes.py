@@ -20,15 +20,15 @@ from tapekit.ir.types import Indices, Slots
 from tapekit.sweeps.store import Store
 
 _LONG = 8
-"""A value that passes more steps, from the first or to the last, is kept: one snapshot or another
-would hold it most of the time, and copying many such references would cost more than the steps."""
+"""A value is kept if it lives for more steps than this, from the first step or to the last. Some
+snapshot would hold it most of the time anyway, and copying many such references is slow."""
 
 _SET_UP_READERS = 3
-"""A value of the first step that so many others read is set-up, such as a factorisation."""
+"""A value of the first step that this many steps read is set-up, such as a factorisation."""
 
 
 class Lifetimes:
-    """`targets` of None stands for every node. Building one may make the store keep more."""
+    """For the `targets`, or for all nodes if that is None. It may make the store keep more."""
 
     def __init__(self, store: Store, count: int, targets: Collection[int] | None) -> None:
         self.graph = graph = store.graph
@@ -57,7 +57,7 @@ class Lifetimes:
             self.expiring[last] += (slot,)
 
     def _with_earlier_effects(self, nodes: set[int], store: Store) -> set[int]:
-        """Foreign blocks keep their order, since one may read what another has left."""
+        """Adds the earlier foreign blocks, since one may read what another has left behind."""
         last = max(nodes.intersection(self.foreign), default=-1)
         earlier = [node for node in self.foreign if node < last]
         wiring = self.graph.wiring

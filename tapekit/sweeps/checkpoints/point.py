@@ -33,7 +33,10 @@ from tapekit.sweeps.subgraph import RecordedNodes, Seeds, Subgraph
 
 
 class EndOfStep(Op):
-    """Lets go of what foreign `blocks` remember of their cotangents, or else collects garbage."""
+    """Runs after each step.
+
+    Going forward it collects garbage. Going back it frees the adjoint state of foreign `blocks`.
+    """
 
     name = "end of step"
     is_multiple = has_effect = True
@@ -66,7 +69,7 @@ def schedule_of(store: Store, lifetimes: Lifetimes, factor: int = 1) -> Callable
 
 
 def in_steps(lifetimes: Lifetimes, function: Subgraph, outputs: Iterable[int]) -> Function:
-    """All nodes that a replay runs, with the set-up first."""
+    """The function of all nodes that a replay runs, with the set-up first."""
     graph, free, specs = function.graph, function.free, function.graph.specs
     chosen = lifetimes.needed.mask()
     makers = set(map(graph.wiring.producer.__getitem__, free)) - {LEAF}
@@ -86,7 +89,7 @@ def set_up(store: Store, lifetimes: Lifetimes) -> None:
 
 
 def _rolled_in_steps(function: Function, lifetimes: Lifetimes) -> Function:
-    """The set-up stays as it is, since its values are those of the store."""
+    """`function` with repeats as calls within each step. The set-up keeps the store's slots."""
     graph, own = lifetimes.graph, function.nodes
     parts: list[Node | list[Node]]
     if isinstance(own, RecordedNodes):
@@ -137,14 +140,14 @@ class CheckpointedPoint(Point):
         self.targets = targets or ()
 
     def replay(self) -> None:
-        """It leaves the snapshots for a gradient like the last one."""
+        """Compute the outputs, and leave the snapshots for a gradient like the last one."""
         store, function = self.store, self.function
         store.invalidate_all_after(function.free)
         store.invalidate(set(store.side_effects).intersection(self.lifetimes.foreign))
         self._run_forward()
 
     def check_guards(self) -> None:
-        """A derivative computes only what it needs."""
+        """Replay if a guard is stale, since a derivative computes only the values that it needs."""
         graph, stale = self.store.graph, self.store.stale
         checked = graph.wiring.written_by([*graph.guards, *graph.tried]).intersection(self.targets)
         if any(map(stale.__getitem__, checked)):
@@ -195,7 +198,7 @@ class CheckpointedPoint(Point):
         self._runner({report: look}, None).run(stage, list(directions.values()))
 
     def _whole(self) -> Function:
-        """Its outputs are all that the store keeps."""
+        """The function of a whole replay. Its outputs are all that the store keeps."""
         store, lifetimes = self.store, self.lifetimes
 
         def build() -> Function:
@@ -250,7 +253,7 @@ class _CheckpointedInterpreter(Interpreter):
 
 
 class _Look(Op):
-    """Its tangent hands the values and the tangents of its operands to the first of them."""
+    """Its JVP calls the first operand with the values and the tangents of the others."""
 
     name = "look"
 

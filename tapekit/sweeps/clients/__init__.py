@@ -1,5 +1,10 @@
 """Keeps the blocks of Firedrake and DOLFINx from giving a wrong number without an error.
 
-Begin at `guard.py`, which a path asks before it sweeps. It refuses what `reads.py` saw a block read
-without declaring it, and runs `trials.py` on the `samples.py` of each line of the user's code.
+Begin with `guard`, which a path asks before it sweeps.
+
+- It refuses what a block reads without declaring it. `reads` and `watching` find that while
+  recording, and leave `notes`.
+- It runs `trials` of the replay and the adjoint, on `twins` of the `samples` from each line of the
+  user's code. `entries` gives them each value as a vector.
+- `faults` mends or refuses known faults of particular blocks.
 """

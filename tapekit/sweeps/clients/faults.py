@@ -23,7 +23,10 @@ ASSEMBLED_LOAD = "Give the solve its load as a form, and not as an assembled Cof
 
 @contextmanager
 def mended(block: Any, method: str) -> Iterator[None]:
-    """Around a call of a block's method, once its variables hold the sweep's state."""
+    """Applies the remedies around one call of a block's method.
+
+    Its variables are set up already.
+    """
     with ExitStack() as undo:
         if notes := notes_of(block):
             for outside, entries in notes.outside:
@@ -35,7 +38,7 @@ def mended(block: Any, method: str) -> Iterator[None]:
 
 
 def lend_outside(outside: Outside, entries: Any, undo: ExitStack) -> None:
-    """A block would read a constant as it is now, and not as it was at the block's time step."""
+    """Until `undo` ends, give a constant the `entries` that it had at the block's time step."""
 
     def put(values: Any) -> None:
         outside.array()[outside.where] = values
@@ -74,8 +77,11 @@ def _replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 
 def _count_ghosts_once(block: Any, undo: ExitStack) -> None:
-    """It assembles several forms into one vector, and each time adds the ghost entries to their
-    owners, also those that are there only as copies of the sum so far."""
+    """Zero the ghost entries before each assembly.
+
+    The block assembles several forms into one vector, and each time adds the ghosts to their
+    owners, also those that only hold copies of the sum so far.
+    """
     module = sys.modules[type(block).__module__]
     assemble = module.assemble_compiled_form
 
@@ -95,7 +101,7 @@ def _is_uniform(value: Any) -> bool:
 
 
 def _sum_over_ranks(block: Any, undo: ExitStack) -> None:
-    """The adjoint of a scalar that is spread over a field sums only this rank's entries."""
+    """The block's adjoint of a scalar that is spread over a field sums one rank's entries only."""
     target, sources = block.get_outputs()[0].output, block.get_dependencies()
     if getattr(block, "expr", None) is not None or not sources:
         return
@@ -121,7 +127,7 @@ def _sum_over_ranks(block: Any, undo: ExitStack) -> None:
 
 
 def _zero_the_new_part(block: Any, undo: ExitStack) -> None:
-    """A part that is overwritten by a value without a tangent would keep its old one."""
+    """A part that is overwritten by a value without a tangent would keep its old tangent."""
     part = block.get_dependencies()[0]
     if part.tlm_value is None:
         part.tlm_value = part.output._ad_init_zero()

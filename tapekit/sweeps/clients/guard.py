@@ -47,7 +47,7 @@ _WRONG_ADJOINT = (
 
 
 class Guard:
-    """For the path from `controls` to `outputs`, which are all values if None."""
+    """Checks the clients' blocks from `controls` to `outputs`, or to all values if that is None."""
 
     def __init__(self, store: Store, controls: Collection[int], outputs: Collection[int] | None):
         self.store, self.graph, self.controls = store, store.graph, controls
@@ -81,7 +81,10 @@ class Guard:
                 self._check_slopes(line, nodes, tried)
 
     def _is_run(self, node: int, derivative: bool) -> bool:
-        """What follows no control keeps its recorded value, until a replay runs it."""
+        """Whether the sweep runs a node.
+
+        One that follows no control may keep its recorded value.
+        """
         store = self.store
         if not self.active.isdisjoint(self.graph.wiring.outputs[node]):
             return True
@@ -113,7 +116,7 @@ class Guard:
         return hidden.condition is None or not self._obeys(slot, hidden.condition)
 
     def _obeys(self, slot: int, condition: Any) -> bool:
-        """Whether no control moves the entries under a condition, so that setting them is idle."""
+        """Whether a value always meets a boundary condition, so that applying it is idle."""
         graph, todo, seen = self.graph, [slot], {slot}
         for slot in todo:
             if slot in self.controls:
@@ -135,7 +138,10 @@ class Guard:
         return True
 
     def _check_changes(self, derivative: bool) -> set[Any]:
-        """Gives the blocks whose inputs had changed to no harm."""
+        """Raise for an input that changed off the tape.
+
+        Returns the blocks where that is harmless.
+        """
         excused = set()
         for node, k in self._changes():
             block, slot = self.graph.blocks[node], self.graph.wiring.inputs[node][k]
@@ -156,7 +162,7 @@ class Guard:
         return excused
 
     def _changes(self) -> list[tuple[int, int]]:
-        """From all ranks: each node with the number of an input that had changed."""
+        """Each node, with the position of an input that had changed off the tape on any rank."""
         groups: list[tuple[Any, list[tuple[int, int]]]] = []
         for block, node in self.nodes.items():
             inputs = block.get_dependencies()
@@ -196,7 +202,10 @@ class Guard:
             )
 
     def _recorded(self, sample: Sample) -> Iterator[tuple[Any, Vector]]:
-        """A result that no block reads is still in the user's function, if that is an output."""
+        """The recorded entries of a sample's outputs.
+
+        Unread ones are still in the user's function.
+        """
         for variable in sample.block.get_outputs():
             is_fresh = variable in self.ends and not variable.moved and variable.raw is None
             if is_fresh and variable.output.block_variable is variable:

@@ -28,7 +28,7 @@ class Outside:
     array: Callable[[], Any]
     where: Any
     last: Any = None
-    """As the last block read them."""
+    """The entries as the last block read them."""
     has_varied: bool = False
     writer: Any = None
     """The variable of the last block that wrote them, if a replay does so too."""
@@ -44,11 +44,11 @@ class Outside:
 class Notes:
     hidden: list[Hidden] = field(default_factory=list)
     outside: list[tuple[Outside, Any]] = field(default_factory=list)
-    """Each with the entries that the block read."""
+    """What the block reads from the user's objects, each with the entries that it read."""
     changed: list[Any] = field(default_factory=list)
     """The inputs whose entries on this rank were not those that the tape had saved."""
     line: Any = None
-    """What it shares with the other blocks that its line of the user's code recorded."""
+    """The `Line` that it shares with the other blocks from its line of the user's code."""
 
 
 def notes_of(thing: Any) -> Notes | None:
@@ -57,6 +57,6 @@ def notes_of(thing: Any) -> Notes | None:
 
 
 def noted(thing: Any) -> Notes:
-    """Its notes, to add to."""
+    """The notes of a block or a variable, which are made if it has none."""
     notes: Notes = vars(thing).setdefault("_tapekit_notes", Notes())
     return notes

@@ -49,7 +49,7 @@ _ASSIGN = "FunctionAssignBlock"
 
 
 class TapedLiteral(float):
-    """What an `AdjFloat` leaves in an expression. It equals no number: UFL drops 0 and 1."""
+    """Stands for an `AdjFloat` in a UFL expression. It equals no number, or UFL would drop it."""
 
     variable: Any
 
@@ -72,7 +72,7 @@ class TapedLiteral(float):
 
 
 class Reads:
-    """Those of one recording."""
+    """Finds the undeclared reads of the blocks of one recording."""
 
     def __init__(self) -> None:
         self._outside: dict[Any, Outside] = {}
@@ -105,7 +105,7 @@ class Reads:
                 self._note_plain(notes, condition)
 
     def note_shared(self, graph: Graph, node: int) -> None:
-        """What the block of a node reads through memory that another function has written."""
+        """Note what a node's block reads through memory that another function has written."""
         block, producer = graph.blocks[node], graph.wiring.producer
         notes, kind = noted(block), type(block).__name__
         for outside, _ in notes.outside:
@@ -162,7 +162,7 @@ def _has_changed(variable: Any) -> bool:
 
 
 def taped_in(expression: Any) -> list[Any]:
-    """The variables of all that it is made of."""
+    """The block variables of all terminals of a UFL expression."""
     return [v for terminal in _terminals(expression) if (v := _variable(terminal)) is not None]
 
 

@@ -27,12 +27,14 @@ _MOST_FORMS = 8
 
 @dataclass(eq=False)
 class Sample:
+    """One block with copies of its recorded values, for trials."""
+
     blocks: list[Any]
-    """Those that made its boundary conditions, and then the block."""
+    """The blocks that made its boundary conditions, and then the block itself."""
     inputs: dict[Any, Value]
     """By variable: its entries, or the checkpoint of a mesh or a constant."""
     outputs: dict[Any, Value] = field(default_factory=dict)
-    """The entries of those that the tape has saved, as their first readers found them."""
+    """By variable: the entries that the tape has saved, as their first reader found them."""
     is_as_recorded: bool = True
     """False if the values may be those of a replay."""
     passed: set[Hashable] = field(default_factory=set)
@@ -54,7 +56,7 @@ class Line:
 
 
 class Sampler:
-    """That of one recording. Replays write into the tape's values, so it copies some first."""
+    """Takes the samples of one recording. It copies values, since replays overwrite the tape's."""
 
     def __init__(self) -> None:
         self._reads = Reads()

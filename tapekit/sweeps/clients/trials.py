@@ -1,7 +1,7 @@
-"""Holds a block's replay against its recording, and its adjoint against differences of replays.
+"""Compares a block's replay with its recording, and its adjoint with differences of replays.
 
-Each trial gives what is wrong, or None. It has to be sure: solvers stop early, and models have
-kinks. All ranks decide from the same numbers.
+Each trial returns what is wrong, or None. It reports only gross errors, since solvers stop early
+and models have kinks. All ranks decide from the same numbers.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tapekit.sweeps.clients.samples import Sample
 from tapekit.sweeps.clients.twins import Twin
 
 _SLOPE, _LOOSE = 0.1, 0.5
-"""The gross relative error of a slope, and of anything from a solver that is told to stop early."""
+"""Relative errors that count as faults: of a slope, and of any result of a loose solver."""
 _OFFSET = 1e-3
 """Slopes are taken beside the recorded point, since zeros there would hide a fault."""
 _STEPS = 1e-5, 1e-3, 1e-7, 1e-2, 1e-4, 1e-1
@@ -27,7 +27,7 @@ _NOISE = 1e-6
 
 
 def replay_fault(outputs: Mapping[Any, Vector], unread: list[Any], twin: Twin) -> str | None:
-    """`outputs` are the recorded entries. Those under the `unread` conditions do not count."""
+    """Compare with the recorded `outputs`, but for the entries under the `unread` conditions."""
     sample, block = twin.sample, twin.sample.block
     layout, found = _layout(sample), twin.replay({})
     expected = np.concatenate([outputs[variable] for variable in block.get_outputs()])
@@ -46,7 +46,7 @@ def replay_fault(outputs: Mapping[Any, Vector], unread: list[Any], twin: Twin) -
 
 
 def slope_fault(varying: Collection[Any], tested: Iterable[Any], twin: Twin) -> str | None:
-    """By each of the `tested` inputs, which are among those that are `varying`."""
+    """Test the adjoint of each `tested` input, with all `varying` ones moved off the point."""
     slopes, dependencies = _Slopes(twin, varying), list(twin.sample.inputs)
     for variable in tested:
         if fault := slopes.fault(variable):
@@ -107,7 +107,7 @@ class _Slopes:
 
 
 def has_null_space(block: Any) -> bool:
-    """Then results are not unique, and a changed load has none."""
+    """Whether a solve declares one. Its results are then not unique, so it gets no trials."""
     return any("nullspace" in name or "icntl_24" in name for name, _ in solver_options(block))
 
 

@@ -22,7 +22,7 @@ _CALLBACKS = "adj_cb", "adj_bdy_cb"
 
 
 class Twin:
-    """It runs as a sweep would run the sample's block."""
+    """A copy of a sample's block, which runs as it would in a sweep."""
 
     def __init__(self, store: Store, sample: Sample) -> None:
         self.store, self.sample = store, sample
@@ -32,7 +32,7 @@ class Twin:
         sizes = [owned(variable.output).size for variable in self._outputs]
         self._cuts = np.cumsum(sizes[:-1], dtype=int)
         self._entries: dict[Any, Any] = {}
-        """Those that the variables were last given."""
+        """By variable: the entries that its copy was last given."""
 
     def replay(self, changed: Mapping[Any, Vector]) -> Vector:
         """The outputs' entries, from the sample's inputs or the `changed` ones in their place."""
@@ -50,7 +50,7 @@ class Twin:
     def adjoint(
         self, changed: Mapping[Any, Vector], result: Vector, weights: Vector, variable: Any
     ) -> Vector | float:
-        """The entries of that of one input, where `replay(changed)` has given `result`."""
+        """The entries of the adjoint of one input, where `replay(changed)` has given `result`."""
         self._load({**self.sample.inputs, **changed})
         for own in self._variables.values():
             own.adj_value, own.is_control_dependent = None, False

@@ -63,7 +63,7 @@ class Assembly(Flat):
         return xs[-1][position]
 
     def jacobians(self, store: Store) -> list[Matrix]:
-        """By each of `inputs`."""
+        """The Jacobian by each of `inputs`."""
         return [self._jacobian(Point(store, subgraph), ops) for ops, subgraph in self.parts]
 
     def _jacobian(self, point: Point, ops: dict[int, ToCells]) -> Matrix:
@@ -96,13 +96,13 @@ class Assembled(Point):
 
 
 def assemblies_of(subgraph: Subgraph) -> dict[int, Assembly]:
-    """By the slots of their vectors. There are none unless each `FromCells` ends one."""
+    """The assemblies by the slots of their vectors. It is empty unless all `FromCells` end one."""
     return {op.output: op for op in _with_assemblies(subgraph)[1].values()}
 
 
 @memoised
 def _with_assemblies(subgraph: Subgraph) -> tuple[Function, dict[int, Assembly]]:
-    """With each assembly by the slot of its last operand."""
+    """The function with its assemblies as single nodes, and each by the slot of its Jacobians."""
     ends = [node for node in subgraph.numbers if isinstance(subgraph.graph.ops[node], FromCells)]
     starts = {node: _starts(subgraph, node) for node in ends}
     builder, found = Builder(subgraph), {}

@@ -23,7 +23,7 @@ def probe(size: int) -> Value:
 
 
 class Colouring:
-    """With `skip_empty`, a column without entries gets no colour, and so gets no tangent."""
+    """Colours the columns of a pattern. With `skip_empty`, one without entries gets no colour."""
 
     def __init__(self, pattern: Pattern, skip_empty: bool = False) -> None:
         self.colours = _greedy_colours(pattern)

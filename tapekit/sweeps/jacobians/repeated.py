@@ -1,7 +1,7 @@
 """Sparse Jacobians of one subgraph at many points, from a few dense tangents each.
 
-A `colouring` is many times faster than the sparse sweep, which is left to find the pattern, and to
-serve where that pattern fails. Finite-element forms have a faster way still, in `cellwise`.
+A `colouring` is many times faster than the sparse sweep. So that sweep only finds the pattern, and
+steps in where the pattern fails. Finite-element forms have a faster way still, in `cellwise`.
 """
 
 from __future__ import annotations
@@ -28,14 +28,15 @@ _MANY_ENTRIES, _LONG_ROW = 50_000, 24
 _AGREEMENT = 1e-11
 
 _BY_OUTLINE: WeakValueDictionary[Hashable, Pattern] = WeakValueDictionary()
-"""The steps of a time loop record the same function again and again."""
+"""Patterns to try first, since the steps of a time loop record the same function again and
+again."""
 
 _PATTERNS: WeakKeyDictionary[Subgraph, dict[Hashable, Pattern]] = WeakKeyDictionary()
-"""By the patterns of the function's assemblies."""
+"""The Jacobian's pattern by function, and then by the patterns of the function's assemblies."""
 
 
 def repeated_jacobian(point: Point) -> Matrix:
-    """Of a function with one input and one output.
+    """The Jacobian of a function with one input and one output.
 
     Its pattern is settled at the first point, so that the same point always gives the same bits.
     """
@@ -88,7 +89,7 @@ def colouring_of(pattern: Pattern) -> Colouring | None:
 
 
 def _coloured(point: Point, pattern: Pattern) -> Matrix | None:
-    """None if the Jacobian has an entry outside `pattern`, or one that is not finite."""
+    """The Jacobian by colouring, or None if an entry is outside `pattern` or is not finite."""
     if (colouring := colouring_of(pattern)) is None:
         return None
     tangents = colouring.tangents(point)

@@ -52,7 +52,7 @@ class _Shift(NamedTuple):
 
 
 def suspects(passes: Passes, guards: Guards, with_scalars: bool) -> Iterator[Suspect]:
-    """Among these guard nodes. Only `with_scalars` does it take on the work of `tolerances`."""
+    """The suspects among `guards`. Scalar norms are left to `tolerances`, unless `with_scalars`."""
     graph, ties = passes.subgraph.graph, []
     for guard, (tests, nodes) in guards.items():
         for node in tests:
@@ -81,8 +81,10 @@ def suspects(passes: Passes, guards: Guards, with_scalars: bool) -> Iterator[Sus
 
 
 def _residual(graph: Graph, slot: int) -> tuple[set[int], int]:
-    """What a value is the size or a multiple of, and the nodes between. `abs(r)` hides a tangent,
-    and `(u - old) / dt` the terms that show its rounding error."""
+    """The residual that a tested value is the size or a multiple of, and the nodes in between.
+
+    `abs(r)` hides the tangent of `r`, and `(u - old) / dt` hides the terms that show its rounding.
+    """
     passed, found, at = set[int](), (set[int](), slot), slot
     while (node := producer_in_step(graph, at, slot)) is not None and len(passed) < 5:
         op = graph.op(node)
@@ -99,7 +101,7 @@ def _residual(graph: Graph, slot: int) -> tuple[set[int], int]:
 
 
 def _grouped(graph: Graph, ties: list[_Shift]) -> list[list[_Shift]]:
-    """One inequality holds on one side. `c[0] > 0` and `c[0] < 0` together close both."""
+    """Groups the inequalities on one quantity. `c > 0` and `c < 0` together close both sides."""
     wiring, nodes = graph.wiring, set[int]()
     slots = {slot for tie in ties for slot in (tie.slot, tie.less) if slot is not None}
     for _ in range(4):

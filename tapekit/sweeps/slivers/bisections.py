@@ -30,15 +30,16 @@ from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Subgraph
 
 _FEWEST, _MANY = 5, 12
-"""Visits to a line: the fewest that can be told from chance, and enough to need no bracket."""
+"""Visits to a line: the fewest that can be told from chance, and enough to judge by margins
+alone."""
 _ROUNDING = 1e-13
 _SOON = 100
-"""So many operations after a bisection, its result is polished if it ever is."""
+"""A Newton step that polishes a bisection's result comes within this many operations."""
 SIGNED = INEQUALITIES | CHOICES | {"sign", "signbit"}
 
 
 def suspects(store: Store, subgraph: Subgraph, nodes: Collection[int]) -> Iterator[Suspect]:
-    """Among `nodes`. The tests need not be guards: `np.where` and `argmin` bisect as well."""
+    """The suspects among `nodes`. They need not be guards: `np.where` and `argmin` bisect too."""
     graph, lines = subgraph.graph, defaultdict[Any, list[int]](list)
     for node in nodes:
         if (op := graph.ops[node]) is not None and op.name in SIGNED:
@@ -63,9 +64,9 @@ class _Run:
     nodes: list[int] = field(default_factory=list)
     margins: list[float] = field(default_factory=list)
     count: int = 0
-    """With those whose margin is rounding error."""
+    """The number of visits, with those whose margin is only rounding error."""
     has_hit: bool = False
-    """Whether it went on from such a one, which counts as the other side."""
+    """Whether it went on after such a visit, which then counts as one on the other side."""
 
     def closes_in(self) -> bool:
         margins, is_two_sided = self.margins, len({m > 0 for m in self.margins[:-1]}) > 1
@@ -84,7 +85,7 @@ class _Run:
 
 
 def close_in(seen: Sequence[Sequence[Sides]], is_array: bool) -> bool:
-    """Whether a test with these samples, turn by turn, would be suspect."""
+    """Whether a test with these samples, one set for each iteration, would be suspect."""
     return any(_closing(seen, range(len(seen)), entry, is_array) for entry in range(len(seen[0])))
 
 
@@ -127,13 +128,13 @@ def _sampled(pairs: Sequence[Sides], entry: int) -> Sides:
 
 
 def _shrinkage(values: Sequence[float]) -> float:
-    """From the first few to the last few. One alone may be small by chance."""
+    """The ratio of the last few sizes to the first few. One alone may be small by chance."""
     first = max(map(abs, values[:3]))
     return max(map(abs, values[-2:])) / first if first else 0.0
 
 
 def _is_a_tolerance(graph: Graph, node: int) -> bool:
-    """The residuals of many solves may well close in on the tolerance that ends each."""
+    """Whether a test ends a solve. The residuals of many solves may close in on its tolerance."""
     if graph.label(node) not in INEQUALITIES:
         return False
     pairs = zip(graph.wiring.inputs[node], samples(graph, node)[0][::-1])
@@ -141,7 +142,7 @@ def _is_a_tolerance(graph: Graph, node: int) -> bool:
 
 
 def _searches_a_table(graph: Graph, source: Source | None, node: int) -> bool:
-    """`bisect` and `sorted` compare on their own, and a search by hand with `grid[middle]`."""
+    """Whether a test is inside `bisect` or `sorted`, or is written as with `grid[middle]`."""
     operands, wiring = graph.wiring.inputs[node], graph.wiring
     is_scalar = not any(graph.spec(slot).shape for slot in operands)
     if source is None or graph.label(node) not in INEQUALITIES or not is_scalar:

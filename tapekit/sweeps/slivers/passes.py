@@ -23,7 +23,7 @@ _DEPTH = 7
 
 
 class Passes:
-    """It judges each line once, at its first guard that is a sliver."""
+    """Judges each line once, at its first guard that is a sliver."""
 
     def __init__(self, store: Store, subgraph: Subgraph) -> None:
         self.store, self.subgraph = store, subgraph
@@ -36,7 +36,7 @@ class Passes:
         return self._verdicts[line]
 
     def _iterates(self, guard: int) -> list[tuple[int, int]]:
-        """Old and new, as in `new - old`, or in `new = old + step` with a test of the step."""
+        """Pairs of old and new iterates: from `new - old`, or from `new = old + step`."""
         graph, wiring = self.subgraph.graph, self.subgraph.graph.wiring
         nodes, pairs = [guard], []
         for _ in range(_DEPTH):
@@ -86,5 +86,5 @@ def _uncopied(graph: Graph, slot: int) -> int:
 
 
 def _own(value: Value) -> Value:
-    """A write may follow."""
+    """A copy of an array, which a later node may write into."""
     return value.copy() if hasattr(value, "flags") else value

@@ -41,13 +41,15 @@ _BASES = {"log": np.e, "log2": 2.0, "log10": 10.0}
 
 
 class Band(NamedTuple):
+    """A guard that holds the slot `small` below the slot `tolerance`."""
+
     guard: int
     small: int
     tolerance: int
     scale: float
-    """The largest value that the line has tested: that of a loop before it converged."""
+    """The largest value that the line has tested, as in a loop before it converged."""
     base: float | None
-    """That of the logarithm, if the test takes one."""
+    """The base of the logarithm, if the test takes one."""
 
     def sizes(self, values: dict[int, float]) -> Sides:
         return _undone((values[self.small], values[self.tolerance]), self.base)
@@ -144,7 +146,7 @@ def _slots(bands: Iterable[Band]) -> set[int]:
 
 
 def _goes_on(subgraph: Subgraph, band: Band) -> bool:
-    """A branch that goes on with the small value itself, as a series does, has its slope."""
+    """Whether the branch computes with the small value, as a series does, and so has its slope."""
     wiring, node = subgraph.graph.wiring, subgraph.graph.wiring.producer[band.small]
     slots = [band.small, *(wiring.inputs[node] if is_size(subgraph.graph, band.small) else ())]
     readers = (reader for slot in slots for reader in wiring.consumers[slot] if reader > band.guard)

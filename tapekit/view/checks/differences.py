@@ -11,7 +11,7 @@ import numpy as np
 from tapekit.view.spaces import Vector
 
 _STEPS = 1e-4, 1.3e-5, 1.1e-3, 0.9e-6, 0.8e-2, 1.2e-7
-"""In the order of trial. Their ratios are not round, so that rounding errors do not repeat."""
+"""The steps in the order of trial. Their ratios are not round, so rounding errors do not repeat."""
 _AGREEMENT, _FAULT, _MARGIN = 1e-5, 1e-4, 10
 _ROUNDING = 8 * np.finfo(float).eps
 
@@ -24,12 +24,12 @@ class Estimate(NamedTuple):
 
 class Verdict(NamedTuple):
     error: float = 0.0
-    """Relative, if the derivative is wrong."""
+    """The relative error if the derivative is wrong, and else zero."""
     is_certain: bool = True
 
 
 VectorMap = Callable[[Vector], Vector | None]
-"""Of a displacement from the point. None where it is not defined."""
+"""A function of the displacement from the point. It gives None where it is not defined."""
 
 
 def judge(function: VectorMap, direction: Vector, base: Vector, claim: Vector) -> Verdict:
@@ -76,7 +76,7 @@ def _estimate(function: VectorMap, direction: Vector, base: Vector, step: float)
 def _nonlinearity(
     function: VectorMap, direction: Vector, base: Vector, step: float, whole: Estimate
 ) -> Vector:
-    """At a tie, a median is straight along every line, but its slopes do not add up."""
+    """How far the slopes along two parts of `direction` are from adding up, as at a tie."""
     share = np.random.default_rng(1).uniform(-1, 2, direction.shape)
     one, other = (_estimate(function, direction * s, base, step) for s in (share, 1 - share))
     if one is None or other is None:

@@ -23,9 +23,9 @@ class Replays:
         """Whether some block could be compared only with its last replay."""
 
     def run(self, node: int, present: Collection[int], twice: bool) -> float | None:
-        """Compute a node's outputs, and give their relative error if they differ from before.
+        """Compute a node's outputs, and return their relative error if they differ from before.
 
-        `present` are those that the store has. Without any, it may run `twice` to compare.
+        `present` are the outputs that the store has. Without any, it may run `twice` to compare.
         """
         store, graph = self.store, self.graph
         if graph.placeholders and set(graph.wiring.inputs[node]) & {*graph.placeholders}:
@@ -42,7 +42,7 @@ class Replays:
         return _error(store, expected)
 
     def _against_recording(self, node: int) -> float | None:
-        """Once the point has moved, the outputs in the store are themselves from a replay."""
+        """The error of a foreign block at its recorded inputs, once the point has left those."""
         store, graph = self.store, self.graph
         if graph.ops[node] is not None or not store.moved:
             return None

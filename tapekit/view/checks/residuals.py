@@ -15,7 +15,7 @@ from tapekit.view.words import position
 
 
 def inside(error: Exception) -> list[Finding]:
-    """Empty unless `error` is that of a solve, whose residual was not finite where it ended."""
+    """The findings in the residual of a failed solve. Empty for any other `error`."""
     if (evaluated := getattr(error, "evaluated", None)) is None:
         return []
     residual, inputs = evaluated
@@ -32,7 +32,7 @@ def inside(error: Exception) -> list[Finding]:
 
 
 def while_recording(store: Store) -> list[Finding]:
-    """A solve that raised has left a guard, which can run it again. One for each line is tried."""
+    """The findings in solves that raised while recording. One of each line is run again."""
     graph, failures = store.graph, dict[Hashable, tuple[int, Failure]]()
     for node in graph.guards:
         if isinstance(guard := graph.ops[node], Failure):

@@ -14,7 +14,7 @@ from tapekit.sweeps.store import ELSEWHERE, Store
 
 
 class Saved:
-    """Some slots as they are now. Foreign blocks find their inputs only in the store."""
+    """Saves some slots of the store, where trials have to work for foreign blocks to see them."""
 
     def __init__(self, store: Store, slots: Iterable[int]) -> None:
         self.store, self.slots = store, dict[int, tuple[Any, ...]]()

@@ -38,7 +38,7 @@ def is_comparison(op: Any) -> bool:
 
 
 def tied_entries(comparison: Any, operands: Values) -> Value:
-    """Their flat positions."""
+    """The flat positions at which a comparison's two sides are equal."""
     other = 0.0 if comparison.rule.function in _SIGNS else operands[1]
     return np.flatnonzero(np.broadcast_to(operands[0] == other, comparison.shape))
 
@@ -79,7 +79,7 @@ def nested_tie(point: Point) -> int | None:
 
 
 class Ties:
-    """`nodes` compute the subgraph's outputs. Use it inside a sandbox."""
+    """The tied comparisons among `nodes`, which compute the outputs. Use it inside a sandbox."""
 
     def __init__(self, store: Store, subgraph: Subgraph, nodes: list[int]) -> None:
         graph, wiring = store.graph, store.graph.wiring
@@ -137,7 +137,10 @@ class _Probe:
         self.free: dict[float, Vector] = {}
 
     def change(self, sign: int, frozen: Collection[int]) -> float:
-        """Zero if it is negligible, or vanishes with the step as that of a smooth join does."""
+        """The gradient's relative change if the `frozen` nodes keep their choices a step away.
+
+        It is zero if that is negligible, or vanishes with the step as at a smooth join.
+        """
         gaps = []
         for step in (sign * _SHORT_STEP, sign * _LONG_STEP):
             if step not in self.free:

@@ -21,7 +21,7 @@ from tapekit.view.roles import helpers_of
 from tapekit.view.spaces import ComplexDerivativeError, OpaqueError, Space, Vector, space_of
 
 Problem = tuple[str, str]
-"""Its name, and a sentence about it."""
+"""The name of a problem, and a sentence about it."""
 
 UNCERTAIN = "not tested"
 _ALL = slice(None)
@@ -57,7 +57,7 @@ class Product:
             yield space, vector[part] if space.is_complex else vector[part].real
 
     def seeds(self, vector: Vector, dual: bool = False) -> dict[int, Value]:
-        """None for a part that is zero, as in a real sweep."""
+        """The parts of a vector as seeds by slot. A zero part is left out, as in a real sweep."""
         return {
             space.slot: (space.adjoint if dual else space.tangent)(part)
             for space, part in self.split(vector)
@@ -66,7 +66,7 @@ class Product:
 
 
 class Trial:
-    """Expects the node's inputs and outputs in the store."""
+    """The tests of one node, whose inputs and outputs have to be in the store."""
 
     def __init__(self, store: Store, path: Subgraph, node: int) -> None:
         graph, self.store, self.node = store.graph, store, node
@@ -221,7 +221,10 @@ class Trial:
         sandbox.run(store, self.node)
 
     def _return(self) -> None:
-        """A foreign block runs again, since it may have left the other point in its own state."""
+        """Go back to the point.
+
+        A foreign block runs again, since it may hold state of the other.
+        """
         if self.has_moved:
             self.saved.restore()
             sandbox.changed(self.store)
@@ -245,7 +248,7 @@ def _attempt(rule: str, call: Callable[[], Vector], failures: list[Problem]) -> 
 
 
 def error_text(error: Exception) -> str:
-    """Without the place that sweeps add to it."""
+    """The text of an error, without the place that sweeps add to it."""
     text = str(error).partition("\n  in ")[0]
     return text if isinstance(error, MissingRuleError) else f"{type(error).__name__}: {text}"
 

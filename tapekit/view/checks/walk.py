@@ -57,7 +57,7 @@ def check(
     point: Callable[[], Point],
     progress: Progress,
 ) -> Report:
-    """`ends` are the slots that a replay computes."""
+    """Test each block that a replay of the slots `ends` runs."""
     nested = None
     try:
         weights, here = random_seeds(store, subgraph.outputs, dual=True), point()
@@ -99,7 +99,7 @@ def check(
 
 
 def check_values(store: Store, nodes: Collection[int]) -> Report:
-    """For a tape, which has no derivatives to test."""
+    """Look for values that are not finite, on a tape without a functional."""
     readings, findings, report = Readings(store), Findings(store.graph), Report()
     ends = last_values(store, nodes)
     readings.read_values(nodes, ends, set(nodes))
@@ -114,7 +114,7 @@ def check_values(store: Store, nodes: Collection[int]) -> Report:
 
 
 def _with_helpers(subgraph: Subgraph, nodes: Collection[int]) -> int:
-    """How many blocks these are, as the pictures count those on the path."""
+    """The count of these nodes with their factorisations, as the pictures count blocks."""
     helpers = {helper for node in nodes for helper in helpers_of(subgraph.graph, node)}
     inputs = subgraph.graph.wiring.inputs
     return len(nodes) + sum(not subgraph.active.isdisjoint(inputs[helper]) for helper in helpers)
@@ -125,7 +125,7 @@ def _is_users(graph: Graph, node: int) -> bool:
 
 
 def _needs_symmetry(op: Op) -> bool:
-    """Its rules hold only along directions that keep its matrix Hermitian."""
+    """Whether the rules of `op` hold only along directions that keep its matrix Hermitian."""
     if isinstance(op, OfScan):
         return any(_needs_symmetry(inner) for inner, _ in nodes_in(op.scan))
     if isinstance(op, DenseSolve):
@@ -214,7 +214,7 @@ class _Walk:
         self.doubts.add(min(self.ties.found), UNCERTAIN, f"It is at a tie, and {why}.")
 
     def _visit(self, node: int) -> bool:
-        """Whether the walk can go on."""
+        """Replay and test one node. Returns whether the walk can go on."""
         store, outputs = self.store, self.graph.wiring.outputs[node]
         present = [s for s in outputs if store.values[s] is not None and not store.stale[s]]
         if present and self.graph.ops[node] and self.graph.spec(outputs[0]).dtype == object:
@@ -261,7 +261,7 @@ class _Walk:
             self.faults.add(node, "failing sweep", error_text(error))
 
     def _is_too_strict(self, node: int) -> bool:
-        """A derivative that does not exist for random weights may do so for the real ones."""
+        """Whether a failure comes only from the random weights, since the real gradient worked."""
         return self.has_gradient and not _is_users(self.graph, node)
 
     def _note_flaw(self, slot: int) -> None:

@@ -15,7 +15,7 @@ from tapekit.view.values.readings import Readings
 from tapekit.view.values.states import State
 
 Raised = tuple[int, Alarm, str]
-"""At which node, and why."""
+"""An alarm, with its node and its reason."""
 
 _GROWTH = 1e6
 """An adjoint that grows so much on its way back through a loop has blown up."""
@@ -25,7 +25,7 @@ _OUT_OF_PROPORTION = 1e3
 def alarms(
     readings: Readings, path: Subgraph | None, ends: Iterable[int], states: Sequence[State]
 ) -> Iterator[Raised]:
-    """A value that is not finite counts only if it reaches `ends`."""
+    """All alarms. A value that is not finite counts only if it reaches `ends`."""
     flawed = list(flawed_values(readings, ends))
     for node, flaw, _ in flawed:
         yield node, Alarm.NAN if flaw == nonfinite.NAN else Alarm.INFINITY, ""
@@ -72,7 +72,7 @@ def _without_slope(readings: Readings, path: Subgraph) -> Iterator[Raised]:
 
 
 def _is_edge(readings: Readings, node: int) -> bool:
-    """Of the readers of a value, one with a constant slope is not to blame."""
+    """Whether a node's slope varies, so that it may be to blame for an infinite adjoint."""
     op, inputs = readings.graph.ops[node], readings.graph.wiring.inputs[node]
     if op is None:
         return True
@@ -80,7 +80,7 @@ def _is_edge(readings: Readings, node: int) -> bool:
 
 
 def _blow_up(readings: Readings, path: Subgraph, state: State) -> Iterator[Raised]:
-    """An adjoint that only follows a decaying state is healthy, however much it grows."""
+    """The alarm for an adjoint that grows. It is healthy if it only follows a decaying state."""
     known = {
         step: norm
         for step, slot in state.slots.items()

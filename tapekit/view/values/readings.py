@@ -23,14 +23,14 @@ See = Callable[[int, bool, Any], None]
 
 
 class Readings:
-    """By slot. `watchers` are shown the entries of their slots as well."""
+    """The ranges of values and the norms of adjoints. `watchers` see their slots' entries too."""
 
     def __init__(self, store: Store, watchers: Mapping[int, See] | None = None) -> None:
         self.store, self.graph, self.watchers = store, store.graph, watchers or {}
         self.ranges: dict[int, tuple[float, float]] = {}
-        """Of the moduli, if it is complex. Both ends are NaN if any entry is."""
+        """By slot: the least and greatest entry, or modulus. Both are NaN if any entry is."""
         self.adjoints: dict[int, float] = {}
-        """Their norms."""
+        """By slot: the norm of its adjoint."""
         self.notes: list[str] = []
         """What could not be read."""
         self.failure: int | None = None
@@ -43,7 +43,7 @@ class Readings:
         return max(-low, high)
 
     def read_values(self, nodes: Iterable[int], ends: Iterable[int], needed: set[int]) -> None:
-        """What the store lacks is replayed. A foreign node runs only if it is `needed`."""
+        """Note the ranges, replaying what the store lacks. A foreign node runs only if `needed`."""
         store, wiring, ops = self.store, self.graph.wiring, self.graph.ops
         nodes = needed.union(nodes)
         slots = wiring.read_by(nodes).union(wiring.written_by(nodes), ends)
@@ -139,7 +139,7 @@ def _range(entries: Any) -> tuple[float, float]:
 
 
 def norm(entries: Any) -> float:
-    """The Euclidean one. It is zero only if all entries are, and finite if they are."""
+    """The Euclidean norm. It is zero only if all entries are, and finite if they all are."""
     if not entries.ndim:
         return abs(float(entries))
     entries = entries.astype(float, copy=False)
@@ -155,7 +155,7 @@ def norm(entries: Any) -> float:
 
 
 def _foreign_entries(variable: Any, adjoint: Value) -> Value:
-    """Of a client's value, or of its `adjoint`. A type without entries may still have a norm."""
+    """The entries of a foreign value or of its `adjoint`, or else its norm, or else None."""
     if type(adjoint) is np.ndarray or isinstance(adjoint, Number):
         return adjoint
     # A client raises what it likes for a mesh or a boundary condition.

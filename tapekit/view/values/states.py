@@ -33,7 +33,7 @@ def steps_text(numbers: Iterable[int]) -> str:
 
 
 class Timeline:
-    """Of an unfolded picture."""
+    """The steps and the names of the nodes of an unfolded picture."""
 
     def __init__(self, graph: Graph, root: Group) -> None:
         self.graph = graph
@@ -60,7 +60,7 @@ class Timeline:
             self.steps[node.index] = steps
 
     def step_text(self, slot: int) -> str:
-        """Empty outside loops."""
+        """The step that computed a slot, in words. It is empty outside loops."""
         steps = self.steps.get(self.graph.wiring.producer[slot])
         return steps_text(number for _, number in steps) if steps else ""
 
@@ -83,7 +83,7 @@ class Timeline:
         return [state for state in found.values() if len(state.slots) > 1]
 
     def _variable(self, node: int, loop: Group) -> str:
-        """The one that gets a node's result, in the function nearest to the loop."""
+        """The name that a node's result is assigned to, in the function nearest to the loop."""
         group = self._parents[node]
         name = group.label if group.kind is GroupKind.STATEMENT else self.graph.label(node)
         while group is not loop:
@@ -94,7 +94,7 @@ class Timeline:
         return name
 
     def _add_last_step(self, state: State, loop: Group) -> None:
-        """No later step reads it, so it is told by its place in the program."""
+        """Add the state of a loop's last step. No step reads that, so its source line tells it."""
         graph, (step, slot) = self.graph, next(reversed(state.slots.items()))
         (number, now), (last, then) = self._ends[loop]
         if step != number:

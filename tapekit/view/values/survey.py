@@ -54,7 +54,7 @@ class Survey:
         self._root, self._alarmed = root, badges.alarms
 
     def picture(self) -> Group:
-        """Unfolded, with a sample of the steps if the run is long."""
+        """The unfolded picture, with only a sample of the steps if the run is long."""
         return sampled(self._root, self._alarmed)
 
     def events(self) -> list[Any]:
