@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Spec, Value, is_complex, make_spec
 from tapekit.ops.discrete import STOP_GRADIENT
 from tapekit.ops.elementwise import WHERE, elementwise
-from tapekit.ops.rules import Rule
+from tapekit.ops.rules import RULES, Rule
 
 Starts = Sequence[int | Parameter]
 Range = tuple[int, int]
@@ -107,7 +108,7 @@ class Body(Builder):
     def filled(self, shape: Shape, value: float | None) -> Var:
         return self._once(Primitive(lambda terms: terms.fill(shape, value)), shape, (), repr(value))
 
-    def watch(self, failed: Callable[..., Term], *operands: Var) -> Var:
+    def check(self, failed: Callable[..., Term], *operands: Var) -> Var:
         """Fails the guard if any entry of `failed(terms, *operands)` holds."""
         return self.add(Primitive(failed, is_check=True), doubles(()), operands)
 
@@ -124,7 +125,7 @@ class Body(Builder):
             return terms.apply("logical_not", terms.apply("logical_and", above, below))
 
         if not self.is_within(x, low, high):
-            self.watch(outside, x)
+            self.check(outside, x)
             least, greatest = self.ranges.get(x.slot, (low, high))
             self.ranges[x.slot] = max(low, least), min(high, greatest)
         return x
@@ -136,6 +137,15 @@ class Body(Builder):
     def elementwise(self, rule: Rule, shape: Shape, *operands: Var) -> Var:
         wide = [self.broadcast(x, shape) for x in operands]
         return self._once(elementwise(rule, (shape,) * len(wide)), shape, wide, rule)
+
+    def apply(self, ufunc: np.ufunc, *operands: Var | int) -> Var:
+        """NumPy's function of variables and integers, which broadcast."""
+        shape = np.broadcast_shapes(*[x.shape for x in operands if isinstance(x, Var)])
+        xs = [x if isinstance(x, Var) else self.filled(shape, x) for x in operands]
+        return self.elementwise(RULES[ufunc], shape, *xs)
+
+    def total(self, terms: Iterable[Var]) -> Var:
+        return reduce(partial(self.apply, np.add), terms)
 
     def linear(
         self,

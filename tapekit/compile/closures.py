@@ -16,11 +16,11 @@ import numpy as np
 
 from tapekit.ad.masking import has_nan
 from tapekit.ad.stages import Stages
+from tapekit.backends.native.linker import Program
 from tapekit.backends.native.memory import Memory
-from tapekit.backends.native.programs import Program
 from tapekit.backends.native.scripts import GuardFailure, Kernels
 from tapekit.compile.jacobians import JacobianWriter
-from tapekit.compile.segmenting import decomposed, segmented
+from tapekit.compile.segmenting import obstacles, segmented
 from tapekit.graph.repeats import identity
 from tapekit.ir.builder import Builder, mask_of, spread
 from tapekit.ir.function import Function, memoised
@@ -45,7 +45,7 @@ class Closures:
 
     def __init__(self) -> None:
         self.memory = Memory()
-        self.families: list[Family] = []
+        self.families: list[ClosureFamily] = []
         self.reasons: list[tuple[int, str]] = []
         """How many stay in the interpreter, and why."""
         self._groups: dict[Hashable, list[_Member]] = defaultdict(list)
@@ -67,9 +67,7 @@ class Closures:
         left = Counter[str]()
         for members in sorted(self._groups.values(), key=len, reverse=True):
             function = members[0].function
-            forms = ((node.op.name, decomposed(function, node)) for node in function.nodes)
-            reasons = [f"{name!r}: {form}" for name, form in forms if isinstance(form, str)]
-            cost = len(function.nodes) + _CODE_OF_A_FAMILY
+            reasons, cost = obstacles(function), len(function.nodes) + _CODE_OF_A_FAMILY
             if len(members) <= 2 and rare > _MOST_VARIANTS:
                 reasons.append("its blocks or its constant matrices differ from solve to solve")
             if code + cost > _MOST_CODE:
@@ -77,7 +75,7 @@ class Closures:
             if reasons:
                 left[reasons[0]] += len(members)
             elif function.nodes and members[0].closure.graph.spec(members[0].output).size:
-                self.families.append(Family(self, members))
+                self.families.append(ClosureFamily(self, members))
                 code += cost
         self.reasons = [(count, reason) for reason, count in left.most_common()]
         self._groups.clear()
@@ -86,7 +84,7 @@ class Closures:
 class _Member:
     """One output of one closure."""
 
-    family: Family | None = None
+    family: ClosureFamily | None = None
     sources: list[tuple[int | None, Value]]
     """For each input of the family: its position among the closure's inputs, or else its value."""
 
@@ -115,7 +113,7 @@ class _Member:
         return None, closure.store.values[slot]
 
 
-class Family:
+class ClosureFamily:
     """Its `function` has the slots of its first member, and new ones for inputs and constants."""
 
     def __init__(self, closures: Closures, members: Sequence[_Member]) -> None:
@@ -236,7 +234,7 @@ class _CompiledClosure(Closure):
 class _CompiledEvaluation(Evaluation):
     """It keeps nothing but the value: kernels compute the rest again for less than it takes."""
 
-    def __init__(self, member: _Member, family: Family, inputs: Values) -> None:
+    def __init__(self, member: _Member, family: ClosureFamily, inputs: Values) -> None:
         self.function, self.slot = member.closure, member.output
         self._member, self._family, self._inputs = member, family, inputs
         self._point = [value if k is None else inputs[k] for k, value in member.sources]

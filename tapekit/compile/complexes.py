@@ -15,7 +15,6 @@ from tapekit.compile.body import Body, Decomposition, Starts
 from tapekit.ir.builder import Var
 from tapekit.ir.types import Shape, Spec, is_complex
 from tapekit.ops import complex_parts
-from tapekit.ops.rules import RULES
 
 
 def of_complex(inner: Decomposition, specs: Sequence[Spec], is_product: bool) -> Decomposition:
@@ -47,13 +46,12 @@ def _product(body: Body, times: Callable[[Var, Var], Var], a: Var, b: Var) -> Va
     products = [times(x, y) for x in left for y in right]
     if len(products) == 2:
         return combined(body, *products)
-    shape = products[0].shape
-    real = body.elementwise(RULES[np.subtract], shape, products[0], products[3])
-    return combined(body, real, body.elementwise(RULES[np.add], shape, *products[1:3]))
+    real = body.apply(np.subtract, products[0], products[3])
+    return combined(body, real, body.apply(np.add, *products[1:3]))
 
 
 def combined(body: Body, real: Var, imaginary: Var) -> Var:
-    return body.elementwise(RULES[np.add], real.shape, real, body.planar(TIMES_I, imaginary))
+    return body.apply(np.add, real, body.planar(TIMES_I, imaginary))
 
 
 def _part(body: Body, xs: list[Var], shape: Shape, starts: Starts, name: str) -> Var:

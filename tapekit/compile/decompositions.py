@@ -318,7 +318,7 @@ def _extend(
 def _guard(body: Body, xs: list[Var], shape: Shape, starts: Starts) -> Var:
     wide = np.broadcast_shapes(*[x.shape for x in xs])
     operands = [body.broadcast(x, wide) for x in xs]
-    return body.watch(lambda terms, *sides: terms.apply("not_equal", *sides), *operands)
+    return body.check(lambda terms, *sides: terms.apply("not_equal", *sides), *operands)
 
 
 _DECOMPOSITIONS: dict[type, Callable[[Any, Sequence[Spec]], Decomposition | str]] = {

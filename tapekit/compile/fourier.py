@@ -11,12 +11,12 @@ import numpy as np
 
 from tapekit.backends.native.butterflies import radices
 from tapekit.backends.native.fourier import (
-    Sweep,
+    Plan,
     along,
     folded,
     roots_of_unity,
-    swept,
     table_of,
+    transformed,
 )
 from tapekit.backends.native.primitives import PlanarFunction, PlanarMap, both_planes
 from tapekit.backends.native.terms import Planes, Term, Terms
@@ -26,7 +26,6 @@ from tapekit.compile.complexes import combined
 from tapekit.ir.builder import Var
 from tapekit.ir.types import Shape, Spec, Value, is_complex
 from tapekit.ops.fourier import ENDS, Fourier, Trigonometric
-from tapekit.ops.rules import RULES
 
 _FEWEST_LINES, _SHORTEST_FOLDED, _LONGEST_UNFOLDED = 4, 16, 4096
 _LONGEST = 2**24
@@ -78,24 +77,24 @@ def _padded(body: Body, x: Var, axis: int, length: int, start: int = 0) -> Var:
 
 def _weighted(body: Body, x: Var, axis: int, weights: Value) -> Var:
     spread = body.read(body.table(weights), keeping(weights.shape, x.shape, [axis]))
-    return body.elementwise(RULES[np.multiply], x.shape, x, spread)
+    return body.apply(np.multiply, x, spread)
 
 
-def _fills_lanes(sweep: Sweep) -> bool:
+def _fills_lanes(plan: Plan) -> bool:
     """Whether the other axes of the array give a line enough company."""
-    if radices(sweep.points) is None or sweep.points > _LONGEST_UNFOLDED:
+    if radices(plan.points) is None or plan.points > _LONGEST_UNFOLDED:
         return False
-    return sweep.lines >= _FEWEST_LINES or sweep.length < _SHORTEST_FOLDED
+    return plan.lines >= _FEWEST_LINES or plan.length < _SHORTEST_FOLDED
 
 
 def _complex(body: Body, x: Var, axis: int, sign: int, scale: float) -> Var:
     """The sum of `scale * x[j] * exp(sign * 2j * pi * j * k / n)`."""
     shape, length = x.shape, x.shape[axis]
-    sweeps = [along("complex", shape, axis, length)]
+    plans = [along("complex", shape, axis, length)]
     if radices(length) is None:
         return _by_convolution(body, x, axis, sign, scale)
-    if _fills_lanes(sweeps[0]):
-        tables = [table_of(sweeps[0], (-sign, -sign), scale)]
+    if _fills_lanes(plans[0]):
+        tables = [table_of(plans[0], (-sign, -sign), scale)]
     elif prod(shape[axis + 1 :]) > 1:
         order = [*range(axis), *range(axis + 1, len(shape)), axis]
         moved = tuple(shape[k] for k in order)
@@ -104,44 +103,44 @@ def _complex(body: Body, x: Var, axis: int, sign: int, scale: float) -> Var:
             _complex(body, x, len(shape) - 1, sign, scale), keeping(moved, shape, order)
         )
     else:
-        sweeps = folded(prod(shape[:axis]), length)
-        tables = [table_of(sweeps[0], (-sign, 1), 1.0), table_of(sweeps[1], (1, -sign), scale)]
+        plans = folded(prod(shape[:axis]), length)
+        tables = [table_of(plans[0], (-sign, 1), 1.0), table_of(plans[1], (1, -sign), scale)]
 
     def both_ways(terms: Terms, planes: Planes, *tables: Term) -> Planes:
         planes = both_planes(terms, planes)
-        for sweep, table in zip(sweeps, tables):
-            planes = swept(terms, sweep, planes, table, shape)
+        for plan, table in zip(plans, tables):
+            planes = transformed(terms, plan, planes, table, shape)
         return planes
 
     op, key = PlanarMap(both_ways, both_ways), ("fft", axis)
     return body.shared(op, doubles(shape, True), [x, *map(body.table, tables)], key)
 
 
-def _real(body: Body, x: Var, sweep: Sweep, axis: int, sign: int, *weights: float) -> Var:
+def _real(body: Body, x: Var, plan: Plan, axis: int, sign: int, *weights: float) -> Var:
     """Between a real signal and its half spectrum, either way. `weights` are as in `table_of`."""
-    sweeps, shapes = (
-        (sweep, sweep.transposed()),
-        (_resized(x.shape, axis, sweep.counts[1]), x.shape),
+    plans, shapes = (
+        (plan, plan.transposed()),
+        (_resized(x.shape, axis, plan.counts[1]), x.shape),
     )
     signs = {"from real": (1, -sign), "to real": (-sign, 1)}
-    tables = [body.table(table_of(each, signs[each.kind], *weights)) for each in sweeps]
+    tables = [body.table(table_of(each, signs[each.kind], *weights)) for each in plans]
 
     def direction(k: int) -> PlanarFunction:
         def run(terms: Terms, planes: Planes, *tables: Term) -> Planes:
-            if sweeps[k].kind == "to real":
+            if plans[k].kind == "to real":
                 planes = both_planes(terms, planes)
-            return swept(terms, sweeps[k], planes, tables[k], shapes[k])
+            return transformed(terms, plans[k], planes, tables[k], shapes[k])
 
         return run
 
-    spec = doubles(shapes[0], sweep.kind == "from real")
-    return body.shared(PlanarMap(direction(0), direction(1)), spec, [x, *tables], (sweep, axis))
+    spec = doubles(shapes[0], plan.kind == "from real")
+    return body.shared(PlanarMap(direction(0), direction(1)), spec, [x, *tables], (plan, axis))
 
 
 def _from_real(body: Body, x: Var, axis: int, scale: float) -> Var:
     length = x.shape[axis]
-    if length % 2 == 0 and _fills_lanes(sweep := along("from real", x.shape, axis, length)):
-        return _real(body, x, sweep, axis, -1, scale)
+    if length % 2 == 0 and _fills_lanes(plan := along("from real", x.shape, axis, length)):
+        return _real(body, x, plan, axis, -1, scale)
     whole = _complex(body, x, axis, -1, scale)
     half = body.read(whole, _head(x.shape, axis, length // 2 + 1))
     if radices(length) is not None:
@@ -152,12 +151,12 @@ def _from_real(body: Body, x: Var, axis: int, scale: float) -> Var:
 
 
 def _to_real(body: Body, x: Var, axis: int, length: int, scale: float) -> Var:
-    if length % 2 == 0 and _fills_lanes(sweep := along("to real", x.shape, axis, length)):
-        return _real(body, x, sweep, axis, 1, 2 * scale, 0.5)
+    if length % 2 == 0 and _fills_lanes(plan := along("to real", x.shape, axis, length)):
+        return _real(body, x, plan, axis, 1, 2 * scale, 0.5)
     counts, is_paired = _counts(length)
     real = _weighted(body, body.real(x), axis, counts)
     imaginary = _weighted(body, body.imaginary(x), axis, is_paired)
-    x = combined(body, real, body.elementwise(RULES[np.add], x.shape, imaginary, imaginary))
+    x = combined(body, real, body.apply(np.add, imaginary, imaginary))
     return body.real(_complex(body, _padded(body, x, axis, length), axis, 1, scale))
 
 

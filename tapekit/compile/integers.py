@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import product
 from math import prod
 from typing import Any
@@ -22,7 +21,6 @@ from tapekit.ir.builder import Var
 from tapekit.ir.types import Shape, Spec, Value
 from tapekit.ops.elementwise import WHERE
 from tapekit.ops.indexing import Locate, flat_positions, hollow
-from tapekit.ops.rules import RULES
 
 EXACT, _SMALL = 2**53, 2**31
 MOST_TERMS = EXACT // _SMALL
@@ -94,7 +92,7 @@ def _checked(
 
 def _as_integer(body: Body, x: Var, dtype: np.dtype, known: Range | None) -> Var:
     """Adding zero clears the sign of `-1 * 0`, which `copysign` or `arctan2` would see."""
-    x = body.elementwise(RULES[np.add], x.shape, body.stopped(x), body.filled(x.shape, 0))
+    x = body.apply(np.add, body.stopped(x), 0)
     if known is not None:
         body.ranges[x.slot] = known
     limits = np.iinfo(dtype)
@@ -106,9 +104,7 @@ def _as_integer(body: Body, x: Var, dtype: np.dtype, known: Range | None) -> Var
 def divided(body: Body, xs: list[Var], shape: Shape, starts: Starts, name: str) -> Var:
     """No quotient of such integers is rounded to a whole number, so `fmod` is not needed."""
 
-    def apply(function: np.ufunc, *operands: Var) -> Var:
-        return body.elementwise(RULES[function], shape, *operands)
-
+    apply = body.apply
     quotient = apply(np.floor, apply(np.divide, *xs))
     if name == "floor_divide":
         return quotient
@@ -118,8 +114,8 @@ def divided(body: Body, xs: list[Var], shape: Shape, starts: Starts, name: str) 
 def converted(body: Body, xs: list[Var], shape: Shape, starts: Starts, dtype: np.dtype) -> Var:
     x = body.stopped(xs[0])
     if dtype.kind == "b":
-        return body.elementwise(RULES[np.not_equal], shape, x, body.filled(shape, 0))
-    return _as_integer(body, body.elementwise(RULES[np.trunc], shape, x), dtype, None)
+        return body.apply(np.not_equal, x, 0)
+    return _as_integer(body, body.apply(np.trunc, x), dtype, None)
 
 
 def locating(op: Locate, specs: Sequence[Spec]) -> Decomposition | str:
@@ -163,10 +159,7 @@ def _indexed(index: Sequence[Any], values: Sequence[int]) -> list[tuple[Any, int
 def _located(
     body: Body, xs: list[Var], shape: Shape, starts: Starts, lengths: Shape, *key: Any
 ) -> Var:
-    def apply(function: np.ufunc, a: Var, b: Var | int) -> Var:
-        other = body.filled(a.shape, b) if isinstance(b, int) else b
-        wide = np.broadcast_shapes(a.shape, other.shape)
-        return body.elementwise(RULES[function], wide, a, other)
+    apply = body.apply
 
     def with_arrays(entries: Value) -> tuple[Any, ...]:
         return tuple(x if x is None or x is ... or type(x) is slice else entries for x in index)
@@ -191,7 +184,7 @@ def _located(
         apply(np.multiply, counted_from_the_start(entry, lengths[axis]), prod(lengths[axis + 1 :]))
         for entry, axis in _indexed(index, range(len(lengths)))
     ]
-    positions = reduce(lambda a, b: apply(np.add, a, b), parts)
+    positions = body.total(parts)
     if positions.shape != shape or len(parts) < len(lengths):
         # The slices add a constant. NumPy tells where it puts the axes of the index arrays.
         block = positions.shape

@@ -7,7 +7,7 @@ assembly, then one for each colour, and a last one by which the caller checks th
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -16,14 +16,13 @@ from tapekit.ad.jvp import linearize
 from tapekit.compile.body import Body, doubles
 from tapekit.compile.matrices import times
 from tapekit.compile.segment import Forward
-from tapekit.compile.segmenting import Writer, segmented
+from tapekit.compile.segmenting import SegmentWriter, segmented
 from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import Function, Node
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Value
 from tapekit.ops.arithmetic import zeros
 from tapekit.ops.cells import FromCells, ToCells
-from tapekit.ops.rules import RULES
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.sweeps.jacobians.cellwise import Assembly
 from tapekit.sweeps.jacobians.colouring import Colouring
@@ -93,13 +92,13 @@ class JacobianWriter:
             if not node.outputs or (slot := node.outputs[0]) not in matrices:
                 whole.nodes.append(node)
                 continue
-            segment, inputs = Writer(whole), self.assemblies[slot].inputs
+            segment, inputs = SegmentWriter(whole), self.assemblies[slot].inputs
             body = segment.body
             products = [
                 times(body, pattern, segment.operand(data.slot), segment.operand(x))
                 for (pattern, data), x in zip(matrices[slot], inputs)
             ]
-            total = reduce(lambda a, b: body.elementwise(RULES[np.add], a.shape, a, b), products)
+            total = body.total(products)
             segment.finish({slot: total}, {slot, *inputs})
         outer, whole.nodes = whole.finish(()), kept
         return outer

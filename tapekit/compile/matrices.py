@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from tapekit.backends.native.primitives import Part
-from tapekit.backends.native.sparse import packed, sparse_product
+from tapekit.backends.native.sparse import packed_indices, sparse_product
 from tapekit.backends.native.windows import keeping
 from tapekit.compile.body import Body, Decomposition, Starts
 from tapekit.compile.complexes import combined
@@ -19,7 +18,6 @@ from tapekit.ir.function import memoised
 from tapekit.ir.types import Shape, Spec, Value, is_complex
 from tapekit.ops.base import Matrix
 from tapekit.ops.cells import FromCells, ToCells
-from tapekit.ops.rules import RULES
 from tapekit.ops.sparse_entries import Assemble
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.ops.sparse_products import Action, SparseProduct
@@ -29,7 +27,7 @@ _DISCRETE = "its values are integers or masks"
 
 @memoised
 def _indices(pattern: Pattern) -> tuple[Value, Value]:
-    return packed(pattern.indptr), packed(pattern.indices)
+    return packed_indices(pattern.indptr), packed_indices(pattern.indices)
 
 
 def times(body: Body, pattern: Pattern, data: Var, x: Var) -> Var:
@@ -63,7 +61,9 @@ def _tables(op: Any) -> list[tuple[Value, Value, Value]]:
     # Without entries there would be no buffer to point at.
     data = [m.data if m.nnz else np.zeros(1) for m in matrices]
     data = [d.astype(np.result_type(d, float), copy=False) for d in data]
-    return [(d, packed(m.indptr), packed(m.indices)) for d, m in zip(data, matrices)]
+    return [
+        (d, packed_indices(m.indptr), packed_indices(m.indices)) for d, m in zip(data, matrices)
+    ]
 
 
 def fixed_maps(op: Any, specs: Sequence[Spec]) -> Decomposition | str:
@@ -80,7 +80,7 @@ def _fixed_maps(body: Body, xs: list[Var], shape: Shape, _: Starts, op: Any) -> 
         _product(body, x, list(map(body.table, tables)), matrix.shape, shape)
         for x, matrix, tables in zip(xs, _matrices(op), _tables(op))
     ]
-    return reduce(lambda a, b: body.elementwise(RULES[np.add], shape, a, b), products)
+    return body.total(products)
 
 
 @memoised
@@ -93,7 +93,7 @@ def acting(body: Body, xs: Sequence[Var], shape: Shape, _: Starts, action: Actio
     """From a matrix's data and what it multiplies. Both have derivatives."""
     read, written = map(body.table, _positions(action))
     data = body.read(xs[0], keeping(xs[0].shape, read.shape, [0]))
-    products = body.elementwise(RULES[np.multiply], read.shape, data, body.read(xs[1], read))
+    products = body.apply(np.multiply, data, body.read(xs[1], read))
     return body.update(body.filled(shape, 0), products, written, True)
 
 

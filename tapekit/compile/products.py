@@ -22,7 +22,6 @@ from tapekit.ops.base import Matrix
 from tapekit.ops.contraction import Contraction
 from tapekit.ops.convolution import Convolve
 from tapekit.ops.matmul import MatMul
-from tapekit.ops.rules import RULES
 from tapekit.ops.sparse_products import ConstantProduct
 from tapekit.ops.stencils import Correlate
 
@@ -63,7 +62,7 @@ def _contract(body: Body, xs: list[Var], shape: Shape, _: Starts, *labels: Label
     order, wide = list(lengths), tuple(lengths.values())
     *read, written = ([order.index(label) for label in own] for own in labels)
     factors = [body.read(x, keeping(x.shape, wide, axes)) for x, axes in zip(xs, read)]
-    return body.sum(body.elementwise(RULES[np.multiply], wide, *factors), shape, written)
+    return body.sum(body.apply(np.multiply, *factors), shape, written)
 
 
 def _convolution(op: Convolve, specs: Sequence[Spec]) -> Decomposition | str:
@@ -94,8 +93,8 @@ def _correlate(body: Body, xs: list[Var], shape: Shape, _: Starts, start: int) -
     for tap in np.ndindex(taps.shape):
         weight = body.read(taps, window(taps.shape, (), [Axis(None, at) for at in tap]))
         shifted = window(x.shape, shape, [Axis(k, start + at) for k, at in enumerate(tap)])
-        terms.append(body.elementwise(RULES[np.multiply], shape, weight, body.read(x, shifted)))
-    return reduce(lambda a, b: body.elementwise(RULES[np.add], shape, a, b), terms)
+        terms.append(body.apply(np.multiply, weight, body.read(x, shifted)))
+    return body.total(terms)
 
 
 _ROWS: WeakKeyDictionary[ConstantProduct, list[Any]] = WeakKeyDictionary()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tapekit.backends.native.primitives import Part
-from tapekit.backends.native.searching import insertion_points
+from tapekit.backends.native.procedures import insertion_points
 from tapekit.backends.native.symbols import formula_term
 from tapekit.backends.native.terms import NEUTRAL, Term, Terms
 from tapekit.backends.native.windows import Axis, Window, keeping, window
@@ -186,7 +186,7 @@ def _searched(body: Body, xs: list[Var], shape: Shape, starts: Starts, passes_eq
         )
         return terms.apply("logical_not", terms.apply("less_equal", before, after))
 
-    body.watch(is_unsorted, table)
+    body.check(is_unsorted, table)
     found = body.discrete(
         shape, lambda t, a, v: insertion_points(t, a, v, passes_equals), table, keys
     )

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
-from tapekit.backends.native.functions import DEAR, FUNCTIONS, INLINE
+from tapekit.backends.native.functions import EXPENSIVE, FUNCTIONS, INLINE
 from tapekit.backends.native.loops.fusion import IN_CACHE
 from tapekit.backends.native.terms import Term, TermKind, ancestors
 
@@ -72,4 +72,4 @@ def _is_cheap(term: Term, stored: Collection[Term]) -> bool:
         return 8 * term.size > term.operands[0].size
     if term.kind is TermKind.PATCH:
         return term.window is not None and term.window.is_injective
-    return term.kind is not TermKind.APPLY or FUNCTIONS[term.data].cost < DEAR
+    return term.kind is not TermKind.APPLY or FUNCTIONS[term.data].cost < EXPENSIVE

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import cast
@@ -19,7 +19,7 @@ from tapekit.ir.calls import Call, Derivation
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
 from tapekit.ir.pruning import needed_by, pruned
-from tapekit.ir.types import Mask, Spec
+from tapekit.ir.types import Mask, Spec, is_continuous
 from tapekit.ops.arithmetic import Zeros
 
 
@@ -104,10 +104,7 @@ class Forward(Segment):
         shares: Mapping[int, float],
         summed: Container[int],
     ) -> None:
-        active = set(varying)
-        for op, inputs, outputs, _ in body.nodes:
-            if op.differentiable and not active.isdisjoint(inputs):
-                active.update(outputs)
+        active = active_slots(body, varying)
         inactive = set(range(body.size)) - active
         useful = needed_by(body, compress(body.outputs, live)) & active
         self.saved, self.saved_size = _saved(body, active, useful, shares)
@@ -135,6 +132,15 @@ class Forward(Segment):
         linear = cast(Segment, call_rule(self, self.active, self._live).linear)
         back = call_transposed(linear, (True,) * len(linear.body.outputs), linear.summed)[0]
         return self.final[0].routine, cast(Segment, back).final[0].routine
+
+
+def active_slots(function: Function, varying: Iterable[int]) -> set[int]:
+    """The slots that have a derivative if those in `varying` do."""
+    active = set(varying)
+    for op, inputs, outputs, _ in function.nodes:
+        if op.differentiable and not active.isdisjoint(inputs):
+            active.update(s for s in outputs if is_continuous(function.specs[s]))
+    return active
 
 
 def _saved(

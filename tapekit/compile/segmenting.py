@@ -10,18 +10,24 @@ import numpy as np
 
 from tapekit.compile.body import Body, Decomposition, doubles
 from tapekit.compile.decompositions import decomposition_of
-from tapekit.compile.segment import Forward
+from tapekit.compile.segment import Forward, active_slots
 from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import Function, Node
-from tapekit.ir.types import Spec, Value, is_complex
+from tapekit.ir.types import Value, is_complex
 
 _LONGEST = 200
 """Nodes in a segment. The time to fuse one grows faster than it does."""
 
 
-def decomposed(function: Function, node: Node) -> Decomposition | str:
+def _decomposed(function: Function, node: Node) -> Decomposition | str:
     specs = function.specs
     return decomposition_of(node.op, [specs[s] for s in node.inputs], specs[node.outputs[0]])
+
+
+def obstacles(function: Function) -> list[str]:
+    """For each node that kernels cannot run: its name, and why."""
+    forms = ((node.op.name, _decomposed(function, node)) for node in function.nodes)
+    return [f"{name!r}: {form}" for name, form in forms if isinstance(form, str)]
 
 
 def segmented(
@@ -31,10 +37,7 @@ def segmented(
 
     What one segment reads from another keeps its slot.
     """
-    whole, active, stop = Builder(function), set(varying), 0
-    for op, inputs, outputs, _ in function.nodes:
-        if op.differentiable and not active.isdisjoint(inputs):
-            active.update(s for s in outputs if cast(Spec, function.specs[s]).continuous)
+    whole, active, stop = Builder(function), active_slots(function, varying), 0
     last_read = {s: k for k, node in enumerate(function.nodes) for s in node.inputs}
     last_read.update(dict.fromkeys(function.outputs, len(function.nodes)))
     for _, group in groupby(function.nodes, label):
@@ -50,7 +53,7 @@ def segmented(
 def _add_nodes(
     function: Function, whole: Builder, nodes: Sequence[Node], active: set[int], later: set[int]
 ) -> None:
-    segment = Writer(whole)
+    segment = SegmentWriter(whole)
     body, values = segment.body, dict[int, Var]()
     for node in nodes:
         op, inputs, (output,), whole.origin = node
@@ -58,14 +61,14 @@ def _add_nodes(
         exponent = function.constants.get(inputs[-1]) if op.name.endswith("power") else None
         if exponent is not None and not np.ndim(exponent) and np.isrealobj(exponent):
             xs[-1] = body.filled((), float(exponent))
-        form, spec = cast(Decomposition, decomposed(function, node)), function.specs[output]
+        form, spec = cast(Decomposition, _decomposed(function, node)), function.specs[output]
         assert spec is not None
         made = form.build(body, xs, spec.shape, form.starts, *form.details)
         values[output] = made if spec.continuous else body.stopped(made)
     segment.finish({slot: x for slot, x in values.items() if slot in later}, active, later)
 
 
-class Writer:
+class SegmentWriter:
     """Makes a `body` from values of `whole`, and adds the node that calls it there."""
 
     def __init__(self, whole: Builder) -> None:

@@ -27,7 +27,6 @@ from tapekit.ops.dense_solve import DenseSolve
 from tapekit.ops.discrete import Query
 from tapekit.ops.elementwise import WHERE
 from tapekit.ops.linear_solve import LinearSolve
-from tapekit.ops.rules import RULES
 from tapekit.ops.sparse_solve import Solve
 
 _MOST_UNKNOWNS, _MOST_PRODUCTS = 2**15, 2**22
@@ -104,7 +103,7 @@ def _dense(body: Body, xs: list[Var], shape: Shape, _: Starts, system: Any, back
     elif isinstance(system, systems.Triangular):
         triangles = (Triangle(system.lower, system.unit),)
         if not system.unit:
-            _watch_pivots(body, xs[0], window((n, n), (n,), [Axis(0), Axis(0)]))
+            _check_pivots(body, xs[0], window((n, n), (n,), [Axis(0), Axis(0)]))
 
     def by_blas(terms: Terms, *operands: Any) -> Term:
         return dense_factors.dense_solve(terms, operands[:-1], triangles, operands[-1])
@@ -121,19 +120,19 @@ def _bands(system: systems.Banded, n: int) -> Bands:
 
 
 def _tridiagonal(body: Body, xs: list[Var], shape: Shape, _: Starts) -> Var:
-    table = body.table(dense_factors.arguments("lapack", "dgttrf", shape[1]))
+    table = body.table(dense_factors.routine_table("lapack", "dgttrf", shape[1]))
     factor = body.discrete(shape, dense_factors.tridiagonal_factor, xs[0], table)
-    _watch_pivots(body, factor, window(shape, shape[1:], [Axis(None, 1), Axis(0)]))
+    _check_pivots(body, factor, window(shape, shape[1:], [Axis(None, 1), Axis(0)]))
     return factor
 
 
-def _watch_pivots(body: Body, factor: Var, pivots: Window) -> None:
+def _check_pivots(body: Body, factor: Var, pivots: Window) -> None:
     """The interpreter says which one is zero."""
 
     def is_zero(terms: Terms, factor: Term) -> Term:
         return terms.apply("equal", terms.read(factor, pivots), terms.fill(pivots.part, 0))
 
-    body.watch(is_zero, factor)
+    body.check(is_zero, factor)
 
 
 def _banded_product(system: systems.Banded, body: Body, a: Var, x: Var, transposed: bool) -> Var:
@@ -144,7 +143,7 @@ def _banded_product(system: systems.Banded, body: Body, a: Var, x: Var, transpos
             window(x.shape, part, [Axis(0, s.start), *columns]) for s in (into, source)
         )
         entries = body.read(a, window(a.shape, part, [Axis(None, band), Axis(0, j.start)]))
-        products = body.elementwise(RULES[np.multiply], part, entries, body.read(x, read))
+        products = body.apply(np.multiply, entries, body.read(x, read))
         total = body.update(total, products, written, True)
     return total
 
@@ -156,6 +155,4 @@ def _dense_product(system: systems.Single, body: Body, a: Var, x: Var, transpose
     wide, columns = (*a.shape, *x.shape[1:]), [2] * (len(x.shape) - 1)
     entries = body.read(a, keeping(a.shape, wide, [1, 0] if transposed else [0, 1]))
     factors = body.read(x, keeping(x.shape, wide, [1, *columns]))
-    return body.sum(
-        body.elementwise(RULES[np.multiply], wide, entries, factors), x.shape, [0, *columns]
-    )
+    return body.sum(body.apply(np.multiply, entries, factors), x.shape, [0, *columns])

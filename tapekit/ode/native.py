@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tapekit.backends.native.codegen.cache import address_of
-from tapekit.backends.native.codegen.printing import printed
+from tapekit.backends.native.codegen.printing import source_of
 from tapekit.backends.native.loops.routines import Routine
 from tapekit.backends.native.lowering import Compiled
 from tapekit.backends.native.staging.methods import StagedMethod, address, run_kernel
-from tapekit.compile.segmenting import decomposed, segmented
+from tapekit.compile.segmenting import obstacles, segmented
 from tapekit.ir.builder import Builder
 from tapekit.ir.function import ZERO, Function, memoised
 from tapekit.ir.pruning import pruned
@@ -36,8 +36,7 @@ def obstacle(function: Function) -> str | None:
         return "a factorisation or a search"
     if len(function.nodes) > _MOST_NODES:
         return "its many blocks"
-    forms = ((node.op.name, decomposed(function, node)) for node in function.nodes)
-    return next((f"{name!r}: {form}" for name, form in forms if isinstance(form, str)), None)
+    return next(iter(obstacles(function)), None)
 
 
 @memoised
@@ -69,7 +68,7 @@ class _Layout:
         body = own.replace(inputs=[*own.inputs, *tables], outputs=outputs)
         body.constants = {s: x for s, x in constants.items() if s not in tables}
         call = Compiled(body)
-        routine, checks = call.routine, int(call.lowered.watches)
+        routine, checks = call.routine, int(call.lowered.has_checks)
         sizes, first = routine.sizes, checks + 1 + len(derived.states) + len(derived.seeds)
         starts = np.cumsum([1 - checks, *sizes[:first]]).tolist()
         self.state = slice(2, 2 + derived.states[-1].place.stop)
@@ -115,7 +114,7 @@ class _Layout:
         """Each call is its kernel's address, and then those of its buffers."""
         words, calls = list[tuple[int, int]](), []
         for kernel in routine.kernels:
-            source, buffers, _ = printed(kernel)
+            source, buffers, _ = source_of(kernel)
             calls.append((len(words), len(words) + 1, kernel.extent))
             words.append((address_of(source), 0))
             words += [

@@ -14,7 +14,7 @@ import tapekit as tk
 from benchmarks import workloads
 from tapekit.backends.native.codegen import cache, driver
 from tapekit.backends.native.functions import FUNCTIONS
-from tapekit.backends.native.threads import Pace, thread_count
+from tapekit.backends.native.threads import ThreadTuner, thread_count
 
 
 def wave(n, n_steps, **options):
@@ -44,13 +44,13 @@ def test_the_environment_sets_the_number_of_threads(monkeypatch):
 
 
 def test_threads_are_used_while_they_pay():
-    pace = Pace()
+    tuner = ThreadTuner()
 
     def runs_on_threads(seconds):
         count = 0
         for _ in range(100):
-            threads = pace.choose(4)
-            pace.note(threads, seconds[threads])
+            threads = tuner.choose(4)
+            tuner.note(threads, seconds[threads])
             count += threads == 4
         return count
 

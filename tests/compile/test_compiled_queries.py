@@ -6,7 +6,7 @@ from comparing import assert_close, assert_same_sweeps, check, executable, funct
 from emulation import emulate
 
 import tapekit.scipy.special
-from tapekit.backends.native import searching
+from tapekit.backends.native import procedures
 
 X0 = np.sin(1.3 * np.arange(1, 13)).reshape(3, 4)
 KNOTS = np.linspace(-1.05, 1.05, 7) ** 3 + 0.01
@@ -66,7 +66,7 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_is_fused_whole(monkeypatch, name):
     emulate(monkeypatch, as_if_large=True)
-    monkeypatch.setattr(searching, "_SHARED", 8)
+    monkeypatch.setattr(procedures, "_SHARED_SEARCH", 8)
 
     def model(x, np, steps):
         total = 0.0

@@ -71,7 +71,7 @@ def test_threads_share_the_turns_of_machine_code(monkeypatch):
     monkeypatch.setenv("TAPEKIT_NUM_THREADS", "2")
     f, loop = recorded(waves(12, 20_000)).compile(), recorded(waves(12, 20_000))
     assert any(
-        getattr(x, "_pace", None) for x in executable(f).link(executable(f).first)[0]._actions
+        getattr(x, "_tuner", None) for x in executable(f).link(executable(f).first)[0]._actions
     )
     for _ in range(3):
         assert_same_sweeps(f, loop, ELSEWHERE, second_order=False)

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from tapekit.backends.native.primitives import KernelOp
 from tapekit.backends.native.terms import Procedure, Term, Terms
 from tapekit.backends.native.tiles import Loop, tiled_product
 from tapekit.backends.native.windows import keeping
 from tapekit.ir.builder import Tangents, Var, emit
-from tapekit.ir.op import Op
-from tapekit.ir.types import Mask, Shape, Value
+from tapekit.ir.types import Mask, Shape
 from tapekit.ops.arithmetic import add
 
 Labels = Sequence[Hashable]
@@ -36,7 +36,7 @@ class _Array(NamedTuple):
         return [label for label, n in zip(self.every_label, self.term.shape) if n > 1]
 
 
-class MatrixProduct(Op):
+class MatrixProduct(KernelOp):
     """As `einsum`. No label repeats within an array, and each is on at least two of the three.
 
     There are rows, columns and a sum: each array lacks an axis that is longer than one.
@@ -46,9 +46,6 @@ class MatrixProduct(Op):
 
     def __init__(self, left: Labels, right: Labels, output: Labels) -> None:
         self.left, self.right, self.output = left, right, output
-
-    def apply(self, *xs: Value) -> Value:
-        raise NotImplementedError
 
     def value(self, terms: Terms, a: Term, b: Term) -> Term:
         lengths = dict(zip([*self.left, *self.right], a.shape + b.shape))

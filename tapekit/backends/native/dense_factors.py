@@ -6,13 +6,13 @@ a table, so the source of a kernel holds no address.
 
 from __future__ import annotations
 
-import ctypes
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
 
+from tapekit.backends.native.codegen.blas import exported_address
 from tapekit.backends.native.terms import Procedure, Term, Terms
 from tapekit.ir.types import Value
 
@@ -63,13 +63,9 @@ _TRIDIAGONAL = """def kernel(table, first, last):
 
 
 @cache
-def arguments(library: str, name: str, *numbers: int) -> Value:
+def routine_table(library: str, name: str, *numbers: int) -> Value:
     """The table of a routine of SciPy's: its address, these integers, and a 1.0."""
-    capsule = import_module(f"scipy.linalg.cython_{library}").__pyx_capi__[name]
-    python, text = ctypes.pythonapi, ctypes.c_char_p
-    name_of = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", python))
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, text)
-    address = pointer(("PyCapsule_GetPointer", python))(capsule, name_of(capsule))
+    address = exported_address(import_module(f"scipy.linalg.cython_{library}"), name)
     # A library with 32-bit integers reads the lower half of each, and a letter is the lowest byte.
     return np.append(np.array([address, *numbers], np.int64).view(float), 1.0)
 
@@ -89,7 +85,9 @@ _LETTERS = "LUNTR"
 
 
 def triangle_table(n: int, count: int) -> Value:
-    return arguments("blas", "dtrsm" if count > 1 else "dtrsv", *map(ord, _LETTERS), n, count, 1)
+    return routine_table(
+        "blas", "dtrsm" if count > 1 else "dtrsv", *map(ord, _LETTERS), n, count, 1
+    )
 
 
 def _by_blas(triangle: Triangle, count: int) -> str:
@@ -155,7 +153,7 @@ def banded_solve(terms: Terms, load: Term, factor: Term, bands: Bands, back: boo
 
 
 def tridiagonal_factor(terms: Terms, bands: Term, table: Term) -> Term:
-    """As `Tridiagonal.factorise`, from `arguments("lapack", "dgttrf", n)`. A pivot may be zero."""
+    """As `Tridiagonal.factorise`, from `routine_table("lapack", "dgttrf", n)`. A pivot may be zero."""
     n = bands.shape[1]
     source = _TRIDIAGONAL.format(n=n, rows=", ".join(f"at + {8 * n * k}" for k in range(5)))
     return terms.call(Procedure(source, 20 * n), (5, n), bands, table)

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 
 from tapekit.backends.native.memory import Buffer, Cell
-from tapekit.backends.native.sparse import packed
+from tapekit.backends.native.sparse import packed_indices
 from tapekit.backends.native.terms import Procedure, Term, Terms
 from tapekit.ir.types import Spec, Value
 from tapekit.solvers.factor import Factor
@@ -85,9 +85,18 @@ def sparse_solve(terms: Terms, load: Term, handle: Term, back: bool) -> Term:
 
 def _buffers(factors: Substitution) -> list[Buffer]:
     """In the order of `_NAMES`, but for the work space."""
-    arrays = [packed(factors.rows), packed(factors.columns), factors.scales, 1 / factors.pivots]
+    arrays = [
+        packed_indices(factors.rows),
+        packed_indices(factors.columns),
+        factors.scales,
+        1 / factors.pivots,
+    ]
     for triangle in factors.lower, factors.upper:
-        arrays += np.append(triangle.data, 0), packed(triangle.indptr), packed(triangle.indices)
+        arrays += (
+            np.append(triangle.data, 0),
+            packed_indices(triangle.indptr),
+            packed_indices(triangle.indices),
+        )
     return list(map(_buffer, arrays))
 
 

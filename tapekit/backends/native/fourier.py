@@ -43,7 +43,7 @@ class Strides(NamedTuple):
     lane: int
 
 
-class Sweep(NamedTuple):
+class Plan(NamedTuple):
     """Transforms `lines` lines of `length` entries, in each of `blocks` blocks of an array."""
 
     kind: Kind
@@ -77,23 +77,23 @@ class Sweep(NamedTuple):
             most = min(most, *self.counts)  # Lines reach their lanes in square tiles.
         return 1 << (most.bit_length() - 1)
 
-    def transposed(self) -> Sweep:
+    def transposed(self) -> Plan:
         """Of a real one. A complex transform is its own transpose."""
         kind: Kind = "to real" if self.kind == "from real" else "from real"
         return self._replace(kind=kind, source=self.target, target=self.source)
 
 
-def along(kind: Kind, shape: Shape, axis: int, length: int) -> Sweep:
+def along(kind: Kind, shape: Shape, axis: int, length: int) -> Plan:
     """Along one axis of an array, with the others as lanes."""
     outer, inner = prod(shape[:axis]), prod(shape[axis + 1 :])
     if inner > 1:
-        return Sweep(kind, outer, inner, length, Strides(inner, 1), Strides(inner, 1))
-    sweep = Sweep(kind, 1, outer, length, Strides(1, 0), Strides(1, 0))
-    source, target = (Strides(1, count) for count in sweep.counts)
-    return sweep._replace(source=source, target=target)
+        return Plan(kind, outer, inner, length, Strides(inner, 1), Strides(inner, 1))
+    plan = Plan(kind, 1, outer, length, Strides(1, 0), Strides(1, 0))
+    source, target = (Strides(1, count) for count in plan.counts)
+    return plan._replace(source=source, target=target)
 
 
-def folded(blocks: int, length: int) -> list[Sweep]:
+def folded(blocks: int, length: int) -> list[Plan]:
     """Each of some consecutive lines as a matrix, whose columns and then rows are the lanes."""
     divisors = [k for k in range(1, isqrt(length) + 1) if length % k == 0]
     rows = divisors[-1]
@@ -101,8 +101,8 @@ def folded(blocks: int, length: int) -> list[Sweep]:
         rows = length // rows  # As in `radices`.
     columns = length // rows
     return [
-        Sweep("twisted", blocks, columns, rows, Strides(columns, 1), Strides(columns, 1)),
-        Sweep("complex", blocks, rows, columns, Strides(1, columns), Strides(rows, 1)),
+        Plan("twisted", blocks, columns, rows, Strides(columns, 1), Strides(columns, 1)),
+        Plan("complex", blocks, rows, columns, Strides(1, columns), Strides(rows, 1)),
     ]
 
 
@@ -114,33 +114,33 @@ def roots_of_unity(exponents: Value, order: int) -> Value:
 
 
 @lru_cache(maxsize=64)
-def table_of(sweep: Sweep, signs: tuple[int, int], scale: float, ends: float = 1.0) -> Value:
+def table_of(plan: Plan, signs: tuple[int, int], scale: float, ends: float = 1.0) -> Value:
     """A negative sign conjugates what is read, or what is written.
 
     The first and last entries of a half spectrum are weighted by `ends`.
     """
-    points, (before, after) = sweep.points, signs
+    points, (before, after) = plan.points, signs
     parts = [[before, scale, after * scale], roots_of_unity(np.arange(points), points).view(float)]
-    if sweep.kind == "twisted":
-        exponents = np.outer(np.arange(points), np.arange(sweep.lines)).ravel()
-        twists = roots_of_unity(exponents, points * sweep.lines)
+    if plan.kind == "twisted":
+        exponents = np.outer(np.arange(points), np.arange(plan.lines)).ravel()
+        twists = roots_of_unity(exponents, points * plan.lines)
         parts += [twists.real, twists.imag]
-    elif sweep.is_real:
-        k, is_inverse = np.arange(points // 2 + 1), sweep.kind == "to real"
+    elif plan.is_real:
+        k, is_inverse = np.arange(points // 2 + 1), plan.kind == "to real"
         weights = np.where(k == 0, ends * (1.0 if is_inverse else 0.5), 0.5)
-        turns = -1j * weights * roots_of_unity(k, sweep.length)
+        turns = -1j * weights * roots_of_unity(k, plan.length)
         parts += [np.stack([weights, turns.real, turns.imag, before * (k != 0)], 1).ravel()]
         parts[0] = [before, scale, -scale if is_inverse else after * scale]
     return np.concatenate(parts)
 
 
-def swept(terms: Terms, sweep: Sweep, planes: Planes, table: Term, shape: Shape) -> Planes:
-    """The result has `shape`. Planes that an earlier sweep has left are read where they are."""
+def transformed(terms: Terms, plan: Plan, planes: Planes, table: Term, shape: Shape) -> Planes:
+    """The result has `shape`. Planes that an earlier plan has left are read where they are."""
     arrays, starts = zip(*map(_in_memory, planes))
-    work = 2 * sweep.blocks * sweep.lines * sweep.points * (4 + sweep.points.bit_length())
-    extent = _extent(sweep)
-    procedure = Procedure(_source(sweep, starts, sweep.width, extent > 0), work, extent)
-    if sweep.kind == "to real":
+    work = 2 * plan.blocks * plan.lines * plan.points * (4 + plan.points.bit_length())
+    extent = _extent(plan)
+    procedure = Procedure(_source(plan, starts, plan.width, extent > 0), work, extent)
+    if plan.kind == "to real":
         return (terms.call(procedure, shape, table, *arrays),)
     both = terms.call(procedure, (2, *shape), table, *arrays)
     return terms.read(both, _plane(shape, 0)), terms.read(both, _plane(shape, 1))
@@ -158,14 +158,14 @@ def _in_memory(plane: Term) -> tuple[Term, int]:
     return plane, 0
 
 
-def _groups(sweep: Sweep) -> int:
+def _groups(plan: Plan) -> int:
     """In each block. The last may overlap the one before, and then writes the same again."""
-    return -(-sweep.lines // sweep.width)
+    return -(-plan.lines // plan.width)
 
 
-def _extent(sweep: Sweep) -> int:
-    is_large = sweep.blocks * sweep.lines * sweep.points >= _SHARED
-    return sweep.blocks * _groups(sweep) if is_large else 0
+def _extent(plan: Plan) -> int:
+    is_large = plan.blocks * plan.lines * plan.points >= _SHARED
+    return plan.blocks * _groups(plan) if is_large else 0
 
 
 class _Lines(NamedTuple):
@@ -181,56 +181,53 @@ class _Lines(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _source(sweep: Sweep, starts: Sequence[int], width: int, is_shared: bool) -> str:
-    return _Writer(sweep, starts, width).source(is_shared)
+def _source(plan: Plan, starts: Sequence[int], width: int, is_shared: bool) -> str:
+    return _Writer(plan, starts, width).source(is_shared)
 
 
 class _Writer:
     """The kernel's buffers are the table, one or two planes, and the result."""
 
-    def __init__(self, sweep: Sweep, starts: Sequence[int], width: int) -> None:
-        self.sweep, self.starts, self.width = sweep, starts, width
-        self.radices = cast(list[int], radices(sweep.points))
-        self.further = _HEAD + 2 * sweep.points
+    def __init__(self, plan: Plan, starts: Sequence[int], width: int) -> None:
+        self.plan, self.starts, self.width = plan, starts, width
+        self.radices = cast(list[int], radices(plan.points))
+        self.further = _HEAD + 2 * plan.points
         self.body: list[str] = []
         self._turn = 0
 
     def source(self, is_shared: bool) -> str:
-        sweep, width, groups = self.sweep, self.width, _groups(self.sweep)
-        (read, written), names = sweep.counts, ["w", *["x0", "x1"][: len(self.starts)], "y"]
-        plane = sweep.blocks * sweep.lines * written
-        targets = [("y", "into"), ("y", f"into + {plane}")][: 1 + (sweep.kind != "to real")]
+        plan, width, groups = self.plan, self.width, _groups(self.plan)
+        (read, written), names = plan.counts, ["w", *["x0", "x1"][: len(self.starts)], "y"]
+        plane = plan.blocks * plan.lines * written
+        targets = [("y", "into"), ("y", f"into + {plane}")][: 1 + (plan.kind != "to real")]
         sources = [(f"x{k}", f"out_of + {start}") for k, start in enumerate(self.starts)]
         self._transform(sources, targets)
         lines = [
             *(f"{name} = array(table, {k})" for k, name in enumerate(names)),
-            *(
-                f"s{k} = scratch({2 * width * (sweep.points + 1)}, {len(names) + k})"
-                for k in (0, 1)
-            ),
+            *(f"s{k} = scratch({2 * width * (plan.points + 1)}, {len(names) + k})" for k in (0, 1)),
             *(f"f{k} = load(w, {k})" for k in range(_HEAD)),
-            f"for group in range({'first, last' if is_shared else sweep.blocks * groups}):",
+            f"for group in range({'first, last' if is_shared else plan.blocks * groups}):",
             f"    block = group // {groups}",
-            f"    line = smaller({width} * (group % {groups}), {sweep.lines - width})",
-            f"    out_of = {sweep.lines * read} * block + {sweep.source.lane} * line",
-            f"    into = {sweep.lines * written} * block + {sweep.target.lane} * line",
+            f"    line = smaller({width} * (group % {groups}), {plan.lines - width})",
+            f"    out_of = {plan.lines * read} * block + {plan.source.lane} * line",
+            f"    into = {plan.lines * written} * block + {plan.target.lane} * line",
             *(f"    {line}" for line in self.body),
         ]
         return "".join(["def kernel(table, first, last):\n", *(f"    {x}\n" for x in lines)])
 
     def _transform(self, sources: Sequence[Pair], targets: Sequence[Pair]) -> None:
-        sweep, kind = self.sweep, self.sweep.kind
+        plan, kind = self.plan, self.plan.kind
         steps = [self._pass] * len(self.radices)
-        if sweep.is_real:
+        if plan.is_real:
             steps.insert(0 if kind == "to real" else len(steps), self._untangle)
-        is_tiled = [self.width > 1 and x.lane != 1 for x in (sweep.source, sweep.target)]
-        here = self._scratch() if is_tiled[0] else _side_by_side(sources, sweep.source)
+        is_tiled = [self.width > 1 and x.lane != 1 for x in (plan.source, plan.target)]
+        here = self._scratch() if is_tiled[0] else _side_by_side(sources, plan.source)
         if is_tiled[0]:
             self._tiles(sources, here, False)
         for k, step in enumerate(steps):
             is_last = k == len(steps) - 1
             is_direct = is_last and not is_tiled[1]
-            there = _side_by_side(targets, sweep.target) if is_direct else self._scratch()
+            there = _side_by_side(targets, plan.target) if is_direct else self._scratch()
             step(here, there, k - (kind == "to real"))
             here = there
         if is_tiled[1]:
@@ -246,8 +243,8 @@ class _Writer:
 
     def _tiles(self, planes: Sequence[Pair], scratch: _Lines, is_back: bool) -> None:
         """Moves lines that each lie in a row to their lanes, or back."""
-        width, count = self.width, self.sweep.counts[is_back]
-        lane = (self.sweep.target if is_back else self.sweep.source).lane
+        width, count = self.width, self.plan.counts[is_back]
+        lane = (self.plan.target if is_back else self.plan.source).lane
         stride = width * len(planes)
         lines = [f"j = smaller({width} * k, {count - width})"]
         for number, (buffer, start) in enumerate(planes):
@@ -267,10 +264,10 @@ class _Writer:
         code.lines += [f"store_lanes({at}, {x})" for at, x in zip(lines.at(index), parts)]
 
     def _pass(self, here: _Lines, there: _Lines, number: int) -> None:
-        sweep, code = self.sweep, Butterflies(len(self.body))
+        plan, code = self.plan, Butterflies(len(self.body))
         radix, done = self.radices[number], prod(self.radices[:number])
-        count, is_last = sweep.points // radix, number == len(self.radices) - 1
-        factor = "f0" if number == 0 and not sweep.is_real else ""
+        count, is_last = plan.points // radix, number == len(self.radices) - 1
+        factor = "f0" if number == 0 and not plan.is_real else ""
         zs = [self._load(code, here, f"k + {j * count}", factor) for j in range(radix)]
         code.lines.append(f"j = k - k % {done}")
         for frequency, z in enumerate(code.transform(zs)):
@@ -278,16 +275,16 @@ class _Writer:
             if frequency and not is_last:
                 at = f"{_HEAD} + {2 * frequency} * j"
                 z = code.times(z, code.pair(f"load(w, {at})", f"load(w, {at} + 1)"))
-            elif is_last and sweep.kind == "twisted":
-                starts = [f"{self.further + k * sweep.points * sweep.lines} + line" for k in (0, 1)]
-                twists = _Lines(("w", "w"), (starts[0], starts[1]), sweep.lines)
+            elif is_last and plan.kind == "twisted":
+                starts = [f"{self.further + k * plan.points * plan.lines} + line" for k in (0, 1)]
+                twists = _Lines(("w", "w"), (starts[0], starts[1]), plan.lines)
                 z = code.times(z, self._load(code, twists, index))
-            self._store(code, there, index, z, is_last and sweep.kind in ("complex", "to real"))
+            self._store(code, there, index, z, is_last and plan.kind in ("complex", "to real"))
         self._loop(count, code.lines)
 
     def _untangle(self, here: _Lines, there: _Lines, number: int) -> None:
         """From the transform of the paired entries to the half spectrum, or back."""
-        points, is_inverse = self.sweep.points, self.sweep.kind == "to real"
+        points, is_inverse = self.plan.points, self.plan.kind == "to real"
         code = Butterflies(len(self.body))
         weight, *turn, sign = (code.let(f"load(w, {self.further + j} + 4 * k)") for j in range(4))
         mirror, factor = f"{points} - k", sign if is_inverse else ""

@@ -15,7 +15,7 @@ class Signature(NamedTuple):
     """Roughly, in additions."""
 
 
-DEAR = 20
+EXPENSIVE = 20
 """From this cost on, a result is stored and not computed a second time."""
 
 INLINE = "exp", "expm1", "log", "cosh"
@@ -37,8 +37,8 @@ FUNCTIONS = {
     **_rows("maximum minimum", Signature((REAL, REAL), REAL, 2)),
     **_rows("divide", Signature((REAL, REAL), REAL, 6)),
     **_rows("sqrt", Signature((REAL,), REAL, 8)),
-    **_rows(_TRANSCENDENTAL, Signature((REAL,), REAL, 2 * DEAR)),
-    **_rows("power arctan2 hypot fmod", Signature((REAL, REAL), REAL, 2 * DEAR)),
+    **_rows(_TRANSCENDENTAL, Signature((REAL,), REAL, 2 * EXPENSIVE)),
+    **_rows("power arctan2 hypot fmod", Signature((REAL, REAL), REAL, 2 * EXPENSIVE)),
     **_rows("less less_equal greater greater_equal equal not_equal", Signature((REAL, REAL), MASK)),
     **_rows("logical_and logical_or logical_xor", Signature((MASK, MASK), MASK)),
     **_rows("logical_not", Signature((MASK,), MASK)),

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 from tapekit.backends.interpreter import MOVING, MULTIPLE, Step, step_of
-from tapekit.backends.looping import Body, looping
+from tapekit.backends.looping import looping
 from tapekit.backends.native.factors import Handle, is_factor
 from tapekit.backends.native.loops.routines import adding
 from tapekit.backends.native.lowering import Compiled
@@ -17,9 +17,9 @@ from tapekit.backends.native.repeats import Ends, Repeat
 from tapekit.backends.native.scripts import GuardFailure, Kernels, Script
 from tapekit.ir.function import ZERO, Function, Location, Node, memoised, note_origin
 from tapekit.ir.op import Op
-from tapekit.ir.pruning import deaths
+from tapekit.ir.pruning import deaths, pruned
 from tapekit.ir.scan import Scan, ZerosLike
-from tapekit.ir.types import Slots, is_complex
+from tapekit.ir.types import Slots, Spec, Value, Values, is_complex
 from tapekit.ops.arithmetic import ADD, Add, Zeros
 
 Leases = dict[int, Lease]
@@ -114,7 +114,7 @@ class Linker:
         shared = cast(Compiled, op.shared)
         if shared.body.has_complex:
             leases[:] = [plane for lease in leases for plane in lease.planes()]
-        if not shared.lowered.watches:
+        if not shared.lowered.has_checks:
             return self.script.call(shared.routine, leases, op.parameters)
         leases.insert(0, self._failures or self.script.zeros(1))
         self._failures = None
@@ -174,7 +174,7 @@ class Linker:
         results = list(map(self._new_place, node.outputs))
         targets = [lease.place for lease in results]
         if isinstance(node.op, Scan) and _has_kernels(node.op):
-            prepare = partial(_program, self.script.memory.inner, self.script.kernels)
+            prepare = partial(Program, memory=self.script.memory.inner, kernels=self.script.kernels)
             step: Step = MULTIPLE, looping(node.op, prepare), node.outputs, node.inputs, ()
         else:
             step = step_of(node, (), self._specs)
@@ -183,10 +183,26 @@ class Linker:
         return results
 
 
-def _program(memory: Memory, kernels: Kernels, function: Function) -> Body:
-    from tapekit.backends.native.programs import Program
+class Program:
+    """It copies its inputs in and its outputs out, so programs can share one `memory`."""
 
-    return Program(function, memory, kernels)
+    def __init__(self, function: Function, memory: Memory, kernels: Kernels) -> None:
+        function = pruned(function)
+        linker = Linker(function, Script(memory, kernels), {}, _nothing_else)
+        read = {slot for node in function.nodes for slot in node.inputs}.union(function.outputs)
+        pairs = enumerate(zip(function.inputs, linker.inputs))
+        self._inputs = [(k, place.put) for k, (slot, place) in pairs if slot in read]
+        self._outputs = [
+            lease and (lease.place, cast(Spec, function.specs[slot]))
+            for lease, slot in zip(linker.outputs, function.outputs)
+        ]
+        self._script = linker.script
+
+    def __call__(self, inputs: Values) -> list[Value]:
+        for position, put in self._inputs:
+            put(inputs[position])
+        self._script.run(iter)
+        return [output and output[0].get(output[1]) for output in self._outputs]
 
 
 class _BodyLinker(Linker):
@@ -196,7 +212,7 @@ class _BodyLinker(Linker):
         self, body: Function, script: Script, planes: list[Lease], failures: list[Lease]
     ) -> None:
         self._planes, self._failures = planes, failures.pop() if failures else None
-        super().__init__(body, script, {}, nothing_else)
+        super().__init__(body, script, {}, _nothing_else)
 
     def results(self, carries: int) -> list[Lease]:
         """The planes of its outputs, with the failures after so many."""
@@ -214,12 +230,13 @@ class _BodyLinker(Linker):
         return [lease_for(self._specs[node.outputs[0]], self.script.zeros)]
 
     def _check(self) -> None:
-        pass
+        """The failures are a carry, which is checked after the loop."""
 
-    _finish = _check
+    def _finish(self) -> None:
+        """The loop ends the batch."""
 
 
-def nothing_else(slot: int, is_for_kernel: bool) -> Lease:
+def _nothing_else(slot: int, is_for_kernel: bool) -> Lease:
     raise AssertionError("This function captures nothing.")
 
 

@@ -47,7 +47,7 @@ class Compiled(Call):
     def routine(self) -> Routine:
         lowered = self.lowered
         spent = [x for s in self.body.arguments if s in self.spent for x in lowered.planes(s)]
-        return Routine(*lowered.ends(), spent + [lowered.earlier_failures] * lowered.watches)
+        return Routine(*lowered.ends(), spent + [lowered.earlier_failures] * lowered.has_checks)
 
 
 class Lowering:
@@ -72,14 +72,13 @@ class Lowering:
             else:
                 self._values.update(zip(node.outputs, self._lowered(node)))
         self.outputs = [term for slot in function.outputs for term in self.planes(slot)]
-        self.watches = self.failures is not self.earlier_failures
+        self.has_checks = self.failures is not self.earlier_failures
 
     def ends(self) -> tuple[list[Term], list[Term]]:
         """What is known and what is wanted. Each begins with the failures, if there is a check."""
-        count = self.watches
-        return [self.earlier_failures] * count + self.arguments, [
-            self.failures
-        ] * count + self.outputs
+        if not self.has_checks:
+            return self.arguments, self.outputs
+        return [self.earlier_failures, *self.arguments], [self.failures, *self.outputs]
 
     def term(self, slot: int) -> Term:
         value = self._value(slot)
@@ -123,9 +122,9 @@ class Lowering:
             return [own.forward(terms, *ts, *xs[count:])]
         if isinstance(op, Primitive | LinearPrimitive | MatrixProduct | KernelSolve):
             value = op.value(terms, *xs)
-            return [self._watched(value) if op.has_effect else value]
+            return [self._checked(value) if op.has_effect else value]
         if isinstance(op, Untied):
-            return [self._watched(self._ties(op.kink, xs))]
+            return [self._checked(self._ties(op.kink, xs))]
         return [self._entrywise(op, shape, [terms.broadcast(x, shape) for x in xs])]
 
     def _entrywise(self, op: Op, shape: Shape, xs: list[Term]) -> Term:
@@ -190,7 +189,7 @@ class Lowering:
             return tuple(products)
         return self._plus(products[0], self._negated(products[3])), self._plus(*products[1:3])
 
-    def _watched(self, failed: Term) -> Term:
+    def _checked(self, failed: Term) -> Term:
         self.failures = self.terms.update(
             self.failures, failed, broadcasting((), failed.shape), True
         )

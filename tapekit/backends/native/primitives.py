@@ -24,25 +24,27 @@ class Part(NamedTuple):
     place: Place | None = None
 
 
-class Primitive(Discrete):
-    """`value(terms, *operands)`. If it `is_check`, that is a mask of the entries that fail."""
+class KernelOp(Op):
+    """Exists only in compiled bodies: it is lowered to terms, and never interpreted."""
 
     name = "primitive"
-
-    def __init__(self, value: Callable[..., Term], is_check: bool = False) -> None:
-        self.value, self.has_effect = value, is_check
 
     def apply(self, *xs: Value) -> Value:
         raise NotImplementedError
 
 
-class LinearPrimitive(Flat):
+class Primitive(KernelOp, Discrete):
+    """`value(terms, *operands)`. If it `is_check`, that is a mask of the entries that fail."""
+
+    def __init__(self, value: Callable[..., Term], is_check: bool = False) -> None:
+        self.value, self.has_effect = value, is_check
+
+
+class LinearPrimitive(KernelOp, Flat):
     """Linear in its first operands, which have `shapes`. Its functions get the others last.
 
     With a `value`, it is linear only near the point, and splits the `ties` that it finds.
     """
-
-    name = "primitive"
 
     def __init__(
         self,
@@ -55,10 +57,7 @@ class LinearPrimitive(Flat):
         self.shapes, self.forward, self.back = shapes, forward, back
         self.value, self.ties, self.splits = value or forward, ties, ties is not None
 
-    def apply(self, *xs: Value) -> Value:
-        raise NotImplementedError
-
-    linear_map = transposed_map = apply  # type: ignore[assignment]
+    linear_map = transposed_map = KernelOp.apply  # type: ignore[assignment]
 
     def reads(self, active: Mask) -> Iterable[int]:
         return range(len(self.shapes), len(active))
@@ -71,19 +70,14 @@ class LinearPrimitive(Flat):
 PlanarFunction = Callable[..., Planes]
 
 
-class PlanarMap(Op):
+class PlanarMap(KernelOp):
     """Linear over the reals in its first operand, whose planes its functions get all at once.
 
     Tables follow. As everywhere, the transpose `back` does not conjugate.
     """
 
-    name = "primitive"
-
     def __init__(self, forward: PlanarFunction, back: PlanarFunction) -> None:
         self.forward, self.back = forward, back
-
-    def apply(self, *xs: Value) -> Value:
-        raise NotImplementedError
 
     def reads(self, active: Mask) -> Iterable[int]:
         return range(1, len(active))

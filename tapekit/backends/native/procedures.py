@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
+from tapekit.backends.native.primitives import KernelOp
 from tapekit.backends.native.terms import Procedure, Term, Terms
 from tapekit.ir.builder import Tangents, Var, emit
 from tapekit.ir.function import Function
-from tapekit.ir.op import OUTPUT, Op
-from tapekit.ir.types import Mask, Value
+from tapekit.ir.op import OUTPUT
+from tapekit.ir.types import Mask
 from tapekit.ops.arithmetic import add, negative
 
 _CUMULATIVE_SUM = """def kernel(table, first, last):
@@ -24,6 +25,31 @@ _CUMULATIVE_SUM = """def kernel(table, first, last):
             for k in range({inner}):
                 store(y, at + k, load(y, at + k - {step}) + load(x, at + k))
 """
+_SHARED_SEARCH = 16_384
+"""From so many keys on, threads share a search."""
+_SEARCH = """def kernel(table, first, last):
+    entries = array(table, 0)
+    keys = array(table, 1)
+    y = array(table, 2)
+    for i in range({turns}):
+        key = load(keys, i)
+        at = 0
+"""
+# As in NumPy, a NaN passes every entry.
+_HALVING = "        at += {half} * ~(load(entries, at + {half} - 1) {stops} key)\n"
+_FOUND = "        store(y, i, from_index(at))\n"
+
+
+def insertion_points(terms: Terms, entries: Term, keys: Term, passes_equals: bool) -> Term:
+    """The steps have no branches, so that the searches for several keys overlap."""
+    count, steps, extent = entries.size + 1, [], keys.size * (keys.size >= _SHARED_SEARCH)
+    while count > 1:
+        steps.append(_HALVING.format(half=count // 2, stops=">" if passes_equals else ">="))
+        count -= count // 2
+    source = "".join([_SEARCH.format(turns="first, last" if extent else keys.size), *steps, _FOUND])
+    return terms.call(
+        Procedure(source, 8 * len(steps) * keys.size, extent), keys.shape, entries, keys
+    )
 
 
 def cumulative_sum(terms: Terms, x: Term, axis: int, is_backward: bool) -> Term:
@@ -40,7 +66,7 @@ def cumulative_sum(terms: Terms, x: Term, axis: int, is_backward: bool) -> Term:
     return terms.call(Procedure(source, 4 * x.size), x.shape, x)
 
 
-class KernelSolve(Op):
+class KernelSolve(KernelOp):
     """`substitute(terms, load, factor, *tables, back)`, with so many `tables`.
 
     The matrix follows, for its tangent, and then the tables of `changes`. Those two give that
@@ -55,9 +81,6 @@ class KernelSolve(Op):
     ) -> None:
         self.substitute, self.changes, self.tables, self.back = substitute, changes, tables, back
         self.arity: int = 2 + tables
-
-    def apply(self, *xs: Value) -> Value:
-        raise NotImplementedError
 
     def value(self, terms: Terms, *xs: Term) -> Term:
         return self.substitute(terms, *xs, self.back)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from tapekit.backends.native.codegen.cache import address_of
 from tapekit.backends.native.codegen.driver import Batch, driver
-from tapekit.backends.native.codegen.printing import printed
+from tapekit.backends.native.codegen.printing import source_of
 from tapekit.backends.native.loops.routines import Routine, copying, zeroing
 from tapekit.backends.native.memory import Cell, Lease, Memory
 
@@ -53,7 +53,7 @@ class Kernels:
         if calls is None:
             calls = []
             for kernel in routine.kernels:
-                source, buffers, parameters = printed(kernel)
+                source, buffers, parameters = source_of(kernel)
                 address = self.address(source)
                 calls.append(_Call(address, buffers, parameters, kernel.extent, kernel.work))
             self._calls[routine] = calls

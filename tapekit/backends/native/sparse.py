@@ -35,7 +35,7 @@ _BY_ENTRIES = """    for i in range({size}):
 """
 
 
-def packed(indices: Value) -> Value:
+def packed_indices(indices: Value) -> Value:
     """32-bit integers in the memory of doubles, as `load_index` reads them."""
     table = np.zeros(len(indices) // 2 + 1)
     table.view(np.int32)[: len(indices)] = indices

@@ -19,7 +19,7 @@ def thread_count() -> int:
     return min(int(outermost), cores or 1) if _is_count(outermost) else cores or 1
 
 
-class Pace:
+class ThreadTuner:
     """Whether threads make one piece of work quicker, as its own runs have shown.
 
     That hangs on how far apart the cores' caches are, and on what else the machine is doing. So the

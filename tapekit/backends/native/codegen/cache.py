@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from contextlib import suppress
+from ctypes import CFUNCTYPE, c_int64, c_void_p
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -25,6 +26,8 @@ from tapekit.backends.native.codegen.libm import vector_prefix
 from tapekit.backends.native.codegen.translation import translated
 from tapekit.backends.native.processor import processor
 
+KERNEL = CFUNCTYPE(None, c_void_p, c_int64, c_int64)
+"""Makes the address of a `kernel(table, first, last)` callable from Python."""
 _LOADED: dict[str, int] = {}
 _LOCK = Lock()
 

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.backends.native.codegen.cache import address_of
-from tapekit.backends.native.threads import Pace, thread_count
+from tapekit.backends.native.codegen.cache import KERNEL, address_of
+from tapekit.backends.native.threads import ThreadTuner, thread_count
 
 # A call is three words: its kernel, its table, and the extent of its shared loop or 0. The board
 # counts the finished shares, says whether the caller has started, and then notes for each share
@@ -82,12 +82,10 @@ def kernel(table, thread, threads):
                     give_way(pause)
 """
 
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-
 
 @cache
 def driver() -> Callable[..., None]:
-    return _KERNEL(address_of(_SOURCE))
+    return KERNEL(address_of(_SOURCE))
 
 
 @cache
@@ -139,18 +137,18 @@ class Batch:
         self._calls[:, 1] = self._tables.ctypes.data + 8 * self._calls[:, 1]
         self._head = np.array([self._calls.ctypes.data, len(self._calls), 0, _pause()], np.int64)
         self._address, self._most_threads = self._head.ctypes.data, most_threads
-        self._pace = Pace() if most_threads > 1 else None
+        self._tuner = ThreadTuner() if most_threads > 1 else None
 
     def __call__(self) -> None:
-        if self._pace is None:
+        if self._tuner is None:
             driver()(self._address, 0, 1)
             return
-        threads, start = self._pace.choose(min(self._most_threads, thread_count())), perf_counter()
+        threads, start = self._tuner.choose(min(self._most_threads, thread_count())), perf_counter()
         if threads == 1:
             driver()(self._address, 0, 1)
         else:
             self._run_on(threads)
-        self._pace.note(threads, perf_counter() - start)
+        self._tuner.note(threads, perf_counter() - start)
 
     def _run_on(self, threads: int) -> None:
         # A helper may start late, when all is done. Its own board then tells it so.

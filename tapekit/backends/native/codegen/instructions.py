@@ -58,10 +58,10 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, kind(ir.Undefined), ir.VectorType(INT, lanes)(None))
 
 
-def shuffled(builder: Any, vector: Any, lanes: Iterable[int]) -> Any:
-    """The lane that follows the last is zero."""
-    order = list(lanes)
-    return builder.shuffle_vector(vector, vector.type(None), ir.VectorType(INT, len(order))(order))
+def shuffled(builder: Any, vector: Any, lanes: Iterable[int], other: Any = None) -> Any:
+    """Picks these lanes. Those of `other`, or else zeros, follow the last lane of `vector`."""
+    order, other = list(lanes), vector.type(None) if other is None else other
+    return builder.shuffle_vector(vector, other, ir.VectorType(INT, len(order))(order))
 
 
 def declared(module: ir.Module, symbol: str, result: Any, operands: Iterable[Any]) -> ir.Function:

@@ -21,7 +21,7 @@ from tapekit.backends.native.codegen.instructions import (
 )
 from tapekit.backends.native.codegen.lanes import load_lanes, store_lanes, transpose
 from tapekit.backends.native.codegen.libm import call_libm, fmod
-from tapekit.backends.native.functions import DEAR, FUNCTIONS
+from tapekit.backends.native.functions import EXPENSIVE, FUNCTIONS
 from tapekit.backends.native.processor import processor
 
 
@@ -141,7 +141,7 @@ INTRINSICS: dict[str, Callable[..., Any]] = {
     **{
         name: partial(call_libm, "pow" if name == "power" else name.replace("arc", "a"))
         for name, function in FUNCTIONS.items()
-        if function.cost >= DEAR
+        if function.cost >= EXPENSIVE
     },
     **EXPONENTIALS,
     **{name: _instruction(name) for name in ("floor", "ceil", "trunc", "rint", "sqrt", "copysign")},

@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from tapekit.backends.native.codegen.instructions import DOUBLE, INT, LONG
+from tapekit.backends.native.codegen.instructions import DOUBLE, LONG, shuffled
 
 
 def _address(builder: Any, buffer: Any, offset: Any, kind: ir.VectorType) -> Any:
@@ -25,10 +25,6 @@ def store_lanes(builder: Any, buffer: Any, offset: Any, value: Any) -> None:
     builder.store(value, address, align=8).set_metadata("tbaa", buffer.tag)
 
 
-def _shuffled(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(lanes)), lanes))
-
-
 def transpose(builder: Any, *operands: Any) -> None:
     """Copies a square tile. Source and target are each a buffer, a start and a stride of rows."""
     source, start, stride, target, other_start, other_stride, width = operands
@@ -42,8 +38,8 @@ def transpose(builder: Any, *operands: Any) -> None:
     for bit in (1 << k for k in range(count.bit_length() - 1)):
         low = [count + k - bit if k & bit else k for k in range(count)]
         for k in (k for k in range(count) if not k & bit):
-            pair = rows[k], rows[k + bit]
-            rows[k] = _shuffled(builder, *pair, low)
-            rows[k + bit] = _shuffled(builder, *pair, [lane + bit for lane in low])
+            first, second = rows[k], rows[k + bit]
+            rows[k] = shuffled(builder, first, low, second)
+            rows[k + bit] = shuffled(builder, first, [lane + bit for lane in low], second)
     for offset, row in zip(offsets(other_start, other_stride), rows):
         store_lanes(builder, target, offset, row)

@@ -30,7 +30,13 @@ OPERATORS = {
 }
 
 
-class Printed(NamedTuple):
+def literal(number: float) -> str:
+    """A double in a kernel's source, where `INF` and `NAN` are names."""
+    text = f"({float(number)!r})"
+    return text if isfinite(number) else text.upper()
+
+
+class KernelSource(NamedTuple):
     """`kernel(table, first, last)` finds in `table` the addresses of these buffers, and then the
     values of these parameters. It runs the turns from `first` up to `last` of a shared loop."""
 
@@ -39,9 +45,9 @@ class Printed(NamedTuple):
     parameters: list[int]
 
 
-def printed(kernel: Kernel | ProcedureCall) -> Printed:
+def source_of(kernel: Kernel | ProcedureCall) -> KernelSource:
     if isinstance(kernel, ProcedureCall):
-        return Printed(kernel.procedure.source, kernel.buffers, [])
+        return KernelSource(kernel.procedure.source, kernel.buffers, [])
     printer = _Printer()
     for nest in kernel.nests:
         printer.nest(nest)
@@ -49,7 +55,7 @@ def printed(kernel: Kernel | ProcedureCall) -> Printed:
     head = [f"    a{k} = array(table, {k})" for k in range(len(buffers))]
     head += [f"    p{k} = table[{len(buffers) + k}]" for k in range(len(parameters))]
     lines = ["def kernel(table, first, last):", *head, *printer.lines, ""]
-    return Printed("\n".join(lines), buffers, parameters)
+    return KernelSource("\n".join(lines), buffers, parameters)
 
 
 class _Printer:
@@ -137,7 +143,7 @@ class _Printer:
         if operation in OPERATORS:
             return OPERATORS[operation].format(*operands)
         if operation == "number":
-            return f"({float(data)!r})" if isfinite(data) else f"({float(data)!r})".upper()
+            return literal(data)
         if operation == "parameter":
             return self.parameters.setdefault(data, f"p{len(self.parameters)}")
         if operation == "affine":

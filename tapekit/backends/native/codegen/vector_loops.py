@@ -25,7 +25,7 @@ from tapekit.backends.native.codegen.instructions import (
     suffix,
 )
 from tapekit.backends.native.codegen.intrinsics import COMBINATIONS, INTRINSICS
-from tapekit.backends.native.functions import DEAR, FUNCTIONS
+from tapekit.backends.native.functions import EXPENSIVE, FUNCTIONS
 from tapekit.backends.native.processor import processor
 
 _MOST_RUNS = 8
@@ -113,7 +113,7 @@ class Lanes:
             if found is not None:
                 return found
         vectors = list(map(self.vector, operands))
-        if self._active is not None and name in FUNCTIONS and FUNCTIONS[name].cost >= DEAR:
+        if self._active is not None and name in FUNCTIONS and FUNCTIONS[name].cost >= EXPENSIVE:
             # A zero in a spare lane could send a library down its slow path.
             order = [min(lane, self._used - 1) for lane in range(self.count)]
             vectors = [shuffled(self.b, x, order) for x in vectors]

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, addressof, c_char, c_int64, c_void_p
+from ctypes import addressof, c_char
 from functools import reduce
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from tapekit.backends.native.codegen.cache import address_of
+from tapekit.backends.native.codegen.cache import KERNEL, address_of
 from tapekit.backends.native.staging.statements import Writer
 from tapekit.backends.native.staging.values import View
 from tapekit.ir.types import Value
-
-_KERNEL = CFUNCTYPE(None, c_void_p, c_int64, c_int64)
 
 
 def address(array: Value) -> int:
@@ -27,7 +24,7 @@ def address(array: Value) -> int:
 
 def run_kernel(words: Value, position: int, table: int, extent: int) -> None:
     """Call the kernel whose address is at this `position`, with the words from `table` on."""
-    _KERNEL(int(words[position]))(address(words) + 8 * table, 0, extent)
+    KERNEL(int(words[position]))(address(words) + 8 * table, 0, extent)
 
 
 def _staged_call(words: View, position: int, table: int, extent: int) -> None:
@@ -41,9 +38,9 @@ run_kernel.staged = _staged_call  # type: ignore[attr-defined]
 class StagedMethod:
     """It serves all objects that have the constants of `prototype`."""
 
-    def __init__(self, prototype: Any, name: str, origins: Counter[str] | None = None) -> None:
+    def __init__(self, prototype: Any, name: str) -> None:
         writer = Writer(prototype, name)
-        self._run = _KERNEL(address_of(writer.text, origins))
+        self._run = KERNEL(address_of(writer.text))
         self._scratch = writer.source.scratch
         self._arrays, self._numbers = attrgetter(*writer.arrays), attrgetter(*writer.numbers)
         self._counts = len(writer.arrays), len(writer.numbers)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
-from math import isfinite, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tapekit.backends.native.codegen.printing import OPERATORS
+from tapekit.backends.native.codegen.printing import OPERATORS, literal
 from tapekit.backends.native.functions import FUNCTIONS, INDEX, MASK, REAL
 from tapekit.ir.types import Shape
 
@@ -77,9 +77,10 @@ class Source:
         """One of NumPy's functions, on numbers."""
         if not any(isinstance(x, Number) for x in xs):
             return getattr(np, name)(*xs).item()
-        if name == "power" and not isinstance(xs[1], Number) and float(xs[1]).is_integer():
-            return reduce(partial(self.apply, "multiply"), [xs[0]] * int(xs[1]), 1.0)
-        if name == "power" and not isinstance(xs[1], Number) and xs[1] == 0.5:
+        exponent = xs[1] if name == "power" and not isinstance(xs[1], Number) else -1
+        if exponent >= 0 and exponent % 1 == 0:
+            return reduce(partial(self.apply, "multiply"), [xs[0]] * int(exponent), 1.0)
+        if exponent == 0.5:
             return self.apply("sqrt", xs[0])
         if name == "multiply" and not isinstance(xs[0], Number) and xs[0] == 0:
             return xs[0]  # An entry that a table lacks.
@@ -105,9 +106,7 @@ def text_of(x: Any, kind: str | None = None) -> str:
         return x.name if x.kind == kind else f"({_CONVERSIONS[x.kind, kind].format(x.name)})"
     if kind == MASK:
         return "(0 == 0)" if x else "(0 != 0)"
-    if kind == INDEX:
-        return f"({int(x)})"
-    return f"({float(x)!r})" if isfinite(x) else f"({float(x)!r})".upper()
+    return f"({int(x)})" if kind == INDEX else literal(x)
 
 
 class Staged(NDArrayOperatorsMixin):
