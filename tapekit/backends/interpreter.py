@@ -1,6 +1,6 @@
 """Runs a function with NumPy, and drops each value as soon as it is dead.
 
-A function that runs often, as the body of a loop does, is printed as Python first.
+For a function that runs often, as the body of a loop does, it generates Python source.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from tapekit.ir.scan import Scan
 from tapekit.ir.types import Slots, Specs, Value
 
 BINARY, UNARY, GENERAL, MOVING, MULTIPLE = range(5)
-"""How a step is called. The last two get a list, which is all that refers to their dead operands,
-and which they empty. The last one gives a list."""
+"""How a step is called. `MOVING` and `MULTIPLE` steps get their operands in a list, which they
+empty, so that they can write into a dead one. A `MULTIPLE` step returns a list."""
 
 _HOT, _LONGEST_PRINTED = 30, 5000
-"""Printing a node costs as much as so many runs of it save."""
+"""Source is generated after so many runs, which repay it, for up to so many nodes."""
 
 WORTH_REUSING = 2**14
 """Entries. A smaller result comes from the allocator's own heap, which is quicker than a check."""
@@ -42,6 +42,7 @@ Watch = Callable[[Sequence[Step], Sequence[Location]], Iterable[Step]]
 
 
 def step_of(node: Node, dead: Slots, specs: Specs) -> Step:
+    """How to run a node. The values in `dead` are not needed after it."""
     op, inputs, outputs, _ = node
     output: Any = outputs
     run: Callable[..., Value]
@@ -77,7 +78,7 @@ def _in_place(run: Callable[..., Value], operands: list[Value]) -> Value:
 def _reusing(
     run: Callable[..., Value], ways: list[tuple[int, Callable[..., Value]]], operands: list[Value]
 ) -> Value:
-    """Into an operand that is no longer needed, unless another has a batch axis and it has none."""
+    """Writes the result into a dead operand, if nothing else refers to one and the result fits."""
     for position, into in ways:
         if owns(operands, position):
             target = operands[position]
@@ -94,7 +95,7 @@ def _fits(operand: Value, target: np.ndarray[Any, Any]) -> bool:
 
 
 class Executable:
-    """Of a function that is pruned."""
+    """A pruned function, ready to be called on values."""
 
     def __init__(self, function: Function) -> None:
         self._arguments, self._outputs = function.arguments, function.outputs
@@ -145,7 +146,10 @@ class Executable:
         return [values[slot] for slot in self._outputs]
 
     def _print(self) -> Callable[[list[Value]], list[Value]]:
-        """Only numbers go into the source, and each step is one line."""
+        """Generates the function as Python source.
+
+        Each step is one line, so an error's line names it.
+        """
 
         def names(slots: Iterable[int]) -> str:
             return "".join(f"v{slot + 1}, " for slot in slots)

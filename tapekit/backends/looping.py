@@ -24,7 +24,7 @@ Prepare = Callable[[Function], Body]
 
 
 def looping(scan: Scan, prepare: Prepare) -> Body:
-    """For a scan that is pruned."""
+    """A callable that runs a pruned scan. `prepare` makes its body, or its blocks, runnable."""
     return _ByTurns(scan, prepare(scan.body)) if scan.bound is None else _ByBlocks(scan, prepare)
 
 
@@ -70,7 +70,11 @@ class _ByTurns:
 
 
 class _ByBlocks:
-    """Each block is a scan that saves all. The scans that read its rows have the same blocks."""
+    """Runs a checkpointed scan in blocks of turns, and keeps only snapshots between blocks.
+
+    Each block runs as a short scan that saves everything. A scan that reads the saved rows uses the
+    same blocks.
+    """
 
     def __init__(self, scan: Scan, prepare: Prepare) -> None:
         assert scan.bound is not None
@@ -137,7 +141,7 @@ class _ByBlocks:
 
 
 class _History:
-    """What the blocks of a scan saved, from snapshots of the carries with which some began."""
+    """Recomputes what the blocks of a scan saved, from snapshots of the carries."""
 
     def __init__(self, runner: _ByBlocks, fixed: Values, xs: Values) -> None:
         from tapekit.ad.snapshots import Snapshots
@@ -169,7 +173,10 @@ class _History:
 
 
 class _Recomputed(Sequence[Value]):
-    """The rows of a saved output. They are read in blocks, and by index only for their type."""
+    """Stands for a saved output of a checkpointed scan.
+
+    Its rows are recomputed block by block. Only row 0 can be indexed, to learn the rows' type.
+    """
 
     def __init__(self, history: _History, position: int) -> None:
         self.history, self.position = history, position

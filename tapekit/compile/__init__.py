@@ -1,17 +1,18 @@
-"""Makes a function of a recording whose repeated parts are compiled calls, and runs it.
+"""`f.compile()`: rewrites a recording so that its repeated parts are compiled calls, and runs it.
 
-`building` starts the work, and `rolling` leaves most turns of a long loop out of it.
-`point` takes derivatives from the result, and `report` describes it.
+A *unit* is a run of nodes, such as one turn of a loop. A *family* is all units with the same
+structure, and a *segment* is the compiled call that they share. Begin at `building`, which does
+these steps:
 
-1. `layout` divides a replay at the turns of its loops. `families` groups the equal parts, and
-   `specialising` tells a family's code from its data.
-2. `body` makes a family's body, from the `decompositions` of its operations. `integers` keeps
-   those exact, `complexes` and `fourier` add complex values and their transforms, and `steady`
-   finds the zeros whose roots need no derivative.
-3. A `segment` is a call of such a body. Its derivatives come from `ad/`, and are segments too.
-   `saving` chooses what they do not compute again.
-4. The `executable` runs each stage with `backends/native/`.
+1. `rolling` leaves out most turns of a long loop, and later puts a scan in their place.
+2. `layout` divides the replay into units, and `families` groups them.
+3. `specialising` writes each family's `body`, from the `decompositions` of its operations. These
+   are in `products`, `matrices`, `solves`, `fourier`, `queries`, `integers` and `complexes`.
+   `steady` finds entries that are always zero.
+4. A `segment` calls such a body, and `fusing` puts the segments in place of the nodes. Derivatives
+   come from `ad/` and are segments too. `saving` chooses what they store and what they recompute.
+5. The `executable` runs the result with `backends/native/`. `point` takes derivatives from it, with
+   the interpreter as a fallback, and `report` describes it.
 
-`matrices` and `solves` decompose sparse products and linear solves. `closures` compiles residuals,
-with `segmenting` and `jacobians`.
+`closures` compiles the residual of a nonlinear solve, with `segmenting` and `jacobians`.
 """

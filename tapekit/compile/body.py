@@ -33,9 +33,10 @@ Range = tuple[int, int]
 
 
 class Decomposition(NamedTuple):
-    """An operation as `build(body, operands, shape, starts, *details)`, which gives its output.
+    """How to write an operation into a body: `build(body, operands, shape, starts, *details)`.
 
-    Nodes with equal `build`, `details` and shapes share their code, whatever their `starts`.
+    `starts` are the offsets of its slices. Nodes with equal `build`, `details` and shapes share
+    their code, whatever their `starts`.
     """
 
     build: Callable[..., Var]
@@ -44,12 +45,18 @@ class Decomposition(NamedTuple):
 
 
 def doubles(shape: Shape, in_pairs: bool = False) -> Spec:
-    """In a kernel all values are such, masks and positions too. Complex ones come `in_pairs`."""
+    """The type of a value in a kernel: masks and indices are doubles too.
+
+    `in_pairs` means complex.
+    """
     return make_spec(shape, np.dtype(complex if in_pairs else float))
 
 
 class Body(Builder):
-    """A place is a window, or a variable with flat positions. Equal values are made once."""
+    """Builds a segment's body, and makes equal values only once.
+
+    A *place* is a part of an array: a window, or a variable with flat positions.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -83,6 +90,7 @@ class Body(Builder):
         )
 
     def table(self, values: Value) -> Var:
+        """An input for a constant array that belongs to an operation."""
         slot = next((slot for slot, table in self.tables.items() if table is values), None)
         spec = doubles(values.shape, np.iscomplexobj(values))
         table = self.input(spec) if slot is None else Var(self, slot)
@@ -109,7 +117,7 @@ class Body(Builder):
         return self._once(Primitive(lambda terms: terms.fill(shape, value)), shape, (), repr(value))
 
     def check(self, failed: Callable[..., Term], *operands: Var) -> Var:
-        """Fails the guard if any entry of `failed(terms, *operands)` holds."""
+        """Hands the sweep to the interpreter if any entry of `failed(terms, *operands)` is true."""
         return self.add(Primitive(failed, is_check=True), doubles(()), operands)
 
     def is_within(self, x: Var, low: int, high: int) -> bool:
@@ -117,7 +125,7 @@ class Body(Builder):
         return known is not None and low <= known[0] and known[1] <= high
 
     def within(self, x: Var, low: int, high: int) -> Var:
-        """`x`. Any entry outside the range fails the guard, and so does a NaN."""
+        """`x`, with a check that all its entries are in this range and none is NaN."""
 
         def outside(terms: Terms, x: Term) -> Term:
             above = terms.apply("greater_equal", x, terms.fill(x.shape, low))
@@ -131,7 +139,7 @@ class Body(Builder):
         return x
 
     def positions(self, given: Var, size: int) -> Var:
-        """What NumPy would wrap around or refuse fails the guard."""
+        """`given`, with a check that they are flat positions from 0 up to `size`."""
         return self.within(given, 0, size - 1)
 
     def elementwise(self, rule: Rule, shape: Shape, *operands: Var) -> Var:
@@ -188,7 +196,7 @@ class Body(Builder):
         )
 
     def update(self, base: Var, x: Var, place: Window | Var, adds: bool) -> Var:
-        """An assignment must reach no entry twice."""
+        """`base` with `x` added or assigned to a part. An assignment must reach no entry twice."""
         shape, positions, window = _parted(place)
 
         def forward(terms: Terms, t_base: Term, t: Term, at: Any = window) -> Term:

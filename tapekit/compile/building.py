@@ -32,7 +32,11 @@ from tapekit.sweeps.subgraph import Subgraph
 
 
 class Build:
-    """`executable` is None where there is nothing to compile. `roots` run on every replay."""
+    """The result of compiling a part of a recording, and its `guards`.
+
+    `executable` is None if there is nothing to compile. `roots` are the slots that every replay
+    computes.
+    """
 
     def __init__(self, store: Store, part: Subgraph, guards: Slots) -> None:
         self.store, self.part, targets = store, part, part.outputs + guards
@@ -79,7 +83,7 @@ class Build:
                 whole.update(error.args)
 
     def _layout(self, flat: Function, steps: list[int], gaps: Gaps) -> Layout:
-        """Of the last nodes of `flat`, which are in these time steps."""
+        """The layout of the last nodes of `flat`, which are in these time steps."""
         numbers = cast(list[int], [node.origin for node in flat.nodes])[
             len(flat.nodes) - len(steps) :
         ]
@@ -113,8 +117,11 @@ class Build:
         return executable
 
     def _within_budget(self, function: Function, lifetimes: Lifetimes) -> NativeExecutable | None:
-        """A budget is reckoned with the interpreter's values. Where kernels take more, they get
-        fewer snapshots, and if that is not enough the interpreter runs."""
+        """An executable whose buffers fit the memory budget, or None.
+
+        The schedule was planned for the interpreter's values. If kernels take more, it is planned
+        again with fewer snapshots.
+        """
         store, budget = self.store, self.store.checkpointing.budget
         steps = steps_of(store, lifetimes, self.part)
 
@@ -133,7 +140,7 @@ class Build:
         return None
 
     def drop_stale_values(self) -> None:
-        """The executable holds its own, and the interpreter would compute these again anyway."""
+        """Frees the store's stale values. The executable has its own copies."""
         store = self.store
         if not self._has_dropped and not store.graph.foreign:
             self._has_dropped = True
@@ -144,7 +151,7 @@ class Build:
 
 
 class _SavingStages(Stages):
-    """A replay leaves the values that it `saves`, for any number of derivatives."""
+    """Stages whose replay keeps the values in `saves`, for any number of derivatives."""
 
     def __init__(self, function: Function, saves: Iterable[int]) -> None:
         super().__init__(function)

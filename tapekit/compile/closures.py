@@ -41,7 +41,7 @@ _MOST_PATTERNS, _MOST_VARIANTS = 4, 4
 
 
 class Closures:
-    """Those of one functional. After the last `add`, `finish` groups them."""
+    """The closures of one functional. After the last `add`, `finish` groups them into families."""
 
     def __init__(self) -> None:
         self.memory = Memory()
@@ -114,7 +114,10 @@ class _Member:
 
 
 class ClosureFamily:
-    """Its `function` has the slots of its first member, and new ones for inputs and constants."""
+    """Closures of one structure, and the programs that they share.
+
+    Its `function` has the slots of the first member, and new ones for inputs and constants.
+    """
 
     def __init__(self, closures: Closures, members: Sequence[_Member]) -> None:
         self.closures, self.count, self._first = closures, len(members), members[0]
@@ -156,7 +159,11 @@ class ClosureFamily:
         return self.program(segmented(self.function, ()))
 
     def widened(self, member: _Member, active: Mask) -> Mask:
-        """A first step has constants where the others have inputs, and shares their code."""
+        """`active`, by the family's inputs. A member's constant counts if it varies in other
+        members.
+
+        So a first time step, which has constants where later ones have inputs, shares their code.
+        """
         pairs = zip(member.sources, self._can_vary)
         return tuple([can_vary if k is None else active[k] for (k, _), can_vary in pairs])
 
@@ -167,8 +174,11 @@ class ClosureFamily:
 
     @memoised
     def derivative(self, wanted: Mask | None, *directions: Mask) -> Program:
-        """Of the gradient by the `wanted` inputs, or else of the output. It takes the weight, the
-        directions, and the point."""
+        """The program for a derivative along `directions`: of the output, or of its gradient by
+        `wanted`.
+
+        It takes the weight if there is one, the directions, and the point.
+        """
         inputs, outputs = self.function.inputs, self.function.outputs
         stages = self._stages(tuple(map(any, zip(*filter(None, (wanted, *directions))))))
         along = tuple([tuple(compress(inputs, mask)) for mask in directions])
@@ -181,7 +191,7 @@ class ClosureFamily:
         return self._jacobian is not None
 
     def jacobian(self, point: Values) -> Matrix | None:
-        """By the first input. None if it does not fit the pattern that is known."""
+        """The Jacobian by the first input. None if it has entries outside the known pattern."""
         if self._jacobian is None:
             return None
         pattern, program = self._jacobian
@@ -190,7 +200,7 @@ class ClosureFamily:
         return matrix if is_inside and agrees(matrix, probe(pattern.shape[1]), probed) else None
 
     def learn(self, jacobian: Matrix) -> None:
-        """Make room for these entries. A coupling may have been absent at the points so far."""
+        """Widens the known pattern to hold these entries, and compiles the Jacobian for it."""
         if not self._patterns_left or not np.isfinite(jacobian.data).all():
             return
         pattern = split(jacobian)[0]
@@ -211,7 +221,10 @@ class ClosureFamily:
 
 
 def _key(position: int | None, value: Value) -> Hashable:
-    """A recording holds equal arrays only once."""
+    """Identifies a source.
+
+    An array's id will do, since a recording holds equal arrays only once.
+    """
     if position is not None:
         return position
     return (id(value),) if np.ndim(value) else (value.dtype, value.tobytes())
@@ -232,7 +245,7 @@ class _CompiledClosure(Closure):
 
 
 class _CompiledEvaluation(Evaluation):
-    """It keeps nothing but the value: kernels compute the rest again for less than it takes."""
+    """Keeps only the value. Recomputing the rest in kernels costs less than storing it."""
 
     def __init__(self, member: _Member, family: ClosureFamily, inputs: Values) -> None:
         self.function, self.slot = member.closure, member.output

@@ -18,7 +18,10 @@ from tapekit.ops import complex_parts
 
 
 def of_complex(inner: Decomposition, specs: Sequence[Spec], is_product: bool) -> Decomposition:
-    """`specs` ends with the output's. Their types keep real nodes from sharing this code."""
+    """`inner`, for complex operands or results.
+
+    `specs` are those of the operands, then the output.
+    """
     details = tuple(map(is_complex, specs)), is_product, inner.build, *inner.details
     return Decomposition(_typed, details, inner.starts)
 
@@ -41,7 +44,7 @@ def _typed(
 
 
 def _product(body: Body, times: Callable[[Var, Var], Var], a: Var, b: Var) -> Var:
-    """From the products of the parts, since BLAS is called on planes."""
+    """A complex product from real ones, since BLAS is called on planes."""
     left, right = ([body.real(x), body.imaginary(x)] if is_complex(x.spec) else [x] for x in (a, b))
     products = [times(x, y) for x in left for y in right]
     if len(products) == 2:

@@ -39,9 +39,10 @@ class _InStore(Cell):
 
 
 class NativeExecutable(Runner):
-    """It never leaves a value in the store, where all that it computes stays stale.
+    """Runs stages as machine code, and links each at its first use.
 
-    `prepare` brings the values in `boundary` up to date there. A stage is linked at its first use.
+    Its values stay in its own buffers, so the store's remain stale. It reads the slots in
+    `boundary` from the store, after `prepare` has brought them up to date.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Groups the segments that can share their code, and chooses the groups worth compiling."""
+"""Groups the units that can share their code, and chooses the groups that are worth compiling."""
 
 from __future__ import annotations
 
@@ -57,7 +57,10 @@ def _merged(variants: Iterable[Family]) -> list[Family]:
 
 
 def _by_starts(layout: Layout, family: Family) -> Iterator[Family]:
-    """A few patterns of offsets that keep coming back, as in red-black sweeps, each get code."""
+    """Splits a family whose offsets follow a few patterns, as in red-black sweeps.
+
+    Each pattern then gets its own code, with the offsets as constants.
+    """
     groups = defaultdict(list)
     for unit in family.units:
         groups[layout.starts(unit)].append(unit)

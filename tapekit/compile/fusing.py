@@ -23,7 +23,7 @@ from tapekit.sweeps.subgraph import Subgraph
 
 
 class LayoutWithScans(Layout):
-    """A scan divides units, but kernels beside it need no copies."""
+    """A layout in which a scan ends a unit, but does not count as an interpreted node."""
 
     def _leave_short_runs(self) -> None:
         ops = ((k, self.graph.ops[self.nodes[k]]) for k in list(self.reasons))
@@ -107,7 +107,10 @@ class Fused:
         return node
 
     def _step(self, loop: Loop, node: Node, results: dict[int, int]) -> Fused:
-        """Without what only the outputs need that nothing reads. It gives stand-ins for those."""
+        """The fused step of a scan.
+
+        Outputs that nothing reads are not computed, and get stand-ins.
+        """
         scan: Scan = loop.scan(None)
         flat, graph, positions = loop.flat, loop.step.graph, range(len(scan.specs))
         given = scan.narrowed(tuple(map(results.__contains__, positions)))[2]
@@ -133,6 +136,7 @@ class Fused:
 
 
 def read_by_rules(nodes: Iterable[Node], active: set[int]) -> set[int]:
+    """The slots whose values the derivative rules of these nodes read."""
     slots = set[int]()
     for op, inputs, outputs, _ in nodes:
         both = inputs + outputs

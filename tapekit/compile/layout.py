@@ -24,7 +24,10 @@ so many entries."""
 
 
 class Structure(NamedTuple):
-    """What segments must have in common. An operand from 0 is a node, and `~k` is input `k`."""
+    """What units must have in common to share code: their operations, and how they are wired.
+
+    An operand `k >= 0` is the unit's node `k`, and `~k` is its input `k`.
+    """
 
     tokens: tuple[int, ...]
     operands: tuple[int, ...]
@@ -58,7 +61,11 @@ class Gaps:
 
 @dataclass
 class Layout:
-    """Positions count `nodes`. Slots that no node here writes, or that are `free`, are external."""
+    """The nodes of a replay, and which of them kernels can run.
+
+    A *position* is an index into `nodes`. Slots that no node here writes, or that are `free`, come
+    from outside.
+    """
 
     graph: Graph
     nodes: list[int]
@@ -91,7 +98,7 @@ class Layout:
             self._leave_short_runs()
 
     def is_known(self, slot: int) -> bool:
-        """Whether code may depend on its value."""
+        """Whether a slot is a constant whose value the generated code may depend on."""
         return self.graph.is_constant(slot) and slot not in self.gaps.changing
 
     def outlives(self, slot: int, unit: Unit) -> bool:
@@ -154,6 +161,7 @@ class Layout:
                 self.leave(unit, "it is too short a run between interpreted blocks")
 
     def _crossing(self) -> Any:
+        """For each position, how many entries are alive across it."""
         specs, changes = self._specs, [0] * (len(self.nodes) + 2)
         for slot, position in self.made_at.items():
             size = spec.size if (spec := specs[slot]) else 1
@@ -162,8 +170,11 @@ class Layout:
         return np.cumsum(changes, dtype=float)
 
     def structure(self, unit: Unit) -> Structure:
-        """Also gives the unit its inputs. Each use of a constant is an input of its own, so that
-        two which happen to be equal in one turn do not make that turn differ."""
+        """The structure of a unit. It also sets the unit's `inputs`.
+
+        Each use of a constant is an input of its own. Otherwise a turn in which two constants
+        happen to be equal would differ from the others.
+        """
         made_at, start, operands, inputs = self.made_at, unit.start, list[int](), list[int]()
         numbers: dict[int, int] = {}
         for slots in self.reads[start : unit.stop]:
@@ -187,6 +198,7 @@ class Layout:
         return [*chain.from_iterable(self.writes[unit.start : unit.stop])]
 
     def leave(self, unit: Unit, reason: str) -> None:
+        """Leaves a unit to the interpreter."""
         self.reasons.update(dict.fromkeys(range(unit.start, unit.stop), reason))
 
     def interpreted(self) -> list[Unit]:

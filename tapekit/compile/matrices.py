@@ -67,7 +67,7 @@ def _tables(op: Any) -> list[tuple[Value, Value, Value]]:
 
 
 def fixed_maps(op: Any, specs: Sequence[Spec]) -> Decomposition | str:
-    """An operation that adds up a constant matrix times each of its operands."""
+    """Decomposes an operation that sums a constant sparse matrix times each of its operands."""
     if not specs[-1].continuous:
         return _DISCRETE
     if any(max(matrix.nnz, *matrix.shape) >= 2**31 for matrix in _matrices(op)):
@@ -90,7 +90,7 @@ def _positions(action: Action) -> list[Value]:
 
 
 def acting(body: Body, xs: Sequence[Var], shape: Shape, _: Starts, action: Action) -> Var:
-    """From a matrix's data and what it multiplies. Both have derivatives."""
+    """A sparse product, from the matrix's data and the dense factor. Both may have derivatives."""
     read, written = map(body.table, _positions(action))
     data = body.read(xs[0], keeping(xs[0].shape, read.shape, [0]))
     products = body.apply(np.multiply, data, body.read(xs[1], read))

@@ -26,7 +26,7 @@ from tapekit.sweeps.tie_sides import Sides
 
 
 class CompiledPoint(Point):
-    """`interpreter` brings the store up to date, and gives the point there."""
+    """Derivatives at the current point. `interpreter()` gives the point to fall back on."""
 
     def __init__(
         self, build: Build, function: Subgraph, progress: Progress, interpreter: Callable[[], Point]
@@ -82,7 +82,7 @@ class CompiledPoint(Point):
         return [None if each[0] is None else np.stack(each) for each in zip(*rows)]
 
     def _natively(self, request: Request) -> list[Value]:
-        """A gradient is by all of the executable's inputs, so that one script serves."""
+        """A gradient is taken by all inputs, so that one script serves every request."""
         self._executable.progress, inputs = self.progress, self._build.part.inputs
         if request.weights is None:
             return super()._run(request)

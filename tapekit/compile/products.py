@@ -104,7 +104,7 @@ _MOST_DIAGONALS, _LONG_DIAGONAL = 9, 1000
 
 
 def _padded_rows(matrix: Matrix) -> tuple[Value, Value] | None:
-    """The k-th entry of every row side by side, and its column. A row that has none gives -1."""
+    """The matrix in ELLPACK format: entries and their columns, with -1 where a row has ended."""
     matrix = matrix.tocsr()
     counts = np.diff(matrix.indptr)
     width = max(1, counts.max())
@@ -118,7 +118,10 @@ def _padded_rows(matrix: Matrix) -> tuple[Value, Value] | None:
 
 
 def _diagonals(matrix: Matrix) -> tuple[Value, list[int]] | None:
-    """Those of a stencil, which go on round its edges, and their offsets."""
+    """The periodic diagonals of a stencil's matrix, and their offsets.
+
+    None for any other matrix.
+    """
     triplets, n = matrix.tocoo(), matrix.shape[0]
     offsets = (triplets.col.astype(int) - triplets.row + n // 2) % n - n // 2
     distinct, numbers = np.unique(offsets, return_inverse=True)

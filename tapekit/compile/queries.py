@@ -73,7 +73,7 @@ def _extreme(terms: Terms, x: Term, extreme: str | None, along: Window) -> Term:
 
 
 def _is_best(terms: Terms, x: Term, extreme: str, along: Window) -> Term:
-    """As in NumPy, a NaN beats all."""
+    """A mask of the entries that reach the extreme. As in NumPy, a NaN always does."""
     is_equal = terms.apply("equal", x, terms.read(_extreme(terms, x, extreme, along), along))
     return terms.apply("logical_or", is_equal, terms.apply("not_equal", x, x))
 
@@ -215,7 +215,7 @@ def _digitized(body: Body, xs: list[Var], shape: Shape, starts: Starts, passes_e
 
 
 def _bins(op: Query, specs: Sequence[Spec], minlength: int) -> Decomposition:
-    """`bincount` first asks for the length of its result."""
+    """Decomposes either node of `bincount`: one finds the length of the result, and one counts."""
     return (
         Decomposition(_tally) if op.function is np.bincount else Decomposition(_span, (minlength,))
     )

@@ -35,11 +35,17 @@ _MOST_STACKED = 2**22
 
 
 class UnrollableError(Exception):
-    """The calls of the loops that start at its arguments are no bodies for a scan."""
+    """These loops cannot become scans, so they stay unrolled.
+
+    Its arguments are where they start.
+    """
 
 
 class _Loop(NamedTuple):
-    """Positions count all nodes. The arrays have a column for each operand in a period."""
+    """A loop in a recording. Each array has a column for each operand that one period reads.
+
+    Positions count all nodes of the replay.
+    """
 
     start: int
     length: int
@@ -60,7 +66,10 @@ class _Loop(NamedTuple):
 
 
 class Thinned:
-    """Of the nodes `numbers`. The loops that start at the positions in `unrolled` stay whole."""
+    """The nodes `numbers`, without the middle periods of each long loop.
+
+    The loops that start at the positions in `unrolled` stay whole.
+    """
 
     def __init__(
         self, store: Store, numbers: Indices, part: Subgraph, unrolled: Collection[int]
@@ -152,7 +161,7 @@ class Thinned:
                 self.gaps.reads.setdefault(node, []).append(slot)
 
     def function(self, targets: Slots) -> Function:
-        """The nodes that are left. The guards among the `targets` may not be."""
+        """The function of the nodes that are kept. Guards in the gaps drop out of the `targets`."""
         graph, part, reads = self._store.graph, self._part, self.gaps.reads
         positions = self._positions(np.array(targets, int))
         outputs = compress(targets, np.append(self._kept, True)[positions])
@@ -167,7 +176,7 @@ class Thinned:
         )
 
     def require_kernels(self, interpreted: Iterable[int]) -> None:
-        """Of all nodes of each loop. Python in a scan costs more than between plain calls."""
+        """Raises if a loop has an interpreted node, which costs more in a scan than outside."""
         positions = self._numbers.searchsorted(list(interpreted))
         if starts := [
             loop.start
@@ -177,8 +186,10 @@ class Thinned:
             raise UnrollableError(*starts)
 
     def rolled(self, function: Function, saves: set[int]) -> tuple[Function, dict[int, int]]:
-        """With the scans, whose further outputs are added to `saves`. Also gives the number of
-        turns for the first node of each call in them."""
+        """`function` with a scan for each loop. What the scans save is added to `saves`.
+
+        It also returns the number of turns of each call in them, by its first node.
+        """
         builder, nodes, turns = Builder(function), list(function.nodes), dict[int, int]()
         origins = [first_origin(node.origin) for node in nodes]
         starts = self._numbers.searchsorted(cast(list[int], origins)).tolist()
@@ -207,7 +218,10 @@ class Thinned:
         builder: Builder,
         saves: set[int],
     ) -> Node:
-        """Of the calls from the position `start` on. `later` is what is read after them."""
+        """The scan whose body is `calls`, which begin at the position `start`.
+
+        `later` are the slots that are read after them.
+        """
         gap, values = loop.gap, self._store.values
         computed = {slot for node in calls for slot in node.outputs}
         read = {slot for node in calls for slot in node.inputs}

@@ -24,9 +24,9 @@ from tapekit.ops.arithmetic import Zeros
 
 
 class Segment(Compiled):
-    """Whatever a node asks for, it takes a tangent for each argument that is not `inactive`.
+    """A compiled call that always takes a tangent for each argument that is not `inactive`.
 
-    So first and last turns share the code of the others, and are given zeros.
+    A first or last turn that needs fewer is given zeros, and so shares the code of the others.
     """
 
     def __init__(self, body: Function, inactive: Container[int]) -> None:
@@ -42,6 +42,7 @@ class Segment(Compiled):
         return self._shared or self
 
     def placed(self, parameters: Sequence[int]) -> Segment:
+        """The same segment with other offsets. It shares its code with this one."""
         if not parameters:
             return self
         other = object.__new__(Segment)
@@ -90,10 +91,11 @@ class Segment(Compiled):
 
 
 class Forward(Segment):
-    """The segment of a recording. After its `live` outputs, it gives what it saves.
+    """The segment of a forward run. It returns its own outputs, and then the values that it saves.
 
-    `live` says of each whether others want its derivatives. `shares` has what saving an input
-    costs, as a share of its size: it may be there anyway. `summed` inputs have later readers.
+    `live` says of each own output whether its derivative is wanted. `shares` has the cost of saving
+    each input as a share of its size, which is low if it is kept anyway. The inputs in `summed`
+    have later readers too.
     """
 
     def __init__(
@@ -128,7 +130,7 @@ class Forward(Segment):
 
     @property
     def routines(self) -> tuple[Routine, Routine]:
-        """Forward and back."""
+        """Those of the forward run and of the adjoint."""
         linear = cast(Segment, call_rule(self, self.active, self._live).linear)
         back = call_transposed(linear, (True,) * len(linear.body.outputs), linear.summed)[0]
         return self.final[0].routine, cast(Segment, back).final[0].routine

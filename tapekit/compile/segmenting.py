@@ -1,4 +1,4 @@
-"""Writes a function that stands alone, and that kernels can run throughout, as a few segments."""
+"""Compiles a function of its own, such as a residual, whose nodes can all run as kernels."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def obstacles(function: Function) -> list[str]:
 def segmented(
     function: Function, varying: Iterable[int], label: Callable[[Node], Hashable] = lambda _: None
 ) -> Function:
-    """With derivatives by the `varying` inputs. A segment ends where the `label` changes.
+    """`function` as calls of segments, with derivatives by the `varying` inputs.
 
-    What one segment reads from another keeps its slot.
+    A segment ends where the `label` changes. A value that passes between segments keeps its slot.
     """
     whole, active, stop = Builder(function), active_slots(function, varying), 0
     last_read = {s: k for k, node in enumerate(function.nodes) for s in node.inputs}

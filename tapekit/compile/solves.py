@@ -127,7 +127,7 @@ def _tridiagonal(body: Body, xs: list[Var], shape: Shape, _: Starts) -> Var:
 
 
 def _check_pivots(body: Body, factor: Var, pivots: Window) -> None:
-    """The interpreter says which one is zero."""
+    """Hands a zero pivot to the interpreter, which raises the usual error."""
 
     def is_zero(terms: Terms, factor: Term) -> Term:
         return terms.apply("equal", terms.read(factor, pivots), terms.fill(pivots.part, 0))

@@ -42,7 +42,7 @@ class SegmentMaker:
         self._is_zero, self._in_order = cache(self._find_zero), cache(self._transposed)
 
     def make(self, family: Family) -> tuple[Forward, list[Node]]:
-        """With a node for each of the family's units."""
+        """The family's segment, and the node that calls it for each unit."""
         layout, units, body = self.layout, family.units, Body()
         columns = list(zip(*(unit.inputs for unit in units)))
         exponents = self._inputs_of(family, lambda op: op.name in _POWERS, -1)
@@ -93,7 +93,9 @@ class SegmentMaker:
     def _add_statements(
         self, body: Body, family: Family, values: dict[int, Var], literals: dict[int, float]
     ) -> list[Slots]:
-        """Gives each offset that differs between the units."""
+        """Adds the family's operations to `body`, and returns the offsets that differ between
+        units.
+        """
         layout, graph, first = self.layout, self.layout.graph, family.units[0]
         starts = list(zip(*map(layout.starts, family.units)))
         varying = _numbered(column for column in starts if len(set(column)) > 1)
@@ -136,6 +138,7 @@ class SegmentMaker:
         return {~own[position] for op, own in zip(ops, self._operands(family)) if chosen(op)}
 
     def _literal(self, column: Sequence[int], is_exponent: bool, is_divisor: bool) -> float | None:
+        """The number to put into the code for this input, or None if it stays data."""
         slots = set(column)
         if not all(map(self.layout.is_known, slots)):
             return None
@@ -151,7 +154,10 @@ class SegmentMaker:
         return value.dtype.kind == "f" and not (value.any() or np.signbit(value).any())
 
     def _share(self, column: Sequence[int]) -> float:
-        """It is rough, so that the code does not depend on the number of steps."""
+        """The cost of saving an input, as a share of its size.
+
+        It is coarse, so that the code does not depend on the number of steps.
+        """
         made = [slot for slot in set(column) if slot in self.layout.made_at]
         made = [slot for slot in made if slot not in self.layout.gaps.invariant]
         readers = max((self._readers[slot] for slot in made), default=0)

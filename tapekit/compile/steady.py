@@ -36,7 +36,7 @@ class Statement(NamedTuple):
 
 
 class SteadyEntries:
-    """Where NumPy makes a NaN of such an entry, as of `inf - inf`, the value shows that."""
+    """Finds those zeros. `inf - inf` is no zero, but its NaN shows in the value anyway."""
 
     def __init__(self, statements: Sequence[Statement], shapes: Sequence[Shape]) -> None:
         self._statements, self._shapes = statements, shapes

@@ -64,14 +64,14 @@ _TRIDIAGONAL = """def kernel(table, first, last):
 
 @cache
 def routine_table(library: str, name: str, *numbers: int) -> Value:
-    """The table of a routine of SciPy's: its address, these integers, and a 1.0."""
+    """What a kernel needs to call BLAS or LAPACK: the address, these integers, and 1.0."""
     address = exported_address(import_module(f"scipy.linalg.cython_{library}"), name)
     # A library with 32-bit integers reads the lower half of each, and a letter is the lowest byte.
     return np.append(np.array([address, *numbers], np.int64).view(float), 1.0)
 
 
 class Triangle(NamedTuple):
-    """Of a square matrix that is stored by rows."""
+    """Which triangle of a row-major square matrix a substitution uses, and how."""
 
     is_lower: bool
     is_unit: bool = False
@@ -91,7 +91,7 @@ def triangle_table(n: int, count: int) -> Value:
 
 
 def _by_blas(triangle: Triangle, count: int) -> str:
-    """To Fortran the matrix is its transpose, and so are several columns."""
+    """The source of one triangular solve. Fortran sees the matrix and the loads transposed."""
     names = *_LETTERS, "n", "count", "1", "1.0"
     places = {name: f"table[2] + {8 * k}" for k, name in enumerate(names, 1)}
     places |= {"a": "table[1]", "x": "table[3]"}
@@ -106,8 +106,11 @@ def _by_blas(triangle: Triangle, count: int) -> str:
 def dense_solve(
     terms: Terms, operands: tuple[Term, ...], triangles: tuple[Triangle, ...], back: bool
 ) -> Term:
-    """With each of the `triangles` in turn. The operands are the load, the factor and the
-    `triangle_table`. A further row of the factor holds the rows to swap first."""
+    """Substitutes with each of the `triangles` in turn, or with `back` solves by the transpose.
+
+    The operands are the load, the factor and the `triangle_table`. If the factor has an extra row,
+    that holds the pivots.
+    """
     load, factor, _ = operands
     n, count = load.shape[0], load.size // load.shape[0]
     steps = [_by_blas(each.flipped() if back else each, count) for each in triangles]
@@ -134,7 +137,7 @@ class Bands(NamedTuple):
 
 
 def banded_solve(terms: Terms, load: Term, factor: Term, bands: Bands, back: bool) -> Term:
-    """LAPACK would take the columns one by one, and with a call of BLAS for each row."""
+    """Substitutes in a banded LU factor. LAPACK would call BLAS for each row and each column."""
     n = load.shape[0]
 
     def subtracting(width: int, room: str, entry: str, other: str) -> str:
@@ -153,7 +156,7 @@ def banded_solve(terms: Terms, load: Term, factor: Term, bands: Bands, back: boo
 
 
 def tridiagonal_factor(terms: Terms, bands: Term, table: Term) -> Term:
-    """As `Tridiagonal.factorise`, from `routine_table("lapack", "dgttrf", n)`. A pivot may be zero."""
+    """As `Tridiagonal.factorise`, but a pivot may be zero. `table` is that of LAPACK's `dgttrf`."""
     n = bands.shape[1]
     source = _TRIDIAGONAL.format(n=n, rows=", ".join(f"at + {8 * n * k}" for k in range(5)))
     return terms.call(Procedure(source, 20 * n), (5, n), bands, table)

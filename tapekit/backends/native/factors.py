@@ -1,8 +1,8 @@
 """Solves with a sparse factor from inside a kernel.
 
-The size of a factor follows its pivots, so a kernel gets a *handle*: a table of addresses. Where
-many steps share the factor, those are of its triangles. Else the kernel calls the factor's own
-`solve` back, which a few solves repay better than a copy of the triangles.
+A factor's size depends on its pivots, so a kernel gets a *handle*: a table of addresses. If many
+solves share the factor, the table points at a copy of its triangles. Otherwise it holds a callback
+to the factor's own `solve`, which saves that copy.
 """
 
 from __future__ import annotations
@@ -72,12 +72,12 @@ _TRIANGLES: WeakKeyDictionary[Factor, list[Buffer]] = WeakKeyDictionary()
 
 
 def is_factor(spec: Spec | None) -> bool:
-    """No other object goes into a kernel."""
+    """Whether a kernel's operand is a `Factor`, the only Python object that kernels take."""
     return spec is not None and spec.dtype == object
 
 
 def sparse_solve(terms: Terms, load: Term, handle: Term, back: bool) -> Term:
-    """For a vector or columns. With `back`, by the transpose."""
+    """Solves for a vector or for columns. With `back`, it solves by the transpose."""
     n = load.shape[0]
     source = (_HEAD + (_BACK if back else _AHEAD)).format(n=n, count=load.size // n, back=back)
     return terms.call(Procedure(source, 100 * load.size), load.shape, load, handle)
@@ -105,7 +105,7 @@ def _buffer(array: Value) -> Buffer:
 
 
 class Handle(Cell):
-    """The place of a factor that kernels read. A solve that raises there adds to `errors`."""
+    """Holds a factor for `readers` solves in kernels. An error in the callback goes to `errors`."""
 
     def __init__(self, readers: float, errors: list[BaseException]) -> None:
         super().__init__()

@@ -44,7 +44,7 @@ class Strides(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Transforms `lines` lines of `length` entries, in each of `blocks` blocks of an array."""
+    """One FFT kernel: transforms `lines` lines of `length` entries in each of `blocks` blocks."""
 
     kind: Kind
     blocks: int
@@ -78,13 +78,13 @@ class Plan(NamedTuple):
         return 1 << (most.bit_length() - 1)
 
     def transposed(self) -> Plan:
-        """Of a real one. A complex transform is its own transpose."""
+        """The transpose of a real transform. A complex transform is its own transpose."""
         kind: Kind = "to real" if self.kind == "from real" else "from real"
         return self._replace(kind=kind, source=self.target, target=self.source)
 
 
 def along(kind: Kind, shape: Shape, axis: int, length: int) -> Plan:
-    """Along one axis of an array, with the others as lanes."""
+    """The plan for one axis of an array. The other axes fill the lanes."""
     outer, inner = prod(shape[:axis]), prod(shape[axis + 1 :])
     if inner > 1:
         return Plan(kind, outer, inner, length, Strides(inner, 1), Strides(inner, 1))
@@ -94,7 +94,7 @@ def along(kind: Kind, shape: Shape, axis: int, length: int) -> Plan:
 
 
 def folded(blocks: int, length: int) -> list[Plan]:
-    """Each of some consecutive lines as a matrix, whose columns and then rows are the lanes."""
+    """The two plans of a four-step FFT, which views each long line as a matrix."""
     divisors = [k for k in range(1, isqrt(length) + 1) if length % k == 0]
     rows = divisors[-1]
     if rows % 2 == 0 and length // rows % 2:
@@ -115,9 +115,10 @@ def roots_of_unity(exponents: Value, order: int) -> Value:
 
 @lru_cache(maxsize=64)
 def table_of(plan: Plan, signs: tuple[int, int], scale: float, ends: float = 1.0) -> Value:
-    """A negative sign conjugates what is read, or what is written.
+    """The constants that a plan's kernel reads.
 
-    The first and last entries of a half spectrum are weighted by `ends`.
+    A negative sign conjugates its input, or its output. `ends` weights the first and last entries
+    of a half spectrum.
     """
     points, (before, after) = plan.points, signs
     parts = [[before, scale, after * scale], roots_of_unity(np.arange(points), points).view(float)]
@@ -135,7 +136,7 @@ def table_of(plan: Plan, signs: tuple[int, int], scale: float, ends: float = 1.0
 
 
 def transformed(terms: Terms, plan: Plan, planes: Planes, table: Term, shape: Shape) -> Planes:
-    """The result has `shape`. Planes that an earlier plan has left are read where they are."""
+    """The result of a plan, with `shape`. The planes of an earlier plan are read without a copy."""
     arrays, starts = zip(*map(_in_memory, planes))
     work = 2 * plan.blocks * plan.lines * plan.points * (4 + plan.points.bit_length())
     extent = _extent(plan)

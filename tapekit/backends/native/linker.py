@@ -1,4 +1,4 @@
-"""Lays out a whole function ahead of time, so that running it takes next to no Python."""
+"""Lays out a whole function ahead of time, so that running it takes almost no Python."""
 
 from __future__ import annotations
 
@@ -26,10 +26,11 @@ Leases = dict[int, Lease]
 
 
 class Linker:
-    """Walks through a pruned function with leases in place of values, and notes calls in `script`.
+    """Assigns a place to each value of a pruned function, and writes its calls into `script`.
 
-    `known` has the places of values that earlier scripts leave. For any other that the function
-    captures, `external(slot, is_for_kernel)` gives one. The values in `fixed` are never moved over.
+    It runs through the nodes with leases in place of values. `known` has the places of values that
+    earlier scripts leave behind. `external(slot, is_for_kernel)` gives the place of any other value
+    that the function captures. The values in `fixed` get buffers that are never reused.
     """
 
     _failures: Lease | None = None
@@ -110,7 +111,7 @@ class Linker:
         return lease_for(spec, memory.fixed if is_fixed else memory.buffer)
 
     def _call(self, op: Compiled, leases: list[Lease]) -> list[Lease]:
-        """It gives a lease for each plane."""
+        """Adds the kernels of a call. It returns a lease for each plane of each output."""
         shared = cast(Compiled, op.shared)
         if shared.body.has_complex:
             leases[:] = [plane for lease in leases for plane in lease.planes()]
@@ -122,7 +123,10 @@ class Linker:
         return results
 
     def _loop(self, scan: Scan, leases: list[Lease], is_dead: list[bool]) -> list[Lease]:
-        """It gives a lease for each plane. The count of failures is one more carry."""
+        """Adds a scan of kernels, with the count of failed checks as one more carry.
+
+        It returns a lease for each plane of each output.
+        """
         body, count, numbers = scan.body, scan.carries, dict[tuple[int, int], int]()
 
         def planes(slots: Sequence[int]) -> list[int]:
@@ -152,7 +156,7 @@ class Linker:
         return results
 
     def _are_buffers(self, node: Node, leases: list[Lease]) -> bool:
-        """Of one shape and type, so that a kernel can add them."""
+        """Whether the operands are buffers of one shape and type, so that a kernel can add them."""
         specs = {self._specs[slot] for slot in node.inputs + node.outputs}
         return len(specs) == 1 and all(type(lease.place) is Buffer for lease in leases)
 
@@ -184,7 +188,10 @@ class Linker:
 
 
 class Program:
-    """It copies its inputs in and its outputs out, so programs can share one `memory`."""
+    """A linked function that Python calls many times, such as a residual.
+
+    It copies its inputs in and its outputs out, so several programs can share one `memory`.
+    """
 
     def __init__(self, function: Function, memory: Memory, kernels: Kernels) -> None:
         function = pruned(function)
@@ -206,7 +213,10 @@ class Program:
 
 
 class _BodyLinker(Linker):
-    """Of a scan that is all kernels. It takes over the planes of its inputs, and the failures."""
+    """Links the body of a scan that is all kernels.
+
+    It takes over the leases on the planes of its inputs, and on the count of failed checks.
+    """
 
     def __init__(
         self, body: Function, script: Script, planes: list[Lease], failures: list[Lease]
@@ -215,7 +225,7 @@ class _BodyLinker(Linker):
         super().__init__(body, script, {}, _nothing_else)
 
     def results(self, carries: int) -> list[Lease]:
-        """The planes of its outputs, with the failures after so many."""
+        """The planes of the outputs. The count of failed checks follows the `carries`."""
         planes = [plane for lease in self.outputs if lease for plane in lease.planes()]
         planes[carries:carries] = [self._failures] if self._failures else []
         self.outputs, self._failures = [], None

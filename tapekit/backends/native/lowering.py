@@ -33,7 +33,7 @@ from tapekit.ops.rules import Partial
 
 
 class Compiled(Call):
-    """A call that runs as kernels. `parameters` are the offsets that its windows leave open."""
+    """A call that runs as kernels. `parameters` are the offsets of its windows that are data."""
 
     parameters: Sequence[int] = ()
     spent: Container[int] = ()
@@ -51,9 +51,10 @@ class Compiled(Call):
 
 
 class Lowering:
-    """Runs a function on terms. A sum waits as a list of parts until it is read.
+    """Evaluates a function on terms. A sum stays a list of parts until something reads it.
 
-    The imaginary plane of a value has a slot of its own, and a buffer after that of the real one.
+    The imaginary plane of the value in `slot` is under `~slot`, and its buffer follows the real
+    plane's.
     """
 
     def __init__(self, function: Function) -> None:
@@ -75,7 +76,10 @@ class Lowering:
         self.has_checks = self.failures is not self.earlier_failures
 
     def ends(self) -> tuple[list[Term], list[Term]]:
-        """What is known and what is wanted. Each begins with the failures, if there is a check."""
+        """The input and output terms.
+
+        If there are checks, each list begins with the failure count.
+        """
         if not self.has_checks:
             return self.arguments, self.outputs
         return [self.earlier_failures, *self.arguments], [self.failures, *self.outputs]
@@ -247,7 +251,7 @@ class Lowering:
         return self._masked(self.terms.add(a, b), self.terms.apply("logical_or", first, second))
 
     def _total(self, shape: Shape, parts: Sequence[Part]) -> Term:
-        """What covers most of the array comes first, and fuses. The rest is patched on to that."""
+        """Adds up parts. Those that cover most of the array fuse, and the rest are patched on."""
         by_place: dict[Place | None, Term] = {}
         for term, place in parts:
             by_place[place] = self._plus(by_place.get(place), term)
@@ -259,6 +263,7 @@ class Lowering:
 
 
 def _unmasked(term: Term) -> tuple[Term, Term | None]:
+    """Splits `where(mask, value, 0)` into the value and the mask. Any other term has no mask."""
     if term.kind is TermKind.APPLY and term.data == "where" and term.operands[2].is_fill(0):
         return term.operands[1], term.operands[0]
     return term, None

@@ -1,4 +1,8 @@
-"""Plans memory while a sweep is linked. A place is reused as soon as the last lease on it ends."""
+"""Buffer assignment. It happens once, while a function is linked, and not when it runs.
+
+A *place* is a `Buffer` or a `Cell`. The linker holds a `Lease` on it for each live value, and the
+place is reused as soon as the last lease is dropped.
+"""
 
 from __future__ import annotations
 
@@ -70,12 +74,15 @@ class Cell:
 
 
 class Lease:
-    """Keeps a place from being reused. A linked sweep refers to places, and never to leases."""
+    """A counted reference to a place, which keeps it from being reused.
+
+    Scripts refer only to places.
+    """
 
     __slots__ = ("home", "place")
 
     def __init__(self, place: Any, home: list[Any] | None) -> None:
-        """`home` takes the place back. Without one, it is never written to or reused."""
+        """The place returns to the free list `home`. Without one, it is never overwritten."""
         self.place, self.home = place, home
         place.leases += 1
 
@@ -96,7 +103,7 @@ class Lease:
 
 
 class LeasePair(Lease):
-    """On the planes of a complex value."""
+    """The leases on both planes of a complex value."""
 
     __slots__ = ("_planes",)
     is_sole = False
@@ -115,13 +122,16 @@ class LeasePair(Lease):
 
 
 def lease_for(spec: Spec | None, plane: Callable[[int], Lease]) -> Lease:
-    """`plane(size)` gives each of the value's."""
+    """A lease for a real or complex value. `plane(size)` gives that of one plane."""
     assert spec is not None
     return LeasePair(plane(spec.size), plane(spec.size)) if is_complex(spec) else plane(spec.size)
 
 
 class Memory:
-    """Untouched pages cost nothing, so planning takes no memory before a sweep has run."""
+    """Hands out places.
+
+    Untouched pages cost nothing, so it takes no memory before the first run.
+    """
 
     def __init__(self) -> None:
         self._own = 0
@@ -137,7 +147,7 @@ class Memory:
 
     @cached_property
     def inner(self) -> Memory:
-        """For the programs that Python runs between two kernels, while all here may be in use."""
+        """A second pool, for programs that Python runs while the buffers here are in use."""
         return Memory()
 
     @property
@@ -145,7 +155,7 @@ class Memory:
         return self._own + (self.inner.nbytes if "inner" in vars(self) else 0)
 
     def buffer(self, size: int) -> Lease:
-        """The one that was freed last is the likeliest to be in the cache."""
+        """Reuses the buffer that was freed last, which is the likeliest to be in the cache."""
         idle = self._idle[size]
         return Lease(idle.pop() if idle else self._fresh(size), idle)
 
@@ -156,7 +166,7 @@ class Memory:
         return Lease(self._fresh(size), None)
 
     def constant(self, value: Value) -> Lease:
-        """Doubles that lie in order already are read where they are."""
+        """A read-only place for a constant. A contiguous array of doubles is not copied."""
         if id(value) not in self._constants:
             if value.ndim and value.dtype == np.float64 and value.flags.c_contiguous:
                 lease = Lease(Buffer(value.reshape(-1), value.ctypes.data), None)

@@ -1,4 +1,4 @@
-"""The operations of a compiled body, beside the elementwise ones. They work on terms."""
+"""The operations of a compiled body other than the elementwise ones. Each builds its own terms."""
 
 from __future__ import annotations
 
@@ -34,16 +34,20 @@ class KernelOp(Op):
 
 
 class Primitive(KernelOp, Discrete):
-    """`value(terms, *operands)`. If it `is_check`, that is a mask of the entries that fail."""
+    """An operation without a derivative, whose term is `value(terms, *operands)`.
+
+    If it `is_check`, that term is a mask of the entries that fail the check.
+    """
 
     def __init__(self, value: Callable[..., Term], is_check: bool = False) -> None:
         self.value, self.has_effect = value, is_check
 
 
 class LinearPrimitive(KernelOp, Flat):
-    """Linear in its first operands, which have `shapes`. Its functions get the others last.
+    """Linear in its first operands, which have `shapes`. Indices, masks and tables follow them.
 
-    With a `value`, it is linear only near the point, and splits the `ties` that it finds.
+    `forward` builds its term, and `back` the parts of its transpose. One with a `value` of its own
+    is only locally linear, as a maximum is, and `ties` finds its ties.
     """
 
     def __init__(
@@ -71,9 +75,9 @@ PlanarFunction = Callable[..., Planes]
 
 
 class PlanarMap(KernelOp):
-    """Linear over the reals in its first operand, whose planes its functions get all at once.
+    """A map that mixes the real and imaginary planes of its first operand, linear over the reals.
 
-    Tables follow. As everywhere, the transpose `back` does not conjugate.
+    Constant tables follow that operand. As everywhere, the transpose `back` does not conjugate.
     """
 
     def __init__(self, forward: PlanarFunction, back: PlanarFunction) -> None:

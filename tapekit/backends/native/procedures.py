@@ -1,4 +1,4 @@
-"""Operations that are no loop over independent entries: running sums and solves."""
+"""Searches, running sums and solves: work that is no loop over independent entries."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _FOUND = "        store(y, i, from_index(at))\n"
 
 
 def insertion_points(terms: Terms, entries: Term, keys: Term, passes_equals: bool) -> Term:
-    """The steps have no branches, so that the searches for several keys overlap."""
+    """`np.searchsorted`. The steps have no branches, so the searches for several keys overlap."""
     count, steps, extent = entries.size + 1, [], keys.size * (keys.size >= _SHARED_SEARCH)
     while count > 1:
         steps.append(_HALVING.format(half=count // 2, stops=">" if passes_equals else ">="))
@@ -67,11 +67,12 @@ def cumulative_sum(terms: Terms, x: Term, axis: int, is_backward: bool) -> Term:
 
 
 class KernelSolve(KernelOp):
-    """`substitute(terms, load, factor, *tables, back)`, with so many `tables`.
+    """A linear solve, whose term is `substitute(terms, load, factor, *tables, back)`.
 
-    The matrix follows, for its tangent, and then the tables of `changes`. Those two give that
-    tangent, and its transpose, times a solution. Each takes the matrix, the solution, its own
-    tables and the tangent.
+    Its operands are the load, the factor, so many `tables`, the matrix, and the tables of
+    `changes`. The matrix is there only for its tangent. The two `changes` multiply that tangent,
+    and its transpose, by a solution. Each takes the matrix, the solution, its own tables and the
+    tangent.
     """
 
     name = "solve"

@@ -22,7 +22,10 @@ Number = Callable[[int], str]
 
 @dataclass
 class _Row:
-    """Of a stack. With `last`, it is the next turn's row, and that buffer in the last turn."""
+    """The address of the current turn's row of a stacked array.
+
+    With `last` it is the next turn's row, and in the last turn it is that buffer.
+    """
 
     stack: Buffer
     size: int
@@ -32,7 +35,7 @@ class _Row:
 
     @property
     def line(self) -> tuple[int, int, int]:
-        """The stack, whose address an outer loop may replace; the first row in it; the stride."""
+        """The stack's address, which an outer loop may replace; the offset; the stride."""
         stride = 8 * self.size * (-1 if self.reverse else 1)
         start = -stride * (self.length - 1) * self.reverse + stride * (self.last is not None)
         return self.stack.address, start, stride
@@ -46,7 +49,7 @@ class _Row:
 
 @dataclass
 class _Following:
-    """A carry that is read where the last turn had it."""
+    """The address of a carry that is not copied: it is where `leader` was in the turn before."""
 
     first: Buffer
     leader: _Address
@@ -58,7 +61,7 @@ class _Following:
 
 @dataclass
 class _Rotating:
-    """Each of these buffers in turn."""
+    """The address of each of these buffers in turn, as in double buffering."""
 
     buffers: Sequence[Buffer]
 
@@ -73,7 +76,7 @@ _Address = _Row | _Following | _Rotating
 
 
 class Ends(NamedTuple):
-    """Of a body, with a number for each buffer. Equal numbers are the same value."""
+    """The inputs and outputs of a scan's body, as numbers. Equal numbers are the same value."""
 
     fixed: Sequence[int]
     carries: Sequence[int]
@@ -99,8 +102,10 @@ class Repeat:
         self._held: list[Lease] = []
 
     def link(self, operands: list[Lease], link: Link, unread: Container[int]) -> list[Lease]:
-        """The last carries and the stacks. It takes over the operands. The carries at the positions
-        in `unread` may hold anything."""
+        """Returns the last carries and the stacked outputs, and takes over the operands.
+
+        The carries at the positions in `unread` may end up holding anything.
+        """
         ends, memory = self.ends, self._memory
         fixed, firsts, xs = ([operands.pop(0) for _ in group] for group in ends[:3])
         self._lasting.update({n: _Rotating([x.place]) for n, x in zip(ends.fixed, fixed)})
@@ -164,7 +169,10 @@ class Repeat:
         return lease
 
     def _followers(self, saved: Container[int]) -> list[int]:
-        """The carries whose next value lasts anyway, each after the one that it follows."""
+        """The carries that need no buffer, since their next value is kept somewhere anyway.
+
+        Each comes after the carry that it follows.
+        """
         ends, found = self.ends, list[int]()
         lasting = {*ends.fixed, *ends.xs, *ends.ys}.difference(ends.carries)
         waiting = dict(enumerate(ends.next_carries))
@@ -180,7 +188,10 @@ class Repeat:
         return found
 
     def _writable(self, first: Lease) -> Lease:
-        """The body may write a result into it, but gets it for nothing else."""
+        """The buffer of a first carry.
+
+        The body may overwrite it, but not reuse it as a temporary.
+        """
         self._held.append(owner := self.script.owned(first))
         return Lease(Buffer(owner.place.data, owner.place.address), [])
 
@@ -193,7 +204,9 @@ class Repeat:
         _repeat(self.script, before, {copy.place: row}, turn)
 
     def _alone(self, leases: list[Lease], k: int, carries: Container[Buffer]) -> Buffer:
-        """Gives a result a buffer that stands for nothing else at the end of a turn."""
+        """Makes sure that result `k` shares its buffer with no other value, and returns that
+        buffer.
+        """
         if leases[k].place in carries or not leases[k].is_sole:
             leases[k] = self._body.call(copying(leases[k].place.size), [leases[k]])[0]
         place: Buffer = leases[k].place
@@ -202,7 +215,10 @@ class Repeat:
     def _rotate(
         self, positions: Sequence[int], carries: Sequence[Buffer], nexts: list[Lease]
     ) -> Iterator[tuple[int, Lease]]:
-        """Each result becomes a carry, and a spent carry the place of a result. Gives the last."""
+        """Swaps the buffers of carries and their next values from turn to turn.
+
+        It yields the position and the final buffer of each carry.
+        """
         for k in positions:
             nexts[k] = self._body.owned(nexts[k])
         becomes = {carries[k]: nexts[k].place for k in positions}
@@ -225,7 +241,10 @@ class Repeat:
 def _repeat(
     script: Script, body: Script, moving: dict[Buffer, _Address], turn: Lease, length: int = 1
 ) -> None:
-    """Runs `body` so many times. `turn` counts on from what it holds."""
+    """Adds `length` turns of `body`, each after a kernel that updates the `moving` addresses.
+
+    The counter `turn` goes on from the value that it holds.
+    """
     table, names = [turn.place.address], count()
 
     def number(value: int) -> str:

@@ -1,4 +1,4 @@
-"""A sweep as a list of actions: batches of kernel calls, and Python between them."""
+"""A linked function as a list of actions: batches of kernel calls, and Python between them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _WORTH_THREADS, _SHARE = 5 * 10**6, 10**5
 
 
 class GuardFailure(Exception):
-    """A check in a kernel has failed: a guard, a range, or a tie in a second derivative."""
+    """A check in a kernel has failed, so the interpreter has to take over.
+
+    The check is a guard, the range of an integer, or a tie in a second derivative.
+    """
 
 
 class _Call(NamedTuple):
@@ -35,7 +38,7 @@ class _Call(NamedTuple):
 
 
 class Kernels:
-    """The machine code of routines. `origins` counts where it came from."""
+    """Compiles routines. `origins` counts the kernels that were compiled, cached or reused."""
 
     def __init__(self) -> None:
         self.origins: Counter[str] = Counter()
@@ -61,6 +64,8 @@ class Kernels:
 
 
 class Script:
+    """Collects the actions while a function is linked, and runs them afterwards."""
+
     def __init__(self, memory: Memory, kernels: Kernels) -> None:
         self.memory, self.kernels = memory, kernels
         self._actions: list[Callable[[], object]] = []
@@ -76,7 +81,10 @@ class Script:
     def call(
         self, routine: Routine, leases: list[Lease], parameters: Sequence[int] = ()
     ) -> list[Lease]:
-        """The routine's results. It takes over `leases`, and writes in place where one is sole."""
+        """Adds a routine's kernels, and returns its results.
+
+        It takes over `leases`, and overwrites a buffer only if no other lease is on it.
+        """
         for number in routine.overwritten:
             leases[number] = self.owned(leases[number])
         leases += map(self.memory.buffer, routine.sizes[len(leases) :])
@@ -95,7 +103,10 @@ class Script:
         return results
 
     def part(self) -> Script:
-        """For calls alone, which `repeat` adds to this one."""
+        """A script for the body of a loop, which `repeat` adds to this one.
+
+        It holds only kernel calls.
+        """
         part = Script(self.memory, self.kernels)
         part._is_part = True
         return part
@@ -108,7 +119,11 @@ class Script:
         return found
 
     def repeat(self, source: str, table: Sequence[int], part: Script, length: int) -> None:
-        """So many times: this kernel, whose table the part's follow, and then the part."""
+        """Adds a loop of `length` turns. Each runs the kernel `source`, and then `part`.
+
+        That kernel's `table` is followed by the tables of the part, so it can change their
+        addresses.
+        """
         head, work = self.kernels.address(source), part._work + len(part._rows) + 1
         most = length if self._is_part else max(1, _BATCH_WORK // work)
         if length <= most:
@@ -137,6 +152,7 @@ class Script:
         self._largest = max(self._largest, part._largest)
 
     def owned(self, lease: Lease) -> Lease:
+        """`lease` if its buffer may be overwritten, and else a lease on a copy."""
         return lease if lease.is_sole else self.call(copying(lease.place.size), [lease])[0]
 
     def zeros(self, size: int) -> Lease:

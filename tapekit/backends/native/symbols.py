@@ -1,4 +1,4 @@
-"""Runs the formulas of an elementwise rule on symbols, which turns them into terms."""
+"""Traces the formulas of an elementwise rule on symbols, which turns them into terms."""
 
 from __future__ import annotations
 

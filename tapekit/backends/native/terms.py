@@ -1,4 +1,4 @@
-"""Whole-array expressions without side effects. Equal terms are one object."""
+"""The array IR: whole-array expressions without side effects. Equal terms are one object."""
 
 from __future__ import annotations
 
@@ -54,9 +54,10 @@ class Procedure(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Term:
-    """The operands of an update are its base and its source. It `adds` or it assigns.
+    """A node of the IR. `kind` says what its operands, `data` and `window` mean.
 
-    A patch whose `data` names a function combines entries with that, in place of adding them.
+    The operands of an update are its base and its source, which it `adds` or assigns. If the `data`
+    of a patch names a function, that combines the entries in place of a sum.
     """
 
     serial: int
@@ -255,6 +256,7 @@ def is_binary(number: float) -> bool:
 
 
 def selection_suits(window: Window) -> bool:
+    """Whether an update covers so much of its array that a `SELECT` is cheaper than a `PATCH`."""
     return window.is_box and window.share >= _MOST
 
 

@@ -9,7 +9,7 @@ _PATIENCE = 20
 
 
 def thread_count() -> int:
-    """It is read anew for each sweep, so a running program may change it."""
+    """The most threads to use. It is read for each sweep, so a running program may change it."""
     if chosen := os.environ.get("TAPEKIT_NUM_THREADS"):
         if not _is_count(chosen):
             raise ValueError(f"Set TAPEKIT_NUM_THREADS to a positive integer, not {chosen!r}.")
@@ -20,10 +20,10 @@ def thread_count() -> int:
 
 
 class ThreadTuner:
-    """Whether threads make one piece of work quicker, as its own runs have shown.
+    """Chooses between one thread and many for a batch, by timing its runs.
 
-    That hangs on how far apart the cores' caches are, and on what else the machine is doing. So the
-    slower way is tried again from time to time.
+    Which is quicker depends on the caches and on the load of the machine. So the slower way is
+    tried again from time to time.
     """
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
-"""All that needs LLVM.
+"""Code generation, and the calls of compiled kernels.
 
-`printing` writes a kernel as source, and `translation` turns that into LLVM IR, with `vector_loops`
-for its inner loops. `intrinsics` defines the names that it calls, with `exponentials`, `libm`,
-`lanes` and `blas`. `cache` gives the address of its machine code, and `driver` calls lists of such
-addresses.
+`printing` writes a kernel as source in a small subset of Python. `translation` turns that into LLVM
+IR, with `vector_loops` for the inner loops. `intrinsics` defines the functions that the source may
+call, from `instructions`, `exponentials`, `libm`, `lanes` and `blas`. `cache` compiles a source
+once and gives its address, and `driver` calls lists of such addresses.
 """

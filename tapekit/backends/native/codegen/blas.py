@@ -18,7 +18,7 @@ def link_blas() -> None:
 
 
 def exported_address(module: Any, name: str) -> int:
-    """Of a C function of a Cython module."""
+    """The address of a C function that a Cython module exports."""
     capsule, kind, api = module.__pyx_capi__[name], ctypes.PYFUNCTYPE, ctypes.pythonapi
     signature = kind(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
     pointer = kind(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -91,7 +91,10 @@ def _compiled(source: str, name: str) -> bytes:
 
 
 def _tidying() -> Any:
-    """All that code needs which is vectors already. The full pipeline takes five times as long."""
+    """The few passes that code needs which is vectorised already.
+
+    LLVM's full pipeline takes five times as long.
+    """
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
@@ -123,7 +126,7 @@ def _target_machine() -> Any:
 
 @cache
 def _compiler() -> Any:
-    """The engine owns another."""
+    """The target machine for compiling. The JIT engine takes ownership of a second one."""
     return _target_machine()
 
 

@@ -101,7 +101,7 @@ def _pause() -> int | None:
 
 
 class _Helper:
-    """A thread that always starts with the same share, whose data are then in its cache."""
+    """A worker thread. It always takes the same share first, whose data are then in its cache."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, "tapekit")
@@ -116,12 +116,12 @@ class _Helper:
 
 @cache
 def _helper(process: int, number: int) -> _Helper:
-    """A forked process has none of its parent's threads."""
+    """The key has the process id, since a forked process has none of its parent's threads."""
     return _Helper()
 
 
 def _other_cores() -> set[int]:
-    """Linux may wake a thread on the core of its waker, and leave it there for a whole sweep."""
+    """The cores for the helpers. Linux may otherwise leave one on the core of the caller."""
     if not hasattr(os, "sched_setaffinity"):
         return set()
     allowed = os.sched_getaffinity(0)
@@ -129,7 +129,11 @@ def _other_cores() -> set[int]:
 
 
 class Batch:
-    """Calls, as rows of a kernel's address, where its table starts, and its extent."""
+    """Kernel calls that run without Python between them.
+
+    Each row of `calls` holds a kernel's address, where its table starts in `tables`, and the length
+    of its parallel loop.
+    """
 
     def __init__(self, calls: Any, tables: Any, most_threads: int) -> None:
         self._tables = np.array(tables, np.int64)

@@ -18,7 +18,7 @@ class Buffer(NamedTuple):
 
 
 class _Splat(ir.values.Value):
-    """llvmlite would write the number once for each lane."""
+    """A vector constant with one number in all lanes. llvmlite would spell out each lane."""
 
     def __init__(self, kind: Any, number: float) -> None:
         self.type, self._text = kind, f"splat ({kind.element(number)})"
@@ -39,7 +39,7 @@ def element_type(value: Any) -> Any:
 
 
 def shaped(kind: Any, model: Any) -> Any:
-    """The type `kind`, in as many lanes as the value `model` has."""
+    """The type `kind`, with as many lanes as the value `model` has."""
     return ir.VectorType(kind, model.type.count) if is_vector(model) else kind
 
 
@@ -71,7 +71,7 @@ def declared(module: ir.Module, symbol: str, result: Any, operands: Iterable[Any
 
 
 def call(symbol: str, builder: Any, *values: Any) -> Any:
-    """Of a function without side effects, whose result has the type of its operands."""
+    """Calls a function without side effects, whose result has the type of its operands."""
     function = declared(builder.module, symbol, values[0].type, [x.type for x in values])
     function.attributes.add("readnone")
     function.attributes.add("nounwind")
@@ -79,7 +79,7 @@ def call(symbol: str, builder: Any, *values: Any) -> Any:
 
 
 def suffix(kind: Any) -> str:
-    """How the name of one of LLVM's own functions of doubles ends."""
+    """The type suffix in the name of an LLVM intrinsic on doubles."""
     return f"v{kind.count}f64" if isinstance(kind, ir.VectorType) else "f64"
 
 

@@ -50,7 +50,7 @@ def _load(builder: Any, buffer: Buffer, offset: Any) -> Any:
 
 
 def _load_index(builder: Any, buffer: Buffer, offset: Any) -> Any:
-    """From a buffer that holds 32-bit integers."""
+    """Loads from a buffer of 32-bit integers."""
     integers = Buffer(builder.bitcast(buffer.address, ir.IntType(32).as_pointer()), buffer.tag)
     return builder.sext(_load(builder, integers, offset), LONG)
 
@@ -65,7 +65,10 @@ def _store(
 
 
 def _sum(builder: Any, old: Any, new: Any) -> Any:
-    """Sums alone may be reordered. All other arithmetic rounds as NumPy's, so ties stay ties."""
+    """An addition that LLVM may reorder.
+
+    All other arithmetic rounds as NumPy's, so ties stay ties.
+    """
     return builder.fadd(old, new, flags=["reassoc", "nsz"])
 
 
@@ -119,7 +122,7 @@ def _claim(builder: Any, address: Any, turn: Any) -> Any:
 
 
 def _relax(builder: Any) -> Any:
-    """Leaves the core to its other thread for a moment, and gives about how many cycles."""
+    """The pause of a spin loop. It returns about how many cycles that took."""
     if not processor().has("sse2"):
         return LONG(1)
     builder.call(declared(builder.module, "llvm.x86.sse2.pause", ir.VoidType(), []), [])

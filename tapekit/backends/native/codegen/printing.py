@@ -1,4 +1,4 @@
-"""Writes a kernel as source, in Python's notation. Only numbers and its own names get into it."""
+"""Generates the source of a kernel, in a small subset of Python. No text of a user's gets in."""
 
 from __future__ import annotations
 
@@ -37,8 +37,11 @@ def literal(number: float) -> str:
 
 
 class KernelSource(NamedTuple):
-    """`kernel(table, first, last)` finds in `table` the addresses of these buffers, and then the
-    values of these parameters. It runs the turns from `first` up to `last` of a shared loop."""
+    """The source of `kernel(table, first, last)`, and what its `table` has to hold.
+
+    That is the addresses of the `buffers`, and then the values of the `parameters`. A loop that
+    threads share runs from `first` up to `last`.
+    """
 
     source: str
     buffers: list[int]

@@ -1,7 +1,8 @@
-"""One pass of a loop whose turns run side by side, in the lanes of vectors.
+"""Vectorises an inner loop: each pass runs several iterations, one in each lane of a vector.
 
-LLVM's own vectoriser takes longer than all else in compiling, and gives up at a wrap or a scatter.
-Here an index that rises evenly stays a `Ramp`, so that its loads and stores are whole vectors.
+LLVM's own vectoriser is the slowest part of compiling, and gives up at a periodic index or a
+scatter. Here an index that is affine in the counter stays a `Ramp`, so that its loads and stores
+move whole vectors.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class Run(NamedTuple):
 
 
 class Ramp(NamedTuple):
-    """An index that follows one of its runs in each lane. A lane that has none is discarded."""
+    """A piecewise affine index. In each lane one of its runs holds, or the lane is discarded."""
 
     runs: tuple[Run, ...]
 
@@ -51,9 +52,10 @@ def varies(value: Any) -> bool:
 
 
 class Lanes:
-    """What is the same in all turns is computed by the builder `before`, ahead of the loop.
+    """Emits the vector instructions of one loop over `span`.
 
-    The turns lie in `span`. A value is such a scalar, a vector, or a `Ramp`.
+    A value is a loop-invariant scalar, a vector, or a `Ramp`. The builder `before` computes
+    invariants ahead of the loop.
     """
 
     counter = Ramp((Run(LONG(0), 1),))

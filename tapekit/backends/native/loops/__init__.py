@@ -1,5 +1,5 @@
-"""Turns terms into loops, without knowing a target.
+"""Turns terms into the loop IR, which is independent of the target.
 
-Begin at `routines`. `fusion` chooses what is stored and what shares a loop, `ordering` the order of
-the axes, and `nests` builds each loop's body from `scalars`.
+Begin at `routines`. `fusion` chooses which terms are stored and which share a loop, `ordering`
+chooses the order of the axes, and `nests` builds each loop's body from `scalars`.
 """

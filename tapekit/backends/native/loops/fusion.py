@@ -79,7 +79,10 @@ class Fusion:
                 yield from term.operands
 
     def _overlapping_sources(self) -> Iterator[Term]:
-        """As in `x[part] = np.roll(x[part], 1)`. Storing the source is less than copying `x`."""
+        """The sources of updates that read what they overwrite, as `x[a:b] = np.roll(x[a:b], 1)`.
+
+        Storing such a source costs less than copying `x`.
+        """
         for patch in self.reads:
             if patch.kind is TermKind.PATCH and not self.spares_its_base(patch):
                 source = patch.operands[1]
@@ -102,7 +105,10 @@ class Fusion:
         return [(x, entry) for x in term.operands[term.kind is TermKind.PATCH :]]
 
     def _costs(self) -> dict[Term, int]:
-        """What one entry costs, from the stored terms on. Bits let shared work count once."""
+        """The cost of one entry of each term, from the stored terms on.
+
+        Each unit of work is a bit in a set, so that shared work counts once.
+        """
         cones: dict[Term, int] = {}
         costs, used = {}, 0
         for term in [*self.known, *self.terms]:
@@ -163,7 +169,9 @@ class Fusion:
         return evaluations * cost > term.size * (cost + storing)
 
     def _is_in_the_way(self, read: Term, uses: int) -> bool:
-        """A small part of an array that is then patched is copied, and so the array is not."""
+        """Whether to copy a small part of an array that is later patched, to avoid copying the
+        array.
+        """
         array = read.operands[0]
         if 2 * read.size > array.size or array not in self._patches:
             return False
@@ -208,6 +216,7 @@ class Fusion:
         )
 
     def needs(self, root: Term) -> set[Term]:
+        """The stored terms that have to be computed before `root`."""
         base = root.operands[:1] if root.kind is TermKind.PATCH else ()
         stored_base = (x for x in base if x.kind is not TermKind.FILL)
         return {*(term for term, _ in self.reads[root]), *stored_base}

@@ -39,7 +39,7 @@ class Write(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The body for some spans of the innermost axis. It loads all before it writes anything."""
+    """The loop body for some spans of the innermost axis. It does all loads before any store."""
 
     counter: Scalar | None
     """None where there is only one entry."""
@@ -51,6 +51,8 @@ class Piece(NamedTuple):
 
 @dataclass
 class Nest:
+    """Outer loops around the pieces of an inner loop."""
+
     outer: list[Scalar]
     """The counters around the pieces. Each runs from `low` to `high`."""
     core: list[Scalar]
@@ -158,7 +160,7 @@ class NestBuilder:
         return Nest(outer, core, pieces, depth, self.shape[shared_axis], prod(self.shape))
 
     def _merged(self, shared_axis: int | None) -> Nest | None:
-        """The inner loops as one, if all that they touch lies in a row."""
+        """The nest with its inner loops collapsed into one, if all walk memory contiguously."""
         axes, scalars = self._axes, self.scalars
         if len(axes) < 2:
             return None
@@ -199,6 +201,7 @@ class NestBuilder:
         return piece._replace(core=core) if new <= _WORTH_A_CORE * old else piece
 
     def _pieces(self) -> list[Piece]:
+        """Splits the inner loop where a boundary test changes, so that long spans need no tests."""
         whole = self._piece((0, self.shape[self._axes[-1]]))
         long, short, todo = [], [], [whole]
         while todo:

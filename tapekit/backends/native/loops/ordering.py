@@ -1,4 +1,4 @@
-"""Orders the axes of loops, and of the arrays between them, so that memory is read in a row.
+"""Orders the axes of loops, and of the temporaries between them, so that memory is contiguous.
 
 It matters where a model works on a transpose, or keeps a few components along its last axis.
 """
@@ -23,7 +23,7 @@ _SHORT = 4
 
 
 class AxisOrders:
-    """`reads` has the stored terms, operands first. What others see keeps NumPy's order."""
+    """`reads` lists the stored terms, operands first. Inputs and results keep NumPy's order."""
 
     def __init__(
         self, reads: Mapping[Term, Reads], wanted: Collection[Term], domains: Mapping[Term, Shape]
@@ -50,7 +50,7 @@ class AxisOrders:
         return next((k for k in reversed(self.of_memory(term)) if term.shape[k] > 1), None)
 
     def _loop_order(self, root: Term, shape: Shape, reads: Reads, is_free: bool) -> Order:
-        """Each array votes, with its size, for the axis along which it is read in a row."""
+        """Each array votes, with its size, for the axis along which it is read contiguously."""
         voters = {
             (array, part.depth - 1)
             for array, entry in reads

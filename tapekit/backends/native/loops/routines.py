@@ -18,7 +18,7 @@ _KERNEL_LENGTH = 250
 
 @dataclass
 class Kernel:
-    """Nests that run one after the other. One that threads share has a kernel to itself."""
+    """Nests that run one after the other. A nest that threads share has a kernel to itself."""
 
     nests: list[Nest]
     length: int
@@ -46,10 +46,10 @@ class ProcedureCall(NamedTuple):
 
 
 class Routine:
-    """Computes `wanted` from `known`. The first buffers are the known terms, in order.
+    """The kernels that compute `wanted` from `known`. The first buffers are those of `known`.
 
-    It patches a known term in place if it has no other use for it, and may write any result into
-    those that are `spent`. `overwritten` names the buffers for which it does either.
+    It may overwrite a known term: by patching one that it no longer needs, or by writing a result
+    into one that is `spent`. `overwritten` has the numbers of those buffers.
     """
 
     def __init__(
