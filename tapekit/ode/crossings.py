@@ -12,11 +12,15 @@ from tapekit.ode.stepping import EPSILON, Stepper
 from tapekit.ode.switches import Switch
 
 _RESOLUTION, _WIDEST_TIE = 1e-14, 1e-9
-"""Beside the step."""
+"""Relative to the step."""
 
 
 class Crossing(NamedTuple):
-    """`modes` are those of `old` with the switches changed that made it, and not what follows."""
+    """A time at which switches change, and so the regime goes from `old` to `new`.
+
+    `modes` are those of `old` with the switches that crossed changed, but not those that follow
+    from them.
+    """
 
     t: float
     old: Regime
@@ -33,10 +37,10 @@ class Crossing(NamedTuple):
 
 
 class LastStep:
-    """The one that `run` has just taken from the time `start`."""
+    """The step that `run` has just taken from the time `start`."""
 
     def __init__(self, run: Stepper, start: float) -> None:
-        self._lookout, self._rows, self._last = run.lookout, run.rows[run.count - 1], run.x
+        self._monitor, self._rows, self._last = run.monitor, run.rows[run.count - 1], run.x
         self.start, self.end, self.width = start, run.t, run.t - start
         self._powers, self._direction = np.arange(len(self._rows), dtype=float), run.direction
         self._is_stiff = run.scheme.method.is_implicit
@@ -60,13 +64,16 @@ class LastStep:
 
     def _probe(self, t: float) -> tuple[bool, Value]:
         """Whether a switch has left its mode by then, and the margins."""
-        lookout, y = self._lookout, self.at(t)
-        lookout.program(t, y, y, found := np.empty(len(lookout.last)))
-        return bool(found[: lookout.flags].any()), found[lookout.flags :][: lookout.margins]
+        monitor, y = self._monitor, self.at(t)
+        monitor.program(t, y, y, found := np.empty(len(monitor.last)))
+        return bool(found[: monitor.flags].any()), found[monitor.flags :][: monitor.margins]
 
     def first_exit(self, low: float) -> tuple[float, float, bool] | None:
-        """Times just before and just after the first one from `low` on, and whether it only left a
-        tie in which it started."""
+        """Brackets the first time from `low` on at which a switch leaves its mode, if there is one.
+
+        It returns a time just before, one just after, and whether the switch only left a tie at the
+        start of the step.
+        """
         has_left, first = self._probe(low)
         if has_left:
             return low, self._past(low, first), True
@@ -101,7 +108,9 @@ class LastStep:
         return low, high
 
     def _past(self, t: float, later: Value) -> float:
-        """Far enough that switches which change together have all changed, and none is at a tie."""
+        """A time just after `t`, at which simultaneous switches have all changed and left their
+        ties.
+        """
         nudge = self._gap
         while nudge < _WIDEST_TIE * abs(self.width):
             if not np.any((self._probe(t + self._direction * nudge)[1] == 0) & (later != 0)):

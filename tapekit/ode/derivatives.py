@@ -17,12 +17,15 @@ from tapekit.ops.base import batch_of
 
 _ENTRIES_OF_A_STEP, _MOST_ENTRIES = 2000, 2**22
 """So many entries of tangents cost what Python takes for a step, and so many may be kept."""
-_STIFF_KICK = 10
+_STIFF_RESTART = 10
 """The steps that an implicit method takes after each output, on its way back."""
 
 
 class Derivatives:
-    """Of the `ends` of a trajectory, by its operands. That of the times has the shape `times`."""
+    """The derivatives of the `ends` of a trajectory by its operands.
+
+    `times` is the shape of the operand that holds the output times.
+    """
 
     def __init__(self, trajectory: Trajectory, ends: Ends, times: Shape) -> None:
         self._trajectory, self._ends = trajectory, ends
@@ -34,7 +37,7 @@ class Derivatives:
         return self._swept([], directions, ()).get(0)
 
     def cotangents(self, seeds: Values, directions: Sequence[Values], active: Mask) -> Values:
-        """From the jet of those of the ends."""
+        """The operands' cotangents, from the jet of the ends' cotangent along `directions`."""
         return list(map(self._swept(seeds, directions, active).get, range(len(active))))
 
     def gradient(self, g: Value, active: Mask) -> Values:
@@ -47,7 +50,10 @@ class Derivatives:
         return self.cotangents([g], [], active)
 
     def _prefers_tangents(self, g: Value, count: int) -> bool:
-        """An adjoint stops at each output. With many, the whole Jacobian may be the shorter way."""
+        """An adjoint stops at each output time.
+
+        With many, a tangent for each input may be quicker.
+        """
         trajectory = self._trajectory
         if (
             not (g.size and len(self._ends) and trajectory.history.legs)
@@ -55,7 +61,7 @@ class Derivatives:
         ):
             return False
         stops = np.count_nonzero(g.reshape(-1, len(self._ends), prod(self._shape[1:])).any((0, 2)))
-        back = stops * (_STIFF_KICK if trajectory.history.legs[-1].method.is_implicit else 1)
+        back = stops * (_STIFF_RESTART if trajectory.history.legs[-1].method.is_implicit else 1)
         work = count * trajectory.first_regime.form.widest
         if work * len(self._ends) > _MOST_ENTRIES:
             return False

@@ -17,7 +17,11 @@ _EVIDENCE, _WORTH_SWITCHING = 6, 30
 
 
 def _change(run: Stepper, weights: Value, slopes: Value, h: Any) -> Value:
-    """A solution rounds as SciPy's does, and so has its very steps. A derivative saves a pass."""
+    """`h` times a weighted sum of slopes.
+
+    For the solution it rounds as SciPy does, and so takes the same steps. For a derivative it saves
+    a pass.
+    """
     if run.follows:
         return (weights * h) @ slopes
     return weights @ slopes * h
@@ -36,7 +40,10 @@ class Explicit:
         self.slopes = np.empty((len(method.stages) + 1, size))
 
     def attempt(self, run: Stepper, end: Any, h: Any) -> Any:
-        """The error of the step to the time `end`. `h` is its length times the gain."""
+        """Tries the step to the time `end`, and returns its scaled error.
+
+        `h` is its signed length.
+        """
         slopes, count, tolerance = self.slopes, self.count, run.tolerance
         slopes[0] = run.slope
         self._fill(run, self.inner, end - run.t, h)
@@ -65,7 +72,7 @@ class Explicit:
         return min(max(SAFETY * error**self.exponent, MOST_SHRINKING), MOST_GROWTH)
 
     def complete(self, run: Stepper, end: Any, h: Any) -> None:
-        """The polynomial of a good step."""
+        """Stores the polynomial of an accepted step."""
         if run.keeps:
             self._fill(run, self.extra, end - run.t, h)
             run.rows[run.count, 0] = run.x
@@ -75,7 +82,7 @@ class Explicit:
         return self.slopes[self.count]
 
     def accept(self, run: Stepper, h: Any, factor: Any) -> Any:
-        """How much longer the next step is."""
+        """The factor by which the next step is longer."""
         if self.watches_stiffness:
             self._watch_stiffness(run, h)
         if run.was_rejected:
@@ -95,5 +102,5 @@ class Explicit:
                 run.status = STIFF
 
     def forget(self) -> Any:
-        """The state has jumped. It gives the longest next step."""
+        """Called when the state has jumped. It returns the longest next step."""
         return np.inf

@@ -13,8 +13,8 @@ import numpy as np
 
 from tapekit.ir.op import Op
 from tapekit.ir.types import Value
+from tapekit.ode.expressions import Expression
 from tapekit.ode.switches import INEQUALITIES
-from tapekit.ode.terms import Term
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.indexing import taking
 from tapekit.ops.moves import concatenate
@@ -27,7 +27,9 @@ _POWERS = "power", "float_power"
 _SHARP_POWER = 4
 
 
-def exits(op: Any, xs: Sequence[Term], mode: Term, now: Term) -> tuple[Any, list[Any]]:
+def exits(
+    op: Any, xs: Sequence[Expression], mode: Expression, now: Expression
+) -> tuple[Any, list[Any]]:
     """Where a switch whose value is `now` has left its `mode`, and its margins."""
     if op.name == "searchsorted" and len(xs) == 2:  # Two comparisons cost less than a search.
         low, high = _neighbours(xs[0], mode)
@@ -43,15 +45,15 @@ def exits(op: Any, xs: Sequence[Term], mode: Term, now: Term) -> tuple[Any, list
     return has_left, [xs[0]] * (op.name in ("sign", "signbit"))
 
 
-def _neighbours(knots: Term, position: Term) -> list[Term]:
-    low, high = (Term(knots.var.builder.constant([sign * np.inf])) for sign in (-1, 1))
+def _neighbours(knots: Expression, position: Expression) -> list[Expression]:
+    low, high = (Expression(knots.var.builder.constant([sign * np.inf])) for sign in (-1, 1))
     join = concatenate(((1,), knots.shape, (1,)), 0)
     padded = low.through(join, join.shape, float, knots, high)
     take = taking(padded.shape, position.shape)
     return [padded.through(take, position.shape, None, at) for at in (position, position + 1)]
 
 
-def tips(op: Op, xs: Sequence[Term], constants: Mapping[int, Value]) -> list[Any]:
+def tips(op: Op, xs: Sequence[Expression], constants: Mapping[int, Value]) -> list[Any]:
     """The margins of a length, by which a program may divide."""
     if not isinstance(op, Elementwise):
         return []
@@ -61,7 +63,7 @@ def tips(op: Op, xs: Sequence[Term], constants: Mapping[int, Value]) -> list[Any
     return [xs[0].real] if op.name == "sqrt" or is_root else []
 
 
-def phases(op: Op, xs: Sequence[Term], moves: Sequence[bool], exponent: Value) -> list[Any]:
+def phases(op: Op, xs: Sequence[Expression], moves: Sequence[bool], exponent: Value) -> list[Any]:
     """`moves` says which operands do. `exponent` is the last one, if that is a constant."""
     if not isinstance(op, Elementwise) or op.name in _BLAND:
         return []
@@ -77,7 +79,7 @@ def phases(op: Op, xs: Sequence[Term], moves: Sequence[bool], exponent: Value) -
     return [phase for x in curved for phase in _of_argument(x)]
 
 
-def _magnitude(x: Term) -> Any:
+def _magnitude(x: Expression) -> Any:
     return np.log((x * x.conj()).real) / 2 if x.dtype.kind == "c" else np.log(abs(x))
 
 

@@ -29,7 +29,7 @@ class NotFinite(SolveError):
 
 @dataclass
 class Leg:
-    """Steps in a row, of one method and regime. The last may end before its full width."""
+    """Consecutive steps of one method in one regime. The last may be cut short at a crossing."""
 
     segment: int
     regime: Regime
@@ -52,9 +52,10 @@ class Leg:
 
 
 class History:
-    """Of a state like `first`, from the time `start`. It keeps about `limit` such states.
+    """The steps of a run from the state `first` at the time `start`, in about `limit` states'
+    memory.
 
-    `samples` gets the state at each of `times`, in order, as far as the run `reached`.
+    `samples` gets the state at each of `times`. So far the run has `reached` that many of them.
     """
 
     peak: Value = None
@@ -88,7 +89,7 @@ class History:
         return int((self.direction * self.times).searchsorted(self.direction * t, "right"))
 
     def advance(self, integrator: Integrator, segment: int, has_jumped: bool = False) -> int:
-        """Run until the stepper pauses, and give its status. The leg stays open."""
+        """Runs until the stepper pauses, and returns its status. The leg stays open."""
         run = integrator.run
         if self.open is None:
             rows = self._free_rows(integrator.method.degree + 1)
@@ -171,7 +172,10 @@ class History:
         return again
 
     def backwards(self, system: System, latest: float) -> Iterator[Leg]:
-        """With their polynomials, from the one with the time `latest`. `system` is the run's."""
+        """The legs from the time `latest` back.
+
+        `system` recomputes the polynomials that were dropped.
+        """
         count = sum(self.direction * (latest - leg.nodes[0]) > 0 for leg in self.legs)
         yield from reversed(self.legs[self._dropped : count])
         if dropped := min(count, self._dropped):

@@ -17,14 +17,14 @@ from tapekit.ir.builder import mask_of
 from tapekit.ir.function import Function
 from tapekit.ir.types import Mask, Shape, Value, Values
 from tapekit.ode.explicit import Explicit
-from tapekit.ode.lookout import Lookout
 from tapekit.ode.methods import METHODS, Method, method
+from tapekit.ode.monitor import StepMonitor
 from tapekit.ode.problem import Problem
-from tapekit.ode.programs import Careful, Interpreted, Request
+from tapekit.ode.programs import Fallback, Interpreted, Request
 from tapekit.ode.radau import Radau, modes
 from tapekit.ode.right_side import Regime
-from tapekit.ode.shifted import SMALL, Factors, Inverses
 from tapekit.ode.smooth import STATE, Smooth
+from tapekit.ode.stage_solvers import SMALL, Factors, Inverses
 from tapekit.ode.stepping import EPSILON, FAILED, Stepper, Tolerance
 from tapekit.ops.base import Matrix
 
@@ -58,7 +58,7 @@ class Forward:
 
 
 class Backward(Forward):
-    """That of the cotangents. It reads the state from the polynomials of a forward run."""
+    """The equation of the cotangents. It reads the state from the polynomials of a forward run."""
 
     varying = "step", "last"
 
@@ -82,10 +82,11 @@ class Backward(Forward):
 
 @dataclass
 class System:
-    """The equation of one run. It has an integrator for each branch that the run meets.
+    """The equation of one run, with an integrator for each branch that the run meets.
 
-    Each of `tangents` has those of all parameters. It goes back if it has a mask of `wanted` ones.
-    `tolerance` is given those that a branch has. With a `mesh`, it follows an earlier run.
+    Each of `tangents` is one direction, with an entry for each parameter. With a mask of `wanted`
+    parameters it is an adjoint equation. `tolerance` makes the `Tolerance` from the wanted
+    parameters of a branch. With a `mesh`, it follows the steps of an earlier run.
     """
 
     problem: Problem
@@ -98,7 +99,7 @@ class System:
     wanted: Mask | None = None
     mesh: Value = None
     newton: float = 0.03
-    """The error that an implicit step's iteration may leave, beside the tolerance."""
+    """The error that an implicit step's iteration may leave, relative to the tolerance."""
     room: int = 0
     """Bytes for factors that may serve again."""
     integrators: dict[Smooth, Integrator] = field(default_factory=dict, init=False)
@@ -118,7 +119,10 @@ class System:
 
 
 class Integrator:
-    """Of one branch. It turns careful where the bare programs fail, until the next `enter`."""
+    """Integrates one branch.
+
+    Where its programs fail, it uses a `Fallback` until the next `enter`.
+    """
 
     def __init__(self, system: System, regime: Regime) -> None:
         self.problem, self.count, self.form = system.problem, system.count, regime.form
@@ -142,7 +146,9 @@ class Integrator:
             run.reach = _NEAR if any(self.form.counts) or self.form.loose else _FAR
             run.mesh = system.half_steps
         elif any(self.form.counts):
-            run.lookout = Lookout(self._program(self.form.watch, Request()), self.form.counts, read)
+            run.monitor = StepMonitor(
+                self._program(self.form.watch, Request()), self.form.counts, read
+            )
         self._schemes: dict[Hashable, Any] = {}
         self._runs: dict[Hashable, Callable[[], None]] = {}
         self._values: list[Values] = []
@@ -158,38 +164,39 @@ class Integrator:
 
     def enter(self, regime: Regime) -> None:
         self.reload(regime)
-        self.run.equation.program, self.is_careful = self._slope, False
+        self.run.equation.program, self.uses_fallback = self._slope, False
         if len(self._tangents) + self._goes_back > 1 and regime.is_at_a_kink:
-            self._turn_careful(None)
+            self._fall_back(None)
 
     def reload(self, regime: Regime) -> None:
         self.regime, self._values = regime, [regime.fixed, *map(regime.padded, self._tangents)]
         for program in self._programs:
             program.load(self._values)
 
-    def _turn_careful(self, fast: Any) -> None:
-        self.is_careful, self.run.knows_slope = True, False
-        self.run.equation.program = Careful(self.form.closure, self.request, fast)
+    def _fall_back(self, fast: Any) -> None:
+        self.uses_fallback, self.run.knows_slope = True, False
+        self.run.equation.program = Fallback(self.form.closure, self.request, fast)
         self.run.equation.program.load(self._values)
 
     def start(self, t: float, x: Value, h: float, chosen: Method) -> None:
-        """From here on, the equation is another."""
+        """Restarts at the time `t`, after a change of the equation or of the state."""
         run = self.run
         run.t, run.h, run.x[: len(x)] = float(t), float(h), x
         run.knows_slope = run.was_rejected = False
         self.use(chosen)
         run.scheme.forget()
-        if run.lookout is not None:
-            run.lookout.start(t, run.x)
+        if run.monitor is not None:
+            run.monitor.start(t, run.x)
 
-    def aim(self, stops: Value, kicks: Value = None) -> None:
+    def aim(self, stops: Value, impulses: Value = None) -> None:
+        """Sets the times at which to stop, and what is added to the state at each."""
         run = self.run
-        run.stops, run.kicks, run.stop, run.last_stop = stops, kicks, 0, len(stops) - 1
+        run.stops, run.impulses, run.stop, run.last_stop = stops, impulses, 0, len(stops) - 1
         if run.follows:
             run.node = int((run.direction * run.mesh).searchsorted(run.direction * run.t))
 
     def use(self, chosen: Method) -> None:
-        self.method, key = chosen, (chosen, chosen.is_implicit and self.is_careful)
+        self.method, key = chosen, (chosen, chosen.is_implicit and self.uses_fallback)
         if key not in self._schemes:
             self._schemes[key] = self._scheme(chosen)
         if self.run.scheme is not self._schemes[key]:
@@ -205,7 +212,7 @@ class Integrator:
         if not chosen.is_implicit:
             return Explicit(chosen, run.tolerance.size, self.stiff_method.is_implicit)
         solver: Any = Factors(self._jacobian, n, modes(chosen)[3], self._goes_back, self._room)
-        if n <= SMALL and not self.is_careful:
+        if n <= SMALL and not self.uses_fallback:
             still = (False,) * len(self.regime.fixed)
             tangent = self._program(self.form.slope, Request((still,)))
             tangent.load(self._values)
@@ -241,11 +248,11 @@ class Integrator:
         return float(min(100 * trial, h or trial, interval, run.max_step))
 
     def advance(self) -> int:
-        """Gives the stepper's status."""
+        """Runs the stepper until it pauses, and returns its status."""
         run, planned = self.run, self.run.h
         self._advance()
-        if run.status == FAILED and not self.is_careful:
-            self._turn_careful(self._slope)
+        if run.status == FAILED and not self.uses_fallback:
+            self._fall_back(self._slope)
             self.use(self.method)
             run.h = max(min(planned, abs(run.t - run.origin) * 1e-6), 1e3 * EPSILON * abs(run.t))
             run.h = run.h or planned
@@ -254,7 +261,7 @@ class Integrator:
 
     def _advance(self) -> None:
         run, solver = self.run, getattr(self.run.scheme, "solver", None)
-        if self.is_careful or not self._is_all_native or isinstance(solver, Factors):
+        if self.uses_fallback or not self._is_all_native or isinstance(solver, Factors):
             with _blas_threads(run.tolerance.size, self.form):
                 return run.advance()
         from tapekit.ode.native import native_advance
@@ -271,7 +278,7 @@ class Integrator:
 
     @property
     def counts(self) -> tuple[int, int, int]:
-        """Of evaluations, Jacobians and factorisations."""
+        """The numbers of evaluations, Jacobians and factorisations."""
         implicit = [scheme for scheme in self._schemes.values() if isinstance(scheme, Radau)]
         jacobians = sum(scheme.jacobians for scheme in implicit)
         return self.run.evaluations, jacobians, sum(scheme.solver.count for scheme in implicit)

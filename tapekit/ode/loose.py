@@ -1,8 +1,8 @@
-"""Tells whether the switches of a field, which the steps have passed over, make jumps.
+"""Checks whether the *loose* switches make jumps: those on a field, which steps do not locate.
 
-Upwinding and limiters switch somewhere in every step, and stay continuous. A gradient then needs no
-location. What decides is local: the entrywise operations around a switch. So each entry that has
-switched is followed on its own across its step, and all such entries are bisected at once.
+Upwinding and limiters switch somewhere in every step, but stay continuous, and then a gradient
+needs no location. Only the entrywise operations around a switch decide that. So each entry that has
+switched is bisected across its step, all such entries at once.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from tapekit.ops.indexing import Locate
 _BISECTIONS = 14, 36
 """For all entries, and then for those that look like jumps."""
 _JUMP = 1e-3
-"""Beside the change over the step."""
+"""Relative to the change over the step."""
 _ROUNDING = 1e-12
-"""Beside the largest entry."""
+"""Relative to the largest entry."""
 _BATCH, _MOST_CROSSINGS = 50_000, 50
 _TABLES = {"take": 0, "searchsorted": 0, "digitize": 1, "astype": None, "round": None}
 """The other operations that act entry by entry, and the operand that each reads as a whole."""
@@ -118,7 +118,7 @@ def _picked(ends: Any, where: Value) -> Any:
 
 
 class _Survey:
-    """Of the loose switches of one branch that a derivative moves."""
+    """The loose switches of one branch that move with a derivative."""
 
     def __init__(self, form: Smooth, varying: Mask) -> None:
         self._form, switches = form, [s for s in form.loose if can_move(s.reads, varying)]

@@ -1,4 +1,4 @@
-"""The functions of `shifts.py` at their places on a trajectory, for one derivative."""
+"""Applies the functions of `shifts.py` at their places on a trajectory, for one derivative."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tapekit.ode.trajectory import Trajectory
 FIRST, SPAN, TIMES, PARAMETERS = range(4)
 """Where the operands of an integration are."""
 _WIDEST_WINDOW = 0.01
-"""Of the samples, beside the whole run."""
+"""Of the samples, relative to the whole run."""
 
 
 class _Input(NamedTuple):
@@ -37,7 +37,10 @@ class _Input(NamedTuple):
 
 
 class Map:
-    """It reads the state at `times`. At the first of these, that has the value `y`."""
+    """One such function, which reads the state at `times`.
+
+    At the first of them the state is `y`.
+    """
 
     jet: Values = ()
     """What it read in the sweep forward."""
@@ -91,7 +94,7 @@ class Map:
 
 
 class Maps:
-    """It makes only those that have a derivative. `totals` are the operands' cotangents so far."""
+    """Makes the maps that have a derivative. `totals` are the operands' cotangents so far."""
 
     def __init__(
         self,
@@ -148,7 +151,7 @@ class Maps:
         return Map(self, function, times, y, [*self._fixed(regime), *series, length])
 
     def of_start(self) -> Map | None:
-        """From the first state to that at the time which the start has now."""
+        """The map for a start time that moves, or None if it does not."""
         trajectory, regime = self._trajectory, self._trajectory.first_regime
         if not self._varying[SPAN]:
             return None

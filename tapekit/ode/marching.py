@@ -24,11 +24,11 @@ _PATIENCE, _STALLED = 100, 1e-6
 _MOST_ROUNDS = 1000
 """Of so many crossings."""
 _WORTH_AIMING, _NEARLY_ALL = 0.01, 0.9
-"""The error of a step beside the tolerance, and the part of it that lies before a switch."""
+"""The error of a step relative to the tolerance, and the part of it that lies before a switch."""
 
 
 class Segment(NamedTuple):
-    """From one crossing to the next. One that only leaves a tie at the start has none."""
+    """The run from one crossing to the next. `crossing` is None at the end, or at a first tie."""
 
     start: float
     stop: float
@@ -37,7 +37,7 @@ class Segment(NamedTuple):
 
 
 class Occurrence(NamedTuple):
-    """Of the event `number`. It has a `crossing` if its function jumps across zero there."""
+    """One occurrence of the event `number`. It has a `crossing` if the event jumps across zero."""
 
     t: float
     y: Value
@@ -46,8 +46,8 @@ class Occurrence(NamedTuple):
     number: int = 0
 
 
-class Restless(Exception):
-    """These recorded nodes switch back and forth, and change nothing."""
+class IdleSwitches(Exception):
+    """Raised with the recorded nodes that switch back and forth without changing the slope."""
 
 
 def _is_scheduled(switch: Switch) -> bool:
@@ -56,7 +56,7 @@ def _is_scheduled(switch: Switch) -> bool:
 
 
 class March:
-    """It fills `history`, up to the time `bound` or a terminal event."""
+    """The forward integration. It fills `history` up to the time `bound` or a terminal event."""
 
     def __init__(
         self, system: System, f: RightSide, policy: Policy, history: History, bound: float
@@ -112,7 +112,7 @@ class March:
             chosen = integrator.method
 
     def _segment(self, integrator: Integrator) -> tuple[Regime, float]:
-        """Run up to the next crossing or the end. It gives the next regime and step size."""
+        """Runs up to the next crossing or the end, and returns the next regime and step size."""
         history, run, start = self._history, integrator.run, self.end
         while True:
             status = history.advance(integrator, len(self.segments))
@@ -170,7 +170,10 @@ class March:
     def _close(
         self, run: Stepper, step: LastStep, t: float, crossing: Crossing | None
     ) -> Crossing | None:
-        """A step is more accurate than its polynomial, and can be aimed at a switch in time."""
+        """Ends the leg at `t`.
+
+        At a switch in time it repeats the step, which beats the polynomial.
+        """
         switches, share = _switches(crossing), (t - step.start) / step.width
         is_in_time = switches and all(STATE not in switch.reads for switch in switches)
         if is_in_time:
@@ -208,7 +211,7 @@ class March:
         nodes = {switch.node.origin for switch in switches} - set(old.form.guarded)
         jump = abs(new.slope(self.end, y) - old.slope(self.end, y))
         if nodes and np.all(jump * h <= 1e-3 * (problem.atol + problem.rtol * abs(y))):
-            raise Restless(nodes)
+            raise IdleSwitches(nodes)
         raise SolveError(
             f"Near t = {self.end:.6g} the solution slides along a switch of the right-hand side, "
             f"or crosses it without end: {old.form.describe(switches)}. Smooth the switch, as "

@@ -36,10 +36,11 @@ def table(values: Any) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """An explicit one has the slope at the step's end among its stages, after those with a weight.
+    """A Butcher tableau, with its error estimates and its dense output.
 
-    `dense` takes the stages to the coefficients of the step's polynomial, from the first power of
-    the fraction of the step. The local error that `errors` estimate is of the order `order`.
+    In an explicit method, the slope at the step's end is a stage, after those that have a weight.
+    `dense` maps the stages to the coefficients of the step's polynomial, from the first power of
+    the step's fraction on. `errors` estimate a local error of this `order`.
     """
 
     name: str
@@ -112,7 +113,10 @@ def method(name: str) -> Method:
 
 
 def stages_of_order(order: int) -> tuple[Stage, ...]:
-    """Those after the first, of a method with at least this order. The last one is the end."""
+    """The stages after the first, of a method of at least this order.
+
+    The last is the step's end.
+    """
     if order <= 2:
         return ((1, 1.0, [1.0]),) if order == 1 else ((1, 0.5, [0.5]), (2, 1.0, [0.0, 1.0]))
     for name, own in ("RK23", 3), ("RK45", 5), ("DOP853", 8):

@@ -17,8 +17,8 @@ from tapekit.ir.builder import Builder
 from tapekit.ir.function import ZERO, Function, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Value, Values, is_complex, is_continuous
-from tapekit.ode.programs import Derived, Request
-from tapekit.ode.scalars import as_it_is
+from tapekit.ode.programs import JetFunction, Request
+from tapekit.ode.scalars import unsplit
 from tapekit.ode.stepping import Stepper
 
 _MOST_NODES = 1500
@@ -27,7 +27,7 @@ _MOST_NODES = 1500
 
 @memoised
 def obstacle(function: Function) -> str | None:
-    """Why kernels cannot run it, if so."""
+    """Why kernels cannot run this function, or None if they can."""
     function = pruned(function)
     specs = {slot: function.specs[slot] for node in function.nodes for slot in node.inputs}
     if any(is_complex(function.specs[slot]) for slot in function.inputs):
@@ -41,7 +41,7 @@ def obstacle(function: Function) -> str | None:
 
 @memoised
 def _as_body(function: Function) -> Function:
-    """The same in the few operations that kernels are made of."""
+    """The same function, in the few operations that kernels are made of."""
     varying = [slot for slot in function.inputs if is_continuous(function.specs[slot])]
     calls, builder = segmented(pruned(function), varying), Builder()
     known = {slot: builder.input(calls.specs[slot]) for slot in calls.inputs}
@@ -53,13 +53,15 @@ def _as_body(function: Function) -> Function:
 
 
 class _Layout:
-    """The kernels of a program, and where their buffers lie in one arena.
+    """The kernels of a program, and where their buffers lie in one array, the arena.
 
-    It begins with the count of failed checks, the time, `y` and `g`. The outputs follow.
+    The arena begins with the count of failed checks, the time, `y` and `g`. The outputs follow.
     """
 
     def __init__(self, function: Function, request: Request) -> None:
-        self.derived = derived = Derived(as_it_is(_as_body(function)), request, request.can_unroll)
+        self.derived = derived = JetFunction(
+            unsplit(_as_body(function)), request, request.can_unroll
+        )
         own = derived.function
         read = {slot for node in own.nodes for slot in node.inputs}.union(own.outputs)
         constants = {slot: x for slot, x in own.constants.items() if slot in read}
@@ -129,7 +131,10 @@ _layout = memoised(_Layout)
 
 
 class Native:
-    """A program as kernels. Its call is text for `staging` too."""
+    """A program that runs as kernels.
+
+    Its `__call__` keeps to the subset that `staging` compiles.
+    """
 
     def __init__(self, function: Function, request: Request) -> None:
         self.layout = layout = _layout(function, request)

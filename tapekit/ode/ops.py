@@ -46,7 +46,10 @@ def check_times(problem: Problem, span: Value, times: Value) -> None:
 
 
 class Integrate(Discrete):
-    """The `Trajectory`, within the memory of `store`."""
+    """Runs the integration.
+
+    Its output is the `Trajectory`, which keeps to the budget of `store`.
+    """
 
     name = "integrate"
     has_own_steps = True
@@ -77,7 +80,7 @@ class Integrate(Discrete):
 
 
 class _Reading(Opaque):
-    """Something of a trajectory, as a function of the operands that follow it."""
+    """Reads a result from the trajectory, its first operand, and has derivatives by the others."""
 
     @abstractmethod
     def ends(self, trajectory: Trajectory, times: Value) -> Ends: ...
@@ -116,7 +119,7 @@ class _Reading(Opaque):
 
 
 class Solution(_Reading):
-    """The state at the times. If it `is_whole`, those are all that the run was to pass."""
+    """The state at the given times. If it `is_whole`, those are all of the run's output times."""
 
     name = "solution"
 
@@ -142,7 +145,7 @@ class Solution(_Reading):
 
 
 class EventTimes(_Reading):
-    """Those of all `count` occurrences of an event."""
+    """The times of all `count` occurrences of an event."""
 
     name = "event_times"
 
@@ -164,7 +167,7 @@ class EventTimes(_Reading):
 
 
 class EndTime(_Reading):
-    """That of the terminal event, in a vector. If there was none it is zero."""
+    """The time of the terminal event, as a vector of one entry. If there was none it is zero."""
 
     name = "end_time"
 
@@ -178,7 +181,7 @@ class EndTime(_Reading):
 
 
 class SameSteps(Discrete):
-    """Zero, if the steps of a trajectory end where the recorded ones did."""
+    """Returns zero, and raises unless the steps of a trajectory end where the recorded ones did."""
 
     name = "steps"
 

@@ -1,4 +1,4 @@
-"""What an integration is asked for, beside the values that may be taped."""
+"""What an integration is asked for, apart from the values that may be taped."""
 
 from __future__ import annotations
 

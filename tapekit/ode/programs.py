@@ -24,14 +24,14 @@ from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import ZERO, Function, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Mask, Shape, Slots, Spec, Value, Values, is_complex
-from tapekit.ode.scalars import Form, as_it_is, quickest
+from tapekit.ode.scalars import Variant, quickest, unsplit
 from tapekit.sweeps.closure import Closure
 
 FEW_TANGENTS = 8
 
 
 class Request(NamedTuple):
-    """Masks have an entry for each fixed input."""
+    """Which derivative a program computes. Each mask has an entry for each fixed input."""
 
     moving: tuple[Mask, ...] = ()
     """For each direction."""
@@ -79,13 +79,14 @@ Source = tuple[int, int, Shape | None]
 """Of a fixed value: the direction, or 0 for no tangent, the input, and the index within that."""
 
 
-class Derived:
-    """The function of a `Request`. It takes the time, `y`, `g`, and the fixed values that it reads.
+class JetFunction:
+    """The function for a `Request`. It takes the time, `y`, `g`, and the fixed values that it
+    reads.
 
     If it `unrolls` the batch, each member has nodes of its own.
     """
 
-    def __init__(self, form: Form, request: Request, unrolls: bool) -> None:
+    def __init__(self, form: Variant, request: Request, unrolls: bool) -> None:
         (time,), state, *fixed = form.inputs
         function, seed, ends = form.function.replace(inputs=()), Slots(), form.function.outputs
         batches, state_batches = request.batches, request.state_batches
@@ -113,7 +114,7 @@ class Derived:
         self.states = _of_jet(function, state, state_batches)
         self.seeds = _of_jet(function, form.function.outputs if seed else (), batches)
 
-    def _nested(self, form: Form, function: Function, request: Request, first: Slots) -> Any:
+    def _nested(self, form: Variant, function: Function, request: Request, first: Slots) -> Any:
         components = [first]
         for direction, mask in enumerate(request.moving, 1):
             moved = _sources(form, direction, mask)
@@ -124,7 +125,7 @@ class Derived:
             self._sources.update(zip(new, moved.values()))
         return function, components
 
-    def _side_by_side(self, form: Form, function: Function, request: Request) -> Any:
+    def _side_by_side(self, form: Variant, function: Function, request: Request) -> Any:
         state, moved = form.inputs[1], _sources(form, 1, request.moving[0])
         primal, linear = linearize(function, [*state, *moved], function.outputs)
         builder, components, outputs = Builder(linear), [state], list(function.outputs)
@@ -143,7 +144,7 @@ class Derived:
         return [values[d][k] if at is None else values[d][k][at] for d, k, at in self.sources]
 
 
-def _sources(form: Form, direction: int, mask: Sequence[bool]) -> dict[int, Source]:
+def _sources(form: Variant, direction: int, mask: Sequence[bool]) -> dict[int, Source]:
     return {
         slot: (direction, k, form.entries.get(slot))
         for k, slots in compress(enumerate(form.inputs[2:]), mask)
@@ -159,9 +160,9 @@ def _of_jet(function: Function, slots: Slots, batches: Sequence[Shape]) -> list[
 class _Code:
     def __init__(self, function: Function, request: Request, is_masked: bool) -> None:
         can_split = not is_masked and (request.can_unroll or not request.batch)
-        form = quickest(function) if can_split else as_it_is(function)
+        form = quickest(function) if can_split else unsplit(function)
         self.is_split = bool(form.entries)
-        self.derived = derived = Derived(form, request, self.is_split and request.can_unroll)
+        self.derived = derived = JetFunction(form, request, self.is_split and request.can_unroll)
         builder = Builder(derived.function)
         zero = builder.constant(0.0).slot
         outputs = [zero if slot == ZERO else slot for slot in derived.function.outputs]
@@ -209,7 +210,7 @@ class Interpreted:
 
 
 class Masked(Interpreted):
-    """Slower, and without a NaN from a part of the function that cannot matter."""
+    """A slower program, which masks a NaN from a part of the function that cannot matter."""
 
     def __init__(self, function: Function, request: Request) -> None:
         super().__init__(function, request, True)
@@ -222,9 +223,12 @@ class Masked(Interpreted):
         return list(map(unmarked, self._code.run(inputs)))
 
 
-class Careful:
-    """The right-hand side as it was recorded, with all the care that a functional takes at a NaN
-    or a tie, and with its errors. `fast` answers first, if there is one."""
+class Fallback:
+    """A program that differentiates the right-hand side as a functional would.
+
+    So it handles a NaN or a tie, and raises the function's own errors. `fast` is tried first, if
+    there is one.
+    """
 
     def __init__(self, closure: Closure, request: Request, fast: Any) -> None:
         self._closure, self._request, self._fast = closure, request, fast
@@ -252,7 +256,7 @@ class Careful:
                     _add(results[c : c + 1], [point.higher_order(None, directions, none)])
             return
         gs, active = [piece.of(g).copy() for piece in places[: len(ys)]], (False, True, *wanted)
-        for c, part in [(k, part) for k in range(len(ys)) for part in _subsets(k)]:
+        for c, part in [(k, part) for k in range(len(ys)) for part in subsets(k)]:
             for directions in self._partitions(c - part, ys):
                 found = point.higher_order(gs[part], directions, active[: len(self._specs)])
                 targets = results[c:] if c == len(ys) - 1 else results[c : c + 1]
@@ -267,13 +271,14 @@ class Careful:
             yield []
             return
         lowest, blank = component & -component, [None] * len(self._parameters)
-        for others in _subsets(component - lowest):
+        for others in subsets(component - lowest):
             tangents = blank if others else self._tangents[lowest.bit_length() - 1]
             for rest in self._partitions(component - lowest - others, ys):
                 yield [[None, ys[lowest + others], *tangents], *rest]
 
 
-def _subsets(bits: int) -> list[int]:
+def subsets(bits: int) -> list[int]:
+    """The components of a jet whose directions are among those of the component `bits`."""
     return [part for part in range(bits + 1) if part & bits == part]
 
 

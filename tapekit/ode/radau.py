@@ -37,7 +37,7 @@ def modes(method: Method) -> tuple[Value, Value, Value, tuple[float, float, floa
 
 
 class Radau:
-    """`lag` counts the levels below the diagonal. `solver` is one of `shifted.py`."""
+    """`lag` counts the levels below the diagonal. `solver` is from `stage_solvers.py`."""
 
     varying = "iterations", "knows_past", "is_current", "knows_jacobian", "jacobians"
 
@@ -60,7 +60,10 @@ class Radau:
         """The last says that the Jacobian is of this step."""
 
     def attempt(self, run: Stepper, end: Any, h: Any) -> Any:
-        """The error of the step to the time `end`. `h` is its length times the gain."""
+        """Tries the step to the time `end`, and returns its scaled error.
+
+        `h` is its signed length.
+        """
         outcome = _GOING
         while outcome == _GOING:
             self._factorise(run, h)
@@ -182,7 +185,7 @@ class Radau:
         return self.slopes[2]
 
     def accept(self, run: Stepper, h: Any, factor: Any) -> Any:
-        """How much longer the next step is. It keeps its length if that spares a factorisation."""
+        """The factor by which the next step is longer. It is 1 if that spares a factorisation."""
         self.past[:] = self.change
         if not self.knows_past:
             self.first_h = h * max(1.0, factor)

@@ -36,9 +36,9 @@ STATUS = Query(status)
 
 
 class Integration:
-    """Of a lifted vector `y0`, over a lifted `span`. It passes the lifted `times` on its way.
+    """Runs and records one integration from `y0` over `span`, with outputs at `times`.
 
-    A complex state is integrated as its real and imaginary parts.
+    All three are lifted. A complex state is integrated as its real and imaginary parts.
     """
 
     def __init__(

@@ -31,14 +31,14 @@ class Regime:
 
     def __init__(self, form: Smooth, own: slice, parameters: Values, modes: Values) -> None:
         self.form, self.own, self.parameters, self.modes = form, own, parameters, modes
-        self.fixed = [*parameters, *_worded(form, form.settings_of, modes)]
+        self.fixed = [*parameters, *_run_located(form, form.settings_of, modes)]
         """The inputs of the functions of `form` that follow the state."""
 
     def with_modes(self, modes: Values) -> Regime:
         return Regime(self.form, self.own, self.parameters, modes)
 
     def run(self, function: Executable, t: float, y: Value, *others: Value) -> Values:
-        return _worded(self.form, function, [np.float64(t), y, *self.fixed, *others])
+        return _run_located(self.form, function, [np.float64(t), y, *self.fixed, *others])
 
     def slope(self, t: float, y: Value) -> Value:
         return self.run(self.form.slope_at, t, y)[0]
@@ -65,7 +65,7 @@ class Regime:
 
 
 def differs(old: Value, new: Value) -> Value:
-    """A NaN stands in a part of the function that is not used."""
+    """Where two modes differ. A NaN does not count: it is in an unused part of the function."""
     return (old < new) | (old > new)
 
 
@@ -73,7 +73,8 @@ def _has_changed(old: Value, new: Value) -> Any:
     return differs(old, new).any() if old.ndim else old != new and differs(old, new)
 
 
-def _worded(form: Smooth, function: Executable, inputs: Values) -> Values:
+def _run_located(form: Smooth, function: Executable, inputs: Values) -> Values:
+    """Calls `function`. An error gets the source line of the node that raised it."""
     try:
         return function(list(inputs))
     except Exception as error:
@@ -82,7 +83,7 @@ def _worded(form: Smooth, function: Executable, inputs: Values) -> Values:
 
 
 class RightSide:
-    """`f` for given parameters. `discover`, while recording, adds the branch of a point."""
+    """The right-hand side for given parameters. While recording, `discover` adds a new branch."""
 
     def __init__(
         self,
@@ -100,7 +101,9 @@ class RightSide:
         self._last = self._branch_of(time, y)
         function, own = self.branches[self._last]
         form, parameters = smooth(function, policy), self.parameters[own]
-        return Regime(form, own, parameters, _worded(form, form.modes_at, [time, y, *parameters]))
+        return Regime(
+            form, own, parameters, _run_located(form, form.modes_at, [time, y, *parameters])
+        )
 
     def _branch_of(self, time: Value, y: Value) -> int:
         count = len(self.branches)

@@ -1,4 +1,4 @@
-"""Writes a function of small arrays with numbers alone. Python is several times faster on those."""
+"""Rewrites a function of small arrays on scalars, on which Python is several times faster."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tapekit.ir.builder import Builder, Var
 from tapekit.ir.function import Function, Node, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Shape, Slots, Spec, Value, make_spec
-from tapekit.ode.terms import term
+from tapekit.ode.expressions import expression
 from tapekit.ops import indexing, moves
 from tapekit.ops.elementwise import Elementwise, elementwise
 from tapekit.ops.matmul import MatMul
@@ -27,7 +27,7 @@ _MOVES = (
 )
 
 
-class Form(NamedTuple):
+class Variant(NamedTuple):
     """A function, with the slots that stand for each input of an original one."""
 
     function: Function
@@ -36,20 +36,20 @@ class Form(NamedTuple):
     """The index of each of them that is one entry of an array."""
 
 
-def as_it_is(function: Function) -> Form:
-    return Form(function, [(slot,) for slot in function.inputs], {})
+def unsplit(function: Function) -> Variant:
+    return Variant(function, [(slot,) for slot in function.inputs], {})
 
 
 @memoised
-def quickest(function: Function) -> Form:
-    """Its second input, the state, and its outputs are either all numbers or all as they were."""
+def quickest(function: Function) -> Variant:
+    """The cheaper of `function` and its scalar variant, whose state and outputs are all scalars."""
     ends = [function.specs[slot] for slot in (function.inputs[1], *function.outputs)]
     if not all(spec and _is_small(spec) for spec in ends):
-        return as_it_is(function)
-    return min(as_it_is(function), _Splitter(function).form, key=_cost)
+        return unsplit(function)
+    return min(unsplit(function), _Splitter(function).form, key=_cost)
 
 
-def _cost(form: Form) -> int:
+def _cost(form: Variant) -> int:
     specs = form.function.specs
     shapes = ([specs[s] for s in node.inputs + node.outputs] for node in form.function.nodes)
     return sum(_COST_OF_ARRAYS if any(x and x.shape for x in own) else 1 for own in shapes)
@@ -76,7 +76,7 @@ class _Splitter:
             self._entries[slot] for slot, own in zip(function.inputs, inputs) if own != (slot,)
         ]
         entries = {int(slot): index for own in split for index, slot in np.ndenumerate(own)}
-        self.form = Form(pruned(new, is_final=False), inputs, entries)
+        self.form = Variant(pruned(new, is_final=False), inputs, entries)
 
     def _input(self, slot: int) -> Slots:
         spec = self._builder.specs[slot]
@@ -89,7 +89,7 @@ class _Splitter:
 
     def _split(self, slot: int) -> Value:
         if slot not in self._entries:
-            x, constant = term(self._builder, slot), self._builder.constants.get(slot)
+            x, constant = expression(self._builder, slot), self._builder.constants.get(slot)
             entries = self._entries[slot] = np.full(x.shape, slot)
             for index in np.ndindex(x.shape) if x.shape else ():
                 if constant is None:
@@ -140,11 +140,15 @@ class _Splitter:
         if type(op) is Sum:
             axes = np.moveaxis(self._split(inputs[0]), op.axes, range(-len(op.axes), 0))
             rows = axes.reshape(specs[-1].size, -1).tolist()
-            return self._sums([[term(builder, slot) for slot in row] for row in rows], op.shape)
+            return self._sums(
+                [[expression(builder, slot) for slot in row] for row in rows], op.shape
+            )
         if type(op) is MatMul and max(len(spec.shape) for spec in specs) <= 2:
             a, b = np.atleast_2d(self._split(inputs[0])), np.atleast_2d(self._split(inputs[1]).T)
             pairs = (zip(row, column) for row in a.tolist() for column in b.tolist())
-            products = [[term(builder, i) * term(builder, j) for i, j in own] for own in pairs]
+            products = [
+                [expression(builder, i) * expression(builder, j) for i, j in own] for own in pairs
+            ]
             return self._sums(products, op.shape)
         return None
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tapekit.ir.types import Value, Values
 from tapekit.ode.maps import FIRST, PARAMETERS, SPAN
-from tapekit.ode.programs import Request
+from tapekit.ode.programs import Request, subsets
 from tapekit.ode.stepping import Tolerance
 from tapekit.ode.trajectory import Trajectory
 
@@ -22,7 +22,7 @@ of a field would take far more steps than the solution did."""
 
 
 class Scales:
-    """Each entry of the state has its largest size as its unit, and a parameter its own size."""
+    """The unit of each entry of the state is its largest size. That of a parameter is its size."""
 
     def __init__(
         self, trajectory: Trajectory, directions: Sequence[Values], request: Request, is_rough: bool
@@ -68,7 +68,7 @@ class Scales:
         sizes, last = self._sizes, len(seeds) - 1
 
         def natural(component: int, weights: Value) -> Value:
-            parts = [part for part in range(component + 1) if part & component == part]
+            parts = subsets(component)
             terms = [(seeds[p] * weights).max(-1) * self._natural(component - p) for p in parts]
             return _or_one(sum(terms))
 

@@ -22,9 +22,9 @@ from tapekit.ir.builder import Builder
 from tapekit.ir.function import Function, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import SCALAR, Slots, Spec, Value, make_spec
+from tapekit.ode.expressions import Expression, called, where
 from tapekit.ode.methods import stages_of_order
 from tapekit.ode.smooth import Smooth
-from tapekit.ode.terms import Term, called, where
 
 SAMPLES = 6
 
@@ -52,10 +52,10 @@ class _Step:
         self.y = self.series[0] @ self.state if is_sampled else self.state
         self.given = [self.t, self.state, *self.fixed, *self.series]
 
-    def inputs(self, specs: Iterable[Spec]) -> list[Term]:
-        return [Term(self.builder.input(spec)) for spec in specs]
+    def inputs(self, specs: Iterable[Spec]) -> list[Expression]:
+        return [Expression(self.builder.input(spec)) for spec in specs]
 
-    def flow(self, form: Smooth, t: Any, y: Any, fixed: Sequence[Term], length: Any) -> Any:
+    def flow(self, form: Smooth, t: Any, y: Any, fixed: Sequence[Expression], length: Any) -> Any:
         point, time, slopes = y, t, []
         for _, fraction, weights in stages_of_order(self.order):
             slopes += called(form.slope, time, point, *fixed)
@@ -69,16 +69,16 @@ class _Step:
         terms = [weights @ self.state for weights in reversed(self.series)]
         return reduce(lambda total, term: total * length + term, terms)
 
-    def weights(self, slots: Slots) -> list[Term]:
+    def weights(self, slots: Slots) -> list[Expression]:
         specs = _specs(self.form.part(slots), slots)
         return self.inputs([make_spec(spec.shape, SCALAR.dtype) for spec in specs])
 
     def root(self, slots: Slots) -> Any:
         """The length at which a weighted sum of these values is what it is now."""
         margin = _margin(self.form, self.order, bool(self.series), slots)
-        given, zero = [*self.given, *self.weights(slots)], Term(self.builder.constant(0.0))
+        given, zero = [*self.given, *self.weights(slots)], Expression(self.builder.constant(0.0))
         tangent = pruned(jvp(margin, margin.inputs[-1:], with_values=True), is_final=False)
-        now, rate = called(tangent, *given, zero, Term(self.builder.constant(1.0)))
+        now, rate = called(tangent, *given, zero, Expression(self.builder.constant(1.0)))
         if rate is None:
             return zero
         # An event that only rests at zero, as one may at the start, does not move.
@@ -88,7 +88,7 @@ class _Step:
             length = length + (level - called(margin, *given, length)[0]) / rate
         return length
 
-    def finish(self, result: Term) -> Function:
+    def finish(self, result: Expression) -> Function:
         return pruned(self.builder.finish([result.var]), is_final=False)
 
 

@@ -20,8 +20,8 @@ from tapekit.ir.function import Function, Node, memoised
 from tapekit.ir.pruning import pruned
 from tapekit.ir.types import Mask, Slots
 from tapekit.ode import features
+from tapekit.ode.expressions import Expression, expression, where
 from tapekit.ode.switches import JUMPS, KINKS, Switch, is_extreme, is_switch, numpy_name
-from tapekit.ode.terms import Term, term, where
 from tapekit.ops.contraction import Contraction
 from tapekit.ops.discrete import STOP_GRADIENT
 from tapekit.ops.extremes import Extreme
@@ -41,12 +41,12 @@ class Policy(NamedTuple):
     """Which switches are located."""
 
     every: bool = False
-    restless: frozenset[Any] = frozenset()
+    idle: frozenset[Any] = frozenset()
     """Recorded nodes that follow rounding errors, and make no jump."""
 
 
 def _bound(closure: Closure) -> Function:
-    """With its constants, and with the slope that each `abs` has at zero."""
+    """The closure's function with its constants, and with the slope that each `abs` has at zero."""
     closure.between((True,) * len(closure.inputs), closure.outputs)
     graph = closure.graph
     function = function_of(graph, range(len(graph.ops)), closure.inputs, closure.outputs)
@@ -78,13 +78,13 @@ class _Exposure:
 
     def _add(self, node: Node) -> None:
         builder, (op, inputs, (output,), builder.origin) = self.builder, node
-        start, xs, marked = len(builder.nodes), [term(builder, s) for s in inputs], set[int]()
+        start, xs, marked = len(builder.nodes), [expression(builder, s) for s in inputs], set[int]()
         moves = any(x.slot in self.moving - self._derived and x.var.spec.continuous for x in xs)
         name, spec = numpy_name(op), Var(builder, output).spec
         is_kink = name in KINKS or is_extreme(op)
         is_located = moves and self._is_located(node, spec.size)
 
-        def mark(x: Term) -> Term:
+        def mark(x: Expression) -> Expression:
             marked.add(x.slot)
             return x
 
@@ -107,7 +107,7 @@ class _Exposure:
         for new in builder.nodes[start:]:
             self._follow(new, new.outputs[0] in marked, is_located, is_kink)
 
-    def _is_plain(self, xs: list[Term]) -> bool:
+    def _is_plain(self, xs: list[Expression]) -> bool:
         """An infinite bound never acts, and would make a NaN of its share of zero."""
         constants = [self.builder.constants.get(x.slot, 0) for x in xs]
         is_real = all(x.dtype.kind != "c" for x in xs)
@@ -117,14 +117,14 @@ class _Exposure:
         if node.origin in self.guarded:
             return True
         most = self._most_in_time if self.of_state.isdisjoint(node.inputs) else _FEW
-        return node.origin not in self.policy.restless and (self.policy.every or size <= most)
+        return node.origin not in self.policy.idle and (self.policy.every or size <= most)
 
     def _follow(self, node: Node, is_marked: bool, is_located: bool, is_kink: bool) -> None:
         (output,) = node.outputs
         reads = frozenset().union(*[self.reads.get(slot, ()) for slot in node.inputs])
         if node.op.differentiable:
             self.reads[output] = reads
-        if is_marked and node.origin not in self.policy.restless.difference(self.guarded):
+        if is_marked and node.origin not in self.policy.idle.difference(self.guarded):
             (self.located if is_located else self.loose).append(Switch(node, is_kink, reads))
         for slots in () if is_marked and is_located else (self.moving, self.of_state):
             if not slots.isdisjoint(node.inputs):
@@ -132,18 +132,20 @@ class _Exposure:
 
 
 class Smooth:
-    """Its functions take the time, the state, the parameters, and then the *settings*: the modes,
-    and what follows from them alone. The last modes are the signs of the events."""
+    """One branch with its switches held, and the functions that the integrator needs of it.
+
+    They take the time, the state, the parameters, and then the *settings*: the modes, and what
+    follows from them alone. The last modes are the signs of the events.
+    """
 
     def __init__(self, closure: Closure, policy: Policy) -> None:
         self.closure, exposure = closure, _Exposure(closure, policy)
         builder, self.switches, self.loose = exposure.builder, exposure.located, exposure.loose
-        self.guarded, self.count = exposure.guarded, len(closure.inputs) - 2
+        self.guarded = exposure.guarded
         self._slope, *self.events = exposure.outputs
-        signs = [np.sign(term(builder, slot)) for slot in self.events]
-        steering = [s.node for s in self.switches] + builder.nodes[
-            len(builder.nodes) - len(signs) :
-        ]
+        signs = [np.sign(expression(builder, slot)) for slot in self.events]
+        sign_nodes = builder.nodes[len(builder.nodes) - len(signs) :]
+        steering = [switch.node for switch in self.switches] + sign_nodes
         self.modes = tuple([node.outputs[0] for node in steering])
         self.live = builder.finish(()).replace(list(builder.nodes), closure.inputs, self.modes)
         """With all switches free."""
@@ -167,9 +169,9 @@ class Smooth:
         used = pruned(self.live.replace(outputs=[*exposure.outputs, *self.modes])).computed
         for op, inputs, (output,), origin in list(builder.nodes):
             builder.origin = origin
-            xs, moves = [term(builder, s) for s in inputs], [s in self.moving for s in inputs]
+            xs, moves = [expression(builder, s) for s in inputs], [s in self.moving for s in inputs]
             if op.is_guard and any(moves):
-                flags.append(np.logical_not(term(builder, output)))
+                flags.append(np.logical_not(expression(builder, output)))
             elif any(moves) and output in used:
                 is_field = output in exposure.of_state and Var(builder, output).spec.size > _FEW
                 if not is_field or op.name in features.SATURATING:
@@ -179,8 +181,10 @@ class Smooth:
                     if own or tips:
                         self.steep_reads |= exposure.reads.get(output, frozenset())
         for (op, inputs, (mode,), builder.origin), now in zip(steering, self._now):
-            xs = [term(builder, slot) for slot in inputs]
-            has_left, own = features.exits(op, xs, term(builder, mode), term(builder, now))
+            xs = [expression(builder, slot) for slot in inputs]
+            has_left, own = features.exits(
+                op, xs, expression(builder, mode), expression(builder, now)
+            )
             flags, margins = [*flags, has_left], margins + own
         return flags, margins, phases
 
@@ -213,7 +217,7 @@ class Smooth:
 
     @property
     def watch(self) -> Function:
-        """What a `Lookout` reads."""
+        """What a `StepMonitor` reads."""
         return self.part(tuple(self._watch))
 
     @cached_property
@@ -260,7 +264,7 @@ class Smooth:
 
 
 def can_move(reads: Collection[int], varying: Mask) -> bool:
-    """Whether something that reads these inputs has a derivative."""
+    """Whether what `reads` these inputs has a derivative, given the `varying` parameters."""
     return any(k == STATE or (k > STATE and varying[k - 2]) for k in reads)
 
 

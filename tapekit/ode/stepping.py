@@ -1,6 +1,6 @@
 """The adaptive loop, for a solution and for each of its derivatives.
 
-This file, `explicit.py`, `radau.py` and `lookout.py` run as Python, and as machine code. So but
+This file, `explicit.py`, `radau.py` and `monitor.py` run as Python, and as machine code. So but
 for their constructors they keep to the subset that `backends/native/staging` describes.
 """
 
@@ -25,7 +25,7 @@ _NOISE = 1e-13
 """A derivative this far below its natural size may be all rounding errors."""
 _FEW = 1000
 _FINEST = 1e-10
-"""Beside the time that has passed. No step is shortened further for a feature."""
+"""Relative to the time that has passed. No step is shortened further for a feature."""
 
 
 def is_finite(x: Value) -> Any:
@@ -92,12 +92,12 @@ class Tolerance:
 
 
 class Stepper:
-    """Takes `x` from the time `t` through the `stops`, at each of which it may get a `kick`.
+    """Integrates `x` from the time `t` through the `stops`, and adds an impulse at each.
 
-    The slope depends on the first `read` entries, and the rest are integrals. `x` changes by `gain`
-    times its slope in each unit of time that passes, whichever way time goes. With `keeps`, the
-    polynomial of each step goes into `rows`. A run that `follows` an earlier one looks no more than
-    `reach` nodes of its `mesh` ahead, and so sees all that that one saw.
+    The slope depends on the first `read` entries, and the rest are quadratures. `x` changes by
+    `gain` times its slope in each unit of time that passes, whichever way time goes. With `keeps`,
+    the polynomial of each step goes into `rows`. A run that `follows` an earlier one steps over at
+    most `reach` nodes of its `mesh`, and so misses no feature that the earlier run resolved.
     """
 
     varying = (
@@ -110,14 +110,14 @@ class Stepper:
         self.x, self.new, self.slope = np.zeros((3, tolerance.size))
         self.equation: Any = None
         self.scheme: Any = None
-        self.lookout: Any = None
+        self.monitor: Any = None
         self.t = self.h = self.origin = self.error = 0.0
         self.least = 0.0
         """No step is tried shorter than this, at first."""
         self.direction = self.gain = 1.0
         self.max_step = np.inf
         self.stops: Value = None
-        self.kicks: Value = None
+        self.impulses: Value = None
         self.mesh: Value = None
         self.rows: Value = None
         self.nodes: Value = None
@@ -163,9 +163,9 @@ class Stepper:
         factor = self.scheme.factor(self, h, error)
         if is_good:
             self.scheme.complete(self, end, self.gain * h)
-            if self.lookout is not None:
+            if self.monitor is not None:
                 halfway = self.scheme.method.halves @ self.rows[self.count]
-                fit = self.lookout.judge(t, end, halfway, self.new)
+                fit = self.monitor.step_ratio(t, end, halfway, self.new)
                 factor = min(factor, max(SAFETY / (fit + 1e-9), MOST_SHRINKING))
                 if fit > 1:
                     is_good = h < _FINEST * abs(end - self.origin) + 8 * shortest
@@ -173,7 +173,7 @@ class Stepper:
                         factor = 1.0
                         # At the start, a root or a quotient may well be singular.
                         if abs(t - self.origin) > 1e3 * h:
-                            self.lookout.note_leap(t, self.slope, self.scheme.new_slope())
+                            self.monitor.note_jump(t, self.slope, self.scheme.new_slope())
         if is_good:
             self.error = error
             self._accept(end, h, factor)
@@ -197,16 +197,16 @@ class Stepper:
             self.status = FULL
         if end == self.stops[self.stop]:
             self._arrive()
-        if self.lookout is not None and self.lookout.move_on():
+        if self.monitor is not None and self.monitor.move_on():
             self.status = CROSSED
 
-    def kick(self, change: Value) -> None:
+    def add_impulse(self, change: Value) -> None:
         self.x[: self.read] += change
         self.h, self.knows_slope = min(self.h, self.scheme.forget()), False
 
     def _arrive(self) -> None:
-        if self.kicks is not None:
-            self.kick(self.kicks[self.stop])
+        if self.impulses is not None:
+            self.add_impulse(self.impulses[self.stop])
         if self.stop == self.last_stop:
             self.status = DONE
         else:

@@ -26,7 +26,7 @@ _JUMP = 1e-6
 
 
 class Surface(NamedTuple):
-    """The sum of some values of `old`, with these weights, is constant on it."""
+    """A switching surface: a weighted sum of the `slots` of `old` is constant on it."""
 
     old: Regime
     new: Regime
@@ -44,7 +44,7 @@ class _Flip(NamedTuple):
 
 
 def surfaces(crossing: Crossing, varying: Mask, order: int, duration: float) -> list[Surface]:
-    """Those that move with the state or the `varying` parameters."""
+    """The surfaces of a crossing that move with the state or the `varying` parameters."""
     old, form = crossing.old, crossing.old.form
     switches, varying = crossing.switches, varying[old.own]
     if not any(can_move(switch.reads, varying) for switch in switches):
@@ -127,7 +127,7 @@ def _between(crossing: Crossing, old: Regime, pending: list[list[_Flip]]) -> Reg
 
 
 def _jumps(crossing: Crossing, duration: float) -> bool:
-    """Beside the slopes themselves, and beside how each changes nearby."""
+    """Whether the slope jumps at a crossing, relative to its size and to its change nearby."""
     t, old, new, _, before, after, velocity, *_ = crossing
     a, b = old.slope(t, before), new.slope(t, after)
     limit = _JUMP * (abs(a) + abs(b))

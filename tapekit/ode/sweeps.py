@@ -35,8 +35,8 @@ _CROWDED = 4
 """With so many outputs in each step, an adjoint's steps are too short for a high order to pay."""
 _LARGE, _ROOM_FOR_KERNELS = 1000, 64
 """The buffers of kernels take so many states of a budget, for each direction."""
-_LEAP = 1e-5
-"""Beside the slope that would take an entry to its largest size within the run."""
+_JUMP = 1e-5
+"""Relative to the slope that would take an entry to its largest size within the run."""
 
 
 class Sweep:
@@ -58,7 +58,7 @@ class Sweep:
         masks = [*map(mask_of, directions), *[active] * bool(active)]
         varying = tuple(map(any, zip(*masks)))
         self.trajectory, is_rough = trajectory.resolved(len(masks), varying[PARAMETERS:])
-        self._refuse_leaps(varying[PARAMETERS:])
+        self._refuse_unresolved_jumps(varying[PARAMETERS:])
         self.maps = Maps(self.trajectory, directions, active, batch, varying)
         self.request = request = Request(((),) * len(directions), None, batch)
         self.scales = Scales(self.trajectory, directions, request, is_rough)
@@ -66,10 +66,10 @@ class Sweep:
         self._states = pieces([spec] * len(request.state_batches), request.state_batches)
         self._seeds = pieces([spec] * len(request.batches), request.batches)
 
-    def _refuse_leaps(self, varying: Mask) -> None:
+    def _refuse_unresolved_jumps(self, varying: Mask) -> None:
         trajectory = self.trajectory
-        for regime, leaps, t in trajectory.leaps:
-            is_large = leaps * trajectory.duration > _LEAP * Scales.sizes_of(trajectory)
+        for regime, jumps, t in trajectory.unresolved_jumps:
+            is_large = jumps * trajectory.duration > _JUMP * Scales.sizes_of(trajectory)
             if is_large.any() and can_move(regime.form.steep_reads, varying[regime.own]):
                 raise SolveError(
                     f"The right-hand side jumps near t = {t:.6g} without a switch, as "
@@ -202,12 +202,14 @@ class Sweep:
         if not len(self._ahead):
             return {}
         history = self._forward() if self.directions or len(self._stops) else None
-        self._kicks = np.zeros((len(self._ahead), self._seeds[-1].place.stop))
+        self._impulses = np.zeros((len(self._ahead), self._seeds[-1].place.stop))
         indices = self._index(self._times_of_ends[self._plain])
         for piece, g in zip(self._seeds, rows) if len(indices) else ():
-            np.add.at(self._kicks[:, piece.place], indices, g[self._plain])
+            np.add.at(self._impulses[:, piece.place], indices, g[self._plain])
         for k, each in self._outputs.items():
-            self._kick(each, each.backward(self._read(each, history), [g[k] for g in seeds]))
+            self._add_impulses(
+                each, each.backward(self._read(each, history), [g[k] for g in seeds])
+            )
         x = self._backward(history)
         jet = [piece.of(x) for piece in self._seeds]
         self.maps.add(
@@ -215,17 +217,17 @@ class Sweep:
         )
         return self.maps.totals
 
-    def _kick(self, each: Map, jet: Values, first: int = 0) -> None:
+    def _add_impulses(self, each: Map, jet: Values, first: int = 0) -> None:
         """Add the cotangents of what a map has read, from its `first` row on."""
         for row, index in list(enumerate(self._index(each.times)))[first:]:
-            self._kicks[index] += _flat([x[..., row, :] for x in each.by_rows(jet)])
+            self._impulses[index] += _flat([x[..., row, :] for x in each.by_rows(jet)])
 
     def _backward(self, history: History | None) -> Value:
         trajectory, direction = self.trajectory, self.trajectory.direction
         own = (
             (trajectory.history, trajectory.system) if history is None else (history, self._system)
         )
-        peaks = abs(self._kicks).max(0)
+        peaks = abs(self._impulses).max(0)
         system = replace(
             self._system,
             tolerance=partial(self.scales.backward, [piece.of(peaks) for piece in self._seeds]),
@@ -233,7 +235,7 @@ class Sweep:
             wanted=self.active[PARAMETERS:],
             mesh=(trajectory.nodes if history is None else history.nodes)[::-1],
         )
-        x, h, segment, t = np.zeros(self._kicks.shape[1]), 0.0, None, direction * self._ahead[-1]
+        x, h, segment, t = np.zeros(self._impulses.shape[1]), 0.0, None, direction * self._ahead[-1]
         chosen = method(METHODS[trajectory.problem.method][0])
         if chosen.name == "DOP853" and len(self._ahead) > _CROWDED * len(system.mesh):
             chosen = method("RK45")
@@ -247,7 +249,7 @@ class Sweep:
                 width = abs(leg.widths[-2:]).max()
                 integrator.start(t, x, h or width, _stiffer(chosen, leg))
             integrator.use(_stiffer(integrator.method, leg))
-            self._retreat(integrator, leg)
+            self._integrate_back(integrator, leg)
             if history is not None:  # It is this sweep's own.
                 leg.rows = None
             x, h, t = integrator.run.x[: len(x)], integrator.run.h, integrator.run.t
@@ -257,27 +259,27 @@ class Sweep:
             specs = [make_spec(value.shape, value.dtype) for value in values]
             for k, piece in zip(integrator.wanted, pieces(specs, [system.batch] * len(specs))):
                 self.maps.add(PARAMETERS + k, piece.of(integrator.run.x[len(x) :]))
-        return x + self._kicks[0] * (self._ahead[0] == direction * trajectory.start)
+        return x + self._impulses[0] * (self._ahead[0] == direction * trajectory.start)
 
     def _across(self, jumps: list[Map], x: Value) -> Value:
         for each in reversed(jumps):
             jet = each.backward(each.jet or [each.y], [piece.of(x) for piece in self._seeds])
-            self._kick(each, jet, 1)
+            self._add_impulses(each, jet, 1)
             x = _flat([own[..., 0, :] for own in each.by_rows(jet)])
         return x
 
-    def _retreat(self, integrator: Integrator, leg: Leg) -> None:
-        """To the start of `leg`, through the kicks after that."""
+    def _integrate_back(self, integrator: Integrator, leg: Leg) -> None:
+        """To the start of `leg`, through the impulses after that."""
         run, direction = integrator.run, self.trajectory.direction
         first, last = self._ahead.searchsorted(
             [direction * leg.nodes[0], direction * run.t], "right"
         )
         if last > first and self._ahead[last - 1] == direction * run.t:
             last -= 1
-            run.kick(self._kicks[last])
-        due = first + np.flatnonzero(self._kicks[first:last].any(1))[::-1]
-        kicks = np.concatenate([self._kicks[due], np.zeros((1, run.read))])
-        integrator.aim(np.append(direction * self._ahead[due], leg.nodes[0]), kicks)
+            run.add_impulse(self._impulses[last])
+        due = first + np.flatnonzero(self._impulses[first:last].any(1))[::-1]
+        impulses = np.concatenate([self._impulses[due], np.zeros((1, run.read))])
+        integrator.aim(np.append(direction * self._ahead[due], leg.nodes[0]), impulses)
         run.equation.follow(leg.nodes, leg.widths, leg.rows, leg.method.powers)
         while True:
             run.count, run.allowed = 0, _STEPS_AT_A_TIME
@@ -286,7 +288,7 @@ class Sweep:
             if status == FAILED or self._steps_left < 0:
                 raise failure(integrator)
             if status == DONE:
-                run.equation.rows = run.kicks = None
+                run.equation.rows = run.impulses = None
                 return
             if status == STIFF:
                 integrator.use(integrator.stiff_method)

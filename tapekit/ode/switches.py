@@ -14,14 +14,14 @@ import numpy as np
 from tapekit.ir.function import Node
 from tapekit.ir.op import Op
 from tapekit.ir.types import Spec, Value, Values
-from tapekit.ode.terms import Term, where
+from tapekit.ode.expressions import Expression, where
 from tapekit.ops.base import numbered, unbroadcast
 from tapekit.ops.discrete import Query
 from tapekit.ops.elementwise import Elementwise
 from tapekit.ops.extremes import reaching
 from tapekit.ops.linear import Flat
 
-Mark = Callable[[Any], Term]
+Mark = Callable[[Any], Expression]
 """Says that the latest node, which computed this term, is a switch."""
 
 INEQUALITIES = "less", "less_equal", "greater", "greater_equal"
@@ -53,7 +53,7 @@ def is_extreme(op: Op) -> bool:
     return isinstance(op, Query) and op.function is reaching
 
 
-def _choice(op: Any, mark: Mark, a: Term, b: Term) -> Any:
+def _choice(op: Any, mark: Mark, a: Expression, b: Expression) -> Any:
     """At a tie that lasts, each side has the share that the operation gives it."""
     side = mark(np.sign(a - b if "max" in op.name else b - a))
     tie = 0.5 if op.splits else float(op.rule.first[0].of([np.float64(0)] * 2))
@@ -64,16 +64,16 @@ def _choice(op: Any, mark: Mark, a: Term, b: Term) -> Any:
     return share * a + (1 - share) * b
 
 
-def _absolute(op: Op, mark: Mark, a: Term) -> Any:
+def _absolute(op: Op, mark: Mark, a: Expression) -> Any:
     return mark(np.sign(a)) * a
 
 
-def _heaviside(op: Op, mark: Mark, a: Term, b: Term) -> Any:
+def _heaviside(op: Op, mark: Mark, a: Expression, b: Expression) -> Any:
     side = mark(np.sign(a))
     return (side > 0) + (side == 0) * b
 
 
-def _copysign(op: Op, mark: Mark, a: Term, b: Term) -> Any:
+def _copysign(op: Op, mark: Mark, a: Expression, b: Expression) -> Any:
     return mark(np.sign(a)) * (1.0 - 2.0 * mark(np.signbit(b))) * a
 
 
@@ -83,7 +83,7 @@ def _angle(op: Op, mark: Mark, a: Any, b: Any) -> Any:
     return np.arctan2(a, b) + 2 * np.pi * turns * (b < 0)
 
 
-def _is_close(op: Any, mark: Mark, a: Term, b: Term) -> Any:
+def _is_close(op: Any, mark: Mark, a: Expression, b: Expression) -> Any:
     limit = op.options.get("atol", 1e-8) + op.options.get("rtol", 1e-5) * abs(b)
     return mark((a - b) * (a - b) <= limit * limit)
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from tapekit.ir.function import memoised
 from tapekit.ir.types import Mask, Value, Values
-from tapekit.ode.hidden import NOISE, hiding_nodes, refuse_hidden_jumps
+from tapekit.ode.hidden_jumps import NOISE, hiding_nodes, refuse_hidden_jumps
 from tapekit.ode.history import History, Leg
 from tapekit.ode.integrator import System
 from tapekit.ode.loose import roughness
-from tapekit.ode.marching import March, Restless
+from tapekit.ode.marching import IdleSwitches, March
 from tapekit.ode.problem import Problem
 from tapekit.ode.right_side import Regime, RightSide
 from tapekit.ode.smooth import Policy
@@ -27,9 +27,10 @@ _WORKING_STATES = 40
 
 
 class Trajectory:
-    """A tape stores it as a value, so it has a shape, a dtype and a size in bytes.
+    """Integrates `f` from the `operands`: the first state, the span and the output times.
 
-    It passes the outputs at `times` on its way. With a `limit`, it keeps about so many states.
+    With a `limit`, it keeps about so many states. A tape stores it as a value, so it has a shape, a
+    dtype and a size in bytes.
     """
 
     dtype = np.dtype(object)
@@ -54,8 +55,10 @@ class Trajectory:
         self.occurrences, self.terminal = march.occurrences, march.terminal
         self.counts = list(map(sum, zip((0, 0, 0), *[each.counts for each in march.integrators])))
         """Of evaluations, Jacobians and factorisations."""
-        lookouts = [(each.regime, each.run.lookout) for each in march.integrators]
-        self.leaps = [(regime, x.leaps, x.leap_time) for regime, x in lookouts if x and x.leap]
+        monitors = [(each.regime, each.run.monitor) for each in march.integrators]
+        self.unresolved_jumps = [
+            (regime, x.jumps, x.jump_time) for regime, x in monitors if x and x.jump
+        ]
 
     def _run(self) -> March:
         while True:
@@ -63,8 +66,8 @@ class Trajectory:
             self.history.peak = abs(self.y0)
             try:
                 return March(self.system, self.f, self.policy, self.history, self.bound)
-            except Restless as error:
-                self.policy = self.policy._replace(restless=self.policy.restless | error.args[0])
+            except IdleSwitches as error:
+                self.policy = self.policy._replace(idle=self.policy.idle | error.args[0])
 
     @property
     def nbytes(self) -> int:
@@ -136,8 +139,10 @@ class Trajectory:
                 refuse_hidden_jumps(legs, error / self.duration + np.finfo(float).tiny)
 
     def resolved(self, order: int, varying: Mask) -> tuple[Trajectory, bool]:
-        """One in which all switches are located that a derivative of this order feels, and whether
-        it still passes kinks in most of its steps."""
+        """A trajectory in which every switch is located that a derivative of this order depends on.
+
+        It also returns whether most steps still pass over kinks.
+        """
         self._refuse_hidden_jumps()
         if not any(segment.regime.form.loose for segment in self.segments):
             return self, False

@@ -44,12 +44,15 @@ class Derived(Op):
         return False
 
     def absent(self, xs: Values) -> Value:
-        """If it `is_entrywise`: where its factor is zero at every point, or selects nothing."""
+        """If it `is_entrywise`: a mask of the entries whose factor stays zero nearby."""
         return False
 
 
 class Unary(Derived):
-    """Linear in its first operand, and its own transpose. No derivative crosses the others."""
+    """Linear in its first operand, and its own transpose.
+
+    Its other operands have no derivatives.
+    """
 
     passes_entries = True
 
@@ -113,7 +116,7 @@ def require_untied(kink: Any, values: Sequence[Var]) -> None:
 
 
 class Kink(Protocol):
-    """An operation that `splits`. It is given the values that it reads."""
+    """An operation that splits ties. Its methods get the values that it `reads`."""
 
     def is_tied(self, values: Values) -> bool: ...
 
@@ -147,7 +150,7 @@ class Add(Derived):
 
 
 class AddForeign(Add):
-    """Of a type that is not tapekit's. A value may be None, and a batch is a list."""
+    """Adds values of a type that is not tapekit's. None is zero, and a batch is a list."""
 
     run = property(lambda self: self.apply)
 
@@ -190,7 +193,7 @@ class Scale(Derived):
 
 
 class Zeros(Derived):
-    """For a call that insists on a derivative."""
+    """An explicit zero, for a call that always takes a derivative."""
 
     differentiable = False
 

@@ -1,4 +1,4 @@
-"""Habits of Firedrake and DOLFINx that sweeps and pictures have to know. Neither is imported."""
+"""What sweeps and pictures have to know of Firedrake and DOLFINx. Neither is imported."""
 
 from __future__ import annotations
 

@@ -77,9 +77,10 @@ def joined(values: Value, closeness: float, overlaps: Sequence[Overlaps]) -> Val
 
 
 def is_blurred(values: Value, together: Value, overlaps: Sequence[Overlaps]) -> Value:
-    """For each two neighbours: whether their basis matters about as little as they differ.
+    """For each two neighbours: whether rounding leaves no digits of a Hessian between them.
 
-    So it is in `V * f(values) @ V.T`, where large terms cancel against those of the eigenvalues.
+    That is so if their basis matters about as little as they differ, as in `V * f(values) @ V.T`,
+    where large terms cancel against those of the eigenvalues.
     """
     sizes = abs(values[..., None, :]) + abs(values[..., None])
     gaps = 2 * abs(values[..., None, :] - values[..., None]) / np.where(sizes, sizes, 1.0)
@@ -89,11 +90,11 @@ def is_blurred(values: Value, together: Value, overlaps: Sequence[Overlaps]) -> 
 
 
 def settle(values: Value, vectors: Value, is_joined: Value) -> None:
-    """Make the eigenvalues of each cluster equal, and turn its vectors, in place.
+    """Makes the eigenvalues of each cluster equal, and rotates its vectors at random, in place.
 
-    Any basis of a cluster is as good as another. In one that lines up with the axes, a function
-    that has no derivative there can look like one that has: `logm(A)[0, 1]` by `eigh` at the
-    identity has adjoints that are all zero. In a basis that lines up with nothing, it cannot.
+    Any basis of a cluster is valid. In one that is aligned with the axes, a function without a
+    derivative can seem to have one: `logm(A)[0, 1]` by `eigh` at the identity has adjoints that are
+    all zero. In a random basis it cannot.
     """
     for size, entries, _ in clusters_of(is_joined):
         members = values[entries]

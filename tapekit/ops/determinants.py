@@ -85,7 +85,7 @@ class Determinant(OfMatrices):
 
 
 class _Cofactors(Derived):
-    """Of a matrix, which its determinant follows."""
+    """The cofactors of a matrix. Its second operand is the determinant."""
 
     def apply(self, *xs: Value) -> Value:
         a, y = xs

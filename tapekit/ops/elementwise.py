@@ -74,7 +74,7 @@ class Elementwise(Op):
         return Times(self, position, is_constant)
 
     def mended(self, term: Value, *extras: Value) -> Value:
-        """A term of a derivative, as it is passed on."""
+        """A hook on each term of a derivative. A subclass uses it to mask a NaN."""
         return term
 
     # As a `Kink`
@@ -86,11 +86,11 @@ class Elementwise(Op):
         return bool(np.count_nonzero(self.ties(values)))
 
     def turns(self, a: Value, b: Value = 0.0) -> Value:
-        """Where the second operand is strictly better, or the only one negative."""
+        """Where the second operand strictly wins. With one operand, where that is negative."""
         return np.greater(a, b) if self.name in ("minimum", "fmin") else np.less(a, b)
 
     def choice(self, ts: Values, values: Values, turns_nearby: Value) -> Value:
-        """Where the first operand wins, or is positive. A tie that stays closed counts so."""
+        """Where the first operand wins, or is positive, a short way along the tangents `ts`."""
         ta, tb = (0.0 if t is None else t for t in (*ts, None)[:2])
         turned = self.ties(values) & (self.turns(ta, tb) | ((ta == tb) & turns_nearby))
         usual = self.rule.first[0].of(values) if self.rule.selects else ~np.less(values[0], 0)
@@ -115,9 +115,11 @@ class Times(Derived):
     def __init__(self, op: Elementwise, position: int, is_constant: bool) -> None:
         self.op, self.name, self.is_constant = op, op.name, is_constant
         self.partial, self.selects = op.rule.first[position], op.rule.selects
-        self.bends = {j: Bend(op, p) for (i, j), p in op.rule.second.items() if i == position}
+        self.seconds = {
+            j: TimesSecond(op, p) for (i, j), p in op.rule.second.items() if i == position
+        }
         read = self.partial.positions + op.extras if self.partial.positions else ()
-        later = {k for j, bend in self.bends.items() for k in (j, *bend.positions)}
+        later = {k for j, second in self.seconds.items() for k in (j, *second.positions)}
         self.positions = (*read, *sorted(later.difference(read)))
         self.arity = 1 + len(read) if len(read) < len(self.positions) else None
 
@@ -151,18 +153,18 @@ class Times(Derived):
         if self.partial.splits:
             require_untied(self.op, xs[1 : self.arity])
         result = ts[0] and emit(self, y.spec, ts[0], *xs[1:])
-        for j, bend in self.bends.items():
+        for j, second in self.seconds.items():
             if (t := tangents[j]) is not None:
-                operands = [values[k] for k in bend.positions]
-                result = add(result, emit(bend, y.spec, xs[0], widened(t, y.shape), *operands))
+                operands = [values[k] for k in second.positions]
+                result = add(result, emit(second, y.spec, xs[0], widened(t, y.shape), *operands))
         return result
 
     def transposed(self, g: Var, xs: Sequence[Var], linear: Mask) -> Tangents:
         return [emit(self, g.spec, g, *xs[1:]), *[None] * (len(xs) - 1)]
 
 
-class Bend(Derived):
-    """Two derivatives times a second partial of `op`. Higher ones come from its formula."""
+class TimesSecond(Derived):
+    """Two derivatives times a second partial of `op`. Higher orders come from its formula."""
 
     is_entrywise, is_composite, selects = True, True, False
 

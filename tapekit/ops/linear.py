@@ -79,9 +79,9 @@ class Gather(Flat):
 
 
 class _OfFlat(Derived):
-    """Its linear operands come first, and then the values that `op` reads.
+    """A derivative of `op`. Its linear operands come first, and then the values that `op` reads.
 
-    If that splits ties, its first operand follows, so that a further derivative looks for them.
+    If `op` splits ties, its first operand follows, so that a further derivative can look for ties.
     """
 
     def __init__(self, op: Flat, active: Mask, count: int) -> None:

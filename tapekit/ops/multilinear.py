@@ -61,9 +61,10 @@ class Bilinear(Op, Product):
 
 
 class Form(Derived):
-    """A product as a form in three places, of which one is `open`: it gives what pairs with that.
+    """A product seen as a trilinear form in its two factors and its output's cotangent.
 
-    So its transposes and its derivatives are such forms too.
+    It takes two of these places and returns the `open` one. So its transposes and its derivatives
+    are such forms too.
     """
 
     selects = False

@@ -1,4 +1,4 @@
-"""What singular solves share with those who check their results. It loads nothing of SciPy."""
+"""What singular solves share with the code that checks their results. It does not import SciPy."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ FOREIGN = f"The matrix is singular, which needs controls and outputs that are ar
 
 
 class Variation(NamedTuple):
+    """Asks singular solves for another solution, to see whether a result depends on which."""
+
     shifts: float = 0
     """A solution moves along the null space, by about this multiple of its own size."""
     spreads: bool = False
@@ -41,11 +43,17 @@ class Variation(NamedTuple):
     """If not 0, the seed of errors in a solution that are somewhat above rounding."""
 
     def random_for(self, x: Value) -> np.random.Generator:
-        """For the noise of a solution, which is the same when checkpointing repeats the solve."""
+        """The generator for a solution's noise.
+
+        It is the same when checkpointing repeats the solve.
+        """
         return np.random.default_rng([crc32(x.tobytes()), self.noise])
 
     def shift_of(self, x: Value) -> float:
-        """It differs between solutions, but smoothly, or an integrator would take tiny steps."""
+        """How far to shift a solution.
+
+        It is smooth in `x`, or an ODE would take tiny steps.
+        """
         if not (self.shifts and (size := np.abs(x).max())):
             return float(self.shifts)
         scaled, waves = x / size, np.sin(np.arange(len(x)) ** 2.0)

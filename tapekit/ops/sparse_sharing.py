@@ -26,7 +26,7 @@ _rivals: WeakValueDictionary[Hashable, deque[ref[Frozen]]] = WeakValueDictionary
 
 
 def shared(key: Hashable, build: Callable[[], T]) -> T:
-    """What `build` gives, or gave for this key if that is still in use."""
+    """The object that was built for this key if it is still alive, and else `build()`."""
     result: T | None = _results.get(key)
     if result is None:
         result = _results[key] = build()

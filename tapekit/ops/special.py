@@ -27,7 +27,7 @@ def _normal(a: Value) -> Value:
 
 
 def _tail(a: Value, sign: int, order: int) -> Value:
-    """A derivative of the series of `erfcx √π` or `2 dawsn`, whose equations cancel far out."""
+    """A derivative of the asymptotic series of `erfcx √π` or `2 dawsn`, for large arguments."""
     k = np.arange(_TERMS)
     terms = np.cumprod(np.where(k, sign * (k - 0.5), 1.0)) * sp.poch(2 * k + 1, order)
     inverse = 1 / np.where(abs(a) > _FAR, a, _FAR)
@@ -38,7 +38,7 @@ def _erfcx_slope(a: Value, y: Value) -> Value:
     return np.where(a > _FAR, _tail(a, -1, 1) / _ROOT_PI, 2 * a * y - 2 / _ROOT_PI)[()]
 
 
-def _erfcx_bend(a: Value, y: Value) -> Value:
+def _erfcx_second(a: Value, y: Value) -> Value:
     near = (2 + 4 * a * a) * y - 4 / _ROOT_PI * a
     return np.where(a > _FAR, _tail(a, -1, 2) / _ROOT_PI, near)[()]
 
@@ -47,7 +47,7 @@ def _dawsn_slope(a: Value, y: Value) -> Value:
     return np.where(abs(a) > _FAR, _tail(a, 1, 1) / 2, 1 - 2 * a * y)[()]
 
 
-def _dawsn_bend(a: Value, y: Value) -> Value:
+def _dawsn_second(a: Value, y: Value) -> Value:
     return np.where(abs(a) > _FAR, _tail(a, 1, 2) / 2, (4 * a * a - 2) * y - 2 * a)[()]
 
 
@@ -75,7 +75,7 @@ def _log_ratio(a: Value, b: Value) -> Value:
     return np.where((ratio > 1e-300) & (ratio < 1e300), np.log(ratio), np.log(a) - np.log(b))[()]
 
 
-def _psi_fall(a: Value, b: Value, order: int = 0) -> Value:
+def _psi_difference(a: Value, b: Value, order: int = 0) -> Value:
     """`ψ(a) - ψ(a + b)`, or its derivative. It keeps its digits where `b` is small beside `a`.
 
     The recurrence leads to where the asymptotic series holds, and no term is a difference.
@@ -94,8 +94,8 @@ def _psi_fall(a: Value, b: Value, order: int = 0) -> Value:
     return np.where((a > 0) & (a + b > 0), whole, plain)[()]
 
 
-def _beta_bend(a: Value, b: Value, y: Value) -> Value:
-    return y * (_psi_fall(a, b) ** 2 + _psi_fall(a, b, 1))
+def _beta_second(a: Value, b: Value, y: Value) -> Value:
+    return y * (_psi_difference(a, b) ** 2 + _psi_difference(a, b, 1))
 
 
 def _gamma_density(a: Value, b: Value) -> Value:
@@ -107,11 +107,11 @@ def _gamma_density(a: Value, b: Value) -> Value:
 
 
 def _incomplete_gamma(function: Any, sign: int) -> Rule:
-    def bend(a: Value, b: Value) -> Value:
+    def second(a: Value, b: Value) -> Value:
         at_zero = np.where(a == 1, -1.0, (a - 1) / sp.gamma(a) * b ** (a - 2))
         return sign * unless(b == 0, at_zero, _gamma_density(a, b) * (a - 1 - b) / b)
 
-    return Rule(function, None, lambda a, b: sign * _gamma_density(a, b), bb=bend)
+    return Rule(function, None, lambda a, b: sign * _gamma_density(a, b), bb=second)
 
 
 def _family(function: Any, slope: Callable[..., Any]) -> Rule:
@@ -147,7 +147,7 @@ def _of_one(function: Any, nth: Callable[[Value, int], Value], first: Any = None
 
 
 def _of_whole_order(function: Any, slope: Callable[..., Any]) -> Rule:
-    """These functions cut a fractional order down, and `slope` would not."""
+    """For a function that truncates a fractional order, which `slope` would not do."""
     return _family(function, lambda a, b, n: slope(np.trunc(a), b, n))
 
 
@@ -193,8 +193,8 @@ ROWS = [
     Rule(sp.erfc, lambda a: -_gaussian(a), aa=lambda a: 2 * a * _gaussian(a)),
     Rule(sp.erfi, lambda a: 2 / _ROOT_PI * np.exp(a * a),
          aa=lambda a: 4 / _ROOT_PI * a * np.exp(a * a)),
-    Rule(sp.erfcx, _erfcx_slope, aa=_erfcx_bend, real=True),
-    Rule(sp.dawsn, _dawsn_slope, aa=_dawsn_bend, real=True),
+    Rule(sp.erfcx, _erfcx_slope, aa=_erfcx_second, real=True),
+    Rule(sp.dawsn, _dawsn_slope, aa=_dawsn_second, real=True),
     Rule(sp.erfinv, lambda y: 1 / _gaussian(y), aa=lambda y: 2 * y / _gaussian(y) ** 2),
     Rule(sp.erfcinv, lambda y: -1 / _gaussian(y), aa=lambda y: 2 * y / _gaussian(y) ** 2),
     Rule(sp.ndtr, _normal, aa=lambda a: -a * _normal(a)),
@@ -210,12 +210,13 @@ ROWS = [
     Rule(sp.gammaln, lambda a: sp.psi(a), aa=_trigamma),
     Rule(sp.loggamma, lambda a: sp.psi(a), aa=_trigamma, real=True),
     Rule(sp.psi, _trigamma, aa=lambda a: _polygamma(2, a), real=True),
-    Rule(sp.betaln, lambda a, b: _psi_fall(a, b), lambda a, b: _psi_fall(b, a),
-         aa=lambda a, b: _psi_fall(a, b, 1), ab=lambda a, b: -_trigamma(a + b),
-         bb=lambda a, b: _psi_fall(b, a, 1)),
-    Rule(sp.beta, lambda a, b, y: y * _psi_fall(a, b), lambda a, b, y: y * _psi_fall(b, a),
-         aa=_beta_bend, bb=lambda a, b, y: _beta_bend(b, a, y),
-         ab=lambda a, b, y: y * (_psi_fall(a, b) * _psi_fall(b, a) - _trigamma(a + b))),
+    Rule(sp.betaln, lambda a, b: _psi_difference(a, b), lambda a, b: _psi_difference(b, a),
+         aa=lambda a, b: _psi_difference(a, b, 1), ab=lambda a, b: -_trigamma(a + b),
+         bb=lambda a, b: _psi_difference(b, a, 1)),
+    Rule(sp.beta, lambda a, b, y: y * _psi_difference(a, b),
+         lambda a, b, y: y * _psi_difference(b, a),
+         aa=_beta_second, bb=lambda a, b, y: _beta_second(b, a, y),
+         ab=lambda a, b, y: y * (_psi_difference(a, b) * _psi_difference(b, a) - _trigamma(a + b))),
     Rule(sp.xlogy, lambda b: np.log(b), _ratio, ab=lambda b: 1 / b,
          bb=lambda a, b: -_ratio(_ratio(a, b), b)),
     Rule(sp.xlog1py, lambda b: np.log1p(b), lambda a, b: _ratio(a, 1 + b), ab=lambda b: 1 / (1 + b),

@@ -92,7 +92,7 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 def formula(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """A method on symbols, as one on variables."""
+    """Lets a rule that gets variables be written on `Symbol`s, in NumPy's notation."""
 
     def converted(convert: Callable[[Any], Any], given: Any) -> Any:
         if isinstance(given, list | tuple):
@@ -116,7 +116,7 @@ def applying(rule: Rule) -> Callable[..., Value]:
 
 
 def unless(condition: Value, special: Value, usual: Value) -> Value:
-    """`np.where`, for a case at single points. A derivative of the formula has to ignore that."""
+    """`np.where` for a special case at single points, which derivatives of the formula ignore."""
     if isinstance(condition, Symbol) or isinstance(usual, Symbol):
         return usual
     chosen: Value = np.where(condition, special, usual)

@@ -39,16 +39,16 @@ def _log_sum(function: np.ufunc, rate: float) -> Rule:
     def share(a: Value, b: Value) -> Value:
         return 1 / (1 + np.exp(rate * unless(a == b, 0.0, b - a)))  # Infinities may be equal.
 
-    def bend(a: Value, b: Value) -> Value:
+    def second(a: Value, b: Value) -> Value:
         return rate * share(a, b) * share(b, a)
 
     return Rule(
         function,
         share,
         lambda a, b: share(b, a),
-        aa=bend,
-        bb=bend,
-        ab=lambda a, b: -bend(a, b),
+        aa=second,
+        bb=second,
+        ab=lambda a, b: -second(a, b),
         real=True,
     )
 
@@ -75,7 +75,7 @@ def _over_square(x: Value, a: Value, b: Value) -> Value:
     return x / size / ((a / size) ** 2 + (b / size) ** 2) / size
 
 
-def _angle_bend(a: Value, b: Value) -> Value:
+def _angle_second(a: Value, b: Value) -> Value:
     return 2 * _over_square(a, a, b) * _over_square(b, a, b)
 
 
@@ -121,8 +121,8 @@ ROOT = _power(
     np.power, operator.pow, (lambda a, b: b * (b - 1.0) * a ** (b - 1.0), lambda a, b: ONE / a)
 )
 """A power whose exponent is below one, and not zero."""
-_SQRT_BEND = lambda y: -0.25 / y, lambda y: ONE / y / y
-LENGTH = Rule(np.sqrt, lambda y: 0.5 * (y != 0) / (y + (y == 0)), aa=_SQRT_BEND)
+_SQRT_SECOND = lambda y: -0.25 / y, lambda y: ONE / y / y
+LENGTH = Rule(np.sqrt, lambda y: 0.5 * (y != 0) / (y + (y == 0)), aa=_SQRT_SECOND)
 """The root of a sum of squares. At the tip of the cone, its slope is taken as zero."""
 ROUNDINGS = {
     np.dtype(narrow): _rounding(narrow, wide)
@@ -144,7 +144,7 @@ _ROWS = [
     _power(np.float_power),
     Rule(np.square, lambda a: 2 * a, aa=2),
     Rule(np.reciprocal, lambda y: -y * y, aa=(lambda y: 2 * y * y, lambda y: y)),
-    Rule(np.sqrt, lambda y: 0.5 / y, aa=_SQRT_BEND),
+    Rule(np.sqrt, lambda y: 0.5 / y, aa=_SQRT_SECOND),
     Rule(np.cbrt, lambda y: 1 / (3 * y * y), aa=lambda y: -2 / (9 * y**5)),
     Rule(np.exp, "y", aa="y"),
     Rule(np.exp2, lambda y: _LN2 * y, aa=lambda y: _LN2**2 * y),
@@ -175,7 +175,7 @@ _ROWS = [
     Rule(np.arctanh, lambda a: 1 / ((1 - a) * (1 + a)),
          aa=lambda a: 2 * a / ((1 - a) * (1 + a)) ** 2),
     Rule(np.arctan2, lambda a, b: _over_square(b, a, b), lambda a, b: -_over_square(a, a, b),
-         aa=lambda a, b: -_angle_bend(a, b), bb=_angle_bend,
+         aa=lambda a, b: -_angle_second(a, b), bb=_angle_second,
          ab=lambda a, b: _over_square(a - b, a, b) * _over_square(a + b, a, b)),
     Rule(np.hypot, lambda a, y: a / (y + (y == 0)), lambda b, y: b / (y + (y == 0)),
          aa=(lambda b, y: (b / y) ** 2, lambda b, y: ONE / y),

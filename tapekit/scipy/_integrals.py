@@ -16,7 +16,7 @@ from tapekit.ir.builder import mask_of, spread
 from tapekit.ir.types import Mask, Value, Values
 from tapekit.ops.base import batch_of
 from tapekit.ops.unbatched import Unbatched
-from tapekit.solvers.gauss import Gauss
+from tapekit.scipy._gauss import Gauss
 from tapekit.sweeps.closure import Closure
 
 Path = tuple[Closure, slice]

@@ -18,10 +18,10 @@ from tapekit.arrays.recording import data_of, guarded, record
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.nonlinear.branches import Parameters
 from tapekit.ops.discrete import BRANCH
+from tapekit.scipy._gauss import Gauss
 from tapekit.scipy._integrals import Integral
 from tapekit.scipy._plain import has_taped, is_recorded, untaped
 from tapekit.scipy._roots import TapedValue, plainly
-from tapekit.solvers.gauss import Gauss
 from tapekit.tape.tape_block import record_tape_block
 
 _SIGNATURE = signature(_scipy.quad)

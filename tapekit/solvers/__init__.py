@@ -1,9 +1,13 @@
-"""What `solver=` takes: the direct solver, Krylov methods with multigrid, or any `Solver`.
+"""Sparse linear solvers. `solver=` takes `Direct`, `AMG`, or any object that is a `Solver`.
 
-Operations solve through `factor.Factor`, which hides which one it is. `direct` chooses among
-`banded`, SuperLU and `supernodal`, whose libraries are `pardiso` and `rslab`, and puts each to a
-`trial`. `krylov` runs SciPy's own iterations, `refinement` holds all iterations to their tolerance,
-and `eigen` serves `eigsh`.
+Begin at `factor`: operations solve through its `Factor`, whichever solver is behind it.
+
+- `direct` chooses among `banded`, SuperLU and `supernodal`, whose libraries are `pardiso` and
+  `rslab`. Each factorisation has to pass the test in `trial`. `substitution` exports its triangles
+  for kernels.
+- `amg` and `krylov` iterate, and `refinement` holds them to their tolerance.
+- `singular` solves with a singular matrix, and `eigen` serves `eigsh`.
+- `triangles` stands in for SuperLU's factors in a pickle.
 """
 
 from tapekit.solvers.amg import AMG

@@ -15,9 +15,9 @@ from tapekit.errors import InputError, SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
 from tapekit.ops.null_spaces import VARIATION
-from tapekit.solvers.direct import singular
+from tapekit.solvers.direct import singular_error
 from tapekit.solvers.protocol import Prepared
-from tapekit.solvers.refinement import Gauge, is_symmetric, row_sums
+from tapekit.solvers.refinement import Residuals, is_symmetric, row_sums
 
 _METHODS = {
     "cg": linalg.cg,
@@ -94,7 +94,7 @@ def on_free_rows(solver: AMG, free: Value, size: int) -> AMG:
 
 @dataclass(frozen=True)
 class _EitherSize:
-    """A user's hierarchy, which may close over modes of the free rows or of all rows."""
+    """Wraps a user's hierarchy, whose own modes may have the free rows only, or all rows."""
 
     build: Callable[[Matrix], Any]
     free: bytes
@@ -144,7 +144,7 @@ def _smoothed_aggregation(matrix: Matrix, symmetric: bool, modes: Value) -> Any:
 
 
 def _annihilated(matrix: Matrix, modes: Value, sums: Value) -> Value:
-    """The modes that are null vectors, at size one. The iteration converges in spite of them."""
+    """The modes that are null vectors, scaled to size one. The iteration converges despite them."""
     modes = modes[:, modes.any(axis=0)]
     modes = modes / np.abs(modes).max(axis=0)
     return modes[:, (np.abs(matrix @ modes) <= _ROUNDING * sums[:, None]).all(axis=0)]
@@ -155,7 +155,7 @@ class _Multigrid:
         self.settings, self.matrix = settings, matrix
         sums = row_sums(matrix)
         if not sums.all():
-            raise singular(f"its row {np.argmin(sums)} is zero")
+            raise singular_error(f"its row {np.argmin(sums)} is zero")
         self.is_symmetric = is_symmetric(matrix)
         is_real_symmetric = self.is_symmetric and matrix.dtype.kind == "f"
         self.method = settings.method or ("cg" if is_real_symmetric else "gmres")
@@ -197,15 +197,15 @@ class _Multigrid:
         return cycle
 
     @cached_property
-    def _gauge(self) -> Gauge:
-        return Gauge(self.matrix)
+    def _residuals(self) -> Residuals:
+        return Residuals(self.matrix)
 
     @cached_property
-    def _transposed_gauge(self) -> Gauge:
-        return Gauge(self.matrix.T)
+    def _transposed_residuals(self) -> Residuals:
+        return Residuals(self.matrix.T)
 
     def solve(self, b: Value) -> Value:
-        x = self._solve(self._gauge, self.cycle, b)
+        x = self._solve(self._residuals, self.cycle, b)
         if (variation := VARIATION.get()) is None or not self.null.size:
             return x
         if variation.noise:
@@ -216,10 +216,10 @@ class _Multigrid:
     def solve_transposed(self, b: Value) -> Value:
         if self.is_symmetric:
             return self.solve(b)
-        return self._solve(self._transposed_gauge, self._transposed_cycle, b)
+        return self._solve(self._transposed_residuals, self._transposed_cycle, b)
 
-    def _solve(self, gauge: Gauge, cycle: Any, b: Value) -> Value:
-        settings, matrix, steps = self.settings, gauge.matrix, list[None]()
+    def _solve(self, residuals: Residuals, cycle: Any, b: Value) -> Value:
+        settings, matrix, steps = self.settings, residuals.matrix, list[None]()
         preconditioner = cycle.aspreconditioner()
         if hasattr(self.cycle, "placing"):
             placing = linalg.aslinearoperator(self.cycle.placing)
@@ -240,7 +240,7 @@ class _Multigrid:
                 steps.append(None)
             return x
 
-        x, error = gauge.refined(b, settings.rtol, correct)
+        x, error = residuals.refined(b, settings.rtol, correct)
         if not error <= settings.rtol:
             raise SolveError(
                 f"{self.method} with AMG missed its tolerance: after {len(steps)} iterations the "
@@ -249,5 +249,5 @@ class _Multigrid:
                 f"matrix may also be singular or indefinite."
             )
         if np.linalg.norm(b - matrix @ x) > max(_GROSS, settings.rtol) * np.linalg.norm(b):
-            raise singular("rounding errors decide its solutions")
+            raise singular_error("rounding errors decide its solutions")
         return x

@@ -122,7 +122,7 @@ class _Analysis:
 
 
 def _front_of(pattern: Pattern) -> int:
-    """About how many rows the largest front has: the band of a breadth-first ordering."""
+    """Estimates the rows of the largest front, as the bandwidth in a breadth-first ordering."""
     marks = pattern.matrix(np.ones(pattern.nnz, bool)).copy()
     places = np.argsort(reverse_cuthill_mckee(marks, symmetric_mode=True))
     rows = np.flatnonzero(np.diff(pattern.indptr))
@@ -136,9 +136,9 @@ def factorise(pattern: Pattern, data: Value, rescale: bool = True) -> Prepared:
     analysis: _Analysis = pattern.notes[_Analysis]
     trial = Trial(pattern, data, analysis.probe)
     if not trial.load.all():
-        raise singular(f"its row {np.argmin(trial.row_sums)} is zero")
+        raise singular_error(f"its row {np.argmin(trial.row_sums)} is zero")
     if analysis.rank < pattern.shape[0]:
-        raise singular(f"its entries allow a rank of {analysis.rank} at most")
+        raise singular_error(f"its entries allow a rank of {analysis.rank} at most")
     is_strong = analysis.is_symmetric and trial.has_strong(analysis.diagonal)
     fast = None
     if analysis.supernodal is not None:
@@ -158,9 +158,9 @@ def factorise(pattern: Pattern, data: Value, rescale: bool = True) -> Prepared:
     elif analysis.band is None:
         lu = _LU(_superlu(pattern.matrix(np.ascontiguousarray(data), True)), data.itemsize)
     elif (lu := BandedLU(analysis.band, data)).has_zero_pivot:
-        raise singular("a pivot is zero")
+        raise singular_error("a pivot is zero")
     if trial.is_noise(lu):
-        raise singular("rounding errors decide its solutions")
+        raise singular_error("rounding errors decide its solutions")
     return lu
 
 
@@ -171,7 +171,7 @@ def _column_scales(pattern: Pattern, trial: Trial) -> Value:
     if sizes.min(initial=1) > _UNEVEN_COLUMNS * sizes.max(initial=0):
         return None
     if not sizes.all():
-        raise singular(f"its column {np.argmin(sizes)} is zero")
+        raise singular_error(f"its column {np.argmin(sizes)} is zero")
     # Each pass evens out the rows, and then the columns. A row that one huge unknown dominates
     # shows its other entries only once that unknown has been scaled.
     for _ in range(_BALANCING_PASSES):
@@ -203,14 +203,14 @@ def _superlu(matrix: Matrix, *args: Any, **kwargs: Any) -> Any:
         return splu(matrix, *args, **kwargs)
     except RuntimeError as error:
         if "singular" in str(error) or "failed to factorize" in str(error):
-            raise singular("a pivot is zero") from None
+            raise singular_error("a pivot is zero") from None
         raise
 
 
 class SingularError(SolveError): ...
 
 
-def singular(reason: str) -> SolveError:
+def singular_error(reason: str) -> SolveError:
     return SingularError(
         f"The matrix is singular: {reason}. Check its boundary conditions and coefficients, and "
         f"fix any free constant or rigid motion."

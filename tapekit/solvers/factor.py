@@ -15,7 +15,7 @@ from tapekit.solvers.amg import AMG
 from tapekit.solvers.direct import Direct, SingularError, factorise
 from tapekit.solvers.krylov import Krylov
 from tapekit.solvers.protocol import Solver, check_solver
-from tapekit.solvers.refinement import Gauge
+from tapekit.solvers.refinement import Residuals
 from tapekit.solvers.singular import Pinned, Pins, pinned
 from tapekit.solvers.substitution import Substitution, substitution_of
 
@@ -47,7 +47,7 @@ class Factor:
             self._prepared = factorise(pattern, data.astype(self._type, copy=False))
         else:
             self._data = data.astype(self._type, copy=False)
-            self._gauges: dict[bool, Gauge] = {}
+            self._residuals: dict[bool, Residuals] = {}
             self._set_up()
 
     def _set_up(self) -> None:
@@ -124,11 +124,11 @@ class Factor:
             )
         if isinstance(self._solver, AMG | Krylov):
             return x
-        if transposed not in self._gauges:
-            self._gauges[transposed] = Gauge(matrix)
+        if transposed not in self._residuals:
+            self._residuals[transposed] = Residuals(matrix)
         # The solver's tolerance is unknown, but the residual that it left tells.
         rounds, rtol = iter(range(_ROUNDS)), min(max(10 * residual, _FINE), _GROSS_RESIDUAL)
-        x, error = self._gauges[transposed].refined(
+        x, error = self._residuals[transposed].refined(
             b, rtol, lambda load, _: None if next(rounds, None) is None else solve(load), x
         )
         if not error <= _GROSS_RESIDUAL:
@@ -140,7 +140,7 @@ class Factor:
 
 
 class SingularFactor(Factor):
-    """Solves by a generalised inverse, and does not look whether a load is consistent."""
+    """Solves with a generalised inverse. It does not check that a load is consistent."""
 
     is_singular = True
 
@@ -155,7 +155,7 @@ class SingularFactor(Factor):
 
 
 def any_factor(pattern: Pattern, data: Value, pins: Pins | None = None) -> Factor:
-    """The direct solver's, also of a singular matrix. `pins` have suited a matrix like it."""
+    """The direct solver's factor, even of a singular matrix. `pins` are tried first, if given."""
     data = data.astype(np.result_type(data, float), copy=False)
 
     def build() -> Factor:

@@ -17,7 +17,7 @@ from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
 from tapekit.solvers.direct import Direct
 from tapekit.solvers.protocol import Prepared
-from tapekit.solvers.refinement import Gauge, diagonal_sizes, is_symmetric
+from tapekit.solvers.refinement import Residuals, diagonal_sizes, is_symmetric
 
 _SCIPYS_RTOL = 1e-5
 _LOOSEST, _TIGHTEST_WITH_ATOL = 1e-3, 1e-10
@@ -49,32 +49,32 @@ class Krylov:
         return self.setup(matrix).solve(b) if self._is_misled(matrix, b, x) else x
 
     def _is_misled(self, matrix: Matrix, b: Value, x: Value) -> bool:
-        """Whether large rows have ended the iteration at something that solves none of the others.
+        """Whether a few large rows have stopped the iteration before it solved the other rows.
 
-        Derivatives are those of the solution, and would not belong to such a value.
+        Derivatives are those of the true solution, and would not belong to such a value.
         """
         diagonal = diagonal_sizes(matrix)
         if not (b.any() and diagonal.max() > _PENALTY * diagonal[diagonal > 0].min(initial=np.inf)):
             return False
         rtol, atol = self.options.get("rtol", _SCIPYS_RTOL), self.options.get("atol", 0.0)
         asked = max(rtol, atol / norm(b))
-        return Gauge(matrix).residual(b, x)[1] > max(_GROSS, _GROSS_BESIDE_RTOL * asked)
+        return Residuals(matrix).residual(b, x)[1] > max(_GROSS, _GROSS_BESIDE_RTOL * asked)
 
     def setup(self, matrix: Matrix) -> Prepared:
         return _Derivatives(self, matrix)
 
 
 def _conjugated(operator: Any, dtype: Any) -> Any:
-    """The transpose, if it is Hermitian. If not, it may still help, and does no harm."""
+    """The complex conjugate of a preconditioner, which is its transpose if it is Hermitian."""
     return linalg.LinearOperator(
         operator.shape, lambda x: (operator @ x.conj()).conj(), dtype=dtype
     )
 
 
 class _Derivatives:
-    """The solves of tangents and adjoints. Their sizes have nothing to do with `atol`.
+    """The solves for tangents and adjoints, which ignore `atol` since their sizes are arbitrary.
 
-    Their loads are not the program's, so its method may fail on them. A direct solve takes over.
+    The program's method may fail on their loads. Then a direct solve takes over.
     """
 
     def __init__(self, settings: Krylov, matrix: Matrix) -> None:
@@ -104,12 +104,12 @@ class _Derivatives:
         return self._direct
 
     @cached_property
-    def _forward(self) -> tuple[Gauge, Any]:
-        return Gauge(self.matrix), self.given
+    def _forward(self) -> tuple[Residuals, Any]:
+        return Residuals(self.matrix), self.given
 
     @cached_property
-    def _backward(self) -> tuple[Gauge, Any]:
-        return Gauge(self.matrix.T), self._transposed_preconditioner()
+    def _backward(self) -> tuple[Residuals, Any]:
+        return Residuals(self.matrix.T), self._transposed_preconditioner()
 
     def _transposed_preconditioner(self) -> Any:
         given, matrix = self.given, self.matrix
@@ -125,11 +125,11 @@ class _Derivatives:
             return linalg.LinearOperator(matrix.shape, incomplete.solve, dtype=matrix.dtype)
         return None
 
-    def _iterated(self, b: Value, gauge: Gauge, preconditioner: Any) -> Value:
+    def _iterated(self, b: Value, residuals: Residuals, preconditioner: Any) -> Value:
         """None if the method misses the tolerance."""
-        matrix, scales, rounds, caution = gauge.matrix, 1.0, _ROUNDS, 1.0
-        if preconditioner is None and not gauge.is_even:
-            matrix, scales = gauge.balanced, gauge.scales
+        matrix, scales, rounds, caution = residuals.matrix, 1.0, _ROUNDS, 1.0
+        if preconditioner is None and not residuals.is_even:
+            matrix, scales = residuals.balanced, residuals.scales
 
         def correct(load: Value, rtol: float) -> Value:
             nonlocal rounds, caution
@@ -144,7 +144,7 @@ class _Derivatives:
             return size * scales * x
 
         try:
-            x, error = gauge.refined(b, self.rtol, correct)
+            x, error = residuals.refined(b, self.rtol, correct)
         except ValueError:  # MINRES finds that the matrix is not symmetric.
             return None
         return x if error <= self.rtol else None

@@ -111,7 +111,10 @@ class _Handle:
         return factors
 
     def free(self, slot: int) -> None:
-        """The last to be left keeps its memory for the next, since new pages cost a fifth more."""
+        """Frees a slot.
+
+        The last one keeps its memory for reuse, since new pages cost a fifth more.
+        """
         with self._lock:
             spare, self._spare = self._spare, slot
             if spare is not None:

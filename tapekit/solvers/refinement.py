@@ -27,9 +27,11 @@ Correction = Callable[[Value, float], Value]
 """Solves for a load of size one, to a relative residual. It gives None when it can do no more."""
 
 
-class Gauge:
-    """Measures the residuals of one matrix: as they are, with rows of equal size, and with the
-    scaling shared between rows and columns."""
+class Residuals:
+    """Measures the residuals of one matrix in three scalings, and takes the worst.
+
+    They are: none, rows of equal size, and the scaling shared between rows and columns.
+    """
 
     def __init__(self, matrix: Matrix) -> None:
         self.matrix, diagonal = matrix, diagonal_sizes(matrix)
@@ -53,7 +55,7 @@ class Gauge:
         return scaling @ self.matrix @ scaling
 
     def residual(self, b: Value, x: Value) -> tuple[Value, float]:
-        """Without its entries that are mere rounding errors, and its relative size."""
+        """The residual, with mere rounding errors set to zero, and its relative size."""
         residual, size = b - self.matrix @ x, np.abs(b).max()
         residual[np.abs(residual) <= _ROUNDING * (self._magnitudes @ np.abs(x) + np.abs(b))] = 0
         errors = [norm(w * (residual / size)) / norm(w * (b / size)) for w in self._weights]
@@ -79,7 +81,7 @@ class Gauge:
 
 
 def diagonal_sizes(matrix: Matrix) -> Value:
-    """For an operator, the sizes of its rows stand in, as far as a few products tell them apart."""
+    """The magnitudes of the diagonal. For an operator, row sizes estimated from a few products."""
     if issparse(matrix):
         return np.abs(matrix.diagonal())
     probes = np.random.default_rng(0).standard_normal((_PROBES, matrix.shape[1]))

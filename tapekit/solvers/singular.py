@@ -29,7 +29,7 @@ _LEAST_NOISE, _MOST_NOISE = 1e-11, 1e-7
 
 
 class Pins:
-    """Entries that make a singular matrix regular, when one is added to each."""
+    """Places in a singular matrix. Adding 1 to the entry at each of them makes it regular."""
 
     def __init__(self, pattern: Pattern, rows: Value, columns: Value) -> None:
         self.rows, self.columns = rows, columns
@@ -46,7 +46,7 @@ class Pins:
 
     @staticmethod
     def of(pattern: Pattern, data: Value) -> Pins | None:
-        """Where the null vectors are largest, and differ most from each other."""
+        """Finds pins where the null vectors are largest and most independent. None if it cannot."""
         diagonal, random = np.arange(pattern.shape[0]), np.random.default_rng(0)
         shifted = Pins(pattern, diagonal, diagonal).factorise(data, _SHIFT)
         for width in _WIDTHS:
@@ -71,7 +71,7 @@ def _null_space(solve: Any, vectors: Value) -> Value:
 
 
 def pinned(pattern: Pattern, data: Value, pins: Pins | None = None) -> Pinned | None:
-    """None if `pins` do not suit the matrix, or if none are given and none can be found."""
+    """A generalised inverse. None if `pins` do not suit the matrix, or if none can be found."""
     scales = _equilibrating(pattern, data)
     data = data * scales[0][pattern.rows] * scales[1][pattern.columns]
     try:
@@ -114,7 +114,7 @@ class Pinned:
         return self._sides[1].solve(b)
 
     def is_singular(self) -> bool:
-        """Whether the pins bear no more of a null vector than rounding errors."""
+        """Whether the vectors that the pins give are null vectors, up to rounding."""
         side = self._sides[0]
         terms = np.abs(side.left_null) @ (abs(side.matrix) @ np.abs(side.null))
         return bool(abs(side.left_null @ (side.matrix @ side.null)) <= _ROUNDING * terms)

@@ -1,6 +1,6 @@
-"""Chooses among the factorisations of a supernodal library, and trusts none without a trial.
+"""Chooses among the factorisations of a supernodal library, and tests each before it is used.
 
-These libraries pivot within a supernode alone, and may replace a small pivot without a word.
+These libraries pivot only within a supernode, and may silently replace a small pivot.
 """
 
 from __future__ import annotations
@@ -31,20 +31,20 @@ _CHOLESKY, _LU_MATCHED = Method(True, is_definite=True), Method(False, matches=T
 
 
 def library_for(pattern: Pattern, front: int) -> Any:
-    """One that is installed, and pays where the largest front has about this many rows."""
+    """An installed library that pays where the largest front has about this many rows, or None."""
     if pattern.nnz < _FEWEST_ENTRIES:
         return None
     return next((k for k in LIBRARIES if front >= k.NARROWEST_FRONT and k.is_installed()), None)
 
 
 class Supernodal:
-    """Holds the analyses of one pattern, which must not be held in turn."""
+    """Holds the analyses of one pattern. It must not refer to the pattern, which refers to it."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
         self._analyses: dict[tuple[Method, Any], Any] = {}
         self._triangle: _Triangle | None = None
-        self._futile: set[Method] | None = None
+        self._failed: set[Method] | None = None
         """The methods that failed on the first matrix. Were later ones to count, a replay would
         not repeat its recording to the last bit."""
 
@@ -61,8 +61,8 @@ class Supernodal:
         return None
 
     def _settle(self, failed: set[Method]) -> None:
-        if self._futile is None:
-            self._futile = failed
+        if self._failed is None:
+            self._failed = failed
             self._analyses = {k: a for k, a in self._analyses.items() if k[0] not in failed}
 
     def _attempts(
@@ -77,7 +77,7 @@ class Supernodal:
             methods.insert(0, _CHOLESKY)
         is_stale = (_LU_MATCHED, data.dtype) in self._analyses
         for method in dict.fromkeys(methods):
-            if method not in (self._futile or ()):
+            if method not in (self._failed or ()):
                 system = (triangle.pattern, half) if method.is_symmetric else (pattern, data.copy())
                 if (key := (method, data.dtype)) not in self._analyses:
                     self._analyses[key] = self._library(*system, method)

@@ -16,7 +16,7 @@ _NO_DIGITS = 0.03
 
 
 class Trial:
-    """One solve, for a load that is scaled as the rows are, shows what factors are worth."""
+    """Tests factors with one solve, for a load that is scaled as the rows are."""
 
     def __init__(self, pattern: Pattern, data: Value, probe: Value) -> None:
         self.matrix, self.magnitudes = pattern.matrix(data), pattern.matrix(np.abs(data))

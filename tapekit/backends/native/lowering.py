@@ -27,7 +27,7 @@ from tapekit.ir.op import Op
 from tapekit.ir.types import Shape, Spec, is_complex
 from tapekit.ops.arithmetic import Add, Cast, Negate, Scale, Untied, Widen, Zeros
 from tapekit.ops.discrete import StopGradient
-from tapekit.ops.elementwise import Bend, Elementwise, Times
+from tapekit.ops.elementwise import Elementwise, Times, TimesSecond
 from tapekit.ops.linear import LinearMap, Transposed
 from tapekit.ops.rules import Partial
 
@@ -143,7 +143,7 @@ class Lowering:
             return self._product(*xs)
         if isinstance(op, Times):
             return self._times(xs[0], op.partial, xs[1:], op.op)
-        if isinstance(op, Bend):
+        if isinstance(op, TimesSecond):
             g, t, *values = xs
             if op.partial.cofactor is not None:
                 t = self._scaled(t, formula_term(terms, op.partial.cofactor, values))
@@ -154,7 +154,7 @@ class Lowering:
     def _lower_complex(self, node: Node) -> None:
         op, inputs, outputs, _ = node
         is_choice = isinstance(op, Times) and op.selects
-        if isinstance(op, PlanarMap | Elementwise | Scale | Times | Bend) and not is_choice:
+        if isinstance(op, PlanarMap | Elementwise | Scale | Times | TimesSecond) and not is_choice:
             planes = self._mixing(op, self._shape(outputs[0]), inputs[: op.arity])
             self._values[outputs[0]] = planes[0]
             self._values[~outputs[0]] = planes[1] if planes[1:] else []
@@ -176,8 +176,8 @@ class Lowering:
             return formula_planes(terms, op.rule.function, zs)
         if isinstance(op, Scale):
             return self._complex_product(*zs)
-        assert isinstance(op, Times | Bend)
-        partial, values = op.partial, zs[1 + isinstance(op, Bend) :]
+        assert isinstance(op, Times | TimesSecond)
+        partial, values = op.partial, zs[1 + isinstance(op, TimesSecond) :]
         factors: list[Planes] = [(terms.fill(shape, partial.constant),)]
         if partial.positions:
             formulas = filter(None, (partial.formula, partial.cofactor))

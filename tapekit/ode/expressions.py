@@ -18,27 +18,30 @@ from tapekit.ops.sums import summing
 from tapekit.ops.symbolic import Symbol
 
 
-class Term(Symbol):
-    """A `Symbol` writes the arithmetic of derivatives, which the compiler does not take apart."""
+class Expression(Symbol):
+    """A `Symbol` that writes a recording's operations, which the compiler can decompose.
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> Term:
+    A plain `Symbol` writes the operations of derivatives, which it cannot.
+    """
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> Expression:
         if ufunc is np.matmul:
             op = matmul(operands[0].shape, operands[1].shape)
             return self.through(op, op.shape, None, operands[1])
         return self.applied(RULES[ufunc], operands)
 
-    def applied(self, rule: Rule, operands: Sequence[Any]) -> Term:
-        return Term(super().applied(rule, operands).var)
+    def applied(self, rule: Rule, operands: Sequence[Any]) -> Expression:
+        return Expression(super().applied(rule, operands).var)
 
-    def through(self, op: Op, shape: Shape, dtype: Any = None, *others: Symbol) -> Term:
+    def through(self, op: Op, shape: Shape, dtype: Any = None, *others: Symbol) -> Expression:
         spec = make_spec(shape, np.dtype(dtype or self.dtype))
-        return Term(self.var.builder.add(op, spec, [self.var, *[x.var for x in others]]))
+        return Expression(self.var.builder.add(op, spec, [self.var, *[x.var for x in others]]))
 
-    def total(self, axes: Shape | None = None) -> Term:
+    def total(self, axes: Shape | None = None) -> Expression:
         op = summing(self.shape, tuple(range(len(self.shape))) if axes is None else axes, False)
         return self.through(op, op.shape) if self.shape else self
 
-    def stopped(self) -> Term:
+    def stopped(self) -> Expression:
         return self.through(STOP_GRADIENT, self.shape)
 
     @property
@@ -50,11 +53,11 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition, a, b)
 
 
-def term(builder: Builder, slot: int) -> Term:
-    return Term(Var(builder, slot))
+def expression(builder: Builder, slot: int) -> Expression:
+    return Expression(Var(builder, slot))
 
 
-def called(function: Function, *arguments: Term) -> list[Any]:
+def called(function: Function, *arguments: Expression) -> list[Any]:
     """The outputs of `function`, whose nodes are copied."""
     outputs = arguments[0].var.builder.inline(function, [x.var for x in arguments])
-    return [output and Term(output) for output in outputs]
+    return [output and Expression(output) for output in outputs]

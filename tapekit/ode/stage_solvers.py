@@ -1,6 +1,6 @@
-"""Solves with `shift / h - J`, for the real shift of the Radau method and for its complex one.
+"""The linear solvers of the Radau method: with `shift / h - J`, for a real and a complex shift.
 
-Each divides in place a vector of several blocks. With `back`, `J` is transposed.
+Each solves in place for a vector of several blocks. With `back`, `J` is transposed.
 """
 
 from __future__ import annotations
@@ -112,8 +112,11 @@ def _eliminate(matrix: Value, loads: Value) -> None:
 
 
 class Factors:
-    """For any number of unknowns, from the sparse Jacobian. Where they are costly, it asks for
-    fewer. Going back, it keeps some up to `room` bytes, since each output starts the steps anew."""
+    """For any number of unknowns, from the sparse Jacobian.
+
+    Where factors are costly, it makes the method reuse them for longer. An adjoint keeps up to
+    `room` bytes of them, since its steps start again at each output time.
+    """
 
     slack, stale_rate, worth_growing = Inverses.slack, Inverses.stale_rate, Inverses.worth_growing
 

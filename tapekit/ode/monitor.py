@@ -17,22 +17,22 @@ _STEP_PHASE = 1.5
 """How far a phase may move in one step. The stages then see enough for error control to work."""
 
 
-class Lookout:
-    """`program` gives flags of the switches that have left their sides, margins, and phases.
+class StepMonitor:
+    """`program` computes flags for the switches that have left their modes, margins, and phases.
 
-    `leaps` has the most that each slope has changed in a step that was too steep to resolve.
+    `jumps` has the largest change of each slope in a step that was too steep to resolve.
     """
 
     def __init__(self, program: Any, counts: tuple[int, int, int], n: int) -> None:
         self.program, (self.flags, self.margins, self.phases) = program, counts
         self.first, self.middle, self.last = (np.empty(sum(counts)) for _ in range(3))
-        self.leaps, self.leap_time, self.leap = np.zeros(n), 0.0, 0.0
+        self.jumps, self.jump_time, self.jump = np.zeros(n), 0.0, 0.0
 
     def start(self, t: float, y: Value) -> None:
         self.program(t, y, y, self.first)
 
-    def judge(self, start: Any, end: Any, halfway: Value, y: Value) -> Any:
-        """How long the step is, beside the longest one that would miss nothing."""
+    def step_ratio(self, start: Any, end: Any, halfway: Value, y: Value) -> Any:
+        """The length of this step, over the longest one that would miss nothing."""
         self.program((start + end) / 2, halfway, halfway, self.middle)
         self.program(end, y, y, self.last)
         fit, at = 0.0, self.flags + self.margins
@@ -52,13 +52,13 @@ class Lookout:
         turns = (abs(slope) < 2 * bend) & (4 * bend < slope * slope + bend * bend)
         return (turns & (a > 0) & (b > 0)).sum() > 0
 
-    def note_leap(self, t: Any, slope: Value, new_slope: Value) -> None:
-        self.leaps[:] = np.maximum(self.leaps, abs(new_slope - slope))
-        if self.leaps.sum() > 2 * self.leap:
-            self.leap, self.leap_time = self.leaps.sum(), t
+    def note_jump(self, t: Any, slope: Value, new_slope: Value) -> None:
+        self.jumps[:] = np.maximum(self.jumps, abs(new_slope - slope))
+        if self.jumps.sum() > 2 * self.jump:
+            self.jump, self.jump_time = self.jumps.sum(), t
 
     def move_on(self) -> Any:
-        """Whether a switch was crossed in the step."""
+        """Begins the next step, and returns whether a switch was crossed in the last one."""
         self.first[:] = self.last
         if not self.flags:
             return False
