@@ -107,7 +107,7 @@ def test_every_function_agrees_with_numpy():
     b = np.concatenate([np.tile(special, len(special)), rng.normal(size=len(sizes) + 300)])
     y = np.empty((len(names), len(a)))
     table = np.array([x.ctypes.data for x in (a, b, y)])
-    driver._KERNEL(cache.address_of("\n".join(lines)))(table.ctypes.data, 0, len(a))
+    cache.KERNEL(cache.address_of("\n".join(lines)))(table.ctypes.data, 0, len(a))
     for name, found in zip(names, y):
         function = getattr(np, name, None) or getattr(scipy.special, name)
         with np.errstate(all="ignore"):
