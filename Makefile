@@ -3,9 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PLATFORM = $(shell uname -s)-$(shell uname -m)
 SOLVING = $(wildcard $(addprefix tests/test_,*solves.py sparse_factors.py fem*.py nonlinear.py eigen*.py))
+# A few tests for each library that tapekit depends on.
+LIBRARY_TESTS = $(addprefix tests/,test_demo.py test_docstrings.py test_like_numpy.py test_skfem.py \
+	test_direct_solves.py test_multigrid_modes.py test_checkpointing.py inverse/test_curves.py \
+	views/test_pictures.py compile/test_compiled_solves.py mpi)
 
 .PHONY: demo test lint docs bench bench-clients notebooks
-.PHONY: test-examples test-packages test-kernels test-sparse test-pyadjoint test-tensorflow test-dolfinx test-firedrake
+.PHONY: test-examples test-packages test-kernels test-sparse test-lowest test-pyadjoint test-tensorflow test-dolfinx test-firedrake
 
 demo: .venv/has-tapekit
 	$(BIN)/python -m tapekit demo
@@ -47,6 +51,11 @@ test-sparse: .venv-sparse/ready
 		assert all(k.is_installed() for k in LIBRARIES[$(if $(filter Linux-x86_64,$(PLATFORM)),0,1):])"
 	OMP_NUM_THREADS=2 .venv-sparse/bin/python -m pytest -q $(SOLVING)
 
+# The oldest release of each dependency that pyproject.toml allows, and that has a wheel.
+test-lowest: .venv-lowest/ready
+	PATH="$(CURDIR)/.venv-lowest/bin:$$PATH" MACHINE_CODE=1 OMP_NUM_THREADS=1 \
+		python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(LIBRARY_TESTS)
+
 # TensorFlow has an environment of its own, since `make test` shows that nothing needs it.
 TF_BIN := $(CURDIR)/.venv-tensorflow/bin
 
@@ -72,6 +81,14 @@ $(BIN)/python:
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-lowest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet uv
+	.venv-lowest/bin/python -m uv pip install --quiet --resolution lowest-direct --only-binary :all: \
+		--no-binary tapekit --editable '.[fem,amg,sparse,compile,mpi]'
+	.venv-lowest/bin/python -m uv pip install --quiet meshio mpich playwright pytest pytest-xdist
 	touch $@
 
 .venv-sparse/ready: pyproject.toml
