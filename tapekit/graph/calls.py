@@ -32,10 +32,11 @@ class Call:
     trace function is set, and debuggers put their own in its place.
     """
 
-    __slots__ = ("__weakref__", "caller", "code", "is_direct", "offset")
+    __slots__ = ("__weakref__", "caller", "code", "is_direct", "is_users", "offset")
 
     def __init__(self, code: CodeType, caller: Call | None, offset: int, is_direct: bool) -> None:
         self.code, self.caller, self.offset = code, caller, offset
+        self.is_users = not OWNERS[code.co_filename]
         self.is_direct = is_direct
         """False if tapekit made the call, as of a residual. One instruction may then run it
         often."""
@@ -115,12 +116,12 @@ def direct_source() -> Source | None:
 def current_site(depth: int = 2) -> tuple[Source, Call]:
     """`current_source`, and the innermost call, which may be a library's."""
     frame = sys._getframe(depth)
-    while (owner := OWNERS[frame.f_code.co_filename]) is _HIDDEN and (caller := frame.f_back):
-        frame = caller
-    call = frame.f_trace
-    if type(call) is not Call:
-        call = _entered(frame)
-    return current_source(depth + 1) if owner else (frame.f_code, frame.f_lasti), call
+    while type(call := frame.f_trace) is not Call:
+        if OWNERS[frame.f_code.co_filename] is not _HIDDEN or frame.f_back is None:
+            call = _entered(frame)
+            break
+        frame = frame.f_back
+    return (call.code, frame.f_lasti) if call.is_users else current_source(depth + 1), call
 
 
 def current_anchor() -> Anchor:
@@ -132,6 +133,9 @@ def current_anchor() -> Anchor:
 
 def _entered(frame: FrameType) -> Call:
     """Make the `Call` of a frame, and those of the frames around it that have none yet."""
+    outer = frame.f_back
+    if outer and type(caller := outer.f_trace) is Call and frame.f_code.co_name != "<module>":
+        return _new_call(frame, caller, outer.f_lasti, True)  # The usual case.
     new: list[tuple[FrameType, int, bool]] = []
     call: Any = None
     while frame.f_code.co_name != "<module>" and (outer := frame.f_back):
@@ -144,15 +148,18 @@ def _entered(frame: FrameType) -> Call:
             break
     else:
         new.append((frame, 0, False))
-    is_traced = sys.gettrace() is not None
     for frame, offset, is_direct in reversed(new):
-        code, caller = frame.f_code, call
-        call = Call(code, caller, offset, is_direct)
-        if is_traced or code.co_flags & _RESUMES or frame.f_trace is not None:
-            call = _SHARED.setdefault((id(code), id(caller), offset), call)
-        else:
-            frame.f_trace = call
+        call = _new_call(frame, call, offset, is_direct)
     return call  # type: ignore[no-any-return]
+
+
+def _new_call(frame: FrameType, caller: Call | None, offset: int, is_direct: bool) -> Call:
+    code = frame.f_code
+    call = Call(code, caller, offset, is_direct)
+    if code.co_flags & _RESUMES or frame.f_trace is not None or sys.gettrace() is not None:
+        return _SHARED.setdefault((id(code), id(caller), offset), call)
+    frame.f_trace = call
+    return call
 
 
 def common_call(calls: Iterable[Call | None]) -> Call | None:

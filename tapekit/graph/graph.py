@@ -139,7 +139,8 @@ class Graph:
         self, op: Op | None, source: Source | None, shape: Any, dtype: Any, active: Mask = ()
     ) -> Kind:
         # Hashing a code object is slow.
-        key = op, source and id(source[0]), source and source[1], shape, dtype, active
+        code, offset = source or (None, 0)
+        key = op, id(code), offset, shape, dtype, active
         kind = self._kinds.get(key)
         if kind is None:
             spec = None if op is None else make_spec(shape, dtype)

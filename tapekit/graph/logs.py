@@ -57,7 +57,7 @@ class CallLog(Runs[Call | None]):
         """The rows of the calls that something else refers to."""
 
     def begin(self, position: int, item: Call | None) -> None:
-        super().begin(position, item)
+        Runs.begin(self, position, item)  # `super()` costs as much as the rest.
         if not len(self.items) % _BATCH:
             self._pack()
 

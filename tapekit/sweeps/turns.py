@@ -40,8 +40,8 @@ class Turns:
     def __init__(self) -> None:
         self.lock = RLock()
         self.maker = self.user = THREAD.context.key
-        """The thread that made the store, and the last to use it. Only the user's moves of a shared
-        input arrive at once."""
+        """The thread that made the store, and the last to use it. Only the latter's moves of a
+        shared input arrive at once."""
         self.caller: int | None = None
         """The thread that is inside a call."""
         self.mover: int | None = None
