@@ -5,12 +5,14 @@ Each gives None for any other operand, which then takes the general way.
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import recording
+from tapekit.arrays import recording, temporaries
 from tapekit.arrays.array import Array
+from tapekit.arrays.temporaries import LARGE_BYTES
 from tapekit.context import THREAD
 
 _PLAIN = {float, int, bool, complex, np.float64, np.int64}
@@ -36,6 +38,8 @@ def computed(ufunc: np.ufunc, left: Any, right: Any) -> Any:
     """`left + right`, or a difference, product or quotient, with a constant on one side."""
     if (a := data(left)) is None or (b := data(right)) is None:
         return None
+    if getattr(a, "nbytes", 0) >= LARGE_BYTES or getattr(b, "nbytes", 0) >= LARGE_BYTES:
+        return temporaries.apply(ufunc, left, right, a, b, sys._getframe(2))
     result = object.__new__(Array)
     result._held = held = ufunc(a, b)
     result._shape, result._taped = held.shape, False
