@@ -11,7 +11,7 @@ from comparisons import functional, record
 import tapekit as tk
 from benchmarks.client_speed import works
 from benchmarks.harness import Row, median_pair, milliseconds, print_rows, seconds
-from tapekit.sweeps.clients.guard import Guard
+from tapekit.sweeps.clients.guard import ClientGuard
 
 
 def guard_rows(client, build, repeats=5):
@@ -20,7 +20,7 @@ def guard_rows(client, build, repeats=5):
     for _ in range(repeats + 1):
         models = record(build), record(build)
         guarded, bare = map(functional, models)
-        with patch.object(Guard, "check"):
+        with patch.object(ClientGuard, "check"):
             without = seconds(bare.derivative)
         turns.append((seconds(guarded.derivative), without))
     ours, without = sorted(turns[1:], key=lambda turn: turn[0] / turn[1])[repeats // 2]

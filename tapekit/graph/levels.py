@@ -13,7 +13,7 @@ from tapekit.graph.place import Iteration, Place, Scope
 from tapekit.graph.statements import NOWHERE, Loop, Site, Sites, Statement
 
 Level = Call | Loop | Scope | Iteration | Statement | None
-Path = tuple[list[Level], list[Site]]
+Nesting = tuple[list[Level], list[Site]]
 """The levels around a node from the outside in, ending in its statement or None. With each comes
 the instruction that the function around it has reached."""
 
@@ -28,14 +28,14 @@ class Levels:
         self.sites, self.root = sites, common_call(calls)
         while self.root is not None and self.root.caller and _is_inline(self.root):
             self.root = self.root.caller
-        self._outside: dict[Call | None, Path] = {None: ([], [])}
+        self._outside: dict[Call | None, Nesting] = {None: ([], [])}
         """By call: the path down to it."""
         self._around = self.root.path() if self.root else []
         for call in self._around:
             self._outside[call] = [], []
         self._explicit: tuple[Place, list[Scope | Iteration]] = Place(), []
 
-    def of(self, place: Place, source: Source | None, call: Call | None) -> Path:
+    def of(self, place: Place, source: Source | None, call: Call | None) -> Nesting:
         site, levels, sites = NOWHERE, list[Level](), list[Site]()
         if call is not None and source is not None:
             call, site = self._seen(call, source[1] if source[0] is call.code else None)
@@ -58,7 +58,7 @@ class Levels:
             return call, NOWHERE
         return call, self.sites.of(call.code, offset)
 
-    def _path_to(self, call: Call) -> Path:
+    def _path_to(self, call: Call) -> Nesting:
         missing, outer = [], call
         while outer not in self._outside:
             if outer.caller is None:

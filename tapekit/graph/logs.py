@@ -14,6 +14,7 @@ from tapekit.graph.calls import Call
 from tapekit.graph.columns import Runs
 
 Sides = tuple[float, float]
+"""The left and the right side of a test, at one entry."""
 
 _BATCH = 256
 

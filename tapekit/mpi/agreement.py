@@ -18,7 +18,7 @@ from tapekit.errors import InputError, TapeError
 from tapekit.mpi.vectors import as_vector
 
 
-class Report(NamedTuple):
+class Agreement(NamedTuple):
     """What has to be the same on all ranks, each under its name."""
 
     shapes: list[tuple[str, Any]]
@@ -30,7 +30,7 @@ def fingerprint(values: Any) -> tuple[float, float]:
     return float(np.abs(vector).sum()), float(vector @ np.cos(np.arange(vector.size)))
 
 
-def together(comm: Any, call: str, work: Callable[[], Report]) -> None:
+def together(comm: Any, call: str, work: Callable[[], Agreement]) -> None:
     """Do this rank's work. Then all ranks go on, or all raise."""
     error, outcome, packed = None, None, None
     try:
@@ -50,7 +50,7 @@ def together(comm: Any, call: str, work: Callable[[], Report]) -> None:
     _check_agreement([report for _, report, _ in reports])
 
 
-def _check_agreement(reports: list[Report]) -> None:
+def _check_agreement(reports: list[Agreement]) -> None:
     first: dict[str, Any] = {}
     for rank, report in enumerate(reports):
         for what, shapes in report.shapes:

@@ -12,7 +12,7 @@ from pyadjoint.reduced_functional import AbstractReducedFunctional
 
 from tapekit.errors import InputError
 from tapekit.ir.types import Value
-from tapekit.mpi.agreement import Report, fingerprint, together
+from tapekit.mpi.agreement import Agreement, fingerprint, together
 from tapekit.mpi.vectors import as_vector, rebuilt, shapes_of
 from tapekit.named import refuse_names
 from tapekit.tape import calls
@@ -51,7 +51,7 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
 
     @calls.giving("a functional")
     def __call__(self, values: Any) -> Any:
-        """Replay every share at `values`."""
+        """Replay every functional of every rank at `values`."""
         self._weighed = None, 1.0
         return self._sum("a call", lambda part: part(values))
 
@@ -90,7 +90,7 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
     def _moves(self) -> list[int]:
         return [part._path.store.moves for part in self._parts if hasattr(part, "_path")]
 
-    def _check_parts(self) -> Report:
+    def _check_parts(self) -> Agreement:
         if not self._parts:
             raise InputError(
                 "A rank has no functional. Use fewer ranks, or give it one whose output is zero."
@@ -100,15 +100,15 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
                 raise InputError(f"Expected a ReducedFunctional, and got a {type(part).__name__}.")
             refuse_names(part, "EnsembleFunctional")
         shapes = [shapes_of([control.control for control in part.controls]) for part in self._parts]
-        return Report([("the shapes of the controls", layout) for layout in shapes], [])
+        return Agreement([("the shapes of the controls", layout) for layout in shapes], [])
 
     def _sum(self, call: str, evaluate: Callable[[Any], Any], direction: Any = None) -> Any:
         like: Any = None
         total: Value = 0.0
 
-        def own_share() -> Report:
+        def own_part() -> Agreement:
             nonlocal like, total
-            report = Report([], [("direction", fingerprint(direction))])
+            report = Agreement([], [("direction", fingerprint(direction))])
             for part in self._parts:
                 like = evaluate(part)
                 report.shapes.append(("the shapes of the results", shapes_of(like)))
@@ -118,7 +118,7 @@ class EnsembleFunctional(pyadjoint.ReducedFunctional):
             return report
 
         with pyadjoint.stop_annotating():
-            together(self._comm, call, own_share)
+            together(self._comm, call, own_part)
             # Allreduce need not round alike on all ranks, and optimisers would then drift apart.
             result = np.empty_like(total)
             self._comm.Reduce(total, result, op=MPI.SUM)

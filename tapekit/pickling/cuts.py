@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.pickling import objects, traces
-from tapekit.pickling.recordings import Recording
+from tapekit.pickling.recordings import SavedPath
 from tapekit.tape.compiling import compiled
 from tapekit.tape.path import Path
 from tapekit.tape.tape import Tape
@@ -43,7 +43,7 @@ def _reduce_on_tape(cut: OnTape, memo: dict[int, Any] | None) -> objects.Reduced
         for s, x in zip(cut.slots, cut.inputs)
     }
     with path.store.turns.lock:
-        recording = Recording.of(cut.tape, path, unset, others)
+        recording = SavedPath.of(cut.tape, path, unset, others)
         return _on_tape, objects.dumps(recording, path.store, partial(reduce, memo))
 
 

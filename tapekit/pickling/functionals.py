@@ -12,7 +12,7 @@ from tapekit.errors import PicklingError
 from tapekit.ir.collector import building
 from tapekit.named import NamedFunctional
 from tapekit.pickling import cuts, objects, traces, users, versions
-from tapekit.pickling.points import Snapshot
+from tapekit.pickling.points import SavedFunctional
 from tapekit.pickling.recordings import IN_EACH_WORKER
 from tapekit.sweeps.store import Store
 from tapekit.tape.functional import OPTIONS, ReducedFunctional
@@ -48,8 +48,8 @@ def restore(functional: Any, state: State) -> None:
         return
     with stop_annotating():
         tape = Tape()
-        snapshot, ours = objects.loads(data, outside, tape._recorder.store)
-        fresh = snapshot.functional(tape)
+        saved, ours = objects.loads(data, outside, tape._recorder.store)
+        fresh = saved.functional(tape)
     vars(functional).update(vars(fresh) | attributes)
     functional._recorder.functionals.add(functional)
     for name, value in ours.items():
@@ -70,14 +70,14 @@ def _state(functional: ReducedFunctional, memo: dict[int, Any] | None) -> State:
             closes_over = traces.closes_over_the_point(functional._path)
             function = traces.function_for_a_copy(functional._retracer(), closes_over, memo)
             ours.update(_function=function, _sample=attributes.pop("_sample"))
-        snapshot, store = Snapshot.of(functional), functional._path.store
+        saved, store = SavedFunctional.of(functional), functional._path.store
         try:
-            data, outside = objects.dumps((snapshot, ours), store, partial(cuts.reduce, memo))
+            data, outside = objects.dumps((saved, ours), store, partial(cuts.reduce, memo))
         except Exception:
-            _blame_a_block(store, snapshot, memo)
+            _blame_a_block(store, saved, memo)
             raise
         if memo is None and outside and users.failure_of(outside):
-            _blame_a_block(store, snapshot, memo)
+            _blame_a_block(store, saved, memo)
         for name, value in attributes.items() if memo is None else ():
             if error := users.failure_of(value):
                 raise _refusal(name, error, _REMEDY) from error
@@ -96,9 +96,9 @@ def _made_anew() -> set[str]:
     return vars(ReducedFunctional(x, Control(x), tape=Tape())).keys() - {*OPTIONS, "_prune_replay"}
 
 
-def _blame_a_block(store: Store, snapshot: Snapshot, memo: dict[int, Any] | None) -> None:
+def _blame_a_block(store: Store, saved: SavedFunctional, memo: dict[int, Any] | None) -> None:
     """Raise for the first operation that does not pickle."""
-    ops = set(snapshot.recording.graph.ops)
+    ops = set(saved.recording.graph.ops)
     for node, op in enumerate(store.graph.ops):
         if op in ops:
             ops.remove(op)

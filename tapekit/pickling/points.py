@@ -12,7 +12,7 @@ from tapekit.arrays.array import carrier
 from tapekit.context import THREAD
 from tapekit.errors import InputError
 from tapekit.ir.types import Value
-from tapekit.pickling.recordings import Recording
+from tapekit.pickling.recordings import SavedPath
 from tapekit.sweeps.turns import Turns
 from tapekit.tape.compiling import compiled
 from tapekit.tape.functional import ReducedFunctional
@@ -21,8 +21,8 @@ from tapekit.tape.variables import FloatVariable
 from tapekit.tape.working import recorder_of
 
 
-class Snapshot(NamedTuple):
-    recording: Recording
+class SavedFunctional(NamedTuple):
+    recording: SavedPath
     own_values: list[Value]
     """The values of the user's objects: the controls, and then the outputs."""
     riesz_maps: list[Any]
@@ -30,11 +30,11 @@ class Snapshot(NamedTuple):
     has_listed_outputs: bool
 
     @staticmethod
-    def of(functional: ReducedFunctional) -> Snapshot:
+    def of(functional: ReducedFunctional) -> SavedFunctional:
         if recorder_of(functional.tape) is not functional._recorder:
             raise InputError("The tape of this functional was cleared. Record the model again.")
-        return Snapshot(
-            Recording.of(functional.tape, functional._path, _given(functional)),
+        return SavedFunctional(
+            SavedPath.of(functional.tape, functional._path, _given(functional)),
             [v.own_value() for v in functional._control_variables + functional._output_variables],
             [control.riesz_map for control in functional.controls],
             functional.controls.listed,

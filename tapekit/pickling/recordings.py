@@ -22,7 +22,7 @@ from tapekit.tape.variables import Anchor
 IN_EACH_WORKER = "record the model in each worker, as in the pool's initializer"
 
 
-class Recording(NamedTuple):
+class SavedPath(NamedTuple):
     """What a pickle holds of a path. It has no intermediate array, so a copy starts stale."""
 
     graph: FlatGraph
@@ -39,7 +39,7 @@ class Recording(NamedTuple):
     is_compiled: bool
 
     @staticmethod
-    def of(tape: Any, path: Path, given: dict[int, Value], others: Slots = ()) -> Recording:
+    def of(tape: Any, path: Path, given: dict[int, Value], others: Slots = ()) -> SavedPath:
         """The `given` slots become leaves with these values. `others` may move too.
 
         It only reads, since a pool pickles in a thread of its own while the program goes on.
@@ -55,7 +55,7 @@ class Recording(NamedTuple):
         leaves = {s: store.values[s] for s in old if wiring.producer[s] == LEAF} | given
         scalars = (s for s in old if graph.has_tests and isinstance(store.values[s], float))
         inputs, outputs, others = (tuple([slots[slot] for slot in each]) for each in ends)
-        return Recording(
+        return SavedPath(
             FlatGraph.of(graph, nodes, slots),
             bytes([store.kept[slot] for slot in old]),
             {slots[slot]: value for slot, value in leaves.items() if slot in slots},

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tapekit.errors import UnsupportedError
-from tapekit.sweeps.clients.guard import Guard
+from tapekit.sweeps.clients.guard import ClientGuard
 from tapekit.sweeps.point import Point
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import outdated, refresh, replay
@@ -94,8 +94,9 @@ class Path:
         if store.graph.foreign and not store.is_running:
             moving = self.inputs if derivative else self.inputs + self.frozen
             controls = frozenset(moving if self.has_controls else ())
-            key = Guard, controls, self.outputs, derivative, store.moved, bool(store.side_effects)
-            store.planned(key, lambda: Guard(store, controls, self.outputs).check(derivative))
+            state = store.moved, bool(store.side_effects)
+            key = ClientGuard, controls, self.outputs, derivative, state
+            store.planned(key, lambda: ClientGuard(store, controls, self.outputs).check(derivative))
 
     def _targets(self) -> tuple[int, ...] | None:
         return None if self.outputs is None else self.outputs + self.guards()

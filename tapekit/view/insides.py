@@ -15,12 +15,12 @@ from tapekit.view.picture import Edge, Group, GroupKind, Look, Node, Role
 from tapekit.view.places import Places
 from tapekit.view.words import block_label, form_of, node_label, readable, value_name
 
-Origin = Callable[[Any], tuple[Graph, int] | None]
+NodeFinder = Callable[[Any], tuple[Graph, int] | None]
 
 
 class Insides:
     def __init__(
-        self, origin: Origin, outer_edge: Callable[[Any], Edge | None], headings: Headings
+        self, origin: NodeFinder, outer_edge: Callable[[Any], Edge | None], headings: Headings
     ) -> None:
         self.origin, self.outer_edge, self.headings = origin, outer_edge, headings
         self.edges: dict[Any, Edge] = {}

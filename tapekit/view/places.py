@@ -7,7 +7,7 @@ from itertools import chain
 
 from tapekit.graph.calls import OWNERS, Call
 from tapekit.graph.graph import Graph
-from tapekit.graph.levels import Level, Levels, Path
+from tapekit.graph.levels import Level, Levels, Nesting
 from tapekit.graph.place import Iteration, Place, Scope
 from tapekit.graph.statements import NOWHERE, Loop, Statement
 from tapekit.view.headings import Headings
@@ -24,7 +24,7 @@ class Places:
         """`nodes` lists all nodes that `group` will be given."""
         calls = chain.from_iterable(graph.calls_of(some) for graph, some in nodes)
         self.levels, self._headings = Levels(calls, headings.sites), headings
-        self._path: Path = [None], [NOWHERE]
+        self._path: Nesting = [None], [NOWHERE]
         self._open = [root, root]
         """The root, and then the group of each level of `_path`."""
         self._call: Call | None = None
@@ -57,7 +57,7 @@ class Places:
         is_before = is_read and self._open[-1] is not self._open[-2]
         siblings.insert(len(siblings) - is_before, node)
 
-    def _shared(self, path: Path, place: Place) -> tuple[int, bool]:
+    def _shared(self, path: Nesting, place: Place) -> tuple[int, bool]:
         """How many levels stay open, and whether the last is a loop that starts a new iteration."""
         (old, old_sites), (new, new_sites) = self._path, path
         count, most = 0, min(len(old), len(new)) - 1
@@ -82,7 +82,7 @@ class Places:
                 group.label, group.heading = heading.label, heading
         return count, False
 
-    def _enter(self, path: Path, count: int, turns: bool) -> None:
+    def _enter(self, path: Nesting, count: int, turns: bool) -> None:
         groups, headings = self._open, self._headings
         del groups[count + 1 :]
         if turns:

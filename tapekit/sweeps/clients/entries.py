@@ -55,7 +55,7 @@ def with_owned(like: Value, entries: Vector, dual: bool = False) -> Value:
     return as_adjoint(value) if dual else value
 
 
-class Layout:
+class Distribution:
     """How the entries of some values, one after the other, are spread over the ranks."""
 
     def __init__(self, *values: Value) -> None:

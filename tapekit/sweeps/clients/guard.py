@@ -46,7 +46,7 @@ _WRONG_ADJOINT = (
 )
 
 
-class Guard:
+class ClientGuard:
     """Checks the clients' blocks from `controls` to `outputs`, or to all values if that is None."""
 
     def __init__(self, store: Store, controls: Collection[int], outputs: Collection[int] | None):

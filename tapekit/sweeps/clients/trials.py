@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tapekit.ops.clients import client_name, conditions_of, is_first_guess, solver_options
-from tapekit.sweeps.clients.entries import GROSS, Layout, Vector, owned, with_owned
+from tapekit.sweeps.clients.entries import GROSS, Distribution, Vector, owned, with_owned
 from tapekit.sweeps.clients.samples import Sample
 from tapekit.sweeps.clients.twins import Twin
 
@@ -29,18 +29,18 @@ _NOISE = 1e-6
 def replay_fault(outputs: Mapping[Any, Vector], unread: list[Any], twin: Twin) -> str | None:
     """Compare with the recorded `outputs`, but for the entries under the `unread` conditions."""
     sample, block = twin.sample, twin.sample.block
-    layout, found = _layout(sample), twin.replay({})
+    ranks, found = _distribution(sample), twin.replay({})
     expected = np.concatenate([outputs[variable] for variable in block.get_outputs()])
-    error = layout.largest(_zeroed(block.get_outputs()[0].output, found - expected, unread))
-    size = max(layout.largest(found), layout.largest(expected))
+    error = ranks.largest(_zeroed(block.get_outputs()[0].output, found - expected, unread))
+    size = max(ranks.largest(found), ranks.largest(expected))
     if not error > (_LOOSE if _is_loose(block) else GROSS) * size:
         return None
     # A result may be all rounding errors, or what a solver has left of its first guess.
     directions = _directions(sample, sample.inputs)
     nudged = {v: sample.inputs[v] + _NOISE * direction for v, direction in directions.items()}
     guesses = (v for v in directions if is_first_guess(block, v))
-    floors = [_NOISE * layout.largest(sample.inputs[v]) for v in guesses]
-    if not error > max([layout.largest(twin.replay(nudged) - found), *floors]):
+    floors = [_NOISE * ranks.largest(sample.inputs[v]) for v in guesses]
+    if not error > max([ranks.largest(twin.replay(nudged) - found), *floors]):
         return None
     return f"its replay from the recorded inputs is {error / size:.0%} off its recorded result"
 
@@ -58,31 +58,31 @@ def slope_fault(varying: Collection[Any], tested: Iterable[Any], twin: Twin) -> 
 class _Slopes:
     def __init__(self, twin: Twin, varying: Collection[Any]) -> None:
         self.twin, self.sample = twin, (sample := twin.sample)
-        self.layout = _layout(sample)
+        self.ranks = _distribution(sample)
         self.directions = _directions(sample, varying)
         self.point = {v: sample.inputs[v] + _OFFSET * t for v, t in self.directions.items()}
         self.tolerance = _LOOSE if _is_loose(sample.block) else _SLOPE
         self.base = twin.replay(self.point)
 
     def fault(self, variable: Any) -> str | None:
-        layout, direction, base = self.layout, self.directions[variable], self.base
+        ranks, direction, base = self.ranks, self.directions[variable], self.base
         weights, claimed, slopes = None, 0.0, []
         for step in _STEPS:
             moved = {**self.point, variable: self.point[variable] + step * direction}
             difference = (self.twin.replay(moved) - base) / step
-            if not np.isfinite(size := layout.largest(difference)):
+            if not np.isfinite(size := ranks.largest(difference)):
                 return None
             if weights is None and size:
                 # With the difference itself as the weights, no terms cancel.
                 claimed = self._claimed(weights := difference / size, variable)
             if weights is not None:
-                slope = layout.dot(weights, difference)
+                slope = ranks.dot(weights, difference)
                 if self._agree(slope, claimed):
                     return None
                 if slope and step * abs(slope - claimed) > self._noise(weights):
                     slopes.append(slope)
         if weights is None:
-            claimed = self._claimed(weights := layout.direction(base), variable)
+            claimed = self._claimed(weights := ranks.direction(base), variable)
             slopes = [0.0, 0.0] if max(_STEPS) * abs(claimed) > self._noise(weights) else []
         for one, other in combinations(slopes, 2):
             if abs(one - other) <= GROSS * abs(one) and not self._is_singular():
@@ -92,18 +92,18 @@ class _Slopes:
     def _claimed(self, weights: Vector, variable: Any) -> float:
         direction = self.directions[variable]
         adjoint = self.twin.adjoint(self.point, self.base, weights, variable)
-        return Layout(variable.output).dot(direction, adjoint + 0 * direction)
+        return Distribution(variable.output).dot(direction, adjoint + 0 * direction)
 
     def _agree(self, one: float, other: float) -> bool:
         return not abs(one - other) > self.tolerance * max(abs(one), abs(other))
 
     def _noise(self, weights: Vector) -> float:
-        return _NOISE * self.layout.dot(np.abs(weights), np.abs(self.base))
+        return _NOISE * self.ranks.dot(np.abs(weights), np.abs(self.base))
 
     def _is_singular(self) -> bool:
         """Whether the offset has left the range of a solve, and all is one over a tiny pivot."""
-        recorded = [self.layout.largest(entries) for entries in self.sample.outputs.values()]
-        return 0 < max(recorded, default=0) < _NOISE * self.layout.largest(self.base)
+        recorded = [self.ranks.largest(entries) for entries in self.sample.outputs.values()]
+        return 0 < max(recorded, default=0) < _NOISE * self.ranks.largest(self.base)
 
 
 def has_null_space(block: Any) -> bool:
@@ -124,8 +124,8 @@ def _is_loose(block: Any) -> bool:
     )
 
 
-def _layout(sample: Sample) -> Layout:
-    return Layout(*(variable.output for variable in sample.block.get_outputs()))
+def _distribution(sample: Sample) -> Distribution:
+    return Distribution(*(variable.output for variable in sample.block.get_outputs()))
 
 
 def _directions(sample: Sample, variables: Iterable[Any]) -> dict[Any, Vector]:
@@ -134,7 +134,7 @@ def _directions(sample: Sample, variables: Iterable[Any]) -> dict[Any, Vector]:
         if type(entries := sample.inputs[variable]) is np.ndarray:
             # A solve in place sets these entries first.
             fixed = conditions_of(block) if variable.output is vars(block).get("func") else []
-            direction = Layout(variable.output).direction(entries)
+            direction = Distribution(variable.output).direction(entries)
             directions[variable] = _zeroed(variable.output, direction, fixed)
     return directions
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tapekit.graph.calls import Source
 from tapekit.graph.graph import Graph
+from tapekit.graph.logs import Sides
 from tapekit.graph.spelling import is_call, subscripts
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.linear import Gather
@@ -19,7 +20,6 @@ from tapekit.sweeps.slivers.margins import (
     CHOICES,
     INEQUALITIES,
     TOLERANCE,
-    Sides,
     Suspect,
     is_size,
     refusal,

@@ -12,6 +12,7 @@ import numpy as np
 
 from tapekit.errors import SolveError
 from tapekit.graph.graph import Graph
+from tapekit.graph.logs import Sides
 from tapekit.graph.place import file_and_line
 from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
@@ -39,7 +40,7 @@ TOLERANCE = 3e-3
 NEGLIGIBLE = 1e-4
 """Beside its own terms, a residual whose slope is so small is within the error of its loop."""
 
-Sides = tuple[float, float]
+
 Guards = dict[int, tuple[list[int], set[int]]]
 """By the node of each: its `tests_of`."""
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapekit.graph.graph import Graph
+from tapekit.graph.logs import Sides
 from tapekit.graph.wiring import LEAF
 from tapekit.ops.discrete import STOP_GRADIENT
 from tapekit.sweeps.nearby import FAILURES, Nearby, between
@@ -23,7 +24,6 @@ from tapekit.sweeps.slivers.margins import (
     SLIVER,
     TOLERANCE,
     Guards,
-    Sides,
     flipping,
     is_size,
     line_of,
