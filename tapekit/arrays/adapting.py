@@ -1,6 +1,6 @@
-"""Teaches the libraries whose compiled code insists on an ndarray to take a constant too.
+"""Patches Numba, PyAMG and SuperLU, which insist on a true ndarray, to take a constant `Array` too.
 
-Each is adapted when the program imports it, since to import them all in case would take seconds.
+Each is patched when the program imports it, since importing them all would take seconds.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ _OF_NUMBA = {
 
 
 def _taking_constants(own: Any, is_call: bool = False) -> Any:
-    """`own`, which `is_call` if it is the `__call__` of an object that stands for a function."""
+    """Wraps the compiled function `own`. With `is_call`, it is the `__call__` of an object, and
+    errors name that object."""
 
     @wraps(own)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -63,7 +64,7 @@ def _adapt_superlu(linalg: Any) -> None:
 
 
 class _Watcher:
-    """A finder that finds nothing new, and calls a function after the import of its module."""
+    """An import finder that loads nothing itself, and calls a function after a module's import."""
 
     def __init__(self, waiting: dict[str, Callable[[Any], None]]) -> None:
         self.waiting = waiting

@@ -1,7 +1,7 @@
-"""Arrays without axes. Unlike scalars, they can be written into, and have views.
+"""Zero-dimensional arrays. Unlike scalars, they can be written into, and can have views.
 
-One is a root that holds a scalar, which `+=` replaces, until anything else writes into it or views
-it. From then on it is a view of a vector of one entry, as `u[..., 0]` is from the start.
+One begins as a root that holds a scalar, which `+=` replaces. At any other write, or when it is
+viewed, it becomes a view of a hidden vector of one entry, as `u[..., 0]` is from the start.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def entry(array: Array, part: Slice) -> Array:
 
 
 def as_kind(array: Array, is_zero_dimensional: bool) -> Array:
-    """The value of an `Array` without axes, as a new scalar or as a new array."""
+    """The value of an `Array` without axes, as a new zero-dimensional array or a new scalar."""
     if array._placeholder is not None:
         return array
     if array._root is not None:
@@ -52,7 +52,7 @@ def copied(array: Array, order: Any = "K") -> Any:
 
 
 def constant(data: Value, is_shared: bool) -> Array:
-    """A constant for an ndarray without axes."""
+    """A constant for a zero-dimensional ndarray. With `is_shared`, writes reach that ndarray."""
     if not is_shared:
         return as_kind(wrap(data, taped=False), True)
     vector = wrap(data.reshape(1), taped=False)
@@ -61,7 +61,7 @@ def constant(data: Value, is_shared: bool) -> Array:
 
 
 def make_view(array: Array) -> None:
-    """Put a vector behind a root without axes. Off the tape, that is done for a write."""
+    """Turn a zero-dimensional root into a view of a new vector of one entry."""
     if array._root is not None:
         return
     if is_live(array):

@@ -27,7 +27,11 @@ from tapekit.tape.variables import Anchor, Home
 
 
 class Flaw(NamedTuple):
-    """Why a variable would mislead as a control: on the given recordings, or on any."""
+    """A reason to refuse a variable as a control, since its gradient would mislead.
+
+    `text` ends a sentence that begins with the control. `homes` are the recordings on which that
+    holds, or None for all.
+    """
 
     text: str
     homes: Container[Home] | None = None
@@ -183,13 +187,13 @@ class Array(OverloadedType):
 
 
 class Facade(OverloadedType):
-    """An `Array` that behaves as another of NumPy's types. Operations read the array behind it."""
+    """Wraps an `Array`, and behaves as another of NumPy's types, such as `np.matrix`."""
 
     array: Array
 
 
 def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
-    """A root that holds `data` itself, and that no tape knows yet."""
+    """A new root that holds `data` without a copy. No tape knows it yet."""
     array = object.__new__(Array)
     array._held, array._shape = data if data.ndim else data[()], data.shape
     if not taped:
@@ -202,7 +206,7 @@ def wrap(data: Value, taped: bool = True, name: str | None = None) -> Array:
 
 
 def carrier(variable: Any, data: Value) -> Array:
-    """A root through which an operation reads `variable`, whose value is `data`."""
+    """A root that stands for an existing block variable, whose value is `data`."""
     array = object.__new__(Array)
     array._held, array._shape, array._variable = data, data.shape, variable
     return array
@@ -213,11 +217,12 @@ def root_of(array: Array) -> Array:
 
 
 def is_taped(value: Any) -> bool:
+    """Whether it is an `Array` and no constant. That does not depend on whether recording is on."""
     return isinstance(value, Array) and (value if value._root is None else value._root)._taped
 
 
 def is_live(value: Any) -> bool:
-    """Whether what is done with `value` now has to be recorded."""
+    """Whether it is taped, and recording is on for it: what is done with it now gets a node."""
     if not (isinstance(value, Array) and (value if value._root is None else value._root)._taped):
         return False
     context = THREAD.context

@@ -1,4 +1,7 @@
-"""Makes the arrays that a program may later write taped values into. Until then, constants."""
+"""Makes *buffers*: constant `Array`s, into which a program may later write taped values.
+
+`tapekit.numpy` wraps NumPy's functions with these, so that `np.zeros(n)` gives a buffer.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from tapekit.arrays.registry import FUNCTIONS
 
 _OF_ONE_ARRAY = {np.diag, np.diagflat, np.pad, np.repeat, np.resize, np.tile, np.tril, np.triu}
 IN_COMPILED_CODE = ContextVar("IN_COMPILED_CODE", default=False)
-"""What compiled code has Python make for it stays plain, since it will read that memory."""
+"""Set while compiled code runs. Arrays that it has Python make stay plain, so it can read them."""
 
 
 def _keeping_adjfloats(name: str) -> tuple[Any, Any]:
@@ -73,7 +76,10 @@ class IndexArray(np.ndarray[Any, Any]):
 
 
 def offspring(array: Any) -> Any:
-    """What a method returns for `array`. Libraries get plain arrays, which their C code needs."""
+    """What a method or an operator of ours returns for the new ndarray `array`.
+
+    The user's code gets a buffer. A library gets the ndarray, which its compiled code needs.
+    """
     caller = sys._getframe(2)
     if caller.f_globals is globals() and caller.f_code.co_name == "operate":
         caller = sys._getframe(3)
@@ -81,7 +87,11 @@ def offspring(array: Any) -> Any:
 
 
 def as_buffer(result: Any, sources: Any = (), indices: bool = False) -> Any:
-    """NumPy's `result`, with its float arrays as constants. It may be a view of `sources`."""
+    """NumPy's `result`, with each array of floats in it as a buffer.
+
+    `sources` are the arguments that it may be a view of. With `indices`, an array of integers or
+    booleans becomes an `IndexArray`.
+    """
     if type(result) in (tuple, list):
         return type(result)(as_buffer(part, sources, indices) for part in result)
     if type(result) not in (np.ndarray, IndexArray) or IN_COMPILED_CODE.get():
@@ -120,7 +130,7 @@ class MetTapedValue(BaseException):
 
 
 def watched(callback: Any) -> Any:
-    """A function that NumPy calls with plain values. It may close over taped ones."""
+    """`callback`, which raises `MetTapedValue` if it gives a taped value while recording."""
     if not callable(callback):
         return callback
 
@@ -135,7 +145,8 @@ def watched(callback: Any) -> Any:
 
 
 def calling_back(function: Any, parameter: str) -> Callable[..., Any]:
-    """`function`, whose `parameter` holds functions that may give taped values for plain ones."""
+    """`function`, whose `parameter` holds callbacks. NumPy's own version runs, until a callback
+    gives a taped value. Then the taped version starts again."""
     first, position = buffering(function), list(signature(function).parameters).index(parameter)
 
     @wraps(function)
@@ -168,7 +179,7 @@ def taking_lists(function: Any) -> Callable[..., Any]:
 
 
 def call_with_lists(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Any of NumPy's functions. By itself, it would not find the taped values in a list."""
+    """Call any of NumPy's functions, after joining each list of taped values into an `Array`."""
     for arg in args:
         if type(arg) is list or type(arg) is tuple:
             return function(*map(_joined, args), **kwargs)

@@ -1,4 +1,8 @@
-"""Who is asking an array for its data or its class, which only the calling frames can tell."""
+"""Reads the calling frames, to tell who is asking an array for its data or its class.
+
+A plot may have the values, SciPy's sparse operators must defer to the array, and an error should
+name the user's own call. All that reads bytecode for such questions is here.
+"""
 
 from __future__ import annotations
 
@@ -29,12 +33,12 @@ _ENTRANCES = {
 }
 
 _KNOW_ARRAYS = "tapekit.", "pyadjoint.", "scipy.sparse._", "numpy.matrixlib."
-"""These record an `Array`, or leave an operator to it only if it is no ndarray."""
+"""Modules that must see an `Array`'s true class, to record it or to defer an operator to it."""
 _CONVERT_ARRAYS = (
     *("numpy.ma", "scipy.optimize._optimize", *PLOTTERS),
     *("h5py", "jax", "json", "pandas", "tensorflow", "torch", "xarray"),
 )
-"""These convert what is not a plain value. One that is, they hand on to code that needs one."""
+"""Modules that must see it too: they hand what passes for an ndarray to compiled code as it is."""
 
 _DRAWN = {"Artist", "Colormap", "LightSource", "_ScalarMappable", "TickHelper", "Widget"}
 """matplotlib's classes whose methods draw, as do the functions that take one of them first."""
@@ -125,7 +129,7 @@ def converts_arrays(package: str) -> bool:
 
 
 def asks_for_collection(frame: FrameType) -> bool:
-    """Whether `frame` is that of `isinstance(x, collections.abc.Iterable)` or the like."""
+    """Whether `frame` is inside `isinstance(x, collections.abc.Iterable)` or the like."""
     return _module(frame) == "abc" and first_argument(frame).__module__ == "collections.abc"
 
 
@@ -138,7 +142,8 @@ def is_shuffling(frame: FrameType) -> bool:
 
 
 def is_display(frame: FrameType) -> bool:
-    """A drawing, a text or one of NumPy's assertions: nothing comes back into the model."""
+    """Whether the values go to a plot, a text or one of NumPy's assertions, and so cannot come back
+    into the model."""
     frames, user = library_frames(frame)
     if frames and is_in(frames[-1], "numpy.testing"):
         return "AssertionError" not in user.f_code.co_names  # One that is caught is a branch.
@@ -158,9 +163,10 @@ def _draws(frame: FrameType) -> bool:
 
 
 def spoils_its_arguments(frame: FrameType) -> bool:
-    """A function by f2py, such as LAPACK's, works in what it has converted as if that were a copy.
+    """Whether `frame` calls an f2py function, such as LAPACK's, that would overwrite a constant.
 
-    That is meant only if the function has one such argument, and the program asks to overwrite.
+    f2py takes what it has converted for its own copy, and works in it. The program means that only
+    if the function has one such argument, and the call has its `overwrite_` keyword.
     """
     function = None if is_library(frame) else callee(frame)
     if type(function).__name__ != "fortran":
@@ -176,7 +182,7 @@ def first_argument(frame: FrameType) -> Any:
 
 
 def is_formatting(frame: FrameType) -> bool:
-    """`"%g" % x`. A number on the left of `%` would have deferred to the array."""
+    """Whether `frame` is at `"%g" % x`. Any other `%` would go to the array's own operator."""
     return _instruction(frame) in _REMAINDERS
 
 
@@ -192,10 +198,12 @@ def is_scaling_in_place(frame: FrameType) -> bool:
 
 
 def is_operating(frame: FrameType) -> bool:
+    """Whether `frame` is at a binary operator or a comparison."""
     return dis.opname[_instruction(frame)[0]] in ("BINARY_OP", "COMPARE_OP")
 
 
 def is_storing(frame: FrameType) -> bool:
+    """Whether the user's code is at `a[i] = x`."""
     return _instruction(frame)[0] in _STORES and not library_frames(frame)[0]
 
 
@@ -230,7 +238,7 @@ def _dotted(module: str, name: str) -> str:
 
 
 def _name_of_object(value: Any) -> str:
-    """Its own if its library has one for it, as for `scipy.stats.norm`, or else its class's."""
+    """The name under which its library exports it, as `scipy.stats.norm`, or else its class's."""
     for home in _homes(type(value).__module__):
         for name, each in vars(sys.modules.get(home, sys)).items():
             if each is value and not name.startswith("_"):
@@ -296,13 +304,15 @@ def is_below_library(frame: FrameType) -> bool:
 
 
 def _instructions(code: CodeType, offset: int) -> list[dis.Instruction]:
-    """The one that is running at `offset`, and those before it, last first."""
+    """The instruction at `offset` and those before it, in reverse."""
     every = (i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG")
     return [i for i in every if i.offset <= offset][::-1]
 
 
 @lru_cache(maxsize=256)
 def _callee_names(code: CodeType, offset: int) -> tuple[str, ...]:
+    """The parts of the dotted name that the instruction at `offset` calls, or none."""
+
     def start(instruction: Any) -> tuple[int, int]:
         return instruction.positions.lineno, instruction.positions.col_offset
 

@@ -1,7 +1,8 @@
-"""Records a Python function once, for an operation to run inside itself.
+"""Records a Python function once, such as a residual, for an operation that runs it many times.
 
-What depends on the function's arguments goes on a tape of its own. All else goes on the enclosing
-tape, as if it stood before the call: it is computed once, and its results become operands.
+What depends on the function's arguments goes on an inner tape. All else is *hoisted* to the
+enclosing tape, as if it stood before the call: it is computed once, and its results become
+operands.
 """
 
 from __future__ import annotations
@@ -32,11 +33,11 @@ from tapekit.tape.working import recorder_of, working_tape
 def capture(
     function: Callable[..., Sequence[Any]], arguments: Values, what: str, step: Step | None = None
 ) -> tuple[Closure, list[Array]]:
-    """Call `function`, which returns a list, on taped copies of plain `arguments`.
+    """Record `function`, which returns a list, on taped copies of the plain `arguments`.
 
-    It gives the recording, and the taped values that it closed over: its inputs after the
+    Gives the recording, and the taped values that it closed over, which are its inputs after the
     arguments. Recording must be on. `what` names the function in errors, as in "the residual".
-    That of a scan has a `step`.
+    `step` is given for the step of a scan.
     """
     enclosing = working_tape()
     tape = _InnerTape(enclosing, what)
@@ -49,7 +50,7 @@ def capture(
                 array._tape = tape
             inputs = [array._variable.slot for array in arrays]
             results = [lift(result) for result in function(*arrays)]
-            # An operand of this tape draws the others in, wherever they were computed.
+            # With an argument as its first operand, the node reads all results on this tape.
             outputs = Node([arrays[0], *results]).slots[1:]
         recorder.settle(final=True)
         for _, text, _ in recorder.store.graph.refusals:
@@ -71,10 +72,11 @@ def argument(recorder: Recorder, value: Value) -> Array:
 
 
 class _InnerRecorder(Recorder):
-    """Its leaves are not tied to their variables: the operation hands it their values."""
+    """Records a captured function. A value from outside becomes an input of the recording, and is
+    not tied to its block variable, since the operation passes it in on each run."""
 
     def __init__(self, enclosing: Recorder, what: str) -> None:
-        self.enclosing = Recorder.__new__(Recorder)  # It takes the first place.
+        self.enclosing = Recorder.__new__(Recorder)  # Absorbs the first write to `place`.
         super().__init__()
         self.enclosing, self._start = enclosing, enclosing.place.scope
         self.homes = (self.home, *enclosing.homes)
@@ -148,14 +150,15 @@ class _InnerRecorder(Recorder):
 
 
 class HoistingTape(Tape):
-    """It takes the nodes that depend on its own values, and leaves the others to `enclosing`."""
+    """A tape that takes the nodes which depend on its own values, and leaves the rest to
+    `enclosing`."""
 
     def __init__(self, enclosing: Any) -> None:
         super().__init__()
         self.enclosing = enclosing
         self.step: Step | None = getattr(enclosing, "step", None)
         self._is_of_worker = THREAD.context._annotation_enabled is None
-        """Then `enclosing` is only a guess, and the operands say whose work this is."""
+        """Whether the thread has no tape of its own. Then the operands tell the enclosing tape."""
 
     def tape_for(self, operands: Sequence[Any]) -> Any:
         """The tape for a node with these operands."""

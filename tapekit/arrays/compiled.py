@@ -43,17 +43,18 @@ def is_compiled(function: Any) -> bool:
         owner = function.__self__
         if function.__module__ is None and not isinstance(owner, ModuleType):
             kind = owner if issubclass(type(owner), type) else type(owner)
-            return _is_foreign(kind, function.__name__)
+            return _is_compiled_method(kind, function.__name__)
         return str(function.__module__).partition(".")[0] not in _TAKE_ARRAYS
     if kind in _DESCRIPTORS:
-        return _is_foreign(function.__objclass__, function.__name__)
+        return _is_compiled_method(function.__objclass__, function.__name__)
     if issubclass(kind, type):
-        return _is_foreign(function, "__init__") or _is_foreign(function, "__new__")
-    return _is_foreign(kind, "__call__")
+        return _is_compiled_method(function, "__init__") or _is_compiled_method(function, "__new__")
+    return _is_compiled_method(kind, "__call__")
 
 
 @lru_cache(maxsize=4096)
-def _is_foreign(kind: type, method: str) -> bool:
+def _is_compiled_method(kind: type, method: str) -> bool:
+    """Whether that method of the class is machine code that knows nothing of an `Array`."""
     owner = next((base for base in kind.__mro__ if method in vars(base)), object)
     if method == "__call__" and owner in CLASSES:
         return True
@@ -96,12 +97,12 @@ def plain(value: Any, function: Any) -> Any:
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`function` of plain arguments, with buffers for results."""
+    """Call `function` with an ndarray for each constant. Arrays of floats come back as buffers."""
     return run(function, function, args, kwargs)
 
 
 def run(method: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    """`call`, through `method`."""
+    """As `call`. It calls `method`, and errors name `function`."""
     olds = [*args, *kwargs.values()]
     news = [plain(old, function) for old in olds]
     token = buffers.IN_COMPILED_CODE.set(True)

@@ -1,4 +1,5 @@
-"""The constructors of `tapekit.numpy` that need more than `buffers.buffering`."""
+"""`array`, `asarray`, `full`, `arange` and the other constructors of `tapekit.numpy`, whose
+arguments may be taped. Simpler ones, such as `zeros`, are wrapped by `buffers.buffering`."""
 
 from __future__ import annotations
 
@@ -21,7 +22,7 @@ _CONVERSION = "dtype", "order", "ndmin", "copy"
 
 
 def _converting(function: Any, copies: bool, order: str | None = None, ndmin: int = 0) -> Any:
-    """`np.array`, or one of its kin, which differ in these defaults."""
+    """The version of `np.array`, `np.asarray` or the like, which differ in these defaults."""
     defaults = {"order": order, "ndmin": ndmin, "copy": True if copies else None}
 
     @wraps(function)
@@ -159,7 +160,7 @@ CONSTRUCTORS.update(_TAPED)
 
 
 class _StandIn(type):
-    """Subclasses of `matrix` are ordinary ones."""
+    """Makes `matrix` accept NumPy's matrices and taped ones. Its subclasses are ordinary ones."""
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, MATRICES) if cls is matrix else super().__instancecheck__(value)

@@ -1,4 +1,5 @@
-"""Between a value of a foreign type and the array of its entries, which every rank holds whole."""
+"""Converts between a value of another of pyadjoint's types, such as a Firedrake `Function`, and the
+taped vector of its entries. Under MPI, every rank holds the whole vector."""
 
 from __future__ import annotations
 
@@ -26,7 +27,7 @@ REAL_SPACES = (
 
 
 def entries(value: Any) -> Array:
-    """Those of an overloaded value, as a taped vector."""
+    """The entries of such a value, as a taped vector."""
     with stop_annotating():
         result = wrap(_read(value, value))
     if annotate_tape():
@@ -45,7 +46,7 @@ def entries(value: Any) -> Array:
 
 
 def _known_entries(value: Any) -> Value:
-    """Those that the tape has for it, if it has them at hand."""
+    """The entries that the tape has saved for it, or None if it has none at hand."""
     variable = value.block_variable
     while True:
         saved = variable._checkpoint
@@ -56,7 +57,7 @@ def _known_entries(value: Any) -> Value:
 
 
 def filled(like: Any, values: Any) -> Any:
-    """A new value like this one, from a real vector of the right size, which may be taped."""
+    """A new value of the type of `like`, from a taped or plain real vector of its size."""
     with stop_annotating():
         result = _written(like, recording.data_of(values))
     if is_live(values):
@@ -125,7 +126,8 @@ class _Entries(_Linear):
 
 
 class _Overwritten(_Entries):
-    """A value that was written to behind the tape's back. That is fine for data alone."""
+    """Reads a value whose entries were changed without a block. That is right only while it is
+    data, so it raises once the value varies."""
 
     def __init__(self, known: Value, written: Value) -> None:
         super().__init__()

@@ -28,10 +28,10 @@ from tapekit.arrays.registry import ALIASING, CONSTRUCTORS, FUNCTIONS, with_out_
 from tapekit.errors import UnsupportedError
 
 _READERS = {np.array2string, np.array_repr, np.array_str, *files.WRITERS}
-"""They give text or a file: nothing that a model goes on with."""
+"""They give a text or a file, so they may read taped values."""
 _SETTINGS = {bool, int, str, type(None)}
 _INTAKES = {np.atleast_1d, np.atleast_2d}
-"""How SciPy's optimisers make the ndarrays for their compiled code, of a functional's results."""
+"""With these, SciPy's optimisers turn an objective's results into ndarrays for compiled code."""
 
 
 def array_function(function: Any, args: Any, kwargs: Any) -> Any:
@@ -49,12 +49,13 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
     result = _dispatched(function, args, kwargs)
     if function is np.transpose and args and result is args[0]:
         result._has_views = True  # NumPy's is another object, which keeps its own shape.
-    if is_new and forms.has_choice(result, args) and callers.is_user(sys._getframe(1)):
+    if is_new and forms.may_differ(result, args) and callers.is_user(sys._getframe(1)):
         return forms.conformed(result, function, args, kwargs)
     return result
 
 
 def _is_looked_at_by_an_optimiser(args: Any, caller: Any) -> bool:
+    """Whether one of SciPy's optimisers is converting the results of a functional."""
     return callers.is_in(caller, "scipy.optimize.") and not any(map(escapes.is_bound, args))
 
 
@@ -74,7 +75,7 @@ def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:
     leaves = list(nests.leaves((args, kwargs)))
     has_taped = any(map(nests.is_recorded, leaves))
     if has_taped and any(issubclass(type(leaf), matrices.MATRICES) for leaf in leaves):
-        return matrices.mirrored(function, *args, **kwargs)
+        return matrices.call_with_matrices(function, *args, **kwargs)
     if not (has_taped and any(map(nests.is_recording, leaves))):
         return call_plain(function, args, kwargs)
     if taped is None:
@@ -97,6 +98,7 @@ def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def call_without_rule(function: Any, args: Any, kwargs: Any) -> Any:
+    """A function that has no taped version. It runs only if no derivative can be lost."""
     if function in files.WRITERS:
         files.note_saved(function, args, kwargs)
     if function in _READERS or callers.is_display(sys._getframe()):
@@ -127,6 +129,7 @@ def _signature(function: Callable[..., Any]) -> Any:
 
 
 def _unwritable(array: Array) -> Any:
+    """Its data, which for a taped array are read-only."""
     return array.value if is_taped(array) and array.shape else array._current()
 
 
@@ -140,7 +143,7 @@ def _unwrapped(args: Any, kwargs: Any, read: Callable[[Array], Any]) -> tuple[An
 
 
 def call_for_plotter(function: Any, args: Any, kwargs: Any) -> Any:
-    """matplotlib gets plain results. Unless it draws, that is refused for a live argument."""
+    """A call from matplotlib, on plain copies. A live argument converts only to be drawn."""
     args, kwargs = _unwrapped(args, kwargs, np.array)
     return function(*args, **kwargs)
 

@@ -1,4 +1,5 @@
-"""Follows taped values through the files that a recording writes and then reads."""
+"""Remembers the origins of taped values that a recording saves to a file, so that a functional
+raises if the recording loads them again as constants."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""Gives a taped function's results the form of the library's own, which decides what aliases them.
+"""Gives the result of a taped function the memory order that NumPy's own would have.
 
-Memory order says whether `ravel` is a view, and an array without axes is changed by `+=` where a
-scalar is not. The library is asked once for each kind of call, on a corner of the arguments.
+That order decides whether a later `ravel` or `reshape` is a view, and so what a write reaches. For
+the same reason a result without axes must be a scalar or a zero-dimensional array as NumPy's is.
+NumPy is asked once for each kind of call, on a small corner of the arguments.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ Order = tuple[int, ...]
 
 _CORNER = 6
 _MOST_KINDS = 4096
-_FORMS: dict[Any, list[Order | None]] = {}
+_ORDERS: dict[Any, list[Order | None]] = {}
 """By the kind of call: for each result its order, or None if it is no array."""
 
 _RESHAPING = {np.reshape, np.ravel, np.squeeze, np.expand_dims}
@@ -37,12 +38,13 @@ def has_one_entry(args: Any) -> bool:
 
 
 def viewed(function: Any, args: Any, kwargs: Any, taped: Any) -> Any:
-    """`taped(*args, **kwargs)` for one of `VIEWING`, with the views of arrays without axes."""
+    """`taped(*args, **kwargs)` for one of `VIEWING`, where an argument has one entry. A result is a
+    view wherever NumPy's is, also if it or the argument has no axes."""
     if function in _RAISING_RANK and len(args) > 1:
         return tuple(viewed(function, (a,), {}, taped) for a in args)
     if function in _BROADCASTING:
         for a in args:
-            if _is_bare(a) and (is_live(a) or not is_taped(a)):
+            if _is_zero_dimensional(a) and (is_live(a) or not is_taped(a)):
                 aliases.make_view(a)
     elif args and isinstance(a := args[0], Array) and a.size == 1 and not kwargs.get("copy"):
         shape = function(np.zeros(a.shape), *args[1:], **kwargs).shape
@@ -53,14 +55,14 @@ def viewed(function: Any, args: Any, kwargs: Any, taped: Any) -> Any:
     return taped(*args, **kwargs)
 
 
-def _is_bare(value: Any) -> bool:
+def _is_zero_dimensional(value: Any) -> bool:
     return isinstance(value, Array) and value._is_zero_dimensional
 
 
-def has_choice(result: Any, args: Any) -> bool:
-    """False for a result that has its form already: a plain one, a new vector, or a view."""
+def may_differ(result: Any, args: Any) -> bool:
+    """Whether `conformed` may have to change it. A plain result, a vector or a view is right."""
     if not isinstance(result, Array):
-        return isinstance(result, tuple | list) and any(has_choice(r, args) for r in result)
+        return isinstance(result, tuple | list) and any(may_differ(r, args) for r in result)
     if not result._shape:
         return True
     root = result._root
@@ -72,17 +74,17 @@ def has_choice(result: Any, args: Any) -> bool:
 
 
 def conformed(result: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    """`result`, in the form that `function(*args, **kwargs)` has for plain arguments."""
+    """`result`, in the memory order that `function(*args, **kwargs)` has for plain arguments."""
     kind = function, _outline(args), _outline(tuple(kwargs.items())) if kwargs else None
-    if (forms := _FORMS.get(kind)) is None:
-        if len(_FORMS) > _MOST_KINDS:
-            _FORMS.clear()
-        forms = _FORMS[kind] = _asked(function, args, kwargs)
+    if (orders := _ORDERS.get(kind)) is None:
+        if len(_ORDERS) > _MOST_KINDS:
+            _ORDERS.clear()
+        orders = _ORDERS[kind] = _asked(function, args, kwargs)
     if isinstance(result, Array):
-        return _in_form(result, forms[0], args, kwargs) if len(forms) == 1 else result
-    if len(forms) != len(result):
+        return _in_order(result, orders[0], args, kwargs) if len(orders) == 1 else result
+    if len(orders) != len(result):
         return result
-    return nests.rebuilt(result, [_in_form(*pair, args, kwargs) for pair in zip(result, forms)])
+    return nests.rebuilt(result, [_in_order(*pair, args, kwargs) for pair in zip(result, orders)])
 
 
 def _outline(values: Any) -> tuple[Any, ...]:
@@ -112,6 +114,7 @@ def _order(data: Any) -> Order:
 
 
 def _asked(function: Any, args: Any, kwargs: Any) -> list[Order | None]:
+    """The orders of NumPy's own results, or an empty list if it fails."""
     for length in (_CORNER, None):  # A corner may be singular, or too short for an index.
         with suppress(Exception), warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
@@ -136,7 +139,7 @@ def _corner(length: int | None, value: Any) -> Any:
     return corner
 
 
-def _in_form(part: Any, order: Order | None, args: Any, kwargs: Any) -> Any:
+def _in_order(part: Any, order: Order | None, args: Any, kwargs: Any) -> Any:
     if not isinstance(part, Array):
         return part
     if not part._shape:

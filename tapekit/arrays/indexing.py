@@ -42,7 +42,7 @@ _BOUNDS = {int, type(None)}
 
 
 def basic_key(index: Any, ndim: int) -> Key | None:
-    """None for an index that is not basic."""
+    """The index as a hashable key with an entry for each axis, or None if it is not a basic one."""
     if type(index) is int and ndim == 1:
         return (index,)
     key: list[Any] = []
@@ -111,8 +111,11 @@ def _get_without_axes(array: Array, index: Any, part: Slice) -> Any:
 
 
 def _is_worth_bypassing(view: Array, part: Slice) -> bool:
-    """A loop that writes into an array, and reads little through a large view such as `u.T`, would
-    pay for the whole view in the adjoint of each step."""
+    """Whether to read `part` from the root, and not through the view.
+
+    A loop that writes into an array, and reads little through a large view such as `u.T`, would
+    otherwise pay for the whole view in the adjoint of each step.
+    """
     if view.size < max(LARGE, 16 * prod(part.shape)) or not is_live(view):
         return False
     return all(
@@ -232,7 +235,7 @@ def assign(target: Array, index: Any, source: Any) -> None:
 
 
 def _for_constant(source: Any, target: Array) -> Any:
-    """NumPy writes some things into an array of floats that no operation takes."""
+    """Into a constant one may also write None, a string or a masked array, as into an ndarray."""
     if source is None or isinstance(source, (str, np.ma.MaskedArray)):
         return np.array(source, target.dtype)
     return lift(source)
@@ -252,7 +255,10 @@ def _assign_slice(target: Array, part: Slice, source: Any) -> None:
 
 
 def _assign_where(target: Array, entries: list[Any], source: Any) -> bool:
-    """One value under a taped mask needs no guard: it is a selection, made again on replay."""
+    """`x[mask] = scalar` for a taped mask, as an `np.where`, which needs no guard.
+
+    Gives False, and does nothing, for any other assignment.
+    """
     masks = [
         i
         for i, e in enumerate(entries)

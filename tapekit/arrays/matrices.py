@@ -1,7 +1,7 @@
-"""What NumPy makes an `np.matrix`: SciPy's `*_matrix` classes still hand those out.
+"""A taped `np.matrix`, which SciPy's `*_matrix` classes still give for `sum` or `todense`.
 
 Its rules differ from an array's in many small ways. So each operation also runs in NumPy, on the
-plain values, and that result says which type and shape the taped one has to take.
+plain values, and the taped result takes the type and the shape of that one.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def _operators(symbol: Callable[..., Any], in_place: Callable[..., Any]) -> tupl
         if symbol in (operator.mul, operator.pow):
             self[...] = operate(symbol, self, other)
         else:
-            in_place(self.array, stripped(other))
+            in_place(self.array, _as_arrays(other))
         return self
 
     return _binary(symbol), lambda self, other: operate(symbol, other, self), augmented
@@ -68,7 +68,9 @@ class Matrix(Facade):
         if name.startswith("get") and name[3:] in _SPELLED_OUT:
             return partial(getattr, self, name[3:])
         if callable(getattr(np.matrix, name)):
-            return partial(mirrored, lambda a, *rest, **more: getattr(a, name)(*rest, **more), self)
+            return partial(
+                call_with_matrices, lambda a, *rest, **more: getattr(a, name)(*rest, **more), self
+            )
         read = operator.attrgetter(name)
         return _conformed(_SPELLED_OUT.get(name, read)(self.array), read(_plain(self)))
 
@@ -79,14 +81,14 @@ class Matrix(Facade):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        return _conformed(self.array[stripped(index)], self.value[_plain(index)])
+        return _conformed(self.array[_as_arrays(index)], self.value[_plain(index)])
 
     def __setitem__(self, index: Any, source: Any) -> None:
-        source, plain_index = stripped(source), _plain(index)
+        source, plain_index = _as_arrays(source), _plain(index)
         shape = self.array.value[plain_index].shape
         if np.ndim(source) > len(shape) and np.size(source) == np.prod(shape):
             source = np.reshape(source, shape)
-        self.array[stripped(index)] = source
+        self.array[_as_arrays(index)] = source
 
     __add__, __radd__, __iadd__ = _operators(operator.add, operator.iadd)
     __sub__, __rsub__, __isub__ = _operators(operator.sub, operator.isub)
@@ -100,13 +102,13 @@ class Matrix(Facade):
     __gt__, __ge__, __ne__ = map(_binary, (operator.gt, operator.ge, operator.ne))
 
     def __neg__(self) -> Any:
-        return mirrored(operator.neg, self)
+        return call_with_matrices(operator.neg, self)
 
     def __abs__(self) -> Any:
-        return mirrored(operator.abs, self)
+        return call_with_matrices(operator.abs, self)
 
     def __invert__(self) -> Any:
-        return mirrored(operator.invert, self)
+        return call_with_matrices(operator.invert, self)
 
     def __bool__(self) -> bool:
         return escapes.to_bool(self.array)
@@ -125,12 +127,12 @@ class Matrix(Facade):
                 return operate(operator.mul, *inputs)
             if callers.called_function(caller) not in (None, "np.multiply"):
                 raise _refusal()
-        return mirrored(
+        return call_with_matrices(
             ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options
         )
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return mirrored(function, *args, **kwargs)
+        return call_with_matrices(function, *args, **kwargs)
 
     def __deepcopy__(self, memo: Any = None) -> Any:
         return self.copy()
@@ -169,7 +171,7 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     if takes_operators(left) or takes_operators(right):
         return NotImplemented
     expected = _quietly(symbol, _plain(left), _plain(right))
-    a, b = stripped(left), stripped(right)
+    a, b = _as_arrays(left), _as_arrays(right)
     if symbol is operator.mul and np.ndim(a) and np.ndim(b) and not _is_sparse(left, right):
         result = np.dot(a, np.reshape(b, (1, -1)) if np.ndim(b) == 1 else b)
     elif symbol is operator.pow and isinstance(left, MATRICES):
@@ -183,10 +185,10 @@ def _is_sparse(*operands: Any) -> bool:
     return any(type(operand).__module__.startswith("scipy.sparse") for operand in operands)
 
 
-def mirrored(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`function`, with matrices among its arguments."""
+def call_with_matrices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with arrays in place of matrices, and give NumPy's type and shape."""
     expected = _quietly(function, *_plain(args), **_plain(kwargs))
-    return _conformed(function(*stripped(args), **stripped(kwargs)), expected)
+    return _conformed(function(*_as_arrays(args), **_as_arrays(kwargs)), expected)
 
 
 def _quietly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -196,6 +198,7 @@ def _quietly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _conformed(result: Any, expected: Any) -> Any:
+    """`result`, in the type and shape of NumPy's `expected`. It raises if their values differ."""
     if isinstance(expected, tuple | list) and isinstance(result, tuple | list):
         return nests.rebuilt(result, list(map(_conformed, result, expected)))
     if not isinstance(result, Array | np.ndarray):
@@ -232,5 +235,5 @@ def _copy_of(value: Any) -> Any:
     return float(value) if isinstance(value, AdjFloat) else value
 
 
-stripped = partial(nests.mapped, _array_of)
+_as_arrays = partial(nests.mapped, _array_of)
 _plain = partial(nests.mapped, _copy_of)

@@ -16,7 +16,7 @@ _NUMBERS = {int, float, np.float64, np.int64}
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    """The values of pyadjoint's types, and the `np.matrix` objects."""
+    """The items that may be taped: values of pyadjoint's types, and `np.matrix` objects."""
     items = nest.values() if type(nest) is dict else nest
     if len(items) > 16 and set(map(type, items)) <= _NUMBERS:
         return
@@ -32,12 +32,12 @@ def leaves(nest: Any) -> Iterator[Any]:
 
 
 def is_recorded(leaf: Any) -> bool:
-    """Whether it is a taped value of any type. A constant `Array` is not."""
+    """`is_taped`, for a value of any of pyadjoint's types."""
     return is_taped(leaf) if isinstance(leaf, Array) else isinstance(leaf, OverloadedType)
 
 
 def is_recording(leaf: Any) -> bool:
-    """Whether it is a taped value, and what is done with it now goes on a tape."""
+    """`is_live`, for a value of any of pyadjoint's types."""
     return is_live(leaf) if isinstance(leaf, Array) else is_recorded(leaf) and annotate_tape()
 
 

@@ -1,7 +1,8 @@
-"""Follows what is computed off the tape, so that a functional can tell when it has lost a path.
+"""Tracks what is computed off the tape, so that a functional can tell when it has lost a path.
 
-An array has its `Origin` on its root, or on its variable once it has one. A result that would be
-plain, but was computed from a taped value, is a constant `Array`, which converts freely.
+An `Origin` lists the values that an array was computed from. It is kept on the array's root, or on
+its variable once it has one. A result that would be an ndarray, but was computed from a taped
+value, is a constant `Array` with an origin. It converts to an ndarray freely.
 """
 
 from __future__ import annotations
@@ -60,6 +61,7 @@ def of(value: Any) -> list[Origin]:
 
 
 def _has_marks(origin: Origin, array: Array) -> bool:
+    """Whether the array has any of the entries that the origin is about."""
     if origin.entries is None:
         return True
     is_root = array._root is None
@@ -69,7 +71,7 @@ def _has_marks(origin: Origin, array: Array) -> bool:
 
 
 def is_followed() -> bool:
-    """Inside `stop_annotating` and sweeps, a constant is meant."""
+    """Whether origins are tracked now. Inside `stop_annotating` and sweeps, a constant is meant."""
     context = THREAD.context
     if context._annotation_enabled is False:
         return not context.running and context.mode.pause in (Pause.NONE, Pause.OPEN)
@@ -77,7 +79,7 @@ def is_followed() -> bool:
 
 
 def inherit(result: Any, operands: Iterable[Any]) -> Any:
-    """`result`, which was computed from `operands` and is on no tape."""
+    """`result`, which is on no tape, with the origins of its `operands`."""
     parents = []
     for operand in operands:
         parents += of(operand)
@@ -108,7 +110,11 @@ def added_to(result: Any, sources: Iterable[Any]) -> Any:
 
 
 def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
-    """`result`, in a form that holds an origin. Integers and masks have no derivative to lose."""
+    """`result` with an origin of these `parents`. A plain array of floats becomes a constant.
+
+    Integers and masks stay as they are, since they have no derivative to lose. `result_of` names
+    the call of tapekit's that gave the result, for errors.
+    """
     if type(result) is not Array:
         if type(result) is list or isinstance(result, tuple):
             parts = [marked(part, parents, result_of) for part in result]
@@ -138,7 +144,7 @@ def _is_sparse(value: Any) -> bool:
 
 
 def _following(matrix: Any) -> Any:
-    """A SciPy matrix itself, whose class becomes one that passes its origin on."""
+    """Changes the class of a SciPy matrix to a subclass whose methods pass its origin on."""
     if not hasattr(matrix, "_origin"):
         kind: Any = type(matrix)
         matrix.__class__ = _class_for(kind)
@@ -176,7 +182,7 @@ def _class_for(original: Any) -> type:
 
 
 def of_entry(constant: Array, key: Any) -> Any:
-    """`constant[key]`, a number."""
+    """`constant[key]`, a number, with an origin if that entry has one."""
     entry, origin = constant._current()[key], root_of(constant)._origin
     if origin is None:
         return entry
@@ -208,14 +214,15 @@ def note_write(target: Array, sources: Iterable[Any], index: Any) -> None:
 
 
 def note_conversion(value: Any) -> None:
-    """`value` becomes plain. Only a call that is `passing_on` can follow it further."""
+    """`value` is about to become plain. A call that is `passing_on` collects its origins."""
     if (converted := CONVERTED.get()) is not None and (found := of(value)):
         converted.parents += tuple(found)
         converted.parents = tuple(dict.fromkeys(converted.pruned().parents))
 
 
 def passing_on(function: F) -> F:
-    """A result that is not recorded gets the origins of all that the call has made plain."""
+    """Decorates `function`: a result that is not recorded gets the origins of the arguments, and of
+    all else that the call has made plain."""
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

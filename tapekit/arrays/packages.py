@@ -1,4 +1,4 @@
-"""What a refusal adds when it happens inside a package: how to hook it, or why that is no help."""
+"""The advice that a refusal adds inside a package: to hook it, or why the hook does not help."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Writes into a taped array while recording is off. No tape sees them, and none may be misled."""
+"""Writes into a taped array while recording is off.
+
+The array gives up its variable, so that no tape reads the new values for the old. A tape that is
+only paused goes on with the entries that were not written, and takes the others as constants.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +26,14 @@ _OUTDATED = (
 
 
 class Remains(NamedTuple):
-    """What a tape that is only paused still knows of an array."""
+    """The array as it was on a paused tape, and a mask of the entries not written since."""
 
     before: Array
     untouched: Value
 
 
 class _Successors:
-    """The recordings that read what a control became, by writes off the tape."""
+    """The recordings that have read the array after a write off the tape outdated its control."""
 
     def __init__(self, leaves: WeakSet[ArrayVariable], control: ArrayVariable) -> None:
         self.leaves, self.earlier = leaves, WeakSet([*leaves, control])
@@ -72,7 +76,7 @@ def entries_written(target: Array, write: Callable[[Value], None]) -> Any:
 
 
 def resumed(root: Array, recorder: Recorder) -> Array | None:
-    """The array as its own tape goes on with it: only the written entries are constants."""
+    """The array for a tape that records again, or None if that tape knows none of its entries."""
     (before, untouched), root._remains = root._remains, None
     if before._variable.home not in recorder.homes or not untouched.any():
         return None

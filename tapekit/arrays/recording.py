@@ -33,7 +33,7 @@ from tapekit.tape.working import list_block, recorder_of, working_tape
 
 _PARTIAL = {"divide", "reciprocal", "power", "sqrt", "exp", "expm1", "sinh", "cosh"}
 _PARTIAL |= {"log", "log2", "log10", "log1p", "arcsin", "arccos", "arccosh", "arctanh"}
-"""What programs guard with `np.errstate`. Asking for its state at every node would cost a fifth."""
+"""The operations that programs run under `np.errstate`. Reading it at every node would cost 20%."""
 _IS_CONTINUOUS = {kind: (kind in "fc",) for kind in "biufcO"}
 _LONG_CHAIN = 8
 _READ_AS_CONSTANT = (
@@ -76,7 +76,7 @@ def operation(rule: Rule, shapes: tuple[Shape, ...]) -> Op:
 
 
 def guarded(array: Any, guard: Guard) -> Value:
-    """The plain value of something that steers the program. A replay that changes it raises."""
+    """The plain value of an array that steers the program, with a guard that replays check."""
     data = data_of(array)
     if is_live(array) and not callers.is_display(sys._getframe(1)):
         record(guard, array, data)
@@ -97,7 +97,11 @@ def _unrecorded(op: Op, operands: tuple[Any, ...]) -> Any:
 
 
 def wrap_result(result: Any, taped: bool) -> Any:
-    """What was computed off the tape. It stays an `Array` if a taped value may be written in."""
+    """A result of floats that was computed off the tape, as an `Array`.
+
+    It is `taped`, or else a constant, which can take in taped values. A constant scalar stays
+    plain.
+    """
     is_array = type(result) is np.ndarray
     if not (is_array or isinstance(result, np.generic)) or result.dtype.kind not in "fc":
         return result
@@ -105,7 +109,7 @@ def wrap_result(result: Any, taped: bool) -> Any:
 
 
 def note_constants(operands: Any) -> None:
-    """These are read as constants. The working tape remembers, in case one becomes a control."""
+    """Note that the working tape has read these as constants, in case one becomes a control."""
     origins.note_conversion(operands)
     if annotate_tape():
         homes = recorder_of(working_tape()).homes
@@ -116,7 +120,7 @@ def note_constants(operands: Any) -> None:
 
 
 class Node:
-    """A node in the making: its operands are in the graph, and its output is not."""
+    """A node that is being recorded. It reads its operands at once, and `add` completes it."""
 
     __slots__ = ("active", "recorder", "slots", "tape", "values")
 
@@ -168,7 +172,7 @@ class Node:
         self.active += (False,)
 
     def _read_marked(self, constant: Array, value: Value) -> None:
-        """A constant that was computed from taped values is a leaf, which can have an origin."""
+        """A constant with an origin is read as a leaf, since only a leaf can carry one."""
         recorder, origin = self.recorder, root_of(constant)._origin
         value = recorder.store.constants.frozen(value) if value.ndim else value
         key = origin, id(value) if value.ndim else value
@@ -183,6 +187,7 @@ class Node:
         self.active += (True,)
 
     def applied(self, op: Op) -> Array:
+        """Compute `op`, add the node, and give its result."""
         if op.in_place:
             self.values[0] = np.array(self.values[0])
         result = self.apply(op)
@@ -200,7 +205,7 @@ class Node:
             raise
 
     def failed(self, op: Op, error: Exception) -> None:
-        """The program may catch the error, and then its path holds only where `op` raises."""
+        """Guard that `op` raises, since the program may catch the error and go on."""
         if self.slots and not isinstance(error, UnsupportedError):
             guard, recorder = Failure(op, error), self.recorder
             self.add(guard, np.True_, depth=1)
@@ -233,13 +238,14 @@ class Node:
         return slot
 
     def variable(self, op: Op, result: Value, depth: int = 5) -> ArrayVariable:
-        """`add`, for the block variable."""
+        """As `add`, and gives the block variable."""
         variable: ArrayVariable = self.recorder.store.graph.variables[
             self.add(op, result, depth + 1)
         ]
         return variable
 
     def result(self, op: Op, result: Value) -> Array:
+        """Add the node for a `result` that is already computed, and give it as an array."""
         array = object.__new__(Array)
         array._held, array._shape, array._tape = result, result.shape, self.tape
         array._slot, array._home = self.add(op, result), self.recorder.home
@@ -247,7 +253,7 @@ class Node:
 
 
 def view(op: Any, parent: Array, shape: tuple[int, ...], writable: bool = True) -> Array:
-    """`op.forward(parent)`, as an alias: each of the two sees what is written into the other."""
+    """`op.forward(parent)`, as a view: each of the two sees what is written into the other."""
     if parent._depth >= _LONG_CHAIN:
         parent = _shortened(parent)
     array = object.__new__(Array)
@@ -352,7 +358,7 @@ def _leaf(array: Array) -> ArrayVariable:
 
 
 def hand_out(array: Array) -> Any:
-    """The block variable, for a control, a functional or a foreign block."""
+    """Its block variable, for a control, a functional or a foreign block. The array now owns it."""
     with LOCK:
         variable = current_variable(array)
     if isinstance(variable, ArrayVariable):
@@ -406,7 +412,7 @@ def rebind(array: Array, variable: Any) -> None:
 
 
 def converted(source: Any, data: Value) -> Array:
-    """An array that reads `source`, whose value is `data` now, through its block variable."""
+    """An array that reads `source`, whose value is `data` now, through a pyadjoint block."""
     block, result = _Conversion(), wrap(data)
     block.add_dependency(source)
     working_tape().add_block(block)

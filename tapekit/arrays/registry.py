@@ -20,10 +20,11 @@ ALIASING: set[Any] = set()
 
 
 def implements(*functions: Any, aliasing: bool = False) -> Callable[[F], F]:
-    """Register the taped version of `functions`. It has their signature, except for `out`,
-    after which all arguments arrive as keywords.
+    """Register the taped version of `functions`.
 
-    Unless `aliasing`, it runs only while recording, and only with a taped argument.
+    It has their signature without `out`, and gets all arguments after that one as keywords. It runs
+    only while recording, and with a taped argument. With `aliasing`, for a function that gives a
+    view or writes into an argument, it runs for every `Array`.
     """
 
     def register(taped: F) -> F:

@@ -1,4 +1,4 @@
-"""What holds while the step of a scan is recorded, whose values stand for those of all turns."""
+"""Checks on the step of a scan while it is recorded, since its values stand for all turns."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from tapekit.ir.types import Value
 
 
 class Step:
-    """The tape of a step has it as its `step`, and so do the tapes inside that."""
+    """The state of those checks. It is the attribute `step` of the step's tape, and of tapes
+    inside."""
 
     def __init__(self) -> None:
         self._is_over = False
         self._picks: list[tuple[Any, Any, Value]] = []
 
     def check_read(self, by_program: bool = False) -> None:
-        """One of its values is read off the tape, perhaps by tapekit for a purpose of its own."""
+        """Refuse to read one of the step's values off the tape, unless tapekit does so itself."""
         if by_program or self._is_over or THREAD.context.mode.pause is Pause.USERS_BLOCK:
             raise UnsupportedError(
                 "This value differs from turn to turn of a scan, and reading it off the tape would "
@@ -28,10 +29,11 @@ class Step:
             )
 
     def note_pick(self, constant: Any, index: Any, part: Value) -> None:
-        """A counter has picked this part of a constant array, and got a copy in place of a view."""
+        """A taped counter has picked this part of a constant array, and got a copy and no view."""
         self._picks.append((constant, index, np.array(part)))
 
     def end(self) -> None:
+        """Refuse a step that has written into a constant of which it holds such a copy."""
         self._is_over = True
         for constant, index, part in self._picks:
             is_taped = (constant if constant._root is None else constant._root)._taped
@@ -43,5 +45,5 @@ class Step:
 
 
 def step_of(root: Any) -> Step | None:
-    """The one that computed a taped array."""
+    """The step that computed a taped root, or None."""
     return getattr(root._tape, "step", None)

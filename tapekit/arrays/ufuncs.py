@@ -48,7 +48,7 @@ def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, 
 
 
 def arithmetic(ufunc: np.ufunc, symbol: Callable[..., Any], is_reflected: bool) -> Any:
-    """An operator of `Array`. Most of a recording comes through here, so it takes a short way."""
+    """An operator of `Array`, with a fast path, since most of a recording comes through here."""
     rule = RULES[ufunc] if ufunc in _ARITHMETIC else None
 
     def method(self: Array, other: Any) -> Any:
@@ -111,7 +111,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
             continue
         elif isinstance(operand, matrices.MATRICES):
             function = ufunc if method == "__call__" else getattr(ufunc, method)
-            return matrices.mirrored(function, *inputs, **options)
+            return matrices.call_with_matrices(function, *inputs, **options)
         elif foreign.is_foreign(operand) and method != "at":
             result = foreign.call(ufunc, method, inputs, options)
             if result is not None:
@@ -158,7 +158,8 @@ def _with_keywords(
 
 
 def _with_adjfloats(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An `AdjFloat` that comes first in a ufunc strips itself. Its caller still has it."""
+    """The inputs with their `AdjFloat`s. pyadjoint's `__array_ufunc__` has turned those into
+    floats, and its frame still has them."""
     frame = sys._getframe(3)
     if frame.f_code.co_filename != adjfloat.__file__:
         return inputs

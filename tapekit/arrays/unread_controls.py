@@ -1,7 +1,7 @@
-"""Controls that a tape never read, although it read the array that they are a part or a copy of.
+"""Finds a control that is a part or a copy of an array, where the model read the array itself.
 
-The gradient would be zero, where the user's program plainly computes its output from those numbers.
-So a variable gets a `Flaw`, whose `homes` says for a recording whether that has happened there.
+The gradient would be zero, although the program plainly computes its output from those numbers. So
+the variable gets a `Flaw`, whose `homes` tells for each recording whether that has happened there.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _LATE = (
 
 
 class _ReadingSources:
-    """The recordings that read what a leaf was made of off the tape, but not the leaf."""
+    """The recordings that read what a leaf was made from off the tape, and not the leaf."""
 
     def __init__(self, leaf: ArrayVariable) -> None:
         self.leaf = ref(leaf)
@@ -43,7 +43,7 @@ class _ReadingSources:
 
 
 class _ReadingAround:
-    """The recording of a part or a copy, if it reads those entries, but never through it."""
+    """The recording of a part or a copy, if it reads the same entries only from their source."""
 
     def __init__(self, home: Home, slot: int) -> None:
         self.home, self.slot = home, slot
@@ -69,7 +69,7 @@ def _overlap(part: Any, other: Any) -> bool:
 
 
 def note_handed_out(variable: ArrayVariable) -> None:
-    """A variable is handed out. If it was recorded just now, it was made to be a control."""
+    """If the variable is the part or the copy that was recorded last, it was made for a control."""
     recorder = variable.home and variable.home.recorder()
     if recorder and variable.flaw is None:
         ops = recorder.store.graph.ops

@@ -1,6 +1,6 @@
-"""The short ways for constants that no taped value has touched, as in a run with nothing taped.
+"""Fast paths for constants without an origin, as in a run with nothing taped.
 
-Each gives None for any other operand, which then takes the general way.
+Each gives None for any other operand, and its caller then takes the general path.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _PLAIN = {float, int, bool, complex, np.float64, np.int64}
 
 
 def data(value: Any) -> Any:
-    """What NumPy computes with in place of `value`."""
+    """The plain value to compute with, or None if `value` needs the general path."""
     kind = type(value)
     if kind is not Array:
         is_plain = kind in _PLAIN or (kind is np.ndarray and value.dtype.kind in "fcib")

@@ -73,7 +73,7 @@ Graph.new_variable = ArrayVariable
 
 
 class Shell(Array):
-    """A block variable's `output`: it has shape, dtype and name, but no data."""
+    """A block variable's `output`: an array with a shape, a dtype and a name, but no data."""
 
     @staticmethod
     def of(variable: Any) -> Shell:

@@ -1,8 +1,8 @@
-"""Where a view lies in its root, and the views that are more than a fixed part of it.
+"""Where a view lies in its root, and the two kinds of view that need care at a write.
 
 After a write, each view is picked out of its root again. That would forget that a view was made a
 control, so a write first stores such *watched* views in the root. It would also fix for good the
-row that a taped index happened to choose, so such a view is *pinned* by a guard.
+row that a taped index happened to choose, so such a view is *pinned* by a guard on that index.
 """
 
 from __future__ import annotations

@@ -89,7 +89,7 @@ def without_imaginary_part(value: Any) -> Any:
 
 
 def write(root: Array, op: Op, *operands: Any) -> None:
-    """Record `op`, which changes its first operand in place, on a root. The lock is held."""
+    """Record on a root an `op` that changes its first operand. The caller holds the lock."""
     if root._watched is not None:
         _store_watched(root)
     if not root._taped:
@@ -116,6 +116,7 @@ def _become(root: Array, data: Value, home: Any, slot: int, tape: Any) -> None:
 
 
 def _check_unshared(root: Array) -> None:
+    """Refuse to tape a constant while an ndarray shares its memory."""
     if root._lent and not is_unshared(vars(root), "_held"):
         gc.collect()  # What shares it may be garbage.
         if not is_unshared(vars(root), "_held"):
@@ -126,7 +127,7 @@ def _check_unshared(root: Array) -> None:
 
 
 def _store_watched(root: Array) -> None:
-    """A view that may be a control is written into its root, which from then on depends on it."""
+    """Write each view that may be a control into its root, which from then on depends on it."""
     controls = [
         (view, carrier(view._variable, view._current().copy()))
         for view in views.pop_watched(root)

@@ -1,9 +1,9 @@
 """scikit-fem's assembly and boundary conditions, for taped values.
 
-Begin with `assembly.py`, which calls a form on the `fields` that a `geometry` gives. A large
-matrix is made from the `coefficients` of a form whose `bilinearity` is proved. The result goes
-through `constraints.py` to `solving.py`. `mesh_checks` and `meshes` refuse what has stayed behind
-when the mesh moves.
+Begin with `assembly`, which calls a form on the `fields` that a `geometry` places. A large
+matrix is assembled from its form's `coefficients`, once `bilinearity` has proved that it may be.
+The result goes through `constraints` to `solving`. When `points=` moves the mesh, `mesh_checks`
+refuses a form that reads the old one, and `meshes` refuses an assembly that has stayed on it.
 """
 
 try:

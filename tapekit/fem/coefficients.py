@@ -91,7 +91,8 @@ def _fields(parts: dict[_Part, Any], make: Callable[..., Any]) -> tuple[Any, ...
 def _parts_read(
     form: Callable[..., Any], trial: Geometry, test: Geometry, w: Any
 ) -> list[list[_Part]] | None:
-    """Of each function, if the form is bilinear and has taped values."""
+    """For the trial and for the test function, the parts that the form reads. None unless the form
+    is bilinear and has taped values."""
     u, v = (_parts(each.basis.basis[0]) for each in (trial, test))
 
     def placed(value: Array, derivatives: dict[str, Array]) -> Any:
@@ -120,7 +121,7 @@ def _parts_read(
 
 
 def _components(basis: Any, parts: Sequence[_Part]) -> Iterator[Any]:
-    """Those that some function has."""
+    """The components of those parts that are not zero in every function of the basis."""
     present = dict.fromkeys(c for function in _functions(basis).functions for c in function)
     return (component for component in present if component[0] in parts)  # type: ignore[index]
 

@@ -108,10 +108,10 @@ def _twin(root: Array, kind: type[Array]) -> Any:
 
 
 def as_operand(field: Any) -> Any:
-    """While recording, a plain field as a constant `Field`, which is in its final place.
+    """While recording, a plain field as a constant `Field`, which `points=` will not move again.
 
-    A form can then write taped values into what it computes from it, and multiply it by an
-    `AdjFloat`, which would leave the tape unseen when it meets an ndarray.
+    A form can then write taped values into what it computes from the field. It can also multiply it
+    by an `AdjFloat`, which would leave the tape unseen when it meets an ndarray.
     """
     if isinstance(field, tuple):
         return tuple(map(as_operand, field))
@@ -138,6 +138,7 @@ def plain(value: Any) -> Value:
 
 
 def plain_unless_taped(value: Any) -> Any:
+    """Its data, unless it is taped or has an origin."""
     return value if depends_on_taped(value) else plain(value)
 
 
@@ -156,12 +157,12 @@ def remembered(basis: Any, key: Hashable, build: Callable[[], T]) -> T:
 
 
 def known_bases() -> list[Any]:
-    """Those that have been used and still live, from the latest back."""
+    """The bases that have been used and are still alive, the latest first."""
     return list(_BY_BASIS)[::-1]
 
 
 def mesh_of(basis: Any) -> Hashable:
-    """What all bases on one mesh share. Naming its boundaries makes another mesh object."""
+    """A key that all bases on one mesh share, also after `with_boundaries` has copied that mesh."""
     return remembered(basis, mesh_of, lambda: hash(points_of(basis).tobytes()))
 
 

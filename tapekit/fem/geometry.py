@@ -42,7 +42,7 @@ class Geometry:
         return list(map(self.placed, self.basis.basis))
 
     def placed(self, fields: tuple[Any, ...]) -> Any:
-        """Those of a function on the basis's own mesh, as the form gets them."""
+        """The fields of a function of the basis, as the form gets them."""
         return as_operand(fields)
 
     @property
@@ -54,6 +54,8 @@ class Geometry:
 
 
 class Moved(Geometry):
+    """A basis whose mesh has moved to `points`."""
+
     def __init__(self, basis: Any, points: Any) -> None:
         super().__init__(basis)
         check_movable(basis)

@@ -24,7 +24,8 @@ _DERIVATIVES: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class _Watched:
-    """An attribute of scikit-fem's fields, for as long as such a form runs."""
+    """Replaces `grad` or the like on scikit-fem's fields while a form runs on moved points, and
+    refuses to be read from a field that has not moved."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -91,7 +92,7 @@ def _memory(array: Any) -> Any:
 
 
 def _check_arrays(named: Mapping[str, Any], basis: Any) -> None:
-    """A plain array tells where it is from only by its memory, or by being the old geometry."""
+    """Refuse the plain arrays that are known to be from the old mesh, by their memory or values."""
     old = None
     for name, value in named.items():
         is_constant = isinstance(value, Array | np.ndarray) and not is_taped(value)

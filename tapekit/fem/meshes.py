@@ -1,7 +1,7 @@
-"""Keeps a recording from using a mesh both where it is and, by an oversight, where it was.
+"""Refuses a recording that moves a mesh with `points=`, and uses it elsewhere without.
 
-Once taped `points=` move a mesh, each use of it must say which place is meant. Only what the points
-were themselves computed from is sure to be meant on the old mesh.
+Once taped points move a mesh, each use of it must say which place is meant. The exception is what
+the points were themselves computed from, which can only be meant on the old mesh.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _EARLIER: WeakValueDictionary[tuple[int, Hashable], Any] = WeakValueDictionary()
 
 
 class _Use(NamedTuple):
-    """One without `points=`."""
+    """A use of a mesh without `points=`."""
 
     what: str
     source: Source

@@ -1,7 +1,7 @@
 """Lets `skfem.helpers` take taped fields. Three of them call `np.array` on a list of fields.
 
-NumPy has no hook for that call, so the module's `np` is replaced while a tape needs it. Programs
-use the helpers between assemblies too, as for stresses, so a form's own call would be too short.
+NumPy has no hook for that call, so the module's `np` is replaced for as long as a tape that needs
+it lives. Programs call the helpers between assemblies too, as for stresses.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ class _NumPy:
 
 
 def serve_working_tape() -> None:
+    """Replace the `np` of `skfem.helpers`, until the working tape is gone."""
     if annotate_tape() and (tape := working_tape()) not in _TAPES:
         _TAPES.add(tape)
         finalize(tape, _restore)

@@ -47,13 +47,15 @@ def adapted(function: Any) -> Any:
 
 
 def _call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A result that is remembered by value would hold the derivative of another variable."""
-    is_taped = any(map(scalars.is_followed, nests.leaves((args, kwargs))))
+    """Call an `lru_cache`, but bypass it for taped arguments: a result that it has remembered by
+    value would hold the derivative of another variable."""
+    is_taped = any(map(scalars.must_stay_taped, nests.leaves((args, kwargs))))
     return (adapted(function.__wrapped__) if is_taped else function)(*args, **kwargs)
 
 
 def array_protocol(method: Any) -> Any:
-    """A class's `__array__`, from which NumPy takes only an ndarray. tapekit takes any array."""
+    """Decorates a class's `__array__`, from which NumPy takes only an ndarray. tapekit calls the
+    original, which may give an `Array`."""
 
     @wraps(method)
     def converted(*args: Any, **kwargs: Any) -> Any:
@@ -95,7 +97,7 @@ def _calling_its_first(own: Any) -> Any:
 
 
 def _writing_json(own: Any) -> Any:
-    """What the package has converted for it, with `float` or `tolist`, is still taped."""
+    """`json.dump` or `dumps`, which also takes the taped scalars that `float` and `tolist` give."""
 
     def plain(value: Any) -> Any:
         return value.value.item() if isinstance(value, Array) and is_scalar(value) else value

@@ -37,8 +37,8 @@ def _name(name: str) -> ast.expr:
 
 
 def _call(name: str, arguments: list[ast.expr], place: ast.expr) -> ast.Call:
-    """A call of a function of `runtime`. It starts a column late, and so is no part of the name
-    that an error reads off the bytecode."""
+    """A call of a function of `runtime`. Its position is one column after `place`, so that
+    `callers.callee` still finds the name of the program's own function."""
     call = ast.Call(_name(name), arguments, [])
     call.lineno = call.end_lineno = place.lineno
     call.col_offset = call.end_col_offset = place.col_offset + 1
@@ -61,6 +61,7 @@ def _wrap(parent: Any, field: Any, name: str) -> None:
 
 
 def _keep(parent: Any, field: Any) -> None:
+    """Wrap an assigned value in `kept`, or the items of one that is a tuple, a list or a dict."""
     node = parent[field] if isinstance(parent, list) else getattr(parent, field)
     if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Call | ast.Subscript):
         if not isinstance(getattr(node, "operand", None), ast.Constant):  # As in tables of numbers.
@@ -89,7 +90,7 @@ def _printed(node: ast.Call) -> list[tuple[Any, Any]]:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, knows_tapekit: bool) -> None:
         self.knows_tapekit = knows_tapekit
-        """If so, it means `x.value`. Any other module is asking for a quantity's, or the like."""
+        """If so, `x.value` means tapekit's. In any other module it is meant for another type."""
         self.is_trying = False
 
     def visit_Try(self, node: ast.Try) -> ast.AST:

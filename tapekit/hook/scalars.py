@@ -24,7 +24,7 @@ _SAME_NAME += "radians sin sinh sqrt tan tanh"
 _INVERSES = "acos acosh asin asinh atan atan2 atanh"
 
 
-def is_followed(value: Any) -> bool:
+def must_stay_taped(value: Any) -> bool:
     """Whether a plain number in place of `value` could lose a derivative."""
     if not isinstance(value, Array | AdjFloat):
         return False
@@ -59,7 +59,7 @@ def _taking_taped(own: Any, taped: Callable[..., Any], kind: type = float) -> Ca
     @wraps(own, assigned=("__name__",), updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
-        if not any(map(is_followed, given)):
+        if not any(map(must_stay_taped, given)):
             return own(*args, **kwargs)
         try:
             own(
@@ -79,7 +79,7 @@ def _taking_taped(own: Any, taped: Callable[..., Any], kind: type = float) -> Ca
 def _of_sequences(own: Any, taped: Callable[..., Any]) -> Callable[..., Any]:
     def call(*sequences: Any) -> Any:
         lists = list(map(list, sequences))
-        if not any(is_followed(item) for items in lists for item in items):
+        if not any(must_stay_taped(item) for items in lists for item in items):
             return own(*lists)
         own(*(list(map(recording.data_of, items)) for items in lists))
         return taped(*(np.stack(list(map(_number, items))) for items in lists))
@@ -113,7 +113,7 @@ def _scalar_type(own: Any) -> Callable[..., Any]:
         if len(args) != 1 or not (nests.holds_taped(args) or isinstance(args[0], Array)):
             return own(*args)
         array = lift(args[0])
-        if not (array.shape or is_followed(array)):
+        if not (array.shape or must_stay_taped(array)):
             return own(array)
         return array if array.dtype == own and not array._is_zero_dimensional else array.astype(own)
 
@@ -132,14 +132,14 @@ def read_back(value: Any) -> Any:
 
 def listed(array: Any) -> Any:
     """`array.tolist()`."""
-    if not (is_followed(array) and array.dtype.kind in "fc"):
+    if not (must_stay_taped(array) and array.dtype.kind in "fc"):
         return array.tolist() if isinstance(array, Array) else array.item()
     return list(map(listed, array)) if array.shape else _number(array, array.dtype.type)
 
 
 def item(array: Any, *index: Any) -> Any:
     """`array.item()`."""
-    if not (is_followed(array) and array.dtype.kind in "fc"):
+    if not (must_stay_taped(array) and array.dtype.kind in "fc"):
         return array.item(*index)
     array._current().item(*index)
     key = index[0] if len(index) == 1 else index or 0

@@ -22,7 +22,7 @@ _PLAIN = {AdjFloat: float, IndexArray: np.ndarray, Matrix: np.matrix}
 
 
 class _Types(tuple[Any, ...]):
-    """All that a value or a class stands for."""
+    """The classes that a value may have in the plain program."""
 
 
 def _is_taped_sparse(value: Any) -> bool:
@@ -93,7 +93,7 @@ def asking(function: Any) -> Any:
 
 
 def tried(owner: Any) -> Any:
-    """`owner`, whose `value` is read inside a `try`."""
+    """`owner`, whose `.value` is read inside a `try`. An `Array` raises, like an ndarray."""
     if _lacks(owner, "value"):
         raise AttributeError(f"{_types_of(owner)[0].__name__!r} object has no attribute 'value'")
     return owner

@@ -1,8 +1,8 @@
-"""Nonlinear solves, differentiated at their solution.
+"""Nonlinear solves, differentiated at their solution by the implicit function theorem.
 
-Begin with `solve.py`. It records the `equations` as a `system` for each of their `branches`, finds
-the root by `newton`, and puts the two `ops` on the tape. `finders` does the same with SciPy's
-methods. Only a root that passes the test of `regularity` has derivatives.
+Begin with `solve`. `equations` records the residual as a `system`, once for each path through its
+Python `branches`. `newton` finds the root, and `ops` has the two nodes that go on the tape.
+`finders` does the same with SciPy's methods. `regularity` tells simple roots from multiple ones.
 """
 
 from tapekit.nonlinear.solve import solve_nonlinear

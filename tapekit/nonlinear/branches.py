@@ -1,4 +1,4 @@
-"""A user's function as a recording for each path through it that a root finder takes."""
+"""Records a user's function once for each path through its `if`s that a root finder takes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ the border, as the last step's stress lies on the yield surface, and rounding pi
 
 
 class Parameters:
-    """What the recordings of one solve close over. Both lists grow while it is recorded."""
+    """The taped values that the recordings of one solve close over, and their plain values."""
 
     def __init__(self) -> None:
         self.arrays: list[Array] = []
@@ -42,7 +42,8 @@ class Parameters:
 
 
 class Branches:
-    """`record(u)` records the function at `u`. After `close`, a new path raises."""
+    """The recordings of one function. `record(u)` makes a new one at `u`, until `close`. After
+    that, a point on a new path raises."""
 
     def __init__(self, record: Callable[[Value], System]) -> None:
         self._record: Callable[[Value], System] | None = record

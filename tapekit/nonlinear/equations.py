@@ -20,7 +20,8 @@ from tapekit.tape.tape_block import record_tape_block
 
 
 class Unknown(NamedTuple):
-    """The form in which the user's functions take the vector."""
+    """The shape and type in which the user's functions take the unknown. A solver has a real
+    vector."""
 
     shape: Shape
     is_complex: bool

@@ -32,7 +32,7 @@ _SAMPLES = 17
 
 
 class LostRootError(BranchError, SolveError):
-    """The program would raise here, or take its path for a failure."""
+    """A replay finds no root, so the program would raise or take its path for a failure."""
 
 
 class Callback:
@@ -64,6 +64,7 @@ class Callback:
         return self._forms[unknown]
 
     def explore(self, bracket: Any, parameters: Values) -> None:
+        """Record the paths across a bracket, since a replay will step elsewhere in it."""
         if any(s.function.guards for form in self._forms.values() for s in form.systems):
             for x in np.linspace(bracket[0], bracket[1], _SAMPLES)[1:-1]:
                 with suppress(*FAILURES), np.errstate(all="ignore"):  # The program is not here.
@@ -163,7 +164,7 @@ class Finder:
             callback.close(heading)
 
 
-def root_of(result: Any) -> Any:
+def root_in(result: Any) -> Any:
     """The root, in any of the forms of SciPy's results."""
     if isinstance(result, dict):
         return result["x" if "x" in result else "root"]
@@ -182,10 +183,11 @@ def has_converged(result: Any) -> Any:
 
 
 class Found(Solution):
-    """Its value is SciPy's own. Its derivatives are those of the exact root beside that."""
+    """A root that SciPy found. Its value is SciPy's own, and its derivatives are those of the exact
+    root beside it."""
 
     def __init__(self, finder: Finder, result: Any, parameters: Values) -> None:
-        root = np.asarray(root_of(result))
+        root = np.asarray(root_in(result))
         super().__init__(finder.function.at(root, parameters))
         self.converged = np.array(has_converged(result), bool)[()]
         self._finder, self._parameters = finder, parameters

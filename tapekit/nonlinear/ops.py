@@ -27,7 +27,7 @@ Search = Callable[[Values], Solution]
 
 
 class Iterate(Discrete):
-    """Runs a search again. `found` is what it gave when it was recorded."""
+    """The node that runs a search in each replay. `found` is what it gave when it was recorded."""
 
     guesses = range(sys.maxsize)  # `Root` reads the parameters.
 
@@ -164,7 +164,7 @@ class _Correct(Derived):
 
 
 def _own(operands: Values, solution: Solution) -> Values:
-    """Those that the solution's own branch closes over."""
+    """The operands that the recording of the solution's own branch closes over."""
     return list(operands[1:][solution.point.system.span])
 
 

@@ -173,7 +173,8 @@ def _copied(tree: _Tree) -> _Tree:
 def _recorded(
     step: StepFunction, carry: _Tree, rows: _Tree, turns: range
 ) -> tuple[Any, Any] | None:
-    """None if it turns out that nothing is taped, or that each turn has to be on the tape."""
+    """The results, or None if the plain loop has to run: when nothing turns out to be taped, or the
+    scan may be a sliver."""
     init, xs = ([_converted(x, x.dtype) for x in map(lift, each.leaves)] for each in (carry, rows))
     x = _Tree([data_of(x)[turns[0]] for x in xs], rows.structure)
     while True:  # A carry that starts as an integer, or real, takes the type that the step gives.
@@ -223,7 +224,7 @@ def _plain(value: Value) -> Any:
 def _recording(
     step: StepFunction, carry: _Tree, x: _Tree
 ) -> tuple[Recording, Structure, list[Any]]:
-    """With the structure of `y`, and the types that the carries need."""
+    """One recording of the step, the structure of its `y`, and the types that the carries need."""
     count, found = len(carry.leaves), list[Any]()
 
     def turn(_: Array, *arguments: Array) -> list[Any]:

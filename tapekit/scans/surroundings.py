@@ -1,4 +1,4 @@
-"""The Python state that a step can reach. If a call changes it, a later turn may do otherwise.
+"""The Python state that a step can reach. If a call changes it, a later turn may differ.
 
 It follows closures, defaults, containers, and the globals and attributes that the user's code
 names. Of libraries it sees only random generators and iterators.
@@ -57,7 +57,8 @@ Part = tuple[Hashable, Any]
 
 
 class Surroundings:
-    """As they are now. `settings` are the parts of the step's arguments that are no arrays."""
+    """A snapshot of that state. `settings` are the parts of the step's arguments that are no
+    arrays."""
 
     def __init__(self, step: Any, settings: Any) -> None:
         self.may_be_taped = False
@@ -85,7 +86,7 @@ class Surroundings:
             )
 
     def require_unchanged(self, later: Surroundings) -> None:
-        """A count or a list that the code only adds to, and never reads, steers nothing."""
+        """Raise if `later` differs, but for a count or a list that the code only adds to."""
         for path, mark in later._marks.items():
             if mark != self._marks.get(path, mark):
                 name, uses = _name(path), product(later.codes, later._names_of(path))
@@ -180,7 +181,7 @@ def _package(code: Any) -> str:
 
 
 def _mark(value: Any) -> Hashable:
-    """What changes if the value does, apart from its parts. Only a count is an integer."""
+    """A fingerprint of the value, without its parts. Only a count or a length is an integer."""
     kind = type(value)
     if issubclass(kind, Array):
         root = root_of(value)

@@ -1,4 +1,9 @@
-"""SciPy's modules under their own names, for taped values. Plain input gives SciPy's own result."""
+"""SciPy's modules under their own names, for taped values. Plain input gives SciPy's own result.
+
+Each public module holds the taped versions of one of SciPy's, and `_mirror` fills in its other
+names. `_fallback` gives SciPy's own module where there is none here. `_plain` tells whether a call
+has to be recorded, and hands the others to SciPy. The other private modules hold longer versions.
+"""
 
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec

@@ -111,7 +111,8 @@ def _all_bands(half: Any, lower: bool) -> Any:
 
 
 def _standing_for(result: Any, key: Any, matrix: Any, factor: Any) -> Any:
-    """Solves with this factor differentiate its matrix, and not the factorisation."""
+    """Remember which matrix `result` is the factor of. Solves then differentiate that matrix, and
+    not the factorisation."""
     operands.remember(result, key, (matrix, factor))
     result._variable.flaw = _BYPASSED
     return result

@@ -1,4 +1,4 @@
-"""Lets `import tapekit.scipy.spatial` give SciPy's own module, where tapekit has none."""
+"""Lets `import tapekit.scipy.cluster` give SciPy's own module, where tapekit has none."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 
 class _Lender:
-    """A finder and loader for the names below one package, and no others."""
+    """An import finder that gives the library's module for a name that `package` lacks."""
 
     def __init__(self, package: str) -> None:
         self.prefix = f"{package}."
@@ -47,5 +47,6 @@ def lent(value: Any) -> Any:
 
 
 def lend(package: str) -> None:
+    """Let `package`, such as `tapekit.scipy`, fall back on the submodules of its library."""
     # It comes first, or a submodule of a lent package would be loaded a second time.
     sys.meta_path.insert(0, _Lender(package))

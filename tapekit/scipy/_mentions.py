@@ -1,4 +1,7 @@
-"""Whether a function's code names a taped value, which a run of it may never come to use."""
+"""Finds taped values that a function's code names, although a run of it may never use them.
+
+The right-hand side of an ODE may read a control only in a window of time that SciPy steps over.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _MOST_VALUES = 2000
 
 
 def mentions_taped(function: Any) -> bool:
-    """Through its variables, their items, the attributes that it names, and what it calls."""
+    """Searches its variables, their items, the attributes that it names, and what it calls."""
     names, found, size = {"__call__"}, {id(function): function}, 0
     # A function that is reached late may name more attributes of an object that came early.
     while size < (size := len(found) + len(names)) < _MOST_VALUES:

@@ -1,4 +1,4 @@
-"""What makes a module stand in for one of SciPy's, whose functions do not dispatch."""
+"""Makes a module stand in for one of SciPy's, whose functions do not dispatch on an `Array`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Mirror:
         return lent(getattr(self.library, name))
 
     def taped(self, version: AnyFunction, name: str | None = None) -> AnyFunction:
-        """The library's function of that name, which runs `version` on taped arguments."""
+        """Add the library's function of that name, which runs `version` for taped arguments."""
         own = getattr(self.library, name or version.__name__)
         implements(own)(version)
 

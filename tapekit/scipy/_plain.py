@@ -29,6 +29,7 @@ def _items(nest: Any) -> Any:
 
 
 def has_taped(nest: Any) -> bool:
+    """Whether it is or holds a taped value, dense or sparse."""
     if isinstance(nest, Array):
         return is_taped(nest)
     if sparse.issparse(nest):
@@ -44,18 +45,20 @@ def depends_on_taped(*values: Any) -> bool:
 
 
 def is_recorded(*arguments: Any) -> bool:
+    """Whether a call with these arguments has to be recorded."""
     return annotate_tape() and has_taped(arguments)
 
 
 def is_followed(*arguments: Any) -> bool:
-    """Whether a matrix of these has to be a taped one, which it may before recording too.
+    """Whether a matrix that is made of these has to be a taped one.
 
-    SciPy's own would not pass on what it was made of, and no functional could tell that it lost it.
+    That holds before recording too, so that the matrix keeps its origins.
     """
     return has_taped(arguments) and origins.is_followed()
 
 
 def untaped(nest: Any) -> Any:
+    """The same nest, with a plain value for each `Array` and taped matrix."""
     if isinstance(nest, SparseMatrix):
         note_constants([nest._storage.entries().data])
         return nest.value
@@ -74,13 +77,15 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_scipy(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `function` on plain arguments. Its result gets their origins."""
     return _call(function, *args, **kwargs)
 
 
 def standing_for(
     original: Callable[..., Any], accepts: Callable[..., bool] = is_recorded
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The decorated function is called for arguments that it `accepts`."""
+    """Decorates the taped version of `original`. That runs for arguments that `accepts` accepts,
+    and `original` for all others."""
 
     def decorate(taped: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original, assigned=("__name__", "__qualname__", "__doc__"))

@@ -30,7 +30,7 @@ from tapekit.nonlinear.finders import (
     Found,
     LostRootError,
     Parts,
-    root_of,
+    root_in,
 )
 from tapekit.nonlinear.ops import Iterate, guard_failure, record_root
 from tapekit.ops.discrete import Guard, Query
@@ -48,7 +48,11 @@ class TapedValue(BaseException):
 
 
 def finder(own: Callable[..., Any]) -> Callable[..., Any]:
-    """`own`. Once it meets a taped value, it starts again on recordings of its functions."""
+    """The taped version of the root finder `own`.
+
+    SciPy runs on plain values until a function gives a taped one. Then the search starts again, on
+    recordings of the functions.
+    """
     parameters = signature(own)
     first = next(iter(parameters.parameters))
     rest = [p.name for p in parameters.parameters.values() if p.kind is Parameter.VAR_KEYWORD]
@@ -93,7 +97,7 @@ def _count_guards() -> int:
 
 def _recorded(own: Callable[..., Any], given: dict[str, Any], functions: list[str]) -> Any:
     parameters, name = Parameters(), own.__name__
-    # These would hide a failure.
+    # With these options SciPy would hide a failure, so it is asked for its full output.
     is_silent = "disp" in given and not given["disp"] and not given.get("full_output")
     finder = _finder(
         own, given | ({"full_output": True} if is_silent else {}), functions, parameters
@@ -106,7 +110,7 @@ def _recorded(own: Callable[..., Any], given: dict[str, Any], functions: list[st
             finder.close(0.0)
             guard_failure(name, finder.run, operands, error)
         raise
-    found, starts, root = Found(finder, result, values), finder.starts(values), root_of(result)
+    found, starts, root = Found(finder, result, values), finder.starts(values), root_in(result)
     if len(starts) == 2:
         finder.function.explore(starts, values)
     finder.close(np.ravel(root) - np.ravel(starts[0]))
@@ -175,7 +179,8 @@ def _with_root(result: Any, root: Any, guard_outcome: Callable[[], None]) -> Any
 
 
 class _Result(OptimizeResult):
-    """`root` often reports failure at a root, so only a program that asks is held to its answer."""
+    """`root` often reports failure at a root, so its success is guarded only if the program reads
+    it."""
 
     def __init__(self, entries: dict[str, Any], guard_outcome: Callable[[], None]) -> None:
         super().__init__(entries)

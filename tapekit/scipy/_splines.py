@@ -28,7 +28,8 @@ def widened(x: Any, ndim: int) -> Any:
 
 
 def placed(result: Any, ndim: int, axis: int) -> Any:
-    """The first `ndim` axes, which are those of the points, go where the data had `axis`."""
+    """`result`, with its first `ndim` axes, those of the points, moved to where the data had
+    `axis`."""
     if isinstance(result, Array) and not result.shape:
         return aliases.as_kind(result, True)  # SciPy gives no scalar, but an array without axes.
     return np.moveaxis(result, range(ndim), range(axis, axis + ndim)) if axis and ndim else result
@@ -62,7 +63,7 @@ class Piecewise(Interpolant):
 
     @staticmethod
     def of(spline: Any) -> Piecewise:
-        """Of one of SciPy's own."""
+        """From one of SciPy's own objects."""
         if spline.x[0] > spline.x[-1]:
             raise UnsupportedError("A piecewise polynomial is recorded with rising breaks.")
         return Piecewise(spline.c, spline.x, spline.extrapolate, spline.axis)
@@ -124,7 +125,7 @@ class Spline(Interpolant):
 
     @staticmethod
     def of(spline: Any) -> Spline:
-        """Of one of SciPy's own."""
+        """From one of SciPy's own objects."""
         return Spline(spline.t, spline.c, spline.k, spline.extrapolate, spline.axis)
 
     def _pieces(self) -> Piecewise:
@@ -202,8 +203,11 @@ def plain_knots(knots: Any) -> Any:
 
 
 def _through(build: Callable[..., Any], x: Any, y: Any, axis: int, ends: Any) -> tuple[Any, Any]:
-    """`build(x, y, ends)` is linear in `y` and in the values at the ends. Gives the spline through
-    the unit vectors, and what its columns are to be multiplied with."""
+    """An interpolating spline, as a plain basis and the taped values that multiply its columns.
+
+    `build(x, y, ends)` is SciPy's constructor. It is linear in `y` and in the values at the ends,
+    so the basis is its spline through the unit vectors.
+    """
     x, y = plain_knots(x), np.moveaxis(added_to(in_doubles(y), [x]), axis, 0)
     if x.size > _MOST_KNOTS:
         raise TooLargeError(

@@ -1,4 +1,7 @@
-"""The matrices that `scipy.linalg` builds from a few entries. Of plain ones, they are buffers."""
+"""`toeplitz` and the other matrices that `scipy.linalg` builds from a few entries.
+
+For plain arguments, the results are buffers.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def _column_and_row(c: Any, r: Any = None) -> tuple[Any, Any]:
 
 
 def _placing(own: Callable[..., Any]) -> Callable[..., Any]:
-    """`own` only places entries and zeros, so it can run on their numbers."""
+    """The taped version of `own`, which only places entries, and so can run on positions."""
 
     @implements(own)
     def taped(*args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ class Surface(Interpolant):
 
     @staticmethod
     def of(spline: Any) -> Surface:
-        """Of one of SciPy's own."""
+        """From one of SciPy's own objects."""
         return Surface(spline.tck[:2], spline.tck[2], spline.degrees)
 
     def get_knots(self) -> Any:

@@ -17,7 +17,7 @@ _DEGREES = {"zero": 0, "slinear": 1, "quadratic": 2, "cubic": 3}
 
 
 def check_bounds(outside: Any) -> None:
-    """A replay checks them again."""
+    """Raise if any point is outside. The test is a guard, so a replay makes it again."""
     if np.any(outside):
         raise InputError("A point to interpolate at is outside the range of the data.")
 

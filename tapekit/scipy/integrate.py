@@ -43,7 +43,8 @@ _LEAST = {"rtol": 100 * np.finfo(float).eps, "atol": 1e-150}
 
 
 def _plain_unless_taped(original: Any) -> Callable[[Any], Any]:
-    """SciPy runs until the function or an event shows that it uses a taped value."""
+    """Decorates a taped integrator. SciPy's `original` runs first, until the function or an event
+    shows that it uses a taped value."""
     parameters = signature(original)
     first = next(iter(parameters.parameters))
 
@@ -74,7 +75,8 @@ def _listed(events: Any) -> list[Any]:
 
 
 def _gives_taped(taped: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """SciPy's steps may pass over the only window of time in which a taped value is used."""
+    """Whether the taped integrator's result is taped. SciPy's own steps may pass over the only
+    window of time in which a taped value is used."""
     with suppress(Exception), push_tape():
         found = taped(*args, **kwargs)
         return has_taped(found.y if isinstance(found, OptimizeResult) else found)

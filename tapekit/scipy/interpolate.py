@@ -41,7 +41,11 @@ class _StandIn(type):
 
 
 def _stand_in(original: Any, of_plain: Callable[[Any], Any], of_taped: Any = None) -> Any:
-    """SciPy's class. `of_plain(object)` takes taped points for it, and `of_taped` taped data."""
+    """A subclass of SciPy's class `original`, which takes taped points and taped data.
+
+    `of_plain(object)` converts one of its objects, to be called at taped points. `of_taped` is the
+    constructor for taped data, if those can be recorded.
+    """
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         if of_taped is not None and has_taped((*args, *kwargs.values())):

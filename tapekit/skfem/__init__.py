@@ -1,8 +1,8 @@
 """scikit-fem under its own names, for taped values. Its submodules are here too.
 
-Begin with `_modules.py`, which mirrors each of its modules, and `_standins.py`, which says what
-takes the place of a name. The forms, bases and meshes are subclasses of scikit-fem's own. Where a
-value is taped they call `tapekit.fem`.
+Begin with `_modules`, which mirrors each of its modules, and `_standins`, which has the table of
+what replaces a name. `_forms`, `_bases` and `_meshes` hold subclasses of scikit-fem's own, and
+`_systems` its solves. Where a value is taped, they call `tapekit.fem`.
 """
 
 import sys as _sys

@@ -25,7 +25,7 @@ from tapekit.skfem._looks import at_rest, showing
 from tapekit.skfem._probes import lagrange_part, taped_probes
 from tapekit.skfem._standins import OURS, adopted, coordinates, plainly, rebound, subclass
 
-_LENT = """N Nbfun W X complement_dofs dofs draw edge_dofs elem element_dofs facet_dofs find ones
+_OF_REST = """N Nbfun W X complement_dofs dofs draw edge_dofs elem element_dofs facet_dofs find ones
     interior_dofs nelems nodal_dofs plot plot3 quadrature split_indices tind zero_w zeros
     _base_tensor_order"""
 
@@ -124,7 +124,8 @@ def _chosen_on(mesh: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 class MovedBasis:
-    """A basis on taped points. `_rest` is the same on their values, and lends what cannot move."""
+    """A basis on taped points. `_rest` is the same basis on their values, and has all attributes
+    that do not depend on the points."""
 
     def __init__(self, rest: Any, mesh: Any) -> None:
         self._rest, self.mesh = rest, mesh
@@ -134,7 +135,7 @@ class MovedBasis:
         check_movable(rest)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _LENT.split():
+        if name in _OF_REST.split():
             return getattr(self._rest, name)
         if name.startswith("_") or not hasattr(self._rest, name):
             raise AttributeError(f"A basis has no attribute {name!r}.")
@@ -224,7 +225,7 @@ class MovedBasis:
 
 
 def in_place(value: Any) -> Any:
-    """A field is on the mesh that it was interpolated on. `points=` must not move it again."""
+    """`value`, with its fields marked as moved, so that `points=` does not move them again."""
     if isinstance(value, tuple):
         return tuple(map(in_place, value))
     if not isinstance(value, Field | skfem.DiscreteField) or getattr(value, "_is_moved", False):

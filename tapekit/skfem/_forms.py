@@ -52,7 +52,7 @@ class _Entries:
 _TapedEntries = subclass(COOData, _Entries)
 
 
-def _on_own_terms(form: Any, run: Callable[..., Any], bases: Any, parameters: Any) -> Any:
+def _by_scikit_fem(form: Any, run: Callable[..., Any], bases: Any, parameters: Any) -> Any:
     """`run` with a form of scikit-fem's own class. Raises `MetTapedValue` if one is taped."""
     every = [basis for choice in bases for basis in (choice if type(choice) is list else [choice])]
     is_moved = any(isinstance(basis, MovedBasis) for basis in every)
@@ -102,14 +102,14 @@ class _Form:
     def assemble(self: Any, ubasis: Any, vbasis: Any = None, **kwargs: Any) -> Any:
         bases = _bases(ubasis, vbasis)
         with suppress(MetTapedValue):
-            return _on_own_terms(self, lambda f, *b, **k: f.assemble(*b, **k), bases, kwargs)
+            return _by_scikit_fem(self, lambda f, *b, **k: f.assemble(*b, **k), bases, kwargs)
         # Without `asm` there are no sides, and `jump` changes no sign.
         return _typed(self, _recorded(fem.assemble, self, bases, {"idx": (0, 0)} | kwargs))
 
     def coo_data(self: Any, ubasis: Any, vbasis: Any = None, **kwargs: Any) -> Any:
         bases = _bases(ubasis, vbasis)
         with suppress(MetTapedValue):
-            return _on_own_terms(self, Form.coo_data, bases, kwargs)
+            return _by_scikit_fem(self, Form.coo_data, bases, kwargs)
         data, trial, test = _recorded(by_cells, self, bases, kwargs), bases[0], bases[-1]
         if isinstance(self, skfem.Functional):
             return _TapedEntries(np.array([]), np.sum(data, -1)[None], (), ())
@@ -125,7 +125,7 @@ class _Form:
 class _Functional(_Form):
     def elemental(self: Any, v: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         with suppress(MetTapedValue):
-            return _on_own_terms(self, skfem.Functional.elemental, (v,), kwargs)
+            return _by_scikit_fem(self, skfem.Functional.elemental, (v,), kwargs)
         return as_buffer(_recorded(by_cells, self, (v,), kwargs))
 
 
@@ -150,5 +150,5 @@ def asm(form: Any, *args: Any, to: Any = _SUM, **kwargs: Any) -> Any:
     if to is not _SUM or len({tuple(b.N for b in bases) for bases in product(*choices)}) > 1:
         return skfem.asm(form, *args, to=to, **kwargs)
     with suppress(MetTapedValue):
-        return _on_own_terms(form, skfem.asm, args, kwargs)
+        return _by_scikit_fem(form, skfem.asm, args, kwargs)
     return _typed(form, _recorded(fem.assemble, form, args, kwargs))

@@ -1,4 +1,4 @@
-"""Hands values to what only draws or saves them."""
+"""Gives plain values to scikit-fem's functions that only draw or save them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tapekit.arrays.recording import data_of
 
 
 def at_rest(mesh: Any) -> Any:
-    """A mesh of scikit-fem's own class, by which it looks formats up, at the points' values."""
+    """A copy with plain points, of scikit-fem's own class, by which that finds file formats."""
     rest = copy(mesh)
     rest.__class__ = next(k for k in type(mesh).__mro__ if k.__module__.startswith("skfem."))
     if isinstance(mesh.doflocs, Array):
@@ -35,6 +35,8 @@ def _shown(value: Any) -> Any:
 
 
 def showing(own: Callable[..., Any]) -> Callable[..., Any]:
+    """`own`, called with plain arrays and meshes."""
+
     @wraps(own)
     def show(*args: Any, **kwargs: Any) -> Any:
         with stop_annotating():

@@ -41,7 +41,7 @@ def _initialising(own: Any) -> Any:
 
 
 def _moving(own: Any) -> Any:
-    """It builds new points, in arrays that have to take in taped values."""
+    """Wraps a method that builds new points, in arrays that have to take in taped values."""
     function = rebound(own)
 
     @wraps(own)
@@ -55,7 +55,7 @@ def _moving(own: Any) -> Any:
 
 
 def _choosing(own: Any) -> Any:
-    """Its test may be of taped values. A replay checks that it chooses the same."""
+    """Wraps a method whose test may read taped values. A replay checks that it chooses the same."""
 
     @wraps(own)
     def method(self: Any, test: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +66,7 @@ def _choosing(own: Any) -> Any:
 
 
 def _making(own: Any) -> Any:
-    """It gives a mesh of another class."""
+    """Wraps a method that gives a mesh of another class."""
     function = rebound(own, np=np)
     return wraps(own)(lambda *args, **kwargs: adopted(function(*args, **kwargs)))
 

@@ -25,7 +25,7 @@ OURS: dict[int, Any] = {id(np): tapekit.numpy}
 
 
 class StandIn(type):
-    """A subclass that stands for its last base. The objects of that count as its own."""
+    """The metaclass of a subclass that replaces its last base, whose objects count as its own."""
 
     def __instancecheck__(cls, value: Any) -> bool:
         return cls.__subclasscheck__(value.__class__)
@@ -36,6 +36,7 @@ class StandIn(type):
 
 
 def subclass(own: type, *mixins: type, **methods: Any) -> Any:
+    """Make and register the subclass that replaces `own`."""
     names = {"__module__": f"tapekit.{own.__module__}", "__doc__": own.__doc__, **methods}
     OURS[id(own)] = kind = StandIn(own.__name__, (*mixins, own), names)
     return kind
@@ -65,9 +66,9 @@ def adopted(value: Any) -> Any:
 
 
 def rebound(own: Any, **names: Any) -> Any:
-    """scikit-fem's own code, which finds the stand-ins and these `names` among its globals.
+    """scikit-fem's function `own`, run with tapekit's stand-ins and `names` as its globals.
 
-    For the functions that only need arrays and matrices that can take in taped values.
+    That is enough for a function that only needs arrays and matrices that can take in taped values.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -81,14 +82,14 @@ def rebound(own: Any, **names: Any) -> Any:
 
 
 def buffered(result: Any) -> Any:
-    """With arrays and matrices that can later take in taped values."""
+    """`result`, with arrays and matrices that can later take in taped values."""
     if type(result) is tuple:
         return tuple(map(buffered, result))
     return _buffers.as_buffer(as_buffer(result))
 
 
 def coordinates(name: str) -> property:
-    """An attribute that a program gets as a buffer, since it makes its first vectors from it."""
+    """A property for points, which a program gets as a buffer, since it makes vectors from them."""
 
     def get(self: Any) -> Any:
         if (points := vars(self).get(name)) is None:

@@ -37,7 +37,8 @@ def _with_square(length: Any, square: Callable[[], Any]) -> Any:
 
 
 def square_of(length: Any) -> Any:
-    """None, unless this is a length of the working tape that is unchanged, and is no control."""
+    """The square of a length, without its root. None unless it is a length of the working tape that
+    is unchanged and is no control."""
     variable, square = vars(length).get("_square", (None, None))
     if square is None or variable is not length._variable or variable.owner:
         return None
@@ -48,6 +49,7 @@ def square_of(length: Any) -> Any:
 
 
 def root(squares: Any) -> Any:
+    """The square root of a sum of squares, as a length that remembers its square."""
     return _with_square(apply_rule(LENGTH, squares), lambda: np.copy(squares))
 
 
@@ -56,7 +58,7 @@ def squared_size(x: Any) -> Any:
 
 
 def _as_it_is_now(x: Any) -> Any:
-    """What later writes into `x` leave alone. A taped value needs no copy for that."""
+    """A snapshot of `x`, which later writes do not reach. A taped value needs no copy for that."""
     if not is_live(x):
         return np.copy(x) if depends_on_taped(x) else np.array(data_of(x))[()]
     if x._placeholder is not None:

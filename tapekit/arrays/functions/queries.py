@@ -14,8 +14,10 @@ from tapekit.arrays.registry import implements
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ops.discrete import STOP_GRADIENT, Query
 
-# The names of each function's arguments. Those before the bar are arrays.
 _NOISE_DECIMALS = 7
+"""Rounding to so many decimals or more keeps a slope of 1. See `_with_slope`."""
+
+# The names of each function's arguments. Those before the bar are arrays.
 _SIGNATURES = {
     "a | axis keepdims where": (np.all, np.any),
     "a | axis keepdims": (np.argmax, np.argmin, np.nanargmax, np.nanargmin, np.count_nonzero),
@@ -39,7 +41,8 @@ def _is_array(value: Any) -> bool:
 
 
 def _with_slope(rounded: Any, x: Any) -> Any:
-    """Steps that fine are meant to clear noise, and a slope of zero would hold only on slivers."""
+    """`rounded`, with a slope of 1. Such fine rounding is meant to clear noise, and its true slope
+    of 0 would hold only between two steps."""
     if x.dtype.kind not in "fc":
         return rounded
     finite = np.where(np.isfinite(x), x, 0.0)
@@ -94,7 +97,7 @@ def open_mesh(*args: Any) -> Any:
 
 
 def _of_the_pattern(function: Any) -> None:
-    """The result's shape follows the values, so it is plain, and a replay checks it."""
+    """Registers a function whose result's shape follows the values, which a replay checks."""
     implements(function)(lambda a: function(fixed(mask_of(a))))
 
 
@@ -103,7 +106,7 @@ for _function in (np.nonzero, np.flatnonzero, np.argwhere):
 
 
 def _off_the_tape(function: Any) -> None:
-    """These give what is the same at every point."""
+    """Registers a function of shapes and types alone, whose result is the same at every point."""
 
     @implements(function, aliasing=True)
     def describe(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reductions and scans."""
+"""Reductions, and cumulative sums and products."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from tapekit.ops.discrete import Query
 from tapekit.ops.ufuncs import CHOICES
 
 _EQUAL = Query(np.equal)
-"""Unlike a comparison in the model, it is meant to be at a tie, and `check` leaves it alone."""
+"""`np.equal` as a query, since `check()` would report a comparison that is at its tie."""
 
 
 def _filled(a: Any, where: Any, neutral: Any) -> Any:
@@ -92,7 +92,7 @@ def _extreme(ufunc: np.ufunc, a: Any, axes: tuple[int, ...], initial: Any, where
         lines = as_lines(_filled(a, where, worst if a.dtype.kind == "f" else initial), axes)
         first = np.broadcast_to(cast(initial, a.dtype), (*lines.shape[:-1], 1))
         a, axes = np.concatenate([first, lines], -1), (lines.ndim - 1,)
-    if is_of_spectrum:  # An even split would hide from them that one is singled out.
+    if is_of_spectrum:  # See `ties.is_of_spectrum`.
         lines = as_lines(a, axes)
         return np.take_along_axis(lines, extremes.FIRST[ufunc](lines, -1, keepdims=True), -1)
     op = extremes.extreme(ufunc, a.shape, axes)
@@ -134,14 +134,14 @@ def product(
     return fold(np.multiply, _countable(a, dtype), axis, keepdims, initial, where)
 
 
-def scan(ufunc: np.ufunc, a: Any, axis: int) -> Any:
+def accumulated(ufunc: np.ufunc, a: Any, axis: int) -> Any:
     """`ufunc.accumulate` for an associative function."""
     shares_ties = ufunc in CHOICES and a.dtype.kind == "f"
-    return (_running_extreme if shares_ties else _scanned)(ufunc, a, axis)
+    return (_running_extreme if shares_ties else _prefix_scan)(ufunc, a, axis)
 
 
 def _running_extreme(ufunc: np.ufunc, a: Any, axis: int) -> Any:
-    """Its derivative is the mean of those of the entries that have reached it so far."""
+    """A running maximum or minimum. Its derivative is the mean of those of the tied entries."""
     best = record(Query(ufunc.accumulate, ufunc.__name__, axis=axis), a)
     reaches = record(_EQUAL, a, best) & np.isfinite(a)
     is_summed = np.reshape([False, True, True], (3,) + (1,) * a.ndim)
@@ -150,16 +150,16 @@ def _running_extreme(ufunc: np.ufunc, a: Any, axis: int) -> Any:
         return later + np.where(record(_EQUAL, earlier[0], later[0]) & is_summed, earlier, 0.0)
 
     tallies = np.stack([best, np.where(reaches, a, 0.0), reaches])
-    _, summed, count = _scanned(merged, tallies, axis + 1)
+    _, summed, count = _prefix_scan(merged, tallies, axis + 1)
     mean = summed / np.maximum(stop_gradient(count), 1)
     return best + (mean - stop_gradient(mean))  # The mean itself is rounded.
 
 
-def _scanned(merge: Callable[[Any, Any], Any], a: Any, axis: int) -> Any:
-    """In linear work and logarithmic depth."""
+def _prefix_scan(merge: Callable[[Any, Any], Any], a: Any, axis: int) -> Any:
+    """The running `merge` along an axis, in linear work and logarithmic depth."""
     if a.shape[axis] < 2:
         return np.copy(a)
-    odd = _scanned(merge, merge(part(a, axis, 0, -1, 2), part(a, axis, 1, None, 2)), axis)
+    odd = _prefix_scan(merge, merge(part(a, axis, 0, -1, 2), part(a, axis, 1, None, 2)), axis)
     even = part(a, axis, 2, None, 2)
     result, before = np.copy(a), (slice(None),) * axis
     result[(*before, slice(1, None, 2))] = odd
@@ -175,7 +175,7 @@ def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
 
 @implements(np.cumprod)
 def cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return scan(np.multiply, *along_one_axis(_countable(a, dtype), axis))
+    return accumulated(np.multiply, *along_one_axis(_countable(a, dtype), axis))
 
 
 def _cumulative(function: Any, accumulate: Any, identity: int) -> None:

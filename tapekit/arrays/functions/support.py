@@ -30,7 +30,7 @@ def in_doubles(a: Any) -> Any:
 
 
 def conjugated(x: Any) -> Any:
-    """For a value that is only read, and so needs no copy."""
+    """`np.conjugate`, without a copy of a real value, for one that is only read."""
     return np.conjugate(x) if x.dtype.kind == "c" else x
 
 
@@ -72,7 +72,7 @@ def as_lines(a: Any, axes: tuple[int, ...]) -> Any:
 
 
 def reshaped(a: Any, shape: Shape) -> Any:
-    """For a value that is only read, or a result of one's own: it is never a view."""
+    """A reshape that is never a view, for a value that is only read, or for a new result."""
     return a if a.shape == shape else record(moves.reshape(a.shape, shape), a)
 
 

@@ -1,4 +1,4 @@
-"""The ties that are not split: those of a `clip` with two bounds, and those of a spectrum."""
+"""The ties whose derivative is not split evenly: in a `clip` with two bounds, and in a spectrum."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ def _is_open(bound: Any) -> bool:
 
 
 def is_of_spectrum(a: Any) -> bool:
-    """Whether these are eigenvalues or singular values, of which a repeated one has no slope."""
+    """Whether these are eigenvalues or singular values. A repeated one has no derivative, and its
+    rule can refuse that only if one entry of the tie is singled out."""
     if not is_live(a) or a._tape is None or a._variable is None:
         return False
     recorder, slot = recorder_of(a._tape), getattr(a._variable, "slot", None)

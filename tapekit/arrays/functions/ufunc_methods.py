@@ -55,7 +55,7 @@ def _associative(ufunc: Any) -> None:
         axis = normalize_axis_index(axis, a.ndim)
         if ufunc in _NAMED:
             return (np.cumsum if ufunc is np.add else np.cumprod)(a, axis)
-        return reductions.scan(ufunc, a, axis)
+        return reductions.accumulated(ufunc, a, axis)
 
 
 def _ordered(ufunc: Any) -> None:

@@ -25,7 +25,7 @@ from tapekit.ir.types import Value
 
 
 def _fixed(read: Callable[[Any], Any]) -> Any:
-    """Programs assign indices back in another type, which changes nothing."""
+    """A property for an index array. Only equal indices may be assigned, as in another type."""
 
     def write(self: Any, indices: Any) -> None:
         if not np.array_equal(np.asarray(indices), np.asarray(read(self))):
@@ -125,7 +125,7 @@ class Access(MatrixBase):
             indexing.assign(self, index, lifted, note)
 
     def _note(self, change: Any, *operands: Any) -> None:
-        """Before an assignment, which SciPy would make by `change(matrix, *operands)`."""
+        """Before an assignment, tell the layout that SciPy would do `change(matrix, *operands)`."""
         storage = self._storage
         for other in self._relatives():
             other._layout_when_shared = other._layout_when_shared or storage.layout

@@ -53,7 +53,7 @@ def _method(function: np.ufunc) -> Callable[..., Any]:
 
 
 def _comparison(symbol: Callable[[Any, Any], Any]) -> Any:
-    """A mask sets a pattern, so it is a plain matrix, and guarded."""
+    """A comparison gives a mask, which sets a pattern. So it is a plain matrix, with a guard."""
 
     def compare(self: Arithmetic, other: Any) -> Any:
         if other is None or isinstance(other, str):

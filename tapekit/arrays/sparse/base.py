@@ -1,4 +1,4 @@
-"""What a taped matrix is, and how it refuses to leave the tape."""
+"""The state of a taped matrix, the class that it passes for, and its refusals to leave the tape."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _OTHERS = "scipy.", "skfem.", "pyamg.", "matplotlib."
 
 
 class MatrixBase:
-    """A storage, seen as one of SciPy's kinds, and perhaps transposed."""
+    """A storage, seen as one of SciPy's classes, and perhaps transposed."""
 
     __array_priority__ = 101.0
     _takes_operators = True
@@ -59,7 +59,7 @@ class MatrixBase:
 
     @abstractmethod
     def _like(self, storage: Storage, kind: Kind, is_transposed: bool = False) -> Any:
-        """Another matrix."""
+        """A new matrix of the full class, which this module cannot import."""
 
     def _part(self) -> Part:
         entries = self._storage.entries()
@@ -69,7 +69,7 @@ class MatrixBase:
         return (columns, rows) if self._is_transposed else (rows, columns)
 
     def _snapshot(self) -> Layout:
-        """SciPy's matrix in its place, as an operand of another layout."""
+        """The layout of SciPy's matrix in its place, with the values that it has now."""
         storage = self._storage
         snapshot = Layout(seen_as, storage.snapshot(), self._kind, self._is_transposed)
         snapshot.is_canonical = storage.layout.is_canonical
@@ -78,7 +78,8 @@ class MatrixBase:
         return snapshot.decided_by(storage.entries().data) if is_dropping else snapshot
 
     def _stored(self, function: Callable[[Any], Any]) -> Layout:
-        """The layout of `function(self)`, for a storage that is turned as this one is."""
+        """The layout of `function(self)`, transposed back if this matrix is its storage's
+        transpose."""
         turn = self._is_transposed
         return Layout(lambda a: function(a).T if turn else function(a), self._snapshot())
 
@@ -105,7 +106,7 @@ class MatrixBase:
             storage.rearrange(layout)
 
     def _summed(self) -> Any:
-        """Many of SciPy's methods first sort a matrix and sum its repeats, in place."""
+        """Itself, sorted and without repeats, as many of SciPy's methods leave it."""
         if self.format in (*LISTED, "bsr") and not self._storage.layout.is_canonical:
             sort = self._rearrange if self.format == "coo" else self._storage.sort_in_place
             sort(self._after("sum_duplicates").canonical())

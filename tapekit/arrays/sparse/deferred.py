@@ -46,7 +46,7 @@ _UNSETTLING = {"__class__", "_root", "_taped", "_origin"}
 
 
 class Deferred(Array):
-    """It has none of an array's attributes yet, and asking for one settles it."""
+    """An array that is not made yet. Reading any of an array's attributes settles it."""
 
     _origin: Any
 
@@ -100,7 +100,7 @@ def _operator(name: str, ufunc: np.ufunc, is_reflected: bool = False) -> None:
 
 
 class Reading(NamedTuple):
-    """The origin of indices, or of a mask."""
+    """How to make deferred indices, or a deferred mask."""
 
     layout: Layout
     read: Callable[[], Any]
@@ -118,6 +118,8 @@ class Reading(NamedTuple):
 
 
 class Indices(Deferred):
+    """Deferred `.indices`, `.indptr`, `.row` or `.col`."""
+
     _origin: Reading
     _taped = False
 
@@ -133,6 +135,8 @@ class Indices(Deferred):
 
 
 class Mask(Deferred):
+    """A deferred test of each entry's indices or value."""
+
     _origin: Reading
 
     def __init__(self, origin: Reading, is_taped: bool) -> None:
@@ -140,7 +144,7 @@ class Mask(Deferred):
 
 
 class Data(Deferred):
-    """The `.data` of the storage that is its origin."""
+    """The deferred `.data` of a storage."""
 
     _origin: Storage
 
@@ -204,7 +208,10 @@ def _is_whole(index: Any) -> bool:
 
 
 def _written(storage: Storage, index: Any, source: Any) -> bool:
-    """Makes the write `data[index] = source`, if it is the same whichever zeros are listed."""
+    """Make the write `data[index] = source`, if it is the same whichever zeros are listed.
+
+    Gives whether it did.
+    """
     if _is_whole(index) and is_listed_by(source, storage.layout):
         if source.dtype != storage.dtype or source._origin.pattern is not storage.pattern:
             return False

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Entries:
-    """`data` is an `Array` that nobody writes into, or else an ndarray: then it is *constant*."""
+    """`data` is a taped `Array` that nobody writes into, or the ndarray of a constant."""
 
     def __init__(self, pattern: Pattern, data: Any) -> None:
         self.pattern, self.data = pattern, data
@@ -35,7 +35,7 @@ class Entries:
 
     @property
     def key(self) -> Hashable:
-        """All that an operation may build into itself."""
+        """What an operation on it may be cached by: the pattern, and a constant's values too."""
         return self if self.is_constant else self.pattern
 
     def terms(self) -> Terms:
@@ -46,8 +46,10 @@ class Entries:
         return Entries(self.pattern, data)
 
     def derived(self, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` gives, recorded once on the working tape. It is not for constants: keys of
-        `shared` hold those, and would keep that tape alive."""
+        """`build()`, recorded only once on the working tape.
+
+        It is not for constants: the keys of `shared` hold those, and would keep that tape alive.
+        """
         now = recording_of(self.data)
         key = key, now is None
         if key not in self._derived or self._derived[key][0] is not now:
@@ -72,7 +74,7 @@ def recorder_for(data: Any) -> Recorder:
 
 
 def recording_of(data: Any) -> Any:
-    """Stands for that recording. What was derived from `data` in another must not be reused."""
+    """A token for the recording that reads `data` now. A cached result holds only there."""
     return recorder_for(data).home if annotate_tape() else None
 
 
@@ -99,7 +101,7 @@ def of_triplets(shape: Size, rows: Any, columns: Any, values: Any) -> Entries:
 
 
 def of_scipy(matrix: Any) -> Entries:
-    """A SciPy matrix as it is now. While it stays so, it gives the same object."""
+    """The entries that a SciPy matrix has now. An unchanged one gives the same object again."""
     if (parents := origins.of(matrix)) and origins.is_followed():
         found = (matrix.reshape((1, -1)) if matrix.ndim == 1 else matrix).tocoo()
         data = origins.marked(wrap(found.data.astype(working_type(found.dtype))), parents)

@@ -77,12 +77,13 @@ class Layout:
         return self._plain
 
     def decided_by(self, values: Any) -> Layout:
+        """Note that the zeros of `values` decide what is stored."""
         if is_taped(values):
             self.deciders[id(values)] = values
         return self
 
     def without_zeros(self, values: Any) -> Layout:
-        """For the result of a sum or a product. The zeros of its operands decide only its order."""
+        """`decided_by`, for a sum or a product. The zeros of its operands decide only its order."""
         if len(self.deciders) > _DEEPEST:
             self.deciders = {}
         self.may_repeat = False
@@ -100,7 +101,7 @@ class Layout:
         return live is None or self._guarded_in is recording_of(live)
 
     def settled(self) -> Any:
-        """The matrix, for a program that goes on with its structure."""
+        """The matrix, with guards that the same entries are zero in every replay."""
         if not self.is_settled():
             for values in self.deciders.values():
                 guard_zeros(values)
@@ -108,7 +109,7 @@ class Layout:
         return self.plain()
 
     def counted(self, count: Callable[[Any], Any]) -> Any:
-        """`count(matrix)`. Only a replay that uses it checks it, so printing it binds nothing."""
+        """`count(matrix)`. Only a replay that uses the count checks it, so a print is free."""
         found = count(self.plain())
         if self.is_settled():
             return found
@@ -141,7 +142,7 @@ def guard_zeros(values: Any) -> None:
 
 
 def copied(matrix: Any) -> Any:
-    """Without the checks of SciPy's constructors, which cost more than a small product."""
+    """A copy without the checks of SciPy's constructors, which cost more than a small product."""
     if isinstance(matrix, np.ndarray) or matrix.format in ("lil", "dok"):
         return matrix.copy()
     copy, parts = object.__new__(type(matrix)), vars(matrix)
@@ -154,7 +155,7 @@ def copied(matrix: Any) -> Any:
 
 
 def constant(value: Any) -> Layout:
-    """Of a SciPy matrix as it is now."""
+    """The layout that a SciPy matrix has now."""
     matrix = copied(value)
     if matrix.dtype.kind not in "fc" and matrix.format in ("lil", "dok"):
         matrix = matrix.astype(float)
@@ -167,7 +168,7 @@ def constant(value: Any) -> Layout:
 
 
 def nonzeros(entries: Entries, kind: Kind, **options: Any) -> Layout:
-    """Of a matrix that is made from a dense array."""
+    """The layout of a matrix that is made from a dense array, and so stores no zeros."""
 
     def build(pattern: Pattern, values: Value) -> Any:
         matrix = pattern.matrix(values).copy()
@@ -180,7 +181,7 @@ def nonzeros(entries: Entries, kind: Kind, **options: Any) -> Layout:
 
 
 def seen_as(matrix: Any, kind: Kind, is_transposed: bool) -> Any:
-    """A storage's matrix, from one of the matrices that hold the storage. Its format stays."""
+    """A storage's SciPy matrix, as one of its holders sees it: transposed, and of that class."""
     matrix = matrix.T if is_transposed else matrix
     if matrix.ndim != kind.ndim:
         shape = (1, *matrix.shape)[-kind.ndim :]

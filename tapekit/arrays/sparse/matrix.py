@@ -1,4 +1,4 @@
-"""The taped sparse matrix, and its forms. One class stands for all of SciPy's: see `Kind`."""
+"""The taped sparse matrix and its conversions. One class stands for all of SciPy's: see `Kind`."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class SparseMatrix(Arithmetic, Access):
         return SparseMatrix(self._storage.copy(), self._kind, self._is_transposed)
 
     def _sharing(self, kind: Kind, is_transposed: bool) -> SparseMatrix:
-        """A matrix that has the same arrays in SciPy."""
+        """A new matrix that in SciPy would share its arrays with this one."""
         if self.format in LISTED:
             return SparseMatrix(self._storage, kind, is_transposed)
         storage = self._storage.copy()
@@ -162,5 +162,5 @@ class SparseMatrix(Arithmetic, Access):
 
 
 def matrix_of(entries: Entries, kind: Kind, layout: Layout | None = None) -> SparseMatrix:
-    """Without a layout, it stores the entries that are not zero."""
+    """A taped matrix of these entries. Without a layout, it lists those that are not zero."""
     return SparseMatrix(Storage(entries, layout or nonzeros(entries, kind)), kind)

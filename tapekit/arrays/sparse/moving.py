@@ -1,7 +1,7 @@
-"""SciPy's own functions that only move entries, applied to taped ones.
+"""SciPy's functions that only rearrange entries, such as `bmat` or `reshape`, for taped matrices.
 
-The function runs once, on operands whose entries are their own numbers. So its arguments, its
-checks and the kind of its result are SciPy's.
+The function runs once, on operands whose entries are their own positions. Its result then says
+where each entry goes, and the arguments, the checks and the class of the result are SciPy's.
 """
 
 from __future__ import annotations
@@ -50,8 +50,8 @@ class Kind(NamedTuple):
 
 @cache
 def result_format(function: Callable[..., Any], *operands: tuple[Any, tuple[int, ...]]) -> str:
-    """That of SciPy's result, or "csr" if it has none. An operand is a kind, or None for a dense
-    array, and a shape whose lengths are 2 at most."""
+    """The format of SciPy's result, or "csr" if it has none. Each operand is a `Kind`, or None for
+    a dense array, with a shape whose lengths are 2 at most."""
     try:
         samples = [
             getattr(sparse, kind.name)(np.ones(shape)) if kind else np.ones(shape)[()]
@@ -63,6 +63,8 @@ def result_format(function: Callable[..., Any], *operands: tuple[Any, tuple[int,
 
 
 class Part(NamedTuple):
+    """The entries of a matrix, and the class that it stands for."""
+
     entries: Entries
     kind: Kind
 

@@ -1,4 +1,4 @@
-"""Refuses a matrix that a write would have reached in SciPy and has not here, or the other way."""
+"""Refuses a matrix that a write would have reached in SciPy and has not here, or the reverse."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from tapekit.errors import UnsupportedError
 
 
 class Sharing:
-    """Among storages that are apart here, and whose `.data` may be one array in SciPy. Each takes
-    part as a `Member`."""
+    """A group of storages that are separate here, and whose `.data` may be one array in SciPy."""
 
     def __init__(self) -> None:
         self.members: WeakSet[Member] = WeakSet()
@@ -33,6 +32,8 @@ class Sharing:
 
 
 class Member:
+    """A storage's place in such a group. It is stale once another member has been written to."""
+
     def __init__(self, sharing: Sharing) -> None:
         sharing.catch_up()
         sharing.members.add(self)
@@ -49,8 +50,8 @@ class Member:
 
 
 def check_still_shared(before: Layout, now: Layout) -> None:
-    """For a matrix that holds a storage which another has assigned into. SciPy parts the two if
-    that adds an entry."""
+    """For a matrix whose storage another matrix has assigned into. If that added an entry, SciPy
+    would have given the other new arrays, so the two no longer agree."""
     if now.plain().format == "coo" or now.settled().nnz != before.settled().nnz:
         raise UnsupportedError(
             "This sparse matrix shared its entries with another, as A.T and csr_array(A) do with "

@@ -53,7 +53,7 @@ def factor_of(a: Entries, solver: Solver | None) -> Any:
 
 
 def _name_of(solver: Any) -> Any:
-    """Equal solvers share factors. A factor holds its solver, so an id stays taken."""
+    """The key of a solver's factors. Its id is safe for one, since a factor holds its solver."""
     try:
         hash(solver)
     except TypeError:
@@ -110,7 +110,7 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
 
 
 def _check_consistent(factor: Any, b: Any, transposed: bool, is_recorded: bool) -> None:
-    """A functional would refuse the load too, but this is the line to blame."""
+    """Refuse a load that a singular matrix cannot balance, at the line of the solve."""
     op = CheckLoad(transposed)
     if not is_recorded:
         op.apply(factor, data_of(b))

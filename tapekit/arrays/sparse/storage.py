@@ -116,7 +116,7 @@ class Storage:
 
     @property
     def pending(self) -> Edits | None:
-        """The assignments that wait, if what is going on now may read them."""
+        """The assignments that are not applied yet, if the working tape has made them."""
         self._check_sharing()
         return self._edits if self._editing_tape is _tape_now() else None
 
@@ -132,7 +132,7 @@ class Storage:
         return self._layout
 
     def layout_between_edits(self, select: Callable[[Any], Any], block: Entries) -> Layout:
-        """That of a block of the matrix, at a cost that does not follow the number of edits."""
+        """The layout of a block of the matrix, at a cost that does not grow with the edits."""
         old, changes, count = self._entries, self._changes, len(self._changes)
         base = Layout(filled, self._layout, old.pattern, data_of(old.data))
         layout = Layout(lambda: select(changed(base, changes[:count]).plain()))
@@ -181,7 +181,7 @@ class Storage:
         return data
 
     def triplets(self) -> Triplets:
-        """From now on the matrix reads their data, which may become a control."""
+        """Settle `.data`. From now on the matrix reads that array, which may become a control."""
         self._apply_edits()
         if self._triplets is not None:
             return self._triplets
@@ -323,7 +323,8 @@ class Storage:
             edits.write(rows, columns, values)
 
     def clear_stored(self, rows: Value, columns: Value) -> int:
-        """Set the block of these rows and columns to zero. Gives how much of it `.data` lists."""
+        """Set the block of these rows and columns to zero. Gives how many entries of it `.data`
+        lists."""
         if (given := self._triplets) is not None and given.places is not None:
             pattern, places = given.places
             given.data[found := places[pattern.in_block(rows, columns)]] = 0.0
@@ -338,6 +339,7 @@ class Storage:
             self.part_from_data()
 
     def part_from_data(self) -> None:
+        """Stop following the `.data` that the user holds, as SciPy does when it gets new arrays."""
         if self._triplets is not None:
             self._replace(self._current())
 

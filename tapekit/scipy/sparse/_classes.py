@@ -86,7 +86,8 @@ def _taped(
 
 
 def _rebuilt(kind: Kind, arrays: Any, shape: Any, copy: bool) -> Any:
-    """The matrix of another's deferred data and indices, whichever entries they list. Or None."""
+    """For `csr_array((A.data, A.indices, A.indptr), shape)` and the like, with deferred arrays: a
+    matrix that shares the entries of `A`, without settling them. Otherwise None."""
     data, *rest = arrays
     is_triplets = len(rest) == 1 and isinstance(rest[0], tuple | list)
     readings = [reading_of(indices) for indices in (rest[0] if is_triplets else rest)]

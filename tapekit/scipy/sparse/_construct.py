@@ -79,7 +79,7 @@ diags_array = constructing(sparse.diags_array)(partial(_from_diagonals, sparse.d
 
 
 def _identity(function: Callable[..., Any]) -> Callable[..., Any]:
-    """It has no taped argument, but `format="lil"` may be given taped entries later."""
+    """These have no taped argument, but give a buffer, which may get taped entries later."""
     return constructing(function)(function)
 
 

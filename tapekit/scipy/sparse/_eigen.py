@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import linalg
 
 from tapekit.arrays.functions.linalg.general_spectra import pairs_of
-from tapekit.arrays.functions.linalg.spectra import eigenpairs, steady
+from tapekit.arrays.functions.linalg.spectra import eigenpairs, with_recorded_signs
 from tapekit.arrays.recording import record
 from tapekit.arrays.sparse import matrix_of
 from tapekit.arrays.sparse.operands import part_of
@@ -57,7 +57,7 @@ def eigsh(
     chosen = record(Query(choice.positions, "chosen"), spectrum)
     values = values[chosen]
     if return_eigenvectors:
-        return values, steady(vectors[:, chosen])
+        return values, with_recorded_signs(vectors[:, chosen])
     if sigma is None and which[1] == "M":  # Without vectors, ARPACK gives the best one last.
         values = values[np.argsort(np.abs(values), kind="stable")]
     return values[::-1] if sigma is None and which[0] == "S" else values

@@ -34,7 +34,8 @@ _PARTS = "L", "U", "perm_r", "perm_c"
 
 
 def system_of(A: Any, solver: Solver | None) -> tuple[Entries, bool]:
-    """The direct solver shares a factor with the transpose. Others get the matrix they expect."""
+    """Its entries, and whether they are transposed. Only the direct solver shares a factor with the
+    transpose."""
     return as_stored(A) if solver is None else (part_of(A).entries, False)
 
 

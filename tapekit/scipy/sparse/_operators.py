@@ -51,16 +51,18 @@ class LinearOperator(_SCIPYS, metaclass=_AnyOperator):  # type: ignore[misc,vali
             super()._init_dtype()
 
     def matvec(self, x: Any) -> Any:
-        return product(self, x) if _is_followed(x) else super().matvec(x)
+        return product(self, x) if _may_be_taped(x) else super().matvec(x)
 
     def rmatvec(self, x: Any) -> Any:
-        return product(self, x, True) if _is_followed(x) else super().rmatvec(x)
+        return product(self, x, True) if _may_be_taped(x) else super().rmatvec(x)
 
     def matmat(self, X: Any) -> Any:
-        return self._matmat(_checked(X, self.shape[1], 2)) if _is_followed(X) else super().matmat(X)
+        return (
+            self._matmat(_checked(X, self.shape[1], 2)) if _may_be_taped(X) else super().matmat(X)
+        )
 
     def rmatmat(self, X: Any) -> Any:
-        if not _is_followed(X):
+        if not _may_be_taped(X):
             return super().rmatmat(X)
         return self._rmatmat(_checked(X, self.shape[0], 2))
 
@@ -69,7 +71,7 @@ class LinearOperator(_SCIPYS, metaclass=_AnyOperator):  # type: ignore[misc,vali
             return _Combined(super().dot(x), _chained, self, x)
         if np.isscalar(x) or (has_taped(x) and not np.ndim(x)):
             return _Combined(super().dot(1j if np.iscomplexobj(x) else 1.0), _scaled, self, x)
-        if not _is_followed(x):
+        if not _may_be_taped(x):
             return super().dot(x)
         return self.matvec(x) if np.shape(x)[1:] in ((), (1,)) else self.matmat(x)
 
@@ -214,7 +216,7 @@ def product(operator: Any, x: Any, adjoint: bool = False) -> Any:
     return np.reshape(y if depends_on_taped(y) else np.asarray(y), (height, *x.shape[1:]))
 
 
-def _is_followed(x: Any) -> bool:
+def _may_be_taped(x: Any) -> bool:
     return (annotate_tape() or has_taped(x)) and not is_sparse(x) and not isinstance(x, np.matrix)
 
 

@@ -47,8 +47,11 @@ def _rough_r(a: Value, cutoff: Value, scaled: bool) -> Value:
 
 
 def _tall_qr(a: Any, cutoff: Any, scaled: bool = False) -> tuple[Any, Any]:
-    """Any fixed R₀ leaves the factors of `a R₀⁻¹` to find, and for LAPACK's those are so well
-    conditioned that a Cholesky factorisation gives them, with all their derivatives."""
+    """The QR factors of a tall matrix, with all their derivatives.
+
+    LAPACK's R₀ is taken as a constant. The factors of `a R₀⁻¹` are then so well conditioned that a
+    taped Cholesky factorisation gives them.
+    """
     rough = record(Query(_rough_r, "qr", cutoff=cutoff, scaled=scaled), a)
     near_q = _divided(a, rough)
     rest = adjoint(cholesky(adjoint(near_q) @ near_q))

@@ -49,7 +49,7 @@ def _stamp(a: Any) -> tuple[Any, ...]:
 
 
 def remember(a: Any, key: Hashable, found: Any) -> None:
-    """Note something on a live array. It holds on this tape, until the array is written to."""
+    """Keep `found` on a live array, for as long as it is on this tape and is not written to."""
     vars(a).setdefault("_remembered", {})[key] = _stamp(a), found
 
 
@@ -61,7 +61,7 @@ def recall(a: Any, key: Hashable) -> Any:
 
 
 def once(a: Any, key: Hashable, build: Callable[[], Any]) -> Any:
-    """What `build` records from `a`. A time loop gets the same nodes in every step."""
+    """`build()`, recorded only once while `a` is unchanged. So a time loop factorises `a` once."""
     if (found := recall(a, key)) is None:
         found = build()
         if is_live(a):

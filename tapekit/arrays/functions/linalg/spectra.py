@@ -40,8 +40,8 @@ def _signs(vectors: Value, recorded: Value) -> Value:
     return np.where(column_products(recorded, vectors) < 0, -1.0, 1.0)[..., None, :]
 
 
-def steady(vectors: Any, real_row: int = 0) -> Any:
-    """`vectors`, with the signs or phases in which they are closest to the recorded ones.
+def with_recorded_signs(vectors: Any, real_row: int = 0) -> Any:
+    """`vectors`, with the signs or phases that are closest to the recorded ones, in every replay.
 
     Where LAPACK has made the entry in `real_row` real, it stays so, as in a plain run.
     """
@@ -70,7 +70,7 @@ def dense_eigenpairs(
         stored = [spread(operands.hermitian(matrix, lower), shape) for matrix in given]
         pencil = Dense(solver, (shape,) * len(given))
         _, values, vectors = eigenpairs(pencil, stored, with_vectors)
-        vectors = steady(vectors, 0 if lower else -1) if with_vectors else None
+        vectors = with_recorded_signs(vectors, 0 if lower else -1) if with_vectors else None
     return EighResult(values, vectors) if with_vectors else values
 
 
@@ -110,7 +110,7 @@ def svd(
     descending = ..., slice(None, min(m, n) - 1, -1)
     if not compute_uv:
         return np.copy(values[descending])
-    both = np.sqrt(2) * steady(vectors[descending], m if m >= n else 0)
+    both = np.sqrt(2) * with_recorded_signs(vectors[descending], m if m >= n else 0)
     return SVDResult(both[..., :m, :], np.copy(values[descending]), adjoint(both[..., m:, :]))
 
 
