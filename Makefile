@@ -6,7 +6,7 @@ SOLVING = $(wildcard $(addprefix tests/test_,*solves.py sparse_factors.py fem*.p
 # A few tests for each library that tapekit depends on.
 LIBRARY_TESTS = $(addprefix tests/,test_demo.py test_docstrings.py test_like_numpy.py test_skfem.py \
 	test_direct_solves.py test_multigrid_modes.py test_checkpointing.py inverse/test_curves.py \
-	views/test_pictures.py compile/test_compiled_solves.py mpi)
+	views/test_pictures.py compile/test_compiled_solves.py inverse/test_mma.py mpi)
 
 .PHONY: demo test lint docs bench bench-clients notebooks
 .PHONY: test-examples test-packages test-kernels test-sparse test-lowest test-pyadjoint test-tensorflow test-dolfinx test-firedrake
@@ -87,7 +87,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/python -m pip install --quiet uv
 	.venv-lowest/bin/python -m uv pip install --quiet --resolution lowest-direct --only-binary :all: \
-		--no-binary tapekit --editable '.[fem,amg,sparse,compile,mpi]'
+		--no-binary tapekit --editable '.[fem,amg,sparse,compile,mma,mpi]'
 	.venv-lowest/bin/python -m uv pip install --quiet meshio mpich playwright pytest pytest-xdist
 	touch $@
 

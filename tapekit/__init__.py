@@ -36,6 +36,7 @@ from tapekit.transforms import grad, hessian, jacobian, value_and_grad
 if TYPE_CHECKING:
     from tapekit.arrays.primitive import primitive
     from tapekit.hook import install_import_hook
+    from tapekit.inverse.matrices import bilaplacian
     from tapekit.inverse.optimum import minimize
     from tapekit.inverse.posterior import laplace
     from tapekit.nonlinear import solve_nonlinear
@@ -54,6 +55,7 @@ __all__ = [
     "TapeBlock",
     "TapeError",
     "array",
+    "bilaplacian",
     "compute_derivative",
     "compute_gradient",
     "compute_hessian",
@@ -84,6 +86,7 @@ __all__ = [
 
 # These load at their first use, with the libraries behind them.
 _LAZY = {
+    "bilaplacian": "inverse.matrices",
     "install_import_hook": "hook",
     "laplace": "inverse.posterior",
     "minimize": "inverse.optimum",

@@ -23,6 +23,7 @@ from tapekit.tape import calls
 from tapekit.tape.functional import OPTIONS, ReducedFunctional
 from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.working import push_tape
+from tapekit.transforms.methods import note_taken
 
 
 def trace(function: Callable[..., Any], controls: Any, **options: Any) -> ReducedFunctional:
@@ -53,7 +54,8 @@ def trace(function: Callable[..., Any], controls: Any, **options: Any) -> Reduce
         raise InputError("A functional needs at least one control.")
     is_tree = [_is_tree(x) if is_spread else trees.is_container(x) for x in arguments]
     if not any(is_tree):
-        return _Traced(function, Enlist(controls).delist(list(map(_control, arguments))), options)
+        made = Enlist(controls).delist(list(map(_control, arguments)))
+        return _starting_from(arguments, _Traced(function, made, options))
     names = [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL]
     names += [f"args[{i}]" for i in range(len(arguments))]
     if not is_spread and type(controls) not in (list, tuple):
@@ -70,7 +72,15 @@ def trace(function: Callable[..., Any], controls: Any, **options: Any) -> Reduce
     integers = [path for path, leaf in zip(structure.paths, leaves) if type(leaf) is int]
     of_leaves = partial(_call, function, structure, is_spread, integers)
     flat = _Traced(of_leaves, list(map(_named_control, leaves, structure.paths)), options)
-    return NamedFunctional(flat, structure)
+    return NamedFunctional(_starting_from(leaves, flat), structure)
+
+
+def _starting_from(given: list[Any], functional: _Traced) -> _Traced:
+    """A new control that copies a computed value goes on depending on it, until it is set."""
+    values = [each.control if isinstance(each, Control) else each for each in given]
+    pairs = zip(values, functional.controls)
+    note_taken(functional, [None if value is new.control else value for value, new in pairs])
+    return functional
 
 
 def _positional(function: Callable[..., Any]) -> list[Parameter]:

@@ -1,5 +1,9 @@
 """What is done with a functional: finding the optimum, and its error bars.
 
-`minimize` begins in `optimum.py`: it states a `problem`, and a `descent` runs one of SciPy's
-`methods` on it. `laplace` is in `posterior.py`. Both work in the coordinates of a `metric`.
+`minimize` begins in `optimum.py`. A `statement` turns its arguments into a `problem`, and a `run`
+repeats a `descent` by one of the `methods` until that has converged. `recording` then puts the
+optimum on the tape, with derivatives from the `optimality` conditions.
+
+`laplace` is in `posterior.py`, and finds a `spectrum`. Both work in the coordinates of a `metric`,
+which comes from one of the user's `matrices`.
 """

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from pyadjoint import EqualityConstraint, InequalityConstraint
+from pyadjoint import EqualityConstraint, InequalityConstraint, stop_annotating
 from pyadjoint.optimization.constraints import MergedConstraints
 from pyadjoint.reduced_functional import AbstractReducedFunctional
 from scipy import optimize, sparse
 
+from tapekit.arrays.lifting import lift
+from tapekit.arrays.recording import data_of
 from tapekit.errors import InputError
 from tapekit.inverse.by_name import in_order_of
+from tapekit.inverse.problem import Constraint
 from tapekit.ir.types import Value
 from tapekit.tape.flat import FlatFunctional, Layout
 from tapekit.trees import Structure
@@ -60,59 +63,62 @@ class Untaped:
         return (ahead - self.gradient(weights)) / step
 
 
-ConstraintFunction = FlatFunctional | Untaped
-
-
-class Constraint(NamedTuple):
-    """`lower <= function(x) <= upper`, entry by entry."""
-
-    function: ConstraintFunction
-    lower: Value
-    upper: Value
+class Linear(Untaped):
+    def __init__(self, matrix: Value, x: Value) -> None:
+        self.matrix = matrix
+        super().__init__(lambda x: matrix @ x, lambda x: matrix, x)
 
 
 def constraints_of(
     given: Any, layout: Layout, start: Value, structure: Structure | None
 ) -> list[Constraint]:
+    """Their limits are taped if the user's are."""
     if given is None:
         return []
     if isinstance(given, list | tuple | MergedConstraints):
         return [c for part in given for c in constraints_of(part, layout, start, structure)]
-    function, jacobian, limits = _parts(given, layout)
-    flat: ConstraintFunction
-    if isinstance(function, AbstractReducedFunctional):
-        flat = in_order_of(structure, function)
-        size = flat.outputs.size
-        if flat.controls.shapes != layout.shapes:
-            raise InputError(
-                f"A constraint has controls of shapes {flat.controls.shapes}. Give it those of the "
-                f"objective, in the same order: {layout.shapes}."
-            )
-    elif callable(function) and callable(jacobian):
-        flat = Untaped(function, jacobian, start)
-        size = flat.size
-    else:
-        raise InputError(
-            "A constraint is a functional g in one of SciPy's forms: NonlinearConstraint(g, lower, "
-            'upper), {"type": "eq", "fun": g} for g = 0, or {"type": "ineq", "fun": g} for g >= 0. '
-            "A plain function needs its jac, or tapekit.trace makes a functional of it."
-        )
-    if any(np.size(limit) not in (1, size) for limit in limits):
+    function, jacobian, limits = _parts(given)
+    with stop_annotating():
+        flat = _function(given, function, jacobian, layout, start, structure)
+    size = flat.size if isinstance(flat, Untaped) else flat.outputs.size
+    limits = tuple(map(lift, limits))
+    if any(limit.size not in (1, size) for limit in limits):
         raise InputError(f"A constraint has {size} entries. Give it as many limits, or one.")
     lower, upper = (np.broadcast_to(np.ravel(limit), size).astype(float) for limit in limits)
-    if not (lower <= upper).all():
+    if not (data_of(lower) <= data_of(upper)).all():
         raise InputError("A constraint's lower limit is above its upper one, or one is NaN.")
     return [Constraint(flat, lower, upper)]
 
 
-def _parts(given: Any, layout: Layout) -> tuple[Any, Any, tuple[Any, ...]]:
+def _function(
+    given: Any,
+    function: Any,
+    jacobian: Any,
+    layout: Layout,
+    start: Value,
+    structure: Structure | None,
+) -> FlatFunctional | Untaped:
+    if isinstance(given, optimize.LinearConstraint):
+        if given.A.shape[1] != layout.size:
+            raise InputError(f"A LinearConstraint needs {layout.size} columns, one for each entry.")
+        return Linear(given.A.copy(), start)
+    if isinstance(function, AbstractReducedFunctional):
+        return in_order_of(structure, function, layout.shapes, "A constraint")
+    if callable(function) and callable(jacobian):
+        return Untaped(function, jacobian, start)
+    raise InputError(
+        "A constraint is a functional g in one of SciPy's forms: NonlinearConstraint(g, lower, "
+        'upper), {"type": "eq", "fun": g} for g = 0, or {"type": "ineq", "fun": g} for g >= 0. '
+        "A plain function needs its jac, or tapekit.trace makes a functional of it."
+    )
+
+
+def _parts(given: Any) -> tuple[Any, Any, tuple[Any, ...]]:
     """The function, its Jacobian and its limits."""
     if isinstance(given, optimize.NonlinearConstraint):
         return given.fun, given.jac, (given.lb, given.ub)
     if isinstance(given, optimize.LinearConstraint):
-        if given.A.shape[1] != layout.size:
-            raise InputError(f"A LinearConstraint needs {layout.size} columns, one for each entry.")
-        return (lambda x: given.A @ x), (lambda x: given.A), (given.lb, given.ub)
+        return None, None, (given.lb, given.ub)
     if isinstance(given, dict) and given.get("type") in ("eq", "ineq"):
         function, jacobian, extra = given.get("fun"), given.get("jac"), given.get("args", ())
         limits = 0.0, 0.0 if given["type"] == "eq" else np.inf

@@ -10,7 +10,7 @@ from numpy.linalg import norm
 
 from tapekit.errors import InputError
 from tapekit.inverse import remainder
-from tapekit.inverse.methods import Method, Units, run_scipy
+from tapekit.inverse.methods import Method, Units, run_method
 from tapekit.inverse.problem import Problem
 from tapekit.ir.types import Value
 
@@ -144,13 +144,15 @@ class Descent:
 
     def run_with_constraints(self, method: Method, tol: float, options: dict[str, Any]) -> Outcome:
         """SciPy's tests are absolute, so they count only in units that fit the last point."""
-        accepted = None
+        accepted, options = None, {**method.tolerances, **options}
+        if method.relative:
+            options[method.relative] = tol
         for _ in range(_ATTEMPTS):
             before = self.current
             length = first_length(before.y)
             force = self._typical_gradient(length)
             units = Units.of(method, length, force)
-            result = self._attempt(method, units, -1.0, {**method.tolerances, **options})
+            result = self._attempt(method, units, -1.0, options)
             y = self.current.y
             has_moved = norm(y - before.y) > np.sqrt(tol) * norm(y)
             if not result.success and accepted is not None and not has_moved:
@@ -185,7 +187,7 @@ class Descent:
         if "maxiter" in options:
             options = {**options, "maxiter": max(options["maxiter"] - self.iterations, 1)}
         start, hessian = self.current.y, self.merit.hessian
-        result = run_scipy(
+        result = run_method(
             method, self.problem, start, self.evaluate, hessian, iterated, units, options
         )
         if method.constraints and result.success:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapekit.inverse.constraints import Constraint
-from tapekit.inverse.problem import Problem
+from tapekit.inverse.problem import Constraint, Problem
 from tapekit.ir.types import Value
 
 _ROUNDING = 1e-12

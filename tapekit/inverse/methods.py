@@ -1,4 +1,4 @@
-"""SciPy's optimisers: what each takes, and a run of one in units that suit it."""
+"""The optimisers: what each takes, and a run of one in units that suit it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from scipy import optimize
 from scipy.sparse.linalg import LinearOperator
 
 from tapekit.errors import InputError
-from tapekit.inverse.constraints import Constraint
-from tapekit.inverse.problem import Problem
+from tapekit.inverse.mma import mma
+from tapekit.inverse.problem import Constraint, Problem
 from tapekit.ir.types import Value
 
+GAUSS_NEWTON = "Gauss-Newton"
 _TINY = 1e-300
 
 
@@ -26,6 +27,12 @@ class Method(NamedTuple):
     constraints: bool = False
     exhausted: int = 1
     """The status of a result that has used up its iterations."""
+    relative: str = ""
+    """With constraints, the option that takes `tol`."""
+
+    @property
+    def scipy_name(self) -> str:
+        return "trust-ncg" if self.name == GAUSS_NEWTON else self.name
 
 
 _METHODS = [
@@ -44,12 +51,14 @@ _METHODS = [
         exhausted=0,
     ),
     Method("SLSQP", {"ftol": 1e-11}, bounds=True, constraints=True, exhausted=9),
+    Method(GAUSS_NEWTON, {"gtol": _TINY, "max_trust_radius": 1e100}, hessian=True),
+    Method("MMA", {}, bounds=True, constraints=True, relative="xtol"),
 ]
 
 
 def method_named(name: Any) -> Method:
     for method in _METHODS:
-        if method.name.lower() == str(name).lower():
+        if method.name.lower() == str(name).lower().replace("gauss-newton-cg", "gauss-newton"):
             return method
     raise InputError(f"No method {name!r}. Choose from {', '.join(m.name for m in _METHODS)}.")
 
@@ -67,7 +76,7 @@ class Units(NamedTuple):
         return Units(length, length * slope or 1.0)
 
 
-def run_scipy(
+def run_method(
     method: Method,
     problem: Problem,
     start: Value,
@@ -108,7 +117,7 @@ def run_scipy(
         function,
         start / length,
         jac=True,
-        method=method.name,
+        method=mma if method.name == "MMA" else method.scipy_name,
         callback=callback,
         options=options,
         **extra,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,89 +12,136 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
-from tapekit.clients.vectors import as_scipy
-from tapekit.errors import InputError, require_memory
+from tapekit.errors import InputError, SolveError, require_memory
 from tapekit.ir.types import Value
-from tapekit.tape.flat import Layout
+from tapekit.ops.sparse_pattern import split
+from tapekit.solvers.factor import Factor
+from tapekit.sweeps.jacobians.dense import spans
 
 _SMALLEST_BLOCK = 64
+_ASYMMETRY = 1e-6
+"""Single precision leaves this much between the two triangles."""
 
 
-def as_matrix(given: Any, layout: Layout, what: str) -> Value:
-    """A CSC array over all controls, from a number, a diagonal, a matrix, or one for each."""
-    shapes = layout.shapes
-    given = list(map(as_scipy, given)) if isinstance(given, list | tuple) else as_scipy(given)
-    has_one_each = layout.listed and isinstance(given, list | tuple) and len(given) == len(shapes)
-    # The rows of a matrix over scalar controls are as many as the controls, too.
-    if has_one_each and (
-        len(shapes) == 1 or not all(np.shape(part) == (layout.size,) for part in given)
-    ):
-        return sparse.block_diag([_block(*pair, what) for pair in zip(given, shapes)], "csc")
-    return _block(given, shapes[0] if len(shapes) == 1 else (layout.size,), what)
-
-
-def _block(given: Any, shape: tuple[int, ...], what: str) -> Value:
-    size = int(np.prod(shape))
-    matrix = given if sparse.issparse(given) else np.asarray(given)
-    if matrix.dtype.kind not in "biuf":
-        raise InputError(f"{what} must be a real number, a diagonal, or a dense or sparse matrix.")
-    if matrix.shape == (size, size):
-        return sparse.csc_array(matrix, dtype=float, copy=True)
-    if sparse.issparse(matrix) or matrix.shape not in ((), (size,), shape):
-        raise InputError(f"{what} has shape {matrix.shape}, and needs {(size, size)} or {(size,)}.")
-    return sparse.diags_array(np.broadcast_to(matrix.ravel(), size).astype(float), format="csc")
-
-
-class Metric:
+class Metric(ABC):
     """Each method takes a vector, or a matrix of them as columns."""
 
+    size: int
+
+    @abstractmethod
+    def whiten(self, x: Value) -> Value:
+        """Lᵀ x."""
+
+    @abstractmethod
+    def colour(self, y: Value) -> Value:
+        """L⁻ᵀ y."""
+
+    @abstractmethod
+    def whiten_gradient(self, g: Value) -> Value:
+        """L⁻¹ g."""
+
+    def inverse_diagonal(self) -> Value:
+        """The diagonal of M⁻¹, from all columns of L⁻ᵀ."""
+        columns = unit_columns(self.size, self.size)
+        return sum((self.colour(units) ** 2).sum(axis=1) for units in columns)
+
+
+def unit_columns(size: int, longest: int) -> Any:
+    """The identity matrix in blocks of columns, whose images of `longest` rows are small too."""
+    width = max(1, 2**21 // max(size, longest, 1))
+    return (np.eye(size, min(width, size - first), -first) for first in range(0, size, width))
+
+
+def metric_of(matrix: Value, what: str) -> Metric:
+    """Of a dense or a sparse matrix."""
+    stored = matrix.nnz if sparse.issparse(matrix) else np.count_nonzero(matrix)
+    if stored <= max(matrix.shape[0], 0.05 * matrix.shape[0] ** 2):
+        return SparseMetric(sparse.csc_array(matrix), what)
+    return DenseMetric(matrix.toarray() if sparse.issparse(matrix) else matrix, what)
+
+
+def _refusal(what: str) -> InputError:
+    return InputError(f"{what} must be finite, symmetric and positive definite.")
+
+
+def _has_clear_pivots(pivots: Value, diagonal: Value) -> bool:
+    return bool((pivots > len(pivots) * np.finfo(float).eps * diagonal).all())
+
+
+class DenseMetric(Metric):
+    """It factorises `matrix` in place."""
+
     def __init__(self, matrix: Value, what: str) -> None:
-        refusal = InputError(f"{what} must be finite, symmetric and positive definite.")
-        diagonal = matrix.diagonal()
+        self.size, diagonal = len(matrix), matrix.diagonal().copy()
+        probe = np.random.default_rng(0).uniform(0.5, 1.0, self.size)
+        asymmetry = np.abs(matrix @ probe - probe @ matrix).max()
+        if not asymmetry <= _ASYMMETRY * np.sqrt(self.size) * diagonal.max():
+            raise _refusal(what)
+        in_fortran_order = matrix if matrix.flags.f_contiguous else matrix.T
+        try:
+            self._root = linalg.cholesky(in_fortran_order, True, True, check_finite=False)
+        except linalg.LinAlgError:
+            raise _refusal(what) from None
+        if not _has_clear_pivots(self._root.diagonal() ** 2, diagonal):
+            raise _refusal(what)
+
+    def whiten(self, x: Value) -> Value:
+        return self._root.T @ x
+
+    def colour(self, y: Value) -> Value:
+        return linalg.solve_triangular(self._root, y, "T", lower=True, check_finite=False)
+
+    def whiten_gradient(self, g: Value) -> Value:
+        return linalg.solve_triangular(self._root, g, lower=True, check_finite=False)
+
+
+class SparseMetric(Metric):
+    def __init__(self, matrix: Value, what: str) -> None:
+        self.size, diagonal = matrix.shape[0], matrix.diagonal()
         if not (np.isfinite(matrix.data).all() and (diagonal > 0).all()):
-            raise refusal
-        # Single precision leaves this much between the two triangles.
-        if abs(matrix - matrix.T).max() > 1e-6 * diagonal.max():
-            raise refusal
+            raise _refusal(what)
+        if abs(matrix - matrix.T).max() > _ASYMMETRY * diagonal.max():
+            raise _refusal(what)
         self.matrix = matrix = sparse.csc_array((matrix + matrix.T) / 2)
         self._lu = None
         if matrix.nnz == len(diagonal):
-            self._root = sparse.diags_array(np.sqrt(diagonal), format="csr")
+            self._root = self._transposed = sparse.diags_array(np.sqrt(diagonal), format="csr")
             self._inverse = sparse.diags_array(1 / diagonal, format="csr")
             return
         try:
             # Without pivoting, LU of such a matrix is its Cholesky factorisation.
             lu = splu(matrix, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
         except RuntimeError:
-            raise refusal from None
+            raise _refusal(what) from None
         pivots = lu.U.diagonal()
-        floor = len(pivots) * np.finfo(float).eps * diagonal[np.argsort(lu.perm_c)]
-        if not (np.array_equal(lu.perm_r, lu.perm_c) and (pivots > floor).all()):
-            raise refusal
+        is_symmetric = np.array_equal(lu.perm_r, lu.perm_c)
+        if not (is_symmetric and _has_clear_pivots(pivots, diagonal[np.argsort(lu.perm_c)])):
+            raise _refusal(what)
         self._lu = lu
         self._root = sparse.csr_array(lu.L @ sparse.diags_array(np.sqrt(pivots)))[lu.perm_r]
+        self._transposed = self._root.T
 
-    @cached_property
-    def _transposed(self) -> Value:
-        return self._root.T
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseMetric, (self.matrix, "The matrix")
 
     def _solve(self, b: Value) -> Value:
         return self._inverse @ b if self._lu is None else self._lu.solve(b)
 
     def whiten(self, x: Value) -> Value:
-        """Lᵀ x."""
         return self._transposed @ x
 
     def colour(self, y: Value) -> Value:
-        """L⁻ᵀ y."""
         return self._solve(self._root @ y)
 
     def whiten_gradient(self, g: Value) -> Value:
-        """L⁻¹ g."""
         return self._transposed @ self._solve(g)
 
+    def times_root(self, y: Value) -> Value:
+        """L y."""
+        return self._root @ y
+
     def inverse_diagonal(self) -> Value:
-        """Exact, at the cost of a band: ordered for that, the matrix is block tridiagonal."""
+        """At the cost of a band: ordered for that, the matrix is block tridiagonal."""
         if self._lu is None:
             return self._inverse.diagonal()
         order = reverse_cuthill_mckee(self.matrix, symmetric_mode=True)
@@ -121,3 +169,53 @@ class Metric:
                 inverse += gain.T @ below @ gain
             diagonal[order[blocks[i]]], below = inverse.diagonal(), inverse
         return diagonal
+
+
+class BilaplacianMetric(Metric):
+    """Aᵀ W⁻¹ A. With W = C Cᵀ, its L is Aᵀ C⁻ᵀ."""
+
+    def __init__(self, operator: Value, mass: Value) -> None:
+        self.size, self._operator = operator.shape[0], operator
+        self._mass = SparseMetric(mass, "The mass matrix of a bilaplacian")
+        try:
+            self._factor = Factor(*split(operator), None)
+        except SolveError as error:
+            raise InputError(
+                f"The first matrix of a bilaplacian must be regular. Add a multiple of the mass "
+                f"matrix to a stiffness matrix. {error}"
+            ) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BilaplacianMetric, (self._operator, self._mass.matrix)
+
+    def whiten(self, x: Value) -> Value:
+        return self._mass.whiten_gradient(self._operator @ x)
+
+    def colour(self, y: Value) -> Value:
+        return self._factor.solve(self._mass.times_root(y))
+
+    def whiten_gradient(self, g: Value) -> Value:
+        return self._mass.whiten(self._factor.solve_transposed(g))
+
+
+class BlockMetric(Metric):
+    """Metrics along the diagonal."""
+
+    def __init__(self, blocks: Sequence[Metric]) -> None:
+        self._blocks, self._spans = blocks, spans([(block.size,) for block in blocks])
+        self.size = self._spans[-1].stop
+
+    def _each(self, method: Callable[[Metric, Value], Value], x: Value) -> Value:
+        return np.concatenate([method(b, x[span]) for b, span in zip(self._blocks, self._spans)])
+
+    def whiten(self, x: Value) -> Value:
+        return self._each(lambda block, part: block.whiten(part), x)
+
+    def colour(self, y: Value) -> Value:
+        return self._each(lambda block, part: block.colour(part), y)
+
+    def whiten_gradient(self, g: Value) -> Value:
+        return self._each(lambda block, part: block.whiten_gradient(part), g)
+
+    def inverse_diagonal(self) -> Value:
+        return np.concatenate([block.inverse_diagonal() for block in self._blocks])

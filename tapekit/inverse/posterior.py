@@ -2,140 +2,380 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, eigsh
+from pyadjoint import stop_annotating
+from pyadjoint.reduced_functional import AbstractReducedFunctional
+from scipy.sparse.linalg import LinearOperator
 
-from tapekit.errors import InputError, SolveError
+from tapekit.errors import InputError, SolveError, TooLargeError, require_memory
 from tapekit.graph.origins import Origin
-from tapekit.inverse import by_name
-from tapekit.inverse.metric import Metric, as_matrix
-from tapekit.ir.types import Value
+from tapekit.inverse import by_name, spectrum
+from tapekit.inverse.matrices import Matrix
+from tapekit.inverse.metric import DenseMetric, Metric, unit_columns
+from tapekit.ir.types import Shape, Value
 from tapekit.named import unnamed
+from tapekit.pickling import versions
+from tapekit.sweeps.jacobians.dense import spans
 from tapekit.tape import results
-from tapekit.tape.flat import Layout
-from tapekit.tape.operators import Products
+from tapekit.tape.operators import Products, symmetric_operator
+from tapekit.tracing import trace
 from tapekit.trees import Structure
 
+_NEGLIGIBLE, _TOLERABLE = 0.01, 0.05
+"""An eigenvalue that is left out makes any variance too large by at most that share of it. The
+first is the aim without a rank, and the second the limit for a rank that is given."""
+_MOST_WITHOUT_PRIOR = 2000
+_UNDETERMINED = 1e-12
+"""An eigenvalue of the Hessian with a unit diagonal that may be mere rounding error."""
 
-def laplace(misfit: Any, prior_precision: Any, rank: int) -> Posterior:
+
+def laplace(misfit: Any, prior_precision: Any = None, rank: int | None = None) -> Posterior:
     """The Gaussian at the current point whose precision is the prior's plus the misfit's Hessian.
 
     Args:
         misfit: The negative log-likelihood, without the prior. If it gives an array of residuals r
-            in place of 0.5 * sum(r**2), the Hessian is that of Gauss-Newton.
-        prior_precision: A number, a diagonal, or a dense or sparse matrix; or one for each control,
-            in a list or in the structure of named parameters.
-        rank: How many directions of the Hessian are kept: those that the data informs most.
+            in place of 0.5 * sum(r**2), the Hessian is that of Gauss-Newton. Residuals are divided
+            by the standard deviation of their noise.
+        prior_precision: A number, a diagonal, a dense or sparse matrix or a `LinearOperator`; or
+            one for each control, in a list or in the structure of named parameters. Up to 2,000
+            parameters that the data determines need none.
+        rank: How many directions of the Hessian are kept: those that the data informs most. By
+            default it keeps enough for each variance to be right to 1%. It raises if the rank that
+            is given could leave an error of over 5%.
 
     Returns:
-        An object with `variance()`, `sample(n, rng)` and `eigenvalues`.
+        A `Posterior`.
 
     >>> import tapekit as tk
-    >>> posterior = tk.laplace(tk.trace(lambda x: 1.5 * x**2, 0.0), 1.0, rank=1)
+    >>> posterior = tk.laplace(tk.trace(lambda x: 1.5 * x**2, 0.0), 1.0)
     >>> posterior.variance()
     0.25
     """
+    if not (rank is None or (isinstance(rank, Integral) and rank >= 1)):
+        raise InputError(f"rank must be a positive integer or None, and is {rank!r}.")
     misfit, structure = unnamed(misfit)
-    if structure is not None:
-        prior_precision = by_name.matrix(prior_precision, structure, "prior_precision")
     products = Products(misfit)
-    layout = products.flat.controls
-    if not isinstance(rank, Integral) or rank < 1:
-        raise InputError(f"rank must be a positive integer, and is {rank!r}.")
-    prior = Metric(as_matrix(prior_precision, layout, "prior_precision"), "prior_precision")
+    layout, origins = products.flat.controls, products.origins
     is_scalar = products.flat.outputs.shapes == [()]
     hessian = products.hessian(1.0) if is_scalar else products.gauss_newton()
 
-    def whitened(y: Value) -> Value:
-        action = prior.whiten_gradient(hessian @ prior.colour(y))
-        if not np.isfinite(action).all():
+    def action(columns: Value) -> Value:
+        if not np.isfinite(result := hessian.matmat(columns)).all():
             raise SolveError(
                 "A Hessian action of the misfit is not finite. misfit.check() says why."
             )
-        return action
+        return result
 
-    values, vectors = _largest(whitened, layout.size, min(int(rank), layout.size))
-    if values[-1] <= -1:
-        raise SolveError(
-            f"The posterior has no minimum here: relative to the prior, the misfit's Hessian has "
-            f"the eigenvalue {values[-1]:.3g}, which is not above -1. Minimise first, or pass a "
-            f"functional of the residuals, whose Gauss-Newton Hessian is never negative."
-        )
-    return Posterior(layout, products.point, prior, values, vectors, products.origins, structure)
-
-
-def _largest(product: Any, size: int, rank: int) -> tuple[Value, Value]:
-    """The eigenpairs of largest magnitude, by falling eigenvalue."""
-    if size <= 3 * rank + 20:  # Lanczos would take as many products.
-        matrix = product(np.eye(size))
-        values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
+    form = _Form(layout, structure)
+    if prior_precision is None:
+        if rank is not None and rank < layout.size:
+            raise InputError("Without a prior every direction counts. Leave out rank.")
+        gaussian = _without_prior(action, layout.size, form.name_of)
     else:
-        start = np.random.default_rng(0).standard_normal(size)
-        if not product(start).any():
-            return np.zeros(rank), np.eye(size, rank)
-        operator = LinearOperator((size, size), product, dtype=float)
-        values, vectors = eigsh(operator, rank, which="LM", v0=start, tol=1e-10)
-    chosen = np.argsort(-np.abs(values))[:rank]
-    chosen = chosen[np.argsort(-values[chosen])]
-    return values[chosen], vectors[:, chosen]
+        given = by_name.matrix(prior_precision, structure, "prior_precision")
+        prior = Matrix(given, layout, "prior_precision")
+        origins = [*origins, *prior.origins()]
+        with stop_annotating():
+            gaussian = _with_prior(action, prior.metric(), rank)
+    return Posterior(gaussian, products.point, form, origins)
 
 
-class Posterior:
-    """What `laplace` returns. Results have the shapes and the structure of the controls."""
+class _Gaussian:
+    """Its precision is L (I + V diag(updates) Vᵀ) Lᵀ, with the L of `metric` and orthonormal V."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        mean: Value,
-        prior: Metric,
-        values: Value,
-        vectors: Value,
-        origins: list[Origin],
-        structure: Structure | None,
-    ) -> None:
-        self._layout, self._mean, self._prior, self._vectors = layout, mean, prior, vectors
-        self._values, self._origins, self._structure = values, origins, structure
+    def __init__(self, metric: Metric, updates: Value, vectors: Value) -> None:
+        self.metric, self.updates, self.vectors = metric, updates, vectors
 
-    @property
-    def eigenvalues(self) -> Any:
-        """Of the misfit's Hessian relative to the prior, falling. The rank was large enough if
-        the last are well below 1."""
-        return self._handed_out(self._values)
+    def eigenpairs(self) -> tuple[Value, Value]:
+        return self.updates, self.metric.colour(self.vectors)
 
-    def _handed_out(self, result: Any) -> Any:
-        return results.handed_out(result, "laplace()", self._origins)
+    def whitened_power(self, power: float, columns: Value) -> Value:
+        """The middle factor to a power, times `columns`."""
+        parts = self.vectors.T @ columns
+        informed = self.vectors * (1 + self.updates) ** power @ parts
+        # Kept apart, that part survives where the data outweighs the prior by 16 digits.
+        if len(self.updates) == self.metric.size:
+            return informed
+        return informed + (columns - self.vectors @ parts)
 
-    def _like_controls(self, result: Any) -> Any:
-        result, structure = self._handed_out(result), self._structure
-        return result if structure is None else structure.rebuild(result, is_point=False)
+    def root(self, noise: Value) -> Value:
+        """Makes draws of white noise."""
+        return self.metric.colour(self.whitened_power(-0.5, noise))
+
+    def transposed_root(self, gradients: Value) -> Value:
+        return self.whitened_power(-0.5, self.metric.whiten_gradient(gradients))
+
+    def times(self, columns: Value) -> Value:
+        """The covariance's action."""
+        return self.metric.colour(self.whitened_power(-1, self.metric.whiten_gradient(columns)))
 
     @cached_property
-    def _variance(self) -> Value:
-        informed = self._prior.colour(self._vectors) ** 2
-        # Kept apart, the first part survives where the data outweighs the prior by 16 digits.
-        variance = informed @ (1 / (1 + self._values))
-        if len(self._values) < len(variance):
-            prior = self._prior.inverse_diagonal()
+    def variance(self) -> Value:
+        informed = self.metric.colour(self.vectors) ** 2
+        variance = informed @ (1 / (1 + self.updates))
+        if len(self.updates) < len(variance):
+            prior = self.metric.inverse_diagonal()
             rest = prior - informed.sum(axis=1)
             variance += np.where(rest > 1e-14 * prior, rest, 0.0)
         return variance
 
-    def variance(self) -> Any:
-        """Of each entry of the controls."""
-        return self._like_controls(self._layout.results(self._variance))
+
+class _Likelihood(_Gaussian):
+    """Without a prior, the metric is the Hessian itself."""
+
+    def __init__(self, hessian: Value) -> None:
+        metric = DenseMetric(hessian.copy(), "The Hessian")
+        super().__init__(metric, np.zeros(0), np.zeros((metric.size, 0)))
+        self._hessian = hessian
+
+    def eigenpairs(self) -> tuple[Value, Value]:
+        values, vectors = np.linalg.eigh(self._hessian)
+        return values[::-1], vectors[:, ::-1]
+
+
+def _with_prior(action: Callable[[Value], Value], prior: Metric, rank: int | None) -> _Gaussian:
+    def whitened(columns: Value) -> Value:
+        return prior.whiten_gradient(action(prior.colour(columns)))
+
+    small = _NEGLIGIBLE if rank is None else _TOLERABLE
+    values, vectors = spectrum.dominant(whitened, prior.size, small, rank)
+    if values.min(initial=0) <= -1:
+        raise SolveError(
+            f"The posterior has no minimum here: relative to the prior, the misfit's Hessian has "
+            f"the eigenvalue {values.min():.3g}, which is not above -1. Minimise first, or pass a "
+            f"functional of the residuals, whose Gauss-Newton Hessian is never negative."
+        )
+    if rank is None:  # Those at rounding level say nothing, unless they complete the basis.
+        count = int(np.count_nonzero(abs(values) > 1e-12 * abs(values[:1])))
+        rank = len(values) if len(values) == prior.size else count
+    elif rank < len(values) and abs(values[rank]) > _TOLERABLE:
+        raise InputError(
+            f"rank={rank} is too low: the next eigenvalue is {values[rank]:.3g} or beyond, and a "
+            f"variance could be off by that share of it. Leave out rank, and laplace finds it."
+        )
+    order = np.argsort(-values[:rank])
+    return _Gaussian(prior, values[order], vectors[:, order])
+
+
+def _without_prior(
+    action: Callable[[Value], Value], size: int, name_of: Callable[[int], str]
+) -> _Gaussian:
+    if size > _MOST_WITHOUT_PRIOR:
+        raise TooLargeError(
+            f"Without a prior, laplace takes up to {_MOST_WITHOUT_PRIOR:,} parameters, and this "
+            f"misfit has {size:,}. Give prior_precision."
+        )
+    hessian = action(np.eye(size))
+    units = np.sqrt(np.abs(hessian.diagonal()))
+    units[units == 0] = 1.0
+    scaled = hessian / np.outer(units, units)
+    values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
+    # The asymmetry shows how exact the products are, as through an iterative solver.
+    if values[0] <= max(_UNDETERMINED * values[-1], 10 * np.abs(scaled - scaled.T).max()):
+        shares = np.abs(vectors[:, 0])
+        entries = [k for k in np.argsort(-shares)[:4] if shares[k] > 0.1 * shares.max()]
+        names = ", ".join(map(name_of, sorted(entries)))
+        if values[0] < -np.sqrt(_UNDETERMINED) * abs(values[-1]):
+            raise SolveError(
+                f"The misfit has no minimum here: it curves downwards along {names}. Minimise "
+                f"first, or pass a functional of the residuals."
+            )
+        what = f"a combination of {names}" if len(entries) > 1 else names
+        raise SolveError(
+            f"The data does not determine {what}, so its variance is infinite. Give "
+            f"prior_precision, or hold that parameter fixed."
+        )
+    return _Likelihood((hessian + hessian.T) / 2)
+
+
+class _Form:
+    """How the controls lie in a flat vector. A pickle keeps their shapes and structure alone."""
+
+    def __init__(self, layout: Any, structure: Structure | None) -> None:
+        self._layout, self.structure = layout, structure
+        self.shapes: list[Shape] = layout.shapes
+        self.listed: bool = layout.listed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_layout": None}
+
+    def rows(self, rows: Value) -> Any:
+        """Each control's part of the last axis, in its shape."""
+        pairs = zip(spans(self.shapes), self.shapes)
+        parts = [rows[..., span].reshape(rows.shape[:-1] + shape).copy() for span, shape in pairs]
+        parts = [part if part.ndim else part.item() for part in parts]
+        return parts if self.listed else parts[0]
+
+    def values(self, vector: Value) -> Any:
+        """Of the controls' own types, such as a client's functions."""
+        return self.rows(vector) if self._layout is None else self._layout.results(vector)
+
+    def named(self, values: Any, is_point: bool = False) -> Any:
+        return values if self.structure is None else self.structure.rebuild(values, is_point)
+
+    def name_of(self, entry: int) -> str:
+        number = next(k for k, span in enumerate(spans(self.shapes)) if entry < span.stop)
+        name = f"control {number}" if self.listed else "the control"
+        name = name if self.structure is None else self.structure.paths[number]
+        within = entry - spans(self.shapes)[number].start
+        return f"entry {within} of {name}" if self.shapes[number] else name
+
+
+class Posterior:
+    """What `laplace` returns: a Gaussian over the controls. It can be pickled.
+
+    Results have the shapes and the structure of the controls. Matrices and operators are over the
+    flat vector in which the controls stand side by side.
+    """
+
+    def __init__(
+        self, gaussian: _Gaussian, mean: Value, form: _Form, origins: list[Origin]
+    ) -> None:
+        self._gaussian, self._mean, self._form, self._origins = gaussian, mean, form, origins
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return versions.blank, (versions.Stamp(), Posterior), {**vars(self), "_origins": []}
+
+    def __deepcopy__(self, memo: Any) -> Posterior:
+        return self  # It never changes, and must go on knowing what it depends on.
+
+    def _handed_out(self, result: Any, *more: Origin) -> Any:
+        return results.handed_out(result, "laplace()", [*self._origins, *more])
+
+    @property
+    def mean(self) -> Any:
+        """The controls at which it was made."""
+        return self._form.named(self._handed_out(self._form.values(self._mean)), is_point=True)
+
+    @property
+    def eigenvalues(self) -> Any:
+        """Those of the misfit's Hessian, falling. They are relative to the prior, if there is one.
+
+        The data decides a direction whose eigenvalue is well above 1, and the prior one below.
+        """
+        return self._handed_out(self._eigenpairs[0].copy())
+
+    @property
+    def eigenvectors(self) -> Any:
+        """The direction of each eigenvalue, along a first axis. They are orthonormal in the inner
+        product of the prior's precision, or without a prior in the Euclidean one."""
+        return self._form.named(self._handed_out(self._form.rows(self._eigenpairs[1].T)))
+
+    @cached_property
+    def _eigenpairs(self) -> tuple[Value, Value]:
+        return self._gaussian.eigenpairs()
+
+    def variance(self, prediction: Any = None) -> Any:
+        """The variance of each entry of the controls, or of a prediction that is made from them.
+
+        Args:
+            prediction: A functional of the same controls, or a Python function that `trace` takes.
+                It is linearised at the mean. A functional keeps its own point.
+
+        Returns:
+            A value like the controls, or like the outputs of `prediction`.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> posterior = tk.laplace(tk.trace(lambda x: 2 * x, np.zeros(2)))
+        >>> posterior.variance(), posterior.variance(np.sum)
+        (array([0.25, 0.25]), 0.5)
+        """
+        form = self._form
+        if prediction is None:
+            return form.named(self._handed_out(form.values(self._gaussian.variance)))
+        if not isinstance(prediction, AbstractReducedFunctional):
+            prediction = trace(prediction, form.named(form.rows(self._mean), is_point=True))
+        flat = by_name.in_order_of(form.structure, prediction, form.shapes, "A prediction")
+        products = Products(flat.functional)
+        products.point = self._mean[flat.inward]
+        jacobian, gaussian = products.jacobian(), self._gaussian
+        rows, columns = jacobian.shape
+        if rows <= columns:
+            gradients = (jacobian.rmatmat(units) for units in unit_columns(rows, columns))
+            roots = (gaussian.transposed_root(part[flat.outward]) for part in gradients)
+            variance = np.concatenate([(root**2).sum(axis=0) for root in roots])
+        else:
+            roots = (gaussian.root(units)[flat.inward] for units in unit_columns(columns, rows))
+            variance = np.zeros(rows)
+            for root in roots:
+                variance += (jacobian.matmat(root) ** 2).sum(axis=1)
+        return self._handed_out(flat.outputs.results(variance), *products.origins)
+
+    def covariance_operator(self) -> LinearOperator:
+        """The covariance's action, which needs no matrix and no further solve of the model.
+
+        Returns:
+            A symmetric SciPy `LinearOperator` on flat vectors.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> posterior = tk.laplace(tk.trace(lambda x: 2 * x, np.zeros(2)))
+        >>> posterior.covariance_operator() @ np.array([1.0, 2.0])
+        array([0.25, 0.5 ])
+        """
+        gaussian = self._gaussian
+        return symmetric_operator(
+            gaussian.metric.size, gaussian.times, self._origins, self.covariance_operator
+        )
+
+    def covariance(self) -> Any:
+        """The whole covariance, for problems with few parameters.
+
+        Returns:
+            A dense matrix over the flat controls.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> tk.laplace(tk.trace(lambda x: 2 * x, np.zeros(2))).covariance().tolist()
+        [[0.25, 0.0], [0.0, 0.25]]
+        """
+        return self._handed_out(self._matrix())
+
+    def correlation(self) -> Any:
+        """The covariance, scaled to a unit diagonal.
+
+        Returns:
+            A dense matrix over the flat controls.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> line = tk.trace(lambda a, b: a + b * np.array([0.0, 1.0]), [0.0, 0.0])
+        >>> tk.laplace(line).correlation().round(3).tolist()
+        [[1.0, -0.707], [-0.707, 1.0]]
+        """
+        matrix = self._matrix()
+        deviations = np.sqrt(matrix.diagonal())
+        return self._handed_out(matrix / np.outer(deviations, deviations))
+
+    def _matrix(self) -> Value:
+        size = self._gaussian.metric.size
+        require_memory(40 * size**2, "The whole covariance", "Use covariance_operator().")
+        root = self._gaussian.root(np.eye(size))
+        return root @ root.T
 
     def sample(self, n: int, rng: Any = None) -> Any:
-        """`n` draws, along a first axis. `rng` is a seed or a NumPy generator."""
+        """Random draws.
+
+        Args:
+            n: How many.
+            rng: A seed or a NumPy generator.
+
+        Returns:
+            The draws of each control, along a first axis.
+
+        >>> import numpy as np
+        >>> import tapekit as tk
+        >>> tk.laplace(tk.trace(lambda x: 2 * x, np.zeros(2))).sample(5, rng=0).shape
+        (5, 2)
+        """
         if not isinstance(n, Integral) or n < 0:
             raise InputError(f"The number of samples must be an integer from 0, and is {n!r}.")
-        layout, vectors = self._layout, self._vectors
-        noise = np.random.default_rng(rng).standard_normal((n, layout.size)).T
-        noise += vectors * ((1 + self._values) ** -0.5 - 1) @ (vectors.T @ noise)
-        draws = self._mean + self._prior.colour(noise).T
-        parts = zip(layout.ranges, layout.shapes)
-        samples = [draws[:, span].reshape(n, *shape) for span, shape in parts]
-        return self._like_controls(layout.delist(samples))
+        noise = np.random.default_rng(rng).standard_normal((n, len(self._mean))).T
+        draws = self._mean + self._gaussian.root(noise).T
+        return self._form.named(self._handed_out(self._form.rows(draws)))

@@ -91,7 +91,6 @@ def _is_only_looked_at(value: Any) -> bool:
 def _refusal(name: str, cause: str) -> UnsupportedError:
     return UnsupportedError(
         f"scipy.optimize.{name} is not recorded, and {cause}, so its result would lose the "
-        f"derivative. To differentiate an optimum, find the root of the objective's gradient with "
-        f"fsolve or brentq of tapekit.scipy.optimize. To optimise the controls, use "
-        f"tapekit.minimize. For a constant, call it inside tapekit.stop_annotating()."
+        f"derivative. Use tapekit.minimize on a functional, as tapekit.trace makes one: its "
+        f"optimum is differentiable. For a constant, call it inside tapekit.stop_annotating()."
     )

@@ -32,8 +32,8 @@ _ELSEWHERE = (
 )
 NOT_RECORDED = (
     "Such a result is not recorded, so its derivative would be lost. Write that part as taped "
-    "code, with tapekit.grad for a derivative and tapekit.solve_nonlinear for an optimum. A call "
-    "of a functional is recorded if that has a tape of its own, and gets a "
+    "code, with tapekit.grad for a derivative. An optimum is recorded if minimize converges, and "
+    "a call of a functional if that has a tape of its own and gets a "
     "tapekit.array. If a constant is meant, make the call under tapekit.stop_annotating()."
 )
 _RESULT = "a result of {call} that depends on the control, {control}. " + NOT_RECORDED

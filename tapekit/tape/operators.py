@@ -66,6 +66,13 @@ for _name in "call", "mul", "matmul", "rmul", "rmatmul":
     setattr(_Operator, f"__{_name}__", _handing_out(getattr(LinearOperator, f"__{_name}__")))
 
 
+def symmetric_operator(
+    size: int, product: Callable[[Value], Value], origins: list[Origin], make: Any
+) -> LinearOperator:
+    """`product` takes columns, and `make` gives the same operator again, for a pickle."""
+    return _Operator((size, size), product, product, origins, make)
+
+
 class Products:
     """Products with the columns of a matrix, at the point that the functional had at first."""
 

@@ -43,6 +43,10 @@ class Cut(ABC):
     def at(self, values: Values) -> Frame:
         """Nothing runs until it is asked for."""
 
+    def lent(self, work: Callable[[], T]) -> T:
+        """`work` may use many frames. A tape that others use too goes back only at the end."""
+        return work()
+
 
 class Frame(ABC):
     """A cut at a point. A tape stores it as a value, so that checkpointing can drop it."""
@@ -145,6 +149,21 @@ class OnTape(Cut):
     def is_on(self, tape: Any) -> bool:
         """Whether `tape` is its own, or runs inside that, which cannot be at two points at once."""
         return any(home.wiring is self.graph.wiring for home in recorder_of(tape).homes)
+
+    def lent(self, work: Callable[[], T]) -> T:
+        return in_turn(self.path.store, Use.OTHER, lambda: self._lent(work))
+
+    def _lent(self, work: Callable[[], T]) -> T:
+        store, was_shared = self.path.store, self.is_shared
+        leaves = [slot for slot in self.slots if store.graph.wiring.producer[slot] < 0]
+        point = {slot: store.values[slot] for slot in leaves}, dict(store.held)
+        try:
+            self.is_shared = False
+            return work()
+        finally:
+            self.is_shared = was_shared
+            if was_shared:
+                _set(store, *point)
 
     def visit(self, frame: _Visit, work: Callable[[], T]) -> T:
         return in_turn(self.path.store, Use.OTHER, lambda: self._visit(frame, work))

@@ -140,6 +140,9 @@ class Retraced(Cut):
     def at(self, values: Values, is_recorded: bool = True) -> Frame:
         return _EitherFrame(partial(self._frame_at, values, is_recorded))
 
+    def lent(self, work: Callable[[], T]) -> T:
+        return self._branches[-1][0].lent(work)
+
     def _frame_at(self, values: Values, is_recorded: bool) -> Frame:
         for cut, is_closed in self._branches:
             try:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from numbers import Real
 from typing import Any
 
 import numpy as np
-from pyadjoint import get_working_tape
+from pyadjoint import get_working_tape, stop_annotating
 from pyadjoint.enlisting import Enlist
 
 from tapekit.arrays import nests
 from tapekit.arrays.array import Array, carrier, is_live, is_taped
-from tapekit.arrays.lifting import as_float
+from tapekit.arrays.lifting import as_float, lift
 from tapekit.arrays.recording import current_variable
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.context import THREAD
@@ -41,18 +41,40 @@ def _recorded(f: Any, method: str, result: Any, args: Any, kwargs: Any) -> Any:
     return _METHODS[method](f, result, *args, **kwargs)
 
 
+def note_taken(f: Any, values: Sequence[Any]) -> None:
+    """The controls of `f` are at `values`, so its results depend on what is taped among those."""
+    store, is_outside = f._path.store, get_working_tape() is None or not _is_inside(f)
+    for slot, value in zip(f._path.inputs, values):
+        if found := results.Origins.of(value):
+            store.set_from[slot] = taken = _SetFrom(found)
+            is_operand = is_outside and is_taped(value := lift(value))
+            taken.operand = _snapshot(value) if is_operand else None
+
+
+def taped_point(f: Any) -> list[Any]:
+    """The controls at the point. Those that the working tape has computed are taped."""
+    path, homes = f._path, recorder_of(get_working_tape()).homes
+
+    def value(slot: int, variable: Any, plain: Any) -> Any:
+        if slot not in path.store.set_from and variable.home in homes:
+            return operand_at(path, slot)
+        return plain if (taken := _taken(f, slot)) is None else taken
+
+    with stop_annotating():
+        point = [np.asarray(control, float) for control in f._point()]
+    return list(map(value, path.inputs, f._control_variables, point))
+
+
 def _call(f: Any, result: Any, values: Any) -> Any:
     if not results.Origins.of(values) or _is_inside(f):  # Its own tape has just moved.
         return None
     given = lifted(one_each(values, f._control_variables, "control"))
     if not any(map(is_live, given)):
         return None
-    store, piece = f._path.store, piece_of(f, whole)
-    with store.turns.lock:
-        for slot, operand in zip(f._path.inputs, given):
-            if is_taped(operand) and store.turns.mover == THREAD.context.key:
-                store.set_from[slot] = taken = _SetFrom(store.set_from[slot])
-                taken.operand = _snapshot(operand)
+    piece = piece_of(f, whole)
+    with f._path.store.turns.lock:
+        if f._path.store.turns.mover == THREAD.context.key:
+            note_taken(f, given)
     found = _on_the_tape(f, piece, [*given, *[operand_at(piece.path, s) for s in piece.others]])
     return _like_outputs(f, found.values(_all(f), _listed(f._functionals, result)))
 
@@ -61,7 +83,7 @@ def _derivative(f: Any, result: Any, adj_input: Any = 1.0, apply_riesz: bool = F
     if f._alters_derivatives or (found := _evaluation(f, adj_input)) is None:
         return None
     known = _listed(f.controls, result)
-    return _like_controls(
+    return like_controls(
         f, found.action(_all(f), _wanted(f, found), _weights(f, adj_input), None, known)
     )
 
@@ -93,7 +115,7 @@ def _hessian(
     parts = found.action(_all(f), wanted, weights, along, known)
     if hessian_input is not None:
         parts = list(map(np.add, parts, found.action(_all(f), wanted, _weights(f, hessian_input))))
-    return _like_controls(f, parts)
+    return like_controls(f, parts)
 
 
 def _jacobian(f: Any, result: Any, sparse: bool = False) -> Any:
@@ -145,7 +167,7 @@ def _like_outputs(f: Any, parts: list[Any]) -> Any:
     return f._functionals.delist(list(map(_like, f._output_variables, parts)))
 
 
-def _like_controls(f: Any, parts: list[Any]) -> Any:
+def like_controls(f: Any, parts: list[Any]) -> Any:
     return f.controls.delist(list(map(_like, f._control_variables, parts)))
 
 

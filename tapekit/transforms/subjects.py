@@ -19,11 +19,18 @@ from tapekit.errors import InputError, UnsupportedError
 from tapekit.named import unnamed
 from tapekit.tape import results
 from tapekit.tape.arguments import one_each
-from tapekit.tape.working import working_tape
+from tapekit.tape.working import recorder_of, working_tape
 from tapekit.transforms import functions
 from tapekit.transforms.cuts import OnTape, T
 from tapekit.transforms.evaluation import Evaluation
-from tapekit.transforms.functionals import Retraced, interpreted, operand_at, piece_of, whole
+from tapekit.transforms.functionals import (
+    Retraced,
+    can_be_cut,
+    interpreted,
+    operand_at,
+    piece_of,
+    whole,
+)
 from tapekit.transforms.functions import lifted
 
 
@@ -206,6 +213,19 @@ class _Functional(Subject):
         self.evaluation = _evaluated(f, self.given)
         others = len(self.evaluation.operands) - len(owners)
         self.wanted = (*[k in numbers for k in owners], *[False] * others)
+
+
+def can_be_recorded(f: Any) -> bool:
+    """Whether `outputs_at` can put the functional on the working tape."""
+    if not can_be_cut(f):
+        return False
+    store, homes = f._path.store, recorder_of(working_tape()).homes
+    return not (store.graph.foreign and f._recorder.home in homes)
+
+
+def outputs_at(f: Any, controls: list[Any]) -> list[Any]:
+    """The outputs of a functional at taped controls, recorded. It keeps its own point."""
+    return _evaluated(f, controls).values(tuple(range(len(f._outputs))))
 
 
 def _evaluated(f: Any, given: list[Any]) -> Evaluation:

@@ -1,9 +1,13 @@
-"""A linear Gaussian problem, whose posterior has a closed form."""
+"""`laplace`, against the closed forms of linear Gaussian problems."""
+
+import pickle
+from copy import deepcopy
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import linalg, sparse
+from scipy.optimize import curve_fit
 
 import tapekit as tk
 from benchmarks.workloads import grid_gradient
@@ -87,3 +91,143 @@ def test_a_prior_that_is_all_but_flat_leaves_the_variance_of_the_data():
     design = B[:, :3]
     posterior = tk.laplace(tk.trace(lambda x: design @ x, np.zeros(3)), 1e-16, 3)
     assert_allclose(posterior.variance(), np.diag(np.linalg.inv(design.T @ design)), rtol=1e-10)
+
+
+def with_eigenvalues(values, size=400):
+    """Residuals whose Hessian has these eigenvalues, in a random basis, and its covariance."""
+    directions = np.linalg.qr(np.random.default_rng(3).standard_normal((size, len(values))))[0]
+    design = (directions * np.sqrt(values)).T
+    covariance = np.eye(size) - directions * (values / (1 + values)) @ directions.T
+    return tk.trace(lambda m: design @ m, np.zeros(size)), covariance
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        1e9 * 0.8 ** np.arange(200),
+        50 / np.arange(1, 300) ** 2,
+        np.full(100, 7.0),
+        np.repeat([1e4, 3, 0.5, 1e-3], 37),
+        np.full(400, 2.0),
+        np.array([0.004, 0.001]),
+    ],
+    ids=["fast", "slow", "repeated", "clusters", "full", "faint"],
+)
+def test_without_a_rank_every_variance_is_right_to_a_percent(values):
+    f, covariance = with_eigenvalues(values)
+    posterior = tk.laplace(f, 1.0)
+    ratios = linalg.eigvalsh(posterior.covariance(), covariance)
+    assert 1 - 1e-3 < ratios[0] <= ratios[-1] < 1.0102
+    count = np.count_nonzero(values > 0.01)
+    assert_allclose(posterior.eigenvalues[:count], values[:count], rtol=1e-3)
+    assert len(posterior.eigenvalues) <= max(2 * count, 2)
+
+
+@pytest.mark.parametrize("values", [10 * 0.7 ** np.arange(60), np.full(40, 7.0)])
+def test_a_rank_whose_next_eigenvalue_matters_is_refused(values):
+    f, covariance = with_eigenvalues(values)
+    enough = np.count_nonzero(values > 0.05)
+    for rank in (1, 8, enough - 1):
+        with pytest.raises(tk.TapeError, match=f"rank={rank} is too low.*Leave out rank"):
+            tk.laplace(f, 1.0, rank)
+    posterior = tk.laplace(f, 1.0, enough)
+    assert_allclose(posterior.eigenvalues, values[:enough], rtol=1e-6)
+    assert_allclose(posterior.variance(), covariance.diagonal(), rtol=0.05)
+
+
+def test_eigenvectors_and_the_covariances_action():
+    posterior = tk.laplace(record()[0], PRIOR)
+    assert posterior.eigenvectors.shape == (OBSERVED, SIDE, SIDE)
+    vectors = posterior.eigenvectors.reshape(OBSERVED, SIZE).T
+    assert_allclose(B.T @ B @ vectors, PRIOR @ vectors * posterior.eigenvalues, atol=1e-8)
+    assert_allclose(vectors.T @ PRIOR @ vectors, np.eye(OBSERVED), atol=1e-10)
+    operator, loads = posterior.covariance_operator(), RNG.standard_normal((SIZE, 2))
+    assert_allclose((B.T @ B + PRIOR) @ (operator @ loads), loads, atol=1e-8)
+    assert_allclose(operator.T @ loads[:, 0], (operator @ loads)[:, 0])
+
+
+@pytest.mark.parametrize("count", [2, 3 * SIZE])
+def test_the_variance_of_a_prediction_is_taken_at_the_mean(count):
+    misfit, mean = record()[0], np.linspace(0, 1, SIZE)
+    misfit(mean.reshape(SIDE, SIDE))
+    posterior, design = tk.laplace(misfit, PRIOR), RNG.standard_normal((count, SIZE))
+    jacobian = design * np.exp(mean)
+    expected = np.diag(jacobian @ np.linalg.solve(B.T @ B + PRIOR, jacobian.T))
+
+    def predicted(m):
+        return design @ np.exp(m.ravel())
+
+    elsewhere = tk.trace(predicted, np.zeros((SIDE, SIDE)))
+    for prediction in (predicted, elsewhere):
+        assert_allclose(posterior.variance(prediction), expected, rtol=1e-8)
+    assert not elsewhere.controls[0].tape_value().any()
+    with pytest.raises(tk.TapeError, match="A prediction has controls of shapes"):
+        posterior.variance(tk.trace(np.sum, np.zeros(3)))
+
+
+TIMES = np.linspace(0, 2e5, 15)
+
+
+def decay():
+    """Its parameters are in very different units."""
+    data = 3e8 * np.exp(-1e-5 * TIMES)
+
+    def residuals(p):
+        return (p["size"] * np.exp(-p["rate"] * TIMES) - data) / 1e6
+
+    return tk.trace(residuals, {"size": 3e8, "rate": 1e-5}), data
+
+
+def test_few_parameters_need_no_prior_and_have_correlations():
+    f, data = decay()
+    _, covariance = curve_fit(
+        lambda t, a, b: a * np.exp(-b * t), TIMES, data, [3e8, 1e-5], np.full(15, 1e6), True
+    )
+    deviations = np.sqrt(covariance.diagonal())
+    for posterior in (tk.laplace(f), pickle.loads(pickle.dumps(tk.laplace(f)))):
+        assert posterior.mean == {"size": 3e8, "rate": 1e-5}
+        assert_allclose(list(posterior.variance().values()), deviations**2, rtol=1e-5)
+        assert_allclose(posterior.covariance(), covariance, rtol=1e-5)
+        assert_allclose(posterior.correlation(), covariance / np.outer(*[deviations] * 2), 1e-5)
+        assert_allclose(posterior.sample(20_000, 0)["rate"].std(), deviations[1], rtol=0.03)
+        swapped = tk.trace(lambda p: p["size"] / p["rate"], {"rate": 1.0, "size": 1.0})
+        slope = np.array([1e5, -3e18])
+        assert posterior.variance(swapped) == pytest.approx(slope @ covariance @ slope, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("misfit", "words"),
+    [
+        (lambda p: TIMES * p["a"] * p["b"] + p["c"], "not determine a combination of a, b, so"),
+        (lambda p: TIMES * p["a"] + p["c"] + 0 * p["b"], "not determine b, so"),
+        (lambda p: p["a"] ** 2 + p["b"] ** 2 - p["c"] ** 2, "curves downwards along c"),
+    ],
+)
+def test_without_a_prior_a_parameter_that_is_not_determined_is_named(misfit, words):
+    with pytest.raises(tk.TapeError, match=words):
+        tk.laplace(tk.trace(misfit, {"a": 1.0, "b": 2.0, "c": 3.0}))
+
+
+def test_a_field_needs_a_prior():
+    with pytest.raises(tk.TapeError, match="up to 2,000 parameters"):
+        tk.laplace(tk.trace(np.sin, np.zeros(5000)))
+
+
+@pytest.mark.parametrize("prior", [PRIOR, tk.bilaplacian(PRIOR, 2 * PRIOR)])
+def test_a_pickle_holds_no_tape(prior):
+    posterior = tk.laplace(record()[0], prior)
+    data = pickle.dumps(posterior)
+    assert b"tapekit.tape" not in data
+    for copy in (pickle.loads(data), deepcopy(posterior)):
+        assert_allclose(copy.variance(), posterior.variance())
+        assert_allclose(copy.sample(2, 0), posterior.sample(2, 0))
+    operator = pickle.loads(pickle.dumps(posterior.covariance_operator()))
+    assert_allclose(operator @ np.ones(SIZE), posterior.covariance().sum(axis=1), atol=1e-12)
+
+
+def test_a_taped_prior_is_not_lost():
+    with tk.push_tape():
+        weight = tk.array(2.0)
+        J = np.sum(tk.laplace(record()[0], weight * np.ones(SIZE)).variance()) + weight
+    with pytest.raises(tk.TapeError, match="Such a result is not recorded"):
+        tk.ReducedFunctional(J, tk.Control(weight))

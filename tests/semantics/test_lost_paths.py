@@ -273,14 +273,15 @@ RECORDED = {
     "a taped direction": lambda x: functional_of(energy, X).tlm(x),
     "a Hessian action": lambda x: of(x).hessian(X),
     "a Jacobian": lambda x: numpy.linalg.det(of(x, np.sin).jacobian()),
+    "an optimum": optimum,
+    "a bound": lambda x: tk.minimize(functional_of(energy, X), bounds=[x, 9], options=QUIET),
+    "a trace from a computed value": lambda x: tk.trace(energy, 2 * x).derivative(),
 }
 RESULTS = {
     "a gradient after an update": updated,
     "a sparse Jacobian": lambda x: ((J := of(x, np.sin).jacobian(sparse=True)).T @ J).diagonal(),
     "its product": lambda x: of(x, np.sin).jacobian(sparse=True) @ tk.array(X),
     "an operator": lambda x: of(x).hessian_operator() @ X,
-    "an optimum": optimum,
-    "a bound": lambda x: tk.minimize(functional_of(energy, X), bounds=[x, 9], options=QUIET),
     "a variance": lambda x: posterior(x).variance(),
     "samples": lambda x: posterior(x).sample(2, 0),
     "eigenvalues": lambda x: posterior(x).eigenvalues,
@@ -349,7 +350,7 @@ def test_results_may_be_looked_at_and_handed_to_an_optimiser():
         jacobian = tk.ReducedFunctional(weight * x, tk.Control(x)).jacobian(sparse=True)
         assert scipy.sparse.linalg.spsolve(jacobian, X).tolist() == X.tolist()
         best = scipy.optimize.minimize(lambda p: (f(p), f.derivative()), X, jac=True).x
-        assert tk.minimize(f, options=QUIET) == pytest.approx(best, abs=1e-4)
+        assert tk.minimize(f, options=QUIET).value == pytest.approx(best, abs=1e-4)
         later = J + weight
     assert best == pytest.approx(2, abs=1e-4)
     assert tk.compute_gradient(later, tk.Control(weight)) == pytest.approx(13, rel=1e-4)
