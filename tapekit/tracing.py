@@ -15,10 +15,11 @@ from pyadjoint.enlisting import Enlist
 from tapekit import trees
 from tapekit.arrays import lifting, recording
 from tapekit.arrays.array import Array, carrier, is_taped
-from tapekit.errors import BranchError, InputError, UnsupportedError
+from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Value
 from tapekit.named import NamedFunctional
 from tapekit.ops.moves import Copy
+from tapekit.sweeps.replay import needs_new_recording
 from tapekit.tape import calls
 from tapekit.tape.functional import OPTIONS, ReducedFunctional
 from tapekit.tape.variables import StoredVariable, variable_of
@@ -166,8 +167,7 @@ def _recording_again(method: Callable[..., Any]) -> Any:
         try:
             return method(self, *arguments, **options)
         except Exception as error:
-            # The program may catch what an operation raises at this point, and go another way.
-            if not (isinstance(error, BranchError) or getattr(error, "is_from_replay", False)):
+            if not needs_new_recording(error):
                 raise
         self._record()  # In the handler, the traceback would keep the old tape alive.
         return method(self, *arguments, **options)

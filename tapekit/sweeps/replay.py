@@ -155,6 +155,11 @@ def locate_in(graph: Graph, error: Exception, node: int | None, title: str) -> N
         vars(error)["is_from_replay"] = True
 
 
+def needs_new_recording(error: Exception) -> bool:
+    """Whether the program may take another path here: a guard failed, or it may catch `error`."""
+    return isinstance(error, BranchError) or "is_from_replay" in vars(error)
+
+
 def outdated(store: Store, slots: Iterable[int]) -> set[int]:
     """The nodes that have to run, to compute `slots` again from what the store has."""
     values, stale, wiring = store.values, store.stale, store.graph.wiring

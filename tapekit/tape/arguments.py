@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from numbers import Number
+from numbers import Number, Real
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,12 @@ def one_each(given: Any, variables: Sequence[Any], what: str) -> list[Any]:
             f"Expected a list of {len(variables)}, one for each {what}, and got {count}."
         )
     return list(given)
+
+
+def one_weight_each(given: Any, outputs: Sequence[Any]) -> list[Any]:
+    """`one_each`, where a number stands for the weights of all outputs."""
+    is_for_all = len(outputs) > 1 and isinstance(given, Real)
+    return [given] * len(outputs) if is_for_all else one_each(given, outputs, "output")
 
 
 def _wraps_one(given: Sequence[Any], ndim: int) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -496,9 +495,7 @@ class ReducedFunctional(FunctionalViews, Compiling, pyadjoint.ReducedFunctional)
 
     def _weights(self, given: Any) -> dict[int, Value]:
         variables = self._output_variables
-        if len(variables) > 1 and isinstance(given, Real):
-            given = [given] * len(variables)
-        pairs = zip(variables, arguments.one_each(given, variables, "output"))
+        pairs = zip(variables, arguments.one_weight_each(given, variables))
         weights = [arguments.as_weight(v, weight, float(self.scale)) for v, weight in pairs]
         return arguments.by_slot(self._outputs, weights)
 

@@ -29,11 +29,14 @@ from tapekit.tape.working import recorder_of
 T = TypeVar("T")
 
 _VISITS = count(-2, -1)
-"""In place of a store's count of moves, so that no verdict on another point is taken for this."""
+"""Negative numbers to use as `Store.moves`, so that nothing cached for another point is reused."""
 
 
 class Cut(ABC):
-    """It holds no point of its own, so any number of nodes and threads may share it."""
+    """A function with `inputs` and `outputs`.
+
+    It has no point, so nodes and threads may share it.
+    """
 
     def __init__(self, graph: Graph, inputs: Slots, outputs: Slots, has_guards: bool) -> None:
         self.graph, self.has_guards = graph, has_guards
@@ -41,7 +44,7 @@ class Cut(ABC):
 
     @abstractmethod
     def at(self, values: Values) -> Frame:
-        """Nothing runs until it is asked for."""
+        """The frame at these values. Nothing runs until a result is asked for."""
 
     def lent(self, work: Callable[[], T]) -> T:
         """`work` may use many frames. A tape that others use too goes back only at the end."""
@@ -62,7 +65,7 @@ class Frame(ABC):
     def outputs(self) -> Values: ...
 
     def sweep(self, active: Mask, chosen: Slots, work: Callable[[Point], T]) -> T:
-        """`work`, on the function from the `active` inputs to the outputs at these positions."""
+        """Call `work` with the `Point` from the `active` inputs to the `chosen` outputs."""
 
         def apart() -> T:
             COLUMNS.set(None)  # Those of an enclosing sweep are not its own.
@@ -71,7 +74,7 @@ class Frame(ABC):
         return self.during(partial(copy_context().run, apart))
 
     def during(self, work: Callable[[], T]) -> T:
-        """What `work` asks of the frame shares one replay."""
+        """Call `work`. All that it asks of the frame shares one replay."""
         return work()
 
     @abstractmethod
@@ -79,14 +82,14 @@ class Frame(ABC):
 
 
 class Alone(Cut):
-    """Of tapekit's operations only, which run on a private copy of the store."""
+    """A cut of tapekit's own operations only, which runs on a private copy of the store."""
 
     def __init__(self, function: Closure, guards: Slots) -> None:
         super().__init__(function.graph, function.inputs, function.outputs, bool(guards))
         self.function, self.guards = function, guards
 
     def at(self, values: Values, known: Mapping[int, Value] | None = None) -> Frame:
-        """`known` are all values that it keeps there, if a recording has just computed them."""
+        """`known` has all values that the frame keeps, if a recording has just computed them."""
         return _PrivateFrame(self, values, known and self.function.frame_of(values, known))
 
     @memoised
@@ -147,7 +150,10 @@ class OnTape(Cut):
         return _Visit(self, values)
 
     def is_on(self, tape: Any) -> bool:
-        """Whether `tape` is its own, or runs inside that, which cannot be at two points at once."""
+        """Whether `tape` is its own, or runs inside that.
+
+        One tape cannot be at two points at once.
+        """
         return any(home.wiring is self.graph.wiring for home in recorder_of(tape).homes)
 
     def lent(self, work: Callable[[], T]) -> T:

@@ -16,14 +16,14 @@ from tapekit.errors import BranchError
 from tapekit.graph.origins import Origin
 from tapekit.ir.types import Mask, Slots, Value, Values
 from tapekit.sweeps.point import Point
-from tapekit.sweeps.replay import read
+from tapekit.sweeps.replay import needs_new_recording, read
 from tapekit.sweeps.turns import Use, in_turn
 from tapekit.tape.extraction import extracted
 from tapekit.tape.functional import ReducedFunctional
 from tapekit.tape.path import Path
 from tapekit.tape.working import foreign_nodes
 from tapekit.transforms.cuts import Alone, Cut, Frame, OnTape, T
-from tapekit.transforms.functions import behind, leaf_of
+from tapekit.transforms.functions import behind, cut_alone, operand_of
 
 P = TypeVar("P")
 
@@ -32,7 +32,7 @@ _BRANCHES = 8
 
 
 class Piece(NamedTuple):
-    """The cut's inputs are the controls, and then the `others`, which are slots of the path's."""
+    """A cut of a functional. Its inputs are the controls, and then the path's slots `others`."""
 
     path: Path
     cut: Cut
@@ -48,7 +48,7 @@ def can_be_cut(functional: Any) -> bool:
 
 
 def piece_of(functional: Any, cutter: Callable[[Any, Path], P]) -> P:
-    """What one of the functions below gives, remembered."""
+    """The result of `cutter`, which is one of the functions below, cached on the functional."""
     path, pieces = functional._path, functional._pieces
     if cutter not in pieces or pieces[cutter][0] is not path:
         pieces[cutter] = path, in_turn(path.store, Use.OTHER, cutter, functional, path)
@@ -56,7 +56,7 @@ def piece_of(functional: Any, cutter: Callable[[Any, Path], P]) -> P:
 
 
 def inside(functional: Any, path: Path) -> Piece | None:
-    """For its own recording, which keeps the guards and all that no control reaches.
+    """The piece for use on the functional's own tape, which keeps the guards and the constants.
 
     It is None with foreign blocks, which cannot run at two points of one tape.
     """
@@ -89,20 +89,15 @@ def whole(functional: Any, path: Path) -> Piece:
 
 
 def interpreted(functional: Any, path: Path) -> Piece:
-    """It needs no tape, and so serves while that of the functional is recording."""
+    """A piece that needs no tape, and so serves while the functional's own tape is recording."""
     nodes, others, lost = behind(path)
-    return Piece(path, _alone(path, nodes, others), others, lost)
-
-
-def _alone(path: Path, nodes: set[int], others: Slots) -> Alone:
-    function, slots = extracted(path.store, nodes, path.inputs + others, path.outputs or ())
-    return Alone(function, tuple([slots[slot] for slot in path.guards()]))
+    return Piece(path, cut_alone(path, nodes, others)[0], others, lost)
 
 
 def _cut(functional: Any, path: Path, nodes: set[int], others: Slots) -> Cut:
     store = path.store
     if type(path) is Path and store.checkpointing is None and not store.graph.foreign:
-        return _alone(path, nodes, others)
+        return cut_alone(path, nodes, others)[0]
     side_effects = () if functional._prune_replay else foreign_nodes(functional.tape)
     return OnTape(functional.tape, path, others, side_effects, is_shared=True)
 
@@ -117,9 +112,8 @@ def operand_at(path: Path, slot: int) -> Any:
     variable, set_from = store.graph.variables[slot], store.set_from.get(slot)
     if set_from is None:
         if store.graph.wiring.producer[slot] < 0:
-            return leaf_of(store, slot)
-        value = in_turn(store, Use.OTHER, read, store, slot)
-        return carrier(variable, np.float64(value) if type(value) is float else value)
+            return operand_of(variable, store.values[slot])
+        return operand_of(variable, in_turn(store, Use.OTHER, read, store, slot))
     value = np.asarray(store.values[slot])[()]
     if slot not in path.inputs:
         if not set_from and np.array_equal(value, variable.own_value()):
@@ -135,7 +129,8 @@ class Retraced(Cut):
         self.graph, self.inputs, self.outputs = first.graph, first.inputs, first.outputs
         self.has_guards, self._record = first.has_guards, record
         self._branches = [(first, True)]
-        """Each with whether its inputs are all that other recordings could move."""
+        """The recordings so far, each with whether all taped values that it reads are its
+        inputs."""
 
     def at(self, values: Values, is_recorded: bool = True) -> Frame:
         return _EitherFrame(partial(self._frame_at, values, is_recorded))
@@ -150,7 +145,7 @@ class Retraced(Cut):
                     (frame := cut.at(values)).check()
                     return frame
             except Exception as error:
-                if not (isinstance(error, BranchError) or getattr(error, "is_from_replay", False)):
+                if not needs_new_recording(error):
                     raise
         cut, is_closed = self._record(values)
         if cut.outputs != self.outputs or (is_recorded and not is_closed):
@@ -193,7 +188,7 @@ def _retraced(
 
 
 class _EitherFrame(Frame):
-    """That of the branch which holds."""
+    """The frame of whichever recorded branch holds at the point."""
 
     def __init__(self, find: Callable[[], Frame]) -> None:
         self._find = find

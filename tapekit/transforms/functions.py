@@ -17,10 +17,9 @@ from tapekit.context import THREAD
 from tapekit.graph.calls import source_key
 from tapekit.graph.origins import Origin
 from tapekit.graph.wiring import LEAF
-from tapekit.ir.types import Slots, Values
+from tapekit.ir.types import Slots, Value, Values
 from tapekit.ops import moves
 from tapekit.sweeps.closure import Closure
-from tapekit.sweeps.store import Store
 from tapekit.tape.extraction import extracted
 from tapekit.tape.path import Path
 from tapekit.tape.working import foreign_nodes, pushed, recorder_of, working_tape
@@ -84,7 +83,8 @@ def evaluated(
     path.vet()
     nodes, closed_over, lost = behind(path)
     values = [store.values[slot] for slot in path.inputs + closed_over]
-    operands = [*lifted(arguments), *[leaf_of(store, slot) for slot in closed_over]]
+    others = [operand_of(store.graph.variables[s], store.values[s]) for s in closed_over]
+    operands = [*lifted(arguments), *others]
     is_recorded = is_recording(arguments) and any(map(is_live, operands))
     if is_recorded and store.checkpointing is None and not store.graph.foreign:
         cut, frame = _alone(path, nodes, closed_over, values)
@@ -116,18 +116,21 @@ def behind(path: Path) -> tuple[set[int], Slots, list[Origin]]:
     return nodes, tuple([slot for slot in leaves if graph.specs[slot] is not None]), lost
 
 
-def leaf_of(store: Store, slot: int) -> Any:
-    """An operand that reads the variable of a leaf."""
-    value = store.values[slot]
-    return carrier(
-        store.graph.variables[slot], np.float64(value) if type(value) is float else value
-    )
+def operand_of(variable: Any, value: Value) -> Any:
+    """A taped array that reads `variable`, and holds its stored `value`."""
+    return carrier(variable, np.float64(value) if type(value) is float else value)
+
+
+def cut_alone(path: Path, nodes: set[int], others: Slots) -> tuple[Alone, dict[int, int]]:
+    """The `nodes` of a path as a function of its inputs and `others`, and the new slots."""
+    function, slots = extracted(path.store, nodes, path.inputs + others, path.outputs or ())
+    return Alone(function, tuple([slots[slot] for slot in path.guards()])), slots
 
 
 def _alone(path: Path, nodes: set[int], closed_over: Slots, values: Values) -> tuple[Cut, Frame]:
     old, outputs = path.store, path.outputs or ()
-    function, slots = extracted(old, nodes, path.inputs + closed_over, outputs)
-    cut = Alone(function, tuple([slots[slot] for slot in path.guards()]))
+    cut, slots = cut_alone(path, nodes, closed_over)
+    function = cut.function
     if not function.graph.has_tests:  # Those remember their sides as they were recorded.
         cut = _CUTS.setdefault((_outline(function), cut.guards), cut)
     known = {

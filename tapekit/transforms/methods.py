@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from tapekit.graph.origins import Origin
 from tapekit.ir.types import Slots
 from tapekit.sweeps.store import Store
 from tapekit.tape import results
-from tapekit.tape.arguments import one_each
+from tapekit.tape.arguments import one_each, one_weight_each
 from tapekit.tape.working import recorder_of
 from tapekit.transforms.evaluation import Evaluation
 from tapekit.transforms.functionals import Piece, can_be_cut, inside, operand_at, piece_of, whole
@@ -29,7 +28,7 @@ from tapekit.transforms.functions import is_recording, lifted
 
 
 class _SetFrom(list[Origin]):
-    """The origins of a control's value, which was that of the taped `operand`."""
+    """The origins of a control that was set from the taped value `operand`."""
 
     operand: Any
 
@@ -137,7 +136,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 
 def _evaluation(f: Any, *seeds: Any) -> Evaluation | None:
-    """At the point, if a control or a seed is taped."""
+    """The recorded evaluation at the point, or None if no control and no seed is taped."""
     path, store = f._path, f._path.store
     given = list(filter(nests.is_recording, _flat(seeds)))
     is_set = [slot in store.set_from and _taken(f, slot) is None for slot in path.inputs]
@@ -217,9 +216,7 @@ def _listed(like: Enlist, result: Any) -> list[Any]:
 
 def _weights(f: Any, given: Any) -> list[Any]:
     variables = f._output_variables
-    if len(variables) > 1 and isinstance(given, Real):
-        given = [given] * len(variables)
-    each = lifted([0.0 if w is None else w for w in one_each(given, variables, "output")])
+    each = lifted([0.0 if w is None else w for w in one_weight_each(given, variables)])
     shapes = [variable.spec.shape for variable in variables]
     return [w if w.shape == shape else w * np.ones(shape) for w, shape in zip(each, shapes)]
 

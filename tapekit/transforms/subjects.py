@@ -35,7 +35,11 @@ from tapekit.transforms.functions import lifted
 
 
 class Subject:
-    """The cut's first outputs are the results. The operands that are `wanted` are the `inputs`."""
+    """One call of a transform.
+
+    The results are the cut's first outputs, with the structure `outputs`. The operands that are
+    `wanted` are differentiated by, and have the structure `inputs`.
+    """
 
     evaluation: Evaluation
     given: list[Any]
@@ -44,7 +48,7 @@ class Subject:
     inputs: trees.Structure
     outputs: trees.Structure
     order: Sequence[int] = ()
-    """Where each leaf of `inputs` is among the wanted operands, if not in turn."""
+    """Where each leaf of `inputs` is among the wanted operands, if they are not in order."""
 
     @property
     def is_recorded(self) -> bool:
@@ -164,7 +168,7 @@ class _Function(Subject):
 
 
 def _is_array_like(value: Any) -> bool:
-    """A matrix or a mask among the results must not pass for a setting, which has no derivative."""
+    """Whether a result is a leaf. A mask or a matrix must not pass for a setting."""
     if hasattr(type(value), "tocsr"):
         raise UnsupportedError("A result is a sparse matrix. Return its .data, or its .toarray().")
     return isinstance(value, np.ndarray | np.generic)

@@ -31,7 +31,7 @@ _BAR = 10
 
 @dataclass
 class Measurements:
-    """By sweep, and then by node of the graph."""
+    """Seconds and bytes: by sweep, and then by node of the graph."""
 
     seconds: dict[str, Counter[int]] = field(default_factory=dict)
     sizes: dict[str, Counter[int]] = field(default_factory=dict)
@@ -90,7 +90,7 @@ class _Clock:
 
 
 def _second_order_bytes(subgraph: Subgraph) -> Counter[int]:
-    """A Hessian action holds the cotangents of curved blocks, and the tangents that they read."""
+    """By node: the cotangents of nonlinear blocks and their tangents, which a Hessian holds."""
     graph, sizes = subgraph.graph, Counter[int]()
     curved = [node for node in subgraph.nodes if _is_curved(node, subgraph.active)]
     held = Counter({slot for node in curved for slot in node.inputs})
