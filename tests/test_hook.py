@@ -186,7 +186,7 @@ def test_habits(write, body):
         @functools.lru_cache
         def cached(x: float(1)): return x**3
 
-        assert __doc__ and cached.__annotations__ == {"x": "float(1)"}
+        assert __doc__ and cached.__wrapped__.__annotations__ == {"x": "float(1)"}
 
         class Field:
             def __init__(self, data): self.data = data
