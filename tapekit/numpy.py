@@ -26,6 +26,7 @@ from tapekit.arrays.lifting import lift as _lift
 from tapekit.arrays.matrices import MATRICES as _MATRICES
 from tapekit.arrays.nests import holds_taped as _holds_taped
 from tapekit.arrays.registry import CONSTRUCTORS as _CONSTRUCTORS
+from tapekit.errors import UnsupportedError as _UnsupportedError
 from tapekit.scipy._fallback import lend as _lend
 
 # What programs build their first arrays with, from numbers, lists, masks, indices or files.
@@ -89,9 +90,21 @@ class vectorize(_np.vectorize):
         columns = list(zip(*results)) if is_tuple else [results]
         outputs = [
             _CONSTRUCTORS[_np.array](column, dtype).reshape(arrays[0].shape)
-            for column, dtype in zip(columns, self.otypes or [None] * len(columns))
+            for column, dtype in zip(columns, self.otypes or map(_first_type, columns))
         ]
         return tuple(outputs) if is_tuple else outputs[0]
+
+
+def _first_type(results: _Any) -> _Any:
+    """NumPy gives all results the type of the first. That matters only for an integer."""
+    if not results or (dtype := _lift(results[0]).dtype).kind not in "biu":
+        return None
+    if _holds_taped([result for result in results if _lift(result).dtype.kind in "fc"]):
+        raise _UnsupportedError(
+            "The first result of this vectorized function is an integer, so NumPy would truncate "
+            "all the others. Pass otypes=[float] to np.vectorize, or return 0.0 in place of 0."
+        )
+    return dtype
 
 
 class _Grid:

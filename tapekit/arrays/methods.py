@@ -162,12 +162,20 @@ class Flat:
 
     def __init__(self, array: Array) -> None:
         self.array = array
+        self._next = 0
 
     def __len__(self) -> int:
         return self.array.size
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(np.ravel(self.array))
+        return self
+
+    def __next__(self) -> Any:
+        """Each entry is read when its turn comes, so a loop sees its own writes."""
+        if self._next >= self.array.size:
+            raise StopIteration
+        self._next += 1
+        return self.array[np.unravel_index(self._next - 1, self.array.shape)]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(np.ravel(self.array), dtype)

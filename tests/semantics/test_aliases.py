@@ -11,6 +11,7 @@ from plainly import agrees, record
 import tapekit as tk
 import tapekit.numpy as tnp
 import tapekit.scipy.linalg
+import tapekit.scipy.sparse
 from tapekit.errors import UnsupportedError
 
 
@@ -179,3 +180,34 @@ def test_a_write_without_axes_while_recording_is_off_makes_a_constant():
             add(z, 1.0)
         f = tk.ReducedFunctional(before + z * x, tk.Control(x))
     assert (f(3.0), f.derivative()) == (9 + 5 * 3, 6 + 5)
+
+
+DENSE = """
+A.toarray(); A.toarray(order="F"); A.toarray(order="C"); A.T.toarray(); A.todense()
+A + d; d + A; A.T + d; A + d.T; d.T + A; A - d; A - d.T; d.T - A; A @ d.T; d @ A
+"""
+
+
+@pytest.mark.parametrize("format", ["bsr", "coo", "csc", "csr", "dia", "dok", "lil"])
+def test_dense_results_of_a_sparse_matrix_have_scipys_memory_order(format):
+    def model(x, np):
+        d = x.reshape(2, 2)
+        A = getattr(tapekit.scipy.sparse, f"{format}_array")(d * d)
+        results = [eval(text, {"A": A, "d": d}) for text in expressions(DENSE)]
+        for result in results:
+            result.reshape(-1)[::3] += x[0]  # It is a view only in C order.
+        return np.stack(results)
+
+    agrees(model)
+
+
+def test_a_loop_over_flat_sees_its_own_writes():
+    def model(x, np):
+        grid, seen = (x * x).reshape(2, 2).T, []
+        for entry in grid.flat:
+            seen.append(entry)
+            grid[1, 1] += entry
+        entries = grid.flat
+        return np.array([*seen, next(entries), next(entries)])
+
+    agrees(model)

@@ -12,7 +12,7 @@ from plainly import agrees, record
 
 import tapekit as tk
 import tapekit.numpy as tnp
-from tapekit.errors import InputError
+from tapekit.errors import InputError, UnsupportedError
 
 X = np.array([1.0, 2.0, 3.0])
 PARTS = [
@@ -230,3 +230,13 @@ assert cdist.__wrapped__ is scipy.spatial.distance.cdist
 assert vectorize(lambda x: 2 * x)(tk.array([1, 2])).tolist() == [2, 4]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_vectorize_takes_its_type_from_the_first_result():
+    def ramp(t):
+        return t if t > 0 else 0
+
+    with pytest.raises(UnsupportedError, match=r"truncate.*otypes=\[float\]"):
+        tk.grad(lambda x: tnp.vectorize(ramp)(x).sum())([-1.0, 1.5])
+    agrees(lambda x, np: np.vectorize(ramp, otypes=[float])(-x))
+    agrees(lambda x, np: np.vectorize(lambda t: 1 if t > 0 else 2.5)(x) * x)

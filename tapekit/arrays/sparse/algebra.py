@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays.recording import record
+from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.sparse.entries import Entries, assembled, entries_from
 from tapekit.errors import InputError, require_memory
 from tapekit.ir.types import Value
@@ -138,6 +138,11 @@ def to_dense(a: Entries) -> Any:
     positions = a.pattern.rows * a.shape[1] + a.pattern.columns
     zeros = np.broadcast_to(np.zeros((), a.data.dtype), a.shape)
     return record(adding_at(a.shape, positions.shape, positions.shape), zeros, a.data, positions)
+
+
+def in_order(dense: Any, order: Any) -> Any:
+    """A new dense result in SciPy's memory order, which decides whether a reshape is a view."""
+    return dense if data_of(dense).flags[f"{order}_CONTIGUOUS"] else np.copy(dense, order)
 
 
 def picked(a: Entries, rows: Value, columns: Value) -> Any:

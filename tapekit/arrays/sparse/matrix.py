@@ -119,10 +119,11 @@ class SparseMatrix(Arithmetic, Access):
 
     def toarray(self, order: Any = None) -> Any:
         dense = algebra.to_dense(self._storage.entries())
-        return dense[0] if self.ndim == 1 else dense.T if self._is_transposed else dense
+        dense = dense[0] if self.ndim == 1 else dense.T if self._is_transposed else dense
+        return algebra.in_order(dense, (order or self._kind.dense_order).upper())
 
     def todense(self, order: Any = None) -> Any:
-        return self.toarray() if self._kind.is_array else as_matrix(self.toarray())
+        return self.toarray(order) if self._kind.is_array else as_matrix(self.toarray(order))
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool = False) -> SparseMatrix:
         reshape = methodcaller("reshape", *shape, order=order)

@@ -42,6 +42,10 @@ class Kind(NamedTuple):
         """Whether SciPy's class can be indexed and assigned to."""
         return self.format not in ("bsr", "dia") and self.name != "coo_matrix"
 
+    @property
+    def dense_order(self) -> str:
+        return "F" if self.format == "csc" else "C"
+
     def plain(self, matrix: Any, **options: Any) -> Any:
         """A SciPy matrix with two axes, converted to this kind."""
         matrix = matrix if self.ndim == 2 else sparse.coo_array(matrix).reshape(matrix.shape[1:])

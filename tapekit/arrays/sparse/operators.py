@@ -129,8 +129,13 @@ def _with_dense(symbol: Callable[..., Any], matrix: Any, dense: Any, is_left: bo
     entries, kind = part_of(matrix)
     if dense.ndim:
         full = algebra.to_dense(entries)
-        full = full if kind.ndim == 2 else full[0]
-        return symbol(full, dense) if is_left else symbol(dense, full)
+        full = algebra.in_order(full if kind.ndim == 2 else full[0], kind.dense_order)
+        result = symbol(full, dense) if is_left else symbol(dense, full)
+        if symbol is operator.sub or kind.format == "dok":
+            return result
+        # SciPy adds the entries into a copy of the dense operand.
+        keeps_fortran = kind.format != "csr" and data_of(dense).flags.fnc
+        return algebra.in_order(result, "F" if keeps_fortran else kind.dense_order)
     if isinstance(dense, Array) or dense != 0:
         raise UnsupportedError(
             "A scalar cannot be added to a sparse matrix. Add it to A.toarray(), or add a "
