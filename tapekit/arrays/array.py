@@ -19,7 +19,7 @@ import numpy as np
 from pyadjoint import OverloadedType
 
 from tapekit.arrays import callers, plain_types
-from tapekit.arrays.steps import step_of
+from tapekit.arrays.scan_steps import step_of
 from tapekit.console import printable
 from tapekit.context import THREAD
 from tapekit.ir.types import Shape, Value, make_spec

@@ -189,7 +189,7 @@ def call_with_lists(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _joined(value: Any) -> Any:
     if type(value) not in (list, tuple) or not holds_overloaded(value):
         return value
-    taped = filter(nests.is_recorded, nests.leaves(value))
+    taped = filter(nests.is_taped_value, nests.leaves(value))
     if any(not isinstance(leaf, Array) or leaf.dtype.kind in "fc" for leaf in taped):
         with suppress(ValueError):  # Arrays of several shapes are meant as a sequence.
             return lift(value)

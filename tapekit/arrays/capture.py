@@ -16,7 +16,7 @@ import pyadjoint
 from tapekit.arrays.array import Array, carrier, is_taped, root_of, wrap
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import Node
-from tapekit.arrays.steps import Step
+from tapekit.arrays.scan_steps import Step
 from tapekit.arrays.variable import ArrayVariable
 from tapekit.context import LOCK, THREAD
 from tapekit.errors import UnsupportedError

@@ -37,7 +37,7 @@ def entries(value: Any) -> Array:
         _record(_Entries() if is_known else _Overwritten(known, result.value), value, result)
         return result
     variable = variable_of(value)
-    if variable.home is None and origins.is_followed():
+    if variable.home is None and origins.is_tracking():
         # pyadjoint holds a variable weakly, and the value may become a control later.
         value._origin = value._own_origin = variable.origin
         variable.origin.holder = ref(value)

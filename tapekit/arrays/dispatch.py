@@ -15,8 +15,8 @@ from tapekit.arrays import (
     callers,
     escapes,
     files,
-    forms,
     matrices,
+    memory_order,
     nests,
     origins,
     recording,
@@ -38,19 +38,19 @@ def array_function(function: Any, args: Any, kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, recorded if an argument is live."""
     args, kwargs = with_out_as_keyword(function, args, kwargs)
     if (
-        function in forms.VIEWING
-        and forms.has_one_entry(args)
+        function in memory_order.VIEWING
+        and memory_order.has_one_entry(args)
         and callers.is_user(sys._getframe(1))
     ):
-        return forms.viewed(function, args, kwargs, FUNCTIONS[function])
+        return memory_order.viewed(function, args, kwargs, FUNCTIONS[function])
     if function in _INTAKES and _is_looked_at_by_an_optimiser(args, sys._getframe(2)):
         return function(*map(np.asarray, args))
     is_new = kwargs.get("out") is None
     result = _dispatched(function, args, kwargs)
     if function is np.transpose and args and result is args[0]:
         result._has_views = True  # NumPy's is another object, which keeps its own shape.
-    if is_new and forms.may_differ(result, args) and callers.is_user(sys._getframe(1)):
-        return forms.conformed(result, function, args, kwargs)
+    if is_new and memory_order.may_differ(result, args) and callers.is_user(sys._getframe(1)):
+        return memory_order.conformed(result, function, args, kwargs)
     return result
 
 
@@ -73,7 +73,7 @@ def _dispatched(function: Any, args: Any, kwargs: Any) -> Any:
             return recording.wrap_result(result, False)
         return _wrapped(result, [arg for arg in args if type(arg) is Array], False)
     leaves = list(nests.leaves((args, kwargs)))
-    has_taped = any(map(nests.is_recorded, leaves))
+    has_taped = any(map(nests.is_taped_value, leaves))
     if has_taped and any(issubclass(type(leaf), matrices.MATRICES) for leaf in leaves):
         return matrices.call_with_matrices(function, *args, **kwargs)
     if not (has_taped and any(map(nests.is_recording, leaves))):
@@ -103,7 +103,7 @@ def call_without_rule(function: Any, args: Any, kwargs: Any) -> Any:
         files.note_saved(function, args, kwargs)
     if function in _READERS or callers.is_display(sys._getframe()):
         return call_plain(function, args, kwargs)
-    leaves = list(filter(nests.is_recorded, nests.leaves((args, kwargs))))
+    leaves = list(filter(nests.is_taped_value, nests.leaves((args, kwargs))))
     if all(isinstance(leaf, Array) and not escapes.is_bound(leaf) for leaf in leaves):
         plain = _unwrapped(args, kwargs, _unwritable)
         return origins.inherit(function(*plain[0], **plain[1]), leaves)

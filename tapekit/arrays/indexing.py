@@ -15,7 +15,7 @@ from tapekit.arrays import aliases, callers, origins, recording, untaped, views,
 from tapekit.arrays.array import Array, Flaw, is_live, is_taped, root_of
 from tapekit.arrays.lifting import holds_overloaded, lift
 from tapekit.arrays.matrices import Matrix
-from tapekit.arrays.steps import step_of
+from tapekit.arrays.scan_steps import step_of
 from tapekit.context import LOCK
 from tapekit.ir.op import Op
 from tapekit.ir.ownership import LARGE
@@ -154,7 +154,7 @@ def _get_advanced(array: Array, entries: list[Any]) -> Any:
     positions = _located(shape, entries)
     result = recording.record(taking(shape, positions.shape), array, positions)
     if key is None and len(result.shape) > 1 and callers.is_user(sys._getframe(2)):
-        result._held = array._current()[plain]  # In NumPy's memory order. See `forms`.
+        result._held = array._current()[plain]  # See `memory_order`.
     if key is None or not result.shape or not shape:
         return result
     if (step := step_of(result)) and not is_taped(array):

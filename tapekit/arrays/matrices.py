@@ -172,17 +172,14 @@ def operate(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
         return NotImplemented
     expected = _quietly(symbol, _plain(left), _plain(right))
     a, b = _as_arrays(left), _as_arrays(right)
-    if symbol is operator.mul and np.ndim(a) and np.ndim(b) and not _is_sparse(left, right):
+    is_sparse = any(map(nests.is_scipy_sparse, (left, right)))
+    if symbol is operator.mul and np.ndim(a) and np.ndim(b) and not is_sparse:
         result = np.dot(a, np.reshape(b, (1, -1)) if np.ndim(b) == 1 else b)
     elif symbol is operator.pow and isinstance(left, MATRICES):
         result = np.linalg.matrix_power(a, b)
     else:
         result = symbol(a, b)
     return _conformed(result, expected)
-
-
-def _is_sparse(*operands: Any) -> bool:
-    return any(type(operand).__module__.startswith("scipy.sparse") for operand in operands)
 
 
 def call_with_matrices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

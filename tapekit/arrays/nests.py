@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,18 +32,24 @@ def leaves(nest: Any) -> Iterator[Any]:
             yield from leaves(item.ravel())
 
 
-def is_recorded(leaf: Any) -> bool:
+def is_taped_value(leaf: Any) -> bool:
     """`is_taped`, for a value of any of pyadjoint's types."""
     return is_taped(leaf) if isinstance(leaf, Array) else isinstance(leaf, OverloadedType)
 
 
 def is_recording(leaf: Any) -> bool:
     """`is_live`, for a value of any of pyadjoint's types."""
-    return is_live(leaf) if isinstance(leaf, Array) else is_recorded(leaf) and annotate_tape()
+    return is_live(leaf) if isinstance(leaf, Array) else is_taped_value(leaf) and annotate_tape()
+
+
+def is_scipy_sparse(value: Any) -> bool:
+    """Whether it is a plain sparse matrix. This does not import SciPy, which is heavy."""
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and issubclass(type(value), sparse.sparray | sparse.spmatrix)
 
 
 def holds_taped(nest: Any) -> bool:
-    return any(map(is_recorded, leaves(nest)))
+    return any(map(is_taped_value, leaves(nest)))
 
 
 def mapped(convert: Callable[[Any], Any], nest: Any) -> Any:

@@ -56,7 +56,7 @@ def of(value: Any) -> list[Origin]:
         return [] if is_plain else [origin for item in value for origin in of(item)]
     if isinstance(value, OverloadedType):
         return [origin] if (origin := getattr(variable_of(value), "origin", None)) else []
-    origin = getattr(value, "_origin", None) if _is_sparse(value) else None
+    origin = getattr(value, "_origin", None) if nests.is_scipy_sparse(value) else None
     return [] if origin is None else [origin]
 
 
@@ -70,7 +70,7 @@ def _has_marks(origin: Origin, array: Array) -> bool:
     )
 
 
-def is_followed() -> bool:
+def is_tracking() -> bool:
     """Whether origins are tracked now. Inside `stop_annotating` and sweeps, a constant is meant."""
     context = THREAD.context
     if context._annotation_enabled is False:
@@ -83,7 +83,7 @@ def inherit(result: Any, operands: Iterable[Any]) -> Any:
     parents = []
     for operand in operands:
         parents += of(operand)
-    if parents and is_followed():
+    if parents and is_tracking():
         return marked(result, [origin.pruned() for origin in parents])
     return result
 
@@ -93,7 +93,7 @@ def depends_on_taped(value: Any) -> bool:
 
     Code that takes a shortcut for constants asks this, since their plain data have no origin.
     """
-    return is_taped(value) or (bool(of(value)) and is_followed())
+    return is_taped(value) or (bool(of(value)) and is_tracking())
 
 
 def as_taped(value: Any) -> Any:
@@ -119,7 +119,7 @@ def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
         if type(result) is list or isinstance(result, tuple):
             parts = [marked(part, parents, result_of) for part in result]
             return nests.rebuilt(result, parts)
-        if _is_sparse(result):
+        if nests.is_scipy_sparse(result):
             result = _following(result)
         elif isinstance(result, dict):  # SciPy's bunches of results
             result.update({key: marked(part, parents, result_of) for key, part in result.items()})
@@ -136,11 +136,6 @@ def marked(result: Any, parents: list[Origin], result_of: str = "") -> Any:
         origin.meant_for = (tape := get_working_tape()) and recorder_of(tape).home.wiring
     result._origin = origin
     return result
-
-
-def _is_sparse(value: Any) -> bool:
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and issubclass(type(value), sparse.sparray | sparse.spmatrix)
 
 
 def _following(matrix: Any) -> Any:
@@ -194,7 +189,7 @@ def of_entry(constant: Array, key: Any) -> Any:
 def note_write(target: Array, sources: Iterable[Any], index: Any) -> None:
     """Before `sources` are written at `index`, off the tape."""
     root = root_of(target)
-    new = [origin.pruned() for x in sources for origin in of(x)] if is_followed() else []
+    new = [origin.pruned() for x in sources for origin in of(x)] if is_tracking() else []
     old = [origin.pruned() for origin in of(root)]
     root._origin = root._origin if old else None
     if not (new or old):
@@ -232,7 +227,7 @@ def passing_on(function: F) -> F:
             result = function(*args, **kwargs)
         finally:
             CONVERTED.reset(token)
-        if not converted.parents or not is_followed() or is_live(result):
+        if not converted.parents or not is_tracking() or is_live(result):
             return result
         return marked(result, [*converted.parents, *of(result)])
 

@@ -33,7 +33,7 @@ def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, 
         array = right if other is left else left
         if (is_text and untaped.data(array) is None) or matrices.takes_operators(other):
             return NotImplemented
-        if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(other):
+        if nests.is_scipy_sparse(other):
             return import_module("tapekit.arrays.sparse").operate(symbol, left, right)
         is_repeated = symbol is operator.mul and isinstance(other, list | tuple)
         if is_repeated and not array.shape and array.dtype.kind in "iu":

@@ -2,8 +2,8 @@
 
 Begin with `assembly`, which calls a form on the `fields` that a `geometry` places. A large
 matrix is assembled from its form's `coefficients`, once `bilinearity` has proved that it may be.
-The result goes through `constraints` to `solving`. When `points=` moves the mesh, `mesh_checks`
-refuses a form that reads the old one, and `meshes` refuses an assembly that has stayed on it.
+The result goes through `constraints` to `solving`. When `points=` moves the mesh, `form_checks`
+refuses a form that reads the old one, and `mesh_uses` refuses an assembly that has stayed on it.
 """
 
 try:

@@ -20,7 +20,7 @@ from skfem.assembly.form.form import Form, FormExtraParams
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.origins import depends_on_taped
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.fem import meshes
+from tapekit.fem import mesh_uses
 from tapekit.fem.coefficients import by_coefficients
 from tapekit.fem.fields import (
     Field,
@@ -33,8 +33,8 @@ from tapekit.fem.fields import (
     plain_unless_taped,
     remembered,
 )
+from tapekit.fem.form_checks import calling, note_derivatives
 from tapekit.fem.geometry import Geometry, Moved, stays
-from tapekit.fem.mesh_checks import calling, note_derivatives
 from tapekit.fem.skfem_helpers import serve_working_tape
 from tapekit.ops.cells import FromCells
 from tapekit.scipy import sparse
@@ -131,7 +131,7 @@ def _assembled(form: Any, bases: Any, points: Any, parameters: Any, by_rank: Any
         for basis in every:
             check_basis(basis)
         moves = points is not None and not all(stays(basis, points) for basis in every)
-        geometries, terms, start = Geometries(points if moves else None), [], meshes.position()
+        geometries, terms, start = Geometries(points if moves else None), [], mesh_uses.position()
         for choice in product(*choices):
             indices, chosen = zip(*choice)
             trial, test = geometries[chosen[0]], geometries[chosen[-1]]
@@ -141,7 +141,7 @@ def _assembled(form: Any, bases: Any, points: Any, parameters: Any, by_rank: Any
         result = reduce(add, terms)
     if points is None:
         for mesh in set(map(mesh_of, every)):
-            meshes.note_unmoved(mesh, "The assembly", start, result)
+            mesh_uses.note_unmoved(mesh, "The assembly", start, result)
     return result
 
 

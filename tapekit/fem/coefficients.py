@@ -25,7 +25,7 @@ from tapekit.arrays.recording import record
 from tapekit.arrays.sparse import matrix_of
 from tapekit.arrays.sparse.entries import entries_from
 from tapekit.arrays.sparse.layout import Layout
-from tapekit.arrays.sparse.moving import Kind
+from tapekit.arrays.sparse.rearranging import Kind
 from tapekit.fem.bilinearity import TEST, TRIAL, is_bilinear
 from tapekit.fem.fields import derivatives_of, make_field, plain, remembered
 from tapekit.fem.geometry import Geometry

@@ -17,7 +17,7 @@ from tapekit.arrays.sparse import SparseMatrix, matrix_of
 from tapekit.arrays.sparse.operands import is_sparse, part_of
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.fem.fields import plain_unless_taped
-from tapekit.fem.meshes import check_system
+from tapekit.fem.mesh_uses import check_system
 from tapekit.ir.types import Value
 from tapekit.ops.sparse_sharing import frozen
 from tapekit.scipy import sparse

@@ -17,7 +17,7 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.origins import depends_on_taped
 from tapekit.arrays.recording import data_of, note_constants, record
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.fem import meshes
+from tapekit.fem import mesh_uses
 from tapekit.ir.op import Op
 from tapekit.ir.types import Value
 from tapekit.ops.cells import ToCells
@@ -53,7 +53,7 @@ class Field(Array):
                 raise left_behind(name)
             if MESH_MOVES.get() is None and self._basis is not None:
                 what = f"The interpolation whose {name} is read"
-                meshes.note_unmoved(mesh_of(self._basis), what, self._start)
+                mesh_uses.note_unmoved(mesh_of(self._basis), what, self._start)
         return derivative
 
     def __getitem__(self, index: Any) -> Any:
@@ -184,7 +184,7 @@ def fields_of(basis: Any, coefficients: Any) -> tuple[Any, ...]:
     def evaluated(part: int, name: str) -> Any:
         return applied(remembered(basis, (part, name), partial(_evaluation, basis, part, name)), x)
 
-    fields, start = [], meshes.position()
+    fields, start = [], mesh_uses.position()
     for part, example in enumerate(basis.basis[0]):
         value = evaluated(part, "interpolate")
         derivatives = {name: evaluated(part, name) for name in derivatives_of(example)}

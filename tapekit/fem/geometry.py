@@ -17,7 +17,7 @@ from tapekit.arrays.array import is_live
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.origins import depends_on_taped
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.fem import meshes
+from tapekit.fem import mesh_uses
 from tapekit.fem.fields import (
     applied,
     as_operand,
@@ -68,7 +68,7 @@ class Moved(Geometry):
         self._coordinates = np.ravel(points)
         applied(remembered(basis, Orientation, lambda: _orientation(basis)), points)
         if is_live(points):
-            meshes.note_moved(mesh_of(basis), self._coordinates)
+            mesh_uses.note_moved(mesh_of(basis), self._coordinates)
         self._is_facet = isinstance(basis, skfem.FacetBasis)
         # On simplices these have one point for each cell, and broadcast.
         self._gradient = self._evaluated("deformation")

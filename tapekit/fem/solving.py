@@ -17,7 +17,7 @@ from tapekit.arrays.sparse.operands import as_stored, is_sparse, part_of
 from tapekit.errors import InputError
 from tapekit.fem import skfem_solvers
 from tapekit.fem.constraints import condense, dofs_of, like_load, vector_of
-from tapekit.fem.meshes import check_system
+from tapekit.fem.mesh_uses import check_system
 from tapekit.fem.rigid_modes import rigid_modes
 from tapekit.scipy.sparse._eigen import eigsh
 from tapekit.solvers.amg import AMG, on_free_rows

@@ -30,7 +30,7 @@ def must_stay_taped(value: Any) -> bool:
         return False
     if is_live(value):
         return True
-    return origins.is_followed() and (nests.is_recorded(value) or bool(origins.of(value)))
+    return origins.is_tracking() and (nests.is_taped_value(value) or bool(origins.of(value)))
 
 
 def _number(value: Any, kind: type = float) -> Any:

@@ -14,13 +14,13 @@ from pyadjoint import annotate_tape
 from tapekit.arrays.array import Array, is_taped
 from tapekit.arrays.capture import capture
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.nests import is_recorded
+from tapekit.arrays.nests import is_taped_value
 from tapekit.arrays.recording import Node, data_of, record, taped_type, wrap_result
-from tapekit.arrays.steps import Step
+from tapekit.arrays.scan_steps import Step
 from tapekit.errors import InputError
 from tapekit.ir.scan import Scan
 from tapekit.ir.types import Mask, Value
-from tapekit.scans.sameness import Recording, require_same
+from tapekit.scans.comparison import Recording, require_same
 from tapekit.scans.slivers import may_be_a_sliver
 from tapekit.scans.surroundings import Surroundings
 from tapekit.sweeps.scans import Form, Loop, Result
@@ -64,7 +64,7 @@ def scan(
     carry, rows = _tree(init, "carry"), _rows(xs)
     turns = range(_length(rows, length))[:: -1 if reverse else 1]
     if annotate_tape() and turns:
-        is_given = any(map(is_recorded, [*carry.leaves, *rows.leaves]))
+        is_given = any(map(is_taped_value, [*carry.leaves, *rows.leaves]))
         if is_given or _surroundings(step, carry, rows).may_be_taped:
             with record_tape_block(f"scan, length {len(turns)}"):
                 return _recorded(step, carry, rows, turns) or _plainly(step, carry, rows, turns)

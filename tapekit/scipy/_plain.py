@@ -49,12 +49,12 @@ def is_recorded(*arguments: Any) -> bool:
     return annotate_tape() and has_taped(arguments)
 
 
-def is_followed(*arguments: Any) -> bool:
+def needs_taped_matrix(*arguments: Any) -> bool:
     """Whether a matrix that is made of these has to be a taped one.
 
     That holds before recording too, so that the matrix keeps its origins.
     """
-    return has_taped(arguments) and origins.is_followed()
+    return has_taped(arguments) and origins.is_tracking()
 
 
 def untaped(nest: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.integrate as _scipy
 
+from tapekit.arrays.buffers import MetTapedValue
 from tapekit.arrays.functions.support import in_doubles, pick
 from tapekit.arrays.origins import inherit
 from tapekit.arrays.recording import data_of, guarded, record
@@ -21,7 +22,7 @@ from tapekit.ops.discrete import BRANCH
 from tapekit.scipy._gauss import Gauss
 from tapekit.scipy._integrals import Integral
 from tapekit.scipy._plain import has_taped, is_recorded, untaped
-from tapekit.scipy._roots import TapedValue, plainly
+from tapekit.scipy._roots import plainly
 from tapekit.tape.tape_block import record_tape_block
 
 _SIGNATURE = signature(_scipy.quad)
@@ -36,7 +37,7 @@ def quad(*args: Any, **kwargs: Any) -> Any:
         plain = {name: value if name == "args" else untaped(value) for name, value in given.items()}
         if callable(given["func"]):
             plain["func"] = partial(plainly, given["func"], last)
-        with suppress(TapedValue):
+        with suppress(MetTapedValue):
             return inherit(_scipy.quad(**plain), [*last.values(), given["a"], given["b"]])
     bound.apply_defaults()
     with record_tape_block("quad"):
@@ -80,9 +81,8 @@ def _real(function: Callable[[Any], Any], given: dict[str, Any]) -> Any:
             for piece in pairwise(ends):
                 Gauss(lambda t: np.atleast_1d(op.integrand(parameters.values, t)), *piece)
     op.record, op.inner = None, op.paths[0][0].graph
-    return (record(op, *parameters.arrays) if has_taped(parameters.arrays) else found[0]), *found[
-        1:
-    ]
+    value = record(op, *parameters.arrays) if has_taped(parameters.arrays) else found[0]
+    return value, *found[1:]
 
 
 def _substitution(a: Any, b: Any, points: Any) -> tuple[list[float], Callable[[Any], Any]]:

@@ -13,7 +13,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 from scipy.optimize import OptimizeResult
 
-from tapekit.arrays.buffers import as_buffer
+from tapekit.arrays.buffers import MetTapedValue, as_buffer
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.nests import rebuilt
 from tapekit.arrays.origins import inherit
@@ -43,10 +43,6 @@ _ONCE = "args", "callback"
 """These are used while the functions are recorded, and not by replays."""
 
 
-class TapedValue(BaseException):
-    """Ends a search on plain values. No handler of SciPy's or the user's catches it."""
-
-
 def finder(own: Callable[..., Any]) -> Callable[..., Any]:
     """The taped version of the root finder `own`.
 
@@ -67,7 +63,7 @@ def finder(own: Callable[..., Any]) -> Callable[..., Any]:
             plain = {k: v if k in _ONCE else untaped(v) for k, v in given.items()}
             last: dict[Any, Any] = {}
             plain |= {name: partial(plainly, given[name], last) for name in functions}
-            with suppress(TapedValue):
+            with suppress(MetTapedValue):
                 return inherit(own(**plain), last.values())
         with record_tape_block(own.__name__):
             return _recorded(own, given, functions)
@@ -86,7 +82,7 @@ def plainly(function: Callable[..., Any], last: dict[Any, Any], x: Any, *args: A
         x = x.astype(float)  # SciPy's first call, where `zeros_like(x)` would round taped values.
     result = last[id(function)] = function(as_buffer(np.array(x)) if np.ndim(x) else x, *args)
     if is_recorded(result) or _count_guards() > before:
-        raise TapedValue
+        raise MetTapedValue
     return untaped(result)
 
 

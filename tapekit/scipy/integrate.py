@@ -25,9 +25,9 @@ from tapekit.ode.results import result
 from tapekit.scipy import _quadrature
 from tapekit.scipy._mentions import mentions_taped
 from tapekit.scipy._mirror import Mirror
+from tapekit.scipy._ode_class import ode as ode
 from tapekit.scipy._plain import call_scipy, has_taped, untaped
 from tapekit.scipy._quad import quad as quad
-from tapekit.scipy._stepwise import ode as ode
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.tape.working import push_tape
 

@@ -21,7 +21,7 @@ from tapekit.errors import UnsupportedError
 from tapekit.fem.fields import DERIVATIVES, Field, make_field, mesh_of, remembered
 from tapekit.fem.geometry import Moved, check_movable
 from tapekit.scipy._plain import depends_on_taped, has_taped, is_recorded, untaped
-from tapekit.skfem._looks import at_rest, showing
+from tapekit.skfem._drawing import at_rest, showing
 from tapekit.skfem._probes import lagrange_part, taped_probes
 from tapekit.skfem._standins import OURS, adopted, coordinates, plainly, rebound, subclass
 

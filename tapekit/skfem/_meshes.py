@@ -20,7 +20,7 @@ from tapekit.arrays.origins import as_taped
 from tapekit.arrays.recording import data_of
 from tapekit.errors import UnsupportedError
 from tapekit.scipy._plain import has_taped, untaped
-from tapekit.skfem._looks import showing
+from tapekit.skfem._drawing import showing
 from tapekit.skfem._standins import OURS, adopted, coordinates, rebound, subclass
 
 

@@ -18,7 +18,7 @@ from tapekit.arrays.buffers import as_buffer
 from tapekit.errors import UnsupportedError
 from tapekit.fem.skfem_helpers import serve_working_tape
 from tapekit.scipy._plain import is_recorded
-from tapekit.skfem._looks import showing
+from tapekit.skfem._drawing import showing
 from tapekit.skfem._standins import OURS, adopted, subclass
 
 _MAKING = "skfem.io.", "skfem.models.", "skfem.supermeshing"

@@ -16,7 +16,7 @@ from tapekit.arrays import callers
 from tapekit.arrays.buffers import as_buffer
 from tapekit.scipy import sparse
 from tapekit.scipy._plain import call_scipy
-from tapekit.scipy.sparse import _buffers
+from tapekit.scipy.sparse._buffers import as_sparse_buffer
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ def buffered(result: Any) -> Any:
     """`result`, with arrays and matrices that can later take in taped values."""
     if type(result) is tuple:
         return tuple(map(buffered, result))
-    return _buffers.as_buffer(as_buffer(result))
+    return as_sparse_buffer(as_buffer(result))
 
 
 def coordinates(name: str) -> property:

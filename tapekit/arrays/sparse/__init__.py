@@ -3,8 +3,8 @@
 A taped matrix has a fixed *pattern* of all entries that may ever be other than zero, and a taped
 vector of their values. Read in this order:
 
-1. `entries` is that pair, as a value that never changes. `algebra`, `moving` and `solving` record
-   operations on it, and `operands` turns any matrix into one.
+1. `entries` is that pair, as a value that never changes. `algebra`, `rearranging` and `solving`
+   record operations on it, and `operands` turns any matrix into one.
 2. `storage` adds what a user can change. `edits` collects assignments, and `sharing` refuses a
    matrix whose `.data` SciPy would have shared with another that has changed.
 3. `layout` tells which entries SciPy would store, and in what order, for `.data`, `.indices` and

@@ -17,8 +17,8 @@ from tapekit.arrays.sparse import indexing
 from tapekit.arrays.sparse.base import MatrixBase
 from tapekit.arrays.sparse.deferred import Indices, Reading, is_listed_by
 from tapekit.arrays.sparse.layout import Layout, guard_zeros, nonzeros, seen_as, unknown_parts
-from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.operands import is_sparse, part_of, snapshot_of
+from tapekit.arrays.sparse.rearranging import Kind
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Value

@@ -19,8 +19,8 @@ from tapekit.arrays.sparse import algebra, indexing, operators
 from tapekit.arrays.sparse.base import MatrixBase
 from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.layout import Layout
-from tapekit.arrays.sparse.moving import result_format
 from tapekit.arrays.sparse.operands import is_sparse, part_of
+from tapekit.arrays.sparse.rearranging import result_format
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import InputError, UnsupportedError
 

@@ -16,7 +16,7 @@ from scipy import sparse
 from tapekit.arrays import callers, remedies
 from tapekit.arrays.methods import UntapedAttributeError
 from tapekit.arrays.sparse.layout import Layout, seen_as
-from tapekit.arrays.sparse.moving import Kind, Part
+from tapekit.arrays.sparse.rearranging import Kind, Part
 from tapekit.arrays.sparse.sharing import check_still_shared
 from tapekit.arrays.sparse.storage import LISTED, Storage
 from tapekit.errors import UnsupportedError

@@ -17,7 +17,7 @@ import numpy as np
 from pyadjoint import annotate_tape
 
 from tapekit.arrays.array import Array, wrap
-from tapekit.arrays.nests import is_recorded
+from tapekit.arrays.nests import is_taped_value
 from tapekit.arrays.plain_types import set_type
 from tapekit.arrays.sparse.algebra import picked
 from tapekit.arrays.sparse.layout import Layout
@@ -244,7 +244,9 @@ def _unsettled(function: Any, inputs: Any) -> Any:
     if not annotate_tape() or len({id(x._origin.layout) for x in lists}) != 1:
         return None
     if function is np.isin and len(inputs) == 2 and len(lists) == 1 and inputs[0] is lists[0]:
-        return None if is_recorded(others[0]) else _mask(function, (lists[0], np.array(others[0])))
+        return (
+            None if is_taped_value(others[0]) else _mask(function, (lists[0], np.array(others[0])))
+        )
     if not all(isinstance(x, _SCALARS) and not np.ndim(x) for x in others):
         return None
     if function in _PREDICATES:
@@ -264,7 +266,7 @@ def _of_data(function: Any, inputs: Any, lists: list[Any], scalars: list[Any]) -
         function is np.multiply or (function is np.divide and inputs[0] is lists[0])
     )
     is_linear = is_scaling or (function in (*_LINEAR, np.sum) and not scalars)
-    if not is_linear and (storage.layout.may_repeat or any(map(is_recorded, scalars))):
+    if not is_linear and (storage.layout.may_repeat or any(map(is_taped_value, scalars))):
         return None
 
     def applied(values_of: Callable[[Any], Any]) -> Any:
@@ -304,10 +306,10 @@ def _mask(function: Any, inputs: Any) -> Mask | None:
         lambda: applied(lambda reading: reading.read()),
         lambda pattern: applied(lambda reading: reading.on_pattern(pattern)),
     )
-    is_plain = not any(is_recorded(x) for x, r in zip(inputs, readings) if not r)
+    is_plain = not any(is_taped_value(x) for x, r in zip(inputs, readings) if not r)
     if len(known) == 1 and known[0].pattern and is_plain:
         origin = origin._replace(pattern=known[0].pattern, of_zero=applied(attrgetter("of_zero")))
-    return Mask(origin, any(map(is_recorded, inputs)))
+    return Mask(origin, any(map(is_taped_value, inputs)))
 
 
 def _reading_of_data(storage: Storage) -> Reading:

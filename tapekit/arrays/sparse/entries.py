@@ -102,7 +102,7 @@ def of_triplets(shape: Size, rows: Any, columns: Any, values: Any) -> Entries:
 
 def of_scipy(matrix: Any) -> Entries:
     """The entries that a SciPy matrix has now. An unchanged one gives the same object again."""
-    if (parents := origins.of(matrix)) and origins.is_followed():
+    if (parents := origins.of(matrix)) and origins.is_tracking():
         found = (matrix.reshape((1, -1)) if matrix.ndim == 1 else matrix).tocoo()
         data = origins.marked(wrap(found.data.astype(working_type(found.dtype))), parents)
         return of_triplets(found.shape, found.row, found.col, data)

@@ -13,7 +13,7 @@ from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse.entries import of_triplets
 from tapekit.arrays.sparse.layout import Layout, seen_as
-from tapekit.arrays.sparse.moving import Kind, Part, moved
+from tapekit.arrays.sparse.rearranging import Kind, Part, moved
 from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Value
 

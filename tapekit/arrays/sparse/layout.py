@@ -19,7 +19,7 @@ from scipy import sparse
 from tapekit.arrays.array import Array, is_live, is_taped
 from tapekit.arrays.recording import data_of, record
 from tapekit.arrays.sparse.entries import Entries, recording_of
-from tapekit.arrays.sparse.moving import Kind
+from tapekit.arrays.sparse.rearranging import Kind
 from tapekit.errors import BranchError, UnsupportedError
 from tapekit.ir.types import Value
 from tapekit.ops.discrete import Guard, Query

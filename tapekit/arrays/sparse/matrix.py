@@ -18,7 +18,7 @@ from tapekit.arrays.sparse.access import Access
 from tapekit.arrays.sparse.arithmetic import Arithmetic
 from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.layout import Layout, nonzeros
-from tapekit.arrays.sparse.moving import Kind, moved
+from tapekit.arrays.sparse.rearranging import Kind, moved
 from tapekit.arrays.sparse.storage import LISTED, Storage
 from tapekit.errors import InputError, UnsupportedError
 

@@ -14,7 +14,7 @@ from tapekit.arrays.recording import data_of
 from tapekit.arrays.sparse.base import MatrixBase
 from tapekit.arrays.sparse.entries import Entries, of_scipy
 from tapekit.arrays.sparse.layout import Layout, constant
-from tapekit.arrays.sparse.moving import Kind, Part, moved
+from tapekit.arrays.sparse.rearranging import Kind, Part, moved
 from tapekit.errors import InputError
 
 

@@ -21,8 +21,8 @@ from tapekit.arrays.sparse import algebra
 from tapekit.arrays.sparse import matrix as matrices
 from tapekit.arrays.sparse.entries import Entries
 from tapekit.arrays.sparse.layout import Layout
-from tapekit.arrays.sparse.moving import Kind, result_format
 from tapekit.arrays.sparse.operands import as_stored, is_sparse, kind_of, part_of, snapshot_of
+from tapekit.arrays.sparse.rearranging import Kind, result_format
 from tapekit.errors import UnsupportedError
 
 

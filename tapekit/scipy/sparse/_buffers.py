@@ -16,11 +16,11 @@ from tapekit.arrays.sparse import SparseMatrix
 from tapekit.arrays.sparse.entries import of_scipy
 from tapekit.arrays.sparse.layout import constant
 from tapekit.arrays.sparse.matrix import FORMATS
-from tapekit.arrays.sparse.moving import Kind
+from tapekit.arrays.sparse.rearranging import Kind
 from tapekit.arrays.sparse.storage import Storage
 from tapekit.errors import UnsupportedError
 from tapekit.ir.ownership import is_unshared
-from tapekit.scipy._plain import call_scipy, is_followed, is_recorded, standing_for
+from tapekit.scipy._plain import call_scipy, is_recorded, needs_taped_matrix, standing_for
 
 _SCALINGS = "__imul__", "__itruediv__"
 _WRITES = "__setitem__", "setdiag", *_SCALINGS
@@ -31,12 +31,12 @@ def constructing(original: Callable[..., Any]) -> Callable[[Any], Callable[..., 
 
     @wraps(original)
     def make(*args: Any, **kwargs: Any) -> Any:
-        return as_buffer(original(*args, **kwargs))
+        return as_sparse_buffer(original(*args, **kwargs))
 
-    return standing_for(make, is_followed)
+    return standing_for(make, needs_taped_matrix)
 
 
-def as_buffer(result: Any) -> Any:
+def as_sparse_buffer(result: Any) -> Any:
     if not (annotate_tape() and sparse.issparse(result)) or isinstance(result, _Buffer):
         return result
     return _buffer_class(result.format, isinstance(result, sparse.sparray))(result)

@@ -16,12 +16,12 @@ from tapekit.arrays.lifting import array, lift
 from tapekit.arrays.sparse import SparseMatrix, matrix_of
 from tapekit.arrays.sparse.deferred import is_listed_by, reading_of
 from tapekit.arrays.sparse.layout import Layout, constant, nonzeros
-from tapekit.arrays.sparse.moving import Kind, moved
 from tapekit.arrays.sparse.operands import is_sparse, part_of
+from tapekit.arrays.sparse.rearranging import Kind, moved
 from tapekit.arrays.sparse.storage import LISTED, Storage, Triplets
 from tapekit.errors import InputError
-from tapekit.scipy._plain import call_scipy, is_followed
-from tapekit.scipy.sparse._buffers import as_buffer
+from tapekit.scipy._plain import call_scipy, needs_taped_matrix
+from tapekit.scipy.sparse._buffers import as_sparse_buffer
 
 
 class _StandIn(ABCMeta):
@@ -32,10 +32,12 @@ class _StandIn(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if "kind" not in vars(cls):
             return super().__call__(*args, **kwargs)  # A user's subclass.
-        if is_followed(*args, *kwargs.values()):
+        if needs_taped_matrix(*args, *kwargs.values()):
             return _taped(cls.kind, *args, **kwargs)
         own = getattr(sparse, cls.kind.name)
-        return call_scipy(lambda *args, **kwargs: as_buffer(own(*args, **kwargs)), args, kwargs)
+        return call_scipy(
+            lambda *args, **kwargs: as_sparse_buffer(own(*args, **kwargs)), args, kwargs
+        )
 
     def __instancecheck__(cls, instance: Any) -> bool:
         if "kind" not in vars(cls):

@@ -15,8 +15,8 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.sparse import SparseMatrix, algebra, matrix_of
 from tapekit.arrays.sparse.layout import Layout
 from tapekit.arrays.sparse.matrix import FORMATS
-from tapekit.arrays.sparse.moving import Kind, moved
 from tapekit.arrays.sparse.operands import is_sparse, kind_of, part_of, snapshot_of
+from tapekit.arrays.sparse.rearranging import Kind, moved
 from tapekit.errors import InputError
 from tapekit.scipy._plain import untaped
 from tapekit.scipy.sparse._buffers import constructing

@@ -15,7 +15,7 @@ from scipy.sparse import linalg
 
 from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import lift
-from tapekit.arrays.origins import inherit, is_followed
+from tapekit.arrays.origins import inherit, is_tracking
 from tapekit.arrays.recording import data_of, record, wrap_result
 from tapekit.arrays.sparse import SparseMatrix, solving
 from tapekit.arrays.sparse.entries import Entries
@@ -101,7 +101,7 @@ class Factorisation(_Factors):
     """What `splu` gives: the factors of a matrix as it was then."""
 
     def __init__(self, A: Any, solver: Solver | None, options: dict[str, Any]) -> None:
-        if not is_followed() and isinstance(A, SparseMatrix):
+        if not is_tracking() and isinstance(A, SparseMatrix):
             A = A.value
         self._entries, self._transposed = system_of(A, solver)
         self._solver, self._options = solver, options
@@ -147,7 +147,7 @@ class _Incomplete(_Factors):
     """What `spilu` gives. Those of a taped matrix are from its recorded values."""
 
     def __init__(self, A: Any, args: Any, kwargs: Any) -> None:
-        self._is_taped, matrix = has_taped(A) and is_followed(), _as_csc(A)
+        self._is_taped, matrix = has_taped(A) and is_tracking(), _as_csc(A)
         self._source = [] if annotate_tape() else [part_of(A).entries.data]
         self._superlu = linalg.spilu(matrix, *args, **kwargs)
         self.shape, self._is_complex = self._superlu.shape, matrix.dtype.kind == "c"

@@ -14,8 +14,8 @@ from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of, wrap_result
 from tapekit.arrays.sparse import algebra, arithmetic, matrix_of, solving
 from tapekit.arrays.sparse import matrix as matrices
-from tapekit.arrays.sparse.moving import Kind
 from tapekit.arrays.sparse.operands import is_sparse, kind_of, part_of, sort_as_solvers_do
+from tapekit.arrays.sparse.rearranging import Kind
 from tapekit.errors import UnsupportedError
 from tapekit.scipy._plain import call_scipy, has_taped, is_recorded, standing_for
 from tapekit.scipy.sparse._construct import tril, triu
