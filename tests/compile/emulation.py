@@ -56,6 +56,8 @@ class Emulator:
             as_real=np.float64,
             as_index=lambda value: int(value) if np.isfinite(value) else -1,
             lanes=lambda a, b, first=0, last=np.inf: range(max(a, first), min(b, last)),
+            lanes_around=lambda a, b, low, high: [*range(a, low), *range(high, b)],
+            prefetch=lambda array, index: None,
             larger=max,
             smaller=min,
             clamp=lambda index, length: min(max(index, 0), length - 1),
@@ -168,6 +170,7 @@ def emulate(monkeypatch, as_if_large=False):
         monkeypatch.setattr(fusion, "SHARED", 4)
         monkeypatch.setattr(fusion, "_SHORTEST_SHARED", 2)
         monkeypatch.setattr(fusion, "IN_CACHE", 0)
+        monkeypatch.setattr(fusion, "_LONG_ROW", 2)
         monkeypatch.setattr(saving, "IN_CACHE", 0)
         monkeypatch.setattr(nests, "_LONG", 2)
         monkeypatch.setattr(nests, "_WORTH_A_CORE", 1)

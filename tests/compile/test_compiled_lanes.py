@@ -88,6 +88,23 @@ def test_each_kind_of_access_agrees_with_the_interpreter(model, shape):
     check(model, field(*shape), second_order=False)
 
 
+def wide_stencil(u, np, steps):
+    n = u.shape[-1]
+    for _ in steps(range(2)):
+        p = np.pad(u, [(0, 0)] * (u.ndim - 2) + [(1, 1), (5, 5)])
+        around = sum(p[..., k % 3 :, k : k + n][..., : u.shape[-2], :] / k for k in range(1, 11))
+        u = u * np.roll(u, 9, -1) / 3 + around / 9
+    return np.sum(np.sum(u**2, -2) * np.arange(n))
+
+
+@pytest.mark.usefixtures("any_processor")
+@pytest.mark.parametrize("shape", [(70, 64), (2, 5, 91)])
+def test_the_interior_of_a_long_row_has_a_loop_of_its_own(shape, monkeypatch):
+    monkeypatch.setattr(cache, "_LOADED", {})
+    check(wide_stencil, field(*shape), second_order=False)
+    assert any("lanes_around" in source for source in cache._LOADED) == processor().masks_loads
+
+
 @pytest.mark.parametrize(
     ("model", "shape"), [(edges, (5, 7)), (strides, (48,)), (moving_rolls, (5,)), (scatters, (8,))]
 )

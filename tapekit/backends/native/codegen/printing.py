@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from math import isfinite
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from tapekit.backends.native.loops.nests import Nest, Piece, scalars_of, suits_lanes
+from tapekit.backends.native.loops.nests import Nest, Piece, scalars_of, streams, suits_lanes
 from tapekit.backends.native.loops.routines import Kernel, ProcedureCall
 from tapekit.backends.native.loops.scalars import Scalar
 
@@ -28,6 +28,8 @@ OPERATORS = {
     "logical_not": "~{}",
     "as_mask": "{} != 0.0",
 }
+_WORTH_PREFETCHING = 2**12
+"""Entries of a loop. The arrays of a smaller one are likely to be in the cache."""
 
 
 def literal(number: float) -> str:
@@ -69,9 +71,10 @@ class _Printer:
         self.buffers: dict[int, str] = {}
         self.parameters: dict[int, str] = {}
         self._names: dict[Scalar, str] = {}
+        self._is_large = False
 
     def nest(self, nest: Nest) -> None:
-        scalars = nest.scalars()
+        scalars, self._is_large = nest.scalars(), nest.entries >= _WORTH_PREFETCHING
         self._define(1, (scalar for scalar in scalars if scalar.depth == 0))
         for depth, counter in enumerate(nest.outer, 1):
             limits = "first, last" if depth == nest.shared_depth else f"{counter.high + 1}"
@@ -82,16 +85,33 @@ class _Printer:
         self._names.update({inner: self._names[whole] for whole, inner in narrow})
         shared, defined = depth == nest.shared_depth, set(scalars)
         for piece in nest.pieces:
-            if piece.core:
-                tests = (f"inside({self._names[x]}, {x.low}, {x.high + 1})" for _, x in narrow)
-                self._line(depth, f"if {' & '.join(tests)}:")
-                own = (x for x in scalars_of(piece.core) if x.depth < depth and x not in defined)
-                self._define(depth + 1, own)
-                self._piece(piece._replace(writes=piece.core), depth, depth + 1, shared)
-                self._line(depth, "else:")
-            self._piece(piece, depth, depth + bool(piece.core), shared)
+            if piece.core is None:
+                self._piece(piece, depth, depth, shared)
+            else:
+                tests = [f"inside({self._names[x]}, {x.low}, {x.high + 1})" for _, x in narrow]
+                self._with_core(piece, " & ".join(tests) or "0 == 0", defined, depth, shared)
 
-    def _piece(self, piece: Piece, depth: int, indent: int, shared: bool) -> None:
+    def _with_core(
+        self, piece: Piece, test: str, defined: set[Scalar], depth: int, shared: bool
+    ) -> None:
+        """Where `test` holds, the core does its span. The piece's own body does the rest."""
+        core, end = cast(Piece, piece.core), f"e{len(self.lines)}"
+        ((low, high),), is_whole = core.spans, core.spans == piece.spans
+        if not is_whole:
+            self._line(depth, f"{end} = {low}")
+        self._line(depth, f"if {test}:")
+        own = (x for x in scalars_of(core.writes) if x.depth < depth and x not in defined)
+        self._define(depth + 1, own)
+        self._piece(core, depth, depth + 1, shared)
+        if is_whole:
+            self._line(depth, "else:")
+            self._piece(piece, depth, depth + 1, shared)
+        else:
+            self._line(depth + 1, f"{end} = {high}")
+            self._piece(piece, depth, depth, shared, f"{low}, {end}")
+
+    def _piece(self, piece: Piece, depth: int, indent: int, shared: bool, gap: str = "") -> None:
+        """`gap` gives the start and the end of the turns that a core has done."""
         (start, stop), *others = piece.spans
         if shared and (others or piece.counter is None):
             self._line(indent, "if first == 0:")
@@ -99,6 +119,8 @@ class _Printer:
         if piece.counter is not None:
             if others:
                 self._scattered(indent, piece.counter, piece)
+            elif gap:
+                self._open(indent, piece.counter, f"lanes_around({start}, {stop}, {gap})")
             elif suits_lanes(piece):
                 turns = f"lanes({start}, {stop}{', first, last' * shared})"
                 self._open(indent, piece.counter, turns)
@@ -109,6 +131,8 @@ class _Printer:
                 self._open(indent, piece.counter, f"range({start}, {stop})")
             indent += 1
             self._define(indent, (x for x in scalars_of(piece.writes) if x.depth == depth))
+            for buffer, offset in streams(piece).items() if self._is_large else ():
+                self._line(indent, f"prefetch({self._buffer(buffer)}, {self._names[offset]})")
         for buffer, offset, value, combine in piece.writes:
             arguments = self._buffer(buffer), self._names[offset], self._names[value]
             self._line(indent, f"store{f'_{combine}' if combine else ''}({', '.join(arguments)})")

@@ -5,7 +5,8 @@ and calls of `intrinsics`. A value is a double or lanes of them, an index, a mas
 
 A `for` over `lanes(start, stop)` runs as vectors, and `lanes(start, stop, first, last)` takes
 about the turns between the last two. The first two are numbers. Its body is assignments and calls,
-and no turn may read what another writes or assigns.
+and no turn may read what another writes or assigns. `lanes_around(start, stop, low, high)` skips
+the turns between the last two, which are whole vectors from `start`.
 """
 
 from __future__ import annotations
@@ -163,8 +164,10 @@ class _Translator(_Expressions):
 
     def visit_For(self, node: ast.For) -> None:
         assert isinstance(node.iter, ast.Call)
-        if ast.unparse(node.iter.func) == "lanes":
-            self._in_lanes(node, *map(self.visit, node.iter.args))
+        if (name := ast.unparse(node.iter.func)) != "range":
+            start, stop, *pair = map(self.visit, node.iter.args)
+            share, gap = (pair, []) if name == "lanes" else ([], pair)
+            self._in_lanes(node, start, stop, share, gap)
             return
         *_, start, stop = LONG(0), *map(self.visit, node.iter.args)
         self._assign(node.target, start)
@@ -175,7 +178,9 @@ class _Translator(_Expressions):
 
         self._loop(lambda: self._b.icmp_signed("<", self.visit(node.target), stop), turn)
 
-    def _in_lanes(self, node: ast.For, start: Any, stop: Any, *share: Any) -> None:
+    def _in_lanes(
+        self, node: ast.For, start: Any, stop: Any, share: list[Any], gap: list[Any]
+    ) -> None:
         """A pass belongs to the share that has its first turn."""
         b, span, count = self._b, range(start.constant, stop.constant), processor().lanes
         whole = span[: len(span) - len(span) % count]
@@ -188,6 +193,11 @@ class _Translator(_Expressions):
             late = before.sub(INTRINSICS["larger"](before, share[0], start), start)
             start = before.add(start, before.and_(before.add(late, LONG(count - 1)), LONG(-count)))
             end = INTRINSICS["smaller"](before, share[1], end)
+
+        def past_gap(builder: Any, turn: Any) -> Any:
+            return builder.select(builder.icmp_signed("==", turn, gap[0]), gap[1], turn)
+
+        start = past_gap(before, start) if gap else start
         turns = lanes.turns_from(before, start)
         places = [self._entry.alloca(x.type) for x in (start, turns)]
         before.store(start, places[0])
@@ -197,8 +207,13 @@ class _Translator(_Expressions):
             first, turns = map(b.load, places)
             lanes.begin(first, turns, count)
             body.run(node)
-            b.store(b.add(first, LONG(count), flags=["nsw"]), places[0])
-            b.store(b.add(turns, constant(turns.type, count)), places[1])
+            first = b.add(first, LONG(count), flags=["nsw"])
+            if gap:
+                turns = lanes.turns_from(b, first := past_gap(b, first))
+            else:
+                turns = b.add(turns, constant(turns.type, count))
+            b.store(first, places[0])
+            b.store(turns, places[1])
 
         if whole:
             self._loop(lambda: b.icmp_signed("<", b.load(places[0]), end), one_pass)

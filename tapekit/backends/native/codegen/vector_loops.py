@@ -30,6 +30,8 @@ from tapekit.backends.native.functions import EXPENSIVE, FUNCTIONS
 from tapekit.backends.native.processor import processor
 
 _MOST_RUNS = 8
+_AHEAD = 256
+"""Entries. The processor's own prefetcher falls behind where a loop reads many arrays."""
 _NEUTRAL = {"store_add": -0.0, "store_maximum": float("-inf"), "store_minimum": float("inf")}
 
 
@@ -102,6 +104,8 @@ class Lanes:
         return value if is_vector(value) else self._splats[value]
 
     def call(self, name: str, *operands: Any) -> Any:
+        if name == "prefetch":
+            return self._prefetch(*operands)
         if name in COMBINATIONS or name == "store":
             return self._store(name, *operands)
         if not any(map(varies, operands)):
@@ -217,6 +221,15 @@ class Lanes:
         for run in index.runs:
             value = self._load_run(buffer, run, self._both(run.mask, self._active), value)
         return value
+
+    def _prefetch(self, buffer: Buffer, index: Any) -> None:
+        """Asks for the entries some way ahead. An address past the buffer's end does no harm."""
+        if isinstance(index, Ramp) and index.runs:
+            ahead = Run(self._sum(index.runs[0].offset, LONG(_AHEAD)), 1)
+            address = self._stretch(buffer, ahead, None)[0]
+            kinds = address.type, INT, INT, INT
+            function = declared(self.b.module, "llvm.prefetch.p0", ir.VoidType(), kinds)
+            self.b.call(function, [address, INT(0), INT(3), INT(1)])  # Read, keep, data.
 
     def _store(self, name: str, buffer: Buffer, index: Any, value: Any) -> None:
         value, combine = self.vector(value), COMBINATIONS.get(name)

@@ -23,6 +23,7 @@ SHARED = 16_384
 
 _STORE_COST, _SMALL_STORE_COST, _GATHER_COST = 20, 6, 8
 _MOST_REPEATED_CODE = 120
+_PAD_COST, _LONG_ROW = 3, 64
 _DEEPEST = 60
 _SHORTEST_SHARED, _EVENLY_SHARED = 8, 32
 
@@ -164,6 +165,8 @@ class Fusion:
             return False
         if (len(uses) - 1) * cost > _MOST_REPEATED_CODE:
             return True
+        if term.kind is TermKind.SELECT and cost <= _PAD_COST and term.shape[-1:] >= (_LONG_ROW,):
+            return False  # The interior of a long row has no tests, so a pad costs nothing there.
         evaluations = sum(prod(shape) if term.shape else 1 for _, shape, _ in uses)
         storing = _STORE_COST if term.size > IN_CACHE else _SMALL_STORE_COST
         return evaluations * cost > term.size * (cost + storing)

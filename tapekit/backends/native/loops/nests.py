@@ -26,6 +26,8 @@ _LONG = 12
 _TESTS = "inside", "wrap", "clamp"
 _MOST_LONG_SPANS, _FEWEST_LANES = 4, 3
 _WORTH_A_CORE = 0.75
+_INTERIOR = 0.6
+"""The least share of a row for which its vectors without boundary tests get a loop of their own."""
 _WORTH_PIECES = 1.5
 """One body for a whole row may take so much longer than its pieces, which are more to compile."""
 
@@ -45,8 +47,9 @@ class Piece(NamedTuple):
     """None where there is only one entry."""
     spans: tuple[Span, ...]
     writes: tuple[Write, ...]
-    core: tuple[Write, ...] = ()
-    """The same with fewer tests, for where the outer counters are in the nest's `core`."""
+    core: Piece | None = None
+    """A body with fewer tests, for where the outer counters are in the nest's `core`. Its span may
+    leave out whole vectors at both ends."""
 
 
 @dataclass
@@ -81,6 +84,18 @@ def scalars_of(writes: Sequence[Write]) -> list[Scalar]:
 
 def suits_lanes(piece: Piece) -> bool:
     return _time(piece) < _scalar_time(piece)
+
+
+def streams(piece: Piece) -> dict[int, Scalar]:
+    """The buffers that a vector loop walks through entry by entry, each with one of its offsets."""
+    if piece.counter is None or not suits_lanes(piece):
+        return {}
+    loads = [(x.data, x.operands[0]) for x in scalars_of(piece.writes) if x.operation == "load"]
+    accesses = [*loads, *[(write.buffer, write.offset) for write in piece.writes]]
+    strides = [_stride(offset, piece.counter)[0] for _, offset in accesses]
+    if None in strides:
+        return {}  # A loop with a gather waits for that, and prefetching only slows it.
+    return {buffer: offset for (buffer, offset), k in zip(accesses, strides) if k == 1}
 
 
 def _scalar_time(piece: Piece) -> float:
@@ -152,8 +167,9 @@ class NestBuilder:
             if 2 * (stop - start) > self.shape[k]:
                 self._entry[k] = self.scalars.counter(counter.depth, start, stop)
         core = self._outer_counters()
-        if core != outer:
-            pieces = list(map(self._with_core, pieces))
+        if outer:
+            is_split = shared_axis == self._axes[-1]
+            pieces = [self._with_core(piece, is_split) for piece in pieces]
         if shared_axis is None:
             return Nest(outer, core, pieces, None, 0, prod(self.shape))
         depth = self._axes.index(shared_axis) + 1
@@ -192,13 +208,25 @@ class NestBuilder:
     def _outer_counters(self) -> list[Scalar]:
         return [self._entry[k].parts[0][0] for k in self._axes[:-1]]
 
-    def _with_core(self, piece: Piece) -> Piece:
+    def _with_core(self, piece: Piece, is_split: bool) -> Piece:
+        """`is_split` says that threads divide the piece's own loop."""
         (start, stop), *others = piece.spans
         if others or stop - start < _LONG:
             return piece
-        core, inner = self._piece((start, stop)).writes, len(self._axes)
-        old, new = (sum(x.depth == inner for x in scalars_of(w)) for w in (piece.writes, core))
+        span = (start, stop) if is_split or not suits_lanes(piece) else self._interior(piece)
+        core, inner = self._piece(span), len(self._axes)
+        old, new = (sum(x.depth == inner for x in scalars_of(p.writes)) for p in (piece, core))
         return piece._replace(core=core) if new <= _WORTH_A_CORE * old else piece
+
+    def _interior(self, piece: Piece) -> Span:
+        """The whole vectors between the boundary tests of a long row, or else all of it."""
+        ((start, stop),), lanes = piece.spans, processor().lanes
+        assert piece.counter is not None
+        ends = [start, *sorted(self.scalars.breaks.get(piece.counter, ())), stop]
+        low, high = max(pairwise(ends), key=lambda span: span[1] - span[0])
+        low, high = low + (start - low) % lanes, high - (high - start) % lanes
+        is_most = len(ends) > 2 and high - low >= _INTERIOR * (stop - start)
+        return (low, high) if is_most else (start, stop)
 
     def _pieces(self) -> list[Piece]:
         """Splits the inner loop where a boundary test changes, so that long spans need no tests."""
