@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from math import isfinite
 from typing import cast
 
 import numpy as np
 
 from tapekit.ad.checkpointing import SET_UP, CheckpointedStages
 from tapekit.ad.stages import Stage, Stages, stage
+from tapekit.backends.native.scripts import GuardFailure
 from tapekit.compile.closures import Closures
 from tapekit.compile.executable import NativeExecutable
 from tapekit.compile.fusing import Fused, LayoutWithScans, read_by_rules
@@ -22,10 +24,11 @@ from tapekit.ir.calls import Call
 from tapekit.ir.function import Function, Node
 from tapekit.ir.op import Op
 from tapekit.ir.scan import Scan, ZerosLike
-from tapekit.ir.types import Slots
+from tapekit.ir.types import Slots, Value
 from tapekit.ops.arithmetic import Add, Zeros
 from tapekit.sweeps.checkpoints.lifetimes import Lifetimes
 from tapekit.sweeps.checkpoints.point import EndOfStep, in_steps, schedule_of, set_up, steps_of
+from tapekit.sweeps.progress import Progress
 from tapekit.sweeps.replay import Replay
 from tapekit.sweeps.store import Store
 from tapekit.sweeps.subgraph import Subgraph
@@ -139,7 +142,25 @@ class Build:
                     return executable
         return None
 
-    def drop_stale_values(self) -> None:
+    def replay(self, progress: Progress) -> bool:
+        """Replays as machine code. False says that the interpreter has to do it."""
+        if (executable := self.executable) is None:
+            return False
+        if self.roots:
+            self.store.invalidate(self.roots)
+        self._drop_stale_values()
+        executable.progress = progress
+        try:
+            executable.replay()
+        except GuardFailure:
+            return False
+        # Kernels never raise a floating-point error, where NumPy may have been asked to.
+        doubtful = [x for x in executable.outputs.values() if not _is_finite_number(x)]
+        if not doubtful or "raise" not in np.geterr().values():
+            return True
+        return all(np.isfinite(x).all() for x in doubtful if isinstance(x, np.ndarray | np.generic))
+
+    def _drop_stale_values(self) -> None:
         """Frees the store's stale values. The executable has its own copies."""
         store = self.store
         if not self._has_dropped and not store.graph.foreign:
@@ -148,6 +169,10 @@ class Build:
             for slot in slots[np.array(store.stale, bool)[slots]].data:
                 if slot not in self._set_up:
                     store.values[slot] = None
+
+
+def _is_finite_number(value: Value) -> bool:
+    return isinstance(value, float) and isfinite(value)
 
 
 class _SavingStages(Stages):

@@ -13,7 +13,7 @@ from tapekit.backends.native.linker import Leases, Linker
 from tapekit.backends.native.memory import Buffer, Cell, Lease, Memory, lease_for
 from tapekit.backends.native.scripts import Kernels, Script
 from tapekit.ir.collector import building
-from tapekit.ir.types import Spec, Value, Values
+from tapekit.ir.types import Slots, Spec, Value, Values
 from tapekit.sweeps.progress import Progress, silent
 from tapekit.sweeps.replay import pin
 from tapekit.sweeps.runner import Left, Runner, owned, running
@@ -23,7 +23,9 @@ from tapekit.sweeps.store import Store
 class _Linked(NamedTuple):
     script: Script
     inputs: list[Buffer | Cell]
-    results: list[Buffer | Cell | None]
+    results: list[tuple[Buffer | Cell, Spec] | None]
+    slots: Slots
+    """Those of the results."""
     leaves: Leases
 
 
@@ -86,22 +88,21 @@ class NativeExecutable(Runner):
         return super().run(stage, seeds)
 
     def _execute(self, stage: Stage, seeds: Values) -> list[Value]:
-        (script, inputs, results, _), store, function = self.link(stage), self.store, stage.function
+        (script, inputs, results, slots, _), store = self.link(stage), self.store
         # Scripts share their buffers, and foreign blocks remember only their last cotangent.
         for other in list(self.left):
             is_shared = other.is_used_up or (stage.is_first and other.after is stage.after)
             if is_shared or (stage.after is None and stage.is_first):
                 del self.left[other]
-        for place, seed in zip(inputs, owned(function, seeds)):
+        for place, seed in zip(inputs, seeds and owned(stage.function, seeds)):
             place.put(seed)
         with running(store, stage.title):
             script.run(partial(self.progress, f"Evaluating {stage.title}"))
-        pairs = zip(results, function.outputs)
-        found = [place and place.get(cast(Spec, function.specs[slot])) for place, slot in pairs]
+        found = [result and result[0].get(result[1]) for result in results]
         if stage.is_first:
             self.left[stage] = Left(seeds, {})
         if stage.title == "functional":
-            self.outputs, self.outputs_epoch = dict(zip(function.outputs, found)), store.epoch
+            self.outputs, self.outputs_epoch = dict(zip(slots, found)), store.epoch
         return found
 
     def link(self, stage: Stage) -> _Linked:
@@ -120,11 +121,13 @@ class NativeExecutable(Runner):
         left = function.outputs[stage.results :]
         fixed = set(left) if stage.after else ()  # Scripts that were linked before may run between.
         linker = Linker(function, Script(self.memory, self.kernels), known, self._external, fixed)
+        slots = tuple(function.outputs[: stage.results])
         results = [
-            None if lease is None else lease.place for lease in linker.outputs[: stage.results]
+            None if lease is None else (lease.place, cast(Spec, function.specs[slot]))
+            for lease, slot in zip(linker.outputs, slots)
         ]
         leases = cast(list[Lease], linker.outputs[stage.results :])
-        return _Linked(linker.script, linker.inputs, results, dict(zip(left, leases)))
+        return _Linked(linker.script, linker.inputs, results, slots, dict(zip(left, leases)))
 
     def _external(self, slot: int, is_for_kernel: bool) -> Lease:
         store, graph = self.store, self.store.graph

@@ -84,7 +84,7 @@ class CompiledPoint(Point):
     def _natively(self, request: Request) -> list[Value]:
         """A gradient is taken by all inputs, so that one script serves every request."""
         self._executable.progress, inputs = self.progress, self._build.part.inputs
-        if request.weights is None:
+        if request.weights is None or request.wanted == inputs:
             return super()._run(request)
         found = dict(zip(inputs, super()._run(request._replace(wanted=inputs))))
         return [found[slot] for slot in request.wanted]

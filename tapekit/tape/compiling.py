@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 from weakref import ref
-
-import numpy as np
 
 from tapekit.errors import TapeError
 from tapekit.ir.collector import building
@@ -41,8 +39,6 @@ class _Builds:
         self._builds: dict[tuple[int, ...], Build] = {}
 
     def get(self, path: Path) -> Build | None:
-        from tapekit.compile.building import Build
-
         store = path.store
         if store.graph.placeholders:
             return None
@@ -50,6 +46,8 @@ class _Builds:
         if key != self._key:
             self._key, self._builds, self.last_replayed = key, {}, None
         if path.inputs not in self._builds:
+            from tapekit.compile.building import Build
+
             self._builds[path.inputs] = building(Build)(store, path.subgraph(), path.guards())
         return self._builds[path.inputs]
 
@@ -68,30 +66,20 @@ class CompiledPath(Path):
     builds: _Builds = field(kw_only=True, compare=False)
 
     def replay_once(self, progress: Progress) -> None:
-        from tapekit.backends.native.scripts import GuardFailure
-
         builds, store = self.builds, self.store
         self.vet()
         builds.last_replayed = None
         store.invalidate_all_after(self.inputs + self.frozen)
         build = builds.get(self)
-        if build is not None and build.executable is not None:
-            store.invalidate(build.roots)
-            build.drop_stale_values()
-            with suppress(GuardFailure):
-                build.executable.progress = progress
-                build.executable.replay()
-                if not _would_raise(build.executable.outputs.values()):
-                    builds.last_replayed = build.executable
-                    return
-        super().replay_once(progress)
+        if build is not None and build.replay(progress):
+            builds.last_replayed = build.executable
+        else:
+            super().replay_once(progress)
 
-    @contextmanager
-    def showing_outputs(self) -> Iterator[None]:
+    def showing_outputs(self) -> AbstractContextManager[None]:
         executable = self.builds.last_replayed
         is_current = executable is not None and executable.outputs_epoch == self.store.epoch
-        with lent(self.store, executable.outputs.items() if executable and is_current else ()):
-            yield
+        return lent(self.store, executable.outputs.items() if executable and is_current else ())
 
     def point_once(self, progress: Progress) -> Point:
         from tapekit.compile.point import CompiledPoint
@@ -154,12 +142,6 @@ def compiled(path: Path) -> CompiledPath:
     builds = _Builds(path)
     path.store.remarks_by_topic[f"compiled {id(builds)}"] = partial(_remarks, ref(builds))
     return CompiledPath(**{f.name: getattr(path, f.name) for f in fields(path)}, builds=builds)
-
-
-def _would_raise(outputs: Iterable[Any]) -> bool:
-    """Whether NumPy is set to raise, and an output is not finite. Kernels never raise."""
-    arrays = (value for value in outputs if isinstance(value, np.ndarray | np.generic))
-    return "raise" in np.geterr().values() and not all(np.isfinite(x).all() for x in arrays)
 
 
 def _remarks(weak: ref[_Builds]) -> Iterable[str]:

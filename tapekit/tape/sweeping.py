@@ -352,7 +352,7 @@ class Sweeping(TapeBase, Relevance):
         """The foreign nodes that a replay runs for their side effects."""
         recorder, graph = self._recorder, self._recorder.store.graph
         recorder.settle(final=True)
-        if self._count_leaves() >= len(graph.ops):
+        if not graph.foreign or self._count_leaves() >= len(graph.ops):
             return tuple(graph.foreign)
         nodes = self._remembered("visible", lambda: recorder.nodes_of(self._leaves))
         return tuple(node for node in graph.foreign if node in nodes)

@@ -327,9 +327,12 @@ class StoredVariable(Variable):
 
     def as_derivative(self, value: Value, what: str = "derivative") -> Value:
         """A copy of `value` in this variable's shape and type."""
-        with stop_annotating():
+        if type(value) in (np.ndarray, float):  # Pausing costs more than all that follows.
+            given = np.asarray(value)
+        else:
             try:
-                given = np.asarray(value)
+                with stop_annotating():
+                    given = np.asarray(value)
             except ValueError as error:
                 raise InputError(f"The {what} of {self.label} is not an array: {error}") from None
         if given.dtype.kind not in ("biufc" if self.spec.dtype.kind == "c" else "biuf"):
