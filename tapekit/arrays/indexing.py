@@ -216,13 +216,13 @@ _BUFFERS = list, np.ndarray
 
 def assign(target: Array, index: Any, source: Any) -> None:
     with LOCK:
+        key, is_constant = basic_key(index, len(target._shape)), not root_of(target)._taped
+        if is_constant and key is not None and untaped.assigned(target, index, source) is not None:
+            return
         if type(source) is not Array:
-            source = lift(source) if is_taped(target) else _for_constant(source, target)
-        key = basic_key(index, len(target._shape))
+            source = _for_constant(source, target) if is_constant else lift(source)
         entries = [] if key is not None else _entries(index)
         if writing.is_plain_write(target, source, *entries):
-            if key is not None and untaped.assigned(target, index, source) is not None:
-                return
             plain = recording.data_of(source)
             index = index if key is not None else tuple(entries)
             writing.plain_data(target, source, index=index)[index] = plain
