@@ -219,3 +219,19 @@ class BlockMetric(Metric):
 
     def inverse_diagonal(self) -> Value:
         return np.concatenate([block.inverse_diagonal() for block in self._blocks])
+
+
+class ScaledMetric(Metric):
+    """Another one, with each of its coordinates multiplied by a factor. It takes vectors only."""
+
+    def __init__(self, metric: Metric, factors: Value) -> None:
+        self.size, self._metric, self._factors = metric.size, metric, factors
+
+    def whiten(self, x: Value) -> Value:
+        return self._factors * self._metric.whiten(x)
+
+    def colour(self, y: Value) -> Value:
+        return self._metric.colour(y / self._factors)
+
+    def whiten_gradient(self, g: Value) -> Value:
+        return self._metric.whiten_gradient(g) / self._factors

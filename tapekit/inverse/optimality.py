@@ -36,8 +36,9 @@ def refusal(reason: str) -> SolveError:
     return SolveError(f"The optimum has no derivative: {reason}")
 
 
-def refined(problem: Problem, scale: float, y: Value) -> Minimum:
-    """The exact minimum beside an optimiser's result `y`, by Newton's method on an active set."""
+def refined(problem: Problem, scale: float, x: Value) -> Minimum:
+    """The exact minimum beside an optimiser's result `x`, by Newton's method on an active set."""
+    y = problem.metric.whiten(x)
     length = max(float(norm(y)), float(norm(problem.start))) or 1.0
     here, before, is_settled = Minimum(problem, scale, y, None, length), np.inf, False
     for _ in range(_ROUNDS):
@@ -294,8 +295,8 @@ class _ConjugateDirections:
         if not (curvature := direction @ image) > _FLAT * self._steepest:
             raise refusal(
                 "it is not an isolated minimum, since its Hessian is not positive definite. Add a "
-                "prior or a small quadratic term to the objective. If the controls are in very "
-                "different units, give minimize an inner_product."
+                "prior or a small quadratic term to the objective. If the entries of one control "
+                "are in very different units, give minimize an inner_product."
             )
         first = -(self._most - 1)  # Without the oldest, it goes on as conjugate gradients do.
         self._directions = np.vstack([self._directions[first:], direction / np.sqrt(curvature)])

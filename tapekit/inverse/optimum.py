@@ -18,7 +18,7 @@ from tapekit.inverse.methods import method_named
 from tapekit.inverse.monitor import Monitor
 from tapekit.inverse.run import Run
 from tapekit.inverse.statement import Statement
-from tapekit.ir.types import Value
+from tapekit.ir.types import Shape, Value
 from tapekit.tape import results
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.transforms import methods as taping
@@ -111,13 +111,13 @@ def minimize(
         try:
             complaint = run.finish(*settings)
         except BaseException as error:
-            misfit.move(problem.controls(run.result.y))
+            misfit.move(run.x)
             run.explain(error)
             raise
-        problem.value(problem.objective, run.result.y)
+        run.problem.value(problem.objective, run.result.y)
     if complaint is not None:
         warnings.warn(complaint, RuntimeWarning, stacklevel=2)
-    x, has_converged = problem.controls(run.result.y), complaint is None and not run.was_cut_short
+    x, has_converged = run.x, complaint is None and not run.was_cut_short
     origins = (
         [*statement.origins(), *results.Origins.of(start), *weights] if annotate_tape() else []
     )
@@ -140,11 +140,14 @@ def _taped(
     with record_tape_block("minimize"):
         if (flat := recording.recorded(statement, settings, start, x, doubted)) is None:
             return None
-        pairs = zip(layout.ranges, layout.shapes)
-        parts = [
-            np.reshape(flat[s], shape).copy() if shape else flat[s.start] for s, shape in pairs
-        ]
+        parts = [_part(flat, *pair) for pair in zip(layout.ranges, layout.shapes)]
         best = taping.like_controls(functional, parts)
     with stop_annotating():
-        statement.misfit(flat.value)
+        statement.misfit(flat.value[: x.size])
     return best
+
+
+def _part(flat: Any, span: slice, shape: Shape) -> Any:
+    if not shape:
+        return flat[span.start]
+    return (flat[span] if len(shape) == 1 else np.reshape(flat[span], shape)).copy()

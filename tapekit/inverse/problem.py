@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tapekit.inverse.metric import Metric
+from tapekit.inverse.metric import Metric, ScaledMetric
 from tapekit.ir.types import Value
 
 _ONE = np.ones(1)
@@ -38,8 +38,8 @@ class Problem:
     """In the coordinates y, the inner product is the Euclidean one.
 
     `box` holds the lower and the upper bounds. With any that is finite, `metric` is diagonal.
-    `varies` marks the entries that `derivative_components` does not fix, and `precision` is the
-    rounding error of the functional's numbers.
+    `spans` are those of the controls, and `varies` marks the entries that `derivative_components`
+    does not fix. `precision` is the rounding error of the functional's numbers.
     """
 
     def __init__(
@@ -49,16 +49,36 @@ class Problem:
         box: Value,
         start: Value,
         metric: Metric,
+        spans: list[slice],
         varies: Value,
         precision: float,
     ) -> None:
         self.objective, self.constraints, self.box = objective, constraints, box
-        self.metric, self.precision = metric, precision
+        self.metric, self.spans, self.precision = metric, spans, precision
         self.bounded = bool(np.isfinite(box).any())
         self.lower, self.upper = map(metric.whiten, box) if self.bounded else box
         self.start = metric.whiten(np.clip(start, *box))
-        self.varies = varies if varies.all() else metric.whiten_gradient(1.0 * varies) != 0
+        is_whole = varies.all()
+        self.varies = (
+            np.ones(start.size, bool) if is_whole else metric.whiten_gradient(1.0 * varies) != 0
+        )
         self._values: dict[int, tuple[Value, Value]] = {}
+
+    def rescaled(self, factors: Value, start: Value) -> Problem:
+        """With its coordinates multiplied by `factors`, and a `start` in the old ones."""
+        metric, start = ScaledMetric(self.metric, factors), self.controls(start)
+        other = Problem(
+            self.objective,
+            self.constraints,
+            self.box,
+            start,
+            metric,
+            self.spans,
+            _ONE,
+            self.precision,
+        )
+        other.varies, other._values = self.varies, self._values
+        return other
 
     def controls(self, y: Value) -> Value:
         return np.clip(self.metric.colour(y), *self.box)

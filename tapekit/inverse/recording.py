@@ -21,12 +21,12 @@ from tapekit.inverse import optimality
 from tapekit.inverse.constraints import Linear
 from tapekit.inverse.descent import DEFAULT_TOL
 from tapekit.inverse.methods import Method
-from tapekit.inverse.metric import Metric
 from tapekit.inverse.monitor import Monitor
 from tapekit.inverse.objective import Objective
 from tapekit.inverse.problem import Constraint, Problem
 from tapekit.inverse.run import Run
 from tapekit.inverse.statement import Statement
+from tapekit.inverse.units import even_factors
 from tapekit.ir.types import Value, Values
 from tapekit.nonlinear.branches import Parameters
 from tapekit.nonlinear.ops import Iterate, record_root
@@ -64,7 +64,7 @@ def is_recordable(statement: Statement) -> bool:
 
 
 def recorded(statement: Statement, settings: Settings, start: Any, x: Value, doubted: bool) -> Any:
-    """The optimum `x` that was found from `start`, taped.
+    """The optimum `x` that was found from `start`, taped, and followed by its multipliers.
 
     It is None if nothing taped has gone in, or if it is `doubted` and proves to be no minimum.
     """
@@ -81,7 +81,7 @@ def recorded(statement: Statement, settings: Settings, start: Any, x: Value, dou
     if not any(map(is_taped, parameters.arrays)):
         return None
     at = np.concatenate([x, np.zeros(len(limits[0]))])
-    conditions = captured(grad(partial(_lagrangian, statement, *limits)), at)
+    conditions = captured(grad(lambda unknowns: _lagrangian(statement, *limits, unknowns)), at)
     search = _Search(statement, settings, parts, prior, System(*conditions))
     found = search.solution(parameters.values, x)
     if doubted and not found.is_confirmed:
@@ -89,7 +89,7 @@ def recorded(statement: Statement, settings: Settings, start: Any, x: Value, dou
     solution, unknowns = record_root(Iterate("minimize", search, found), found, parameters.arrays)
     if not hasattr(working_tape(), "tape_for"):
         looks.note_source(recorder_of(working_tape()).store.graph, solution._variable.slot, True)
-    return unknowns[: x.size]
+    return unknowns
 
 
 def _outputs(function: Any, x: Any) -> Any:
@@ -175,7 +175,7 @@ class _Search:
         self.settings, self.parts, self.prior, self.conditions = settings, parts, prior, conditions
         problem, objective = statement.problem, statement.objective
         self.scale, self.precision = statement.scale, problem.precision
-        self.metric: Metric = problem.metric
+        self.metric, self.spans = problem.metric, problem.spans
         self.ends = np.cumsum([self.metric.size, *(c.lower.size for c in problem.constraints)])
         self.form = objective and (objective.scale, objective.is_squared, objective.is_gauss_newton)
 
@@ -192,6 +192,7 @@ class _Search:
             box,
             start,
             self.metric,
+            self.spans,
             np.ones(start.size, bool),
             self.precision,
         )
@@ -209,7 +210,7 @@ class _Search:
         run = Run(problem, self.scale, Monitor(None, "", False, None), None)
         complaint = self.apart(partial(run.finish, *self.settings))
         if not run.was_cut_short:
-            found = self.solution(parameters, problem.controls(run.result.y), problem)
+            found = self.solution(parameters, run.x, problem)
             if complaint is None or found.is_confirmed:
                 return found
         raise SolveError(f"At this point, the recorded minimize fails: {complaint}")
@@ -238,9 +239,13 @@ class _Optimum(Solution):
 
     @cached_property
     def _minimum(self) -> optimality.Minimum:
-        problem, search = self._problem, self._search
-        y = problem.metric.whiten(self._x)
-        return search.apart(partial(optimality.refined, problem, search.scale, y))
+        search, problem, x = self._search, self._problem, self._x
+
+        def refine() -> optimality.Minimum:
+            factors = even_factors(problem, problem.metric.whiten(x))
+            return optimality.refined(problem.rescaled(factors, problem.start), search.scale, x)
+
+        return search.apart(refine)
 
     @cached_property
     def linearised(self) -> Point:

@@ -17,9 +17,10 @@ from tapekit.inverse.methods import Method
 from tapekit.inverse.monitor import Monitor
 from tapekit.inverse.probe import lower_nearby
 from tapekit.inverse.problem import Problem
+from tapekit.inverse.units import needed_factors
 from tapekit.ir.types import Value
 
-_RESTARTS = 20
+_RESTARTS, _RESCALINGS = 20, 3
 _FEASIBLE = 1e-6
 """So far, relatively, a converged point may lie from a constraint at any `tol`."""
 
@@ -37,30 +38,56 @@ class _Point(NamedTuple):
 class Run:
     """`monitor` shows each iterate, and `callback` is the user's."""
 
+    result: _Point
+    """The lowest feasible iterate, or the last one while that is infeasible."""
+    _reach: float
+    """The norm of the largest iterate."""
+
     def __init__(self, problem: Problem, scale: float, monitor: Monitor, callback: Any) -> None:
-        self.problem, self.scale, self.monitor, self.callback = problem, scale, monitor, callback
-        self.result = self._last = self._lowest = _Point(problem.start, np.inf, [])
-        """The lowest feasible iterate, or the last one while that is infeasible."""
+        self.scale, self.monitor, self.callback = scale, monitor, callback
+        self._begin(problem)
         self.was_cut_short = False
         """By the callback, or by the limit on iterations."""
-        self._reach = 0.0
-        """The norm of the largest iterate."""
         self._wants_result = False
         with suppress(TypeError, ValueError):  # None, and some built-ins, have no signature.
             self._wants_result = list(signature(callback).parameters) == ["intermediate_result"]
 
+    @property
+    def x(self) -> Value:
+        """The controls of `result`."""
+        return self.problem.controls(self.result.y)
+
     def finish(self, method: Method, tol: float, options: dict[str, Any]) -> str | None:
         """Minimise, and say what is wrong with `result`, if anything is."""
+        complaint = self._attempt(method, tol, options)
+        for _ in range(_RESCALINGS):
+            factors = None if self.was_cut_short else needed_factors(self.problem, self.result.y)
+            if factors is None:
+                break
+            problem, result = self.problem, self.result
+            self._begin(problem.rescaled(factors, result.y))
+            further = self._attempt(method, tol, options)
+            if complaint is None and self.result.value >= result.value - tol * abs(result.value):
+                self.problem, self.result, self.was_cut_short = problem, result, False
+                break
+            complaint = further
+        return complaint and f"{method.name} {complaint}"
+
+    def _begin(self, problem: Problem) -> None:
+        self.problem, self._reach = problem, 0.0
+        self.result = self._last = self._lowest = _Point(problem.start, np.inf, [])
+
+    def _attempt(self, method: Method, tol: float, options: dict[str, Any]) -> str | None:
         outcome = self._descend(method, tol, options)
         self.was_cut_short |= outcome == EXHAUSTED
-        complaint = self._complaint(outcome, max([tol, *_tolerances(options)]))
-        return complaint and f"{method.name} {complaint}"
+        return self._complaint(outcome, max([tol, *_tolerances(options)]))
 
     def _descend(self, method: Method, tol: float, options: dict[str, Any]) -> Outcome:
         """Run the method, and again from each lower point that is found beside its start."""
         problem, start, before = self.problem, self.problem.start, None
         descent = Descent(Merit(problem, self.scale), start, self._iterated)
         self._note(descent.current)
+        descent.iterations = self.monitor.iterations
         try:
             for _ in range(_RESTARTS):
                 outcome = self._converge(descent, method, tol, options)

@@ -80,6 +80,7 @@ class Statement:
             box,
             start,
             metric,
+            layout.ranges,
             misfit.varies,
             max(float(np.finfo(t).eps) for t in [float, *(spec.dtype for spec in specs)]),
         )

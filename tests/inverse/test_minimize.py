@@ -295,3 +295,17 @@ def test_a_callback_may_ask_for_the_value_as_in_scipy():
     f, seen = rosenbrock(), []
     tk.minimize(f, scale=3, callback=lambda intermediate_result: seen.append(intermediate_result))
     assert_allclose(seen[2].fun, f([seen[2].x]))
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "trust-ncg", "BFGS"])
+@pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.parametrize(("size", "rate"), [(2e11, 1), (1e8, 1e-5), (1e-13, 1e4)])
+def test_coupled_controls_in_very_different_units(size, rate, start, method):
+    """Beside the steeper one, the other's gradient and step are at rounding level."""
+    t = np.linspace(0, 2, 15)
+
+    def misfit(a, b):
+        return np.sum((a / size * np.exp(-b / rate * t) - 3 * np.exp(-t)) ** 2)
+
+    found = tk.minimize(tk.trace(misfit, [start * size, start * rate]), method)
+    assert_allclose(found, [3 * size, rate], rtol=1e-4)

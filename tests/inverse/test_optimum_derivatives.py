@@ -271,6 +271,21 @@ def test_many_controls_with_a_wide_spectrum():
     assert f.derivative() == pytest.approx(-np.sum(1 / curvatures), rel=1e-8)
 
 
+@pytest.mark.parametrize("bounds", [None, [0, None]])
+def test_controls_in_very_different_units(bounds):
+    t = np.linspace(0, 2, 15)
+
+    def rate(noise, size=1.0, time=1.0):
+        def misfit(p):
+            return p[0] / size * np.exp(-p[1] * time * t) - 3 * np.exp(-t) - noise * np.cos(9 * t)
+
+        f = tk.trace(lambda p: np.sum(misfit(p) ** 2), np.array([2 * size, 2 / time]))
+        return minimize(f, bounds=bounds)[1] * time
+
+    expected = (rate(0.11) - rate(0.09)) / 0.02
+    assert tk.grad(rate)(0.1, 1e6, 1e3) == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("cost", "start", "point", "words"),
     [
