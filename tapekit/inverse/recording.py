@@ -81,7 +81,7 @@ def recorded(statement: Statement, settings: Settings, start: Any, x: Value, dou
     if not any(map(is_taped, parameters.arrays)):
         return None
     at = np.concatenate([x, np.zeros(len(limits[0]))])
-    conditions = captured(grad(lambda unknowns: _lagrangian(statement, *limits, unknowns)), at)
+    conditions = captured(grad(lambda unknowns: _lagrangian(statement, limits, unknowns)), at)
     search = _Search(statement, settings, parts, prior, System(*conditions))
     found = search.solution(parameters.values, x)
     if doubted and not found.is_confirmed:
@@ -108,9 +108,9 @@ def _prior_term(statement: Statement, x: Any) -> Any:
     return np.reshape(0.5 * offset @ statement.precision.taped_product(offset), 1)
 
 
-def _lagrangian(statement: Statement, lower: Any, upper: Any, unknowns: Any) -> Any:
+def _lagrangian(statement: Statement, limits: list[Any], unknowns: Any) -> Any:
     """The sign of a multiplier says which limit is held. Solves ignore those that are zero."""
-    size = statement.misfit.controls.size
+    size, (lower, upper) = statement.misfit.controls.size, limits
     x, multipliers = unknowns[:size], unknowns[size:]
     outputs, objective = _outputs(statement.misfit, x), statement.objective
     prior = _prior_term(statement, x)[0] if statement.precision else 0.0

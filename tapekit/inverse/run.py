@@ -38,6 +38,7 @@ class _Point(NamedTuple):
 class Run:
     """`monitor` shows each iterate, and `callback` is the user's."""
 
+    problem: Problem
     result: _Point
     """The lowest feasible iterate, or the last one while that is infeasible."""
     _reach: float
