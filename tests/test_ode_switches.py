@@ -346,7 +346,7 @@ def test_a_kink_inside_another_operation_does_not(name):
     assert slope == pytest.approx(-0.5 * np.exp(-0.125), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["heaviside", "maximum", "absolute", "power", "hypot"])
+@pytest.mark.parametrize("name", ["heaviside", "maximum", "absolute", "power", "hypot", "argmax"])
 def test_a_primitive_is_no_switch_because_of_its_name(name):
     def linear(y, k):
         return k * y

@@ -223,7 +223,7 @@ class Node:
                 # Dropping a scalar would cost more than it saves.
                 slot = store.add_result(node, None if shape else result)
                 graph.append(kind, slots, slot, recorder.place, call)
-                if op.name in margins.WATCHED and margins.has_sides(op.name, result):
+                if op.name in margins.WATCHED and margins.has_sides(op, result):
                     graph.sides.add(node, margins.sides(op, self.values, result))
             except KeyboardInterrupt:
                 recorder.cut_back(node)

@@ -69,6 +69,6 @@ def _is_signed(op: Op) -> bool:
 class _Sides:
     def __init__(self, op: Op, *values: Value) -> None:
         *operands, result = values
-        has_sides = margins.has_sides(op.name, result)
+        has_sides = margins.has_sides(op, result)
         self.pairs = margins.sides(op, operands, result) if has_sides else ()
         self.is_array = bool(np.ndim(result))

@@ -18,6 +18,7 @@ from tapekit.graph.wiring import LEAF
 from tapekit.ir.op import Op
 from tapekit.ir.types import Value, Values
 from tapekit.ops.base import Discrete
+from tapekit.ops.opaque import Opaque
 from tapekit.sweeps.point import Lookup
 
 INEQUALITIES = {"less", "less_equal", "greater", "greater_equal"}
@@ -101,9 +102,11 @@ def _entry(operand: Value, part: float) -> float:
     return float((operand.flat[int(part * operand.size)] if operand.ndim else operand).real)
 
 
-def has_sides(name: str, result: Value) -> bool:
+def has_sides(op: Op, result: Value) -> bool:
     """A whole array that has failed a test of equality is on no sliver of it."""
-    if name in _WINNERS:  # The mask of a `max` has this name too.
+    if isinstance(op, Opaque):  # A user's primitive may have any name.
+        return False
+    if (name := op.name) in _WINNERS:  # The mask of a `max` has this name too.
         return bool(result.dtype != bool)
     return not (name in _WHOLE and result.shape == () and result != _WHOLE[name])
 
