@@ -28,6 +28,13 @@ def area(y0):
     return np.trapezoid(found.y, found.t)
 
 
+def with_a_shortcut(y0):
+    def slope(t, y):  # The last entry rests at zero, whatever y0 is.
+        return np.sin(y) / 4 if y[-1] == 0 else -y
+
+    return integrate.solve_ivp(slope, (0, 0.25), np.append(y0, 0), **FIXED).y[:, -1]
+
+
 def sums(y, x):
     cumulative = integrate.cumulative_trapezoid
     return integrate.trapezoid(y, x), cumulative(y, x, initial=0), cumulative(y, dx=0.3, axis=0)
@@ -37,5 +44,6 @@ CASES = [
     case(two_steps, (2,), (), skip="0-d empty broadcast narrow"),
     case(until_an_event, (2,), (), skip="0-d empty broadcast narrow complex"),
     case(area, (2,), skip="0-d empty broadcast narrow complex"),
+    case(with_a_shortcut, (2,), skip="0-d empty broadcast narrow complex"),
     case(sums, (2, 3), (3,)),
 ]
