@@ -14,10 +14,13 @@ from scipy import optimize, sparse
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.recording import data_of
 from tapekit.errors import InputError
+from tapekit.graph.origins import Origin
 from tapekit.inverse.by_name import in_order_of
 from tapekit.inverse.problem import Constraint
 from tapekit.ir.types import Value
 from tapekit.tape.flat import FlatFunctional, Layout
+from tapekit.tape.results import Origins
+from tapekit.tape.working import push_tape
 from tapekit.trees import Structure
 
 
@@ -35,6 +38,11 @@ class Untaped:
     def __call__(self, x: Value) -> Value:
         self._x, self._known = x, None
         return np.array(self._function(x.copy()), float).ravel()
+
+    def origins(self) -> list[Origin]:
+        """Of the taped values that it closes over, which only a recorded call shows."""
+        with push_tape():
+            return Origins.of(self._function(self._x.copy()))
 
     def _matrix_at(self, x: Value) -> Value:
         matrix = self._jacobian(x.copy())

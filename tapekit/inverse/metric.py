@@ -61,7 +61,11 @@ def metric_of(matrix: Value, what: str) -> Metric:
 
 
 def _refusal(what: str) -> InputError:
-    return InputError(f"{what} must be finite, symmetric and positive definite.")
+    return InputError(
+        f"{what} must be finite, symmetric and positive definite. To one that is only "
+        f"semidefinite, such as a stiffness matrix or a diagonal with a zero, add a small multiple "
+        f"of the identity."
+    )
 
 
 def _has_clear_pivots(pivots: Value, diagonal: Value) -> bool:

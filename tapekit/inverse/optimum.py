@@ -103,6 +103,10 @@ def minimize(
     weights = results.Origins.of(scale) if statement.precision else []
     is_recordable = annotate_tape() and not weights and recording.is_recordable(statement)
     start = taping.taped_point(misfit.functional) if is_recordable else []
+    # The run sets all controls from plain values, so those that it holds would lose their origins.
+    held = (
+        results.of_point(misfit.functional) if annotate_tape() and not misfit.varies.all() else []
+    )
     with (
         stop_annotating(),
         closing(Monitor(misfit.functional, chosen.name, is_shown, logdir)) as monitor,
@@ -118,9 +122,8 @@ def minimize(
     if complaint is not None:
         warnings.warn(complaint, RuntimeWarning, stacklevel=2)
     x, has_converged = run.x, complaint is None and not run.was_cut_short
-    origins = (
-        [*statement.origins(), *results.Origins.of(start), *weights] if annotate_tape() else []
-    )
+    given = [*results.Origins.of(start), *weights, *held]
+    origins = [*statement.origins(), *given] if annotate_tape() else []
     best = None
     if origins and is_recordable and not run.was_cut_short:
         best = _taped(statement, settings, start, x, not has_converged)

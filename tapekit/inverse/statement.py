@@ -14,7 +14,7 @@ from tapekit.arrays.recording import data_of
 from tapekit.errors import InputError
 from tapekit.graph.origins import Origin
 from tapekit.inverse import by_name
-from tapekit.inverse.constraints import constraints_of
+from tapekit.inverse.constraints import Untaped, constraints_of
 from tapekit.inverse.matrices import Matrix
 from tapekit.inverse.methods import GAUSS_NEWTON, Method
 from tapekit.inverse.objective import Objective, Prior
@@ -106,6 +106,11 @@ class Statement:
                 "Gauss-Newton needs a functional of the residuals, and this one gives a scalar. "
                 "For 0.5 * sum(r**2), use ReducedFunctional(r, controls)."
             )
+        if is_squared and outputs.size == 1 and not is_gauss_newton:
+            raise InputError(
+                "Beside a prior, an array of one entry may be the objective or a residual. Give a "
+                "scalar: np.sum(J) for an objective, or 0.5 * np.sum(r**2) for a residual."
+            )
         if is_squared and scale < 0:
             raise InputError("A sum of squared residuals has no maximum. Give a positive scale.")
         mean, varies = data_of(self.mean), self.misfit.varies
@@ -126,8 +131,12 @@ class Statement:
     def origins(self) -> list[Origin]:
         """The taped values that the optimum depends on, with the functionals at their points."""
         limits = [side for c in self.constraints for side in (c.lower, c.upper)]
+        plain = [c.function for c in self.constraints if type(c.function) is Untaped]
+        # Recording a client's code would give its objects new block variables.
+        has_arrays = all(variable.spec for variable in self.misfit.controls.variables)
         return [
             *(origin for each in self.functionals for origin in results.of_point(each)),
+            *(origin for each in plain if has_arrays for origin in each.origins()),
             *results.Origins.of([*self.box, *limits, self.mean]),
             *(self.precision.origins() if self.precision else ()),
         ]

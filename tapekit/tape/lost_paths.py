@@ -32,9 +32,9 @@ _ELSEWHERE = (
 )
 NOT_RECORDED = (
     "Such a result is not recorded, so its derivative would be lost. Write that part as taped "
-    "code, with tapekit.grad for a derivative. An optimum is recorded if minimize converges, and "
-    "a call of a functional if that has a tape of its own and gets a "
-    "tapekit.array. If a constant is meant, make the call under tapekit.stop_annotating()."
+    "code, with tapekit.grad for a derivative. An optimum is recorded if minimize converges and "
+    "its constraints are functionals, and a call of a functional if that has a tape of its own and "
+    "gets a tapekit.array. If a constant is meant, make the call under tapekit.stop_annotating()."
 )
 _RESULT = "a result of {call} that depends on the control, {control}. " + NOT_RECORDED
 

@@ -346,6 +346,47 @@ def test_a_constraint_in_plain_code_is_not_recorded():
         recorded(lambda w: minimize(traced(w), "SLSQP", constraints=plane)[0] + w, 0.0)
 
 
+def nearest(constraint):
+    return minimize(tk.trace(lambda m: m @ m, np.ones(2)), "SLSQP", constraints=constraint)[0]
+
+
+def plain_plane(function, *args):
+    return {"type": "eq", "fun": function, "jac": lambda *_: np.ones(2), "args": args}
+
+
+@pytest.mark.parametrize(
+    "plane",
+    [
+        lambda w: plain_plane(lambda x: x.sum() - w),
+        lambda w: plain_plane(lambda x: [x.sum() - 2 * w]),
+        lambda w: plain_plane(lambda x, level: x.sum() - level, w),
+        lambda w: plain_plane(tk.trace(lambda m: m.sum() - w, np.ones(2)).__call__),
+    ],
+    ids=["closure", "list", "args", "functional"],
+)
+def test_what_a_plain_constraint_reads_is_not_lost(plane):
+    with pytest.raises(InputError, match="Such a result is not recorded"):
+        recorded(lambda w: nearest(plane(w)) + w, 2.0)
+
+
+def test_a_plain_constraint_that_reads_nothing_taped_gives_a_constant():
+    f = recorded(lambda w: nearest(plain_plane(lambda x: x.sum() - 3)) * w, 2.0)
+    assert f.derivative() == pytest.approx(1.5)
+
+
+def test_a_control_that_minimize_holds_is_not_lost():
+    def best(w):
+        with tk.push_tape():
+            m, data = tk.array(0.0), tk.array(1.0)
+            J = (m - data) ** 2 + m**2
+        f = tk.ReducedFunctional(J, [tk.Control(m), tk.Control(data)], derivative_components=[0])
+        f([0.0, w])
+        return minimize(f)[0] + w
+
+    with pytest.raises(InputError, match="Such a result is not recorded"):
+        recorded(best, 2.0)
+
+
 def test_an_objective_without_second_derivatives_still_has_an_optimum():
     square = tk.primitive(np.square, vjp=lambda g, y, x: 2 * x * g)
     f = recorded(lambda w: minimize(tk.trace(lambda m: square(m - w), 0.0)), 1.0)

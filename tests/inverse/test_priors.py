@@ -133,3 +133,22 @@ def test_a_stiffness_matrix_alone_is_no_prior():
     model = Aquifer(9)
     with pytest.raises(tk.TapeError, match="must be regular"):
         tk.laplace(model.residuals()[0], tk.bilaplacian(model.A - 0.5 * model.M, model.M))
+
+
+def test_an_array_of_one_entry_beside_a_prior_is_refused():
+    def best(objective):
+        f = tk.trace(objective, np.zeros(1))
+        return tk.minimize(f, prior_precision=2.0, options={"disp": False})
+
+    with pytest.raises(tk.TapeError, match="the objective or a residual"):
+        best(lambda m: (m - 1) ** 2 + 1)
+    assert best(lambda m: np.sum((m - 1) ** 2 + 1)) == pytest.approx([0.5])
+
+
+def test_the_remedy_for_a_semidefinite_prior_works():
+    difference, data = np.diff(np.eye(3), axis=0), np.arange(3.0)
+    stiffness, f = difference.T @ difference, tk.trace(lambda m: m - data, np.zeros(3))
+    with pytest.raises(tk.TapeError, match="add a small multiple of the identity"):
+        tk.minimize(f, "Gauss-Newton", prior_precision=stiffness)
+    best = tk.minimize(f, "Gauss-Newton", prior_precision=stiffness + 1e-8 * np.eye(3))
+    assert best == pytest.approx(np.linalg.solve(np.eye(3) + stiffness, data))
