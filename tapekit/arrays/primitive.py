@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import fields, is_dataclass
 from functools import partial, wraps
@@ -31,6 +31,7 @@ def primitive(
     jvp: Rule | None = None,
     hvp: Rule | None = None,
     batched: bool = False,
+    pointwise: bool | Sequence[int] = False,
     name: str | None = None,
 ) -> Any:
     """`function`, recorded as one operation with your own derivatives.
@@ -45,6 +46,8 @@ def primitive(
         jvp: `jvp(t, y, *args)` gives the output's tangent, for the inputs' tangent `t`.
         hvp: `hvp(g, t, y, *args)` gives the derivative of `vjp` along `t`, with `g` held fixed.
         batched: Whether `vjp` and `jvp` get and give derivatives with one more axis in front.
+        pointwise: Whether each point's results depend on that point's inputs alone. The Jacobian is
+            then sparse. A list gives the positions of the arguments that hold points.
         name: The label in pictures and errors.
 
     Returns:
@@ -56,12 +59,14 @@ def primitive(
     12.0
     """
     if function is None:
-        return partial(primitive, vjp=vjp, jvp=jvp, hvp=hvp, batched=batched, name=name)
+        return partial(
+            primitive, vjp=vjp, jvp=jvp, hvp=hvp, batched=batched, pointwise=pointwise, name=name
+        )
     for label, given in {"function": function, "vjp": vjp, "jvp": jvp, "hvp": hvp}.items():
         if given is not None and not callable(given):
             raise InputError(f"primitive needs a callable {label}, not a {type(given).__name__}.")
     label = getattr(function, "__name__", "primitive") if name is None else str(name)
-    rules = Rules(label, function, vjp, jvp, hvp, batched)
+    rules = Rules(label, function, vjp, jvp, hvp, batched, _declared(pointwise))
 
     @wraps(function)
     def call(*args: Any, **settings: Any) -> Any:
@@ -69,6 +74,16 @@ def primitive(
 
     vars(call)["rules"] = rules  # A pickle finds them by the primitive's name.
     return call
+
+
+def _declared(pointwise: Any) -> bool | tuple[int, ...]:
+    if isinstance(pointwise, bool | np.bool_):
+        return bool(pointwise)
+    if isinstance(pointwise, Sequence) and all(type(k) is int and k >= 0 for k in pointwise):
+        return tuple(pointwise)
+    raise InputError(
+        f"pointwise must be True, False, or a list of the arguments' positions, not {pointwise!r}."
+    )
 
 
 def _call(rules: Rules, args: tuple[Any, ...], settings: dict[str, Any]) -> Any:

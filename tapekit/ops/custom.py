@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -13,13 +15,15 @@ from pyadjoint import stop_annotating
 from tapekit.errors import BranchError, InputError, MissingRuleError
 from tapekit.ir.op import OUTPUT
 from tapekit.ir.types import Mask, Shape, Value, Values
-from tapekit.ops.base import batch_of
+from tapekit.ops.base import Matrix, batch_of, replaced
 from tapekit.ops.opaque import Opaque, plus_cotangent
+from tapekit.ops.pointwise import DOUBLE, MOST_FEATURES, SINGLE, pointwise_jacobian
 
 OPERAND: Any = object()
 """Marks the places of the operands among a call's arguments."""
 
 ShapeAndType = tuple[Shape, np.dtype[Any]]
+Jvp = Callable[[Value], Value]
 _NEEDS = {
     "vjp": "gradients and Hessian actions",
     "jvp": "tangents, Jacobians and Hessian actions",
@@ -34,6 +38,7 @@ class Rules(NamedTuple):
     jvp: Callable[..., Any] | None
     hvp: Callable[..., Any] | None
     batched: bool
+    pointwise: bool | tuple[int, ...]
 
 
 class Call(NamedTuple):
@@ -47,6 +52,10 @@ class Call(NamedTuple):
         # Compiled solvers like to overwrite what they are given.
         args, settings = self.copied(([*first, *self.spread(xs, lambda arg: arg)], self.settings))
         return function(*args, **settings)
+
+    def places(self) -> list[int]:
+        """The position of each operand among the arguments."""
+        return [position for position, arg in enumerate(self.template) if arg is OPERAND]
 
     def spread(self, operands: Values, other: Callable[[Any], Any]) -> list[Any]:
         given = iter(operands)
@@ -87,7 +96,45 @@ class Outputs:
         return tuple(parts)
 
 
-class Custom(Opaque):
+class BlackBox(Opaque):
+    """A function that tapekit cannot look into. Its sparse Jacobian is found from its tangents."""
+
+    outputs: Outputs
+
+    def jacobian(
+        self, position: int, g: Value, output: int | None, y: Value, xs: Values
+    ) -> Matrix | None:
+        from scipy import sparse
+
+        if self.outputs.dtype.kind == "c" or any(map(np.iscomplexobj, xs)):
+            return None
+
+        def jvp(part: slice, batch: Value) -> Value:
+            ts = replaced([None] * len(xs), position, batch)
+            if output is None:
+                found = self.tangent(ts, y, xs)
+            else:
+                active = tuple(k in (position, output) for k in range(len(xs)))
+                found = self.second_order(g, ts, None, None, y, xs, active)[output]
+            return found.reshape(len(batch), -1)[:, part]
+
+        parts = [(part, shape) for part, (shape, _) in self.outputs.parts()]
+        blocks = []
+        for part, shape in parts if output is None else [(slice(None), xs[output].shape)]:
+            block = self.block(partial(jvp, part), position, output, xs[position].shape, shape)
+            if block is None:
+                return None
+            blocks.append(block)
+        return blocks[0] if len(blocks) == 1 else sparse.vstack(blocks, format="csr")
+
+    @abstractmethod
+    def block(
+        self, jvp: Jvp, position: int, output: int | None, source: Shape, target: Shape
+    ) -> Matrix | None:
+        """The part of `jacobian` for one result, of the shape `target`. None if it is dense."""
+
+
+class Custom(BlackBox):
     def __init__(self, rules: Rules, call: Call, xs: Values, result: Any) -> None:
         """`result` is the function's at `xs`. The first `apply` gives it, and saves a run."""
         self.name, self.rules, self.call = rules.name, rules, call
@@ -153,6 +200,29 @@ class Custom(Opaque):
         bends = over_batch(once, ts, self._batch(ts), False)
         return plus_cotangent(self, bends, h, y, xs, active)
 
+    def block(
+        self, jvp: Jvp, position: int, output: int | None, source: Shape, target: Shape
+    ) -> Matrix | None:
+        declared, places = self.rules.pointwise, self.call.places()
+        if not declared:
+            return None
+        matrix = pointwise_jacobian(jvp, source, prod(target), DOUBLE, fewest=2)
+        is_promised = declared is True or places[position] in declared
+        if matrix is not None or output is not None or not is_promised:
+            return matrix
+        is_meant = declared is not True or len(places) == 1
+        has_points = _share_an_axis(source, target) or (is_meant and prod(source) > MOST_FEATURES)
+        # Rules that are a little inexact, as by differences, get the dense Jacobian.
+        if has_points and pointwise_jacobian(jvp, source, prod(target), SINGLE, fewest=2) is None:
+            raise InputError(
+                f"The primitive {self.name!r} is declared pointwise, but by its jvp rule one "
+                f"point's result depends on other points of argument {places[position]}. Points "
+                f"lie along the first or the last axes, with at most {MOST_FEATURES} inputs each. "
+                f"Leave out pointwise=, or list the arguments that hold points, as in "
+                f"pointwise=[0]."
+            )
+        return None
+
     def _batch(self, ts: Values) -> Shape:
         return next(batch_of(t, shape) for t, (shape, _) in zip(ts, self.inputs) if t is not None)
 
@@ -177,14 +247,13 @@ class Custom(Opaque):
     def _shares(self, given: Any, rule: str, batch: Shape, active: Mask) -> Values:
         template = self.call.template
         each = self._each(given, rule, len(template), len(template) > 1, "positional argument")
-        positions = [position for position, arg in enumerate(template) if arg is OPERAND]
         # A complex output gives a real input a complex share, whose real part is the derivative.
         widest = self.outputs.dtype if self.outputs.dtype.kind == "c" else float
         return [
             self._aligned(each[i], batch + shape, np.result_type(dtype, widest), rule, f"input {i}")
             if wanted
             else None
-            for i, (shape, dtype), wanted in zip(positions, self.inputs, active)
+            for i, (shape, dtype), wanted in zip(self.call.places(), self.inputs, active)
         ]
 
     def _each(self, given: Any, rule: str, count: int, is_tuple: bool, what: str) -> Sequence[Any]:
@@ -216,6 +285,14 @@ class Custom(Opaque):
         if found.dtype.kind == "c" and dtype.kind != "c":
             raise InputError(f"{who} returned complex values for {what}, which is real.")
         return np.array(found, dtype).reshape(shape)[()]
+
+
+def _share_an_axis(source: Shape, target: Shape) -> bool:
+    """Whether an argument could hold the points of a result. Shared weights do not."""
+    source, target = (tuple(n for n in shape if n != 1) for shape in (source, target))
+    if not (source and target):
+        return False
+    return source[0] == target[0] or source[-1] == target[-1] or prod(source) == prod(target)
 
 
 def over_batch(
