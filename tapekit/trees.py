@@ -110,7 +110,8 @@ class Structure:
         """
         where = f"The {what} of {self.path}" if self.path else f"The {what}"
         if self.kind is Leaf:
-            if is_point and _parts(tree) is None and not _is_leaf(tree):
+            is_array = _is_leaf(tree) or _is_tensor(tree)
+            if is_point and _parts(tree) is None and not is_array:
                 raise InputError(f"{where} must be a number or an array, and is {tree!r}.")
             return [tree]
         if self.kind is Setting:
@@ -220,6 +221,11 @@ def has_names(tree: Any) -> bool:
 
 def _is_sequence(kind: type) -> bool:
     return issubclass(kind, list | tuple) and not hasattr(kind, "_fields")
+
+
+def _is_tensor(value: Any) -> bool:
+    """One of a framework's, which `as_function` takes in place of a leaf."""
+    return hasattr(value, "shape") and hasattr(value, "__array__") and type(value) is not np.ndarray
 
 
 def _is_leaf(value: Any) -> bool:

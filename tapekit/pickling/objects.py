@@ -98,8 +98,6 @@ class _Pickler(pickle.Pickler):
             return ref, (store if store is self.store else Store(),)
         if reduce := _REDUCERS.get(kind):
             return reduce(value)
-        if kind.__module__.startswith("tapekit.tensorflow."):
-            raise pickle.PicklingError("it runs TensorFlow")
         if kind.__name__ == "SuperLU":
             from tapekit.solvers.triangles import Triangles
 

@@ -1,18 +1,13 @@
 """TensorFlow on the tape, and functionals in TensorFlow.
 
-`call` begins in `calling.py`, which makes an `operation` of one of the `traces`. The `audit`
-refuses what `lost_paths` finds and `rules` cannot mend. `as_function` is in `exporting.py`.
+`call` begins in `calling.py`, and makes one of the `traces`. The `audit` refuses what `lost_paths`
+finds and `rules` cannot mend. `as_function` is in `exporting.py`. Both rest on `tapekit.bridges`.
 """
 
-try:
-    import tensorflow as _tensorflow  # noqa: F401
-except ModuleNotFoundError as _error:
-    raise ModuleNotFoundError(
-        "tapekit.tensorflow needs TensorFlow. Install it with: pip install 'tapekit[tensorflow]'",
-        name="tensorflow",
-    ) from _error
+from tapekit.bridges import requiring as _requiring
 
-from tapekit.tensorflow.calling import call
-from tapekit.tensorflow.exporting import as_function
+with _requiring("tensorflow", "TensorFlow"):
+    from tapekit.tensorflow.calling import call
+    from tapekit.tensorflow.exporting import as_function
 
 __all__ = ["as_function", "call"]

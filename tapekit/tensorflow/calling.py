@@ -4,23 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
-from traceback import walk_tb
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from pyadjoint import OverloadedType
 
 from tapekit.arrays import recording
-from tapekit.arrays.array import is_live
-from tapekit.arrays.lifting import holds_overloaded, lift
-from tapekit.arrays.primitive import holds_only_numbers, unpacked
-from tapekit.arrays.sparse import SparseMatrix
-from tapekit.errors import InputError, UnsupportedError
-from tapekit.tape.tape_block import record_tape_block
-from tapekit.tensorflow.operation import TensorFlowOp
+from tapekit.bridges.calling import Framework, is_operand, name_of
+from tapekit.errors import InputError
 from tapekit.tensorflow.traces import traced
+
+
+class _TensorFlow(Framework):
+    title, traced = "TensorFlow", staticmethod(traced)
+
+    def is_tensor(self, value: Any) -> bool:
+        if not isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
+            return False
+        dtype = tf.as_dtype(value.dtype)
+        return bool(dtype.is_numeric or dtype.is_bool)
+
+    def to_numpy(self, tensor: Any) -> Any:
+        return np.asarray(tensor.numpy())
+
+
+_TENSORFLOW = _TensorFlow()
 
 
 def call(function: Any, *args: Any, weights: Sequence[Any] | None = None) -> Any:
@@ -28,7 +37,7 @@ def call(function: Any, *args: Any, weights: Sequence[Any] | None = None) -> Any
 
     Args:
         function: A function of tensors, or a Keras model or layer.
-        args: Taped or plain values. They may be nested in lists, tuples and dicts.
+        args: Taped or plain values. They may be nested in lists, tuples, dicts and dataclasses.
         weights: For a model or a layer, what stands in place of its `trainable_weights`, or of all
             its `weights`. They may be taped. The others are constants, with the values that they
             have now.
@@ -41,97 +50,14 @@ def call(function: Any, *args: Any, weights: Sequence[Any] | None = None) -> Any
     >>> tk.trace(lambda x: tk.tensorflow.call(tf.square, x), 3.0).derivative()
     6.0
     """
-    if not callable(function):
-        raise InputError(
-            f"call needs a function or a Keras model, not a {type(function).__name__}."
-        )
-    name = str(getattr(function, "name", None) or getattr(function, "__name__", "tensorflow"))
-    args = _with_arrays(args)
+    name = name_of(function)
     if isinstance(function, keras.layers.Layer):
         function, args = _stateless(function), (_weights(function, weights, args), args)
     elif weights is not None:
         raise InputError("weights= is for Keras models. Give a function its weights as arguments.")
     elif signature := _signature(function):
         function = _with_signature(function, signature)
-    flat = _Flat(name, function, args)
-    values = list(map(recording.data_of, flat.operands))
-    taped = tuple(map(is_live, flat.operands))
-    op = TensorFlowOp(traced(name, flat.run, values, taped), values)
-    if not op.outputs.is_tuple:
-        return flat.nested([recording.record(op, *flat.operands)])
-    with record_tape_block(name):
-        packed = recording.record(op, *flat.operands)
-        return flat.nested(unpacked(packed, op.outputs))
-
-
-class _Flat:
-    """A function of nested arguments, as one from tensors to a list of tensors."""
-
-    def __init__(self, name: str, function: Callable[..., Any], args: Any) -> None:
-        self._name, self._function, self._args = name, function, args
-        self.operands = [leaf for leaf in tf.nest.flatten(args) if _is_operand(leaf)]
-        self._result: Any = None
-
-    def run(self, *tensors: Any) -> list[Any]:
-        given = iter(tensors)
-        args = tf.nest.map_structure(lambda x: next(given) if _is_operand(x) else x, self._args)
-        try:
-            self._result = self._function(*args)
-        except Exception as error:
-            if _arose_in_an_array(error):
-                raise UnsupportedError(
-                    f"{self._name!r} uses a tapekit array that it closes over, which TensorFlow "
-                    f"cannot differentiate by. Pass that value to call as an argument."
-                ) from error
-            raise
-        leaves = tf.nest.flatten(self._result)
-        if not leaves or not all(map(_is_numeric, leaves)):
-            raise InputError(
-                f"{self._name!r} has to return dense tensors of numbers, and returned "
-                f"{[type(leaf).__name__ for leaf in leaves]}."
-            )
-        return [tf.identity(leaf) for leaf in leaves]
-
-    def nested(self, results: list[Any]) -> Any:
-        return tf.nest.pack_sequence_as(self._result, results)
-
-
-def _arose_in_an_array(error: Exception) -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-    return any(module.startswith("tapekit.arrays.") for module in modules)
-
-
-def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, tf.Tensor | tf.Variable) and (
-        leaf.dtype.is_numeric or leaf.dtype.is_bool
-    )
-
-
-def _is_operand(leaf: Any) -> bool:
-    return isinstance(leaf, OverloadedType | np.ndarray | np.generic)
-
-
-def _with_arrays(value: Any) -> Any:
-    """Nested arguments, with their numbers lifted. Integers and the like are settings."""
-    if isinstance(value, list) and holds_only_numbers(value) and not holds_overloaded(value):
-        is_setting = all(isinstance(item, int) for item in tf.nest.flatten(value))
-        value = value if is_setting else np.array(value)
-    if isinstance(value, dict):
-        return {key: _with_arrays(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([_with_arrays(item) for item in value])
-    if isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
-        value = value.numpy()
-    if isinstance(value, SparseMatrix):
-        raise UnsupportedError("TensorFlow cannot take a taped sparse matrix. Pass its .data.")
-    if not (_is_operand(value) or isinstance(value, float | complex)):
-        return value
-    value = lift(value)
-    return value.astype(np.result_type(value.dtype, float)) if _is_narrow(value) else value
-
-
-def _is_narrow(value: Any) -> bool:
-    return value.dtype.kind in "fc" and value.dtype not in (float, complex)
+    return _TENSORFLOW.record(name, function, args)
 
 
 def _signature(function: Any) -> Any:
@@ -155,22 +81,20 @@ def _with_signature(function: Any, signature: Any) -> Callable[..., Any]:
 def _weights(layer: Any, given: Any, args: Any) -> list[Any]:
     """A value for each of the layer's variables."""
     if not layer.built:
-        layer(*tf.nest.map_structure(_as_tensor, args))
+        leaves, rebuild = _TENSORFLOW.flatten(args)
+        layer(*rebuild([_as_tensor(_TENSORFLOW.lifted(leaf)) for leaf in leaves]))
     chosen: dict[int, Any] = {}
     if given is not None:
         if not isinstance(given, list | tuple):
             raise InputError(f"weights= must be a list of arrays, not a {type(given).__name__}.")
-        given = [lift(_with_arrays(weight)) for weight in given]
         places = layer.weights if len(given) == len(layer.weights) else layer.trainable_weights
-        found, wanted = ([tuple(w.shape) for w in each] for each in (given, places))
-        if found != wanted:
-            raise InputError(f"{layer.name!r} has weights of shapes {wanted}, and got {found}.")
+        given = _TENSORFLOW.chosen_weights(layer.name, given, [w.shape for w in places])
         chosen = dict(zip(map(id, places), given))
-    return [chosen[id(v)] if id(v) in chosen else _with_arrays(v) for v in _variables(layer)]
+    return [chosen.get(id(v), v) for v in _variables(layer)]
 
 
 def _as_tensor(leaf: Any) -> Any:
-    return tf.constant(recording.data_of(leaf)) if _is_operand(leaf) else leaf
+    return tf.constant(recording.data_of(leaf)) if is_operand(leaf) else leaf
 
 
 def _variables(layer: Any) -> list[Any]:

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from threading import RLock
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from pyadjoint import stop_annotating
 
-from tapekit.errors import InputError, MissingRuleError
+from tapekit.bridges import threads
+from tapekit.bridges.exporting import Derivatives, Exported, not_real
+from tapekit.errors import MissingRuleError
 from tapekit.ir.types import Shape, Value
-from tapekit.named import refuse_names
-from tapekit.tape.flat import FlatFunctional
-from tapekit.tensorflow.threads import holding_a_thread
-
-_LOCK = RLock()
-"""TensorFlow calls back from any thread. Tapes share inputs, and recording is process-wide."""
 
 _NO_RULE = (
     "tapekit.tensorflow.as_function has first and second derivatives by tf.GradientTape, and in "
@@ -32,9 +27,9 @@ def as_function(functional: Any) -> Callable[..., Any]:
         functional: A `ReducedFunctional`.
 
     Returns:
-        A function that takes one tensor for each control, or a list of them. Axes in front of a
-        control's own are a minibatch, and broadcast. Its results have the widest floating type
-        among the tensors.
+        A function that takes one tensor for each control, or a list of them, or named parameters
+        as the functional does. Axes in front of a control's own are a minibatch, and broadcast. Its
+        results have the widest floating type among the tensors.
 
     >>> import tensorflow as tf
     >>> import tapekit as tk
@@ -45,17 +40,19 @@ def as_function(functional: Any) -> Callable[..., Any]:
     >>> float(tape.gradient(y, x))
     12.0
     """
-    refuse_names(functional, "as_function")
-    flat = FlatFunctional(functional)
-    on_rows, shapes = _differentiable(flat), flat.controls.shapes
+    exported = Exported(functional)
+    flat = exported.flat
 
     def function(*values: Any) -> Any:
-        values = _one_each(values, flat)
-        tensors = list(map(_tensor, values))
-        typed = [t.dtype for t, v in zip(tensors, values) if _has_float_type(v)]
+        leaves = exported.leaves(values)
+        tensors = list(map(_tensor, leaves, flat.controls.shapes))
+        exported.minibatch([tensor.shape for tensor in tensors])
+        typed = [t.dtype for t, v in zip(tensors, leaves) if _has_float_type(v)]
         dtype = max(typed, key=lambda dtype: dtype.size, default=tf.float64)
-        rows, batch, known = _as_rows(tensors, shapes)
-        joined, results = on_rows(rows), []
+        rows, batch, known = _as_rows(tensors, flat.controls.shapes)
+        # A graph reads the functional's other inputs whenever it runs, as it does a tf.Variable.
+        derivatives = exported.derivatives() if tf.executing_eagerly() else Derivatives(flat)
+        joined, results = _differentiable(derivatives)(rows), []
         for span, shape in zip(flat.outputs.ranges, flat.outputs.shapes):
             result = tf.reshape(joined[:, span], _extended(batch, shape))
             result.set_shape(known.concatenate(shape))
@@ -65,27 +62,16 @@ def as_function(functional: Any) -> Callable[..., Any]:
     return tf.autograph.experimental.do_not_convert(function)  # type: ignore[no-any-return]
 
 
-def _one_each(values: tuple[Any, ...], flat: FlatFunctional) -> Any:
-    count = len(flat.controls.shapes)
-    is_list = flat.controls.listed and len(values) == 1 and isinstance(values[0], list | tuple)
-    if is_list and len(values[0]) == count:
-        return values[0]
-    if len(values) != count:
-        given = len(values[0] if is_list else values)
-        raise InputError(f"The functional has {count} controls, and got {given} values.")
-    return values
-
-
 def _has_float_type(value: Any) -> bool:
     return hasattr(value, "dtype") and bool(tf.as_dtype(value.dtype).is_floating)
 
 
-def _tensor(value: Any) -> Any:
+def _tensor(value: Any, shape: Shape) -> Any:
     # Python's floats would otherwise pass through single precision.
     tensor = tf.convert_to_tensor(value, dtype_hint=None if hasattr(value, "dtype") else tf.float64)
     if not (tensor.dtype.is_floating or tensor.dtype.is_integer):
-        raise InputError(f"Controls are real numbers, and a value is of type {tensor.dtype.name}.")
-    return tensor
+        raise not_real(tensor.dtype.name)
+    return tf.ensure_shape(tensor, shape) if tensor.shape.rank is None else tensor
 
 
 def _extended(batch: Any, shape: Shape) -> Any:
@@ -95,22 +81,9 @@ def _extended(batch: Any, shape: Shape) -> Any:
 def _as_rows(tensors: list[Any], shapes: list[Shape]) -> tuple[Any, Any, Any]:
     """A row for each point; the shape of the minibatch; and what is known of that when tracing."""
     batch, known, checked = tf.zeros([0], tf.int32), tf.TensorShape([]), []
-    for position, (tensor, shape) in enumerate(zip(tensors, shapes)):
-        if tensor.shape.rank is None:
-            tensor = tf.ensure_shape(tensor, shape)
+    for tensor, shape in zip(tensors, shapes):
         axes = tensor.shape.rank - len(shape)
-        if axes < 0 or not tensor.shape[axes:].is_compatible_with(shape):
-            raise InputError(
-                f"Control {position} has shape {shape}, and got {tensor.shape}. Only axes in front "
-                f"of its own may be added, for a minibatch."
-            )
-        try:
-            known = tf.broadcast_static_shape(known, tensor.shape[:axes])
-        except ValueError:
-            raise InputError(
-                f"Control {position} has a minibatch of {tensor.shape[:axes]}, and those before it "
-                f"one of {known}."
-            ) from None
+        known = tf.broadcast_static_shape(known, tensor.shape[:axes])
         batch = tf.broadcast_dynamic_shape(batch, tf.shape(tensor)[:axes])
         if not tensor.shape[axes:].is_fully_defined():
             tensor = tf.ensure_shape(tensor, tensor.shape[:axes].concatenate(shape))
@@ -125,37 +98,27 @@ def _as_rows(tensors: list[Any], shapes: list[Shape]) -> tuple[Any, Any, Any]:
     return tf.concat(parts, 1), batch, known
 
 
-def _differentiable(flat: FlatFunctional) -> Callable[[Any], Any]:
+def _differentiable(derivatives: Derivatives) -> Callable[[Any], Any]:
     """The functional on each row of a matrix.
 
     Each derivative is an operation with a gradient of its own: TensorFlow takes a bare callback
-    for a constant. Each gets its point as an input, since the tape may have moved on.
-    `tf.identity` brings that point into the graph of the pass back, where that is another one.
+    for a constant. `tf.identity` brings the point into the graph of the pass back, where that is
+    another one.
     """
-    inputs, outputs = flat.controls.size, flat.outputs.size
-
-    def at_point(sweep: Callable[..., Value]) -> Callable[..., Value]:
-        def moved(x: Value, *derivatives: Value) -> Value:
-            if not np.array_equal(flat.point(), x):
-                flat(x)
-            return sweep(*derivatives)
-
-        return moved
+    bind = partial(_callback, derivatives)
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def value(x: Any) -> Any:
-        return _for_rows(flat, outputs, x), lambda g: gradient(tf.identity(x), g)
+        return bind(False, x), lambda g: gradient(tf.identity(x), g)
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def gradient(x: Any, g: Any) -> Any:
-        result = _for_rows(at_point(flat.gradient), inputs, x, g)
+        result = bind(True, x, g)
         return result, lambda t: second_order(tf.identity(x), tf.identity(g), t)
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def second_order(x: Any, g: Any, t: Any) -> Any:
-        by_point = _for_rows(at_point(flat.hessian), inputs, x, t, g)
-        by_weights = _for_rows(at_point(flat.tangent), outputs, x, t)
-        return (by_point, by_weights), _third_order
+        return (bind(True, x, g, t), bind(False, x, t)), _third_order
 
     return value  # type: ignore[no-any-return]
 
@@ -164,16 +127,11 @@ def _third_order(*adjoints: Any) -> Any:
     raise MissingRuleError(_NO_RULE)
 
 
-def _for_rows(function: Callable[..., Value], width: int, *matrices: Any) -> Any:
-    def run(*arrays: Value) -> Value:
-        result = np.empty((len(arrays[0]), width))
-        with _LOCK, stop_annotating():
-            for index, rows in enumerate(zip(*arrays)):
-                result[index] = function(*rows)
-        return result
+def _callback(derivatives: Derivatives, is_adjoint: bool, *matrices: Any) -> Any:
+    run = partial(derivatives, is_adjoint)
 
     def run_in_graph(*arrays: Value) -> Value:
-        with holding_a_thread():
+        with threads.holding("TensorFlow", 1):
             return run(*arrays)
 
     matrices = tuple(map(tf.convert_to_tensor, matrices))
@@ -182,5 +140,5 @@ def _for_rows(function: Callable[..., Value], width: int, *matrices: Any) -> Any
     # In a graph, forward mode goes around a custom gradient, and would find a zero.
     guarded = [tf.raw_ops.PreventGradient(input=matrix, message=_NO_RULE) for matrix in matrices]
     result = tf.numpy_function(run_in_graph, guarded, tf.float64)
-    result.set_shape([matrices[0].shape[0], width])
+    result.set_shape([matrices[0].shape[0], derivatives.width(is_adjoint)])
     return result

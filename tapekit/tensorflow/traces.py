@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from hashlib import sha256
 from itertools import compress
 from typing import Any
@@ -11,15 +12,16 @@ from weakref import WeakValueDictionary
 import numpy as np
 import tensorflow as tf
 
+from tapekit.bridges import threads
+from tapekit.bridges.operation import LinearMap, Trace
 from tapekit.errors import MissingRuleError, UnsupportedError
 from tapekit.ir.types import Mask, Values
 from tapekit.tensorflow import audit
 from tapekit.tensorflow.rules import complete_rules, custom_gradient_of
-from tapekit.tensorflow.threads import require_a_thread
 
 Tensors = Sequence[Any]
 
-_TRACES: WeakValueDictionary[Hashable, Trace] = WeakValueDictionary()
+_TRACES: WeakValueDictionary[Hashable, _Graphs] = WeakValueDictionary()
 
 
 def traced(name: str, function: Callable[..., Tensors], values: Values, taped: Mask) -> Trace:
@@ -31,7 +33,7 @@ def traced(name: str, function: Callable[..., Tensors], values: Values, taped: M
 
     def with_rules(*tensors: Any) -> Tensors:
         with complete_rules():
-            return function(*tensors)
+            return list(map(tf.identity, function(*tensors)))
 
     concrete = _concrete(with_rules, [tf.TensorSpec(value.shape, value.dtype) for value in values])
     definition = concrete.graph.as_graph_def()
@@ -39,7 +41,7 @@ def traced(name: str, function: Callable[..., Tensors], values: Values, taped: M
     trace = _TRACES.get(key)
     if trace is None:
         audit.check_function(name, concrete.graph, definition)
-        trace = _TRACES[key] = Trace(name, concrete)
+        trace = _TRACES[key] = _Graphs(name, concrete)
     if taped not in trace.audited:
         audit.check_recorded(name, concrete.graph, taped)
         trace.audited.add(taped)
@@ -57,17 +59,14 @@ def _digest(graph: Any, definition: Any) -> bytes:
     return sha256(definition.SerializeToString(deterministic=True)).digest()
 
 
-class Trace:
-    """The rules take and give lists of arrays, in TensorFlow's convention for complex adjoints.
-
-    Derivatives of the inputs are listed for the active ones alone. Those of the outputs are listed
-    for the continuous ones, and None is zero.
-    """
+class _Graphs(Trace):
+    framework = "TensorFlow"
 
     def __init__(self, name: str, concrete: Any) -> None:
         self.name, self._forward = name, concrete
         self.continuous = [t.dtype.is_floating or t.dtype.is_complex for t in concrete.outputs]
         self.result_types = [t.dtype for t in concrete.outputs]
+        self.is_double = all(t.size >= 8 for t in compress(self.result_types, self.continuous))
         self.audited: set[Mask] = set()
         """The choices of taped operands that are known to be safe to record."""
         self._inputs = list(concrete.structured_input_signature[0])
@@ -75,15 +74,18 @@ class Trace:
         self._rules: dict[Hashable, Any] = {}
         self._state: list[Any] = []
 
-    def state(self) -> list[Any]:
+    def pinned(self) -> Callable[[], None]:
+        return partial(self._check_state, self._variables())
+
+    def _variables(self) -> list[Any]:
         """The values of the captured variables: the same object for as long as they stay."""
         now = [variable.numpy() for variable in self._forward.variables]
         if not _same(now, self._state):
             self._state = now
         return self._state
 
-    def check_state(self, recorded: list[Any]) -> None:
-        if recorded and not _same(self.state(), recorded):
+    def _check_state(self, recorded: list[Any]) -> None:
+        if recorded and not _same(self._variables(), recorded):
             raise UnsupportedError(
                 f"A tf.Variable that {self.name!r} closes over has changed since it was recorded. "
                 f"Record again, or make it a taped value: an argument, or one of a Keras model's "
@@ -91,21 +93,20 @@ class Trace:
             )
 
     def apply(self, xs: Values) -> Values:
-        require_a_thread()
+        _require_a_thread()
         return _arrays(self._forward(*map(tf.constant, xs)))
 
-    def push(self, xs: Values, active: Mask, ts: Values) -> Values:
-        return self._run(self._push, active, xs, [], ts)
+    def jvp(self, xs: Values, active: Mask) -> LinearMap:
+        return partial(self._run, self._jvp, active, xs, [])
 
-    def pull(self, xs: Values, active: Mask, gs: Values) -> Values:
-        return self._run(self._pull, active, xs, gs, [])
+    def vjp(self, xs: Values, active: Mask) -> LinearMap:
+        return partial(self._run, self._vjp, active, xs, ts=[])
 
-    def curvature(self, xs: Values, active: Mask, gs: Values, ts: Values) -> Values:
-        """`ts` has an entry for each active input, which may be None."""
-        return self._run(self._curvature, active, xs, gs, ts)
+    def hvp(self, xs: Values, active: Mask, gs: Values) -> LinearMap:
+        return partial(self._run, self._hvp, active, xs, gs)
 
     def _run(self, rule: Any, active: Mask, xs: Values, gs: Values, ts: Values) -> Values:
-        require_a_thread()
+        _require_a_thread()
         adjoint_types = compress(self.result_types, self.continuous)
         tangent_types = (spec.dtype for spec in compress(self._inputs, active))
         arguments = list(map(tf.constant, xs)), _cast(gs, adjoint_types), _cast(ts, tangent_types)
@@ -115,7 +116,7 @@ class Trace:
         return _arrays(self._rules[key](*arguments))
 
     def _traced_rule(self, rule: Any, active: Mask, arguments: Any) -> Any:
-        what = {"_pull": "gradient", "_push": "tangent"}.get(rule.__name__, "Hessian action")
+        what = {"_vjp": "gradient", "_jvp": "tangent"}.get(rule.__name__, "Hessian action")
         try:
             concrete = _concrete(lambda xs, gs, ts: rule(xs, active, gs, ts), arguments)
         except LookupError as error:
@@ -127,7 +128,7 @@ class Trace:
             # A tangent is the gradient's derivative by its weights, and the other by its point.
             weights = list(compress(self._results, self.continuous))
             gradient = _concrete(
-                lambda xs, gs: self._pull(xs, active, gs, []), [self._inputs, weights]
+                lambda xs, gs: self._vjp(xs, active, gs, []), [self._inputs, weights]
             )
             varying = [False] * len(active) + [True] * len(weights) if what == "tangent" else active
             audit.check_twice_differentiated(self.name, what, gradient.graph, varying)
@@ -136,10 +137,10 @@ class Trace:
     def _outputs(self, xs: Tensors) -> Tensors:
         return list(compress(self._forward(*xs), self.continuous))
 
-    def _pull(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
+    def _vjp(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
         return _pulled(lambda: self._outputs(xs), list(compress(xs, active)), lambda ys: gs)
 
-    def _push(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
+    def _jvp(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
         # The gradient is linear in its weights, and its transpose is the tangent.
         with tf.GradientTape(watch_accessed_variables=False) as outer:
             weights: list[Any] = []
@@ -152,13 +153,24 @@ class Trace:
             shares = _pulled(lambda: self._outputs(xs), list(compress(xs, active)), watched)
         return _gradient(outer, shares, weights, ts)
 
-    def _curvature(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
+    def _hvp(self, xs: Tensors, active: Mask, gs: Tensors, ts: Tensors) -> Tensors:
         sources = list(compress(xs, active))
-        return _pulled(lambda: self._pull(xs, active, gs, []), sources, lambda shares: ts)
+        return _pulled(lambda: self._vjp(xs, active, gs, []), sources, lambda shares: ts)
 
 
 def _concrete(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(*arguments)
+
+
+def _require_a_thread() -> None:
+    if not threads.held("TensorFlow"):
+        return
+    chosen = tf.config.threading.get_inter_op_parallelism_threads()
+    if (chosen or threads.pool_size("TF_NUM_INTEROP_THREADS")) == 1:
+        raise UnsupportedError(
+            "tensorflow.call inside as_function inside a tf.function needs two threads. Start the "
+            "program with tf.config.threading.set_inter_op_parallelism_threads(2)."
+        )
 
 
 def _pulled(

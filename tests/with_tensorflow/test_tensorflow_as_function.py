@@ -196,6 +196,10 @@ def test_keras_fits_through_a_solve(solve):
     np.testing.assert_allclose(model.get_weights()[0][0], M, atol=0.02)
 
 
-def test_named_parameters_are_refused():
-    with pytest.raises(InputError, match="an argument for each of a, b"):
-        as_function(tk.trace(lambda p: p["a"] * p["b"], {"a": 1.0, "b": 2.0}))
+@modes
+def test_named_parameters(mode):
+    product = mode(as_function(tk.trace(lambda p: p["a"] * p["b"] ** 2, {"a": 1.0, "b": 2.0})))
+    named = {"b": tf.Variable(3.0), "a": tf.Variable(2.0)}
+    with tf.GradientTape() as tape:
+        value = product(named)
+    assert value == 18 and tape.gradient(value, named) == {"a": 9, "b": 12}

@@ -6,40 +6,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from bridge_oracles import assert_same_sweeps, by_hand, functional
 
 import tapekit as tk
 from tapekit.errors import BranchError, InputError, MissingRuleError, UnsupportedError
 from tapekit.tensorflow import call
-
-
-def functional(function, *values):
-    with tk.push_tape():
-        xs = [tk.array(value) for value in values]
-        outputs = tf.nest.flatten(function(*xs))
-    return tk.ReducedFunctional(outputs, [tk.Control(x) for x in xs])
-
-
-def sweeps(function, shapes):
-    """Every sweep, at another point than the recorded one."""
-    rng = np.random.default_rng(0)
-    start, point, v = ([rng.uniform(0.2, 1.5, shape) for shape in shapes] for _ in range(3))
-    f = functional(function, *start)
-    values = f(point)
-    weights = [rng.normal(size=np.shape(value)) for value in values]
-    results = [values, f.derivative(weights), f.tlm(v), f.hessian(v), f.jacobian()]
-    results.append([block.toarray() for row in f.jacobian(sparse=True) for block in row])
-    hessian = f.hessian_operator()
-    return tf.nest.flatten([results, hessian @ rng.normal(size=(hessian.shape[0], 3))])
-
-
-def assert_same_sweeps(function, oracle, *shapes, tolerance=1e-11):
-    for found, wanted in zip(sweeps(function, shapes), sweeps(oracle, shapes), strict=True):
-        assert np.shape(found) == np.shape(wanted)
-        np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance)
-
-
-def by_hand(x, w1, b1, w2, b2):
-    return np.tanh(x @ w1 + b1) @ w2 + b2
 
 
 def looped(x):
