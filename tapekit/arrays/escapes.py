@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from pyadjoint import annotate_tape
 
-from tapekit.arrays import aliases, callers, origins, packages, recording, remedies
+from tapekit.arrays import aliases, callers, frameworks, origins, packages, recording, remedies
 from tapekit.arrays.array import Array, is_live, is_taped, root_of
 from tapekit.arrays.callers import public_name
 from tapekit.arrays.crossing import REAL_SPACES
 from tapekit.arrays.plain_types import is_scalar
 from tapekit.arrays.recording import guarded
 from tapekit.arrays.remedies import ON_PURPOSE
-from tapekit.errors import UnsupportedError
+from tapekit.errors import InputError, UnsupportedError
 from tapekit.ir.types import Value
 from tapekit.ops.discrete import BRANCH, INTEGER, MASK, Guard
 from tapekit.tape import looks
@@ -165,6 +165,12 @@ def to_int(array: Array) -> int:
     return integer
 
 
+def to_framework(array: Array, package: str) -> None:
+    """The error is no TypeError, which PyTorch and JAX would replace with one of their own."""
+    if is_bound(array):
+        raise InputError(frameworks.refusal(package))
+
+
 def unsupported(function: Any) -> UnsupportedError:
     name = public_name(function)
     called = callers.called_function(sys._getframe(1))
@@ -201,5 +207,7 @@ def _conversion(caller: FrameType, target: str) -> UnsupportedError:
             f"A taped value would lose its derivative in a form or a function. Convert it with "
             f"tapekit.from_array(values, like). {REAL_SPACES} {ON_PURPOSE}"
         )
+    if package := frameworks.of_caller(caller):
+        return UnsupportedError(frameworks.refusal(package))
     text = remedies.for_conversion(caller, target).removesuffix(f" {ON_PURPOSE}")
     return UnsupportedError(f"{text}{packages.advice(caller)} {ON_PURPOSE}")

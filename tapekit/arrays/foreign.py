@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import OverloadedType
 
-from tapekit.arrays import buffers, untaped
+from tapekit.arrays import buffers, escapes, frameworks, untaped
 from tapekit.arrays.array import Array
 from tapekit.arrays.lifting import array_behind
 
@@ -25,6 +25,12 @@ def is_foreign(operand: Any) -> bool:
 def operate(ufunc: np.ufunc, symbol: Callable[..., Any], left: Any, right: Any, other: Any) -> Any:
     """What NumPy's operator would come to, or None if that is to take `other` for an array."""
     array, kind = right if other is left else left, type(other)
+    if package := frameworks.of_array(other):
+        if not escapes.is_bound(array):
+            return symbol(*_plain((left, right)))
+        if other is left:
+            escapes.to_framework(array, package)
+        return None
     if (
         not hasattr(kind, "__array_ufunc__")
         and other is right

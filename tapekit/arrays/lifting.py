@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pyadjoint import AdjFloat, OverloadedType, annotate_tape, create_overloaded_object
 
-from tapekit.arrays import crossing, origins, recording
+from tapekit.arrays import crossing, frameworks, origins, recording
 from tapekit.arrays.array import Array, Facade, carrier, is_live, wrap
 from tapekit.context import LOCK
 from tapekit.errors import InputError, UnsupportedError
@@ -48,6 +48,8 @@ def lift(value: Any) -> Any:
         return np.stack([lift(part) for part in value])
     if isinstance(value, np.ma.MaskedArray):
         raise UnsupportedError("A masked array cannot be recorded. Use np.where with its mask.")
+    if kind is not np.ndarray and frameworks.has_derivative(value):
+        raise UnsupportedError(frameworks.lost_derivative(value))
     if kind is not np.ndarray and isinstance(value := array_behind(value), Array):
         return value
     plain = np.asarray(value, float if kind is int and abs(value) >= 2**63 else None)

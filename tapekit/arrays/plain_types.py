@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tapekit.arrays import callers
+from tapekit.arrays import callers, frameworks
 from tapekit.errors import UnsupportedError
 
 _OF_COLLECTIONS = "__len__", "__iter__", "__contains__"
@@ -67,5 +67,11 @@ class NotOfScalars:
             # Where `iter` finds no `__iter__`, it goes on with `__getitem__` and does not raise.
             name = self.method.__name__
             if name != "__iter__" or callers.asks_by_name(sys._getframe(1), name):
-                raise _NotOfScalarsError("A scalar has no len() and cannot be iterated.")
+                # `torch.tensor` takes all that can be indexed for a sequence.
+                is_torch = frameworks.of_caller(sys._getframe(1)) == "torch"
+                raise _NotOfScalarsError(
+                    frameworks.refusal("torch")
+                    if is_torch
+                    else "A scalar has no len() and cannot be iterated."
+                )
         return self.method.__get__(array, owner)

@@ -185,6 +185,20 @@ class _NumPy(Array):
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return np  # Its functions dispatch. SciPy converts what has this method.
 
+    @property
+    def __torch_function__(self) -> Any:
+        """PyTorch calls it in place of a function. Its constructors convert, and are refused so."""
+        if not escapes.is_bound(self) or isinstance(callers.callee(sys._getframe(1)), type):
+            raise AttributeError("__torch_function__")
+        return lambda *call, **options: escapes.to_framework(self, "torch")
+
+    @property
+    def __jax_array__(self) -> Any:
+        """JAX asks for it before it takes an argument of another type than its own."""
+        if callers.is_in(sys._getframe(1), "jax."):
+            escapes.to_framework(self, "jax")
+        raise AttributeError("__jax_array__")
+
     def __float__(self) -> float:
         return float(escapes.to_number(self))
 
