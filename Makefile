@@ -9,7 +9,7 @@ LIBRARY_TESTS = $(addprefix tests/,test_demo.py test_docstrings.py test_like_num
 	views/test_pictures.py compile/test_compiled_solves.py inverse/test_mma.py mpi)
 
 .PHONY: demo test lint docs bench bench-clients notebooks
-.PHONY: test-examples test-packages test-kernels test-sparse test-lowest test-pyadjoint test-tensorflow test-dolfinx test-firedrake
+.PHONY: test-examples test-packages test-kernels test-sparse test-lowest test-pyadjoint test-bridges test-dolfinx test-firedrake
 
 demo: .venv/has-tapekit
 	$(BIN)/python -m tapekit demo
@@ -56,14 +56,15 @@ test-lowest: .venv-lowest/ready
 	PATH="$(CURDIR)/.venv-lowest/bin:$$PATH" MACHINE_CODE=1 OMP_NUM_THREADS=1 \
 		python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(LIBRARY_TESTS)
 
-# TensorFlow has an environment of its own, since `make test` shows that nothing needs it.
-TF_BIN := $(CURDIR)/.venv-tensorflow/bin
+# The frameworks have an environment of their own, since `make test` shows that nothing needs them.
+BRIDGES_BIN := $(CURDIR)/.venv-bridges/bin
 
-test-tensorflow: .venv-tensorflow/ready
-	PATH="$(TF_BIN):$$PATH" python -m pytest -q tests/with_tensorflow
+test-bridges: .venv-bridges/ready
+	PATH="$(BRIDGES_BIN):$$PATH" python -m pytest -q tests/bridges
+	PATH="$(BRIDGES_BIN):$$PATH" python -m pytest -q tests/with_tensorflow
 
-notebooks: .venv-tensorflow/ready
-	PATH="$(TF_BIN):$$PATH" python -m pytest -q tests/notebooks
+notebooks: .venv-bridges/ready
+	PATH="$(BRIDGES_BIN):$$PATH" python -m pytest -q tests/notebooks
 
 test-dolfinx test-firedrake: test-%:
 	tests/clients/run $*
@@ -96,7 +97,8 @@ $(BIN)/python:
 	.venv-sparse/bin/python -m pip install --quiet --editable '.[test,sparse]' 'rslab>=2,<3'
 	touch $@
 
-.venv-tensorflow/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-tensorflow
-	"$(TF_BIN)/python" -m pip install --quiet --editable '.[test,tensorflow]'
+.venv-bridges/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bridges
+	"$(BRIDGES_BIN)/python" -m pip install --quiet --editable '.[test,torch,jax,tensorflow]' \
+		torch==2.13.0 blackjax numpyro
 	touch $@

@@ -95,7 +95,18 @@ _LAZY = {
     "solve_nonlinear": "nonlinear",
     "trace": "tracing",
 }
-_SUBMODULES = {"clients", "errors", "fem", "mpi", "numpy", "scipy", "solvers", "tensorflow"}
+_SUBMODULES = {
+    "clients",
+    "errors",
+    "fem",
+    "jax",
+    "mpi",
+    "numpy",
+    "scipy",
+    "solvers",
+    "tensorflow",
+    "torch",
+}
 
 
 def __dir__() -> list[str]:
