@@ -4,6 +4,6 @@
 repeats a `descent` by one of the `methods` until that has converged. `recording` then puts the
 optimum on the tape, with derivatives from the `optimality` conditions.
 
-`laplace` is in `posterior.py`, and finds a `spectrum`. Both work in the coordinates of a `metric`,
-which comes from one of the user's `matrices`.
+`laplace` is in `posterior.py`, and makes a `gaussian` from a `spectrum`. Both work in the
+coordinates of a `metric`, which comes from one of the user's `matrices`.
 """

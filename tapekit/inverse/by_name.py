@@ -48,7 +48,10 @@ def matrix(given: Any, structure: Structure | None, what: str) -> Any:
     blocks = _each(given, structure, what)
     for path, block in zip(structure.paths, blocks):
         if block is None:
-            raise InputError(f"{what} lacks {path}. Give it a number, a diagonal or a matrix.")
+            raise InputError(
+                f"{what} lacks {path}. Give it a number, a diagonal or a matrix. A precision of 0 "
+                f"is no prior."
+            )
     return blocks
 
 

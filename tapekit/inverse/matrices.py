@@ -92,7 +92,7 @@ def _csc(matrix: Any) -> Value:
 
 
 class Matrix:
-    """A symmetric positive definite matrix over all controls.
+    """A symmetric matrix over all controls, positive definite apart from its `flat` entries.
 
     `given` is a number, a diagonal, a matrix or an operator, or a list with one for each control.
     """
@@ -132,10 +132,28 @@ class Matrix:
         parts = [np.ravel(block @ x[span]) for block, span in zip(self._blocks, self._spans)]
         return np.concatenate(parts)
 
-    def metric(self) -> Metric:
-        if all(map(sparse.issparse, self._blocks)):
-            return metric_of(sparse.block_diag(self._blocks, "csc"), self.what)
-        parts = [self._metric(block) for block in self._blocks]
+    @cached_property
+    def flat(self) -> Value:
+        """The entries whose row is zero: a prior says nothing of them."""
+        return np.concatenate(
+            [
+                abs(block).sum(axis=1) == 0 if sparse.issparse(block) else [False] * block.shape[0]
+                for block in self._blocks
+            ]
+        )
+
+    def _filled(self, fill: Value) -> list[Any]:
+        """The blocks, with `fill` on the diagonal of the flat entries."""
+        added = self.flat * fill
+        return [
+            block + sparse.diags_array(added[span]) if added[span].any() else block
+            for block, span in zip(self._blocks, self._spans)
+        ]
+
+    def metric(self, fill: Value) -> Metric:
+        if all(map(sparse.issparse, blocks := self._filled(fill))):
+            return metric_of(sparse.block_diag(blocks, "csc"), self.what)
+        parts = list(map(self._metric, blocks))
         return parts[0] if len(parts) == 1 else BlockMetric(parts)
 
     def _metric(self, block: Any) -> Metric:
@@ -149,8 +167,8 @@ class Matrix:
                 row[:] = column
         return metric_of(block, self.what)
 
-    def diagonal_metric(self) -> Metric:
-        diagonal = np.concatenate(list(map(self._diagonal, self._blocks)))
+    def diagonal_metric(self, fill: Value) -> Metric:
+        diagonal = np.concatenate(list(map(self._diagonal, self._filled(fill))))
         return metric_of(sparse.diags_array(diagonal, format="csc"), self.what)
 
     def _diagonal(self, block: Any) -> Value:

@@ -63,8 +63,7 @@ def metric_of(matrix: Value, what: str) -> Metric:
 def _refusal(what: str) -> InputError:
     return InputError(
         f"{what} must be finite, symmetric and positive definite. To one that is only "
-        f"semidefinite, such as a stiffness matrix or a diagonal with a zero, add a small multiple "
-        f"of the identity."
+        f"semidefinite, such as a stiffness matrix, add a small multiple of the identity."
     )
 
 

@@ -62,6 +62,7 @@ def minimize(
             pyadjoint's constraint classes work too.
         prior_precision: R, in a term `0.5 * (m - mean) @ R @ (m - mean)` that is added to the
             objective. A number, diagonal, matrix or `LinearOperator`, or one for each control.
+            A control whose precision is 0 has no prior.
         prior_mean: That mean: a number, or values like the controls. The default is zero.
         inner_product: A preconditioner such as the mass matrix, in the same forms. The default is
             the prior's precision, or else the identity.

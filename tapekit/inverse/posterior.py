@@ -1,8 +1,7 @@
-"""The Laplace approximation: a Gaussian posterior whose Hessian of the misfit has low rank."""
+"""The Laplace approximation: `laplace`, and the `Posterior` that it gives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -12,11 +11,12 @@ from pyadjoint import stop_annotating
 from pyadjoint.reduced_functional import AbstractReducedFunctional
 from scipy.sparse.linalg import LinearOperator
 
-from tapekit.errors import InputError, SolveError, TooLargeError, require_memory
+from tapekit.errors import InputError, SolveError, require_memory
 from tapekit.graph.origins import Origin
-from tapekit.inverse import by_name, spectrum
+from tapekit.inverse import by_name
+from tapekit.inverse.gaussian import Gaussian, with_prior, without_prior
 from tapekit.inverse.matrices import Matrix
-from tapekit.inverse.metric import DenseMetric, Metric, unit_columns
+from tapekit.inverse.metric import unit_columns
 from tapekit.ir.types import Shape, Value
 from tapekit.named import unnamed
 from tapekit.pickling import versions
@@ -25,13 +25,6 @@ from tapekit.tape import results
 from tapekit.tape.operators import Products, symmetric_operator
 from tapekit.tracing import trace
 from tapekit.trees import Structure
-
-_NEGLIGIBLE, _TOLERABLE = 0.01, 0.05
-"""An eigenvalue that is left out makes any variance too large by at most that share of it. The
-first is the aim without a rank, and the second the limit for a rank that is given."""
-_MOST_WITHOUT_PRIOR = 2000
-_UNDETERMINED = 1e-12
-"""An eigenvalue of the Hessian with a unit diagonal that may be mere rounding error."""
 
 
 def laplace(misfit: Any, prior_precision: Any = None, rank: int | None = None) -> Posterior:
@@ -43,7 +36,8 @@ def laplace(misfit: Any, prior_precision: Any = None, rank: int | None = None) -
             by the standard deviation of their noise.
         prior_precision: A number, a diagonal, a dense or sparse matrix or a `LinearOperator`; or
             one for each control, in a list or in the structure of named parameters. Up to 2,000
-            parameters that the data determines need none.
+            parameters that the data determines need none: give 0 for those, or leave it out for
+            all.
         rank: How many directions of the Hessian are kept: those that the data informs most. By
             default it keeps enough for each variance to be right to 1%. It raises if the rank that
             is given could leave an error of over 5%.
@@ -75,122 +69,14 @@ def laplace(misfit: Any, prior_precision: Any = None, rank: int | None = None) -
     if prior_precision is None:
         if rank is not None and rank < layout.size:
             raise InputError("Without a prior every direction counts. Leave out rank.")
-        gaussian = _without_prior(action, layout.size, form.name_of)
+        gaussian = without_prior(action, layout.size, form.name_of)
     else:
         given = by_name.matrix(prior_precision, structure, "prior_precision")
         prior = Matrix(given, layout, "prior_precision")
         origins = [*origins, *prior.origins()]
         with stop_annotating():
-            gaussian = _with_prior(action, prior.metric(), rank)
+            gaussian = with_prior(action, prior, rank, form.name_of)
     return Posterior(gaussian, products.point, form, origins)
-
-
-class _Gaussian:
-    """Its precision is L (I + V diag(updates) Vᵀ) Lᵀ, with the L of `metric` and orthonormal V."""
-
-    def __init__(self, metric: Metric, updates: Value, vectors: Value) -> None:
-        self.metric, self.updates, self.vectors = metric, updates, vectors
-
-    def eigenpairs(self) -> tuple[Value, Value]:
-        return self.updates, self.metric.colour(self.vectors)
-
-    def whitened_power(self, power: float, columns: Value) -> Value:
-        """The middle factor to a power, times `columns`."""
-        parts = self.vectors.T @ columns
-        informed = self.vectors * (1 + self.updates) ** power @ parts
-        # Kept apart, that part survives where the data outweighs the prior by 16 digits.
-        if len(self.updates) == self.metric.size:
-            return informed
-        return informed + (columns - self.vectors @ parts)
-
-    def root(self, noise: Value) -> Value:
-        """Makes draws of white noise."""
-        return self.metric.colour(self.whitened_power(-0.5, noise))
-
-    def transposed_root(self, gradients: Value) -> Value:
-        return self.whitened_power(-0.5, self.metric.whiten_gradient(gradients))
-
-    def times(self, columns: Value) -> Value:
-        """The covariance's action."""
-        return self.metric.colour(self.whitened_power(-1, self.metric.whiten_gradient(columns)))
-
-    @cached_property
-    def variance(self) -> Value:
-        informed = self.metric.colour(self.vectors) ** 2
-        variance = informed @ (1 / (1 + self.updates))
-        if len(self.updates) < len(variance):
-            prior = self.metric.inverse_diagonal()
-            rest = prior - informed.sum(axis=1)
-            variance += np.where(rest > 1e-14 * prior, rest, 0.0)
-        return variance
-
-
-class _Likelihood(_Gaussian):
-    """Without a prior, the metric is the Hessian itself."""
-
-    def __init__(self, hessian: Value) -> None:
-        metric = DenseMetric(hessian.copy(), "The Hessian")
-        super().__init__(metric, np.zeros(0), np.zeros((metric.size, 0)))
-        self._hessian = hessian
-
-    def eigenpairs(self) -> tuple[Value, Value]:
-        values, vectors = np.linalg.eigh(self._hessian)
-        return values[::-1], vectors[:, ::-1]
-
-
-def _with_prior(action: Callable[[Value], Value], prior: Metric, rank: int | None) -> _Gaussian:
-    def whitened(columns: Value) -> Value:
-        return prior.whiten_gradient(action(prior.colour(columns)))
-
-    small = _NEGLIGIBLE if rank is None else _TOLERABLE
-    values, vectors = spectrum.dominant(whitened, prior.size, small, rank)
-    if values.min(initial=0) <= -1:
-        raise SolveError(
-            f"The posterior has no minimum here: relative to the prior, the misfit's Hessian has "
-            f"the eigenvalue {values.min():.3g}, which is not above -1. Minimise first, or pass a "
-            f"functional of the residuals, whose Gauss-Newton Hessian is never negative."
-        )
-    if rank is None:  # Those at rounding level say nothing, unless they complete the basis.
-        count = int(np.count_nonzero(abs(values) > 1e-12 * abs(values[:1])))
-        rank = len(values) if len(values) == prior.size else count
-    elif rank < len(values) and abs(values[rank]) > _TOLERABLE:
-        raise InputError(
-            f"rank={rank} is too low: the next eigenvalue is {values[rank]:.3g} or beyond, and a "
-            f"variance could be off by that share of it. Leave out rank, and laplace finds it."
-        )
-    order = np.argsort(-values[:rank])
-    return _Gaussian(prior, values[order], vectors[:, order])
-
-
-def _without_prior(
-    action: Callable[[Value], Value], size: int, name_of: Callable[[int], str]
-) -> _Gaussian:
-    if size > _MOST_WITHOUT_PRIOR:
-        raise TooLargeError(
-            f"Without a prior, laplace takes up to {_MOST_WITHOUT_PRIOR:,} parameters, and this "
-            f"misfit has {size:,}. Give prior_precision."
-        )
-    hessian = action(np.eye(size))
-    units = np.sqrt(np.abs(hessian.diagonal()))
-    units[units == 0] = 1.0
-    scaled = hessian / np.outer(units, units)
-    values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
-    # The asymmetry shows how exact the products are, as through an iterative solver.
-    if values[0] <= max(_UNDETERMINED * values[-1], 10 * np.abs(scaled - scaled.T).max()):
-        shares = np.abs(vectors[:, 0])
-        entries = [k for k in np.argsort(-shares)[:4] if shares[k] > 0.1 * shares.max()]
-        names = ", ".join(map(name_of, sorted(entries)))
-        if values[0] < -np.sqrt(_UNDETERMINED) * abs(values[-1]):
-            raise SolveError(
-                f"The misfit has no minimum here: it curves downwards along {names}. Minimise "
-                f"first, or pass a functional of the residuals."
-            )
-        what = f"a combination of {names}" if len(entries) > 1 else names
-        raise SolveError(
-            f"The data does not determine {what}, so its variance is infinite. Give "
-            f"prior_precision, or hold that parameter fixed."
-        )
-    return _Likelihood((hessian + hessian.T) / 2)
 
 
 class _Form:
@@ -233,9 +119,7 @@ class Posterior:
     flat vector in which the controls stand side by side.
     """
 
-    def __init__(
-        self, gaussian: _Gaussian, mean: Value, form: _Form, origins: list[Origin]
-    ) -> None:
+    def __init__(self, gaussian: Gaussian, mean: Value, form: _Form, origins: list[Origin]) -> None:
         self._gaussian, self._mean, self._form, self._origins = gaussian, mean, form, origins
 
     def __reduce__(self) -> tuple[Any, ...]:

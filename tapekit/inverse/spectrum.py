@@ -2,6 +2,10 @@
 
 ARPACK needs their number beforehand, takes one vector at a time, and can miss copies of a repeated
 eigenvalue. Here the basis grows until the rest is small, and a block is one batched sweep.
+
+Rounding errors are as large as the largest eigenvalue's last digits, and a vague prior or precise
+data can put those above 1. So huge eigenvalues are found first, and the iteration then starts again
+in the space beside their vectors.
 """
 
 from __future__ import annotations
@@ -18,7 +22,9 @@ from tapekit.ir.types import Value
 _BLOCK = 8
 _RESIDUAL = 1e-4
 """Relative to the identity plus the operator. Eigenvalues are then right to about its square."""
-_ROUNDING = 1e-12
+_ROUNDING = 1e-15
+_HUGE, _STAGE = 1e7, 1e-4
+"""From an eigenvalue above the first, one iteration finds only those down to this share of it."""
 
 
 class Spectrum(NamedTuple):
@@ -35,36 +41,67 @@ def dominant(
     With `rank`, the `rank + 1` largest instead. It stops as soon as the last of those is seen to be
     above `small`, and the values are then only bounds from below.
     """
-    rng, width, due = np.random.default_rng(0), _BLOCK, 0
-    basis, projected, remainder = np.zeros((size, 0)), np.zeros((0, 0)), np.zeros((size, 0))
+    found, rng = Spectrum(np.zeros(0), np.zeros((size, 0))), np.random.default_rng(0)
+    while (left := size - len(found.values)) and (rank is None or len(found.values) <= rank):
+        wanted = None if rank is None else rank - len(found.values)
+        values, vectors = _beside(found.vectors, product, small, wanted, rng)
+        floor = _floor(np.abs(values))
+        count = np.count_nonzero(np.abs(values) >= floor) if floor else left
+        found = Spectrum(
+            *(np.hstack([a, b[..., :count]]) for a, b in zip(found, (values, vectors)))
+        )
+        if not floor:
+            break
+    return found
+
+
+def _floor(sizes: Value) -> float:
+    """The size below which an iteration's eigenvalues are left to the next. Zero if none are."""
+    return float(_STAGE * sizes[0]) if len(sizes) and sizes[0] > _HUGE else 0.0
+
+
+def _beside(
+    locked: Value,
+    product: Callable[[Value], Value],
+    small: float,
+    rank: int | None,
+    rng: np.random.Generator,
+) -> Spectrum:
+    """One iteration, in the space orthogonal to the `locked` columns."""
+    (size, first), width, due = locked.shape, _BLOCK, 0
+    whole, projected, remainder = locked, np.zeros((0, 0)), np.zeros((size, 0))
     while True:
-        known = basis.shape[1]
-        require_memory(24 * size * (known + width), "A posterior of this rank", _TOO_MANY)
-        block = _next_block(basis, remainder, min(width, size - known), rng)
-        basis, images = np.hstack([basis, block]), product(block)
+        known = len(projected)
+        require_memory(24 * size * (first + known + width), "A posterior of this rank", _TOO_MANY)
+        block = _next_block(whole, remainder, min(width, size - first - known), rng)
+        whole, images = np.hstack([whole, block]), product(block)
+        for _ in range(2):
+            images = images - locked @ (locked.T @ images)
+        basis = whole[:, first:]
         columns = basis.T @ images
         projected = np.block([[projected, columns[:known]], [columns.T]])
         remainder = images - basis @ columns
-        if basis.shape[1] < min(due, size):
+        if len(projected) < min(due, size - first):
             continue
-        due = int(1.15 * basis.shape[1])  # The small eigenproblem is cubic.
+        due = int(1.15 * len(projected))  # The small eigenproblem is cubic.
         values, mix = np.linalg.eigh(projected)
         order = np.argsort(-np.abs(values))
         values, mix, sizes = values[order], mix[:, order], np.abs(values[order])
-        if basis.shape[1] == size:
+        if len(projected) == size - first:
             return Spectrum(values, basis @ mix)
-        wanted = 1 + (np.count_nonzero(sizes > small) if rank is None else rank)
+        least = (floor := _floor(sizes)) or small
+        wanted = 1 + (np.count_nonzero(sizes > least) if rank is None or floor else rank)
         if wanted > len(values):
             continue
         errors = norm(np.linalg.qr(remainder, mode="r") @ mix[known:], axis=0)
-        allowed = _RESIDUAL * np.sqrt(1 + sizes) + _ROUNDING * sizes[0]
+        allowed = _RESIDUAL * np.sqrt(np.abs(1 + values)) + _ROUNDING * sizes[0]
         is_found = np.logical_and.accumulate(errors <= allowed)
-        if rank is not None and sizes[rank] > small:
+        if sizes[wanted - 1] > least:
             return Spectrum(values, basis @ mix)
         # Of the first that is left out, it is enough to know that it is small.
-        if not is_found[: wanted - 1].all() or sizes[wanted - 1] + errors[wanted - 1] > small:
+        if not is_found[: wanted - 1].all() or sizes[wanted - 1] + errors[wanted - 1] > least:
             continue
-        if _most_copies(values[sizes > small], allowed[sizes > small]) < width:
+        if floor or _most_copies(values[sizes > small], allowed[sizes > small]) < width:
             count = max(np.count_nonzero(is_found), 0 if rank is None else wanted)
             return Spectrum(values[:count], basis @ mix[:, :count])
         width, due = 2 * width, 0  # A block finds no more copies than it has columns.

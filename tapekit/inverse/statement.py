@@ -72,7 +72,8 @@ class Statement:
         assert matrix is not None
         with stop_annotating():
             # Bounds stay bounds under a diagonal only. That of a mass matrix serves as well.
-            metric = matrix.diagonal_metric() if is_bounded else matrix.metric()
+            factorise = matrix.diagonal_metric if is_bounded else matrix.metric
+            metric = factorise(1.0 if matrix is self.precision else 0.0)
         specs = (v.spec for v in layout.variables + misfit.outputs.variables if v.spec)
         self.problem = Problem(
             objective or misfit,
