@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
 
-from tapekit.errors import InputError
+from tapekit.errors import InputError, TapeError
 from tapekit.inverse import remainder
 from tapekit.inverse.methods import Method, Units, run_method
 from tapekit.inverse.problem import Problem
@@ -127,7 +128,7 @@ class Descent:
             y, value, gradient = self.current
             left = remainder.estimate(self.problem, y, gradient, lambda y: self.evaluate(y)[2])
             distance, steepness = float(norm(left.step)), self.steepness()
-            near = distance <= np.sqrt(tol) * (norm(y) + np.sqrt(tol) * norm(first.y))
+            near = distance <= _nearness(y, first.y, tol)
             if steepness <= goal and (near or left.decrease <= tol * abs(value)):
                 return Outcome(True)
             if exhausted:
@@ -141,6 +142,42 @@ class Descent:
             aim = min(aim, np.sqrt(tol) * self.steepness())
             length = float(norm(self.current.y - y)) or first_length(y)
         return _ENDLESS
+
+    def confirm(self, method: Method, tol: float) -> Outcome:
+        """Where whole Newton steps are cheap, take them while they are long and lead downhill.
+
+        At a condition of 1e8 and more, a few conjugate gradients see only the steep directions.
+        """
+        for _ in range(_ATTEMPTS):
+            y, value, gradient = self.current
+            near = _nearness(y, self.problem.start, tol)
+            try:
+                step = self._newton_step(method, near)
+                is_small = norm(step) <= near or -gradient @ step <= 2 * tol * abs(value)
+                if is_small or not self._search(step):
+                    return Outcome(True)
+            except (TapeError, NotImplementedError):  # There may be no Hessian, or a kink.
+                return Outcome(True)
+        return Outcome(False, "the minimum is still far off along a direction that is nearly flat")
+
+    def _newton_step(self, method: Method, accuracy: float) -> Value:
+        (y, _, gradient), problem = self.current, self.problem
+        if problem.whitens_prior:
+            return remainder.under_prior(gradient, partial(self.merit.hessian, y), accuracy)
+        step, inside = np.zeros(y.size), (problem.lower < y) & (y < problem.upper)
+        free = np.flatnonzero(problem.varies & inside)
+        if 0 < free.size <= remainder.FEW and gradient[free].any():
+            product = partial(self.merit.hessian, y) if method.hessian else self._difference
+            hessian = np.array([product(np.eye(1, y.size, k)[0])[free] for k in free])
+            step[free] = remainder.of_few(gradient[free], hessian)
+        return step
+
+    def _difference(self, unit: Value) -> Value:
+        """A column of the Hessian, for a method that needs no rule for that."""
+        (y, _, gradient), problem = self.current, self.problem
+        size = max(abs(y @ unit), 1e-3 * norm(y)) or 1.0
+        there = problem.clipped(y + np.sqrt(problem.precision) * size * unit)
+        return (self.evaluate(there).gradient - gradient) / norm(there - y)
 
     def run_with_constraints(self, method: Method, tol: float, options: dict[str, Any]) -> Outcome:
         """SciPy's tests are absolute, so they count only in units that fit the last point."""
@@ -227,6 +264,11 @@ class Descent:
         return Outcome(
             False, "it found no step downhill, as with a kink, a noisy value or a wrong gradient"
         )
+
+
+def _nearness(y: Value, start: Value, tol: float) -> float:
+    """How far the minimum may be from `y`. The start gives a scale to one at the origin."""
+    return float(np.sqrt(tol) * (norm(y) + np.sqrt(tol) * norm(start)))
 
 
 def first_length(y: Value) -> float:

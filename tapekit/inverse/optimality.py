@@ -7,18 +7,15 @@ else 0. Its multiplier has the sign of its side.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 from numpy.linalg import norm
 
-from tapekit.errors import SolveError
+from tapekit.inverse.conjugate import ConjugateDirections, refusal
 from tapekit.inverse.problem import Problem
 from tapekit.ir.types import Value
 from tapekit.sweeps.jacobians.dense import spans
-
-Product = Callable[[Value], Value]
 
 _NEAR = 1e-3
 """Relative to the size of the controls: how far a result may lie from the exact minimum."""
@@ -27,13 +24,6 @@ _SETTLED, _NOISE = 1e-7, 1e-5
 that no longer shrink come from the model's own tolerances."""
 _ROUNDS = 12
 _ACCURACY = 1e-11
-_FLAT = 1e-13
-"""A curvature, relative to the largest, that cannot be told from zero."""
-_KEPT_BYTES = 2**28
-
-
-def refusal(reason: str) -> SolveError:
-    return SolveError(f"The optimum has no derivative: {reason}")
 
 
 def refined(problem: Problem, scale: float, x: Value) -> Minimum:
@@ -83,7 +73,7 @@ class Minimum:
         self._free = self.sides[: y.size] == 0
         self.y = np.where(self._free, y, self._limits[: y.size])
         self._held = y.size + np.flatnonzero(self.sides[y.size :])
-        self._hessian = _ConjugateDirections(self._reduced_hessian, y.size)
+        self._hessian = ConjugateDirections(self._reduced_hessian, y.size)
         self._is_regular = False
 
     @property
@@ -249,56 +239,3 @@ class Minimum:
             "the objective has a kink there, or no curvature. Make it smooth, as "
             "np.sqrt(x**2 + 1e-6) does for abs(x), or add a small quadratic term."
         )
-
-
-class _ConjugateDirections:
-    """Solves with a positive definite operator, and keeps the directions that it has explored.
-
-    So it ends within the operator's size at any condition, and later solves take few products.
-    """
-
-    def __init__(self, product: Product, size: int) -> None:
-        self._product, self._most = product, max(_KEPT_BYTES // (16 * size), 50)
-        self._directions = self._images = np.zeros((0, size))
-        self._steepest = 0.0
-
-    def solve(self, load: Value, projected: Product, accuracy: float) -> Value:
-        """In the range of `projected`."""
-        solution, residual = np.zeros(load.shape), projected(load)
-        goal = max(accuracy * norm(residual), 1e-15 * norm(load))
-        for _ in range(2 * load.size + 100):
-            for _ in range(2):  # The products may be inexact, as through an iterative solver.
-                shares = self._directions @ residual
-                solution, residual = (
-                    solution + shares @ self._directions,
-                    projected(residual - shares @ self._images),
-                )
-            if norm(residual) <= goal:
-                return solution
-            if not self._explore(residual, projected):
-                return solution
-        raise refusal("its Hessian could not be solved with. Give minimize an inner_product.")
-
-    def _explore(self, residual: Value, projected: Product) -> bool:
-        """Add a direction, unless there is none left."""
-        direction = residual / norm(residual)
-        for _ in range(2):
-            direction = projected(direction - (self._images @ direction) @ self._directions)
-        if norm(direction) < 1e-4:  # It would be at least 1, but for rounding.
-            return False
-        direction = direction / norm(direction)
-        image = self._product(direction)
-        if not self._steepest:  # The first direction may be a flat one.
-            probe = projected(np.random.default_rng(1).standard_normal(direction.size))
-            self._steepest = float(norm(self._product(probe)) / norm(probe))
-        self._steepest = max(self._steepest, float(norm(image)))
-        if not (curvature := direction @ image) > _FLAT * self._steepest:
-            raise refusal(
-                "it is not an isolated minimum, since its Hessian is not positive definite. Add a "
-                "prior or a small quadratic term to the objective. If the entries of one control "
-                "are in very different units, give minimize an inner_product."
-            )
-        first = -(self._most - 1)  # Without the oldest, it goes on as conjugate gradients do.
-        self._directions = np.vstack([self._directions[first:], direction / np.sqrt(curvature)])
-        self._images = np.vstack([self._images[first:], image / np.sqrt(curvature)])
-        return True

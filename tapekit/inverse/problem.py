@@ -42,6 +42,9 @@ class Problem:
     does not fix. `precision` is the rounding error of the functional's numbers.
     """
 
+    whitens_prior = False
+    """Whether `metric` is the precision of a prior in the objective."""
+
     def __init__(
         self,
         objective: Function,

@@ -19,12 +19,11 @@ from tapekit.arrays.array import is_taped
 from tapekit.errors import SolveError, TapeError
 from tapekit.inverse import optimality
 from tapekit.inverse.constraints import Linear
-from tapekit.inverse.descent import DEFAULT_TOL
 from tapekit.inverse.methods import Method
 from tapekit.inverse.monitor import Monitor
 from tapekit.inverse.objective import Objective
 from tapekit.inverse.problem import Constraint, Problem
-from tapekit.inverse.run import Run
+from tapekit.inverse.run import Run, is_exact
 from tapekit.inverse.statement import Statement
 from tapekit.inverse.units import even_factors
 from tapekit.ir.types import Value, Values
@@ -48,11 +47,6 @@ class Settings(NamedTuple):
     method: Method
     tol: float
     options: dict[str, Any]
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether the user has asked for the minimum itself, and not for an early stop."""
-        return self.tol <= DEFAULT_TOL and not any(name.endswith("tol") for name in self.options)
 
 
 def is_recordable(statement: Statement) -> bool:
@@ -176,6 +170,7 @@ class _Search:
         problem, objective = statement.problem, statement.objective
         self.scale, self.precision = statement.scale, problem.precision
         self.metric, self.spans = problem.metric, problem.spans
+        self.whitens_prior = problem.whitens_prior
         self.ends = np.cumsum([self.metric.size, *(c.lower.size for c in problem.constraints)])
         self.form = objective and (objective.scale, objective.is_squared, objective.is_gauss_newton)
 
@@ -186,7 +181,7 @@ class _Search:
         box, *limits = np.split(np.array([lower, upper]), self.ends[:-1], axis=1)
         misfit, *functions = (_Bound(part, parameters) for part in self.parts)
         prior = self.prior and _Bound(self.prior, parameters)
-        return Problem(
+        problem = Problem(
             Objective(misfit, prior, *self.form) if self.form else misfit,
             [Constraint(function, *sides) for function, sides in zip(functions, limits)],
             box,
@@ -196,6 +191,8 @@ class _Search:
             np.ones(start.size, bool),
             self.precision,
         )
+        problem.whitens_prior = self.whitens_prior
+        return problem
 
     def apart(self, work: Callable[[], T]) -> T:
         """A compiled or checkpointed functional goes back to its own point only after `work`."""
@@ -232,7 +229,7 @@ class _Optimum(Solution):
         unknowns = np.concatenate([x, np.zeros(len(parameters[1]))])
         self.is_confirmed = False
         """Newton's method has converged from it. Line searches can fail at a minimum."""
-        if search.settings.is_exact:
+        if is_exact(search.settings.tol, search.settings.options):
             with suppress(TapeError):  # It may be that nobody asks for a derivative.
                 unknowns, self.is_confirmed = self._minimum.unknowns(), True
         super().__init__(Point(search.conditions, unknowns, parameters))

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.linalg import norm
 
+from tapekit.inverse.conjugate import FLAT, ConjugateDirections
 from tapekit.inverse.problem import Problem
 from tapekit.ir.types import Value
 
 _DIRECTIONS = 5
+FEW = 30
+"""For so many entries the whole Hessian is cheap."""
 
 
 class Remainder(NamedTuple):
@@ -56,3 +59,25 @@ def estimate(
         change = change_along(direction)
     step = problem.clipped(y + step) - y
     return Remainder(step, abs(float(gradient @ step)) / 2, probe)
+
+
+def under_prior(gradient: Value, hessian: Callable[[Value], Value], accuracy: float) -> Value:
+    """The Newton step to within `accuracy`, in coordinates that whiten a prior.
+
+    No curvature is below 1 there, so a step's error is at most its residual.
+    """
+    if norm(gradient) <= accuracy:
+        return np.zeros(gradient.shape)
+    solver = ConjugateDirections(hessian, gradient.size, flat=0.0)
+    return solver.solve(-gradient, lambda vector: vector, accuracy / float(norm(gradient)))
+
+
+def of_few(gradient: Value, hessian: Value) -> Value:
+    """The Newton step along the directions whose curvature is above the Hessian's own errors."""
+    units = np.sqrt(np.abs(hessian.diagonal()))
+    units[units == 0] = 1.0
+    scaled = hessian / np.outer(units, units)
+    values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
+    is_clear = values > max(FLAT * values[-1], np.abs(scaled - scaled.T).max())
+    vectors = vectors[:, is_clear] / units[:, None]
+    return -vectors @ (gradient @ vectors / values[is_clear])

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import OptimizeResult
 
 from tapekit.errors import BranchError
-from tapekit.inverse.descent import EXHAUSTED, Descent, Iterate, Merit, Outcome
+from tapekit.inverse.descent import DEFAULT_TOL, EXHAUSTED, Descent, Iterate, Merit, Outcome
 from tapekit.inverse.feasibility import Violation, beyond, described, violations
 from tapekit.inverse.lagrangian import Lagrangian, descend_with_constraints
 from tapekit.inverse.methods import Method
@@ -27,6 +27,11 @@ _FEASIBLE = 1e-6
 
 def _tolerances(options: dict[str, Any]) -> list[float]:
     return [value for name, value in options.items() if name.endswith("tol")]
+
+
+def is_exact(tol: float, options: dict[str, Any]) -> bool:
+    """Whether the user has asked for the minimum itself, and not for an early stop."""
+    return tol <= DEFAULT_TOL and not _tolerances(options)
 
 
 class _Point(NamedTuple):
@@ -60,7 +65,7 @@ class Run:
 
     def finish(self, method: Method, tol: float, options: dict[str, Any]) -> str | None:
         """Minimise, and say what is wrong with `result`, if anything is."""
-        complaint = self._attempt(method, tol, options)
+        first, complaint = self.problem, self._attempt(method, tol, options)
         for _ in range(_RESCALINGS):
             factors = None if self.was_cut_short else needed_factors(self.problem, self.result.y)
             if factors is None:
@@ -72,7 +77,21 @@ class Run:
                 self.problem, self.result, self.was_cut_short = problem, result, False
                 break
             complaint = further
+        if complaint is None and is_exact(tol, options) and not self.was_cut_short:
+            complaint = None if first.constraints else self._confirm(first, method, tol)
         return complaint and f"{method.name} {complaint}"
+
+    def _confirm(self, first: Problem, method: Method, tol: float) -> str | None:
+        """A prior's own coordinates are those of the `first` problem."""
+        if first.whitens_prior and self.problem is not first:
+            self.result = self._lowest = self.result._replace(y=first.metric.whiten(self.x))
+            self.problem = first
+        descent = Descent(Merit(self.problem, self.scale), self.result.y, self._iterated)
+        try:
+            return self._complaint(descent.confirm(method, tol), tol)
+        except _Stop:
+            self.was_cut_short = True
+            return None
 
     def _begin(self, problem: Problem) -> None:
         self.problem, self._reach = problem, 0.0

@@ -85,6 +85,7 @@ class Statement:
             misfit.varies,
             max(float(np.finfo(t).eps) for t in [float, *(spec.dtype for spec in specs)]),
         )
+        self.problem.whitens_prior = matrix is self.precision and not is_bounded
 
     def _matrix(self, given: Any, what: str) -> Matrix | None:
         if given is None:

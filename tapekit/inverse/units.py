@@ -9,16 +9,16 @@ import numpy as np
 
 from tapekit.errors import TapeError
 from tapekit.inverse.problem import Problem
+from tapekit.inverse.remainder import FEW
 from tapekit.ir.types import Value
 
-_FEW = 30
-"""Up to so many entries have a unit each. Beyond that, each control has one."""
 _UNEVEN = 1e3
 
 
 def _groups(problem: Problem) -> list[slice]:
+    """A few entries have a unit each. Beyond that, each control has one."""
     size = problem.start.size
-    groups = [slice(k, k + 1) for k in range(size)] if size <= _FEW else problem.spans
+    groups = [slice(k, k + 1) for k in range(size)] if size <= FEW else problem.spans
     return [group for group in groups if problem.varies[group].any()]
 
 
