@@ -22,6 +22,7 @@ from tapekit.ops.moves import Copy
 from tapekit.sweeps.replay import needs_new_recording
 from tapekit.tape import calls
 from tapekit.tape.functional import OPTIONS, ReducedFunctional
+from tapekit.tape.null_spaces import singular_nodes
 from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.working import push_tape
 from tapekit.transforms.methods import note_taken
@@ -178,6 +179,8 @@ def _recording_again(method: Callable[..., Any]) -> Any:
 
 class _Traced(ReducedFunctional):
     _is_compiled = False
+    _singular_replays: int | None = None
+    """Since it went from regular solves to singular ones, as at a wild trial point."""
     _sample: tuple[list[Value], list[Value]]
 
     def __init__(self, function: Callable[..., Any], controls: Any, options: Any) -> None:
@@ -215,6 +218,10 @@ class _Traced(ReducedFunctional):
                     new.set_leaf(there, others[variable])
                 new.set_from[there] = old.set_from[slot]
         self._last_weights, self._last_direction = remembered
+        if not singular_nodes(new.graph):
+            self._singular_replays = None
+        elif not singular_nodes(old.graph):
+            self._singular_replays = -1  # The replay that failed comes again.
         if self._is_compiled:
             self.compile()
 
@@ -227,7 +234,15 @@ class _Traced(ReducedFunctional):
         self._is_compiled = True
         return self
 
-    _replay = _recording_again(ReducedFunctional._replay)
+    @_recording_again
+    def _replay(self) -> None:
+        """Singular solves are slow, so it tries for regular ones again, less and less often."""
+        if self._singular_replays is not None:
+            self._singular_replays += 1
+            if self._singular_replays.bit_count() == 1:
+                self._record()
+        super()._replay()
+
     _refresh = _recording_again(ReducedFunctional._refresh)
     derivative = _recording_again(ReducedFunctional.derivative)
     tlm = _recording_again(ReducedFunctional.tlm)

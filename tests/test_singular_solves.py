@@ -382,3 +382,16 @@ def test_a_free_body_has_six_rigid_motions():
     K, strain = form.assemble(basis), np.sin(np.arange(basis.N))
     f = functional(lambda E: (K @ strain) @ fem.solve(E * K, K @ strain), 1.0)
     assert_allclose([f(2.0), f.derivative()], strain @ K @ strain / np.array([2, -4]))
+
+
+def test_a_traced_model_leaves_its_singular_recording_behind():
+    recordings = []
+
+    def model(shift):
+        recordings.append(shift.value)
+        return WAVE @ centred(linalg.spsolve(LAPLACE + shift * sparse.csr_array(EYE), LOAD))
+
+    f = tk.trace(model, 1.0)
+    for shift in [0.0] * 4 + [2.0] * 30:
+        assert f(shift) == pytest.approx(WAVE @ least_squares(LAPLACE + shift * EYE, LOAD))
+    assert recordings == [1, 0, 0, 0, 2]

@@ -49,7 +49,7 @@ def solving(op: Any, specs: Sequence[Spec]) -> Decomposition | str:
     if type(op) is DenseSolve and isinstance(op.system, systems.Single):
         return Decomposition(_dense, (op.system, op.by_transpose))
     if type(op) is not Solve:
-        return "it iterates, or has a stack of matrices"
+        return "it iterates, or its matrix is singular or one of a stack"
     pattern = op.action.pattern
     if op.action.height > _MOST_UNKNOWNS or pattern.nnz * specs[-1].size > (
         _MOST_PRODUCTS * op.action.height

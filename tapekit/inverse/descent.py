@@ -168,7 +168,7 @@ class Descent:
         free = np.flatnonzero(problem.varies & inside)
         if 0 < free.size <= remainder.FEW and gradient[free].any():
             product = partial(self.merit.hessian, y) if method.hessian else self._difference
-            hessian = np.array([product(np.eye(1, y.size, k)[0])[free] for k in free])
+            hessian = np.array([product(np.eye(1, y.size, k)[0])[free] for k in free.tolist()])
             step[free] = remainder.of_few(gradient[free], hessian)
         return step
 

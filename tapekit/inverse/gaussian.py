@@ -137,7 +137,7 @@ _SHARPER = (
 
 def _curvatures(action: Action, flat: Value, name_of: Callable[[int], str]) -> Value:
     """The Hessian's diagonal at the `flat` entries, and zero elsewhere."""
-    _require_few(np.count_nonzero(flat))
+    _require_few(int(flat.sum()))
     found = np.zeros(len(flat))
     for entries, units in _units_at(flat):
         found[entries] = np.abs(action(units)[entries].diagonal())
