@@ -110,6 +110,9 @@ class Reordered(FlatFunctional):
     def gradient(self, weights: Value) -> Value:
         return self._own.gradient(weights)[self.outward]
 
+    def jacobian(self) -> Value:
+        return self._own.jacobian()[:, self.outward]
+
     def hessian(self, direction: Value, weights: Value) -> Value:
         return self._own.hessian(direction[self.inward], weights)[self.outward]
 

@@ -15,6 +15,7 @@ Product = Callable[[Value], Value]
 FLAT = 1e-13
 """A curvature, relative to the largest, that cannot be told from zero."""
 _KEPT_BYTES = 2**28
+TIED_PEAKS = "A limit on np.max(T) has a kink where two peaks reach it: put the limit on all of T."
 
 
 def refusal(reason: str) -> SolveError:
@@ -67,7 +68,7 @@ class ConjugateDirections:
             raise refusal(
                 "it is not an isolated minimum, since its Hessian is not positive definite. Add a "
                 "prior or a small quadratic term to the objective. If the entries of one control "
-                "are in very different units, give minimize an inner_product."
+                f"are in very different units, give minimize an inner_product. {TIED_PEAKS}"
             )
         first = -(self._most - 1)  # Without the oldest, it goes on as conjugate gradients do.
         self._directions = np.vstack([self._directions[first:], direction / np.sqrt(curvature)])

@@ -64,6 +64,9 @@ class Untaped:
     def gradient(self, weights: Value) -> Value:
         return self._matrix().T @ weights
 
+    def jacobian(self) -> Value:
+        return matrix.toarray() if sparse.issparse(matrix := self._matrix()) else matrix
+
     def hessian(self, direction: Value, weights: Value) -> Value:
         """From a difference. It only steers: the optimum depends on the Jacobian alone."""
         step = 1e-7 * (np.linalg.norm(self._x) or 1.0) / (np.linalg.norm(direction) or 1.0)

@@ -168,8 +168,9 @@ class Descent:
         free = np.flatnonzero(problem.varies & inside)
         if 0 < free.size <= remainder.FEW and gradient[free].any():
             product = partial(self.merit.hessian, y) if method.hessian else self._difference
-            hessian = np.array([product(np.eye(1, y.size, k)[0])[free] for k in free.tolist()])
-            step[free] = remainder.of_few(gradient[free], hessian)
+            columns = [product(np.eye(1, y.size, k)[0])[free] for k in free.tolist()]
+            root = remainder.inverse_root(np.array(columns))
+            step[free] = -root @ (gradient[free] @ root)
         return step
 
     def _difference(self, unit: Value) -> Value:

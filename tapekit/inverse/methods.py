@@ -10,6 +10,7 @@ from scipy import optimize
 from scipy.sparse.linalg import LinearOperator
 
 from tapekit.errors import InputError
+from tapekit.inverse.fitting import fit
 from tapekit.inverse.mma import mma
 from tapekit.inverse.problem import Constraint, Problem
 from tapekit.ir.types import Value
@@ -55,6 +56,9 @@ _METHODS = [
     Method("MMA", {}, bounds=True, constraints=True, relative="xtol"),
 ]
 
+LEAST_SQUARES = Method(GAUSS_NEWTON, {"xtol": 1e-14}, bounds=True, hessian=True, exhausted=0)
+"""Gauss-Newton for a few controls without constraints."""
+
 
 def method_named(name: Any) -> Method:
     for method in _METHODS:
@@ -86,6 +90,8 @@ def run_method(
     units: Units,
     options: dict[str, Any],
 ) -> Any:
+    if method == LEAST_SQUARES:
+        return fit(problem, start, evaluate, iterated, **options)
     length, unit = units
 
     def inside(z: Value) -> Value:
@@ -134,8 +140,7 @@ def _for_scipy(
     unit = slope * length
 
     def jacobian(z: Value) -> Value:
-        rows = np.eye(len(lower)) / slope
-        return np.array([problem.gradient(function, length * z, row) for row in rows])
+        return problem.jacobian(function, length * z) / slope
 
     def hessian(z: Value, weights: Value) -> Any:
         y, weights = length * z, weights * (length / slope)

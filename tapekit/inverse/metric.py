@@ -225,16 +225,16 @@ class BlockMetric(Metric):
 
 
 class ScaledMetric(Metric):
-    """Another one, with each of its coordinates multiplied by a factor. It takes vectors only."""
+    """Another one, with each of its coordinates multiplied by a factor."""
 
     def __init__(self, metric: Metric, factors: Value) -> None:
         self.size, self._metric, self._factors = metric.size, metric, factors
 
     def whiten(self, x: Value) -> Value:
-        return self._factors * self._metric.whiten(x)
+        return (self._factors * self._metric.whiten(x).T).T
 
     def colour(self, y: Value) -> Value:
-        return self._metric.colour(y / self._factors)
+        return self._metric.colour((y.T / self._factors).T)
 
     def whiten_gradient(self, g: Value) -> Value:
-        return self._metric.whiten_gradient(g) / self._factors
+        return (self._metric.whiten_gradient(g).T / self._factors).T

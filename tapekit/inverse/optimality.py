@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 from numpy.linalg import norm
 
-from tapekit.inverse.conjugate import ConjugateDirections, refusal
+from tapekit.inverse.conjugate import TIED_PEAKS, ConjugateDirections, refusal
 from tapekit.inverse.problem import Problem
 from tapekit.ir.types import Value
 from tapekit.sweeps.jacobians.dense import spans
@@ -41,9 +41,9 @@ def refined(problem: Problem, scale: float, x: Value) -> Minimum:
             continue
         if norm(here.y + step - y) > _NEAR * length:
             raise refusal(
-                "minimize stopped too far from the minimum, or the objective has a kink there. "
-                "Leave out tol and the other tolerances, and make the objective smooth, as "
-                "np.sqrt(x**2 + 1e-6) does for abs(x)."
+                "minimize stopped too far from the minimum, or there is a kink. Leave out tol and "
+                "the other tolerances, and make the objective smooth, as np.sqrt(x**2 + 1e-6) does "
+                f"for abs(x). {TIED_PEAKS}"
             )
         distance = float(norm(step)) / length
         is_stalled = distance >= 0.9 * before and (distance <= _NOISE or norm(step) <= 1e-14)
@@ -51,7 +51,7 @@ def refined(problem: Problem, scale: float, x: Value) -> Minimum:
         here = Minimum(problem, scale, here.y + step, sides, length) if distance else here
     raise refusal(
         "the objective is not quadratic around it, as at a kink or where its Hessian is singular. "
-        "Add a small quadratic term to the objective."
+        f"Add a small quadratic term to the objective. {TIED_PEAKS}"
     )
 
 
@@ -237,5 +237,5 @@ class Minimum:
                 return
         raise refusal(
             "the objective has a kink there, or no curvature. Make it smooth, as "
-            "np.sqrt(x**2 + 1e-6) does for abs(x), or add a small quadratic term."
+            f"np.sqrt(x**2 + 1e-6) does for abs(x), or add a small quadratic term. {TIED_PEAKS}"
         )

@@ -83,7 +83,7 @@ def minimize(
     """
     chosen, tol = method_named(method), DEFAULT_TOL if tol is None else tol
     options = {name: value for name, value in (options or {}).items() if value is not None}
-    is_shown, settings = options.pop("disp", True), recording.Settings(chosen, tol, options)
+    is_shown = options.pop("disp", True)
     with stop_annotating():
         if not (0 < tol < 1 and np.isfinite(factor := float(scale)) and factor):
             raise InputError(
@@ -100,6 +100,7 @@ def minimize(
         prior_mean=prior_mean,
     )
     misfit, problem = statement.misfit, statement.problem
+    settings = recording.Settings(statement.method, tol, options)
     # Without a prior, the scale does not move the optimum.
     weights = results.Origins.of(scale) if statement.precision else []
     is_recordable = annotate_tape() and not weights and recording.is_recordable(statement)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -101,6 +101,11 @@ class Problem:
     def tangent(self, function: Function, y: Value, direction: Value) -> Value:
         self.value(function, y)
         return function.tangent(self.metric.colour(direction))
+
+    def jacobian(self, function: Any, y: Value) -> Value:
+        """Dense, of a function that has the method `jacobian`."""
+        self.value(function, y)
+        return self.metric.whiten_gradient(function.jacobian().T).T
 
     def hessian(
         self, function: Function, y: Value, direction: Value, weights: Value = _ONE

@@ -32,7 +32,7 @@ from tapekit.nonlinear.ops import Iterate, record_root
 from tapekit.nonlinear.system import Point, Solution, System
 from tapekit.sweeps.closure import Closure, Evaluation
 from tapekit.tape import looks
-from tapekit.tape.flat import FlatFunctional
+from tapekit.tape.flat import FlatFunctional, by_products
 from tapekit.tape.working import recorder_of, working_tape
 from tapekit.transforms import grad
 from tapekit.transforms.ops import Evaluate
@@ -146,6 +146,9 @@ class _Bound:
     def gradient(self, weights: Value) -> Value:
         return _or_zeros(self._at.cotangent(weights, self._active)[0], self._x)
 
+    def jacobian(self) -> Value:
+        return by_products(self, self._at.value.size, self._x.size)
+
     def hessian(self, direction: Value, weights: Value) -> Value:
         found = self._at.second_order(weights, [direction, *self._others], self._active)
         return _or_zeros(found[0], self._x)
@@ -172,7 +175,12 @@ class _Search:
         self.metric, self.spans = problem.metric, problem.spans
         self.whitens_prior = problem.whitens_prior
         self.ends = np.cumsum([self.metric.size, *(c.lower.size for c in problem.constraints)])
-        self.form = objective and (objective.scale, objective.is_squared, objective.is_gauss_newton)
+        self.form = objective and (
+            objective.scale,
+            objective.is_squared,
+            objective.is_gauss_newton,
+            objective.is_dense,
+        )
 
     def problem(self, parameters: Values) -> Problem:
         start, lower, upper = parameters[:3]

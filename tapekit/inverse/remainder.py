@@ -72,12 +72,11 @@ def under_prior(gradient: Value, hessian: Callable[[Value], Value], accuracy: fl
     return solver.solve(-gradient, lambda vector: vector, accuracy / float(norm(gradient)))
 
 
-def of_few(gradient: Value, hessian: Value) -> Value:
-    """The Newton step along the directions whose curvature is above the Hessian's own errors."""
+def inverse_root(hessian: Value) -> Value:
+    """A matrix B for which B Bᵀ inverts the curvatures that are above the Hessian's own errors."""
     units = np.sqrt(np.abs(hessian.diagonal()))
     units[units == 0] = 1.0
     scaled = hessian / np.outer(units, units)
     values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
     is_clear = values > max(FLAT * values[-1], np.abs(scaled - scaled.T).max())
-    vectors = vectors[:, is_clear] / units[:, None]
-    return -vectors @ (gradient @ vectors / values[is_clear])
+    return vectors[:, is_clear] / np.outer(units, np.sqrt(values[is_clear]))

@@ -16,9 +16,10 @@ from tapekit.graph.origins import Origin
 from tapekit.inverse import by_name
 from tapekit.inverse.constraints import Untaped, constraints_of
 from tapekit.inverse.matrices import Matrix
-from tapekit.inverse.methods import GAUSS_NEWTON, Method
+from tapekit.inverse.methods import GAUSS_NEWTON, LEAST_SQUARES, Method
 from tapekit.inverse.objective import Objective, Prior
 from tapekit.inverse.problem import Constraint, Problem
+from tapekit.inverse.remainder import FEW
 from tapekit.ir.types import Value
 from tapekit.named import unnamed
 from tapekit.tape import results
@@ -52,18 +53,22 @@ class Statement:
         box = np.array(list(map(data_of, self.box)))
         if not (box[0] <= box[1]).all():
             raise InputError("A lower bound is above its upper bound, or one of them is NaN.")
-        is_bounded = bool(np.isfinite(box).any())
-        if is_bounded and not method.bounds:
-            raise InputError(
-                f"{method.name} takes no bounds. Use L-BFGS-B, trust-constr, SLSQP or MMA."
-            )
         self.constraints = constraints_of(constraints, layout, np.clip(start, *box), structure)
+        is_simple = layout.size <= FEW and not (self.constraints or misfit.alters_derivatives)
+        self.method = LEAST_SQUARES if is_simple and method.name == GAUSS_NEWTON else method
+        is_bounded = bool(np.isfinite(box).any())
+        if is_bounded and not self.method.bounds:
+            when = f" beside constraints or over {FEW} entries" * (method.name == GAUSS_NEWTON)
+            raise InputError(
+                f"{method.name} takes no bounds{when}. Use L-BFGS-B, trust-constr, SLSQP or MMA. "
+                f"To keep a parameter positive, you can also make its logarithm the control."
+            )
         if prior_precision is None and prior_mean is not None:
             raise InputError("prior_mean needs a prior_precision.")
         self.precision = self._matrix(prior_precision, "prior_precision")
         mean = by_name.values(prior_mean, structure, "prior_mean")
         self.mean = _over_controls(mean, 0.0, layout, "prior_mean")
-        self.objective = objective = self._objective(method, scale)
+        self.objective = objective = self._objective(self.method, scale)
         self.scale = 1.0 if objective else scale
 
         if inner_product is None and self.precision is None:
@@ -117,7 +122,8 @@ class Statement:
             raise InputError("A sum of squared residuals has no maximum. Give a positive scale.")
         mean, varies = data_of(self.mean), self.misfit.varies
         prior = Prior(self.precision, mean, varies) if self.precision else None
-        return Objective(self.misfit, prior, scale, is_squared, is_gauss_newton)
+        is_dense = method == LEAST_SQUARES
+        return Objective(self.misfit, prior, scale, is_squared, is_gauss_newton, is_dense)
 
     @property
     def functionals(self) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from inspect import signature
 from math import prod
 from typing import Any
@@ -14,7 +14,7 @@ from pyadjoint.enlisting import Enlist
 from pyadjoint.reduced_functional import AbstractReducedFunctional
 
 from tapekit.clients.vectors import adjoint_with
-from tapekit.errors import UnsupportedError
+from tapekit.errors import MissingRuleError, UnsupportedError
 from tapekit.ir.types import Shape, Value
 from tapekit.sweeps.foreign_vectors import from_vector, to_vector
 from tapekit.sweeps.jacobians.dense import spans
@@ -77,6 +77,14 @@ def weighted_hessian(functional: Any, weights: Any, *arguments: Any) -> Any:
     return functional.hessian(*arguments)
 
 
+def by_products(function: Any, rows: int, columns: int, has_tangents: bool = True) -> Value:
+    """A dense Jacobian, from a tangent for each column or else a gradient for each row."""
+    if has_tangents and columns < rows:
+        with suppress(NotImplementedError):
+            return np.column_stack([function.tangent(unit) for unit in np.eye(columns)])
+    return np.array([function.gradient(np.eye(1, rows, row)[0]) for row in range(rows)])
+
+
 class FlatFunctional:
     def __init__(self, functional: Any) -> None:
         if not isinstance(functional, AbstractReducedFunctional):
@@ -107,6 +115,26 @@ class FlatFunctional:
     def gradient(self, weights: Value) -> Value:
         with self._same_default_weights():
             return self.controls.flatten(self.functional.derivative(self._weights(weights)))
+
+    @property
+    def alters_derivatives(self) -> bool:
+        """Whether `gradient` may differ from the Jacobian's rows, by components or callbacks."""
+        return getattr(self.functional, "_alters_derivatives", False)
+
+    def jacobian(self) -> Value:
+        """Dense. tapekit's own functionals find it in batched sweeps."""
+        rows, columns = self.outputs.size, self.controls.size
+        if self.alters_derivatives or not hasattr(self.functional, "jacobian"):
+            return by_products(self, rows, columns, not self.alters_derivatives)
+        try:
+            blocks = self.functional.jacobian()
+        except MissingRuleError:
+            return by_products(self, rows, columns, False)
+        matrix = np.empty((rows, columns))
+        for down, row in zip(self.outputs.ranges, blocks if self.outputs.listed else [blocks]):
+            for across, block in zip(self.controls.ranges, row if self.controls.listed else [row]):
+                matrix[down, across] = np.reshape(block, matrix[down, across].shape)
+        return matrix
 
     def hessian(self, direction: Value, weights: Value) -> Value:
         m_dot = self.controls.arguments(direction * self.varies)

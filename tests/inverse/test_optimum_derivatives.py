@@ -399,3 +399,15 @@ def test_an_optimum_that_was_made_plain_is_not_fed_back():
     with pytest.raises(tk.TapeError, match="became plain"):
         recorded(lambda w: float(ridge(w)) * w, 1.0)
     assert recorded(lambda w: ridge(w).value * w, 1.0).derivative() == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("weight", [0.0, 0.1])
+def test_a_limit_on_tied_peaks_names_its_remedy(weight):
+    def best(level, peak):
+        f = tk.trace(lambda x: weight * x @ x - x.sum(), np.array([0.1, 0.2]))
+        g = tk.trace(lambda x: level - peak(x * np.array([1, 2])), np.array([0.1, 0.2]))
+        return minimize(f, "SLSQP", bounds=[0, 5], constraints={"type": "ineq", "fun": g}).sum()
+
+    with pytest.raises(SolveError, match="put the limit on all of T"):
+        tk.grad(best)(1.0, np.max)
+    assert tk.grad(best)(1.0, lambda T: T) == pytest.approx(1.5)
