@@ -1,8 +1,8 @@
 """The sparse Jacobian of a function that treats points apart, as a material law does.
 
 The points may lie along the first axes, as in a network's batch, or the last, as in a
-finite-element form. One tangent serves all points at once, and a random one shows whether they are
-indeed apart.
+finite-element form. One tangent for each input of a point serves all points at once. Random
+tangents on half of the points show whether they are indeed apart: the others must see exactly zero.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ MOST_FEATURES = 100
 DOUBLE, SINGLE = 1e-12, 1e-5
 """How far rounding may set two tangents apart, in each precision."""
 
+_FEW_POINTS = 32
+
 
 def pointwise_jacobian(
     jvp: Callable[[Value], Value], shape: Shape, size: int, tolerance: float, fewest: int = 1
@@ -29,19 +31,33 @@ def pointwise_jacobian(
 
     `jvp` maps a batch of tangents of `shape` to a batch of tangents with `size` entries each.
     """
-    probe = np.random.default_rng(0).uniform(0.5, 1.5, prod(shape))
+    rng = np.random.default_rng(0)
+    probe = rng.uniform(0.5, 1.5, prod(shape))
     if not probe.size or not size:
         return sparse_map([], [], [], (size, probe.size))
+
+    def tangents(columns: Value, rows: Value, entries: Value) -> Value:
+        seeds = np.zeros((len(entries), probe.size))
+        seeds[:, columns] = entries
+        return jvp(seeds.reshape(len(seeds), *shape)).reshape(len(seeds), size)[:, rows]
+
     for rows, columns in sorted(_groupings(shape, size), key=lambda pair: pair[1].shape[1]):
         if len(rows) < fewest:
             continue
-        seeds = np.zeros((1 + columns.shape[1], probe.size))
-        seeds[0], seeds[1 + np.arange(columns.shape[1]), columns] = probe, 1
-        found = jvp(seeds.reshape(len(seeds), *shape)).reshape(len(seeds), size)
-        blocks = found[1:].T[rows]
-        if _agrees(blocks * probe[columns][:, None], found[0][rows], tolerance):
+        halves = _halves(len(rows), rng)[..., None]
+        found = tangents(columns, rows, halves * probe[columns])
+        if np.any(np.isfinite(found) & (found != 0) & ~halves):
+            continue
+        blocks = tangents(columns, rows, np.eye(columns.shape[1])[:, None]).transpose(1, 2, 0)
+        if _agrees(blocks * probe[columns][:, None], np.where(halves[0], *found[:2]), tolerance):
             return sparse_map(rows[..., None], columns[:, None], blocks, (size, probe.size))
     return None
+
+
+def _halves(count: int, rng: np.random.Generator) -> Value:
+    """Masks of points, each followed by its complement. They part every two of a few points."""
+    bits = np.arange((count - 1).bit_length() if 1 < count <= _FEW_POINTS else 1)
+    return ((rng.permutation(count) >> bits[:, None, None]) & 1 == [[0], [1]]).reshape(-1, count)
 
 
 def _agrees(terms: Value, expected: Value, tolerance: float) -> bool:

@@ -46,7 +46,7 @@ def test_a_large_solve_stays_sparse_with_a_shared_parameter(pointwise):
     assert [f(2.0), f.derivative(), f.hessian(1.0)] == pytest.approx([np.log(2), 0.5, -0.25])
 
 
-COUPLED = [np.cumsum, np.flip, lambda x: x - x.mean(), lambda x: np.roll(x, 1)]
+COUPLED = [np.cumsum, np.flip, lambda x: x - x.mean(), lambda x: x + 1e-14 * np.roll(x, 1)]
 
 
 @pytest.mark.parametrize(("function", "size"), [*product(COUPLED, [5, 300]), (np.diff, 300)])
@@ -66,12 +66,11 @@ def test_a_coupling_that_vanishes_at_the_start_raises_where_it_appears():
         f.jacobian(sparse=True)
 
 
-def test_a_weak_coupling_is_kept():
-    def function(x):
-        return x + 1e-8 * np.roll(x, 1)
-
-    (found,) = jacobian(linear(function, pointwise=True), np.zeros(200))
-    assert np.array_equal(found.toarray(), np.eye(200) + 1e-8 * np.roll(np.eye(200), 1, 0))
+@pytest.mark.parametrize("points", [2, 3, 500])
+@pytest.mark.parametrize("matrix", [[[1e9, 1e-9], [0, 0]], [[1, 0], [1e-14, 1]]])
+def test_features_in_very_different_units_keep_their_small_entries(matrix, points):
+    (found,) = jacobian(linear(lambda x: x @ matrix, pointwise=True), np.zeros((points, 2)))
+    assert np.array_equal(found.toarray(), np.kron(np.eye(points), np.transpose(matrix)))
 
 
 def test_weights_with_the_shape_of_a_point_are_left_out_by_position():
