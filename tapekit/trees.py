@@ -233,7 +233,12 @@ def _is_leaf(value: Any) -> bool:
         return value.dtype.kind in "iufc"
     if isinstance(value, bool | Enum):
         return False
-    return isinstance(value, OverloadedType | Control | Number)
+    if isinstance(value, OverloadedType | Control | Number):
+        return True
+    is_foreign_array = hasattr(type(value), "__dlpack__")  # As those of PyTorch and JAX are.
+    return is_foreign_array and bool(
+        re.search("float|int|complex", str(getattr(value, "dtype", "")))
+    )
 
 
 def _parts(tree: Any) -> dict[Any, Any] | None:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dis import get_instructions
+from functools import lru_cache
 from itertools import islice
 from traceback import walk_tb
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
-from pyadjoint import OverloadedType
+from pyadjoint import AdjFloat, OverloadedType, annotate_tape
 
 from tapekit import trees
 from tapekit.arrays import recording
 from tapekit.arrays.array import is_live
 from tapekit.arrays.lifting import lift
 from tapekit.arrays.primitive import holds_only_numbers, unpacked
+from tapekit.arrays.python_functions import cells_of, code_within
 from tapekit.arrays.sparse import SparseMatrix
 from tapekit.bridges.operation import FrameworkOp, Trace, widened
 from tapekit.errors import InputError, UnsupportedError
@@ -78,6 +82,8 @@ class Framework(ABC):
 
     def record(self, name: str, function: Callable[..., Any], args: Any) -> Any:
         """`function(*args)`, as one block of the working tape."""
+        if annotate_tape() and any(isinstance(x, AdjFloat) for x in _closure(function)):
+            raise self._in_closure(name, "an AdjFloat")  # A framework reads it as any float.
         leaves, rebuild = self.flatten(args)
         leaves = list(map(self.lifted, leaves))
         operands = list(filter(is_operand, leaves))
@@ -107,11 +113,14 @@ class Framework(ABC):
             return function(*args)
         except Exception as error:
             if _arose_in_an_array(error):
-                raise UnsupportedError(
-                    f"{name!r} uses a tapekit array that it closes over, which {self.title} "
-                    f"cannot differentiate by. Pass that value to call as an argument."
-                ) from error
+                raise self._in_closure(name, "a tapekit array") from error
             raise
+
+    def _in_closure(self, name: str, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{name!r} uses {what} that it closes over, which {self.title} cannot differentiate "
+            f"by. Pass that value to call as an argument."
+        )
 
     def chosen_weights(self, owner: str, given: Any, shapes: Sequence[Any]) -> list[Any]:
         """A list of weights as operands, if they have these shapes."""
@@ -147,6 +156,20 @@ def _is_plain(items: list[Any]) -> bool:
 
 def _is_integers(value: Any) -> bool:
     return all(map(_is_integers, value)) if isinstance(value, list) else isinstance(value, int)
+
+
+def _closure(function: Any) -> list[Any]:
+    """The values that a Python function itself reads from outside."""
+    if not isinstance(function, FunctionType):
+        return []
+    read = map(function.__globals__.get, _globals_in(function.__code__))
+    return [*read, *cells_of(function).values(), *(function.__defaults__ or ())]
+
+
+@lru_cache(maxsize=128)
+def _globals_in(code: CodeType) -> set[str]:
+    steps = (step for each in code_within(code) for step in get_instructions(each))
+    return {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
 
 
 def _arose_in_an_array(error: BaseException | None) -> bool:

@@ -124,6 +124,26 @@ def test_a_taped_value_in_the_closure_is_refused(bridge, value, law):
         functional(lambda x, a: bridge.call(lambda x: law(bridge.xp, x, a), x), [1.0, 1.0], value)
 
 
+def test_an_adjfloat_in_the_closure_is_refused_and_works_as_an_argument(bridge):
+    with tk.push_tape():
+        x, a = tk.array(3.0), tk.AdjFloat(2.0)
+        for law in lambda x: x * a, eval("lambda x: x * a", {"a": a}):
+            with pytest.raises(UnsupportedError, match=r"an AdjFloat.*as an argument"):
+                bridge.call(law, x)
+    with tk.push_tape():
+        assert tk.compute_gradient(bridge.call(lambda x, a: x * a, x, a), tk.Control(a)) == 3
+
+
+def test_a_frameworks_arrays_can_be_named_parameters(bridge):
+    def misfit(p):
+        return np.sum(bridge.call(lambda p: p["w"] ** 2 * p["k"], p))
+
+    start = {"w": bridge.xp.ones(2), "k": 3.0}
+    f = tk.trace(misfit, start)
+    assert f(start | {"w": 2 * start["w"]}) == 24 and f.derivative()["w"].tolist() == [12, 12]
+    assert tk.grad(misfit)(start)["w"].tolist() == [6, 6]
+
+
 def test_a_buffer_of_constants_in_the_closure(bridge):
     def model(x):
         grid = tk.numpy.linspace(1, 2, 3)
@@ -146,6 +166,7 @@ def test_a_third_derivative_raises(bridge):
         (lambda xp, x: x / xp.exp(x).sum(1)[:, None], (300, 3), 2700),
         (lambda xp, g: g * (g**2).sum(0), (2, 100, 3), 1200),
         (lambda xp, x: (xp.sin(x), x.prod(1)), (300, 3), 1800),
+        (lambda xp, x: x + 1e-14 * xp.roll(x, 1, 1), (300, 2), 1200),
         (lambda xp, x: x + 1e-9 * xp.roll(x, 1, 0), (120,), 120**2),
     ],
 )
