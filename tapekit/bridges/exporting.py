@@ -24,11 +24,12 @@ from math import prod
 from operator import add
 from threading import RLock
 from typing import Any
+from warnings import warn
 
 import numpy as np
 from pyadjoint import stop_annotating
 
-from tapekit.errors import InputError, MissingRuleError, TapeError
+from tapekit.errors import InputError, MissingRuleError, SolveError, TapeError
 from tapekit.ir.types import Shape, Value
 from tapekit.named import unnamed
 from tapekit.ops.base import replaced
@@ -125,33 +126,34 @@ class Derivatives:
         """The length of a result."""
         return (self.flat.controls if is_adjoint else self.flat.outputs).size
 
-    def __call__(self, is_adjoint: bool, x: Value, *vectors: Value) -> Value:
-        """All operands have the same minibatch. It runs point by point."""
+    def __call__(self, is_adjoint: bool, x: Value, *vectors: Value, lenient: bool = False) -> Value:
+        """All operands have the same minibatch. It runs point by point.
+
+        A sampler's path may diverge. It expects NaN there, and then turns back. So a failure gives
+        NaN at a point that is not finite, and if `lenient`, so does a failed solve at any point.
+        """
         check_order(len(vectors))
         x, *rest = (np.asarray(operand, float) for operand in (x, *vectors))
         result = np.empty((*x.shape[:-1], self.width(is_adjoint)))
         with _LOCK, _alone(self.flat.functional), stop_annotating():
             self._check_others()
-            point: Value = self.flat.point() if vectors else None
             for index in np.ndindex(x.shape[:-1]):
                 try:
-                    if not vectors:
-                        result[index] = self.flat(x[index])
-                        continue
-                    if not np.array_equal(point, x[index]):
-                        point = None
-                        self.flat(x[index])
-                        point = x[index]
-                    result[index] = self._at_point(is_adjoint, *(each[index] for each in rest))
-                except TapeError:
-                    # A sampler's path may diverge. It expects NaN there, and then turns back.
+                    result[index] = self._at(is_adjoint, x[index], *(v[index] for v in rest))
+                except TapeError as error:
                     if np.isfinite(x[index]).all():
-                        raise
+                        if not (lenient and isinstance(error, SolveError)):
+                            raise
+                        warn(f"as_function gives NaN. {error}", RuntimeWarning, stacklevel=1)
                     result[index] = np.nan
         return result
 
-    def _at_point(self, is_adjoint: bool, first: Value, second: Value = None) -> Value:
+    def _at(self, is_adjoint: bool, x: Value, first: Value = None, second: Value = None) -> Value:
         flat = self.flat
+        if first is None:
+            return flat(x)
+        if not np.array_equal(flat.point(), x):
+            flat(x)
         if second is None:
             return flat.gradient(first) if is_adjoint else flat.tangent(first)
         if is_adjoint:

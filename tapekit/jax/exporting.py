@@ -26,7 +26,8 @@ from tapekit.bridges.exporting import (
 def as_function(functional: Any) -> Callable[..., Any]:
     """`functional` as a JAX function, with first and second derivatives.
 
-    It works under `jit`, `vmap`, `grad`, `jvp` and their nestings, and in JAX's loops.
+    It works under `jit`, `vmap`, `grad`, `jvp` and their nestings, and in JAX's loops. Where a
+    solve fails, it warns and gives NaN, from which a sampler turns back.
 
     Args:
         functional: A `ReducedFunctional`.
@@ -63,7 +64,7 @@ def _bind(derivatives: Derivatives, is_adjoint: bool, *operands: Any) -> Any:
 
 
 def _eager(x: Any, *vectors: Any, derivatives: Derivatives, is_adjoint: bool) -> Any:
-    return jnp.asarray(derivatives(is_adjoint, x, *vectors), x.dtype)
+    return jnp.asarray(derivatives(is_adjoint, x, *vectors, lenient=True), x.dtype)
 
 
 def _abstract(x: Any, *vectors: Any, derivatives: Derivatives, is_adjoint: bool) -> Any:
@@ -83,7 +84,7 @@ def _lowered(ctx: Any, *operands: Any, derivatives: Derivatives, is_adjoint: boo
 
     def run(*arrays: Any) -> Any:
         with threads.holding("JAX", 0 if get_ident() == main_thread().ident else devices):
-            return [derivatives(is_adjoint, *arrays).astype(dtype).view(np.uint32)]
+            return [derivatives(is_adjoint, *arrays, lenient=True).astype(dtype).view(np.uint32)]
 
     found, *_ = mlir.emit_python_callback(
         ctx.replace(avals_out=words),

@@ -10,13 +10,16 @@ import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pyadjoint
 import pytest
 import torch
 from jax import lax
+from numpyro.distributions import Normal
+from numpyro.infer import MCMC, NUTS
 
 import tapekit as tk
-from tapekit.errors import BranchError, InputError, MissingRuleError
+from tapekit.errors import BranchError, InputError, MissingRuleError, SolveError
 from tapekit.scipy import sparse
 
 L = sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(3, 3))
@@ -170,6 +173,25 @@ def test_a_failed_replay_raises_and_leaves_the_function_usable(fw):
 def test_a_point_that_has_diverged_gives_nan(fw):
     values = fw.mode(solve(fw))(fw.array(np.stack([M, np.nan * M, M])), 1.0)[1]
     assert np.isnan(float(values[1])) and values[0] == values[2] > 0
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        lambda a: sparse.linalg.spsolve((a + abs(a)) * L, np.ones(3))[0] * 3 / 4,
+        lambda a: tk.solve_nonlinear(lambda u: 16 * u**2 - 81 / 16 * a, 1.0),
+    ],
+)
+def test_a_failed_solve_raises_in_pytorch_and_gives_nan_in_jax(fw, root):
+    function = fw.bridge.as_function(tk.trace(root, 2.0))
+    both = fw.mode(fw.func.vmap(lambda a: (function(a), fw.func.grad(function)(a))))
+    if fw.xp is torch:
+        with pytest.raises(SolveError):
+            both(fw.array([-1.0, 1.0]))
+    else:
+        with pytest.warns(RuntimeWarning, match="as_function gives NaN"):
+            assert np.isnan(both(fw.array([-1.0, 1.0]))).tolist() == [[True, False]] * 2
+    assert float(both(fw.array([1.0]))[0][0]) == pytest.approx(9 / 16)
 
 
 def test_a_traced_functional_records_again(fw):
@@ -355,6 +377,19 @@ def test_jax_on_a_tape_in_jax_needs_a_free_thread_and_does_not_hang(threads):
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert run.stdout.split() == ["True"] * (threads - 1), run.stderr
     assert ("PJRT_NPROC=3" in run.stderr) == (threads == 2)
+
+
+def test_numpyro_in_single_precision():
+    state = tk.jax.as_function(tk.trace(lambda a: a * np.array([1.0, 2.0]), 0.0))
+
+    def model():
+        a = numpyro.sample("a", Normal())
+        numpyro.sample("data", Normal(state(a), 0.5), obs=jnp.array([1.0, 2.0]))
+
+    sampler = MCMC(NUTS(model), num_warmup=200, num_samples=1000, progress_bar=False)
+    sampler.run(jax.random.key(0))
+    a = sampler.get_samples()["a"]
+    assert [a.mean(), a.std()] == pytest.approx([20 / 21, 21**-0.5], abs=0.04)
 
 
 def test_nuts_matches_a_closed_form_posterior(x64):
