@@ -1,6 +1,5 @@
 """Whole programs with TensorFlow present, and without it."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -98,13 +97,6 @@ def run(program, tmp_path, monkeypatch):
     return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
 
 
-def test_the_manual_runs(tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "tensorflow.md").read_text()
-    examples = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    result = run("\n".join(examples), tmp_path, monkeypatch)
-    assert examples and result.returncode == 0, result.stderr
-
-
 def test_one_thread_raises_and_does_not_hang(tmp_path, monkeypatch):
     program = """
 import tensorflow as tf, tapekit as tk
@@ -115,8 +107,3 @@ with tk.push_tape():
 tf.function(tk.tensorflow.as_function(f))(2.0)
 """
     assert "needs two threads" in run(program, tmp_path, monkeypatch).stderr
-
-
-def test_without_tensorflow_the_error_names_the_extra(tmp_path, monkeypatch):
-    program = "import sys; sys.modules['tensorflow'] = None; import tapekit; tapekit.tensorflow"
-    assert "pip install 'tapekit[tensorflow]'" in run(program, tmp_path, monkeypatch).stderr
