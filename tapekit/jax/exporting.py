@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from threading import get_ident, main_thread
 from typing import Any
 
@@ -56,11 +56,20 @@ def as_function(functional: Any) -> Callable[..., Any]:
     return function
 
 
-_PRIMITIVE = Primitive("tapekit")
+@cache
+def _primitive() -> Any:
+    primitive = Primitive("tapekit")
+    primitive.def_impl(_eager)
+    primitive.def_abstract_eval(_abstract)
+    mlir.register_lowering(primitive, _lowered)
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = _transpose
+    batching.primitive_batchers[primitive] = _batched
+    return primitive
 
 
 def _bind(derivatives: Derivatives, is_adjoint: bool, *operands: Any) -> Any:
-    return _PRIMITIVE.bind(*operands, derivatives=derivatives, is_adjoint=is_adjoint)
+    return _primitive().bind(*operands, derivatives=derivatives, is_adjoint=is_adjoint)
 
 
 def _eager(x: Any, *vectors: Any, derivatives: Derivatives, is_adjoint: bool) -> Any:
@@ -123,12 +132,4 @@ def _batched(operands: Any, axes: Any, **parameters: Any) -> Any:
         jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes)
     ]
-    return _PRIMITIVE.bind(*operands, **parameters), 0
-
-
-_PRIMITIVE.def_impl(_eager)
-_PRIMITIVE.def_abstract_eval(_abstract)
-mlir.register_lowering(_PRIMITIVE, _lowered)
-ad.primitive_jvps[_PRIMITIVE] = _jvp
-ad.primitive_transposes[_PRIMITIVE] = _transpose
-batching.primitive_batchers[_PRIMITIVE] = _batched
+    return _primitive().bind(*operands, **parameters), 0
