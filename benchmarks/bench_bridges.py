@@ -1,5 +1,6 @@
 """A pointwise network inside a Newton solve, against the same network in taped NumPy."""
 
+import gc
 from functools import partial
 from itertools import count
 
@@ -97,6 +98,7 @@ def replaying(f):
 
 
 def rows():
+    gc.freeze()  # The collection before each run would else search the objects of both frameworks.
     for model, temperature in {"2,000 cells": rod(2000), "65² nodes": plate(6)}.items():
         for name, law in LAWS.items():
             recordings = [partial(recorded, temperature, each) for each in (law, IN_NUMPY)]
