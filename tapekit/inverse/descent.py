@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy.linalg import norm
 from tapekit.errors import InputError, TapeError
 from tapekit.inverse import remainder
 from tapekit.inverse.methods import Method, Units, run_method
-from tapekit.inverse.problem import Problem
+from tapekit.inverse.problem import FEW, Problem
 from tapekit.ir.types import Value
 
 DEFAULT_TOL = 1e-8
@@ -151,9 +152,12 @@ class Descent:
         for _ in range(_ATTEMPTS):
             y, value, gradient = self.current
             near = _nearness(y, self.problem.start, tol)
+            # Under a prior, a short step may still lower the value by much.
+            slight = np.sqrt(tol) * abs(value) if self.problem.whitens_prior else np.inf
             try:
-                step = self._newton_step(method, near)
-                is_small = norm(step) <= near or -gradient @ step <= 2 * tol * abs(value)
+                step = self._newton_step(method, min(near, np.sqrt(slight)))
+                decrease = -gradient @ step / 2
+                is_small = decrease <= (slight if norm(step) <= near else tol * abs(value))
                 if is_small or not self._search(step):
                     return Outcome(True)
             except (TapeError, NotImplementedError):  # There may be no Hessian, or a kink.
@@ -164,20 +168,29 @@ class Descent:
         (y, _, gradient), problem = self.current, self.problem
         if problem.whitens_prior:
             return remainder.under_prior(gradient, partial(self.merit.hessian, y), accuracy)
-        step, inside = np.zeros(y.size), (problem.lower < y) & (y < problem.upper)
-        free = np.flatnonzero(problem.varies & inside)
-        if 0 < free.size <= remainder.FEW and gradient[free].any():
-            product = partial(self.merit.hessian, y) if method.hessian else self._difference
-            columns = [product(np.eye(1, y.size, k)[0])[free] for k in free.tolist()]
-            root = remainder.inverse_root(np.array(columns))
+        step, free = np.zeros(y.size), self.free_entries()
+        if 0 < free.size <= FEW and gradient[free].any():
+            root = remainder.inverse_root(self.hessian_of(free, method.hessian))
+            if root.shape[1] < free.size and not method.hessian:  # Differences blur flat ones.
+                with suppress(TapeError, NotImplementedError):
+                    root = remainder.inverse_root(self.hessian_of(free, True))
             step[free] = -root @ (gradient[free] @ root)
         return step
 
+    def free_entries(self) -> Value:
+        y, problem = self.current.y, self.problem
+        return np.flatnonzero(problem.varies & (problem.lower < y) & (y < problem.upper))
+
+    def hessian_of(self, entries: Value, by_rule: bool) -> Value:
+        """By the merit's own rule, or else from differences of its gradient."""
+        y = self.current.y
+        product = partial(self.merit.hessian, y) if by_rule else self._difference
+        return np.array([product(np.eye(1, y.size, k)[0])[entries] for k in entries.tolist()])
+
     def _difference(self, unit: Value) -> Value:
-        """A column of the Hessian, for a method that needs no rule for that."""
         (y, _, gradient), problem = self.current, self.problem
         size = max(abs(y @ unit), 1e-3 * norm(y)) or 1.0
-        there = problem.clipped(y + np.sqrt(problem.precision) * size * unit)
+        there = problem.clipped(y + problem.precision**0.4 * size * unit)
         return (self.evaluate(there).gradient - gradient) / norm(there - y)
 
     def run_with_constraints(self, method: Method, tol: float, options: dict[str, Any]) -> Outcome:
@@ -200,7 +213,10 @@ class Descent:
                 return EXHAUSTED
             if not result.success:
                 return Outcome(False, str(result.message))
-            if not has_moved or 1e-2 * norm(force) <= norm(self._typical_gradient(length)):
+            # SLSQP also reports success when its estimate of the Hessian has broken down.
+            is_doubted = method.name == "SLSQP" and tol <= DEFAULT_TOL
+            has_fitted = 1e-2 * norm(force) <= norm(self._typical_gradient(length))
+            if not has_moved or (has_fitted and not is_doubted):
                 return Outcome(True)
             accepted = self.current
         return _ENDLESS

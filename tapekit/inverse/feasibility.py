@@ -9,7 +9,7 @@ import numpy as np
 from tapekit.inverse.problem import Constraint, Problem
 from tapekit.ir.types import Value
 
-_ROUNDING = 1e-12
+_ROUNDING, _SHORT = 1e-12, 1e-3
 _ENTRIES = 20
 """Of a constraint's failing entries, the worst so many are each measured by their own gradient."""
 
@@ -50,6 +50,18 @@ def violations(problem: Problem, y: Value) -> list[Violation]:
         worst = failing[np.argsort(-excess[failing])][:_ENTRIES]
         found += [Violation(number, constraint, int(i), float(values[i])) for i in worst]
     return found
+
+
+def is_any_near(problem: Problem, y: Value) -> bool:
+    """Whether a constraint fails at `y`, or would after a short step."""
+    for constraint in problem.constraints:
+        values = problem.value(constraint.function, y)
+        margins = _SHORT * np.linalg.norm(y) * problem.slopes(constraint, y)
+        if not np.all(
+            (constraint.lower + margins < values) & (values < constraint.upper - margins)
+        ):
+            return True
+    return False
 
 
 def beyond(

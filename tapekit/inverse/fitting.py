@@ -1,7 +1,7 @@
-"""Gauss-Newton for a few controls, by SciPy's `least_squares`.
+"""Gauss-Newton for small problems, by SciPy's `least_squares`.
 
-With the whole Jacobian each step is exact, and the trust region takes its shape from the columns.
-So the units of the controls do not matter.
+With the whole Jacobian each step is exact. For a few controls the trust region takes its shape from
+the columns, so their units do not matter. For a field it is that of the inner product.
 """
 
 from __future__ import annotations
@@ -15,9 +15,16 @@ from numpy.linalg import norm
 from scipy.optimize import OptimizeResult, least_squares
 
 from tapekit.inverse.objective import Objective
-from tapekit.inverse.problem import Problem
+from tapekit.inverse.problem import FEW, Problem
 from tapekit.inverse.remainder import inverse_root
 from tapekit.ir.types import Value
+
+_MOST_CONTROLS, _MOST_SWEEPS = 500, 200
+
+
+def is_small(rows: int, columns: int) -> bool:
+    """Whether a Jacobian and its SVD cost little more than the conjugate gradients of a step."""
+    return columns <= _MOST_CONTROLS and min(rows, columns) <= _MOST_SWEEPS
 
 
 def fit(
@@ -47,6 +54,8 @@ def fit(
     # SciPy's margins at the bounds are absolute. Powers of two keep a point on its bound.
     first, slopes, last = residuals_at(start), norm(jacobian_at(start), axis=0), start
     unit = float(norm(first)) or 1.0
+    if is_field := start.size > FEW and not problem.bounded:
+        slopes = np.full(start.size, unit)
     lengths = np.ldexp(1.0, np.frexp(unit / np.where(slopes > 0, slopes, unit))[1])
 
     def whole(z: Value) -> Value:
@@ -80,7 +89,7 @@ def fit(
             jacobian,
             (problem.lower[is_free] / lengths, problem.upper[is_free] / lengths),
             "dogbox" if problem.bounded else "trf",  # The second never reaches a bound.
-            x_scale="jac",
+            x_scale=1.0 if is_field else "jac",
             callback=callback,
             **{"ftol": None, "gtol": None, "xtol": None, "max_nfev": 10 * maxiter, **options},
         )

@@ -25,7 +25,7 @@ class Lagrangian(Merit):
         self.force = float(np.linalg.norm(super().__call__(y)[1])) or 1.0
         """The size of the objective's gradient."""
         self.length = float(np.linalg.norm(y)) or 1.0
-        self.slopes = [problem.slope(constraint, y) for constraint in constraints]
+        self.slopes = [problem.slopes(constraint, y) for constraint in constraints]
         self.penalties = [10 * self.force / self.length / slope**2 for slope in self.slopes]
         self.multipliers = [np.zeros(constraint.lower.size) for constraint in constraints]
 
@@ -44,7 +44,7 @@ class Lagrangian(Merit):
         for c, estimate, penalty in zip(
             self.problem.constraints, self._estimates(y), self.penalties
         ):
-            value += float(estimate @ estimate) / (2 * penalty)
+            value += float(estimate @ (estimate / penalty)) / 2
             if estimate.any():
                 gradient = gradient + self.problem.gradient(c.function, y, estimate)
         return value, gradient
@@ -63,7 +63,7 @@ class Lagrangian(Merit):
         estimates = self._estimates(y)
         rows = zip(estimates, self.multipliers, self.penalties, self.slopes)
         distance = max(
-            np.abs(new - old).max() / penalty / slope for new, old, penalty, slope in rows
+            np.max(np.abs(new - old) / penalty / slope) for new, old, penalty, slope in rows
         )
         self.multipliers = estimates
         # A start near the objective's own minimum says nothing of the force that holds it back.

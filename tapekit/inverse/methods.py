@@ -45,19 +45,19 @@ _METHODS = [
     Method("trust-krylov", {"gtol": _TINY, "max_trust_radius": 1e100}, hessian=True),
     Method(
         "trust-constr",
-        {"xtol": 1e-14, "gtol": 1e-10},
+        {"xtol": 1e-10, "gtol": 0.0},  # Its test of the gradient forgets the barrier.
         bounds=True,
         hessian=True,
         constraints=True,
         exhausted=0,
     ),
-    Method("SLSQP", {"ftol": 1e-11}, bounds=True, constraints=True, exhausted=9),
+    Method("SLSQP", {"ftol": 1e-11, "maxiter": 1000}, bounds=True, constraints=True, exhausted=9),
     Method(GAUSS_NEWTON, {"gtol": _TINY, "max_trust_radius": 1e100}, hessian=True),
     Method("MMA", {}, bounds=True, constraints=True, relative="xtol"),
 ]
 
 LEAST_SQUARES = Method(GAUSS_NEWTON, {"xtol": 1e-14}, bounds=True, hessian=True, exhausted=0)
-"""Gauss-Newton for a few controls without constraints."""
+"""Gauss-Newton where the whole Jacobian is cheap, without constraints."""
 
 
 def method_named(name: Any) -> Method:
@@ -129,6 +129,8 @@ def run_method(
         **extra,
     )
     result.x = inside(result.x)
+    if method.name == "trust-constr" and result.status == 4:  # The run judges feasibility itself.
+        result.success = True
     return result
 
 
@@ -136,11 +138,11 @@ def _for_scipy(
     problem: Problem, constraint: Constraint, method: Method, start: Value, length: float
 ) -> Any:
     function, lower, upper = constraint
-    slope = problem.slope(constraint, start)
+    slope = problem.slopes(constraint, start)
     unit = slope * length
 
     def jacobian(z: Value) -> Value:
-        return problem.jacobian(function, length * z) / slope
+        return problem.jacobian(function, length * z) / slope[:, None]
 
     def hessian(z: Value, weights: Value) -> Any:
         y, weights = length * z, weights * (length / slope)

@@ -93,7 +93,7 @@ class Minimum:
     def _units(self, y: Value) -> Value:
         """How much each entry of `_values` changes over a step of the controls' size."""
         problem = self.problem
-        slopes = [np.full(c.lower.size, problem.slope(c, y)) for c in problem.constraints]
+        slopes = [problem.slopes(c, y) for c in problem.constraints]
         return self.length * np.concatenate([np.ones(y.size), *slopes])
 
     def _sides_at(self, y: Value) -> Value:
@@ -200,7 +200,10 @@ class Minimum:
         """With the Jacobian of the optimality conditions by `unknowns`, which is symmetric."""
         force, bounds, others = np.split(load, [self._size, 2 * self._size])
         metric, held = self.problem.metric, len(self._held)
-        if not np.allclose(self._normals @ self._inverse, np.eye(held), atol=1e-6):
+        units = norm(self._normals, axis=1, keepdims=True) + np.finfo(float).tiny
+        if not np.allclose(
+            self._normals / units @ (self._inverse * units.T), np.eye(held), 0, 1e-6
+        ):
             raise refusal(
                 "the bounds and constraints that hold there depend on each other. Leave out those "
                 "that follow from the rest."

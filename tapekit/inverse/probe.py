@@ -2,17 +2,20 @@
 
 At a flat first guess the gradient often vanishes for other reasons: a comparison sits at its tie,
 as in `where(x > 0, x, 0)`, or the point is a saddle, as zero is for a product of controls.
+Controls that start equal may also stay so by symmetry, and end on a saddle.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 from numpy.linalg import norm
 
 from tapekit.errors import BranchError
 from tapekit.inverse.descent import Descent, Iterate, first_length
+from tapekit.inverse.problem import FEW
 from tapekit.ir.types import Value
 
 _DISTANCES = 1e-3, 1e-6, 1e-9
@@ -44,6 +47,26 @@ def lower_nearby(descent: Descent, start: Value) -> Iterate | None:
         else:
             if is_flat:
                 break
+    return _off_a_saddle(descent, margin)
+
+
+def _off_a_saddle(descent: Descent, margin: float) -> Iterate | None:
+    """If two of a few controls are equal, a lower point along the most negative curvature."""
+    problem, (y, value, _), free = descent.problem, descent.current, descent.free_entries()
+    x = np.sort(problem.controls(y)[free])
+    if free.size > FEW or not (np.diff(x) < 1e-6 * np.abs(x[1:])).any():
+        return None
+    with suppress(BranchError):
+        sizes = np.maximum(np.abs(y[free]), 1e-3 * norm(y))
+        hessian = descent.hessian_of(free, False) * np.outer(sizes, sizes)
+        curvatures, directions = np.linalg.eigh(hessian + hessian.T)
+        step = np.zeros(y.size)
+        step[free] = sizes * directions[:, 0]
+        for share in (1e-2, -1e-2, 1e-3, -1e-3) if curvatures[0] < 0 else ():
+            if (
+                trial := descent.evaluate(problem.clipped(y + share * step))
+            ).value < value - margin:
+                return trial
     return None
 
 

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.linalg import norm
 
 from tapekit.inverse.metric import Metric, ScaledMetric
 from tapekit.ir.types import Value
+
+FEW = 30
+"""For so many entries a whole Hessian or Jacobian is cheap."""
+UNEVEN = 1e3
+"""Scales that differ by more than this factor are taken for different units."""
 
 _ONE = np.ones(1)
 
@@ -114,11 +121,31 @@ class Problem:
         action = function.hessian(self.metric.colour(np.ravel(direction)), weights)
         return self.metric.whiten_gradient(action)
 
-    def slope(self, constraint: Constraint, y: Value) -> float:
-        """How much a typical entry of a constraint changes over a step of length one."""
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], constraint.lower.size)
-        gradient = self.gradient(constraint.function, y, signs)
-        return float(np.linalg.norm(gradient) / np.sqrt(signs.size)) or 1.0
+    def slopes(self, constraint: Constraint, y: Value) -> Value:
+        """How much each entry of a constraint changes over a step of length one.
+
+        All get that of a typical entry, unless they are in different units, as pascals and metres.
+        """
+        function, lower, upper = constraint
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], lower.size)
+        typical = norm(self.gradient(function, y, signs)) / np.sqrt(lower.size) or 1.0
+        if lower.size > 1:
+            with suppress(NotImplementedError):  # There may be no tangents.
+                # An entry whose slope happens to vanish here has its distance from its limit.
+                values = self.value(function, y)
+                gaps = np.minimum(abs(values - lower), abs(values - upper))
+                gaps = np.where(np.isfinite(gaps), gaps, 0.0) / (norm(y) or 1.0)
+                own = np.maximum(self._row_norms(function, lower.size, y), gaps)
+                own = np.where(own > 1e-14 * typical, own, typical)
+                if own.max() > UNEVEN * own.min():
+                    return own
+        return np.full(lower.size, typical)
+
+    def _row_norms(self, function: Function, rows: int, y: Value) -> Value:
+        if min(rows, y.size) <= FEW:
+            return norm(self.jacobian(function, y), axis=1)
+        directions = np.random.default_rng(0).standard_normal((4, y.size))
+        return norm([self.tangent(function, y, each) for each in directions], axis=0) / 2
 
     def clipped(self, y: Value) -> Value:
         return np.clip(y, self.lower, self.upper)

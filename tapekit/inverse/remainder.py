@@ -13,8 +13,6 @@ from tapekit.inverse.problem import Problem
 from tapekit.ir.types import Value
 
 _DIRECTIONS = 5
-FEW = 30
-"""For so many entries the whole Hessian is cheap."""
 
 
 class Remainder(NamedTuple):

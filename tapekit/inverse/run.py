@@ -11,7 +11,7 @@ from scipy.optimize import OptimizeResult
 
 from tapekit.errors import BranchError
 from tapekit.inverse.descent import DEFAULT_TOL, EXHAUSTED, Descent, Iterate, Merit, Outcome
-from tapekit.inverse.feasibility import Violation, beyond, described, violations
+from tapekit.inverse.feasibility import Violation, beyond, described, is_any_near, violations
 from tapekit.inverse.lagrangian import Lagrangian, descend_with_constraints
 from tapekit.inverse.methods import Method
 from tapekit.inverse.monitor import Monitor
@@ -38,6 +38,13 @@ class _Point(NamedTuple):
     y: Value
     value: float
     violations: list[Violation]
+
+
+class _Feasible(Merit):
+    """The objective, where no constraint fails."""
+
+    def __call__(self, y: Value) -> tuple[float, Value]:
+        return (np.inf, y) if violations(self.problem, y) else super().__call__(y)
 
 
 class Run:
@@ -78,7 +85,7 @@ class Run:
                 break
             complaint = further
         if complaint is None and is_exact(tol, options) and not self.was_cut_short:
-            complaint = None if first.constraints else self._confirm(first, method, tol)
+            complaint = self._confirm(first, method, tol)
         return complaint and f"{method.name} {complaint}"
 
     def _confirm(self, first: Problem, method: Method, tol: float) -> str | None:
@@ -86,7 +93,9 @@ class Run:
         if first.whitens_prior and self.problem is not first:
             self.result = self._lowest = self.result._replace(y=first.metric.whiten(self.x))
             self.problem = first
-        descent = Descent(Merit(self.problem, self.scale), self.result.y, self._iterated)
+        if is_any_near(self.problem, self.result.y):
+            return None
+        descent = Descent(_Feasible(self.problem, self.scale), self.result.y, self._iterated)
         try:
             return self._complaint(descent.confirm(method, tol), tol)
         except _Stop:

@@ -15,11 +15,11 @@ from tapekit.errors import InputError
 from tapekit.graph.origins import Origin
 from tapekit.inverse import by_name
 from tapekit.inverse.constraints import Untaped, constraints_of
+from tapekit.inverse.fitting import is_small
 from tapekit.inverse.matrices import Matrix
 from tapekit.inverse.methods import GAUSS_NEWTON, LEAST_SQUARES, Method
 from tapekit.inverse.objective import Objective, Prior
 from tapekit.inverse.problem import Constraint, Problem
-from tapekit.inverse.remainder import FEW
 from tapekit.ir.types import Value
 from tapekit.named import unnamed
 from tapekit.tape import results
@@ -54,11 +54,12 @@ class Statement:
         if not (box[0] <= box[1]).all():
             raise InputError("A lower bound is above its upper bound, or one of them is NaN.")
         self.constraints = constraints_of(constraints, layout, np.clip(start, *box), structure)
-        is_simple = layout.size <= FEW and not (self.constraints or misfit.alters_derivatives)
-        self.method = LEAST_SQUARES if is_simple and method.name == GAUSS_NEWTON else method
+        is_fit = method.name == GAUSS_NEWTON and is_small(misfit.outputs.size, layout.size)
+        is_plain = not (self.constraints or misfit.alters_derivatives)
+        self.method = LEAST_SQUARES if is_fit and is_plain else method
         is_bounded = bool(np.isfinite(box).any())
         if is_bounded and not self.method.bounds:
-            when = f" beside constraints or over {FEW} entries" * (method.name == GAUSS_NEWTON)
+            when = " beside constraints, or in a large problem" * (method.name == GAUSS_NEWTON)
             raise InputError(
                 f"{method.name} takes no bounds{when}. Use L-BFGS-B, trust-constr, SLSQP or MMA. "
                 f"To keep a parameter positive, you can also make its logarithm the control."

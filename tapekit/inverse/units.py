@@ -8,11 +8,8 @@ from contextlib import suppress
 import numpy as np
 
 from tapekit.errors import TapeError
-from tapekit.inverse.problem import Problem
-from tapekit.inverse.remainder import FEW
+from tapekit.inverse.problem import FEW, UNEVEN, Problem
 from tapekit.ir.types import Value
-
-_UNEVEN = 1e3
 
 
 def _groups(problem: Problem) -> list[slice]:
@@ -46,8 +43,8 @@ def even_factors(problem: Problem, y: Value) -> Value:
 def needed_factors(problem: Problem, y: Value) -> Value | None:
     """`even_factors`, if the sizes of the controls and their curvatures both differ widely."""
     sizes = [np.abs(y[group]).max() for group in _groups(problem)]
-    if sizes and max(sizes) > _UNEVEN * min(sizes):
+    if sizes and max(sizes) > UNEVEN * min(sizes):
         with suppress(TapeError, NotImplementedError):  # The objective may have no Hessian.
             factors = even_factors(problem, y)
-            return factors if factors.max() > _UNEVEN * factors.min() else None
+            return factors if factors.max() > UNEVEN * factors.min() else None
     return None

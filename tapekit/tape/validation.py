@@ -89,5 +89,6 @@ def check_outputs(outputs: Sequence[Any]) -> None:
         spec = getattr(variable, "spec", None)
         if spec is not None and spec.dtype.kind == "c":
             raise UnsupportedError(
-                "Outputs must be real, and this one is complex. Use its .real and .imag, or abs()."
+                "Outputs must be real, and this one is complex. Use its .real and .imag: for "
+                "residuals, both side by side."
             )

@@ -153,7 +153,7 @@ class _Function(Subject):
         arrays = list(map(lift, leaves))
         if any(x.dtype.kind == "c" for x in arrays):
             raise UnsupportedError(
-                "Results must be real, and this one is complex. Use its .real and .imag, or abs()."
+                "Results must be real, and this one is complex. Use its .real and .imag."
             )
         self._aux, self._aux_structure = trees.flatten(aux)
         return [*lifted(arrays), *filter(is_taped, self._aux)]

@@ -82,8 +82,31 @@ def test_a_fit_on_its_bound_has_a_derivative():
 
 
 def test_many_controls_take_no_bounds():
-    with pytest.raises(InputError, match="takes no bounds beside constraints or over 30 entries"):
-        fit(tk.trace(lambda x: x - 1, np.zeros(31)), bounds=[0, 1])
+    with pytest.raises(InputError, match="takes no bounds beside constraints, or in a large"):
+        fit(tk.trace(lambda x: x - 1, np.zeros(201)), bounds=[0, 1])
+
+
+def test_a_small_field_with_a_bounded_number():
+    rng = np.random.default_rng(0)
+    A, data = rng.standard_normal((20, 61)), rng.standard_normal(20)
+    stacked = np.vstack([A, np.eye(60, 61)]), np.append(data, np.zeros(60))
+    exact = lsq_linear(*stacked, (np.append(np.full(60, -np.inf), 2), np.inf), "bvls").x
+    f = tk.trace(lambda p: A @ np.append(p["m"], p["s"]) - data, {"m": np.zeros(60), "s": 3.0})
+    best = fit(f, prior_precision={"m": 1, "s": 0}, bounds={"s": (2, None)})
+    assert_allclose([*best["m"], best["s"]], exact, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["Gauss-Newton", "L-BFGS-B"])
+def test_a_symmetric_guess_does_not_end_on_its_saddle(method):
+    times = np.linspace(0, 3, 20)
+    data = np.exp(-0.5 * times) + np.exp(-2 * times)
+
+    def misfit(rates):
+        residuals = np.exp(-rates[0] * times) + np.exp(-rates[1] * times) - data
+        return residuals if method == "Gauss-Newton" else residuals @ residuals
+
+    best = tk.minimize(tk.trace(misfit, np.ones(2)), method, options={"disp": False})
+    assert np.sort(best) == pytest.approx([0.5, 2], rel=1e-4)
 
 
 def test_many_constraints_need_no_tangent_rule():

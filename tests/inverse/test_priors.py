@@ -108,7 +108,6 @@ def test_a_large_operator_needs_only_products_beside_an_inner_product():
     ("arguments", "words"),
     [
         ({"method": "L-BFGS-B"}, 'method="Gauss-Newton"'),
-        ({"bounds": [0, 1]}, "takes no bounds"),
         ({"scale": -1}, "no maximum"),
         ({"prior_mean": 1.0}, "needs a prior_precision"),
         ({"prior_precision": 1.0, "prior_mean": np.ones(3)}, "prior_mean .* has shape"),

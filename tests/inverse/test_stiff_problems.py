@@ -47,7 +47,7 @@ def graded(size, count, largest):
 
 
 @pytest.mark.parametrize("largest", [1e3, 1e6, 1e9])
-@pytest.mark.parametrize("size", [20, 90])
+@pytest.mark.parametrize("size", [20, 90, 510])
 def test_precise_data(size, largest):
     J, u, s, v = graded(size, 20, largest)
     data = J @ np.cos(np.arange(size))
