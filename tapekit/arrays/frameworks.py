@@ -51,6 +51,7 @@ def lost_derivative(value: Any) -> str:
     package = str(of_array(value))
     return (
         f"This value has a derivative in {_TITLES[package]}, which the tape would lose. Make it a "
-        f"control, and pass it to tapekit.{package}.as_function(f). If a constant is meant, "
-        f"convert it to a NumPy array first{', after detach()' * (package == 'torch')}."
+        f"control, and pass it to tapekit.{package}.as_function(f). For a constant, or a "
+        f"control's first value, convert it to a NumPy array"
+        f"{', after detach()' * (package == 'torch')}."
     )

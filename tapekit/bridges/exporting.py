@@ -116,6 +116,22 @@ class Exported:
             return self._last
 
 
+class Function:
+    """The result of `as_function`. It is pickled as its functional, and copied as a function is."""
+
+    def __init__(self, run: Callable[..., Any], as_function: Any, functional: Any) -> None:
+        self.__name__, self._run, self._made_by = "as_function", run, (as_function, (functional,))
+
+    def __call__(self, *values: Any) -> Any:
+        return self._run(*values)
+
+    def __reduce__(self) -> Any:
+        return self._made_by
+
+    def __deepcopy__(self, memo: Any) -> Function:
+        return self
+
+
 class Derivatives:
     def __init__(
         self, flat: FlatFunctional, others: _OtherInputs | None = None, moved: Any = None

@@ -16,6 +16,7 @@ from tapekit.bridges import threads
 from tapekit.bridges.exporting import (
     Derivatives,
     Exported,
+    Function,
     check_order,
     cotangent_rule,
     not_real,
@@ -53,7 +54,7 @@ def as_function(functional: Any) -> Callable[..., Any]:
         x = exported.joined(jnp, [array.astype(float) for array in arrays])
         return exported.split(_bind(exported.derivatives(), False, x), lambda y: y.astype(dtype))
 
-    return function
+    return Function(function, as_function, functional)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from jax.extend import core
 from tapekit.bridges import threads
 from tapekit.bridges.calling import OnTensors
 from tapekit.bridges.operation import LinearMap, Trace
-from tapekit.errors import MissingRuleError, UnsupportedError
+from tapekit.errors import InputError, MissingRuleError, UnsupportedError
 from tapekit.ir.builder import spread
 from tapekit.ir.types import Mask, Values
 
@@ -27,14 +28,28 @@ _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 _PRINTING = {"debug_callback", "debug_print"}
 _CALLBACKS = {"io_callback", "tapekit"}
 _RULES = {"jvp": "tangent", "vjp": "gradient", "hvp": "Hessian action"}
+_X64 = 'begin the program with jax.config.update("jax_enable_x64", True)'
 _NO_RULE = NotImplementedError, TypeError, ValueError
 """What JAX raises for an operation that it cannot differentiate."""
 
 
 def traced(name: str, function: OnTensors, values: Values, taped: Mask) -> Trace:
     """`function` as it is now, with all that it closes over."""
-    program = _Program(function, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values])
+    try:
+        program = _Program(function, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values])
+    except TypeError as error:
+        if not re.search(r"(?s)(?=.*(float|int)32)(?=.*(float|int)64)", str(error)):
+            raise
+        raise InputError(
+            f"{name!r} runs in double precision, and mixes that with a 32-bit array. Make that "
+            f"array inside the function and without a dtype, or {_X64}. JAX says: {error}"
+        ) from error
     equations = list(_equations(program.jaxpr))
+    if not jax.config.jax_enable_x64 and any(map(_draws_64_bits, equations)):
+        raise UnsupportedError(
+            f"{name!r} runs in double precision, where a key gives other random numbers than in "
+            f"the rest of this program. Draw them outside and pass them as an argument, or {_X64}."
+        )
     for equation in equations:
         primitive = equation.primitive.name
         is_innermost = not any(core.jaxprs_in_params(equation.params))
@@ -205,6 +220,15 @@ def _along(function: Callable[[Any], Any], point: list[Any], ts: list[Any]) -> l
 
 def _has_custom_vjp(jaxpr: Any) -> bool:
     return any(equation.primitive.name == "custom_vjp_call" for equation in _equations(jaxpr))
+
+
+def _draws_64_bits(equation: Any) -> bool:
+    """Or takes a seed that JAX would cut to 32 bits without `jax_enable_x64`."""
+    primitive = equation.primitive.name
+    if primitive == "random_seed":
+        return bool(np.any(np.int64(getattr(equation.invars[0], "val", 0)) >> 32))
+    is_draw = primitive in ("random_bits", "random_gamma")
+    return is_draw and equation.outvars[0].aval.dtype.itemsize == 8
 
 
 def _is_continuous(value: Any) -> bool:

@@ -51,6 +51,11 @@ def call(function: Any, *args: Any, weights: Any = None) -> Any:
         return _TORCH.record(name, function, args)
     if not isinstance(function, torch.nn.Module):
         raise InputError("weights= is for modules. Give a function its weights as arguments.")
+    if isinstance(function, torch.jit.ScriptModule):
+        raise InputError(
+            "PyTorch cannot replace the weights of a TorchScript module. Pass the module that it "
+            "was made from, or leave out weights=."
+        )
     return _TORCH.record(name, partial(_run, function), (_by_name(name, function, weights), args))
 
 

@@ -10,16 +10,19 @@ import numpy as np
 import torch
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from tapekit.bridges.exporting import (
     HIGHEST_ORDER,
     Derivatives,
     Exported,
+    Function,
     check_order,
     cotangent_rule,
     not_real,
     tangent_rule,
 )
+from tapekit.errors import UnsupportedError
 from tapekit.torch.program import tensors_in
 
 
@@ -56,7 +59,7 @@ def as_function(functional: Any) -> Callable[..., Any]:
         y = _bind(exported.derivatives(), False, x)
         return exported.split(y, lambda part: part.to(device, dtype, copy=True))
 
-    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+    return Function(torch.compiler.disable(function), as_function, functional)
 
 
 def _tensor(value: Any) -> Any:
@@ -70,6 +73,11 @@ def _tensor(value: Any) -> Any:
 
 
 def _bind(derivatives: Derivatives, is_adjoint: bool, x: Any, *vectors: Any) -> Any:
+    if get_proxy_mode() is not None:  # The graph would hold the tape's result as a constant.
+        raise UnsupportedError(
+            "as_function cannot be part of a graph of make_fx, torch.export or "
+            "torch.func.linearize. Use torch.func.jvp for tangents, and torch.compile for speed."
+        )
     if any(map(is_legacy_batchedtensor, vectors)):
         return _bind_vectorized(derivatives, is_adjoint, x, *vectors)
     x = _LastPoint.apply(x) if len(vectors) == HIGHEST_ORDER else x

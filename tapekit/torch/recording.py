@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Flag, auto
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tapekit.errors import UnsupportedError
+from tapekit.torch import decompositions
 from tapekit.torch.program import (
     Program,
     Slot,
@@ -34,10 +35,17 @@ from tapekit.torch.program import (
 )
 
 _ATEN = torch.ops.aten
+_STATISTICS = {
+    _ATEN.native_layer_norm_backward.default: (3, 4),
+    _ATEN.native_batch_norm_backward.default: (5, 6),
+}
+"""The arguments that are a saved mean and variance. A replay computes them again."""
 _STAND_INS = {
     _ATEN.detach.default: _ATEN.alias.default,
     _ATEN.detach_.default: _ATEN.alias.default,
     _ATEN.lift_fresh.default: _ATEN.clone.default,
+    _ATEN._weight_norm_interface.default: decompositions.weight_norm,
+    **{op: partial(decompositions.norm_gradient, op) for op in _STATISTICS},
 }
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__float__", "__complex__", "apply_"}
 _COPYING_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
@@ -64,7 +72,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.name, self._program = name, Program(name)
         self.has_custom_rule = False
-        """Whether a `torch.autograd.Function` ran."""
+        """Whether a `torch.autograd.Function` ran, or a hook may change a gradient."""
         self.is_printing = False
         self._refusal: UnsupportedError | None = None
         self._slots: dict[int, tuple[Slot, Any, Any]] = {}
@@ -101,12 +109,13 @@ class Recorder(TorchDispatchMode):
         if self.is_printing or op.namespace == "profiler":
             return op(*args, **kwargs)
         self.has_custom_rule |= _is_in_custom_function()
-        inputs = list(tensors_in([*args, *kwargs.values()]))
+        read = [arg for i, arg in enumerate(args) if i not in _STATISTICS.get(op, ())]
+        inputs = list(tensors_in([*read, *kwargs.values()]))
         written = list(
             tensors_in([args[i] if i < len(args) else kwargs.get(key) for i, key in kind.writes])
         )
         if any(Flags.OUTSIDE in self.flags(tensor) for tensor in written):
-            raise self._has_state(f"writes into a tensor from outside (in {op})")
+            raise self.has_state(f"writes into a tensor from outside (in {op})")
         template = self._template(args), {k: self._template(v) for k, v in kwargs.items()}
         flags = reduce(or_, map(self.flags, inputs[kind.reads_from :]), Flags.NONE) & _DEPENDS
         if not written and len({x.dtype for x in inputs if is_continuous(x)}) > 1:
@@ -121,7 +130,7 @@ class Recorder(TorchDispatchMode):
         generator = kwargs.get("generator") or torch.default_generator
         before, result = generator.get_state(), op(*args, **kwargs)
         if not torch.equal(before, generator.get_state()):
-            raise self._has_state(f"draws random numbers (in {op})")
+            raise self.has_state(f"draws random numbers (in {op})")
         return result
 
     def _add_step(
@@ -178,7 +187,7 @@ class Recorder(TorchDispatchMode):
         self._refusal = UnsupportedError(message)
         return self._refusal
 
-    def _has_state(self, what: str) -> UnsupportedError:
+    def has_state(self, what: str) -> UnsupportedError:
         return self._refuse(
             f"{self.name!r} {what}, so a replay would not be the recorded function. For dropout "
             f"and batch normalisation, call module.eval() first. Pass other such values as "
@@ -203,6 +212,12 @@ class _Escapes(TorchFunctionMode):
             leaving = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | tuple)]
         if any(Flags.MOVES in recorder.flags(tensor) for tensor in tensors_in(leaving)):
             raise recorder.escape(f"{name.strip('_')}()")
+        if name == "register_hook" or getattr(function, "__self__", None) is Tensor.grad_fn:
+            recorder.has_custom_rule = True
+        if function is torch.nn.functional.batch_norm and getattr(args[1], "requires_grad", False):
+            if kwargs["training"]:
+                raise recorder.has_state("updates running statistics")
+            return decompositions.batch_norm(*args, *map(kwargs.get, ("weight", "bias", "eps")))
         if "attention" in name:  # Its fused kernels have no second derivative.
             with sdpa_kernel(SDPBackend.MATH):
                 return function(*args, **kwargs)

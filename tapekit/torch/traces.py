@@ -126,9 +126,9 @@ class Replayed(Trace):
         gs = _random_like(ys)
         if not _agree(_grad(ys, list(compress(xs, active)), gs), self._vjp(xs, active, gs)):
             raise MissingRuleError(
-                f"{self.name!r} has no Hessian action: it has a torch.autograd.Function whose "
-                f"backward is not the derivative of the operations in its forward. Write that part "
-                f"as a tapekit.primitive, with hvp=."
+                f"{self.name!r} has no Hessian action: by a hook or a torch.autograd.Function, its "
+                f"gradient is not the derivative of the operations in its forward pass. Write that "
+                f"part as a tapekit.primitive, with hvp=."
             )
 
     def _refuse_lost_paths(self, function: OnTensors, values: Values, taped: Mask) -> None:

@@ -54,3 +54,20 @@ def test_a_function_that_checks_the_type_alone_raises_its_own_error(use):
 def test_a_frameworks_constant_is_a_constant_on_the_tape(constant):
     for use in lambda x: x * constant, lambda x: np.asarray(constant) * x:
         assert tk.grad(lambda x, use=use: np.sum(use(x)))(np.zeros(2)).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("array", [torch.tensor, jnp.array])
+def test_a_frameworks_array_among_named_parameters_is_a_control(array):
+    def loss(p):
+        return (p["a"] - 2) ** 2 + np.sum(3 * p["w"] ** 2)
+
+    first = {"a": 1.0, "w": array([5.0, 8.0])}
+    for gradient in tk.grad(loss)(first), tk.trace(loss, first).derivative():
+        assert gradient["w"].tolist() == [30, 48]
+    assert tk.minimize(tk.trace(loss, first))["w"] == pytest.approx([0, 0], abs=1e-5)
+
+
+@pytest.mark.parametrize("use", [tk.trace, lambda f, p: tk.grad(f)(p)])
+def test_a_first_value_that_requires_a_gradient_raises(use):
+    with pytest.raises(tk.TapeError, match=r"first value.*detach"):
+        use(lambda p: p["a"] * np.sum(p["w"]), {"a": 1.0, "w": PARAMETER})

@@ -1,6 +1,8 @@
 """Functionals in PyTorch and JAX, against the same model in each framework's own operations."""
 
+import copy
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +19,10 @@ import torch
 from jax import lax
 from numpyro.distributions import Normal
 from numpyro.infer import MCMC, NUTS
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tapekit as tk
-from tapekit.errors import BranchError, InputError, MissingRuleError, SolveError
+from tapekit.errors import BranchError, InputError, MissingRuleError, SolveError, UnsupportedError
 from tapekit.scipy import sparse
 
 L = sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(3, 3))
@@ -415,3 +418,47 @@ def test_nuts_matches_a_closed_form_posterior(x64):
     # A thousand independent samples would have errors of 0.03 and 0.045.
     assert np.abs((samples.mean(0) - mean) / sizes).max() < 0.15
     assert np.abs((np.cov(samples.T) - covariance) / np.outer(sizes, sizes)).max() < 0.2
+
+
+@pytest.mark.parametrize("output", [0, 1])
+@pytest.mark.filterwarnings("ignore:as_function gives NaN")
+def test_a_failed_solve_reaches_every_output_and_derivative(output):
+    f = tk.trace(lambda z: [tk.solve_nonlinear(lambda u: u**2 - z[0], 1.0), z[1] ** 3], np.ones(2))
+    function, z = tk.jax.as_function(f), jnp.array([-1.0, 1.0])
+
+    def one(z):
+        return function(z)[output]
+
+    found = [one(z), jax.grad(one)(z), jax.jvp(one, (z,), (0 * z,))[1], jax.vjp(one, z)[1](0.0)]
+    found += [jax.hessian(one)(z), jax.jacfwd(jax.jacfwd(one))(z)]
+    assert all(np.isnan(each).all() for each in found)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_a_graph_of_pytorchs_runs_the_tape_or_raises():
+    cube, x = tk.torch.as_function(tk.trace(lambda x: x**3, np.ones(2))), torch.tensor([1.0, 2.0])
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return cube(x)
+
+    for capture in (
+        lambda: torch.func.linearize(cube, x),
+        lambda: make_fx(Model())(x),
+        lambda: torch.export.export(Model(), (x,)),
+    ):
+        with pytest.raises(UnsupportedError, match=r"Use torch\.func\.jvp"):
+            capture()
+    assert torch.func.jvp(cube, (x,), (x,))[1].tolist() == [3, 24]
+    assert torch.jit.trace(Model(), x)(2 * x).tolist() == [8, 64]
+
+
+@pytest.mark.parametrize("fw", [TORCH, JAX], ids=["torch", "jax"])
+def test_it_is_pickled_as_its_functional_is(fw):
+    cube = fw.bridge.as_function(tk.trace(lambda x: x**3, 1.0))
+    assert fw.func.grad(pickle.loads(pickle.dumps(cube)))(fw.array(2.0)) == 12
+    f = tk.trace(lambda x: fw.bridge.call(fw.xp.square, x), 1.0)
+    assert copy.deepcopy(fw.bridge.as_function(f))(fw.array(3.0)) == 9
+    for attempt in lambda: pickle.dumps(fw.bridge.as_function(f)), lambda: copy.deepcopy(f):
+        with pytest.raises(pickle.PicklingError, match="Record the model"):
+            attempt()

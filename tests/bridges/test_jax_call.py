@@ -8,7 +8,7 @@ from bridge_oracles import assert_same_sweeps, functional
 from jax import lax
 
 import tapekit as tk
-from tapekit.errors import MissingRuleError, UnsupportedError
+from tapekit.errors import InputError, MissingRuleError, UnsupportedError
 from tapekit.jax import call
 
 
@@ -142,3 +142,43 @@ def test_a_state_is_refused():
 def test_a_call_inside_a_transform_is_refused():
     with pytest.raises(UnsupportedError, match="as_function"):
         jax.grad(lambda x: call(jnp.sin, x))(1.0)
+
+
+DRAWS = [
+    lambda key: jax.random.normal(key, (4,)),
+    lambda key: jax.random.bernoulli(key, 0.5, (4,)),
+    lambda key: jax.random.randint(key, (4,), 0, 9),
+    lambda key: jax.random.gamma(key, 2.0, (4,)),
+    lambda key: jax.random.normal(jax.random.key(-1), (4,), jnp.float32),
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_key_gives_the_programs_own_numbers_or_raises(draw):
+    def noisy(x):
+        return x * draw(jax.random.key(0))
+
+    with pytest.raises(UnsupportedError, match=r"Draw them outside.*jax_enable_x64"):
+        call(noisy, np.ones(4))
+    with jax.enable_x64(True):
+        assert call(noisy, np.ones(4)) == pytest.approx(np.array(noisy(np.ones(4))))
+
+
+def test_a_carry_in_single_precision_raises_with_a_remedy():
+    def total(x, zero=None):
+        return lax.scan(lambda s, y: (s + y, None), jnp.zeros(()) if zero is None else zero, x)[0]
+
+    outside = jnp.zeros(())
+    with pytest.raises(InputError, match="Make that array inside the function"):
+        call(lambda x: total(x, outside), np.ones(3))
+    assert call(total, np.ones(3)) == 3
+
+
+def test_a_scan_takes_jaxs_arrays_and_keys(x64):
+    def step(u, row):
+        return call(lambda u, a, key: u * a * jax.random.normal(key), u, *row), None
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    rows = jnp.full(3, 2.0), jax.random.key_data(keys)
+    wanted = 8 * np.prod([jax.random.normal(key) for key in keys])
+    assert tk.grad(lambda u: tk.scan(step, u, rows)[0])(1.0) == pytest.approx(wanted)

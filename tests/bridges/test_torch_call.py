@@ -323,3 +323,76 @@ def test_a_network_recovers_a_conductivity_through_a_newton_solve():
     assert error() > 0.3
     optimiser.step(closure)
     assert error() < 0.05
+
+
+def force(energy):
+    def gradient(x):
+        total = energy(x).flatten().cumsum(0).sin().sum()
+        return torch.autograd.grad(total, x, create_graph=True)[0]
+
+    return gradient
+
+
+NORMALISED = {
+    "rows of weights": lambda x: torch._weight_norm(x.view(3, 4), x[:3, None], 0),
+    "columns of weights": lambda x: torch._weight_norm(x.view(3, 4), x[None, :4], 1),
+    "layer": force(lambda x: nn.functional.layer_norm(x.view(3, 4), (4,), x[:4], x[4:8])),
+    "layer, in single precision": force(nn.LayerNorm(12)),
+    "instance": force(lambda x: nn.functional.instance_norm(x.view(1, 3, 4), weight=x[:3])),
+    "batch": force(lambda x: nn.functional.batch_norm(x.view(4, 3), None, None, training=True)),
+    "batch, in evaluation": force(lambda x: EVALUATING(x.view(4, 3))),
+    "group": force(lambda x: nn.functional.group_norm(x.view(1, 4, 3), 2, x[:4], x[4:8])),
+}
+EVALUATING = nn.BatchNorm1d(3).eval()
+
+
+@pytest.mark.parametrize("name", NORMALISED)
+def test_a_fused_normalisation_has_true_hessian_actions(name):
+    first, x, v = np.random.default_rng(0).normal(size=(3, 12))
+    f = tk.trace(lambda x: np.sum(np.sin(call(NORMALISED[name], x))), first)
+    plain = NORMALISED[name](torch.tensor(x).float().requires_grad_()).sin().sum().item()
+    (above, up), (below, down) = [(f(x + h * v), f.derivative()) for h in (1e-6, -1e-6)]
+    assert f(x) == pytest.approx(plain, rel=1e-4)
+    assert [f.derivative() @ v, f.tlm(v)] == pytest.approx([(above - below) / 2e-6] * 2)
+    assert f.hessian(v) == pytest.approx((up - down) / 2e-6, rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda y: y.register_hook(lambda g: 2 * g),
+        lambda y: y.grad_fn.register_prehook(lambda gs: (2 * gs[0],)),
+    ],
+)
+def test_a_hook_is_a_custom_gradient(hook):
+    def square(x):
+        hook(y := x * x)
+        return y
+
+    f = tk.trace(lambda x: call(square, x), 1.0)
+    assert (f(3.0), f.derivative(), f.tlm(1.0)) == (9, 12, 12)
+    with pytest.raises(MissingRuleError, match="by a hook"):
+        f.hessian(1.0)
+
+
+def test_the_weights_may_be_a_state_dict_with_running_statistics():
+    module, x = nn.BatchNorm1d(3).double(), np.arange(12.0).reshape(2, 3, 2)
+    with pytest.raises(UnsupportedError, match=r"module\.eval\(\)"):
+        call(module, x, weights=module.state_dict())
+    module(torch.tensor(x))
+    weights = module.eval().state_dict()
+    assert call(module, x, weights=weights) == pytest.approx(
+        module(torch.tensor(x)).detach().numpy()
+    )
+    gradient = tk.trace(lambda w: np.sum(call(module, x, weights=w)), weights).derivative()
+    assert gradient["bias"].tolist() == [4, 4, 4]
+    assert gradient["running_mean"] == pytest.approx(
+        -4 / np.sqrt(module.running_var.numpy() + 1e-5)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_weights_of_a_script_cannot_be_replaced():
+    module = nn.Linear(1, 1)
+    with pytest.raises(InputError, match="module that it was made from"):
+        call(torch.jit.script(module), np.ones(1), weights=module.state_dict())
