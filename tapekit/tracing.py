@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from inspect import Parameter, signature
 from typing import Any, NamedTuple, Self
@@ -16,16 +16,22 @@ from tapekit import trees
 from tapekit.arrays import lifting, recording
 from tapekit.arrays.array import Array, carrier, is_taped
 from tapekit.errors import InputError, UnsupportedError
-from tapekit.ir.types import Value
+from tapekit.graph.wiring import LEAF
+from tapekit.ir.types import Value, is_continuous
 from tapekit.named import NamedFunctional
 from tapekit.ops.moves import Copy
+from tapekit.scans.surroundings import Surroundings, name_of
 from tapekit.sweeps.replay import needs_new_recording
+from tapekit.sweeps.store import Store
 from tapekit.tape import calls
 from tapekit.tape.functional import OPTIONS, ReducedFunctional
 from tapekit.tape.null_spaces import singular_nodes
 from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.working import push_tape
 from tapekit.transforms.methods import note_taken
+
+_MOST_ENTRIES = 2**16
+"""So many of an array show whether it has been changed."""
 
 
 def trace(function: Callable[..., Any], controls: Any, **options: Any) -> ReducedFunctional:
@@ -182,24 +188,57 @@ class _Traced(ReducedFunctional):
     _singular_replays: int | None = None
     """Since it went from regular solves to singular ones, as at a wild trial point."""
     _sample: tuple[list[Value], list[Value]]
+    _read: tuple[dict[Any, Any], dict[Any, Value]] | None = None
+    """At the last recording: the function's surroundings, and the inputs that had been set."""
 
     def __init__(self, function: Callable[..., Any], controls: Any, options: Any) -> None:
         self._function, self._given = function, controls
-        self._start(options, [variable_of(control).own_value() for control in Enlist(controls)])
+        self._start(options, [variable_of(control).own_value() for control in Enlist(controls)], {})
 
-    def _start(self, options: dict[str, Any], point: list[Value]) -> None:
-        with push_tape() as tape:
+    def _start(self, options: dict[str, Any], point: list[Value], others: dict[Any, Value]) -> None:
+        with _showing(others), push_tape() as tape:
             result = self._function(*map(_argument, Enlist(self._given), point))
             outputs = Enlist(result)
             functional = outputs.delist(list(map(_output, outputs)))
         # Half of a new functional would not work, so the old one stays until all is ready.
-        fresh = ReducedFunctional(functional, self._given, tape=tape, **options)
+        with _showing(others):
+            fresh = ReducedFunctional(functional, self._given, tape=tape, **options)
         recorded = [variable.own_value() for variable in fresh._output_variables]
         self.__dict__.update(vars(fresh), _sample=(point, recorded))
+        self._read = self._surroundings(), others
+
+    def _surroundings(self) -> dict[Any, Any]:
+        with suppress(Exception):  # An object that cannot be looked into is no reason to refuse.
+            return Surroundings(self._function, None, _MOST_ENTRIES).fingerprint()
+        return {}
+
+    def _require_same_function(self) -> None:
+        """A replay has the old values of what the function reads, and a recording the new ones."""
+        if self._read is None:
+            return
+        (before, others), (point, outputs) = self._read, self._sample
+        now = self._surroundings()
+        changed = [path for path in before if now.get(path, before[path]) != before[path]]
+        if not changed:
+            return
+        # It may be a log or a cache, so the function has to show it.
+        again = self._retracer()(point, others)
+        ours, theirs = (_constants(each._path.store) for each in (self, again))
+        if not are_alike(outputs, again._sample[1]) or (
+            list(map(np.shape, ours)) == list(map(np.shape, theirs)) and not are_alike(ours, theirs)
+        ):
+            names = ", ".join(dict.fromkeys(f"`{name_of(path)}`" for path in changed))
+            raise InputError(
+                f"trace has to record its function again here, and that now computes something "
+                f"else than at the last recording. Changed since then: {names}. Bind a loop's "
+                f"variable with functools.partial, make data that changes a control, or trace the "
+                f"function anew."
+            )
 
     @calls.alone()
     def _record(self) -> None:
         """At the point, which includes the inputs that the function closes over."""
+        self._require_same_function()
         old, remembered = self._path.store, (self._last_weights, self._last_direction)
         options = {name: getattr(self, name) for name in OPTIONS}
         point = [old.values[slot] for slot in self._path.inputs]
@@ -207,8 +246,7 @@ class _Traced(ReducedFunctional):
         others = {
             v: old.values[s] for v, s in moved.items() if s not in self._path.inputs and v.spec
         }
-        with _showing(others):
-            self._start({**options, "prune_replay": self._prune_replay}, point)
+        self._start({**options, "prune_replay": self._prune_replay}, point, others)
         new, find = self._path.store, self._recorder.find
         new.turns = old.turns
         new.turns.missed = None
@@ -250,12 +288,27 @@ class _Traced(ReducedFunctional):
     jacobian = _recording_again(ReducedFunctional.jacobian)
 
 
+def _constants(store: Store) -> list[Value]:
+    graph = store.graph
+    leaves = (slot for slot, node in enumerate(graph.wiring.producer) if node == LEAF)
+    return [
+        store.values[s] for s in leaves if not graph.variables[s] and is_continuous(graph.specs[s])
+    ]
+
+
+def are_alike(ours: list[Value], theirs: list[Value]) -> bool:
+    """Up to the tolerance of a solver that starts from its last solution."""
+    return list(map(np.shape, ours)) == list(map(np.shape, theirs)) and all(
+        a is None or b is None or np.allclose(a, b, 1e-6, 1e-12, True) for a, b in zip(ours, theirs)
+    )
+
+
 class Retracer(NamedTuple):
     function: Callable[..., Any]
     sample: tuple[list[Value], list[Value]]
     """A point and the outputs there, by which another process checks its `function`."""
 
-    def __call__(self, point: list[Value], others: dict[Any, Value]) -> ReducedFunctional:
+    def __call__(self, point: list[Value], others: dict[Any, Value]) -> _Traced:
         """A functional of new controls, recorded with these values of what it closes over."""
         with _showing(others):
             return _Traced(self.function, list(map(_control, point)), {})

@@ -7,7 +7,7 @@ whether a result goes straight into another operator, so that nothing else can h
 from __future__ import annotations
 
 import dis
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType, FrameType
 from typing import Any
 from weakref import ref
@@ -46,6 +46,7 @@ class _Handover:
 
 def apply(ufunc: np.ufunc, left: Any, right: Any, a: Any, b: Any, caller: FrameType) -> Array:
     """`ufunc` of two operands whose data are `a` and `b`, for the operator that `caller` runs."""
+    _keep_freed_memory()
     takes, gives = _handovers(caller.f_code, caller.f_lasti)
     out = None
     for handover in takes:
@@ -59,6 +60,13 @@ def apply(ufunc: np.ufunc, left: Any, right: Any, a: Any, b: Any, caller: FrameT
     if gives is not None:
         gives.offer(result)
     return result
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc returns free memory above twice the largest block that it has freed, and maps it again
+    page by page. That can triple the time of a step, so this frees a large one."""
+    np.empty(2**23, np.uint8)
 
 
 def _can_hold(data: Any, other: Any) -> bool:

@@ -67,6 +67,7 @@ def _state(functional: ReducedFunctional, memo: dict[int, Any] | None) -> State:
         ours = {name: getattr(functional, name) for name in ("_last_weights", "_last_direction")}
         if isinstance(functional, _Traced):
             del attributes["_given"], attributes["_function"]
+            attributes.pop("_read", None)
             closes_over = traces.closes_over_the_point(functional._path)
             function = traces.function_for_a_copy(functional._retracer(), closes_over, memo)
             ours.update(_function=function, _sample=attributes.pop("_sample"))

@@ -8,7 +8,6 @@ from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 from pyadjoint import stop_annotating
 from pyadjoint.enlisting import Enlist
 
@@ -18,7 +17,7 @@ from tapekit.errors import BranchError
 from tapekit.pickling import users
 from tapekit.pickling.module_state import ModuleState
 from tapekit.tape.working import push_tape
-from tapekit.tracing import Retracer
+from tapekit.tracing import Retracer, are_alike
 
 _UNPICKLED = (
     "its function could not be pickled. Define that at the top level of a module, or choose with "
@@ -80,10 +79,7 @@ class Sent:
         with push_tape():
             results = Enlist(function(*map(lifting.array, self.point)))
             found = [data_of(lifting.lift(result)) for result in results]
-        return list(map(np.shape, found)) == list(map(np.shape, self.outputs)) and all(
-            np.allclose(a, b, rtol=1e-6, atol=1e-12, equal_nan=True)
-            for a, b in zip(found, self.outputs)
-        )
+        return are_alike(found, self.outputs)
 
 
 def function_for_a_copy(retracer: Retracer, closes_over: bool, memo: dict[int, Any] | None) -> Any:

@@ -1,7 +1,7 @@
 """The Python state that a step can reach. If a call changes it, a later turn may differ.
 
 It follows closures, defaults, containers, and the globals and attributes that the user's code
-names. Of libraries it sees only random generators and iterators.
+names. Of libraries it sees only random generators, iterators, sparse matrices and networks.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from pyadjoint import AdjFloat, OverloadedType, Tape
 
 from tapekit.arrays.array import Array, root_of
 from tapekit.arrays.callers import is_installed
+from tapekit.arrays.nests import is_scipy_sparse
 from tapekit.arrays.python_functions import cells_of, code_within, names_in
 from tapekit.errors import UnsupportedError
 
@@ -58,10 +59,10 @@ Part = tuple[Hashable, Any]
 
 class Surroundings:
     """A snapshot of that state. `settings` are the parts of the step's arguments that are no
-    arrays."""
+    arrays. Of an array with more than `most` entries, it samples so many."""
 
-    def __init__(self, step: Any, settings: Any) -> None:
-        self.may_be_taped = False
+    def __init__(self, step: Any, settings: Any, most: int = sys.maxsize) -> None:
+        self.may_be_taped, self._most = False, most
         self._marks: dict[Path, Hashable] = {}
         self.values: dict[Path, Any] = {}
         """All that it has reached, each after its container."""
@@ -89,18 +90,22 @@ class Surroundings:
         """Raise if `later` differs, but for a count or a list that the code only adds to."""
         for path, mark in later._marks.items():
             if mark != self._marks.get(path, mark):
-                name, uses = _name(path), product(later.codes, later._names_of(path))
+                name, uses = name_of(path), product(later.codes, later._names_of(path))
                 if not (type(mark) is int and all(starmap(_only_adds, uses))):
                     raise UnsupportedError(
                         f"The step changes `{name}`, so a later turn may differ from the first. "
                         f"{REMEDY}"
                     )
 
+    def fingerprint(self) -> dict[Path, Hashable]:
+        """What a later one equals if nothing has changed. It keeps none of the values alive."""
+        return {path: id(value) for path, value in self.values.items()} | self._marks
+
     def _names_of(self, path: Path) -> set[str]:
         """Those of the variables that hold the value, or a container of it."""
         last = max(k for k, key in enumerate(path) if isinstance(key, str))
         others = (self._aliases.get(path[: k + 1], ()) for k in range(last, len(path)))
-        return set(map(_name, chain([path], *others)))
+        return set(map(name_of, chain([path], *others)))
 
     def _visit(self, path: Path, value: Any) -> Iterable[Part]:
         """Notes the value's mark, and gives its parts."""
@@ -112,7 +117,7 @@ class Surroundings:
             self._aliases[self._seen[id(value)][0]].append(path)
             return ()
         self._seen[id(value)] = path, value
-        if (mark := _mark(value)) is not None:
+        if (mark := _mark(value, self._most)) is not None:
             self._marks[path] = mark
         if issubclass(kind, Array):
             self.may_be_taped |= root_of(value)._taped
@@ -172,7 +177,7 @@ class Surroundings:
             self._namespaces.append((path, dict(namespace)))
 
 
-def _name(path: Path) -> str:
+def name_of(path: Path) -> str:
     return next(key for key in reversed(path) if isinstance(key, str))
 
 
@@ -180,20 +185,25 @@ def _package(code: Any) -> str:
     return str(getattr(code, "__module__", None)).partition(".")[0]
 
 
-def _mark(value: Any) -> Hashable:
+def _mark(value: Any, most: int = sys.maxsize) -> Hashable:
     """A fingerprint of the value, without its parts. Only a count or a length is an integer."""
     kind = type(value)
     if issubclass(kind, Array):
         root = root_of(value)
         if not root._taped:
-            return _mark(np.asarray(value._current()))
+            return _mark(np.asarray(value._current()), most)
         home = getattr(root._variable, "home", None)
         # What depends on the step's arguments refuses to be read by a later turn.
         return "the step's" if home and home.wiring.refusal else (id(root), root._version)
     if kind is AdjFloat:
         return (id(value),)
     if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
-        return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        part = value if value.size <= most else value.flat[:: value.size // most | 1]
+        return value.shape, zlib.crc32(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+    if is_scipy_sparse(value) and hasattr(value, "data"):
+        return _mark(value.data, most)
+    if _package(kind) == "torch" and hasattr(value, "parameters"):
+        return tuple((id(x), x._version) for x in (*value.parameters(), *value.buffers()))
     if issubclass(kind, list | dict | set | deque):
         return len(value)
     if issubclass(kind, np.random.Generator):

@@ -396,3 +396,12 @@ def test_the_weights_of_a_script_cannot_be_replaced():
     module = nn.Linear(1, 1)
     with pytest.raises(InputError, match="module that it was made from"):
         call(torch.jit.script(module), np.ones(1), weights=module.state_dict())
+
+
+def test_a_trace_refuses_to_record_again_with_other_weights():
+    net = torch.nn.Linear(1, 1).double()
+    f = tk.trace(lambda x: tk.torch.call(net, x if x[0] > 0 else -x)[0], np.ones(1))
+    with torch.no_grad():
+        net.weight += 1
+    with pytest.raises(tk.TapeError, match="Changed since then: `net`"):
+        f(-np.ones(1))

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pyadjoint
@@ -167,3 +168,35 @@ def test_an_operator_records_again_after_an_update():
     f = tk.trace(lambda x: x**2 if x[0] > 0 else 3 * x, np.ones(2))
     f.controls[0].update(-np.ones(2))
     assert (f.jacobian_operator() @ np.eye(2)).tolist() == [[3, 0], [0, 3]]
+
+
+CHANGED = "now computes something else.*Changed since then: .*`{}`"
+
+
+def test_a_loop_variable_that_has_moved_on_is_refused():
+    shots = [tk.trace(lambda x: kinked(x - level), 5.0) for level in (1.0, 2.0)]  # noqa: B023
+    assert shots[0](4.0) == 9 and shots[1](0.0) == 2
+    with pytest.raises(tk.TapeError, match=CHANGED.format("level")):
+        shots[0](0.0)
+    assert shots[0](3.0) == 4
+    bound = [tk.trace(partial(lambda a, x: kinked(x - a), level), 5.0) for level in (1.0, 2.0)]
+    assert [f(0.0) for f in bound] == [1, 2]
+
+
+@pytest.mark.parametrize("start", [0.0, 1.0, {"x": 1.0}])
+@pytest.mark.parametrize("size", [1, 300_000])
+def test_data_that_was_overwritten_is_refused(start, size):
+    data, is_named = np.ones(size), isinstance(start, dict)
+    f = tk.trace(lambda p: np.sum(data * kinked(1 + (p["x"] if is_named else p)) - data), start)
+    data[:] = 5
+    with pytest.raises(tk.TapeError, match=CHANGED.format("data")):
+        f({"x": -2.0} if is_named else -2.0)
+
+
+def test_a_change_that_the_function_does_not_feel_is_allowed():
+    log, data = [], tk.array(1.0)
+    f = tk.trace(lambda x: log.append(1) or data * kinked(x), 2.0)
+    for point, factor in (-1.0, 2.0), (3.0, 3.0), (-2.0, 4.0):
+        log.append("outside")
+        tk.Control(data).update(factor)
+        assert f(point) == factor * kinked(point)
