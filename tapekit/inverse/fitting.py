@@ -19,12 +19,13 @@ from tapekit.inverse.problem import FEW, Problem
 from tapekit.inverse.remainder import inverse_root
 from tapekit.ir.types import Value
 
-_MOST_CONTROLS, _MOST_SWEEPS = 500, 200
+_MOST_CONTROLS, _MOST_SWEEPS, _MOST_ENTRIES = 500, 200, 10**7
 
 
 def is_small(rows: int, columns: int) -> bool:
     """Whether a Jacobian and its SVD cost little more than the conjugate gradients of a step."""
-    return columns <= _MOST_CONTROLS and min(rows, columns) <= _MOST_SWEEPS
+    has_room = columns <= _MOST_CONTROLS and rows * columns <= _MOST_ENTRIES
+    return has_room and min(rows, columns) <= _MOST_SWEEPS
 
 
 def fit(

@@ -81,9 +81,10 @@ def test_a_fit_on_its_bound_has_a_derivative():
     assert f.derivative() == pytest.approx([2, 1.5])
 
 
-def test_many_controls_take_no_bounds():
+@pytest.mark.parametrize(("rows", "columns"), [(201, 201), (2, 501), (100_001, 100)])
+def test_a_large_problem_takes_no_bounds(rows, columns):
     with pytest.raises(InputError, match="takes no bounds beside constraints, or in a large"):
-        fit(tk.trace(lambda x: x - 1, np.zeros(201)), bounds=[0, 1])
+        fit(tk.trace(lambda x: x[0] - np.ones(rows), np.zeros(columns)), bounds=[0, 1])
 
 
 def test_a_small_field_with_a_bounded_number():
