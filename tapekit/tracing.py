@@ -30,9 +30,6 @@ from tapekit.tape.variables import StoredVariable, variable_of
 from tapekit.tape.working import push_tape
 from tapekit.transforms.methods import note_taken
 
-_MOST_ENTRIES = 2**16
-"""So many of an array show whether it has been changed."""
-
 
 def trace(function: Callable[..., Any], controls: Any, **options: Any) -> ReducedFunctional:
     """`function` as a functional, which records it again wherever it would take another path.
@@ -209,7 +206,7 @@ class _Traced(ReducedFunctional):
 
     def _surroundings(self) -> dict[Any, Any]:
         with suppress(Exception):  # An object that cannot be looked into is no reason to refuse.
-            return Surroundings(self._function, None, _MOST_ENTRIES).fingerprint()
+            return Surroundings(self._function, None).fingerprint()
         return {}
 
     def _require_same_function(self) -> None:

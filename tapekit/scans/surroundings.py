@@ -59,10 +59,10 @@ Part = tuple[Hashable, Any]
 
 class Surroundings:
     """A snapshot of that state. `settings` are the parts of the step's arguments that are no
-    arrays. Of an array with more than `most` entries, it samples so many."""
+    arrays."""
 
-    def __init__(self, step: Any, settings: Any, most: int = sys.maxsize) -> None:
-        self.may_be_taped, self._most = False, most
+    def __init__(self, step: Any, settings: Any) -> None:
+        self.may_be_taped = False
         self._marks: dict[Path, Hashable] = {}
         self.values: dict[Path, Any] = {}
         """All that it has reached, each after its container."""
@@ -117,7 +117,7 @@ class Surroundings:
             self._aliases[self._seen[id(value)][0]].append(path)
             return ()
         self._seen[id(value)] = path, value
-        if (mark := _mark(value, self._most)) is not None:
+        if (mark := _mark(value)) is not None:
             self._marks[path] = mark
         if issubclass(kind, Array):
             self.may_be_taped |= root_of(value)._taped
@@ -185,23 +185,24 @@ def _package(code: Any) -> str:
     return str(getattr(code, "__module__", None)).partition(".")[0]
 
 
-def _mark(value: Any, most: int = sys.maxsize) -> Hashable:
+def _mark(value: Any) -> Hashable:
     """A fingerprint of the value, without its parts. Only a count or a length is an integer."""
     kind = type(value)
     if issubclass(kind, Array):
         root = root_of(value)
         if not root._taped:
-            return _mark(np.asarray(value._current()), most)
+            return _mark(np.asarray(value._current()))
         home = getattr(root._variable, "home", None)
         # What depends on the step's arguments refuses to be read by a later turn.
         return "the step's" if home and home.wiring.refusal else (id(root), root._version)
     if kind is AdjFloat:
         return (id(value),)
+    if kind is np.memmap and value.mode == "r":
+        return None  # The program cannot write into it, and it may be huge.
     if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
-        part = value if value.size <= most else value.flat[:: value.size // most | 1]
-        return value.shape, zlib.crc32(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     if is_scipy_sparse(value) and hasattr(value, "data"):
-        return _mark(value.data, most)
+        return _mark(value.data)
     if _package(kind) == "torch" and hasattr(value, "parameters"):
         return tuple((id(x), x._version) for x in (*value.parameters(), *value.buffers()))
     if issubclass(kind, list | dict | set | deque):

@@ -200,3 +200,11 @@ def test_a_change_that_the_function_does_not_feel_is_allowed():
         log.append("outside")
         tk.Control(data).update(factor)
         assert f(point) == factor * kinked(point)
+
+
+def test_one_changed_entry_of_a_large_array_is_refused():
+    data = np.ones(300_000)
+    f = tk.trace(lambda x: data[1] * kinked(x), 2.0)
+    data[1] = 5
+    with pytest.raises(tk.TapeError, match=CHANGED.format("data")):
+        f(-2.0)
