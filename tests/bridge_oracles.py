@@ -1,9 +1,13 @@
 """Compares a function in a framework with the same one in taped NumPy."""
 
 import numpy as np
+import skfem
+from skfem.helpers import dot, grad
 
 import tapekit as tk
-from tapekit import trees
+from tapekit import fem, trees
+
+V = skfem.Basis(skfem.MeshTri().refined(3), skfem.ElementTriP1())
 
 
 def functional(function, *values):
@@ -34,3 +38,14 @@ def assert_same_sweeps(function, oracle, *shapes, tolerance=1e-11):
 
 def by_hand(x, w1, b1, w2, b2):
     return np.tanh(x @ w1 + b1) @ w2 + b2
+
+
+def temperature(law):
+    form = skfem.LinearForm(lambda v, w: law(w.T) * dot(grad(w.T), grad(v)) - 20 * v)
+
+    def residual(T):
+        r = fem.assemble(form, V, T=T)
+        r[V.get_dofs()] = T[V.get_dofs()]
+        return r
+
+    return tk.solve_nonlinear(residual, V.zeros())

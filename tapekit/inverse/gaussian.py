@@ -180,12 +180,8 @@ def _refuse_undetermined(direction: Value, name_of: Callable[[int], str]) -> NoR
 def without_prior(action: Action, size: int, name_of: Callable[[int], str]) -> Gaussian:
     _require_few(size)
     hessian = action(np.eye(size))
-    units = np.sqrt(np.abs(hessian.diagonal()))
-    units[units == 0] = 1.0
-    scaled = hessian / np.outer(units, units)
-    values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
-    # The asymmetry shows how exact the products are, as through an iterative solver.
-    if values[0] <= max(_UNDETERMINED * values[-1], 10 * np.abs(scaled - scaled.T).max()):
+    values, vectors, _, asymmetry = spectrum.in_own_units(hessian)
+    if values[0] <= max(_UNDETERMINED * values[-1], 10 * asymmetry):
         if values[0] < -np.sqrt(_UNDETERMINED) * abs(values[-1]):
             names = ", ".join(_main_entries(vectors[:, 0], name_of))
             raise SolveError(

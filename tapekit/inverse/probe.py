@@ -53,8 +53,10 @@ def lower_nearby(descent: Descent, start: Value) -> Iterate | None:
 def _off_a_saddle(descent: Descent, margin: float) -> Iterate | None:
     """If two of a few controls are equal, a lower point along the most negative curvature."""
     problem, (y, value, _), free = descent.problem, descent.current, descent.free_entries()
+    if free.size > FEW:
+        return None
     x = np.sort(problem.controls(y)[free])
-    if free.size > FEW or not (np.diff(x) < 1e-6 * np.abs(x[1:])).any():
+    if not (np.diff(x) < 1e-6 * np.abs(x[1:])).any():
         return None
     with suppress(BranchError):
         sizes = np.maximum(np.abs(y[free]), 1e-3 * norm(y))
@@ -63,9 +65,8 @@ def _off_a_saddle(descent: Descent, margin: float) -> Iterate | None:
         step = np.zeros(y.size)
         step[free] = sizes * directions[:, 0]
         for share in (1e-2, -1e-2, 1e-3, -1e-3) if curvatures[0] < 0 else ():
-            if (
-                trial := descent.evaluate(problem.clipped(y + share * step))
-            ).value < value - margin:
+            trial = descent.evaluate(problem.clipped(y + share * step))
+            if trial.value < value - margin:
                 return trial
     return None
 

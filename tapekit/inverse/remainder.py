@@ -10,6 +10,7 @@ from numpy.linalg import norm
 
 from tapekit.inverse.conjugate import FLAT, ConjugateDirections
 from tapekit.inverse.problem import Problem
+from tapekit.inverse.spectrum import in_own_units
 from tapekit.ir.types import Value
 
 _DIRECTIONS = 5
@@ -72,9 +73,6 @@ def under_prior(gradient: Value, hessian: Callable[[Value], Value], accuracy: fl
 
 def inverse_root(hessian: Value) -> Value:
     """A matrix B for which B Bᵀ inverts the curvatures that are above the Hessian's own errors."""
-    units = np.sqrt(np.abs(hessian.diagonal()))
-    units[units == 0] = 1.0
-    scaled = hessian / np.outer(units, units)
-    values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
-    is_clear = values > max(FLAT * values[-1], np.abs(scaled - scaled.T).max())
+    values, vectors, units, asymmetry = in_own_units(hessian)
+    is_clear = values > max(FLAT * values[-1], asymmetry)
     return vectors[:, is_clear] / np.outer(units, np.sqrt(values[is_clear]))

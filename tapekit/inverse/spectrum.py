@@ -125,3 +125,15 @@ def _most_copies(values: Value, errors: Value) -> int:
     ordered = np.sort(values)
     ends = np.searchsorted(ordered, [values - 10 * errors, values + 10 * errors])
     return int(np.max(ends[1] - ends[0], initial=0))
+
+
+def in_own_units(hessian: Value) -> tuple[Value, Value, Value, float]:
+    """The ascending eigenpairs of a dense Hessian that is scaled to a unit diagonal, and its units.
+
+    Last comes its asymmetry, which shows the errors of its products, as of an iterative solver.
+    """
+    units = np.sqrt(np.abs(hessian.diagonal()))
+    units[units == 0] = 1.0
+    scaled = hessian / np.outer(units, units)
+    values, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
+    return values, vectors, units, float(np.abs(scaled - scaled.T).max())

@@ -4,14 +4,11 @@ import ctypes
 
 import numpy as np
 import pytest
-import skfem
 import torch
-from bridge_oracles import assert_same_sweeps, by_hand, functional
-from skfem.helpers import dot, grad
+from bridge_oracles import assert_same_sweeps, by_hand, functional, temperature
 from torch import nn
 
 import tapekit as tk
-from tapekit import fem
 from tapekit.errors import BranchError, InputError, MissingRuleError, UnsupportedError
 from tapekit.torch import as_function, call
 
@@ -291,17 +288,7 @@ def test_bad_weights():
 
 
 def test_a_network_recovers_a_conductivity_through_a_newton_solve():
-    V, net = skfem.Basis(skfem.MeshTri().refined(3), skfem.ElementTriP1()), network().double()
-
-    def temperature(law):
-        form = skfem.LinearForm(lambda v, w: law(w.T) * dot(grad(w.T), grad(v)) - 20 * v)
-
-        def residual(T):
-            r = fem.assemble(form, V, T=T)
-            r[V.get_dofs()] = T[V.get_dofs()]
-            return r
-
-        return tk.solve_nonlinear(residual, V.zeros())
+    net = network().double()
 
     def misfit(weights):
         T = temperature(lambda T: np.exp(call(net, T[..., None], weights=weights)[..., 0]))

@@ -6,28 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import skfem
 import tensorflow as tf
-from skfem.helpers import dot, grad
+from bridge_oracles import temperature
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tapekit as tk
-from tapekit import fem
 from tapekit.tensorflow import call
 
 ROOT = Path(__file__).parents[2]
-V = skfem.Basis(skfem.MeshTri().refined(3), skfem.ElementTriP1())
-
-
-def temperature(law):
-    form = skfem.LinearForm(lambda v, w: law(w.T) * dot(grad(w.T), grad(v)) - 20 * v)
-
-    def residual(T):
-        r = fem.assemble(form, V, T=T)
-        r[V.get_dofs()] = T[V.get_dofs()]
-        return r
-
-    return tk.solve_nonlinear(residual, V.zeros())
 
 
 def true_law(T):
