@@ -118,7 +118,7 @@ def compare_at(call, kinds, inputs, expected, with_gradient, rtol):
 
     wanted = [np.asarray(part) for part in parts_of(expected, expected)]
     if not all(map(is_same, wanted, plain(inputs))):
-        return "not run"  # It draws random numbers, or gives memory as it found it.
+        return "not run"  # It draws random numbers.
     with tk.push_tape():
         taped = [tk.array(x) for x in inputs]
         controls, given = [tk.Control(x) for x in taped], iter(taped)

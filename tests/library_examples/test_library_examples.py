@@ -46,18 +46,27 @@ FLOORS = {
 NO_DIFFERENCES = {"round", "around", "minres", "broyden1", "broyden2"}
 # These are recorded by another method than SciPy's, and agree with it to its own error.
 OTHER_METHODS = {"odeint", "integrate"}
-# The condition number of a singular matrix is all rounding error.
-NO_ORACLE = {("numpy.linalg.inv", "cond")}
+NO_ORACLE = {
+    ("numpy.linalg.inv", "cond"),  # That of a singular matrix is all rounding error.
+    ("scipy.interpolate.insert", "insert"),  # It pads with memory as it found it.
+    # Any vector is an eigenvector of the identity.
+    ("scipy.sparse.linalg.eigs", "eigs"),
+    ("scipy.sparse.linalg.eigsh", "eigsh"),
+}
 # They give memory as they found it, which may by chance be the same twice.
-UNDEFINED = {"empty", "empty_like"}
+UNDEFINED = {"empty", "empty_like", "ndarray"}
 # These test the type of an argument themselves, and raise their own error for a taped one.
-REJECTING = {"milp", "nditer", "ndarray", "pdist", "quadratic_assignment", "spalde"}
+REJECTING = {"milp", "nditer", "pdist", "quadratic_assignment", "spalde"}
 REJECTING |= {"reverse_cuthill_mckee"}
 
 
 @pytest.fixture(autouse=True)
 def confined(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    own = np.random.default_rng  # Examples, and what they call, draw without a seed.
+    monkeypatch.setattr(
+        np.random, "default_rng", lambda seed=None: own(0 if seed is None else seed)
+    )
     limits = resource.getrlimit(resource.RLIMIT_AS)
     cap = psutil.Process().memory_info().vms + MEMORY
     if limits[0] == resource.RLIM_INFINITY or cap < limits[0]:

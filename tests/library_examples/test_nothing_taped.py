@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import re
 
 import numpy as np
 import pytest
@@ -30,6 +31,9 @@ class Changed(ast.NodeTransformer):
 
 # A fit with a redundant parameter, whose covariance is all rounding error.
 ILL_POSED = "curve_fit(func2"
+# What memory held before, which object owns it, and where it lies are no results. FITPACK's
+# `insert` pads its coefficients with the first.
+OF_MEMORY = re.compile(r"empty|\bndarray\(|\binsert\(\d+, tck|\.base|\bid\(")
 WAYS = {
     "imports": lambda source: Changed().visit(ast.parse(source)),
     "hook": lambda source: rewritten(source.encode(), "example"),
@@ -97,27 +101,21 @@ def differences(docstring):
     except (ValueError, SyntaxError):
         return 0, []
     text = "".join(sources)
-    # What memory held before, and which object owns it, are no results.
-    if NOT_RUN.search(text) or "empty" in text or ".base" in text:
+    if NOT_RUN.search(text) or OF_MEMORY.search(text):
         return 0, []
     expected, found = run(sources, np), []
     for way, change in WAYS.items():
         for i, (own, ours) in enumerate(zip(expected, run(sources, tapekit.numpy, change))):
             if isinstance(own, Exception) or is_same(own, ours):
                 continue
-            # Some draw random numbers without a seed.
-            if ILL_POSED not in sources[i] and is_same(own, run(sources, np)[i]):
+            if ILL_POSED not in sources[i]:
                 found.append(f"{way}: {sources[i]}: {ours if type(ours) is not list else ''!r}")
             break
     return sum(type(each) is list for each in expected), found
 
 
 @pytest.mark.parametrize("module", FLOORS)
-def test_examples(module, capsys, monkeypatch):
-    own = np.random.default_rng
-    monkeypatch.setattr(
-        np.random, "default_rng", lambda seed=None: own(0 if seed is None else seed)
-    )
+def test_examples(module, capsys):
     count, failures = 0, []
     for source, docstring in docstrings(module).items():
         compared, found = differences(docstring)
