@@ -48,6 +48,10 @@ def _offsets(length: int, stride: int) -> Value:
 
 def flat_positions(shape: Shape, index: Any) -> Value:
     """The flat position of each entry of `x[index]`, at a cost that follows the result's size."""
+    entries = index if isinstance(index, tuple) else (index,)
+    picks = sum(x.size for x in entries if isinstance(x, np.ndarray) and x.dtype != bool)
+    if prod(shape) <= 4 * picks:  # Numbering all entries is then cheaper than a pass for each axis.
+        return np.asarray(numbered(shape)[index], order="C")[()]
     positions = np.zeros(hollow(shape)[index].shape, np.intp)
     for axis, length in enumerate(shape):
         offsets = _offsets(length, prod(shape[axis + 1 :]))
