@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from tapekit.backends.native.threads import core_count
+
 _HELD = ContextVar("held", default=("", 0))
 
 
@@ -30,5 +32,4 @@ def held(framework: str) -> int:
 
 def pool_size(*variables: str) -> int:
     """By the first of these environment variables that is set, or else a thread for each core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(next(filter(None, map(os.environ.get, variables)), 0)) or cores or 1
+    return int(next(filter(None, map(os.environ.get, variables)), 0)) or core_count()

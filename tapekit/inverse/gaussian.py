@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import NoReturn
 
@@ -11,7 +11,7 @@ import numpy as np
 from tapekit.errors import InputError, SolveError, TooLargeError
 from tapekit.inverse import spectrum
 from tapekit.inverse.matrices import Matrix
-from tapekit.inverse.metric import DenseMetric, Metric
+from tapekit.inverse.metric import DenseMetric, Metric, units_at
 from tapekit.ir.types import Value
 
 Action = Callable[[Value], Value]
@@ -72,7 +72,7 @@ class Gaussian:
         if len(self.updates) < len(variance):
             prior = self.metric.inverse_diagonal()
             variance += prior - informed.sum(axis=1)
-            for entries, units in _units_at(variance < _CANCELLED * prior):
+            for entries, units in units_at(variance < _CANCELLED * prior):
                 variance[entries] = np.sum(self.transposed_root(units) ** 2, axis=0)
         return variance
 
@@ -139,19 +139,11 @@ def _curvatures(action: Action, flat: Value, name_of: Callable[[int], str]) -> V
     """The Hessian's diagonal at the `flat` entries, and zero elsewhere."""
     _require_few(int(flat.sum()))
     found = np.zeros(len(flat))
-    for entries, units in _units_at(flat):
+    for entries, units in units_at(flat):
         found[entries] = np.abs(action(units)[entries].diagonal())
     if (is_unfelt := flat & (found == 0)).any():
         _refuse_undetermined(np.eye(1, len(flat), is_unfelt.argmax())[0], name_of)
     return found
-
-
-def _units_at(mask: Value) -> Iterator[tuple[Value, Value]]:
-    """The entries of a mask, some at a time, and their columns of the identity matrix."""
-    entries, width = np.flatnonzero(mask), max(1, 2**21 // len(mask))
-    for first in range(0, len(entries), width):
-        some = entries[first : first + width]
-        yield some, 1.0 * (np.arange(len(mask))[:, None] == some)
 
 
 def _require_few(count: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -46,10 +46,22 @@ class Metric(ABC):
         return sum((self.colour(units) ** 2).sum(axis=1) for units in columns)
 
 
-def unit_columns(size: int, longest: int) -> Any:
-    """The identity matrix in blocks of columns, whose images of `longest` rows are small too."""
-    width = max(1, 2**21 // max(size, longest, 1))
-    return (np.eye(size, min(width, size - first), -first) for first in range(0, size, width))
+def units_at(mask: Value, longest: int = 1) -> Iterator[tuple[Value, Value]]:
+    """The entries of a mask and their columns of the identity matrix, a block at a time.
+
+    The images of a block, with `longest` rows, are small too.
+    """
+    entries, width = np.flatnonzero(mask), max(1, 2**21 // max(len(mask), longest, 1))
+    for first in range(0, len(entries), width):
+        some = entries[first : first + width]
+        units = np.zeros((len(mask), len(some)))
+        units[some, np.arange(len(some))] = 1
+        yield some, units
+
+
+def unit_columns(size: int, longest: int) -> Iterator[Value]:
+    """The whole identity matrix, in such blocks."""
+    return (units for _, units in units_at(np.ones(size, bool), longest))
 
 
 def metric_of(matrix: Value, what: str) -> Metric:

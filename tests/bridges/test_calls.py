@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from bridge_oracles import assert_same_sweeps, by_hand, functional
+from bridge_oracles import assert_same_sweeps, assert_taylor_rates, by_hand, functional
 
 import tapekit as tk
 from tapekit.errors import InputError, MissingRuleError, UnsupportedError
@@ -216,13 +216,8 @@ def diffusion(law):
 
 def test_taylor_rates_through_a_newton_solve(bridge):
     f = diffusion(lambda x, w: bridge.call(network(bridge.xp), x, w))
-    oracle, rng = diffusion(lambda x, w: by_hand(x, *w)), np.random.default_rng(1)
-    point, v = [w + 0.1 for w in WEIGHTS], [0.3 * rng.normal(size=w.shape) for w in WEIGHTS]
-    found, wanted = ([g(point), g.tlm(v), *g.derivative(), *g.hessian(v)] for g in (f, oracle))
-    assert all(map(np.allclose, found, wanted))
-    curvature = sum(np.sum(h * t) for h, t in zip(f.hessian(v), v))
-    assert tk.taylor_test(f, point, v) == pytest.approx(2, abs=0.1)
-    assert tk.taylor_test(f, point, v, Hm=curvature) == pytest.approx(3, abs=0.1)
+    oracle = diffusion(lambda x, w: by_hand(x, *w))
+    assert_taylor_rates(f, oracle, WEIGHTS, np.random.default_rng(1))
 
 
 @pytest.mark.parametrize("loop", ["checkpointed", "compiled", "scan", "solve_ivp"])

@@ -16,6 +16,7 @@ import numpyro
 import pyadjoint
 import pytest
 import torch
+from bridge_oracles import assert_bad_input_raises
 from jax import lax
 from numpyro.distributions import Normal
 from numpyro.infer import MCMC, NUTS
@@ -151,16 +152,7 @@ def test_named_parameters(fw):
 
 
 def test_bad_input(fw):
-    for message, values in {
-        "has 2 controls, and got 1": [M],
-        r"has shape \(3,\), and got \(3, 1\)": [M[:, None], 1.0],
-        "has a minibatch of": [np.zeros((2, 3)), np.ones(3)],
-        "are real numbers": [M + 1j, 1.0],
-    }.items():
-        with pytest.raises(InputError, match=message):
-            fw.mode(solve(fw))(*values)
-    with pytest.raises(tk.TapeError, match="Expected a ReducedFunctional"):
-        fw.bridge.as_function(np.sin)
+    assert_bad_input_raises(fw.bridge.as_function, fw.mode(solve(fw)), M)
 
 
 def test_a_failed_replay_raises_and_leaves_the_function_usable(fw):

@@ -5,9 +5,10 @@ import numpy as np
 import pyadjoint
 import pytest
 import tensorflow as tf
+from bridge_oracles import assert_bad_input_raises
 
 import tapekit as tk
-from tapekit.errors import InputError, MissingRuleError
+from tapekit.errors import MissingRuleError
 from tapekit.scipy import sparse
 from tapekit.tensorflow import as_function, call
 
@@ -138,16 +139,7 @@ def test_types_and_static_shapes(solve):
 
 
 def test_bad_input(solve):
-    for message, values in {
-        "has 2 controls, and got 1": [M],
-        r"has shape \(3,\), and got \(3, 1\)": [M[:, None], 1.0],
-        "has a minibatch of": [np.zeros((2, 3)), np.ones(3)],
-        "are real numbers": [M + 1j, 1.0],
-    }.items():
-        with pytest.raises(InputError, match=message):
-            solve(*values)
-    with pytest.raises(tk.TapeError, match="Expected a ReducedFunctional"):
-        as_function(np.sin)
+    assert_bad_input_raises(as_function, solve, M)
 
 
 @modes

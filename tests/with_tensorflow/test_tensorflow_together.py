@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from bridge_oracles import temperature
+from bridge_oracles import assert_taylor_rates, temperature
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tapekit as tk
@@ -33,12 +33,7 @@ def test_a_law_inside_a_newton_solve(network):
     start = model.get_weights()
     f = misfit(lambda T, w: call(model, T, weights=w), start)
     oracle = misfit(lambda T, w: np.tanh(T @ w[0] + w[1]) @ w[2] + w[3], start)
-    point, v = [w + 0.1 for w in start], [0.3 * rng.normal(size=w.shape) for w in start]
-    found, wanted = ([g(point), g.tlm(v), *g.derivative(), *g.hessian(v)] for g in (f, oracle))
-    assert all(map(np.allclose, found, wanted))
-    curvature = sum(np.sum(h * t) for h, t in zip(f.hessian(v), v))
-    assert tk.taylor_test(f, point, v) == pytest.approx(2, abs=0.1)
-    assert tk.taylor_test(f, point, v, Hm=curvature) == pytest.approx(3, abs=0.1)
+    assert_taylor_rates(f, oracle, start, rng)
 
 
 def test_a_network_recovers_a_conductivity(network):

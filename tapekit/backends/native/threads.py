@@ -8,15 +8,20 @@ _PATIENCE = 20
 """Trials cost no more than one part in so many."""
 
 
+def core_count() -> int:
+    """How many cores this process may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def thread_count() -> int:
     """The most threads to use. It is read for each sweep, so a running program may change it."""
     if chosen := os.environ.get("TAPEKIT_NUM_THREADS"):
         if not _is_count(chosen):
             raise ValueError(f"Set TAPEKIT_NUM_THREADS to a positive integer, not {chosen!r}.")
         return int(chosen)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    return min(int(outermost), cores or 1) if _is_count(outermost) else cores or 1
+    return min(int(outermost), core_count()) if _is_count(outermost) else core_count()
 
 
 class ThreadTuner:
