@@ -31,9 +31,9 @@ class Changed(ast.NodeTransformer):
 
 # A fit with a redundant parameter, whose covariance is all rounding error.
 ILL_POSED = "curve_fit(func2"
-# What memory held before, which object owns it, and where it lies are no results. FITPACK's
-# `insert` pads its coefficients with the first.
-OF_MEMORY = re.compile(r"empty|\bndarray\(|\binsert\(\d+, tck|\.base|\bid\(")
+# What memory held before, and which object owns it, are no results. FITPACK's `insert` pads its
+# coefficients with the first.
+OF_MEMORY = re.compile(r"empty|\bndarray\(|\binsert\(\d+, tck|\.base")
 WAYS = {
     "imports": lambda source: Changed().visit(ast.parse(source)),
     "hook": lambda source: rewritten(source.encode(), "example"),
@@ -42,6 +42,8 @@ WAYS = {
 
 def statement(example):
     """Its source, with the value of an expression as `shown`. None for what must not run."""
+    if re.search(r"\bid\(", example.source):  # An address differs from run to run.
+        return None
     tree = ast.parse(example.source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
