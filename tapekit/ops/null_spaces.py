@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 from zlib import crc32
 
@@ -14,6 +14,7 @@ from tapekit.ir.types import Value
 
 ALIVE: WeakSet[Op] = WeakSet()
 """The operations that solve with a singular matrix. Without any, no recording is searched."""
+LEAST_NOISE, MOST_NOISE = 1e-11, 1e-7
 
 _PIN = "Check its boundary conditions, and fix any free constant or rigid motion"
 FELT = (
@@ -32,11 +33,22 @@ NO_DERIVATIVE = (
 FOREIGN = f"The matrix is singular, which needs controls and outputs that are arrays. {_PIN}."
 
 
+class Singular(Op):
+    """Its matrix was singular when it was recorded, so its results have to be audited."""
+
+    def __new__(cls, *arguments: Any) -> Self:
+        ALIVE.add(op := super().__new__(cls))  # Here, since a pickle skips `__init__`.
+        return op
+
+
 class Variation(NamedTuple):
     """Asks singular solves for another solution, to see whether a result depends on which."""
 
     shifts: float = 0
-    """A solution moves along the null space, by about this multiple of its own size."""
+    """A solution moves along the null space, by about this multiple of its own size.
+
+    With 0, a solver gives a standard one, which rounding errors do not decide.
+    """
     spreads: bool = False
     """What is inconsistent in a load is taken from all equations, and not from the pinned ones."""
     noise: int = 0

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 
 from tapekit.errors import SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.base import Discrete
-from tapekit.ops.linear_solve import LOAD, MATRIX, LinearSolve
-from tapekit.ops.null_spaces import ALIVE, INCONSISTENT
+from tapekit.ops.linear_solve import FACTOR, LOAD, MATRIX, LinearSolve
+from tapekit.ops.null_spaces import INCONSISTENT, Singular
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.ops.sparse_products import Action, SparseAction, on_columns
 from tapekit.solvers.factor import Factor, SingularFactor, any_factor
 from tapekit.solvers.krylov import Krylov
+from tapekit.solvers.null_vectors import Known
 from tapekit.solvers.protocol import Solver
 from tapekit.solvers.singular import Pins
 
@@ -51,12 +52,19 @@ class Solve(LinearSolve, SparseAction):
         return on_columns(substitute, b, self.action.ndim)
 
 
-class SingularSolve(Solve):
-    """Its matrix was singular when it was recorded, so its results have to be audited."""
+class SingularSolve(Singular, Solve):
+    @cached_property
+    def known(self) -> Known:
+        return {}
 
-    def __new__(cls, *arguments: Any) -> SingularSolve:
-        ALIVE.add(op := super().__new__(cls))  # Here, since a pickle skips `__init__`.
-        return op
+    def apply(self, *xs: Value) -> Value:
+        x = super().solve(xs[FACTOR], xs[LOAD], False)
+        return xs[FACTOR].varied(x, self.action.transposed, self.known)
+
+    def solve(self, factor: Value, b: Value, back: bool) -> Value:
+        transposed = self.action.transposed != back
+        substitute = partial(factor.any_solution, transposed=transposed, known=self.known)
+        return on_columns(substitute, b, self.action.ndim)
 
 
 class CheckLoad(Discrete):
@@ -89,3 +97,10 @@ class IterativeSolve(Solve):
         matrix = self.action.pattern.matrix(xs[MATRIX])
         # SciPy may hand back the array that it was given.
         return self.krylov.run(matrix, *(x.copy() for x in xs[LOAD:]))
+
+
+class SingularIterativeSolve(IterativeSolve, SingularSolve):
+    def apply(self, *xs: Value) -> Value:
+        factor, data, b, *guesses = xs
+        x = super().apply(factor, data, b, *[factor.unshifted(g, self.known) for g in guesses])
+        return factor.varied(x, False, self.known)

@@ -14,7 +14,6 @@ from scipy.sparse import csr_array, diags_array, linalg, safely_cast_index_array
 from tapekit.errors import InputError, SolveError
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
-from tapekit.ops.null_spaces import VARIATION
 from tapekit.solvers.direct import singular_error
 from tapekit.solvers.protocol import Prepared
 from tapekit.solvers.refinement import Residuals, is_symmetric, row_sums
@@ -25,7 +24,7 @@ _METHODS = {
     # "legacy" makes maxiter count iterations, and not restarts.
     "gmres": partial(linalg.gmres, restart=30, callback_type="legacy"),
 }
-_GROSS, _ROUNDING, _MOST_NOISE = 1e-2, 1e-14, 1e-7
+_GROSS = 1e-2
 _SMOOTHER = "gauss_seidel", {"sweep": "symmetric"}
 
 
@@ -143,13 +142,6 @@ def _smoothed_aggregation(matrix: Matrix, symmetric: bool, modes: Value) -> Any:
     return cycle
 
 
-def _annihilated(matrix: Matrix, modes: Value, sums: Value) -> Value:
-    """The modes that are null vectors, scaled to size one. The iteration converges despite them."""
-    modes = modes[:, modes.any(axis=0)]
-    modes = modes / np.abs(modes).max(axis=0)
-    return modes[:, (np.abs(matrix @ modes) <= _ROUNDING * sums[:, None]).all(axis=0)]
-
-
 class _Multigrid:
     def __init__(self, settings: AMG, matrix: Matrix) -> None:
         self.settings, self.matrix = settings, matrix
@@ -165,7 +157,6 @@ class _Multigrid:
                 f"modes has {len(modes)} rows, and the matrix has {len(sums)}. Give it a row for "
                 f"each unknown, and a column for each mode."
             )
-        self.null = _annihilated(matrix, np.ones((len(sums), 1)) if modes is None else modes, sums)
         own = matrix.copy()
         own.eliminate_zeros()  # PyAMG would take a stored zero for a connection.
         if settings.hierarchy is None:
@@ -205,13 +196,7 @@ class _Multigrid:
         return Residuals(self.matrix.T)
 
     def solve(self, b: Value) -> Value:
-        x = self._solve(self._residuals, self.cycle, b)
-        if (variation := VARIATION.get()) is None or not self.null.size:
-            return x
-        if variation.noise:
-            random, size = variation.random_for(x), np.abs(x).max() or 1.0
-            return x + min(self.settings.rtol, _MOST_NOISE) * size * random.uniform(-1, 1, len(x))
-        return x + variation.shift_of(x) * self.null @ np.sqrt(2 + np.arange(self.null.shape[1]))
+        return self._solve(self._residuals, self.cycle, b)
 
     def solve_transposed(self, b: Value) -> Value:
         if self.is_symmetric:

@@ -9,11 +9,13 @@ import numpy as np
 
 from tapekit.errors import InputError, MissingRuleError, SolveError
 from tapekit.ir.types import Value
+from tapekit.ops.base import Matrix
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.ops.sparse_sharing import frozen, shared
 from tapekit.solvers.amg import AMG
 from tapekit.solvers.direct import Direct, SingularError, factorise
 from tapekit.solvers.krylov import Krylov
+from tapekit.solvers.null_vectors import Known, NullVector, Unpivoted
 from tapekit.solvers.protocol import Solver, check_solver
 from tapekit.solvers.refinement import Residuals
 from tapekit.solvers.singular import Pinned, Pins, pinned
@@ -27,7 +29,7 @@ _owners: WeakValueDictionary[int, Factor] = WeakValueDictionary()
 """The latest factor for each object that a solver's `setup` returned, by that object's id."""
 
 
-class Factor:
+class Factor(Unpivoted):
     """Solves for a vector or for columns, real or complex. The default solver is `Direct`.
 
     A tape stores it as a value, so it has a shape, a dtype and a size in bytes.
@@ -62,10 +64,12 @@ class Factor:
         own = 0 if self._is_direct else self._data.nbytes
         return int(own + getattr(self._prepared, "nbytes", 2 * own))
 
-    @property
-    def is_singular(self) -> bool:
-        """Whether it is known to choose among many solutions, and so follows a `Variation`."""
-        return type(self._solver) is AMG and bool(self._prepared.null.size)
+    def null_vector(self, transposed: bool, known: Known, seed: int = 0) -> NullVector | None:
+        """None for the direct solver, whose pivots tell, and whose solves vary themselves."""
+        return None if self._is_direct else super().null_vector(transposed, known, seed)
+
+    def _operator(self, transposed: bool) -> Matrix:
+        return self._pattern.matrix(self._data, transposed)
 
     def as_substitution(self) -> Substitution | None:
         """None unless a solve is nothing but a substitution in real triangles."""
@@ -115,7 +119,7 @@ class Factor:
             return np.array(x, self._type)
 
         x = solve(b)
-        matrix = self._pattern.matrix(self._data, transposed)
+        matrix = self._operator(transposed)
         residual = np.linalg.norm((b - matrix @ x) / largest) / np.linalg.norm(b / largest)
         if not residual <= _GROSS_RESIDUAL:
             raise SolveError(
@@ -141,8 +145,6 @@ class Factor:
 
 class SingularFactor(Factor):
     """Solves with a generalised inverse. It does not check that a load is consistent."""
-
-    is_singular = True
 
     def __init__(self, pinned: Pinned, data: Value) -> None:
         self.shape, self._type = pinned.pins.pattern.shape[:1], data.dtype

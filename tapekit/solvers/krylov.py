@@ -147,4 +147,6 @@ class _Derivatives:
             x, error = residuals.refined(b, self.rtol, correct)
         except ValueError:  # MINRES finds that the matrix is not symmetric.
             return None
-        return x if error <= self.rtol else None
+        # `error` allows for rounding, which covers anything in a solution that has blown up.
+        is_solved = error <= self.rtol and norm(b - residuals.matrix @ x) <= _GROSS * norm(b)
+        return x if is_solved else None

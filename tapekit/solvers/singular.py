@@ -15,7 +15,7 @@ from scipy.linalg import qr, svd, svdvals
 
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
-from tapekit.ops.null_spaces import VARIATION, Variation
+from tapekit.ops.null_spaces import LEAST_NOISE, MOST_NOISE, VARIATION, Variation
 from tapekit.ops.sparse_pattern import Pattern
 from tapekit.solvers.direct import SingularError, factorise
 
@@ -25,7 +25,6 @@ _NULL = 1e-3
 _WIDTHS, _SPARE = (8, 64, 512), 3
 _ROUNDING, _CONSISTENT = 1e-14, 1e-8
 _EQUILIBRATIONS = 30
-_LEAST_NOISE, _MOST_NOISE = 1e-11, 1e-7
 
 
 class Pins:
@@ -161,7 +160,7 @@ class _Side:
     def _noise(self) -> float:
         """Above the error of `null`, which a shift brings into a solution."""
         error = np.abs(self._solve(self.matrix @ self.null)).max()
-        return float(np.clip(3 * error, _LEAST_NOISE, _MOST_NOISE))
+        return float(np.clip(3 * error, LEAST_NOISE, MOST_NOISE))
 
     def solve(self, b: Value) -> Value:
         x = self._solve((self._scales[0] * b.T).T)

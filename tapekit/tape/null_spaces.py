@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -107,14 +107,16 @@ def agreed(
     results = cast(Values, varied(None))
     other = other if ends_as_usual else varied(both)
     allowed = [_EQUAL * size + _EQUAL_BESIDE_OTHERS * _largest(size) for size in _gaps(results)]
+    quiet = cache(partial(varied, Variation()))
     for seed in range(1, _NOISY_RUNS + 2):
         if _is_within(results, other, allowed):
             return cast(Values, varied(None)) if ends_as_usual and seed > 1 else results
         if seed <= _NOISY_RUNS:
             # A point that moves needs new factors, so the first of these runs leaves it.
             nudge = partial(_nudged, np.random.default_rng(seed))
-            if noisy := varied(Variation(noise=seed), nudge, nudge if seed > 1 else None):
-                allowed = list(map(_widened, allowed, _gaps(results, noisy)))
+            noisy = varied(Variation(noise=seed), nudge, nudge if seed > 1 else None)
+            if noisy and (base := quiet()):
+                allowed = list(map(_widened, allowed, _gaps(base, noisy)))
     if is_derivative:
         error = SolveError(NO_DERIVATIVE)
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
 from weakref import ref
 
@@ -14,12 +15,13 @@ from tapekit.arrays.recording import Node, data_of, note_constants, record, wrap
 from tapekit.arrays.sparse.entries import Entries, recorder_for
 from tapekit.errors import InputError, TapeError, locate
 from tapekit.ops.sparse_products import Action
-from tapekit.ops.sparse_sharing import shared
+from tapekit.ops.sparse_sharing import frozen, shared
 from tapekit.ops.sparse_solve import (
     CheckLoad,
     Factorise,
     FactoriseAny,
     IterativeSolve,
+    SingularIterativeSolve,
     SingularSolve,
     Solve,
 )
@@ -92,10 +94,11 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
     check_load(a.shape, b)
     is_recorded = is_live(a.data) or is_live(b)
     factor = (_recorded_factor if is_recorded and not is_live(a.data) else factor_of)(a, solver)
-    kind = SingularSolve if data_of(factor).is_singular else Solve
+    null = _null_space(data_of(factor)) if is_recorded else None
+    kind = SingularSolve if null else Solve
     if isinstance(data_of(factor), SingularFactor):
         _check_consistent(factor, b, transposed, is_recorded)
-    key = kind, a.pattern, b.shape[1:], transposed
+    key = kind, null, a.pattern, b.shape[1:], transposed
     op = shared(key, lambda: kind(Action(a.pattern, b.shape[1:], transposed)))
     if is_recorded:
         return record(op, factor, a.data, b)
@@ -107,6 +110,14 @@ def solve(a: Entries, b: Any, solver: Solver | None, transposed: bool = False) -
         if is_plain
         else origins.inherit(wrap_result(x, not a.is_constant or b._taped), (a.data, b))
     )
+
+
+def _null_space(factor: Factor) -> Hashable:
+    """None if regular. Solves may share an operation, and its null vectors, only if it is equal."""
+    if isinstance(factor, SingularFactor):
+        return SingularFactor
+    null = factor.null_vector(False, {})
+    return null and frozen(null.vector.round(6) + 0.0)
 
 
 def _check_consistent(factor: Any, b: Any, transposed: bool, is_recorded: bool) -> None:
@@ -128,8 +139,10 @@ def _check_consistent(factor: Any, b: Any, transposed: bool, is_recorded: bool) 
 def iterate(a: Entries, b: Any, guess: Any, krylov: Krylov) -> Any:
     """`solve` by a Krylov method, for a vector. `guess` is None, or has no derivative."""
     check_load(a.shape, b)
-    op = shared((IterativeSolve, a.pattern, krylov), lambda: IterativeSolve(a.pattern, krylov))
     factor = factor_of(a, krylov) if is_live(a.data) else _recorded_factor(a, krylov)
+    null = _null_space(data_of(factor))
+    kind = SingularIterativeSolve if null else IterativeSolve
+    op = shared((kind, null, a.pattern, krylov), lambda: kind(a.pattern, krylov))
     return record(op, factor, a.data, b, *(() if guess is None else (guess,)))
 
 

@@ -20,8 +20,11 @@ from tapekit.nonlinear.branches import Parameters
 from tapekit.nonlinear.equations import Unknown
 from tapekit.nonlinear.ops import Iterate, guard_failure, record_root
 from tapekit.nonlinear.system import Point, Solution, System
+from tapekit.ops.base import Matrix
+from tapekit.ops.null_spaces import Singular
 from tapekit.scipy.sparse._operators import product
 from tapekit.solvers.krylov import Krylov
+from tapekit.solvers.null_vectors import Known, Unpivoted
 from tapekit.sweeps.closure import Closure
 from tapekit.tape.tape_block import record_tape_block
 from tapekit.tape.working import recorder_of, working_tape
@@ -58,9 +61,13 @@ def iterate(A: Any, b: Any, guess: Any, krylov: Krylov) -> Any:
             locate(error, recorder_of(working_tape()).describe(name))
             guard_failure(name, search, parameters.arrays, error)
             raise
-        return unknown.unpacked(
-            record_root(Iterate(name, search, found), found, parameters.arrays)[1]
-        )
+        is_singular = _Solves(found.point).null_vector(False, search.known)
+        op = (_SingularIterate if is_singular else Iterate)(name, search, found)
+        return unknown.unpacked(record_root(op, found, parameters.arrays)[1])
+
+
+class _SingularIterate(Singular, Iterate):
+    pass
 
 
 def _probe(like: Value) -> Value:
@@ -70,19 +77,24 @@ def _probe(like: Value) -> Value:
 class _Search:
     def __init__(self, system: System, krylov: Krylov, is_complex: bool) -> None:
         self.system, self.krylov, self.dtype = system, krylov, complex if is_complex else float
+        self.known: Known = {}
+        """Empty unless the operator was singular when it was recorded."""
 
     def __call__(self, parameters: Values) -> Solution:
         guess, b = (np.array(x, float).view(self.dtype) for x in parameters[:2])
-        operator = _Product(_Point(self, guess.view(float), parameters))
-        u = np.array(self.krylov.run(operator, b, guess), self.dtype)
+        start = _Point(self, guess.view(float), parameters)
+        guess = start.factor.unshifted(guess, self.known) if self.known else guess
+        u = np.array(self.krylov.run(_Product(start), b, guess), self.dtype)
+        u = start.factor.varied(u, False, self.known) if self.known else u
         point = _Point(self, u.view(float), parameters)
         if u.any():  # A product may take a short cut for zero.
             point.check_guards()
         return Solution(point)
 
     def compiled(self, compile: Callable[[Closure], Closure]) -> _Search:
-        system = System(compile(self.system.function), self.system.span)
-        return _Search(system, self.krylov, self.dtype is complex)
+        other = copy(self)
+        other.system = System(compile(self.system.function), self.system.span)
+        return other
 
 
 class _Point(Point):
@@ -136,28 +148,40 @@ class _Product(linalg.LinearOperator):
         return pairs[::2, ::2] + 1j * pairs[1::2, ::2] if self.dtype.kind == "c" else pairs
 
 
-class _Solves:
+class _Solves(Unpivoted):
     """Stands for a `Factor` of the real system."""
 
     nbytes = 0
 
-    def __init__(self, point: _Point) -> None:
-        search = point.search
-        self._dtype = search.dtype
+    def __init__(self, point: Any) -> None:
+        self._dtype, self._known = point.search.dtype, point.search.known
         # A copy, since a cycle would keep the point's values until the collector runs.
-        self._prepared = search.krylov.setup(_Product(copy(point)))
+        self._product = _Product(copy(point))
+        self._prepared = point.search.krylov.setup(self._product)
 
     def solve(self, b: Value) -> Value:
-        return self._each(self._prepared.solve, b)
+        return self._each(lambda load: self._either(load, False), b)
 
     def solve_transposed(self, b: Value) -> Value:
-        return self._each(lambda load: self._prepared.solve_transposed(load.conj()).conj(), b)
+        return self._each(lambda load: self._either(load.conj(), True).conj(), b)
+
+    def _operator(self, transposed: bool) -> Matrix:
+        return self._product.T if transposed else self._product
+
+    def _solve(self, b: Value, transposed: bool) -> Value:
+        solve = self._prepared.solve_transposed if transposed else self._prepared.solve
+        return solve(b) if b.any() else b
+
+    def _either(self, b: Value, transposed: bool) -> Value:
+        if self._known:
+            return self.any_solution(b, transposed, self._known)
+        return self._solve(b, transposed)
 
     def _each(self, solve: Callable[[Value], Value], b: Value) -> Value:
         x = np.zeros(b.shape)
         for load, column in zip(np.atleast_2d(b.T), np.atleast_2d(x.T)):
             if not np.isfinite(load).all():
                 column[:] = np.nan
-            elif load.any():
+            else:
                 column[:] = np.array(solve(np.array(load).view(self._dtype))).view(float)
         return x
