@@ -224,3 +224,18 @@ def test_multigrid_on_a_large_free_body(size, contrast):
     f = functional(lambda m: linalg.spsolve(np.exp(m[0]) * A, load, solver=AMG())[-1])
     with pytest.raises(SolveError, match="which of its solutions"):
         f(POINT)
+
+
+@pytest.mark.parametrize("wrap", [lambda A: A, free])
+def test_a_solver_that_fails_in_the_search(wrap):
+    """One iteration solves for an eigenvector, and ten do not solve for a random load."""
+    mode = np.linalg.eigh(LAPLACE.toarray())[1][:, 1]
+
+    def model(m, finish):
+        u, _ = linalg.gmres(wrap(np.exp(m[0]) * LAPLACE), mode, restart=1, maxiter=1)
+        return finish(u)[3]
+
+    expected = least_squares(LAPLACE, mode)[3] * np.exp(-POINT[0])
+    assert_allclose(functional(lambda m: model(m, centred))(POINT), expected)
+    with pytest.raises(SolveError, match="which of its solutions"):
+        functional(lambda m: model(m, lambda u: u))(POINT)

@@ -20,7 +20,9 @@ from scipy.sparse import csgraph, issparse
 from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
 from tapekit.ops.null_spaces import LEAST_NOISE, MOST_NOISE, VARIATION
+from tapekit.ops.sparse_pattern import split
 from tapekit.solvers.refinement import Residuals, row_sums
+from tapekit.solvers.singular import pinned
 
 _VANISHED = 1e-4
 """Of a vector of standard normal entries, about 1 or more lies in any null space."""
@@ -48,6 +50,9 @@ class Unpivoted(ABC):
     @abstractmethod
     def _solve(self, b: Value, transposed: bool) -> Value: ...
 
+    def _assembled(self) -> Matrix:
+        return self._operator(False)
+
     @cached_property
     def _null(self) -> dict[tuple[bool, int], NullVector | None]:
         return {}
@@ -55,7 +60,10 @@ class Unpivoted(ABC):
     def null_vector(self, transposed: bool, known: Known, seed: int = 0) -> NullVector | None:
         if (key := (transposed, seed)) not in self._null:
             solve = partial(self._solve, transposed=transposed)
-            self._null[key] = _search(self._operator(transposed), solve, known.get(key), seed)
+            try:
+                self._null[key] = _search(self._operator(transposed), solve, known.get(key), seed)
+            except _Undecided:
+                self._null[key] = _by_pivots(self._assembled(), transposed)
         if found := self._null[key]:
             known.setdefault(key, found)
         return found
@@ -112,6 +120,19 @@ def _balanced(b: Value, left: Value) -> Value:
     return b - np.multiply.outer(bearing, excess) / (left @ bearing)
 
 
+def _of_size_one(vector: Value, noise: float) -> NullVector:
+    return NullVector(vector / vector[np.abs(vector).argmax()], noise)
+
+
+def _by_pivots(matrix: Matrix, transposed: bool) -> NullVector | None:
+    factor = pinned(*split(matrix))
+    return _of_size_one(factor.null(transposed), MOST_NOISE) if factor else None
+
+
+class _Undecided(Exception):
+    """The solver has failed, and only pivots can tell."""
+
+
 @np.errstate(all="ignore")
 def _search(
     matrix: Matrix, solve: Callable[[Value], Value], old: NullVector | None, seed: int
@@ -136,17 +157,17 @@ def _search(
         except Exception:  # The solver may be the user's, and their program has no such load.
             tolerance *= _RETREAT
             if not filler or tolerance > _LOOSEST:
-                return None
+                break
             continue
         size, residual = norm(vector / scales), norm(scales * (matrix @ vector))
-        if not _VANISHED < size < np.inf:
+        if size <= _VANISHED:
             return None
         gain = residual and residual / norm(scales * load)
-        if residual <= tolerance * size:
+        if residual <= tolerance * size < np.inf:
             noise = float(np.clip(gain * tolerance / _ROUNDING, LEAST_NOISE, MOST_NOISE))
-            return NullVector(vector / vector[np.abs(vector).argmax()], noise)
+            return _of_size_one(vector, noise)
         filler = 0.1 * size / (gain * norm(start / scales))
-    return None
+    raise _Undecided
 
 
 def _is_dominant(matrix: Matrix) -> bool:

@@ -112,6 +112,9 @@ class Pinned:
     def solve_transposed(self, b: Value) -> Value:
         return self._sides[1].solve(b)
 
+    def null(self, transposed: bool) -> Value:
+        return self._sides[transposed].unscaled_null
+
     def is_singular(self) -> bool:
         """Whether the vectors that the pins give are null vectors, up to rounding."""
         side = self._sides[0]
@@ -144,6 +147,10 @@ class _Side:
     def null(self) -> Value:
         """A random null vector, of size one."""
         return self._response(self._solve, self._rows)
+
+    @property
+    def unscaled_null(self) -> Value:
+        return self._scales[1] * self.null
 
     @cached_property
     def left_null(self) -> Value:

@@ -193,17 +193,24 @@ def by_tapekit(D, k, b):
     return sparse.linalg.spsolve(A, b)
 
 
+def by_iteration(D, k, b):
+    return sparse.linalg.cg(D.T @ sparse.diags_array(k) @ D, b, rtol=1e-13, atol=1e-14)[0]
+
+
 def by_least_squares(D, k, b):
     return np.linalg.lstsq(D.T @ np.diag(k) @ D, b, 1e-10)[0]
 
 
 CASES = [
-    case(
-        partial(neumann, by_tapekit),
-        positive((3,)),
-        (4,),
-        plain=partial(neumann, by_least_squares),
-        skip="0-d empty broadcast complex narrow alone",
+    *(
+        case(
+            partial(neumann, solve),
+            positive((3,)),
+            (4,),
+            plain=partial(neumann, by_least_squares),
+            skip="0-d empty broadcast complex narrow alone",
+        )
+        for solve in (by_tapekit, by_iteration)
     ),
     both(diagonals, (4,), (3,)),
     both(other_forms, (6,)),

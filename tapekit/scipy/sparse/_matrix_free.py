@@ -168,6 +168,9 @@ class _Solves(Unpivoted):
     def _operator(self, transposed: bool) -> Matrix:
         return self._product.T if transposed else self._product
 
+    def _assembled(self) -> Matrix:
+        return self._product.assembled()
+
     def _solve(self, b: Value, transposed: bool) -> Value:
         solve = self._prepared.solve_transposed if transposed else self._prepared.solve
         return solve(b) if b.any() else b
