@@ -13,18 +13,16 @@ from test_singular_solves import (
     EYE,
     LAPLACE,
     LOAD,
-    MODELS,
     POINT,
     SHAPES,
-    START,
     SWEEPS,
     WAVE,
     G,
+    assert_right,
     centred,
     differences,
     functional,
     least_squares,
-    plain,
     stiffness,
 )
 
@@ -73,17 +71,9 @@ UNFELT = "gradient", "load that starts at zero", "complex load", "projection", "
 
 
 @pytest.mark.parametrize("name", UNFELT)
-@pytest.mark.parametrize("solver", list(KRYLOV)[1:])
+@pytest.mark.parametrize("solver", ["bicgstab", "gmres with M", "matrix-free gmres"])
 def test_what_does_not_feel_the_null_space_is_right(solver, name):
-    f, model = functional(lambda m: MODELS[name](m, KRYLOV[solver])), plain(name)
-    for point in (START, POINT):
-        slopes = differences(model, point)
-        tolerance = 1e-6 * np.abs(slopes).max() + 1e-9
-        assert_allclose(f(point), model(point), rtol=1e-8, atol=1e-11)
-        assert_allclose(f.derivative(), slopes, atol=tolerance)
-        assert_allclose(f.tlm(DIRECTION), slopes @ DIRECTION, atol=tolerance)
-    bends = differences(lambda m: differences(model, m, 1e-4), POINT, 1e-4) @ DIRECTION
-    assert_allclose(f.hessian(DIRECTION), bends, atol=1e-5 * np.abs(bends).max())
+    assert_right(name, KRYLOV[solver], rtol=1e-8, atol=1e-11)
 
 
 @pytest.mark.parametrize("moves", [False, True])

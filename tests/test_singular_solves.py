@@ -102,18 +102,22 @@ def plain(name):
     return lambda m: MODELS[name](m, solve)
 
 
-@pytest.mark.usefixtures("back_end")
-@pytest.mark.parametrize("name", MODELS)
-def test_what_does_not_feel_the_null_space_is_right(name):
-    f, model = functional(lambda m: MODELS[name](m, linalg.spsolve)), plain(name)
+def assert_right(name, solve, **for_values):
+    f, model = functional(lambda m: MODELS[name](m, solve)), plain(name)
     for point in (START, POINT):
         slopes = differences(model, point)
         tolerance = 1e-6 * np.abs(slopes).max() + 1e-9
-        assert_allclose(f(point), model(point), rtol=1e-9, atol=1e-12)
+        assert_allclose(f(point), model(point), **for_values)
         assert_allclose(f.derivative(), slopes, atol=tolerance)
         assert_allclose(f.tlm(DIRECTION), slopes @ DIRECTION, atol=tolerance)
     bends = differences(lambda m: differences(model, m, 1e-4), POINT, 1e-4) @ DIRECTION
     assert_allclose(f.hessian(DIRECTION), bends, atol=1e-5 * np.abs(bends).max())
+
+
+@pytest.mark.usefixtures("back_end")
+@pytest.mark.parametrize("name", MODELS)
+def test_what_does_not_feel_the_null_space_is_right(name):
+    assert_right(name, linalg.spsolve, rtol=1e-9, atol=1e-12)
 
 
 def seeded(f, seed, sweep, result):

@@ -61,7 +61,7 @@ def iterate(A: Any, b: Any, guess: Any, krylov: Krylov) -> Any:
             locate(error, recorder_of(working_tape()).describe(name))
             guard_failure(name, search, parameters.arrays, error)
             raise
-        is_singular = _Solves(found.point).null_vector(False, search.known)
+        is_singular = found.point.factor.null_vector(False, search.known)
         op = (_SingularIterate if is_singular else Iterate)(name, search, found)
         return unknown.unpacked(record_root(op, found, parameters.arrays)[1])
 
@@ -153,7 +153,7 @@ class _Solves(Unpivoted):
 
     nbytes = 0
 
-    def __init__(self, point: Any) -> None:
+    def __init__(self, point: _Point) -> None:
         self._dtype, self._known = point.search.dtype, point.search.known
         # A copy, since a cycle would keep the point's values until the collector runs.
         self._product = _Product(copy(point))
