@@ -229,3 +229,19 @@ def test_a_solver_that_fails_in_the_search(wrap):
     assert_allclose(functional(lambda m: model(m, centred))(POINT), expected)
     with pytest.raises(SolveError, match="which of its solutions"):
         functional(lambda m: model(m, lambda u: u))(POINT)
+
+
+@pytest.mark.parametrize("solver", [*SOLVERS, "matrix-free with M"])
+def test_a_matrix_that_turns_singular(solver):
+    def with_M(A, b):
+        return linalg.cg(free(A), b, M=jacobi(A), **TIGHT)[0]
+
+    def model(m):
+        return SOLVERS.get(solver, with_M)(stiffness(m) + m[0] * EYE, LOAD)[3]
+
+    f, point = functional(model, np.ones(3)), np.array([0.0, 1, 1])
+    with pytest.raises(SolveError, match="had none when it was recorded"):
+        f(point)
+        assert "with M" not in solver  # Its replay has raised.
+        f.tlm(DIRECTION)
+    assert_allclose(f(POINT), least_squares(stiffness(POINT) + POINT[0] * EYE, LOAD)[3], rtol=1e-8)

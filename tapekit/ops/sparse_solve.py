@@ -47,7 +47,15 @@ class Solve(LinearSolve, SparseAction):
 
     name = "spsolve"
 
+    def apply(self, *xs: Value) -> Value:
+        return self._substitute(xs[FACTOR], xs[LOAD], False)
+
     def solve(self, factor: Value, b: Value, back: bool) -> Value:
+        if not back:
+            factor.check_regular()
+        return self._substitute(factor, b, back)
+
+    def _substitute(self, factor: Value, b: Value, back: bool) -> Value:
         substitute = factor.solve if self.action.transposed == back else factor.solve_transposed
         return on_columns(substitute, b, self.action.ndim)
 
@@ -58,8 +66,7 @@ class SingularSolve(Singular, Solve):
         return {}
 
     def apply(self, *xs: Value) -> Value:
-        x = super().solve(xs[FACTOR], xs[LOAD], False)
-        return xs[FACTOR].varied(x, self.action.transposed, self.known)
+        return xs[FACTOR].varied(super().apply(*xs), self.action.transposed, self.known)
 
     def solve(self, factor: Value, b: Value, back: bool) -> Value:
         transposed = self.action.transposed != back
@@ -94,13 +101,17 @@ class IterativeSolve(Solve):
         self.name, self.krylov = krylov.method.__name__, krylov
 
     def apply(self, *xs: Value) -> Value:
-        matrix = self.action.pattern.matrix(xs[MATRIX])
+        if self.krylov.is_preconditioned:
+            xs[FACTOR].check_regular()
+        return self._iterate(xs[MATRIX], *xs[LOAD:])
+
+    def _iterate(self, data: Value, *vectors: Value) -> Value:
         # SciPy may hand back the array that it was given.
-        return self.krylov.run(matrix, *(x.copy() for x in xs[LOAD:]))
+        return self.krylov.run(self.action.pattern.matrix(data), *(x.copy() for x in vectors))
 
 
 class SingularIterativeSolve(IterativeSolve, SingularSolve):
     def apply(self, *xs: Value) -> Value:
         factor, data, b, *guesses = xs
-        x = super().apply(factor, data, b, *[factor.unshifted(g, self.known) for g in guesses])
+        x = self._iterate(data, b, *[factor.unshifted(g, self.known) for g in guesses])
         return factor.varied(x, False, self.known)

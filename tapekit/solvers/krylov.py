@@ -39,6 +39,11 @@ class Krylov:
     method: Callable[..., Any]
     options: dict[str, Any]
 
+    @property
+    def is_preconditioned(self) -> bool:
+        """Then a replay may choose another solution than the program, which builds `M` anew."""
+        return "M" in self.options
+
     def run(self, matrix: Matrix, b: Value, guess: Value = None) -> Value:
         x, info = self.method(matrix, b, **{"x0": guess} | self.options)
         if info or not np.isfinite(x).all():

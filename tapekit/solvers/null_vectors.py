@@ -21,6 +21,7 @@ from tapekit.ir.types import Value
 from tapekit.ops.base import Matrix
 from tapekit.ops.null_spaces import LEAST_NOISE, MOST_NOISE, VARIATION
 from tapekit.ops.sparse_pattern import split
+from tapekit.solvers.direct import singular_error
 from tapekit.solvers.refinement import Residuals, row_sums
 from tapekit.solvers.singular import pinned
 
@@ -67,6 +68,14 @@ class Unpivoted(ABC):
         if found := self._null[key]:
             known.setdefault(key, found)
         return found
+
+    def check_regular(self) -> None:
+        """For a solve that was recorded as regular, and so has no audit.
+
+        An adjoint needs no check: its load is out of balance if the output feels a null space.
+        """
+        if self.null_vector(False, {}):
+            raise singular_error("it has a null vector here, and had none when it was recorded")
 
     def _null_basis(self, transposed: bool, known: Known) -> Value:
         """Orthonormal columns, for at most `_DIMENSIONS` of the null space."""

@@ -61,8 +61,8 @@ def iterate(A: Any, b: Any, guess: Any, krylov: Krylov) -> Any:
             locate(error, recorder_of(working_tape()).describe(name))
             guard_failure(name, search, parameters.arrays, error)
             raise
-        is_singular = found.point.factor.null_vector(False, search.known)
-        op = (_SingularIterate if is_singular else Iterate)(name, search, found)
+        search.is_regular = not found.point.factor.null_vector(False, search.known)
+        op = (Iterate if search.is_regular else _SingularIterate)(name, search, found)
         return unknown.unpacked(record_root(op, found, parameters.arrays)[1])
 
 
@@ -79,6 +79,8 @@ class _Search:
         self.system, self.krylov, self.dtype = system, krylov, complex if is_complex else float
         self.known: Known = {}
         """Empty unless the operator was singular when it was recorded."""
+        self.is_regular = False
+        """Whether it has been recorded, and was not."""
 
     def __call__(self, parameters: Values) -> Solution:
         guess, b = (np.array(x, float).view(self.dtype) for x in parameters[:2])
@@ -89,6 +91,8 @@ class _Search:
         point = _Point(self, u.view(float), parameters)
         if u.any():  # A product may take a short cut for zero.
             point.check_guards()
+        if self.is_regular and self.krylov.is_preconditioned:
+            point.factor.check_regular()
         return Solution(point)
 
     def compiled(self, compile: Callable[[Closure], Closure]) -> _Search:
@@ -160,6 +164,8 @@ class _Solves(Unpivoted):
         self._prepared = point.search.krylov.setup(self._product)
 
     def solve(self, b: Value) -> Value:
+        if not self._known:
+            self.check_regular()
         return self._each(lambda load: self._either(load, False), b)
 
     def solve_transposed(self, b: Value) -> Value:
