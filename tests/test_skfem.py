@@ -173,3 +173,11 @@ def test_fem_solve_takes_scikit_fems_solvers():
     assert fem.solve(A, A @ OWN.ones(), solver=solver) == pytest.approx(1)
     f = functional(lambda k: fem.solve(k * A, A @ OWN.ones(), solver=solver)[0], 2.0)
     assert f.derivative() == pytest.approx(-0.25)
+
+
+def test_the_helpers_numpy_when_first_read_during_a_recording(monkeypatch):
+    monkeypatch.delitem(vars(ours.helpers), "np", raising=False)
+    with tk.push_tape():
+        ours.helpers.eye(np.ones((1, 1)), 2)
+        assert skfem.helpers.np is not np
+        assert ours.helpers.np is tapekit.numpy

@@ -32,12 +32,15 @@ class _NumPy:
         return np.array(values, *args, **kwargs)
 
 
+HELPERS_NUMPY = _NumPy()
+
+
 def serve_working_tape() -> None:
     """Replace the `np` of `skfem.helpers`, until the working tape is gone."""
     if annotate_tape() and (tape := working_tape()) not in _TAPES:
         _TAPES.add(tape)
         finalize(tape, _restore)
-        skfem.helpers.np = _NumPy()
+        skfem.helpers.np = HELPERS_NUMPY
 
 
 def _restore() -> None:

@@ -14,13 +14,14 @@ import numpy as np
 import tapekit.numpy
 from tapekit.arrays import callers
 from tapekit.arrays.buffers import as_buffer
+from tapekit.fem.skfem_helpers import HELPERS_NUMPY
 from tapekit.scipy import sparse
 from tapekit.scipy._plain import call_scipy
 from tapekit.scipy.sparse._buffers import as_sparse_buffer
 
 T = TypeVar("T")
 
-OURS: dict[int, Any] = {id(np): tapekit.numpy}
+OURS: dict[int, Any] = {id(np): tapekit.numpy, id(HELPERS_NUMPY): tapekit.numpy}
 """By the id of what it stands for, which lives in one of the library's modules."""
 
 
